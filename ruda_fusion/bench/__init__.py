@@ -1,0 +1,1 @@
+"""Loading a workload, checking it against eager PyTorch, and timing it."""

@@ -1,0 +1,92 @@
+"""How far one tensor is from another."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Relative RMS error allowed where there is no fp32 run to judge by: four units in the last place
+# for 16 bits, and room for another order of summation in wider types.
+RMS_LIMITS = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 1e-4, torch.float64: 1e-9}
+# RMS alone would miss a few wrong elements at the edge of a large tensor.
+_WORST_SLACK = 4
+
+
+@dataclass(frozen=True)
+class Error:
+    rms: float
+    worst: float
+
+    def within(self, dtype: torch.dtype) -> bool:
+        limit = RMS_LIMITS.get(dtype.to_real(), 0.0)
+        return self.rms <= limit and self.worst <= _WORST_SLACK * limit
+
+
+def identical(got: Tensor | str, want: Tensor | str) -> bool:
+    """Equal bit for bit, apart from NaN payloads."""
+    if isinstance(got, str) or isinstance(want, str):
+        return type(got) is type(want) and bool(got == want)
+    if _layout(got) != _layout(want):
+        return False
+    if not want.is_floating_point() or want.element_size() == 1:
+        return torch.equal(got, want)
+    same = (got == want) & (got.signbit() == want.signbit())
+    return bool((same | (got.isnan() & want.isnan())).all())
+
+
+def mismatch(got: Tensor, want: Tensor) -> str | None:
+    """A difference that no rounding explains."""
+    if _layout(got) != _layout(want):
+        return f"{_layout(got)} in place of {_layout(want)}"
+    if want.dtype.to_real() not in RMS_LIMITS:
+        return f"{int((got != want).sum())} of {want.numel()} elements differ"
+    special = ~(got.isfinite() & want.isfinite())
+    if not all_close(got[special], want[special]):
+        return "infinities or NaNs differ"
+    return None
+
+
+def all_close(got: Tensor, want: Tensor) -> bool:
+    try:
+        torch.testing.assert_close(got, want, equal_nan=True)
+    except AssertionError:
+        return False
+    return True
+
+
+def relative_error(got: Tensor, want: Tensor) -> Error:
+    error, size = _error(got, want), _size(_finite(want))
+    return Error(_ratio(error.rms, size.rms), _ratio(error.worst, size.worst))
+
+
+def no_worse_than_eager(got: Tensor, want: Tensor, truth: Tensor) -> tuple[bool, str]:
+    """The rule for 16 bits: against an fp32 run, at most twice eager's RMS error."""
+    fused, eager = _error(got, truth), _error(want, truth)
+    rms, worst = _ratio(fused.rms, eager.rms), _ratio(fused.worst, eager.worst)
+    detail = f"against fp32, {rms:.2f} times eager's RMS error and {worst:.2f} times its worst"
+    return rms <= 2 and worst <= 2 * _WORST_SLACK, detail
+
+
+def _layout(tensor: Tensor) -> str:
+    strides = [step if n > 1 else 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
+    return f"{tensor.dtype}{list(tensor.shape)} with strides {strides} on {tensor.device}"
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32)).nan_to_num(0, 0, 0)
+
+
+def _error(got: Tensor, want: Tensor) -> Error:
+    return _size(_finite(got) - _finite(want))
+
+
+def _size(tensor: Tensor) -> Error:
+    size = tensor.abs()
+    worst = size.max().item()
+    # Scaled first, so that the squares neither overflow nor vanish.
+    return Error(worst and worst * size.div_(worst).square_().mean().sqrt().item(), worst)
+
+
+def _ratio(top: float, bottom: float) -> float:
+    return top / bottom if bottom else (math.inf if top else 0.0)

@@ -1,0 +1,78 @@
+"""Measurements as text and as JSON."""
+
+import platform
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+import ruda_fusion
+from ruda_fusion.bench.measure import COMPILED, EAGER, Measurement, Settings
+
+# Goes up when a key of the JSON is removed or changes its meaning.
+FORMAT_VERSION = 1
+_REASONS_SHOWN = 5
+
+
+def header(device: str, settings: Settings) -> dict[str, Any]:
+    """What a reader needs in order to repeat a measurement."""
+    if device.startswith("cuda"):
+        hardware = torch.cuda.get_device_name(device)
+    else:
+        hardware = f"{platform.machine()}, {torch.get_num_threads()} threads"
+    return {
+        "format_version": FORMAT_VERSION,
+        "ruda_fusion": ruda_fusion.__version__,
+        "torch": str(torch.__version__),
+        "device": device,
+        "hardware": hardware,
+        "settings": asdict(settings),
+    }
+
+
+def describe(head: dict[str, Any]) -> str:
+    settings = head["settings"]
+    return (
+        f"{head['device']} ({head['hardware']}), torch {head['torch']}, "
+        f"backend {settings['backend'] or 'auto'}, numerics {settings['numerics']}"
+    )
+
+
+def number(value: float | None) -> str:
+    """At least three significant digits down to 0.1, and never an exponent."""
+    if value is None:
+        return "-"
+    return f"{value:.{3 if value < 1 else 2 if value < 10 else 1 if value < 100 else 0}f}"
+
+
+def count(value: float | None) -> str:
+    return "-" if value is None else f"{value:g}"
+
+
+def megabytes(size: int | None) -> str:
+    return number(None if size is None else size / 1e6)
+
+
+def line(cells: Sequence[str], widths: Sequence[int]) -> str:
+    """A row of a table: the first cell to the left, the others to the right."""
+    rest = (cell.rjust(width) for cell, width in zip(cells[1:], widths[1:], strict=False))
+    return "  ".join((cells[0].ljust(widths[0]), *rest)).rstrip()
+
+
+def table(result: Measurement) -> str:
+    rows = [["", "first call ms", "wall ms", "speedup", "GPU ms", "kernels", "peak MB"]]
+    for name, times in result.contenders.items():
+        speedup = result.contenders[EAGER].wall_ms / times.wall_ms
+        cells = [number(times.first_call_ms), number(times.wall_ms), f"{speedup:.2f}x"]
+        cells += [number(times.gpu_ms), count(times.kernels), megabytes(times.peak_bytes)]
+        rows.append([name, *cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [*(line(row, widths) for row in rows), ""]
+    lines.append(f"results: {result.check.status} ({result.check.detail})")
+    lines.append("fused: " + ", ".join(f"{name} {n}" for name, n in result.stats.items()))
+    for entry in result.eager_reasons[:_REASONS_SHOWN]:
+        lines.append(f"  in PyTorch: {entry['count']} x {entry['op']} ({entry['reason']})")
+    if result.compile_error:
+        lines.append(f"{COMPILED} failed: {result.compile_error}")
+    return "\n".join(lines)

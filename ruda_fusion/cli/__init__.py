@@ -1,0 +1,56 @@
+"""The `ruda-fusion` command."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import ruda_fusion
+from ruda_fusion.bench import arguments
+from ruda_fusion.bench.hub import HubOptions
+from ruda_fusion.bench.targets import FUNCTIONS, TARGETS
+from ruda_fusion.bench.workload import UsageError
+from ruda_fusion.cli import commands
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    try:
+        return options.run(options)
+    except UsageError as error:
+        parser.error(str(error))
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> arguments.Parser:
+    parser = arguments.Parser(
+        prog="ruda-fusion", description="Time PyTorch code under fuse(), or see what was fused."
+    )
+    parser.add_argument("--version", action="version", version=ruda_fusion.__version__)
+    subparsers = parser.add_subparsers(required=True, metavar="{bench,dump}")
+
+    bench = subparsers.add_parser("bench", help="check TARGET against eager, and time both")
+    _add_target(bench)
+    arguments.add_timing_options(bench, rounds=5)
+    bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    bench.set_defaults(run=commands.bench)
+
+    dump = subparsers.add_parser("dump", help="write the ops and kernels of one call to a file")
+    _add_target(dump)
+    dump.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="FILE", help="format by suffix"
+    )
+    dump.set_defaults(run=commands.dump)
+    return parser
+
+
+def _add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="TARGET", help=f"{TARGETS}. A function must {FUNCTIONS}")
+    arguments.add_fusion_options(parser)
+    hub = parser.add_argument_group("inputs of hf:MODEL")
+    for flag, default in (("--batch", HubOptions.batch), ("--length", HubOptions.length)):
+        hub.add_argument(flag, type=arguments.positive, metavar="N", help=f"default: {default}")
+    hub.add_argument(
+        "--dtype", choices=arguments.DTYPES, help="default: bfloat16 on a GPU, float32 on a CPU"
+    )

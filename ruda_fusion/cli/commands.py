@@ -1,0 +1,69 @@
+"""What `bench` and `dump` do. Each checks all that it can before it starts slow work."""
+
+import argparse
+import contextlib
+import json
+import sys
+from dataclasses import asdict
+
+from ruda_fusion.bench import output
+from ruda_fusion.bench.arguments import DTYPES, settings_from
+from ruda_fusion.bench.hub import HubOptions
+from ruda_fusion.bench.measure import Settings, measure
+from ruda_fusion.bench.targets import load_target
+from ruda_fusion.bench.workload import UsageError, Workload, choose_device
+from ruda_fusion.report.dump import check_suffix
+
+
+def bench(options: argparse.Namespace) -> int:
+    settings = settings_from(options)
+    # What the target prints must not end up inside the JSON.
+    with contextlib.redirect_stdout(sys.stderr):
+        workload = _workload(options)
+        result = measure(workload, settings, _progress)
+    head = output.header(workload.device, settings)
+    if options.json:
+        print(json.dumps({**head, "target": options.target, **asdict(result)}, indent=2))
+    else:
+        print(f"{options.target} on {output.describe(head)}\n\n{output.table(result)}")
+    return 1 if result.check.status == "differs" else 0
+
+
+def dump(options: argparse.Namespace) -> int:
+    path = options.output
+    try:
+        check_suffix(path)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    if not path.parent.is_dir():
+        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
+    settings = Settings(options.backend, options.numerics)
+    settings.validate()
+
+    fn, args = _workload(options).fresh()
+    _progress(f"running {options.target}")
+    with settings.context() as context:
+        _result = fn(*args)  # a dropped result would never be computed
+    try:
+        context.dump(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error
+    stats = context.stats
+    print(
+        f"wrote {path}: kernels {stats.kernels}, fused_ops {stats.fused_ops}, "
+        f"library_ops {stats.library_ops}, eager_ops {stats.eager_ops}"
+    )
+    return 0
+
+
+def _workload(options: argparse.Namespace) -> Workload:
+    device = choose_device(options.device)
+    given = {"batch": options.batch, "length": options.length, "dtype": DTYPES.get(options.dtype)}
+    given = {name: value for name, value in given.items() if value is not None}
+    if given and not options.target.startswith("hf:"):
+        raise UsageError(f"--{next(iter(given))} applies only to hf:MODEL")
+    return Workload(load_target(options.target, HubOptions(**given)), device)
+
+
+def _progress(step: str) -> None:
+    print(step, file=sys.stderr, flush=True)
