@@ -60,6 +60,10 @@ def line(cells: Sequence[str], widths: Sequence[int]) -> str:
     return "  ".join((cells[0].ljust(widths[0]), *rest)).rstrip()
 
 
+def eager_reason(entry: dict[str, Any]) -> str:
+    return f"in PyTorch: {entry['count']} x {entry['op']} ({entry['reason']})"
+
+
 def table(result: Measurement) -> str:
     rows = [["", "first call ms", "wall ms", "speedup", "GPU ms", "kernels", "peak MB"]]
     for name, times in result.contenders.items():
@@ -71,8 +75,7 @@ def table(result: Measurement) -> str:
     lines = [*(line(row, widths) for row in rows), ""]
     lines.append(f"results: {result.check.status} ({result.check.detail})")
     lines.append("fused: " + ", ".join(f"{name} {n}" for name, n in result.stats.items()))
-    for entry in result.eager_reasons[:_REASONS_SHOWN]:
-        lines.append(f"  in PyTorch: {entry['count']} x {entry['op']} ({entry['reason']})")
+    lines += [f"  {eager_reason(entry)}" for entry in result.eager_reasons[:_REASONS_SHOWN]]
     if result.compile_error:
         lines.append(f"{COMPILED} failed: {result.compile_error}")
     return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""The workloads that the performance goals are stated on: `python -m benchmarks --help`."""
