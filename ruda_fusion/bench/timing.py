@@ -1,6 +1,7 @@
 """Wall time, GPU time and peak memory of a call that takes no arguments."""
 
 import itertools
+import os
 import re
 import statistics
 import time
@@ -110,6 +111,8 @@ def peak_bytes(call: Call, device: str) -> int | None:
 
 
 def _profile(call: Call, **options: Any) -> list[Any]:
+    # Above every level: some versions log each start and stop to stderr at the highest.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*Profiler clears events")
         with torch.profiler.profile(**options) as session:
