@@ -1,0 +1,196 @@
+"""The benchmark suite, and the check and the timing code beneath it. Nothing here judges a time."""
+
+import json
+import os
+
+import pytest
+import torch
+
+from benchmarks import command, floor
+from benchmarks.kernels import ELEMENTWISE, KERNELS, REDUCTIONS, bias_gelu
+from benchmarks.models import INFERENCE, MODELS, TRAINING
+from benchmarks.precompile import jobs_that_fit
+from ruda_fusion.bench import timing
+from ruda_fusion.bench.check import Checker, observe
+from ruda_fusion.bench.workload import Workload, tensors
+
+QUICK = ["--device", "cpu", "--backend", "numpy", "--rounds", "1", "--calls", "1"]
+
+# Inputs plus results at full size, so that no edit makes a workload easier unnoticed.
+MEGABYTES = {
+    "bias_gelu": 536,
+    "swiglu": 805,
+    "transpose_add": 603,
+    "odd_permute": 433,
+    "image_normalize": 603,
+    "rope": 673,
+    "shifted_windows": 462,
+    "pixel_shuffle": 536,
+    "dequantize_int4": 337,
+    "heat_step": 536,
+    "box_iou": 268,
+    "add_rmsnorm": 1073,
+    "channel_layernorm": 462,
+    "masked_softmax": 537,
+    "cross_entropy": 823,
+    "layernorm_backward": 805,
+    "adam_loop": 3524,
+}
+
+
+def tiny(device):
+    return (lambda x: (x * 2 + 1).relu()), (torch.randn(64, 32, device=device),)
+
+
+def raises(device):
+    raise RuntimeError("no such luck\nand a long story")
+
+
+def dies(device):
+    os._exit(1)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_kernel_keeps_its_full_size(name):
+    fn, args = KERNELS[name]("meta")
+    assert sum(tensor.nbytes for tensor in tensors((args, fn(*args)))) // 10**6 == MEGABYTES[name]
+
+
+def test_bias_gelu_on_a_cpu_is_16m_elements_of_fp32():
+    _, (x, _) = bias_gelu("cpu")
+    assert (x.numel(), x.dtype) == (2**24, torch.float32)
+
+
+def test_default_selection():
+    assert (len(ELEMENTWISE), len(REDUCTIONS), len(command.select("kernels", []))) == (11, 5, 17)
+    assert len(command.select("models", [])) == 8
+    assert list(command.select("models", ["gpt2_train"])) == ["gpt2_train"]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_model_builds_at_full_size(name):
+    pytest.importorskip("transformers")
+    fn, (inputs,) = MODELS[name]("meta")
+    assert inputs.dtype in (torch.int64, torch.bfloat16)
+    assert hasattr(fn, "observe") == name.endswith("_train")
+
+
+def test_failures_do_not_stop_the_run(tmp_path, monkeypatch, capsys):
+    for name, build in {"swiglu": raises, "rope": dies, "box_iou": tiny}.items():
+        monkeypatch.setitem(KERNELS, name, build)
+    path = tmp_path / "kernels.json"
+    assert command.main(["kernels", *QUICK, "swiglu", "rope", "box_iou", "--json", str(path)]) == 1
+    report = json.loads(path.read_text())
+    assert report["failures"] == {
+        "swiglu": "RuntimeError: no such luck",
+        "rope": "its process died",
+    }
+    result = report["results"]["box_iou"]
+    assert (result["check"]["status"], result["stats"]["kernels"]) == ("exact", 1)
+    floor_ms = 1e3 * 2 * 64 * 32 * 4 / report["copy_bytes_per_second"]
+    wall_ms = result["contenders"]["fused"]["wall_ms"]
+    assert result["times_floor"]["fused"] == pytest.approx(wall_ms / floor_ms)
+    assert "all (1 of 17)" in capsys.readouterr().out
+
+
+def test_model_report(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("transformers")
+    monkeypatch.setitem(MODELS, "swin", tiny)
+    path = tmp_path / "models.json"
+    assert command.main(["models", "swin", *QUICK, "--json", str(path)]) == 0
+    assert json.loads(path.read_text())["results"]["swin"]["fused_share"] == 1
+    assert "1 of 1 match eager" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("argv", "word"),
+    [
+        (["layers"], "models"),
+        (["kernels", "swin"], "bias_gelu"),
+        (["models", "rope"], "llama_train"),
+        (["kernels", "--backend", "cuda"], "numpy"),
+        (["kernels", "--json", "missing/out.json"], "cannot write"),
+    ],
+)
+def test_mistake_gets_one_line(argv, word, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        command.main(argv)
+    [line] = capsys.readouterr().err.splitlines()
+    assert word in line
+
+
+def test_means_compare_contenders_on_the_same_kernels():
+    means = floor.geometric_means(
+        {
+            "rope": {"fused": 1, "torch.compile": 2},
+            "swiglu": {"fused": 4, "torch.compile": 8},
+            "adam_loop": {"fused": 16},
+        }
+    )
+    assert list(means) == ["elementwise", "all"]
+    assert means["elementwise"]["times_floor"] == pytest.approx({"fused": 2, "torch.compile": 4})
+    assert means["all"]["times_floor"] == pytest.approx({"fused": 4})
+
+
+def test_compile_jobs_fit_the_gpu():
+    assert jobs_that_fit(INFERENCE, 78e9) == 8
+    assert jobs_that_fit(INFERENCE, 20e9) == 2
+    assert jobs_that_fit([*INFERENCE, *TRAINING], 78e9) == 1
+
+
+def test_contenders_take_turns():
+    order = []
+    contenders = {"a": lambda: order.append("a"), "b": lambda: order.append("b")}
+    timing.wall_ms(contenders, "cpu", rounds=2, calls=3, progress=lambda step: None)
+    assert "".join(order) == "aaabbbaaabbb"
+
+
+@pytest.mark.parametrize(
+    ("name", "is_library"),
+    [
+        ("nvjet_tst_256x128_64x4_1x2_h_bz_coopA_TNT", True),
+        ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop", True),
+        ("void cudnn::bn_fw_inf_1C11_kernel_NCHW<float>", False),
+        ("void at::native::vectorized_elementwise_kernel<4>", False),
+        ("triton_poi_fused_convolution_relu_0", False),
+        ("fused_add_convert", False),
+    ],
+)
+def test_library_kernels_are_told_by_name(name, is_library):
+    assert timing.is_library_kernel(name) == is_library
+
+
+def half_chain(device):
+    x = torch.randn(256, 256, device=device, dtype=torch.bfloat16)
+    return (lambda x: (x * 1.37 + 3) * 0.71 - 2), (x,)
+
+
+def status_of(other_fn, exact=False):
+    """The verdict on `other_fn(fn, x)` in place of half_chain's `fn(x)`."""
+    workload = Workload(half_chain, "cpu")
+    fn, (x,) = built = workload.fresh()
+    checker = Checker(workload, observe(built, fn(x)), exact)
+    return checker.judge(observe(built, other_fn(fn, x))).status
+
+
+def test_better_rounding_is_close_but_not_exact():
+    def rounded_once(fn, x):
+        return fn(x.float()).bfloat16()
+
+    assert status_of(lambda fn, x: fn(x), exact=True) == "exact"
+    assert status_of(rounded_once) == "close"
+    assert status_of(rounded_once, exact=True) == "differs"
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        pytest.param(lambda y: y + 0.05, id="bias"),
+        pytest.param(lambda y: y.put(torch.tensor(7), y.flatten()[7] + 1), id="one element"),
+        pytest.param(lambda y: y.masked_fill(y == y.max(), torch.nan), id="nan"),
+        pytest.param(lambda y: y.t().contiguous().t(), id="strides"),
+        pytest.param(lambda y: y.float(), id="dtype"),
+    ],
+)
+def test_spoiled_result_differs(spoil):
+    assert status_of(lambda fn, x: spoil(fn(x))) == "differs"
