@@ -1,0 +1,1 @@
+"""The graph, its scalar operations, the kernel description, and their printer."""

@@ -1,0 +1,150 @@
+"""Stages, the kernels that they are grouped into, and the graph that holds either."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+from ruda_fusion.ir.node import Node, Value
+from ruda_fusion.ir.rewrite import Rewriter, walk
+from ruda_fusion.symbolic import Int, Lookup, Var, atoms, product
+
+
+def make_axes(shape: Iterable[Int], first: int = 0) -> tuple[Var, ...]:
+    """Loops of one shape get the same variables, which lets their expressions be compared."""
+    return tuple(Var(f"i{at}", size) for at, size in enumerate(shape, first))
+
+
+def extent(axes: Iterable[Var]) -> Int:
+    return product(axis.size for axis in axes)
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """`value[at] = expr` for every point of `axes`.
+
+    With a `base` the write is in place: `value` takes over its memory, and keeps the elements that
+    are not written. Without one, the stage fills memory of its own completely.
+    """
+
+    value: Value
+    axes: tuple[Var, ...]
+    at: Int
+    expr: Node
+    base: Value | None = None
+    # Positions in the trace of the ops that it computes.
+    origins: frozenset[int] = frozenset()
+
+    @cached_property
+    def lookups(self) -> tuple[Node, ...]:
+        """The nodes that choose where it writes."""
+        return tuple(atom.source for atom in atoms(self.at) if isinstance(atom, Lookup))
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return walk([*self.lookups, self.expr])
+
+    @cached_property
+    def loads(self) -> list[Node]:
+        return [node for node in self.nodes if node.op == "load"]
+
+    @cached_property
+    def reductions(self) -> list[Node]:
+        return [node for node in self.nodes if node.op in ("reduce", "scan")]
+
+    @cached_property
+    def loops(self) -> tuple[Var, ...]:
+        """Its own axes, then those that it reduces."""
+        reduced = (axis for node in self.reductions for axis in node.detail.axes)
+        return tuple(dict.fromkeys((*self.axes, *reduced)))
+
+    def rewrite(self, rewriter: Rewriter) -> Stage:
+        axes, at, expr = rewriter.axes(self.axes), rewriter.index(self.at), rewriter.node(self.expr)
+        if (axes, at, expr) == (self.axes, self.at, self.expr):
+            return self
+        return replace(self, axes=axes, at=at, expr=expr)
+
+
+@dataclass(frozen=True)
+class Dim:
+    """One dimension of a tile: some axes, flattened, and taken `block` at a time.
+
+    The blocks of a `grid` dimension run in parallel and those of a `loop` in turn. A `whole`
+    dimension has a single block.
+    """
+
+    axes: tuple[Var, ...]
+    block: int
+    mode: Literal["grid", "loop", "whole"] = "grid"
+
+    @property
+    def size(self) -> Int:
+        return extent(self.axes)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Stages that share one loop nest. All loads see memory as it was before the kernel."""
+
+    axes: tuple[Var, ...]
+    stages: tuple[Stage, ...]
+    origins: frozenset[int]
+    # Why it is not part of an earlier kernel.
+    boundary: str = ""
+    tile: tuple[Dim, ...] = ()
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return walk(root for stage in self.stages for root in (*stage.lookups, stage.expr))
+
+    @cached_property
+    def loads(self) -> list[Node]:
+        return [node for node in self.nodes if node.op == "load"]
+
+    @cached_property
+    def reductions(self) -> list[Node]:
+        return [node for node in self.nodes if node.op in ("reduce", "scan")]
+
+    @cached_property
+    def reduced(self) -> list[frozenset[Var]]:
+        """The distinct sets of axes that it reduces, first used first."""
+        return list(dict.fromkeys(frozenset(node.detail.axes) for node in self.reductions))
+
+    @cached_property
+    def indices(self) -> list[Int]:
+        found = [index for node in self.nodes for index in node.indices]
+        return list(dict.fromkeys((*(stage.at for stage in self.stages), *found)))
+
+    def rewrite(self, rewriter: Rewriter) -> Kernel:
+        stages = tuple(stage.rewrite(rewriter) for stage in self.stages)
+        return replace(self, axes=rewriter.axes(self.axes), stages=stages)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Run in order, each stage or kernel finds every value that it reads still in memory."""
+
+    # Both by the trace's slots. An output must be in memory at the end.
+    inputs: Mapping[int, Value]
+    outputs: Mapping[int, Value]
+    stages: Sequence[Stage] = ()
+    # Grouping moves the stages here.
+    kernels: Sequence[Kernel] = ()
+    # What each value that is written in place ultimately takes its memory from.
+    homes: Mapping[Value, Value] = field(default_factory=dict)
+
+    def home(self, value: Value) -> Value:
+        return self.homes.get(value, value)
+
+    def with_stages(self, stages: Iterable[Stage]) -> Graph:
+        ordered = tuple(stages)
+        homes: dict[Value, Value] = {}
+        for stage in ordered:
+            if stage.base is not None:
+                homes[stage.value] = homes.get(stage.base, stage.base)
+        return replace(self, stages=ordered, homes=homes)
+
+    def with_kernels(self, kernels: Iterable[Kernel]) -> Graph:
+        return replace(self, stages=(), kernels=tuple(kernels))

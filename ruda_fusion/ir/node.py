@@ -1,0 +1,247 @@
+"""Scalar expressions: the one node type, and the primitives that a backend must provide.
+
+Nodes are interned, so equal expressions are one object and are computed once.
+"""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+from ruda_fusion.ir.dtypes import BOOL, INT64, DType, Number
+from ruda_fusion.symbolic import Int, Lookup, Mask, Var, atoms, conjoin, variables
+
+# Each primitive with its cost, roughly in GPU instructions. Operands have one type, never a
+# 16-bit float unless the target asks for that. `max` and `min` keep NaN; `quot` and `rem` round
+# toward zero; a shift count is less than the width.
+PRIMITIVES: dict[str, int] = {
+    **dict.fromkeys(("add", "sub", "mul", "neg", "abs", "max", "min", "copysign"), 1),
+    **dict.fromkeys(("and", "or", "xor", "shl", "shr", "lt", "le", "eq", "ne", "where"), 1),
+    **dict.fromkeys(("floor", "ceil", "trunc", "rint", "cast"), 1),
+    **dict.fromkeys(("div", "sqrt", "rsqrt", "exp", "exp2"), 8),
+    **dict.fromkeys(("quot", "rem", "log", "log2", "log10", "log1p", "expm1", "tanh", "erf"), 20),
+    **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh"), 30),
+    **dict.fromkeys(("asinh", "acosh", "atanh", "atan2", "pow"), 50),
+    "bitcast": 0,
+}
+COMPARISONS = ("lt", "le", "eq", "ne")
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """One version of one storage, of which at least `nbytes` exist."""
+
+    name: str
+    nbytes: Int
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Access(NamedTuple):
+    """Element `index` of a value. Where the mask fails nothing is read, and the result is junk."""
+
+    value: Value
+    at: Int
+    mask: Mask
+
+
+class Reduction(NamedTuple):
+    """Combine over `axes`, by the primitive `add`, `mul`, `max` or `min`."""
+
+    combine: str
+    axes: tuple[Var, ...]
+
+
+class Check(NamedTuple):
+    """An index must be in `range(size)` wherever the mask holds. The result always is."""
+
+    size: Int
+    mask: Mask
+
+
+class Node:
+    """`op` is a primitive, or one of these, with its `detail`:
+
+    const: the number. scalar: its position among the trace's scalars. index: an `Int`.
+    inside: a `Mask`. load: an `Access`. check: a `Check`. reduce, scan: a `Reduction`.
+    """
+
+    op: str
+    dtype: DType
+    args: tuple[Node, ...]
+    detail: Any
+    # Its arguments, and the nodes that its indices look up.
+    inputs: tuple[Node, ...]
+    # The loop variables that its value depends on.
+    axes: frozenset[Var]
+    digest: int
+
+    _interned: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
+
+    def __new__(cls, op: str, dtype: DType, args: tuple[Node, ...] = (), detail: Any = None) -> Node:
+        # By text, since 0.0 equals -0.0 and NaN equals nothing.
+        key = (op, dtype, args, repr(detail) if op == "const" else detail)
+        node = cls._interned.get(key)
+        if node is None:
+            node = super().__new__(cls)
+            node.op, node.dtype, node.args, node.detail = op, dtype, args, detail
+            node._analyse()
+            node = cls._interned.setdefault(key, node)
+        return node
+
+    def _analyse(self) -> None:
+        indices = self.indices
+        looked_up = (a.source for index in indices for a in atoms(index) if isinstance(a, Lookup))
+        self.inputs = (*self.args, *dict.fromkeys(looked_up))
+        self.axes = frozenset().union(*(a.axes for a in self.args), *map(variables, indices))
+        if self.op == "reduce":
+            self.axes -= set(self.detail.axes)
+        elif self.op == "scan":
+            self.axes |= set(self.detail.axes)
+        text = f"{self.op}{self.dtype}{[arg.digest for arg in self.args]}{indices}"
+        self.digest = zlib.crc32(f"{text}{self.detail if not self.args else ''}".encode())
+
+    @cached_property
+    def indices(self) -> tuple[Int, ...]:
+        """Every integer expression in its detail."""
+        match self.op:
+            case "index":
+                return (self.detail,)
+            case "inside":
+                return self.detail
+            case "load":
+                return (self.detail.at, *self.detail.mask)
+            case "check":
+                return (self.detail.size, *self.detail.mask)
+        return ()
+
+    def __repr__(self) -> str:
+        return f"{self.op}_{self.digest:08x}"
+
+    def to(self, dtype: DType) -> Node:
+        return self if dtype is self.dtype else Node("cast", dtype, (self,))
+
+    def bitcast(self, dtype: DType) -> Node:
+        return self if dtype is self.dtype else Node("bitcast", dtype, (self,))
+
+    def __add__(self, other: Operand) -> Node:
+        return apply("add", self, other)
+
+    def __radd__(self, other: Operand) -> Node:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Node:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Node:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Node:
+        return apply("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Node:
+        return apply("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Node:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Node:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Node:
+        return apply("neg", self)
+
+    def __abs__(self) -> Node:
+        return apply("abs", self)
+
+    def __and__(self, other: Operand) -> Node:
+        return apply("and", self, other)
+
+    def __or__(self, other: Operand) -> Node:
+        return apply("or", self, other)
+
+    def __xor__(self, other: Operand) -> Node:
+        return apply("xor", self, other)
+
+    def __invert__(self) -> Node:
+        return self ^ -1
+
+    def __lt__(self, other: Operand) -> Node:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Node:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Node:
+        return apply("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Node:
+        return apply("le", other, self)
+
+    def eq(self, other: Operand) -> Node:
+        return apply("eq", self, other)
+
+    def ne(self, other: Operand) -> Node:
+        return apply("ne", self, other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a node has no truth value yet; use where()")
+
+
+Operand: TypeAlias = Node | Number
+_ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
+
+
+def const(value: Number, dtype: DType) -> Node:
+    return Node("const", dtype, (), dtype.convert(value))
+
+
+def apply(op: str, *operands: Operand) -> Node:
+    """A primitive. Plain numbers take the type of the nodes beside them."""
+    args = _of_one_type(operands)
+    dtype = args[0].dtype
+    if dtype is BOOL:
+        op = _ON_BOOLS.get(op, op)
+    return Node(op, BOOL if op in COMPARISONS else dtype, args)
+
+
+def where(condition: Node, yes: Operand, no: Operand) -> Node:
+    a, b = _of_one_type((yes, no))
+    if condition.op == "const":
+        return a if condition.detail else b
+    return a if a is b else Node("where", a.dtype, (condition, a, b))
+
+
+def index(value: Int) -> Node:
+    return const(value, INT64) if isinstance(value, int) else Node("index", INT64, (), value)
+
+
+def inside(conditions: Iterable[Int]) -> Node:
+    mask = conjoin(conditions)
+    return Node("inside", BOOL, (), mask) if mask else const(mask is not None, BOOL)
+
+
+def load(value: Value, dtype: DType, at: Int, conditions: Iterable[Int] = ()) -> Node:
+    mask = conjoin(conditions)
+    return const(0, dtype) if mask is None else Node("load", dtype, (), Access(value, at, mask))
+
+
+def check(position: Node, size: Int, conditions: Iterable[Int] = ()) -> Node:
+    mask = conjoin(conditions)
+    return const(0, INT64) if mask is None else Node("check", INT64, (position,), Check(size, mask))
+
+
+def identity(combine: str, dtype: DType) -> Node:
+    """What a reduction starts from."""
+    start = {"add": 0, "mul": 1, "max": dtype.lowest, "min": dtype.highest}[combine]
+    return const(start, dtype)
+
+
+def _of_one_type(operands: tuple[Operand, ...]) -> tuple[Node, ...]:
+    (dtype,) = {operand.dtype for operand in operands if isinstance(operand, Node)}
+    return tuple(a if isinstance(a, Node) else const(a, dtype) for a in operands)

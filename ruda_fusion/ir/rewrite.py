@@ -1,0 +1,102 @@
+"""Walking and rebuilding expressions. Nothing here recurses: chains can be very long."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from ruda_fusion.ir.node import Node, Reduction, check, index, inside, load, where
+from ruda_fusion.symbolic import Atom, Int, Lookup, Var, atoms, substitute, variables
+
+Rule = Callable[[Node], Node | None]
+
+
+def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
+    """Each node once, after its inputs. The inputs of a node that `stop` accepts are skipped."""
+    order: dict[Node, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, ready = stack.pop()
+        if node in order:
+            continue
+        if ready or stop(node):
+            order[node] = None
+        else:
+            stack.append((node, True))
+            stack += ((source, False) for source in reversed(node.inputs))
+    return list(order)
+
+
+class Rewriter:
+    """Rebuilds expressions from the leaves up.
+
+    Loop variables are replaced by `axes`, memory is touched only where `conditions` hold as well,
+    and `rule` may then replace each node.
+    """
+
+    def __init__(
+        self,
+        rule: Rule | None = None,
+        axes: Mapping[Var, Int] | None = None,
+        conditions: Sequence[Int] = (),
+    ) -> None:
+        self._rule = rule
+        self._axes = {var: new for var, new in (axes or {}).items() if new != var.expr}
+        self._conditions = conditions
+        self._done: dict[Node, Node] = {}
+
+    def node(self, root: Node) -> Node:
+        if not (self._rule or self._axes or self._conditions):
+            return root
+        for node in walk([root], self._done.__contains__):
+            if node not in self._done:
+                rebuilt = self._rebuild(node)
+                replaced = self._rule(rebuilt) if self._rule else None
+                self._done[node] = rebuilt if replaced is None else replaced
+        return self._done[root]
+
+    def index(self, value: Int) -> Int:
+        mapping: dict[Atom, Int] = {}
+        for atom in atoms(value):
+            if isinstance(atom, Lookup):
+                source = self.node(atom.source)
+                if source is not atom.source:
+                    known = source.op == "const"
+                    mapping[atom] = source.detail if known else Lookup(source, atom.size).expr
+            elif isinstance(atom, Var) and atom in self._axes:
+                mapping[atom] = self._axes[atom]
+        return substitute(value, mapping)
+
+    def axes(self, axes: Iterable[Var]) -> tuple[Var, ...]:
+        """The loop variables that these became."""
+        parts = (variables(self._axes.get(axis, axis.expr)) for axis in axes)
+        return tuple(dict.fromkeys(var for part in parts for var in sorted(part, key=_position)))
+
+    def _rebuild(self, node: Node) -> Node:
+        args = tuple(self._done[arg] for arg in node.args)
+        if node.op in ("reduce", "scan"):
+            combine, axes = node.detail
+            return Node(node.op, node.dtype, args, Reduction(combine, self.axes(axes)))
+        if node.op == "where":
+            return where(*args)
+        indices = tuple(map(self.index, node.indices))
+        masked = self._conditions and node.op in ("load", "check")
+        if args == node.args and indices == node.indices and not masked:
+            return node
+        match node.op:
+            case "index":
+                return index(*indices)
+            case "inside":
+                return inside(indices)
+            case "load":
+                conditions = (*indices[1:], *self._conditions)
+                return load(node.detail.value, node.dtype, indices[0], conditions)
+            case "check":
+                return check(args[0], indices[0], (*indices[1:], *self._conditions))
+        return Node(node.op, node.dtype, args, node.detail)
+
+
+def _position(var: Var) -> tuple[int, str]:
+    return len(var.name), var.name
+
+
+def choose(conditions: Sequence[Int], yes: Node, no: Node) -> Node:
+    """`yes` where the conditions hold, and else `no`. Only there does `yes` touch memory."""
+    return where(inside(conditions), Rewriter(conditions=conditions).node(yes), no)

@@ -1,0 +1,1 @@
+"""The flat data that crosses the seams: traces, launch records, templates and plans."""

@@ -1,0 +1,170 @@
+"""What the recorder saw: ops, and the storages that they read and write."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import IntFlag
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+Number = bool | int | float
+_ids = itertools.count()
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def span(self) -> int:
+        """Bytes from its first element to the end of its last."""
+        if 0 in self.shape:
+            return 0
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class TensorArg:
+    """Stands for one of the op's operands."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class ScalarArg:
+    """Stands for a number that may change from call to call without a new kernel.
+
+    A `dtype` marks a 0-dim CPU tensor, which an op on another device reads as a number.
+    """
+
+    position: int
+    kind: type
+    dtype: torch.dtype | None = None
+
+
+@dataclass(frozen=True)
+class SizeArg:
+    """Stands for an integer argument that is a size."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a context asks of the compiler."""
+
+    backend: str | None = None
+    numerics: str = "eager"
+
+
+@dataclass(frozen=True)
+class Form:
+    """An op without its sizes and scalars."""
+
+    func: Any
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    device: torch.device
+    default_dtype: torch.dtype
+    options: Options
+
+    def bind(self, fill: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments, with each stand-in replaced by what `fill` makes of it."""
+
+        def visit(arg: Any) -> Any:
+            if isinstance(arg, tuple):
+                return [visit(item) for item in arg]
+            return fill(arg) if isinstance(arg, TensorArg | ScalarArg | SizeArg) else arg
+
+        return [visit(arg) for arg in self.args], {name: visit(arg) for name, arg in self.kwargs}
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An op with its arguments and layouts. It is made once, and its id is never used again."""
+
+    form: Form
+    sizes: tuple[int, ...]
+    operands: tuple[Layout, ...]
+    # The new tensors that it makes, or else the operands that it writes to.
+    results: tuple[Layout, ...] = ()
+    written: tuple[int, ...] = ()
+    # Whether an element of the result depends only on the same element of each operand.
+    elementwise: bool = False
+    # Operands whose values can make it raise, each with a test that they will not.
+    checks: tuple[tuple[int, Callable[[torch.Tensor], bool]], ...] = ()
+    id: int = field(default_factory=_ids.__next__, init=False)
+
+    @cached_property
+    def name(self) -> str:
+        return self.form.func.overloadpacket.__name__
+
+    @cached_property
+    def layouts(self) -> tuple[Layout, ...]:
+        return self.operands + self.results
+
+    @cached_property
+    def outputs(self) -> tuple[int, ...]:
+        """Which of its layouts it writes."""
+        return self.written + tuple(range(len(self.operands), len(self.layouts)))
+
+    @cached_property
+    def numbers(self) -> tuple[int, ...]:
+        return (*self.sizes, *(n for shape, strides, _ in self.layouts for n in shape + strides))
+
+    @cached_property
+    def family(self) -> tuple[Any, ...]:
+        """Equal for ops that differ only in their numbers."""
+        # As text, since 1 == 1.0 == True.
+        kinds = tuple((len(shape), dtype) for shape, _, dtype in self.layouts)
+        return self.form, repr((self.form.args, self.form.kwargs)), kinds
+
+
+class Entry(NamedTuple):
+    """One call. It has a slot for each of the op's layouts, and an offset for each operand."""
+
+    op: Op
+    slots: tuple[int, ...]
+    offsets: tuple[int, ...]
+    scalars: tuple[Number, ...]
+
+
+class State(IntFlag):
+    """What a flush knows of a slot."""
+
+    # It has memory already.
+    REAL = 1
+    # The program, or an op that stays pending, can still read it.
+    ALIVE = 2
+    # It is about to be read.
+    DEMANDED = 4
+
+
+class Trace(NamedTuple):
+    """The entries that one flush needs, all on one device, with slots numbered from 0."""
+
+    entries: tuple[Entry, ...]
+    states: tuple[int, ...]
+
+    @property
+    def form(self) -> Form:
+        return self.entries[0].op.form
+
+    def numbers(self) -> list[int]:
+        return [n for entry in self.entries for n in (*entry.op.numbers, *entry.offsets)]
+
+    def scalars(self) -> list[Number]:
+        return [scalar for entry in self.entries for scalar in entry.scalars]
+
+
+def take(numbers: Iterator[Any], like: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(itertools.islice(numbers, len(like)))

@@ -1,0 +1,230 @@
+"""Polynomials with integer coefficients, in one canonical form.
+
+A constant is always a plain `int`, so code written for symbolic sizes runs on concrete ones.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+
+class Atom:
+    """A factor that the polynomial algebra cannot look into. It prints as Python."""
+
+    @cached_property
+    def text(self) -> str:
+        """Also the sort key: generated code must not depend on addresses or hash seeds."""
+        return str(self)
+
+    @cached_property
+    def expr(self) -> Expr:
+        return Expr((((self,), 1),))
+
+    @property
+    def varies(self) -> bool:
+        """Whether it changes from element to element, as a size does not."""
+        return True
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol(Atom):
+    """A size that was `hint` when it was met, and is never below `least`."""
+
+    name: str
+    hint: int
+    least: int
+    guards: Any = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def varies(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Var(Atom):
+    """A loop variable in `range(size)`."""
+
+    name: str
+    size: Int
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Lookup(Atom):
+    """An index in `range(size)` that is computed from data, by the IR node `source`."""
+
+    source: Any
+    size: Int
+
+    def __str__(self) -> str:
+        return f"[{self.source}]"
+
+
+@dataclass(frozen=True)
+class _Division(Atom):
+    """The denominator is a positive size. A numerator that varies is never negative."""
+
+    numerator: Int
+    denominator: Int
+
+    @property
+    def varies(self) -> bool:
+        return varies(self.numerator)
+
+
+class FloorDiv(_Division):
+    def __str__(self) -> str:
+        return f"({_factor(self.numerator)} // {_factor(self.denominator)})"
+
+
+class Mod(_Division):
+    def __str__(self) -> str:
+        return f"({_factor(self.numerator)} % {_factor(self.denominator)})"
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
+Term: TypeAlias = tuple[Monomial, int]
+
+
+class Expr:
+    """A sum of terms, highest degree first. Build one with `+`, `-` and `*`."""
+
+    def __init__(self, terms: tuple[Term, ...]) -> None:
+        self.terms = terms
+        self._hash = hash(terms)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Expr) and self._hash == other._hash and self.terms == other.terms
+        )
+
+    def __add__(self, other: Int) -> Int:
+        return self if other == 0 else from_terms((*self.terms, *terms(other)))
+
+    def __mul__(self, other: Int) -> Int:
+        if other == 1:
+            return self
+        return from_terms(
+            (tuple(sorted(mine + theirs, key=_text)), a * b)
+            for mine, a in self.terms
+            for theirs, b in terms(other)
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Int:
+        return self * -1
+
+    def __sub__(self, other: Int) -> Int:
+        return self + -other
+
+    def __rsub__(self, other: Int) -> Int:
+        return -self + other
+
+    def __repr__(self) -> str:
+        parts = []
+        for monomial, factor in self.terms:
+            number = [str(abs(factor))] if abs(factor) != 1 or not monomial else []
+            parts += ["-" if factor < 0 else "+", "*".join(number + [a.text for a in monomial])]
+        return ("-" if parts[0] == "-" else "") + " ".join(parts[1:])
+
+    @cached_property
+    def atoms(self) -> tuple[Atom, ...]:
+        return tuple(dict.fromkeys(_walk(self)))
+
+    @cached_property
+    def linear(self) -> tuple[dict[Monomial, Int], Int]:
+        groups: dict[Monomial, list[Term]] = {}
+        for monomial, factor in self.terms:
+            sizes = tuple(atom for atom in monomial if not atom.varies)
+            groups.setdefault(tuple(a for a in monomial if a.varies), []).append((sizes, factor))
+        offset = from_terms(groups.pop((), []))
+        return {monomial: from_terms(group) for monomial, group in groups.items()}, offset
+
+
+Int: TypeAlias = int | Expr
+
+
+def terms(value: Int) -> tuple[Term, ...]:
+    if isinstance(value, Expr):
+        return value.terms
+    return (((), value),) if value else ()
+
+
+def from_terms(parts: Iterable[Term]) -> Int:
+    total: dict[Monomial, int] = {}
+    for monomial, factor in parts:
+        total[monomial] = total.get(monomial, 0) + factor
+    kept = [term for term in total.items() if term[1]]
+    if not any(monomial for monomial, _ in kept):
+        return total.get((), 0)
+    kept.sort(key=lambda term: (-len(term[0]), [atom.text for atom in term[0]]))
+    return Expr(tuple(kept))
+
+
+def product(factors: Iterable[Int]) -> Int:
+    values: list[Any] = list(factors)
+    return math.prod(values)
+
+
+def atoms(value: Int) -> tuple[Atom, ...]:
+    """Every atom, those inside divisions included, inner ones first."""
+    return value.atoms if isinstance(value, Expr) else ()
+
+
+def varies(value: Int) -> bool:
+    return bool(linear(value)[0])
+
+
+def variables(value: Int) -> frozenset[Var]:
+    """The loop variables that the value depends on, through lookups too."""
+    found = {atom for atom in atoms(value) if isinstance(atom, Var)}
+    return frozenset(found).union(*(a.source.axes for a in atoms(value) if isinstance(a, Lookup)))
+
+
+def linear(value: Int) -> tuple[dict[Monomial, Int], Int]:
+    """The coefficient of each part that varies, and the offset. Both are sizes."""
+    return value.linear if isinstance(value, Expr) else ({}, value)
+
+
+def affine(value: Int) -> dict[Var, Int]:
+    """The stride of each loop variable that takes part in no division or lookup."""
+    strides: dict[Var, Int] = {}
+    tangled: set[Var] = set()
+    for monomial, stride in linear(value)[0].items():
+        if len(monomial) == 1 and isinstance(monomial[0], Var):
+            strides[monomial[0]] = stride
+        else:
+            tangled.update(*(variables(atom.expr) for atom in monomial))
+    return {var: stride for var, stride in strides.items() if var not in tangled}
+
+
+def _walk(value: Int) -> Iterator[Atom]:
+    for monomial, _ in terms(value):
+        for atom in monomial:
+            if isinstance(atom, _Division):
+                yield from atoms(atom.numerator)
+                yield from atoms(atom.denominator)
+            yield atom
+
+
+def _text(atom: Atom) -> str:
+    return atom.text
+
+
+def _factor(value: Int) -> str:
+    text = str(value)
+    return text if text.isalnum() else f"({text})"
