@@ -97,6 +97,10 @@ def _position(var: Var) -> tuple[int, str]:
     return len(var.name), var.name
 
 
+def masked(conditions: Sequence[Int], node: Node) -> Node:
+    """The node, touching memory only where the conditions hold. Elsewhere its value is junk."""
+    return Rewriter(conditions=conditions).node(node)
+
+
 def choose(conditions: Sequence[Int], yes: Node, no: Node) -> Node:
-    """`yes` where the conditions hold, and else `no`. Only there does `yes` touch memory."""
-    return where(inside(conditions), Rewriter(conditions=conditions).node(yes), no)
+    return where(inside(conditions), masked(conditions, yes), no)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntFlag
 from functools import cached_property
@@ -25,7 +25,9 @@ class Layout(NamedTuple):
         """Bytes from its first element to the end of its last."""
         if 0 in self.shape:
             return 0
-        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        last = sum(
+            (size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)
+        )
         return (last + 1) * self.dtype.itemsize
 
     def __str__(self) -> str:
@@ -49,6 +51,8 @@ class ScalarArg:
     position: int
     kind: type
     dtype: torch.dtype | None = None
+    # Its value, if that is compiled in.
+    literal: Number | None = None
 
 
 @dataclass(frozen=True)
@@ -58,8 +62,7 @@ class SizeArg:
     position: int
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """What a context asks of the compiler."""
 
     backend: str | None = None
@@ -95,7 +98,7 @@ class Op:
     form: Form
     sizes: tuple[int, ...]
     operands: tuple[Layout, ...]
-    # The new tensors that it makes, or else the operands that it writes to.
+    # The new tensors that it makes. If there are none, it returns the operands that it writes.
     results: tuple[Layout, ...] = ()
     written: tuple[int, ...] = ()
     # Whether an element of the result depends only on the same element of each operand.
@@ -124,9 +127,9 @@ class Op:
     @cached_property
     def family(self) -> tuple[Any, ...]:
         """Equal for ops that differ only in their numbers."""
-        # As text, since 1 == 1.0 == True.
-        kinds = tuple((len(shape), dtype) for shape, _, dtype in self.layouts)
-        return self.form, repr((self.form.args, self.form.kwargs)), kinds
+        # A lowering sees at a glance whether an axis is empty, so that leaves no guard.
+        kinds = ((len(shape), 0 in shape, dtype) for shape, _, dtype in self.layouts)
+        return self.form, *kinds
 
 
 class Entry(NamedTuple):
@@ -164,7 +167,3 @@ class Trace(NamedTuple):
 
     def scalars(self) -> list[Number]:
         return [scalar for entry in self.entries for scalar in entry.scalars]
-
-
-def take(numbers: Iterator[Any], like: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(itertools.islice(numbers, len(like)))

@@ -50,4 +50,6 @@ def _line(xs: History, ys: History) -> tuple[int, int] | None:
         return None
     slope = (ys[other] - ys[0]) // (xs[other] - xs[0])
     shift = ys[0] - slope * xs[0]
-    return (slope, shift) if all(slope * x + shift == y for x, y in zip(xs, ys, strict=True)) else None
+    return (
+        (slope, shift) if all(slope * x + shift == y for x, y in zip(xs, ys, strict=True)) else None
+    )

@@ -1,0 +1,209 @@
+"""What a lowering computes with: arrays given by a formula for each element, and scalars."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ruda_fusion.ir.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT64, DType, Number
+from ruda_fusion.ir.graph import make_axes
+from ruda_fusion.ir.node import Node, Value, const, load
+from ruda_fusion.ir.rewrite import Rewriter
+from ruda_fusion.symbolic import Int, equal, flatten, product, unflatten
+
+Shape = tuple[Int, ...]
+Index = tuple[Int, ...]
+
+_FROM_TORCH = {getattr(torch, dtype.name): dtype for dtype in DTYPES}
+
+
+class Unfusible(Exception):
+    """The op must run in PyTorch, for the reason given."""
+
+
+def require(condition: object, reason: str = "invalid arguments") -> None:
+    if not condition:
+        raise Unfusible(reason)
+
+
+def from_torch(dtype: torch.dtype) -> DType:
+    require(dtype in _FROM_TORCH, f"{dtype} is not supported")
+    return _FROM_TORCH[dtype]
+
+
+def every_index(shape: Sequence[Int]) -> Index:
+    return tuple(0 if axis.size == 1 else axis.expr for axis in make_axes(shape))
+
+
+def replaced(items: Sequence[Int], position: int, *new: Int) -> tuple[Int, ...]:
+    return (*items[:position], *new, *items[position + 1 :])
+
+
+def same_shape(a: Sequence[Int], b: Sequence[Int]) -> bool:
+    return len(a) == len(b) and all(map(equal, a, b))
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes), default=0)
+    result = []
+    for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        first, *others = [size for size in sizes if size != 1] or [1]
+        require(all(equal(first, other) for other in others), "shapes do not broadcast")
+        result.append(first)
+    return tuple(result)
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    """`element` is the formula for the element at `every_index(shape)`."""
+
+    shape: Shape
+    element: Node
+
+    @staticmethod
+    def of(shape: Sequence[Int], formula: Callable[[Index], Node]) -> Array:
+        return Array(tuple(shape), formula(every_index(shape)))
+
+    @property
+    def dtype(self) -> DType:
+        return self.element.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Int:
+        return product(self.shape)
+
+    def __getitem__(self, index: Sequence[Int]) -> Node:
+        """An index longer than the shape broadcasts."""
+        require(len(index) >= self.rank, "shapes do not broadcast")
+        own = index[len(index) - self.rank :]
+        axes = dict(zip(make_axes(self.shape), own, strict=True))
+        return Rewriter(axes=axes).node(self.element)
+
+    def axis(self, dim: int) -> int:
+        """A dimension as PyTorch counts them, from 0."""
+        rank = max(self.rank, 1)
+        require(-rank <= dim < rank, "dimension out of range")
+        return dim % rank
+
+    def to(self, dtype: DType) -> Array:
+        return Array(self.shape, convert(self.element, dtype))
+
+    def widened(self) -> Array:
+        return self.to(self.dtype.compute)
+
+    def expand(self, shape: Sequence[Int]) -> Array:
+        fits = same_shape(broadcast_shapes(self.shape, tuple(shape)), shape)
+        require(fits, "shapes do not broadcast")
+        return Array.of(shape, self.__getitem__)
+
+    def reshape(self, shape: Sequence[Int]) -> Array:
+        return Array.of(shape, lambda at: self[unflatten(flatten(at, shape), self.shape)])
+
+    def permute(self, order: Sequence[int]) -> Array:
+        back = sorted(range(self.rank), key=order.__getitem__)
+        return Array.of([self.shape[d] for d in order], lambda at: self[[at[d] for d in back]])
+
+    def squeeze(self, dims: Sequence[int]) -> Array:
+        kept = [d for d in range(self.rank) if d not in dims]
+
+        def element(at: Index) -> Node:
+            return self[[at[kept.index(d)] if d in kept else 0 for d in range(self.rank)]]
+
+        return Array.of([self.shape[d] for d in kept], element)
+
+    def unsqueeze(self, dim: int, count: int = 1) -> Array:
+        shape = self.shape[:dim] + (1,) * count + self.shape[dim:]
+        return Array.of(shape, lambda at: self[at[:dim] + at[dim + count :]])
+
+    def at_least_1d(self) -> Array:
+        return self if self.rank else self.unsqueeze(0)
+
+
+@dataclass(frozen=True, eq=False)
+class Operand(Array):
+    """A tensor argument: a strided view of a value."""
+
+    position: int
+    strides: Shape
+
+
+def address(index: Sequence[Int], strides: Sequence[Int], offset: Int = 0) -> Int:
+    return sum((at * stride for at, stride in zip(index, strides, strict=True)), offset)
+
+
+def view(value: Value, dtype: DType, shape: Shape, strides: Shape, offset: Int = 0) -> Array:
+    return Array.of(shape, lambda at: load(value, dtype, address(at, strides, offset)))
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(product(shape[d + 1 :]) for d in range(len(shape)))
+
+
+class Scatter(NamedTuple):
+    """`base`, with the element at `target(index)` replaced by `values[index]`."""
+
+    base: Array
+    values: Array
+    target: Callable[[Index], Sequence[Int]]
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number that the kernel takes as an argument, or `literal`ly if the row asked for that.
+
+    The `sample` is the value of one call. It may decide only whether the op can be fused.
+    """
+
+    position: int
+    sample: Number
+    # Of the 0-dim tensor that it was read from.
+    tensor_dtype: DType | None = None
+    literal: Number | None = None
+
+    @property
+    def dtype(self) -> DType:
+        plain = {bool: BOOL, int: INT64, float: FLOAT64}[type(self.sample)]
+        return self.tensor_dtype or plain
+
+    def node(self, dtype: DType) -> Node:
+        if self.literal is not None:
+            return const(self.literal, dtype)
+        passed = INT64
+        if isinstance(self.sample, float):
+            passed = FLOAT32 if dtype.compute is FLOAT32 else FLOAT64
+        return convert(Node("scalar", passed, (), self.position), dtype)
+
+
+def number(value: Any, dtype: DType) -> Node:
+    """A scalar argument, or the plain number that is its default."""
+    return value.node(dtype) if isinstance(value, Scalar) else const(value, dtype)
+
+
+def literal(value: Any) -> Any:
+    return value.literal if isinstance(value, Scalar) else value
+
+
+def convert(node: Node, dtype: DType) -> Node:
+    """A cast by PyTorch's route, which decides how it rounds and wraps."""
+    if node.dtype is dtype:
+        return node
+    if node.dtype.is_half or dtype.is_half:
+        node = node.to(FLOAT32)
+    if dtype is BOOL:
+        return node.ne(0)
+    if node.dtype.is_float and not dtype.is_float and dtype.lowest == 0:
+        node = node.to(INT64)
+    return node.to(dtype)
+
+
+def each(formula: Callable[..., Node], *arrays: Array) -> Array:
+    """Apply a formula to the elements of arrays that broadcast."""
+    shape = broadcast_shapes(*(array.shape for array in arrays))
+    return Array.of(shape, lambda at: formula(*(array[at] for array in arrays)))

@@ -1,0 +1,186 @@
+"""Turn a trace into a graph of stages."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ruda_fusion.ir.dtypes import DType
+from ruda_fusion.ir.graph import Graph, Stage, make_axes
+from ruda_fusion.ir.node import Value
+from ruda_fusion.lowering.array import (
+    Array,
+    Operand,
+    Scalar,
+    Scatter,
+    Shape,
+    address,
+    convert,
+    every_index,
+    from_torch,
+    view,
+)
+from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.table import Overload, overload_of
+from ruda_fusion.program.trace import (
+    Entry,
+    Form,
+    Number,
+    ScalarArg,
+    SizeArg,
+    State,
+    TensorArg,
+    Trace,
+)
+from ruda_fusion.symbolic import Int, equal, hint, product
+
+
+class View(NamedTuple):
+    """A tensor's place in a value. Strides and offset count elements of its own type."""
+
+    value: Value
+    shape: Shape
+    strides: Shape
+    offset: Int
+    dtype: DType
+
+    @property
+    def end(self) -> Int:
+        """In bytes."""
+        if 0 in self.shape:
+            return 0
+        last = address([size - 1 for size in self.shape], self.strides, self.offset)
+        return (last + 1) * self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Int:
+        return product(self.shape) * self.dtype.itemsize
+
+
+def bind(
+    overload: Overload,
+    form: Form,
+    operands: Sequence[View],
+    sizes: Sequence[Int],
+    scalars: Sequence[Number],
+    first_scalar: int = 0,
+) -> dict[str, Any]:
+    """The arguments of a row, by name."""
+
+    def fill(arg: TensorArg | ScalarArg | SizeArg) -> Any:
+        if isinstance(arg, SizeArg):
+            return sizes[arg.position]
+        if isinstance(arg, ScalarArg):
+            dtype = from_torch(arg.dtype) if arg.dtype else None
+            return Scalar(first_scalar + arg.position, scalars[arg.position], dtype, arg.literal)
+        value, shape, strides, offset, own = operands[arg.position]
+        return Operand(
+            shape, view(value, own, shape, strides, offset).element, arg.position, strides
+        )
+
+    return overload.named(*form.bind(fill))
+
+
+def lower(trace: Trace, numbers: Sequence[Int], carried: frozenset[int]) -> Graph:
+    """`numbers` stand for `trace.numbers()`. The results of `carried` entries are no outputs."""
+    source = iter(numbers)
+    calls = [_read_numbers(entry, source) for entry in trace.entries]
+    # A storage reaches at least as far as any view of it.
+    ends: dict[int, Int] = {}
+    for entry, (_, views) in zip(trace.entries, calls, strict=True):
+        for slot, place in zip(entry.slots, views, strict=True):
+            ends[slot] = max(ends.get(slot, 0), place.end, key=hint)
+    real = (slot for slot, state in enumerate(trace.states) if state & State.REAL)
+    builder = _Builder({slot: Value(f"x{slot}", ends[slot]) for slot in real})
+    inputs = dict(builder.current)
+    for position, (entry, (sizes, views)) in enumerate(zip(trace.entries, calls, strict=True)):
+        builder.add(position, entry, sizes, views)
+    pending = {slot for position in carried for slot in trace.entries[position].slots[-1:]}
+    outputs = {
+        slot: value
+        for slot, value in builder.current.items()
+        if trace.states[slot] & State.ALIVE
+        and value is not inputs.get(slot)
+        and slot not in pending
+    }
+    return Graph(inputs, outputs).with_stages(builder.stages)
+
+
+_UNKNOWN = Value("unknown", 0)
+
+
+def _read_numbers(entry: Entry, source: Iterator[Int]) -> tuple[Shape, list[View]]:
+    def take(like: Sequence[Any]) -> Shape:
+        return tuple(itertools.islice(source, len(like)))
+
+    sizes = take(entry.op.sizes)
+    views = [
+        View(_UNKNOWN, take(shape), take(strides), 0, from_torch(dtype))
+        for shape, strides, dtype in entry.op.layouts
+    ]
+    for position, offset in enumerate(take(entry.offsets)):
+        views[position] = views[position]._replace(offset=offset)
+    return sizes, views
+
+
+class _Builder:
+    def __init__(self, inputs: dict[int, Value]) -> None:
+        self.current = inputs
+        self.stages: list[Stage] = []
+        self._real = frozenset(inputs)
+        self._scalars = 0
+
+    def add(self, position: int, entry: Entry, sizes: Shape, views: list[View]) -> None:
+        op = entry.op
+        overload = overload_of(op.form.func)
+        assert overload is not None
+        operands = [
+            place._replace(value=self.current[slot])
+            for place, slot in zip(views[: len(op.operands)], entry.slots, strict=False)
+        ]
+        named = bind(overload, op.form, operands, sizes, entry.scalars, self._scalars)
+        self._scalars += len(entry.scalars)
+        returned = [named[name].position for name in overload.destinations]
+        returned = returned or list(range(len(operands), len(views)))
+        name = f"{op.name.strip('_')}{position}"
+        places = [views[at] for at in returned]
+        call = Call(op.form, name, [p.dtype for p in places], [p.shape for p in places])
+        writes = list(zip(returned, overload.build(call, named), strict=True))
+        writes += [(operand.position, array) for operand, array in call.updates]
+
+        first = len(self.stages)
+        self.stages += call.stages
+        for number, (at, result) in enumerate(writes):
+            label = f"{name}_{number}" if number else name
+            if isinstance(result, Scatter):
+                if not (isinstance(result.base, Operand) and result.base.position == at):
+                    self._write(f"{label}.base", entry.slots[at], views[at], result.base)
+                self._scatter(label, entry.slots[at], views[at], result)
+            elif 0 not in views[at].shape:
+                self._write(label, entry.slots[at], views[at], result)
+        origins = frozenset([position])
+        self.stages[first:] = [replace(stage, origins=origins) for stage in self.stages[first:]]
+
+    def _write(self, name: str, slot: int, place: View, array: Array) -> None:
+        base = self.current.get(slot)
+        nbytes = base.nbytes if base else place.nbytes
+        # Overwriting all of a pending storage needs nothing of its old memory.
+        if slot not in self._real and equal(place.nbytes, nbytes):
+            base = None
+        index = every_index(place.shape)
+        at = address(index, place.strides, place.offset)
+        self._stage(
+            slot, Value(name, nbytes), base, place.shape, at, convert(array[index], place.dtype)
+        )
+
+    def _scatter(self, name: str, slot: int, place: View, scatter: Scatter) -> None:
+        base, values = self.current[slot], scatter.values.to(place.dtype)
+        at = address(scatter.target(every_index(values.shape)), place.strides, place.offset)
+        self._stage(slot, Value(name, base.nbytes), base, values.shape, at, values.element)
+
+    def _stage(
+        self, slot: int, value: Value, base: Value | None, shape: Shape, at: Int, expr: Any
+    ) -> None:
+        axes = tuple(axis for axis in make_axes(shape) if axis.size != 1)
+        self.stages.append(Stage(value, axes, at, expr, base))
+        self.current[slot] = value

@@ -1,0 +1,170 @@
+"""What a row may ask about the call that it lowers, and the steps that rows share."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ruda_fusion.ir.dtypes import BOOL, INT64, DType, Kind, promote
+from ruda_fusion.ir.graph import Stage, make_axes
+from ruda_fusion.ir.node import Node, Reduction, Value, apply, check, where
+from ruda_fusion.ir.node import index as index_node
+from ruda_fusion.lowering.array import (
+    Array,
+    Index,
+    Operand,
+    Scalar,
+    Shape,
+    broadcast_shapes,
+    convert,
+    dense_strides,
+    every_index,
+    from_torch,
+    require,
+    view,
+)
+from ruda_fusion.program.trace import Form
+from ruda_fusion.symbolic import Int, Lookup, flatten, hint, product
+
+# A reduction of this few elements is written out, and then fuses like any elementwise op.
+UNROLLED_REDUCTION = 9
+
+
+class Call:
+    def __init__(
+        self, form: Form, name: str, dtypes: Sequence[DType], shapes: Sequence[Shape] = ()
+    ) -> None:
+        self._form = form
+        self._name = name
+        self.on_cpu = form.device.type == "cpu"
+        self.default_dtype = from_torch(form.default_dtype)
+        # Of what the op returns. The shapes are unknown when a call is first judged.
+        self.dtypes = dtypes
+        self.shapes = shapes
+        self.stages: list[Stage] = []
+        self.updates: list[tuple[Operand, Array]] = []
+        self.checks: list[tuple[int, Callable[[torch.Tensor], bool]]] = []
+
+    @property
+    def dtype(self) -> DType:
+        return self.dtypes[0]
+
+    def approximate(self) -> None:
+        """Declare that the result may differ from eager's in its last bits."""
+        require(self._form.options.numerics != "exact", "not bit for bit")
+
+    def pays_if(self, condition: bool, reason: str) -> None:
+        """Leave the op to PyTorch's faster kernel, unless a backend was named."""
+        require(condition or self._form.options.backend is not None, reason)
+
+    def promoted(self, *args: Any) -> DType:
+        """PyTorch's result type: tensors decide, unless a 0-dim one or a number is of higher kind."""
+        ranks: list[list[DType]] = [[], [], []]
+        for arg in args:
+            if isinstance(arg, Array):
+                ranks[arg.rank == 0].append(arg.dtype)
+            elif isinstance(arg, Scalar) and arg.tensor_dtype:
+                ranks[1].append(arg.tensor_dtype)
+            elif isinstance(arg, Scalar):
+                ranks[2].append(self.default_dtype if arg.dtype.is_float else arg.dtype)
+        return max((functools.reduce(promote, rank) for rank in ranks if rank), key=_kind)
+
+    def floating(self, *args: Any) -> DType:
+        dtype = self.promoted(*args)
+        return dtype if dtype.is_float else self.default_dtype
+
+    def map(
+        self,
+        formula: Callable[..., Node],
+        dtype: DType,
+        *args: Any,
+        rounded: bool = False,
+        wraps: bool = False,
+    ) -> Array:
+        """An elementwise op: operands are cast to `dtype`, and widened for the arithmetic.
+
+        Scalars skip that cast unless they are `rounded`. Only an op that `wraps` takes a
+        scalar that an integer type cannot hold.
+        """
+
+        def operand(arg: Any, at: Index) -> Any:
+            if isinstance(arg, Array):
+                return convert(convert(arg[at], dtype), dtype.compute)
+            if not isinstance(arg, Scalar):
+                return arg
+            if dtype.kind is Kind.INT and not wraps:
+                require(dtype.lowest <= arg.sample <= dtype.highest, "scalar out of range")
+            return arg.node(dtype if rounded else dtype.compute).to(dtype.compute)
+
+        def element(at: Index) -> Node:
+            result = formula(*(operand(arg, at) for arg in args))
+            return result if result.dtype is BOOL else convert(result, dtype)
+
+        return Array.of(broadcast_shapes(*(a.shape for a in args if isinstance(a, Array))), element)
+
+    def reduce(
+        self, combine: str, x: Array, dims: Sequence[int], unroll: int = UNROLLED_REDUCTION
+    ) -> Array:
+        """Combine over `dims`, which stay, with size 1."""
+        dims = [d for d in dims if d < x.rank]
+        shape = tuple(1 if d in dims else size for d, size in enumerate(x.shape))
+        sizes: list[Any] = [x.shape[d] for d in dims]
+        require(0 not in sizes, "an axis is empty")
+        if all(isinstance(size, int) for size in sizes) and math.prod(sizes) <= unroll:
+
+            def element(at: Index) -> Node:
+                points = (
+                    dict(zip(dims, p, strict=True)) for p in itertools.product(*map(range, sizes))
+                )
+                parts = (x[[point.get(d, i) for d, i in enumerate(at)]] for point in points)
+                return functools.reduce(functools.partial(apply, combine), parts)
+
+            return Array.of(shape, element)
+        axes = make_axes(x.shape)
+        over = Reduction(combine, tuple(axes[d] for d in dims if x.shape[d] != 1))
+        return self._keep(Array(shape, Node("reduce", x.dtype, (x.element,), over)))
+
+    def scan(self, combine: str, x: Array, dim: int) -> Array:
+        if x.rank == 0 or x.shape[dim] == 1:
+            return x
+        over = Reduction(combine, (make_axes(x.shape)[dim],))
+        return self._keep(Array(x.shape, Node("scan", x.dtype, (x.element,), over)))
+
+    def _keep(self, x: Array) -> Array:
+        """Give an array a stage of its own."""
+        value = Value(f"{self._name}.{len(self.stages)}", x.numel * x.dtype.itemsize)
+        axes = tuple(axis for axis in make_axes(x.shape) if axis.size != 1)
+        self.stages.append(Stage(value, axes, flatten(every_index(x.shape), x.shape), x.element))
+        return view(value, x.dtype, x.shape, dense_strides(x.shape))
+
+    def expect(self, operand: Operand, valid: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """On a CPU, eager raises at once for a bad element, so the recorder looks at once."""
+        if self.on_cpu:
+            self.checks.append((operand.position, lambda tensor: bool(valid(tensor).all())))
+
+    def positions(self, indices: Operand, size: Int, negative: bool = False) -> Array:
+        """Indices into an axis, checked. With `negative`, they may count from its end."""
+        require(indices.dtype.kind is Kind.INT and indices.dtype.itemsize >= 4, "mask index")
+        require(size != 0, "an axis is empty")
+        stop = hint(size)
+        self.expect(indices, lambda t: (t.long() >= (-stop if negative else 0)) & (t.long() < stop))
+        position = indices.element.to(INT64)
+        if negative:
+            position = where(position < 0, position + index_node(size), position)
+        return Array(indices.shape, check(position, size))
+
+
+def lookup(position: Node, size: Int) -> Int:
+    """A computed index, which the caller keeps inside `range(size)`."""
+    return position.detail if position.op == "const" else Lookup(position, size).expr
+
+
+def count(x: Array, dims: Sequence[int], dtype: DType) -> Node:
+    return index_node(product(x.shape[d] for d in dims if d < x.rank)).to(dtype)
+
+
+def _kind(dtype: DType) -> Kind:
+    return dtype.kind

@@ -1,0 +1,135 @@
+"""Ask the real op for its errors, types and stride order, on miniature tensors.
+
+The meta device is no substitute: it is slow, and its strides and errors are not a device's.
+"""
+
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from ruda_fusion.lowering.array import Unfusible, require
+from ruda_fusion.lowering.table import Overload
+from ruda_fusion.program.trace import Form, Layout, Number, ScalarArg, SizeArg, TensorArg
+
+_MOST_ELEMENTS = 2**20
+
+
+class Probe:
+    """One call in miniature. Sizes keep their order, their equalities, and their 0s and 1s."""
+
+    def __init__(
+        self,
+        overload: Overload,
+        form: Form,
+        sizes: Sequence[int],
+        operands: Sequence[Layout],
+        scalars: Sequence[Number],
+    ) -> None:
+        larger = sorted({size for layout in operands for size in layout.shape if size > 1})
+        self._small = {0: 0, 1: 1} | {size: small for small, size in enumerate(larger, 2)}
+        self._operands = [(self._shrink(layout), layout) for layout in operands]
+
+        def fill(arg: TensorArg | ScalarArg | SizeArg) -> Any:
+            if isinstance(arg, TensorArg):
+                return _ones(self._operands[arg.position][0], form.device)
+            if isinstance(arg, SizeArg):
+                return sizes[arg.position]
+            value = scalars[arg.position]
+            return torch.tensor(value, dtype=arg.dtype, device="cpu") if arg.dtype else value
+
+        named = overload.named(*form.bind(fill))
+        try:
+            if overload.row.shrink:
+                overload.row.shrink(named)
+            for name in overload.destinations:
+                # The miniature of an `out` need not have the shape of the miniature result.
+                if name != "self":
+                    named[name] = named[name].new_empty(0)
+            args, kwargs = overload.split(named, outs=True)
+            returned = form.func(*args, **kwargs)
+        except (RuntimeError, IndexError, ValueError, TypeError, OverflowError) as error:
+            raise Unfusible("PyTorch refuses these arguments") from error
+        results = returned if isinstance(returned, tuple) else (returned,)
+        for result in results:
+            require(result is not None, "a result is undefined")
+            require(result.device == form.device, "copy between devices")
+            require(result.layout == torch.strided, "not a strided tensor")
+        self.results = [Layout(tuple(t.shape), t.stride(), t.dtype) for t in results]
+
+    def layout(self, position: int, shape: tuple[int, ...]) -> Layout:
+        """The layout of a result, at its real shape."""
+        small = self.results[position]
+        if 0 in small.shape:
+            return small
+        require(len(shape) == len(small.shape), "unexpected rank")
+        require(
+            all(a > 1 or b == 1 for a, b in zip(small.shape, shape, strict=True)), "stride order"
+        )
+        order = _inner_first(small, range(len(shape)))
+        steps = [_running(sizes[d] for d in order) for sizes in (small.shape, shape)]
+        require([small.strides[d] for d in order] == steps[0][:-1], "the result is not dense")
+        # An axis of one element has any stride: a step of the dense layout, or an operand's own.
+        known = dict(zip(*steps, strict=True))
+        for mini, real in self._operands:
+            if (mini.shape, mini.strides, real.shape) == (small.shape, small.strides, shape):
+                known = dict(zip(mini.strides, real.strides, strict=True)) | known
+        return Layout(shape, tuple(known.get(s, steps[1][-1]) for s in small.strides), small.dtype)
+
+    def _shrink(self, layout: Layout) -> Layout:
+        """Strides keep their order, and stay dense, gapped or overlapping."""
+        shape = tuple(self._small[size] for size in layout.shape)
+        strides = [0] * len(shape)
+        last = small_last = 0
+        dense = small_dense = 1
+        for d in sorted(range(len(shape)), key=lambda d: (layout.strides[d], layout.shape[d])):
+            stride = layout.strides[d]
+            if stride == last:
+                strides[d] = small_last
+            elif stride == dense:
+                strides[d] = small_dense
+            else:
+                strides[d] = max(small_last, small_dense if stride > dense else 0) + 1
+            last, small_last = stride, strides[d]
+            if stride and shape[d] > 1:
+                dense, small_dense = stride * layout.shape[d], strides[d] * shape[d]
+        return Layout(shape, tuple(strides), layout.dtype)
+
+
+def _inner_first(layout: Layout, dims: Iterable[int]) -> list[int]:
+    return sorted((d for d in dims if layout.shape[d] > 1), key=layout.strides.__getitem__)
+
+
+def _running(sizes: Iterable[int]) -> list[int]:
+    return list(itertools.accumulate(sizes, operator.mul, initial=1))
+
+
+def _ones(layout: Layout, device: torch.device) -> torch.Tensor:
+    """Ones, so that nothing divides by zero. A row that takes indices zeroes them."""
+    count = layout.span // layout.dtype.itemsize
+    require(count <= _MOST_ELEMENTS, "too many dimensions")
+    flat = torch.ones(count, dtype=layout.dtype, device=device)
+    return flat.as_strided(layout.shape, layout.strides)
+
+
+def zeroed(*names: str) -> Any:
+    """A shrinker for an op whose arguments of these names hold indices."""
+
+    def shrink(named: dict[str, Any]) -> None:
+        for name in names:
+            for tensor in named[name] if isinstance(named[name], list) else [named[name]]:
+                if tensor is not None and tensor.dtype != torch.bool:
+                    tensor.zero_()
+
+    return shrink
+
+
+def capped(*names: str) -> Any:
+    """A shrinker for an op whose arguments of these names are shapes."""
+
+    def shrink(named: dict[str, Any]) -> None:
+        named.update({name: [min(size, 2) for size in named[name]] for name in names})
+
+    return shrink

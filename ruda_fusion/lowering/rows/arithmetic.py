@@ -1,0 +1,217 @@
+"""Arithmetic. Where eager's rounding depends on the device, so does the row."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ruda_fusion.ir.dtypes import BOOL, FLOAT16, FLOAT64, DType
+from ruda_fusion.ir.node import Node, Operand, apply, const, where
+from ruda_fusion.lowering import array
+from ruda_fusion.lowering.array import Array, Scalar, convert, literal, require
+from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.table import lowers, pointwise
+from ruda_fusion.symbolic import is_zero
+
+
+def fma(a: Operand, b: Operand, c: Node) -> Node:
+    return apply("fma", a, b, c) if c.dtype.is_float else apply("mul", a, b) + c
+
+
+def _add(call: Call, x: Any, y: Any, alpha: Any, subtract: bool) -> Array:
+    dtype = call.promoted(x, y)
+    scaled = isinstance(alpha, Scalar)
+    if scaled and dtype.is_float:
+        call.approximate()
+
+    def formula(a: Node, b: Node, alpha: Node) -> Node:
+        if scaled:
+            return fma(-alpha if subtract else alpha, b, a)
+        return a - b if subtract else a + b
+
+    return call.map(formula, dtype, x, y, alpha, rounded=call.on_cpu, wraps=True)
+
+
+@lowers("add", exact=True, elementwise=True)
+def add(call: Call, x: Any, y: Any, alpha: Any = 1) -> Array:
+    return _add(call, x, y, alpha, subtract=False)
+
+
+@lowers("sub", exact=True, elementwise=True)
+def sub(call: Call, x: Any, y: Any, alpha: Any = 1) -> Array:
+    return _add(call, x, y, alpha, subtract=True)
+
+
+@lowers("rsub", exact=True, elementwise=True)
+def rsub(call: Call, x: Any, y: Any, alpha: Any = 1) -> Array:
+    return _add(call, y, x, alpha, subtract=True)
+
+
+def _is_unrounded(call: Call, y: Any, dtype: DType) -> bool:
+    """Whether a second factor reaches the arithmetic without being rounded to `dtype`."""
+    if isinstance(y, Scalar) or not (call.on_cpu and dtype.is_half):
+        return isinstance(y, Scalar)
+    # The CPU kernels treat any tensor of one repeated element as a scalar.
+    steps = zip(y.shape, y.strides, strict=True)
+    return all(is_zero((size - 1) * stride) for size, stride in steps)
+
+
+def _scale(call: Call, formula: Callable[..., Node], dtype: DType, x: Any, y: Any) -> Array:
+    if isinstance(x, Scalar) and call.on_cpu:
+        x = Array((), x.node(dtype))
+    if isinstance(y, Array) and y.dtype is not dtype and _is_unrounded(call, y, dtype):
+        x = x.to(dtype)
+        return call.map(formula, dtype.compute, x, y).to(dtype)
+    return call.map(formula, dtype, x, y, wraps=True)
+
+
+@lowers("mul", exact=True, elementwise=True)
+def mul(call: Call, x: Any, y: Any) -> Array:
+    return _scale(call, lambda a, b: a * b, call.promoted(x, y), x, y)
+
+
+def _divider(call: Call, y: Any, dtype: DType) -> Callable[[Node, Node], Node]:
+    """CUDA divides by a scalar through its reciprocal."""
+    if call.on_cpu or not isinstance(y, Scalar):
+        return lambda a, b: a / b
+    return lambda a, b: a * (1 / y.node(FLOAT64)).to(dtype.compute)
+
+
+@lowers("div", exact=True, elementwise=True)
+def div(call: Call, x: Any, y: Any, rounding_mode: str | None = None) -> Array:
+    if isinstance(x, Scalar):
+        x = Array((), x.node(call.floating(x, y) if rounding_mode is None else call.promoted(x, y)))
+    if rounding_mode is None:
+        dtype = call.floating(x, y)
+        return _scale(call, _divider(call, y, dtype), dtype, x, y)
+    dtype = call.promoted(x, y)
+    if not dtype.is_float:
+        formula = _floor_quotient if rounding_mode == "floor" else _quotient
+        return _with_divisor(call, formula, x, y)
+    require(not dtype.is_half, "eager's 16-bit rounded division depends on the layout")
+    divide = _divider(call, y, dtype)
+
+    def floor(a: Node, b: Node) -> Node:
+        # As Python does: from the remainder, since a / b may have been rounded up.
+        rest = apply("rem", a, b)
+        near = divide(a - rest, b) - _opposes(rest, b).to(dtype)
+        whole = apply("floor", near)
+        whole = where(near - whole > 0.5, whole + 1, whole)
+        whole = where(near.eq(0), apply("copysign", 0, divide(a, b)), whole)
+        return where(b.eq(0), a / b, whole)
+
+    if rounding_mode == "floor":
+        call.approximate()
+        return call.map(floor, dtype, x, y)
+    return call.map(lambda a, b: apply("trunc", divide(a, b)), dtype, x, y)
+
+
+@lowers("floor_divide", exact=True, elementwise=True)
+def floor_divide(call: Call, x: Any, y: Any) -> Array:
+    return div(call, x, y, "floor")
+
+
+def _opposes(rest: Node, divisor: Node) -> Node:
+    return rest.ne(0) & (rest < 0).ne(divisor < 0)
+
+
+def _quotient(a: Node, b: Node) -> Node:
+    return apply("quot", a, b)
+
+
+def _floor_quotient(a: Node, b: Node) -> Node:
+    return _quotient(a, b) - _opposes(apply("rem", a, b), b).to(a.dtype)
+
+
+def _with_divisor(call: Call, formula: Callable[..., Node], x: Any, y: Any) -> Array:
+    dtype = call.promoted(x, y)
+    if not dtype.is_float and isinstance(y, array.Operand):
+        # Zero, that is, once it has been cast to the type of the result.
+        bits = (1 << 8 * dtype.itemsize) - 1 if dtype.itemsize < 8 else -1
+        call.expect(y, lambda divisor: divisor.long() & bits != 0)
+    elif not dtype.is_float:
+        require(y.sample != 0, "division by zero")
+    return call.map(formula, dtype, x, y, rounded=True)
+
+
+@lowers("fmod", elementwise=True)
+def fmod(call: Call, x: Any, y: Any) -> Array:
+    return _with_divisor(call, lambda a, b: apply("rem", a, b), x, y)
+
+
+@lowers("remainder", elementwise=True)
+def remainder(call: Call, x: Any, y: Any) -> Array:
+    def formula(a: Node, b: Node) -> Node:
+        rest = apply("rem", a, b)
+        return where(_opposes(rest, b), rest + b, rest)
+
+    return _with_divisor(call, formula, x, y)
+
+
+@lowers("pow", exact=True, elementwise=True, literal=("exponent",))
+def power(call: Call, x: Any, exponent: Any) -> Array:
+    dtype = call.promoted(x, exponent)
+    require(dtype is not BOOL, "power of a bool")
+    special = (
+        literal(exponent) if isinstance(exponent, Scalar) and not exponent.tensor_dtype else None
+    )
+
+    def square(a: Node) -> Node:
+        # Eager multiplies in the tensor's own type, except for fp16 on a CPU.
+        return a * a if call.on_cpu and dtype is FLOAT16 else convert(a * a, dtype).to(a.dtype)
+
+    formulas: dict[Any, Callable[[Node], Node]] = {
+        0: lambda a: const(1, a.dtype),
+        1: lambda a: a,
+        2: lambda a: a * a,
+        3: lambda a: square(a) * a,
+    }
+    if special not in formulas or (call.on_cpu and dtype is FLOAT16):
+        require(dtype.is_float, "integer power")
+        call.approximate()
+        formulas |= {-1: lambda a: 1 / a, -2: lambda a: 1 / square(a)}
+        if not (call.on_cpu and dtype is FLOAT16):
+            formulas |= {0.5: lambda a: apply("sqrt", a), -0.5: lambda a: apply("rsqrt", a)}
+    if special in formulas:
+        return call.map(formulas[special], dtype, x)
+    return call.map(lambda a, b: apply("pow", a, b), dtype, x, exponent, rounded=True)
+
+
+@pointwise("neg", exact=True)
+def neg(x: Node) -> Node:
+    return -x
+
+
+@pointwise("abs", exact=True)
+def absolute(x: Node) -> Node:
+    return abs(x) if x.dtype.lowest < 0 else x
+
+
+@pointwise("reciprocal", floating=True, exact=True)
+def reciprocal(x: Node) -> Node:
+    return 1 / x
+
+
+@pointwise("sign", "sgn", exact=True)
+def sign(x: Node) -> Node:
+    return x if x.dtype is BOOL else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+@pointwise("copysign", floating=True, exact=True)
+def copysign(x: Node, y: Node) -> Node:
+    return apply("copysign", x, y)
+
+
+@pointwise("addcmul")
+def addcmul(x: Node, a: Node, b: Node, value: Operand) -> Node:
+    return fma(a * value, b, x)
+
+
+@pointwise("addcdiv")
+def addcdiv(x: Node, a: Node, b: Node, value: Operand) -> Node:
+    return fma(value, a / b, x)
+
+
+@pointwise("lerp")
+def lerp(start: Node, end: Node, weight: Node) -> Node:
+    # From the nearer end, so that weights of 0 and 1 are exact.
+    near = abs(weight) < 0.5
+    return fma(where(near, weight, weight - 1), end - start, where(near, start, end))

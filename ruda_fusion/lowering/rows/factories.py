@@ -1,0 +1,66 @@
+"""Ops that make a tensor from nothing, or fill one. The probe settles their types."""
+
+import math
+from typing import Any
+
+from ruda_fusion.ir.dtypes import FLOAT64, INT64
+from ruda_fusion.ir.node import index
+from ruda_fusion.lowering.array import Array, Scalar, Shape, convert, number, require
+from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.probe import capped
+from ruda_fusion.lowering.table import lowers
+from ruda_fusion.symbolic import Int
+
+
+@lowers("full", exact=True, shrink=capped("size"))
+def full(call: Call, size: Shape, value: Any, **_: Any) -> Array:
+    return Array(tuple(size), number(value, call.dtype))
+
+
+@lowers("full_like", "fill", exact=True)
+def full_like(call: Call, x: Array, value: Any, **_: Any) -> Array:
+    if isinstance(value, Array):
+        require(call.dtype.holds(value.dtype), "the value may overflow")
+        return value.to(call.dtype).expand(x.shape)
+    return full(call, x.shape, value)
+
+
+_sized = {"exact": True, "shrink": capped("size")}
+lowers("new_full", **_sized)(lambda call, x, size, value, **_: full(call, size, value))
+lowers("zeros", **_sized)(lambda call, size, **_: full(call, size, 0))
+lowers("ones", **_sized)(lambda call, size, **_: full(call, size, 1))
+lowers("new_zeros", **_sized)(lambda call, x, size, **_: full(call, size, 0))
+lowers("new_ones", **_sized)(lambda call, x, size, **_: full(call, size, 1))
+lowers("zeros_like", "zero", exact=True)(lambda call, x, **_: full(call, x.shape, 0))
+lowers("ones_like", exact=True)(lambda call, x, **_: full(call, x.shape, 1))
+lowers("scalar_tensor", exact=True)(lambda call, value, **_: full(call, (), value))
+
+
+def _two_steps(named: dict[str, Any]) -> None:
+    for name, value in {"start": 0, "end": 2, "step": 1}.items():
+        if name in named:
+            named[name] = type(named[name])(value)
+
+
+@lowers("arange", exact=True, shaped_by_scalars=True, shrink=_two_steps)
+def arange(call: Call, *bounds: Any, step: Any = 1, **_: Any) -> Array:
+    start, end, step = (0, *bounds, step) if len(bounds) == 1 else (*bounds, step)[:3]
+    first, last, stride = (x.sample if isinstance(x, Scalar) else x for x in (start, end, step))
+    whole = all(isinstance(x, int) for x in (first, last, stride))
+    require(stride != 0 and all(abs(x) < 2**52 for x in (first, last, stride)))
+    require(whole or call.dtype.is_float, "fractional bounds of an integer range")
+    low, high = call.dtype.lowest, call.dtype.highest
+    require(all(low <= x <= high for x in (first, last, stride)), "scalar out of range")
+    if call.dtype.is_float and not (whole and max(abs(first), abs(last)) <= 2**24):
+        call.approximate()
+    # Eager's CPU kernel rounds the start of each vector, and then the steps from it.
+    require(not (call.on_cpu and call.dtype.is_half), "eager's result depends on the vector width")
+    length: Int = call.shapes[0][0] if call.shapes else math.ceil((last - first) / stride)
+    require(call.shapes or isinstance(length, int) and length > 0, "the result is empty")
+    inner = INT64 if whole else FLOAT64 if call.on_cpu else call.dtype.compute
+    return Array.of(
+        [length],
+        lambda at: convert(
+            number(start, inner) + number(step, inner) * index(at[0]).to(inner), call.dtype
+        ),
+    )

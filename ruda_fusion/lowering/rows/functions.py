@@ -1,0 +1,52 @@
+"""Mathematical functions."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from ruda_fusion.ir.node import Node, apply, where
+from ruda_fusion.lowering.array import Array
+from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.rows.logic import isnan
+from ruda_fusion.lowering.table import lowers, pointwise
+
+
+def _primitive(name: str) -> Callable[[Node], Node]:
+    return lambda x: apply(name, x) if x.dtype.is_float else x
+
+
+for _name in (
+    *("rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf"),
+    *("sin", "cos", "tan", "asin", "acos", "atan"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+):
+    pointwise(_name, floating=True)(_primitive(_name))
+
+for _name in ("floor", "ceil", "trunc"):
+    pointwise(_name, exact=True)(_primitive(_name))
+
+exp, log, log1p, tanh = (functools.partial(apply, name) for name in ("exp", "log", "log1p", "tanh"))
+
+pointwise("round", exact=True)(_primitive("rint"))
+pointwise("frac", exact=True)(lambda x: x - apply("trunc", x))
+pointwise("atan2", floating=True)(lambda y, x: apply("atan2", y, x))
+pointwise("deg2rad", floating=True)(lambda x: x * (math.pi / 180))
+pointwise("rad2deg", floating=True)(lambda x: x * (180 / math.pi))
+
+
+@lowers("sqrt", exact=True, elementwise=True)
+def sqrt(call: Call, x: Array) -> Array:
+    if call.on_cpu:
+        call.approximate()  # ours is correctly rounded, and a CPU's eager one is not always
+    return call.map(_primitive("sqrt"), call.floating(x), x)
+
+
+@pointwise("xlogy", floating=True, rounded=True)
+def xlogy(x: Node, y: Node) -> Node:
+    return where(x.eq(0) & ~isnan(y), 0, x * log(y))
+
+
+@pointwise("logaddexp")
+def logaddexp(a: Node, b: Node) -> Node:
+    both_infinite = a.eq(b) & abs(a).eq(math.inf)
+    return where(both_infinite, a, apply("max", a, b) + log1p(exp(-abs(a - b))))

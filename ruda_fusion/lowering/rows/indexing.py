@@ -1,0 +1,136 @@
+"""Loads and stores at positions that are read from other tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ruda_fusion.ir.dtypes import BOOL
+from ruda_fusion.ir.node import where
+from ruda_fusion.lowering.array import (
+    Array,
+    Index,
+    Operand,
+    Scalar,
+    Scatter,
+    Shape,
+    broadcast_shapes,
+    each,
+    replaced,
+    require,
+    same_shape,
+)
+from ruda_fusion.lowering.call import Call, lookup
+from ruda_fusion.lowering.probe import zeroed
+from ruda_fusion.lowering.table import lowers
+from ruda_fusion.symbolic import decide
+
+Source = Callable[[Index], Index]
+
+
+def _advanced(
+    call: Call, x: Array, indices: Sequence[Operand | None], negative: bool = True
+) -> tuple[Shape, Source]:
+    """The shape of `x[indices]`, and where in `x` each of its elements is."""
+    require(all(i is None or isinstance(i, Operand) for i in indices), "the index is on the host")
+    chosen = {
+        dim: call.positions(positions, x.shape[dim], negative)
+        for dim, positions in enumerate(indices)
+        if positions is not None
+    }
+    block = broadcast_shapes(*(positions.shape for positions in chosen.values()))
+    kept = [dim for dim in range(x.rank) if dim not in chosen]
+    # Adjacent indices leave their block in place; separated ones move it to the front.
+    start = min(chosen) if max(chosen) - min(chosen) < len(chosen) else 0
+    sizes = tuple(x.shape[dim] for dim in kept)
+
+    def source(at: Index) -> Index:
+        inner, plain = at[start : start + len(block)], iter(at[:start] + at[start + len(block) :])
+        return tuple(
+            lookup(chosen[dim][inner], size) if dim in chosen else next(plain)
+            for dim, size in enumerate(x.shape)
+        )
+
+    return sizes[:start] + block + sizes[start:], source
+
+
+def _along(call: Call, x: Array, dim: int, indices: Operand) -> tuple[Shape, Source]:
+    """As `_advanced`, for a vector of positions on one axis."""
+    x = x.at_least_1d()
+    dim = x.axis(dim)
+    positions = call.positions(indices, x.shape[dim]).at_least_1d()
+
+    def source(at: Index) -> Index:
+        return replaced(at, dim, lookup(positions[[at[dim]]], x.shape[dim]))
+
+    return replaced(x.shape, dim, positions.shape[0]), source
+
+
+def _per_element(call: Call, x: Array, dim: int, indices: Operand) -> Source:
+    """As `_advanced`, for a position on one axis at each element."""
+    require(x.rank and x.rank == indices.rank, "0-dim tensor")
+    dim = x.axis(dim)
+    require(all(d == dim or decide(indices.shape[d], size) for d, size in enumerate(x.shape)))
+    positions = call.positions(indices, x.shape[dim])
+    return lambda at: replaced(at, dim, lookup(positions[at], x.shape[dim]))
+
+
+def _take(x: Array, shape: Shape, source: Source) -> Array:
+    return Array.of(shape, lambda at: x[source(at)])
+
+
+@lowers("index", exact=True, shrink=zeroed("indices"))
+def index(call: Call, x: Array, indices: Sequence[Operand | None]) -> Array:
+    return _take(x, *_advanced(call, x, indices))
+
+
+@lowers("embedding", exact=True, shrink=zeroed("indices"))
+def embedding(call: Call, weight: Array, indices: Operand, *for_backward: Any) -> Array:
+    return _take(weight, *_advanced(call, weight, [indices], negative=False))
+
+
+@lowers("index_select", exact=True, shrink=zeroed("index"))
+def index_select(call: Call, x: Array, dim: int, indices: Operand) -> Array:
+    require(x.rank, "0-dim tensor")
+    return _take(x, *_along(call, x, dim, indices))
+
+
+@lowers("gather", exact=True, shrink=zeroed("index"))
+def gather(call: Call, x: Array, dim: int, indices: Operand, *, sparse_grad: bool) -> Array:
+    return _take(x, indices.shape, _per_element(call, x, dim, indices))
+
+
+def _scatter(x: Array, values: Any, shape: Shape, target: Source) -> Scatter:
+    require(0 not in shape, "nothing is written")
+    if isinstance(values, Scalar):
+        values = Array((), values.node(x.dtype))
+    return Scatter(x, values.expand(shape), target)
+
+
+@lowers("scatter", exact=True, shrink=zeroed("index"))
+def scatter(call: Call, x: Array, dim: int, indices: Operand, values: Any) -> Scatter:
+    target = _per_element(call, x, dim, indices)
+    if isinstance(values, Array):
+        require(values.rank == x.rank and all(map(decide, indices.shape, values.shape)))
+        values = Array.of(indices.shape, values.__getitem__)
+    return _scatter(x, values, indices.shape, target)
+
+
+@lowers("index_copy", exact=True, shrink=zeroed("index"))
+def index_copy(call: Call, x: Array, dim: int, indices: Operand, values: Array) -> Scatter:
+    require(x.rank, "0-dim tensor")
+    shape, target = _along(call, x, dim, indices)
+    require(same_shape(values.shape, shape))
+    return _scatter(x, values, shape, target)
+
+
+@lowers("index_put", exact=True, shrink=zeroed("indices"))
+def index_put(
+    call: Call, x: Array, indices: Sequence[Operand | None], values: Any, accumulate: bool
+) -> Array | Scatter:
+    require(not accumulate, "accumulating writes")
+    mask = indices[0]
+    if len(indices) == 1 and mask is not None and mask.dtype is BOOL:
+        require(isinstance(mask, Array) and same_shape(mask.shape, x.shape[: mask.rank]))
+        require(isinstance(values, Scalar) or values.rank == 0, "mask index")
+        fill = Array((), values.node(x.dtype)) if isinstance(values, Scalar) else values.to(x.dtype)
+        return each(where, mask.unsqueeze(mask.rank, x.rank - mask.rank), fill, x)
+    return _scatter(x, values, *_advanced(call, x, indices))

@@ -1,0 +1,215 @@
+"""Normalisations, softmax and the losses that follow it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ruda_fusion.ir.dtypes import INT64
+from ruda_fusion.ir.node import Node, apply, check, const, index, where
+from ruda_fusion.lowering.array import (
+    Array,
+    Index,
+    Operand,
+    Shape,
+    each,
+    number,
+    require,
+    same_shape,
+)
+from ruda_fusion.lowering.call import Call, count, lookup
+from ruda_fusion.lowering.probe import zeroed
+from ruda_fusion.lowering.rows.arithmetic import fma
+from ruda_fusion.lowering.rows.functions import log
+from ruda_fusion.lowering.rows.reductions import average, total
+from ruda_fusion.lowering.table import lowers
+from ruda_fusion.symbolic import Int, decide, divide, equal, hint, is_zero, product
+
+
+def _moments(call: Call, x: Array, dims: Sequence[int]) -> tuple[Array, Array]:
+    """Mean and biased variance. Two passes stay accurate for data far from zero."""
+    mean = average(call, x, dims)
+    return mean, average(call, each(lambda a, m: (a - m) * (a - m), x, mean), dims)
+
+
+def _inverse_root(variance: Array, eps: Any) -> Array:
+    return each(lambda v: apply("rsqrt", v + number(eps, v.dtype)), variance)
+
+
+def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
+    if weight is not None and bias is not None:
+        return each(fma, x, weight.to(x.dtype), bias.to(x.dtype))
+    if weight is not None:
+        return each(lambda a, w: a * w, x, weight.to(x.dtype))
+    return x if bias is None else each(lambda a, b: a + b, x, bias.to(x.dtype))
+
+
+def _standardise(x: Array, mean: Array, scale: Array) -> Array:
+    return each(lambda a, m, s: (a - m) * s, x, mean, scale)
+
+
+def _trailing(x: Array, shape: Shape, *parameters: Array | None) -> list[int]:
+    shapes = [x.shape[-len(shape) :], *(p.shape for p in parameters if p is not None)]
+    require(all(same_shape(own, shape) for own in shapes))
+    return list(range(x.rank - len(shape), x.rank))
+
+
+def _small_normalized_shape(named: dict[str, Any]) -> None:
+    named["normalized_shape"] = list(named["input"].shape[-len(named["normalized_shape"]) :])
+
+
+@lowers("native_layer_norm", shrink=_small_normalized_shape)
+def layer_norm(call: Call, x: Array, shape: Shape, weight: Any, bias: Any, eps: Any) -> list[Array]:
+    x = x.widened()
+    mean, variance = _moments(call, x, _trailing(x, shape, weight, bias))
+    scale = _inverse_root(variance, eps)
+    return [_affine(_standardise(x, mean, scale), weight, bias), mean, scale]
+
+
+@lowers("_fused_rms_norm", shrink=_small_normalized_shape)
+def rms_norm(call: Call, x: Array, shape: Shape, weight: Any, eps: Any) -> list[Array]:
+    x = x.widened()
+    squares = average(call, each(lambda a: a * a, x), _trailing(x, shape, weight))
+    machine_epsilon = 2.0 ** (-23 if x.dtype.itemsize == 4 else -52)
+    scale = _inverse_root(squares, machine_epsilon if eps is None else eps)
+    return [_affine(each(lambda a, s: a * s, x, scale), weight, None), scale]
+
+
+def _per_channel(x: Array, values: Array | None) -> Any:
+    if values is None:
+        return None
+    require(same_shape(values.shape, x.shape[1:2]))
+    return values.to(x.dtype).unsqueeze(1, x.rank - 2)
+
+
+def _small_groups(named: dict[str, Any]) -> None:
+    batch, channels, *rest = named["input"].shape
+    named.update(
+        N=batch, C=channels, HxW=math.prod(rest), group=channels if named["group"] > 1 else 1
+    )
+
+
+@lowers("native_group_norm", shrink=_small_groups)
+def group_norm(
+    call: Call, x: Array, weight: Any, bias: Any, n: Int, c: Int, area: Int, groups: int, eps: Any
+) -> list[Array]:
+    require(groups > 0 and 0 not in x.shape)
+    require(same_shape((n, c, area), (*x.shape[:2], product(x.shape[2:]))))
+    x = x.widened()
+    batch, channels, *rest = x.shape
+    members, left = divide(channels, groups)
+    require(is_zero(left))
+    shape = (batch, groups, members, *rest)
+    grouped = Array.of(shape, lambda at: x[(at[0], at[1] * members + at[2], *at[3:])])
+    dims = range(2, grouped.rank)
+    mean, variance = _moments(call, grouped, dims)
+    scale = _inverse_root(variance, eps)
+    normal = _standardise(grouped, mean, scale)
+    result = Array.of(x.shape, lambda at: normal[(at[0], *divide(at[1], members), *at[2:])])
+    result = _affine(result, _per_channel(x, weight), _per_channel(x, bias))
+    return [result, mean.squeeze(dims), scale.squeeze(dims)]
+
+
+@lowers("native_batch_norm.default")
+def batch_norm(
+    call: Call,
+    x: Array,
+    weight: Any,
+    bias: Any,
+    running_mean: Operand | None,
+    running_variance: Operand | None,
+    training: bool,
+    momentum: Any,
+    eps: Any,
+) -> list[Array]:
+    x = x.widened()
+    dims = [0, *range(2, x.rank)]
+    mean, variance = _per_channel(x, running_mean), _per_channel(x, running_variance)
+    if training:
+        require(decide(2, product(x.shape[d] for d in dims)), "too few elements")
+        mean, variance = _moments(call, x, dims)
+        n, rate = count(x, dims, x.dtype), number(momentum, x.dtype)
+        unbiased = each(lambda v: v * (n / (n - 1)), variance)
+        for running, seen in ((running_mean, mean), (running_variance, unbiased)):
+            if running is not None:
+                old, new = running.to(x.dtype), seen.squeeze(dims)
+                call.updates.append(
+                    (running, each(lambda a, b: a * (1 - rate) + b * rate, old, new))
+                )
+    scale = _inverse_root(variance, eps)
+    result = _affine(_standardise(x, mean, scale), _per_channel(x, weight), _per_channel(x, bias))
+    return [result, mean.reshape(x.shape[1:2]), scale.reshape(x.shape[1:2])]
+
+
+@lowers("cudnn_batch_norm.default")
+def cudnn_batch_norm(call: Call, *args: Any) -> list[Array]:
+    require(not args[5], "cuDNN's backward needs its own reserve")
+    return [*batch_norm(call, *args), Array((0,), const(0, call.dtypes[3]))]
+
+
+def _exponentials(call: Call, x: Array, dim: int) -> tuple[Array, Array, Array, Array]:
+    """The maximum, the distances from it, their exponentials, and the sum of those."""
+    dims = [x.axis(dim)]
+    top = call.reduce("max", x, dims)
+    shifted = each(lambda a, m: a - m, x, top)
+    # No argument is positive, so the quick form errs by less than the subtraction did.
+    powers = each(lambda a: apply("quick_exp", a), shifted)
+    return top, shifted, powers, call.reduce("add", powers, dims)
+
+
+@lowers("_softmax")
+def softmax(call: Call, x: Array, dim: int, half_to_float: bool) -> Array:
+    _, _, powers, sums = _exponentials(call, x.widened(), dim)
+    return each(lambda p, s: p * (1 / s), powers, sums)
+
+
+@lowers("_safe_softmax")
+def safe_softmax(call: Call, x: Array, dim: int, dtype: Any) -> Array:
+    top, _, powers, sums = _exponentials(call, x.to(call.dtype).widened(), dim)
+    return each(lambda m, p, s: where(m.eq(-math.inf), 0, p * (1 / s)), top, powers, sums)
+
+
+@lowers("_log_softmax")
+def log_softmax(call: Call, x: Array, dim: int, half_to_float: bool) -> Array:
+    _, shifted, _, sums = _exponentials(call, x.widened(), dim)
+    return each(lambda a, s: a - log(s), shifted, sums)
+
+
+@lowers("nll_loss_forward", "nll_loss2d_forward", shrink=zeroed("target"))
+def nll_loss(
+    call: Call, x: Array, target: Operand, weight: Any, reduction: int, ignored: Int
+) -> list[Array]:
+    x, dim = x.widened(), min(1, x.rank - 1)
+    classes = x.shape[dim]
+    require(same_shape(target.shape, x.shape[:dim] + x.shape[dim + 1 :]) and 0 not in x.shape)
+    require(weight is None or (weight.rank == 1 and equal(weight.shape[0], classes)))
+    stop, skipped = hint(classes), hint(ignored)
+    call.expect(target, lambda t: (t.long() == skipped) | ((t.long() >= 0) & (t.long() < stop)))
+
+    def counts(at: Index) -> Node:
+        return target[at].to(INT64).ne(index(ignored))
+
+    def label(at: Index) -> Int:
+        return lookup(check(where(counts(at), target[at].to(INT64), 0), classes), classes)
+
+    def share(at: Index) -> Node:
+        return const(1, x.dtype) if weight is None else weight[[label(at)]].to(x.dtype)
+
+    def loss(at: Index) -> Node:
+        return where(counts(at), -x[(*at[:dim], label(at), *at[dim:])] * share(at), 0)
+
+    losses = Array.of(target.shape, loss)
+    if reduction == 0 and target.rank:
+        return [losses, Array((), const(0, x.dtype))]
+    shares = Array.of(target.shape, lambda at: where(counts(at), share(at), 0))
+    dims = range(target.rank)
+    result, weights = (total(call, part, dims).squeeze(dims) for part in (losses, shares))
+    return [each(lambda a, b: a / b, result, weights) if reduction == 1 else result, weights]
+
+
+@lowers("mse_loss")
+def mse_loss(call: Call, x: Array, target: Array, reduction: int) -> Array:
+    squares = call.map(lambda a, b: (a - b) * (a - b), call.floating(x, target), x, target)
+    if reduction == 0:
+        return squares
+    dims = range(squares.rank)
+    return (average if reduction == 1 else total)(call, squares.widened(), dims).squeeze(dims)

@@ -1,0 +1,194 @@
+"""Reductions and scans, all made of four: sum, product, maximum and minimum."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ruda_fusion.ir.dtypes import BOOL, FLOAT64, INT32, INT64, DType
+from ruda_fusion.ir.node import Node, apply, index, where
+from ruda_fusion.lowering.array import Array, each, literal, number, require
+from ruda_fusion.lowering.call import Call, count
+from ruda_fusion.lowering.rows.functions import exp, log
+from ruda_fusion.lowering.rows.logic import isnan, signbit
+from ruda_fusion.lowering.table import lowers
+from ruda_fusion.symbolic import decide, flatten, hint, product
+
+Dims = int | Sequence[int] | None
+# One program scans a row from end to end, so eager's kernel wins when few rows are this long.
+LONG_SCAN = 2**14
+
+
+def axes_of(x: Array, dims: Dims) -> list[int]:
+    chosen = [dims] if isinstance(dims, int) else dims or range(x.rank)
+    return sorted(map(x.axis, chosen))
+
+
+def _finish(x: Array, dims: Sequence[int], keepdim: bool) -> Array:
+    return x if keepdim else x.squeeze(dims)
+
+
+def total(call: Call, x: Array, dims: Sequence[int]) -> Array:
+    # A sum starts from +0, so it is never -0.
+    return each(lambda s: s + 0, call.reduce("add", x, dims))
+
+
+def average(call: Call, x: Array, dims: Sequence[int]) -> Array:
+    return each(lambda s: s / count(x, dims, s.dtype), total(call, x, dims))
+
+
+@lowers("sum")
+def sum_(call: Call, x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any) -> Array:
+    dims = axes_of(x, dim)
+    return _finish(total(call, x.to(call.dtype).widened(), dims), dims, keepdim)
+
+
+@lowers("mean")
+def mean(call: Call, x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any) -> Array:
+    dims = axes_of(x, dim)
+    # A CPU widens a 16-bit mean's input without rounding it first.
+    x = x.to(call.dtype.compute) if call.on_cpu else x.to(call.dtype).widened()
+    return _finish(average(call, x, dims), dims, keepdim)
+
+
+@lowers("prod")
+def prod(call: Call, x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any) -> Array:
+    dims = axes_of(x, dim)
+    return _finish(call.reduce("mul", x.to(call.dtype).widened(), dims), dims, keepdim)
+
+
+def _extreme(call: Call, combine: str, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    dims = axes_of(x, dim)
+    return _finish(call.reduce(combine, x.widened(), dims), dims, keepdim)
+
+
+def _truth(call: Call, combine: str, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    # Here alone, no dimensions means none.
+    return x.to(BOOL) if dim == [] else _extreme(call, combine, x.to(BOOL), dim, keepdim)
+
+
+def _first_extreme(call: Call, combine: str, x: Array, dim: Dims, keepdim: bool) -> list[Array]:
+    """The first extreme element, or the first NaN, and its position."""
+    dims = [d for d in axes_of(x, dim) if d < x.rank]
+    x, sizes = x.widened(), [x.shape[d] for d in dims]
+    best = call.reduce(combine, x, dims)
+    keys = INT32 if decide(product(sizes), 2**30 - 1) else INT64
+    places = Array.of(x.shape, lambda at: index(flatten([at[d] for d in dims], sizes)).to(keys))
+
+    def key(value: Node, best: Node, place: Node) -> Node:
+        # The lowest bit carries the sign, which tells equal zeros apart.
+        return where(
+            value.eq(best) | isnan(value), place * 2 + signbit(value).to(keys), keys.highest
+        )
+
+    first = call.reduce("min", each(key, x, best, places), dims)
+    if x.dtype.is_float:
+        best = each(lambda b, k: where((k & 1).eq(1), -abs(b), abs(b)), best, first)
+    positions = each(lambda k: apply("shr", k, 1).to(INT64), first)
+    return [_finish(result, dims, keepdim) for result in (best, positions)]
+
+
+def _add_extremes(combine: str, truth: str) -> None:
+    @lowers(f"a{combine}", f"{combine}.default", f"{combine}.unary_out", exact=True)
+    def values(call: Call, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+        return _extreme(call, combine, x, dim, keepdim)
+
+    @lowers(f"{combine}.dim", f"{combine}.dim_{combine}", exact=True)
+    def both(call: Call, x: Array, dim: int, keepdim: bool) -> list[Array]:
+        return _first_extreme(call, combine, x, dim, keepdim)
+
+    @lowers(f"arg{combine}", exact=True)
+    def positions(call: Call, x: Array, dim: Dims, keepdim: bool) -> Array:
+        return _first_extreme(call, combine, x, dim, keepdim)[1]
+
+    lowers(truth, exact=True)(lambda call, *args: _truth(call, combine, *args))
+
+
+_add_extremes("max", "any")
+_add_extremes("min", "all")
+
+
+@lowers("aminmax", exact=True)
+def aminmax(call: Call, x: Array, *, dim: Dims, keepdim: bool) -> list[Array]:
+    return [_extreme(call, combine, x, dim, keepdim) for combine in ("min", "max")]
+
+
+def _spread(call: Call, x: Array, dim: Dims, correction: Any, keepdim: bool) -> list[Array]:
+    """Variance and mean, in two passes. The second also corrects the first's rounding."""
+    dims = axes_of(x, dim)
+    correction = 1 if correction is None else correction
+    size = product(x.shape[d] for d in dims if d < x.rank)
+    # Eager warns where nothing is left to divide by.
+    require(literal(correction) is not None, "unusual correction")
+    require(decide(math.floor(literal(correction)) + 1, size), "too few elements")
+    x = x.to(FLOAT64) if call.on_cpu else x.widened()
+    centre = average(call, x, dims)
+    offsets = each(lambda a, b: a - b, x, centre)
+    squares = total(call, each(lambda d: d * d, offsets), dims)
+    n = count(x, dims, x.dtype)
+
+    def variance(squares: Node, drift: Node) -> Node:
+        return apply("max", squares - drift * (drift / n), 0) / (n - number(correction, x.dtype))
+
+    results = each(variance, squares, total(call, offsets, dims)), centre
+    return [_finish(result, dims, keepdim) for result in results]
+
+
+def _add_spread(name: str, finish: Any) -> None:
+    options: Any = {"literal": ("correction",), "shrink": lambda named: named.update(correction=0)}
+
+    @lowers(f"{name}_mean.correction", **options)
+    def with_mean(
+        call: Call, x: Array, dim: Dims, *, correction: Any, keepdim: bool
+    ) -> list[Array]:
+        variance, centre = _spread(call, x, dim, correction, keepdim)
+        return [each(finish, variance), centre]
+
+    lowers(f"{name}.correction", f"{name}.correction_out", **options)(
+        lambda *args, **kwargs: with_mean(*args, **kwargs)[0]
+    )
+
+
+_add_spread("var", lambda variance: variance)
+_add_spread("std", lambda variance: apply("sqrt", variance))
+
+
+@lowers("linalg_vector_norm", literal=("ord",))
+def norm(call: Call, x: Array, order: Any, dim: Dims, keepdim: bool, *, dtype: Any) -> Array:
+    dims = axes_of(x, dim)
+    sizes = each(abs, x.to(call.dtype).widened())
+    special = literal(order)
+    if special in (math.inf, -math.inf):
+        result = call.reduce("max" if special > 0 else "min", sizes, dims)
+    elif special == 0:
+        result = total(call, each(lambda a: a.ne(0).to(a.dtype), sizes), dims)
+    elif special == 1 or decide(product(x.shape[d] for d in dims if d < x.rank), 1):
+        result = total(call, sizes, dims)
+    elif special == 2:
+        result = each(lambda s: apply("sqrt", s), total(call, each(lambda a: a * a, sizes), dims))
+    else:
+        power = number(order, sizes.dtype)
+        powers = total(call, each(lambda a: apply("pow", a, power), sizes), dims)
+        result = each(lambda s: apply("pow", s, 1 / power), powers)
+    return _finish(result, dims, keepdim)
+
+
+@lowers("logsumexp")
+def logsumexp(call: Call, x: Array, dim: Dims, keepdim: bool) -> Array:
+    require(dim != [], "no dimensions")
+    dims = axes_of(x, dim)
+    x = x.to(call.floating(x)).widened()
+    shift = each(lambda top: where(abs(top).eq(math.inf), 0, top), call.reduce("max", x, dims))
+    sums = total(call, each(lambda a, b: exp(a - b), x, shift), dims)
+    return _finish(each(lambda s, b: log(s) + b, sums, shift), dims, keepdim)
+
+
+def _scan(call: Call, combine: str, x: Array, dim: int) -> Array:
+    dim = x.axis(dim)
+    length = hint(x.shape[dim]) if x.rank else 1
+    call.pays_if(length < LONG_SCAN or hint(x.numel) >= 128 * length, "few long rows")
+    inner: DType = FLOAT64 if call.on_cpu and call.dtype.is_float else call.dtype.compute
+    return call.scan(combine, x.to(call.dtype).to(inner), dim)
+
+
+lowers("cumsum")(lambda call, x, dim, *, dtype: each(lambda s: s + 0, _scan(call, "add", x, dim)))
+lowers("cumprod")(lambda call, x, dim, *, dtype: _scan(call, "mul", x, dim))

@@ -1,0 +1,86 @@
+"""Nearest and linear upsampling."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ruda_fusion.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
+from ruda_fusion.ir.node import Node, apply, const, index
+from ruda_fusion.lowering.array import Array, Index, Shape, literal, number, replaced, require
+from ruda_fusion.lowering.call import Call, lookup
+from ruda_fusion.lowering.table import lowers
+from ruda_fusion.symbolic import Int, floordiv, is_zero
+
+_SCALES = ("scales", "scales_d", "scales_h", "scales_w")
+
+
+def _small_output(named: dict[str, Any]) -> None:
+    named["output_size"] = [min(size, 2) for size in named["output_size"]]
+    named.update({name: None for name in _SCALES if name in named})
+
+
+def _step(size: Int, count: Int, scale: Any, dtype: DType) -> Node:
+    """The distance in the input between two neighbours of the output."""
+    if scale is None:
+        return index(size).to(dtype) / index(count).to(dtype)
+    require(scale.sample > 0, "unusual scale")
+    # Whether eager heeds a scale that changes nothing depends on the device and the layout.
+    require(not is_zero(count - size) or literal(scale) == 1, "unusual scale")
+    return (1 / number(scale, FLOAT64)).to(dtype)
+
+
+def _nearest(x: Array, counts: Shape, scales: Sequence[Any], centre: float) -> Array:
+    def source(i: Int, size: Int, count: Int, scale: Any) -> Int:
+        for factor in (1, 2):
+            if is_zero(count - factor * size):
+                require(scale is None or literal(scale) == factor, "unusual scale")
+                return floordiv(i, factor)
+        require(x.dtype is not FLOAT64, "eager's choice of element depends on the layout")
+        position = (index(i).to(FLOAT32) + centre) * _step(size, count, scale, FLOAT32)
+        return lookup(apply("min", position.to(INT64), index(size - 1)), size)
+
+    shape = (*x.shape[:2], *counts)
+    return Array.of(
+        shape, lambda at: x[(*at[:2], *map(source, at[2:], x.shape[2:], counts, scales))]
+    )
+
+
+def _linear(x: Array, dim: int, count: Int, align_corners: bool, scale: Any) -> Array:
+    size, dtype = x.shape[dim], x.dtype
+
+    def element(at: Index) -> Node:
+        i, last = index(at[dim]).to(dtype), index(size - 1)
+        if not align_corners:
+            position = apply(
+                "max", apply("fma", _step(size, count, scale, dtype), i + 0.5, -0.5), 0
+            )
+        elif is_zero(count - 1):
+            position = const(0, dtype)
+        else:
+            position = last.to(dtype) / index(count - 1).to(dtype) * i
+        low = apply("min", position.to(INT64), last)
+        share = apply("min", position - low.to(dtype), 1)
+        a, b = (x[replaced(at, dim, lookup(n, size))] for n in (low, apply("min", low + 1, last)))
+        return (1 - share) * a + share * b
+
+    return Array.of(replaced(x.shape, dim, count), element)
+
+
+def _add_rows(rank: int, linear_name: str) -> None:
+    options: Any = {"literal": _SCALES, "shrink": _small_output}
+    for name, centre in ((f"upsample_nearest{rank}d", 0), (f"_upsample_nearest_exact{rank}d", 0.5)):
+        lowers(f"{name}.default", exact=True, **options)(
+            lambda call, x, counts, *scales, centre=centre: _nearest(x, counts, scales, centre)
+        )
+
+    @lowers(f"upsample_{linear_name}{rank}d.default", **options)
+    def linear(call: Call, x: Array, counts: Shape, align_corners: bool, *scales: Any) -> Array:
+        require(x.dtype.is_float, "integer interpolation")
+        x = x.widened()
+        for dim in reversed(range(rank)):
+            x = _linear(x, dim + 2, counts[dim], align_corners, scales[dim])
+        return x
+
+
+_add_rows(1, "linear")
+_add_rows(2, "bilinear")
+_add_rows(3, "trilinear")

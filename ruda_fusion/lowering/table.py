@@ -1,0 +1,139 @@
+"""The table from PyTorch's ops to their lowerings.
+
+One row serves an op's overloads and its in-place and `out=` forms. It is called with the
+schema's arguments, defaults filled in and `out` left off.
+"""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ruda_fusion.ir.node import Node
+from ruda_fusion.lowering.array import Array, Scalar, Scatter, require
+from ruda_fusion.lowering.call import Call
+from ruda_fusion.program.request import Signature
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Row:
+    build: Callable[..., Any]
+    # Whether floating results equal eager's bit for bit. A row may still call `approximate`.
+    exact: bool = False
+    elementwise: bool = False
+    # Scalar arguments whose special values are compiled in.
+    literal: tuple[str, ...] = ()
+    shaped_by_scalars: bool = False
+    # Makes the other arguments fit miniature tensors, by name and in place; see `probe`.
+    shrink: Callable[[dict[str, Any]], None] | None = None
+
+
+ROWS: dict[str, Row] = {}
+
+
+def lowers(*names: str, **options: Any) -> Callable[[Function], Function]:
+    """Add a row for the ATen ops with these names. `name.overload` picks a single overload."""
+
+    def register(build: Function) -> Function:
+        ROWS.update(dict.fromkeys(names, Row(build, **options)))
+        return build
+
+    return register
+
+
+def pointwise(
+    *names: str, floating: bool = False, exact: bool = False, **conversion: bool
+) -> Callable[[Function], Function]:
+    """Add a row from a formula on one element. `floating` ops turn integers into floats."""
+
+    def register(formula: Function) -> Function:
+        def build(call: Call, *args: Any, **kwargs: Any) -> Array:
+            # Keyword scalars, such as `alpha`, take no part in promotion.
+            dtype = call.floating(*args) if floating else call.promoted(*args)
+            return call.map(formula, dtype, *args, *kwargs.values(), **conversion)
+
+        build.__signature__ = _with_any_keywords(formula)  # type: ignore[attr-defined]
+        lowers(*names, exact=exact, elementwise=True)(build)
+        return formula
+
+    return register
+
+
+def _with_any_keywords(formula: Callable[..., Node]) -> inspect.Signature:
+    own = inspect.signature(formula)
+    call = inspect.Parameter("call", inspect.Parameter.POSITIONAL_ONLY)
+    return own.replace(parameters=[call, *own.parameters.values()])
+
+
+@dataclass(frozen=True)
+class Overload:
+    """A row, and how one overload's schema maps onto it."""
+
+    row: Row
+    arguments: tuple[Any, ...]
+    # Names of the arguments that it writes and returns, and of those that hold sizes.
+    destinations: tuple[str, ...]
+    sizes: frozenset[str]
+
+    @property
+    def signature(self) -> Signature:
+        numbers = [
+            (at, argument.name)
+            for at, argument in enumerate(self.arguments)
+            if re.fullmatch(r"(Optional\[)?(number|float|Tensor)\]?", str(argument.type))
+        ]
+        return Signature(
+            frozenset(key for pair in numbers for key in pair), self.row.shaped_by_scalars
+        )
+
+    def named(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        given = dict(zip((argument.name for argument in self.arguments), args, strict=False))
+        return {a.name: (given | kwargs).get(a.name, a.default_value) for a in self.arguments}
+
+    def split(self, named: dict[str, Any], outs: bool = False) -> tuple[list[Any], dict[str, Any]]:
+        """Positional and keyword arguments again."""
+        used = [argument for argument in self.arguments if outs or not argument.is_out]
+        args = [named[argument.name] for argument in used if not argument.kwarg_only]
+        return args, {
+            argument.name: named[argument.name] for argument in used if argument.kwarg_only
+        }
+
+    def build(self, call: Call, named: dict[str, Any]) -> tuple[Array | Scatter, ...]:
+        args, kwargs = self.split(named)
+        built = self.row.build(call, *args, **kwargs)
+        results = (built,) if isinstance(built, Array | Scatter) else tuple(built)
+        dtypes = [*call.dtypes, *(a.dtype for a in args if isinstance(a, Array | Scalar))]
+        if not self.row.exact and any(dtype.is_float for dtype in dtypes):
+            call.approximate()
+        require(len(results) == len(call.dtypes), "unexpected results")
+        return results
+
+
+@functools.cache
+def overload_of(func: Any) -> Overload | None:
+    if func.namespace != "aten":
+        return None
+    schema = func._schema
+    name = func.overloadpacket.__name__
+    name = (
+        re.sub(r"^__i(\w+)__$", r"__\1__", name) if name.endswith("__") else name.removesuffix("_")
+    )
+    row = ROWS.get(f"{name}.{schema.overload_name or 'default'}") or ROWS.get(name)
+    if row is None or not schema.returns or any(str(r.type) != "Tensor" for r in schema.returns):
+        return None
+    arguments = tuple(schema.arguments)
+    written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
+    if written and len(written) != len(schema.returns):
+        return None
+    sizes = frozenset(re.findall(r"SymInt\S* (\w+)", str(schema)))
+    overload = Overload(row, arguments, written, sizes)
+    args, kwargs = overload.split(overload.named([], {}))
+    try:
+        inspect.signature(row.build).bind(None, *args, **kwargs)
+    except TypeError:
+        return None
+    return overload

@@ -1,0 +1,56 @@
+"""The question that the recorder asks about a call, and all that the answer may depend on."""
+
+import bisect
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from ruda_fusion.program.trace import Number, Options
+
+# Values that a lowering may single out.
+SPECIAL_SCALARS = (-math.inf, -2, -1, -0.5, 0, 0.5, 1, 2, 3, math.inf)
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_LIMITS = [*map(torch.iinfo, _INTEGERS), *map(torch.finfo, _FLOATS)]
+_EDGES = sorted({*SPECIAL_SCALARS, *(e for t in _LIMITS for e in (t.min, t.max, -t.max))})
+
+
+def scalar_range(value: Number) -> int:
+    """Equal for values that every type takes or refuses alike. Each edge is a range of its own."""
+    if value != value:
+        return -1
+    return bisect.bisect_left(_EDGES, value) + bisect.bisect_right(_EDGES, value)
+
+
+class TensorKey(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+class ScalarKey(NamedTuple):
+    kind: type
+    range: Any
+    # Set for a 0-dim CPU tensor that is read as a number.
+    dtype: torch.dtype | None = None
+
+
+class Request(NamedTuple):
+    """A call with keys in place of its tensors and scalars, and tuples in place of lists."""
+
+    func: Any
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    default_dtype: torch.dtype
+    options: Options
+
+
+class Signature(NamedTuple):
+    """How to read the calls of an op that can be fused."""
+
+    # The positions and names of the arguments at which a number is a scalar.
+    scalars: frozenset[int | str]
+    # Whether their exact values decide the shape of the result.
+    shaped_by_scalars: bool
