@@ -12,9 +12,19 @@ from ruda_fusion.ir.rewrite import Rewriter, walk
 from ruda_fusion.symbolic import Int, Lookup, Var, atoms, product
 
 
-def make_axes(shape: Iterable[Int], first: int = 0) -> tuple[Var, ...]:
+def make_axes(shape: Iterable[Int]) -> tuple[Var, ...]:
     """Loops of one shape get the same variables, which lets their expressions be compared."""
-    return tuple(Var(f"i{at}", size) for at, size in enumerate(shape, first))
+    return tuple(Var(f"i{at}", size) for at, size in enumerate(shape))
+
+
+def renumbering(axes: Sequence[Var]) -> Rewriter:
+    new = make_axes(axis.size for axis in axes)
+    return Rewriter(axes={old: axis.expr for old, axis in zip(axes, new, strict=True)})
+
+
+def splitting(axis: Var, outer: Int, inner: Int) -> tuple[Rewriter, Var, Var]:
+    high, low = Var(f"{axis}h", outer), Var(f"{axis}l", inner)
+    return Rewriter(axes={axis: high.expr * inner + low.expr}), high, low
 
 
 def extent(axes: Iterable[Var]) -> Int:
@@ -59,6 +69,10 @@ class Stage:
         """Its own axes, then those that it reduces."""
         reduced = (axis for node in self.reductions for axis in node.detail.axes)
         return tuple(dict.fromkeys((*self.axes, *reduced)))
+
+    @cached_property
+    def indices(self) -> list[Int]:
+        return list(dict.fromkeys((self.at, *(i for node in self.nodes for i in node.indices))))
 
     def rewrite(self, rewriter: Rewriter) -> Stage:
         axes, at, expr = rewriter.axes(self.axes), rewriter.index(self.at), rewriter.node(self.expr)
@@ -114,8 +128,7 @@ class Kernel:
 
     @cached_property
     def indices(self) -> list[Int]:
-        found = [index for node in self.nodes for index in node.indices]
-        return list(dict.fromkeys((*(stage.at for stage in self.stages), *found)))
+        return list(dict.fromkeys(index for stage in self.stages for index in stage.indices))
 
     def rewrite(self, rewriter: Rewriter) -> Kernel:
         stages = tuple(stage.rewrite(rewriter) for stage in self.stages)
@@ -148,3 +161,7 @@ class Graph:
 
     def with_kernels(self, kernels: Iterable[Kernel]) -> Graph:
         return replace(self, stages=(), kernels=tuple(kernels))
+
+    def rewrite(self, rewriter: Rewriter) -> Graph:
+        stages = tuple(stage.rewrite(rewriter) for stage in self.stages)
+        return replace(self, stages=stages, kernels=[k.rewrite(rewriter) for k in self.kernels])

@@ -22,7 +22,7 @@ PRIMITIVES: dict[str, int] = {
     **dict.fromkeys(("add", "sub", "mul", "neg", "abs", "max", "min", "copysign"), 1),
     **dict.fromkeys(("and", "or", "xor", "shl", "shr", "lt", "le", "eq", "ne", "where"), 1),
     **dict.fromkeys(("floor", "ceil", "trunc", "rint", "cast", "fma"), 1),
-    **dict.fromkeys(("quick_div", "quick_exp"), 3),
+    **dict.fromkeys(("quick_div", "quick_exp", "quick_tanh"), 3),
     **dict.fromkeys(("div", "sqrt", "rsqrt", "exp", "exp2"), 8),
     **dict.fromkeys(("quot", "rem", "log", "log2", "log10", "log1p", "expm1", "tanh", "erf"), 20),
     **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh"), 30),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from ruda_fusion.ir.node import Node, Reduction, check, index, inside, load, where
+from ruda_fusion.ir.node import Node, Reduction, Value, check, index, inside, load, where
 from ruda_fusion.symbolic import Atom, Int, Lookup, Var, atoms, substitute, variables
 
 Rule = Callable[[Node], Node | None]
@@ -104,3 +104,16 @@ def masked(conditions: Sequence[Int], node: Node) -> Node:
 
 def choose(conditions: Sequence[Int], yes: Node, no: Node) -> Node:
     return where(inside(conditions), masked(conditions, yes), no)
+
+
+def redirect(values: Mapping[Value, Value]) -> Rewriter:
+    """Makes loads read other values."""
+
+    def rule(node: Node) -> Node | None:
+        if node.op == "load" and node.detail.value in values:
+            return Node(
+                "load", node.dtype, (), node.detail._replace(value=values[node.detail.value])
+            )
+        return None
+
+    return Rewriter(rule if values else None)

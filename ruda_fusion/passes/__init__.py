@@ -1,0 +1,57 @@
+"""Graph in, graph out, one pass a file. The helpers that they share are in `analysis`."""
+
+import logging
+from collections.abc import Callable
+
+from ruda_fusion.ir.graph import Graph
+from ruda_fusion.ir.printer import show
+from ruda_fusion.ir.target import Target
+from ruda_fusion.passes.common import share_common_stages
+from ruda_fusion.passes.constants import fold_constants
+from ruda_fusion.passes.copies import remove_self_copies
+from ruda_fusion.passes.dead_code import remove_dead_code
+from ruda_fusion.passes.grouping import group_into_kernels
+from ruda_fusion.passes.indices import simplify_indices
+from ruda_fusion.passes.inlining import inline_producers
+from ruda_fusion.passes.loops import order_loops
+from ruda_fusion.passes.masks import loosen_masks
+from ruda_fusion.passes.narrowing import narrow_arithmetic
+from ruda_fusion.passes.overlay import overlay_partial_writes
+from ruda_fusion.passes.splitting import split_reductions
+from ruda_fusion.passes.tiles import choose_tiles
+from ruda_fusion.passes.unrolling import unroll_tiny_axes
+
+PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
+    remove_self_copies,
+    remove_dead_code,
+    share_common_stages,
+    overlay_partial_writes,
+    inline_producers,
+    fold_constants,
+    remove_dead_code,
+    simplify_indices,
+    split_reductions,
+    group_into_kernels,
+    unroll_tiny_axes,
+    fold_constants,
+    narrow_arithmetic,
+    order_loops,
+    loosen_masks,
+    choose_tiles,
+)
+
+_log = logging.getLogger(__name__)
+
+
+def optimise(graph: Graph, target: Target) -> Graph:
+    """At the DEBUG level, logs the graph as each pass leaves it."""
+    _print("lowering", graph)
+    for step in PIPELINE:
+        graph = step(graph, target)
+        _print(step.__name__, graph)
+    return graph
+
+
+def _print(after: str, graph: Graph) -> None:
+    if _log.isEnabledFor(logging.DEBUG):
+        _log.debug("after %s:\n%s", after, show(graph))

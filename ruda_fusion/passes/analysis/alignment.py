@@ -1,0 +1,71 @@
+"""Lay the loops of one set of stages over those of another, so that their accesses agree."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from ruda_fusion.symbolic import Int, Var, affine, equal, hint, quotient, substitute, variables
+
+
+class Alignment:
+    """A guess, which the caller verifies. `host` and `guest` map their axes to common ones."""
+
+    def __init__(self, host: Sequence[Var], guest: Sequence[Var], whole: Iterable[Var]) -> None:
+        """The axes in `whole` are never split."""
+        self._names = (f"a{number}" for number in itertools.count(len(host)))
+        fresh = {axis: Var(f"g{at}", axis.size) for at, axis in enumerate(guest)}
+        self.host: dict[Var, Int] = {axis: axis.expr for axis in host}
+        self.guest: dict[Var, Int] = {axis: var.expr for axis, var in fresh.items()}
+        self._free_host, self._free_guest = list(host), list(fresh.values())
+        self._whole = {var for axis in whole for var in (axis, fresh.get(axis))}
+        self._used = {axis.name for axis in host}
+
+    def match(self, host_index: Int, guest_index: Int) -> None:
+        """Pair up the free axes that the two indices step through alike."""
+        while self._free_host and self._free_guest:
+            ours = affine(substitute(host_index, dict(self.host.items())))
+            theirs = affine(substitute(guest_index, dict(self.guest.items())))
+            pairs = [
+                (a, b)
+                for a in self._free_host
+                for b in self._free_guest
+                if a in ours and b in theirs and hint(ours[a]) == hint(theirs[b])
+            ]
+            if not any(self._join(a, b) for a, b in pairs):
+                return
+
+    def finish(self) -> None:
+        """Pair up what is left by size. A guest axis without a partner becomes a new axis."""
+        for var in list(self._free_guest):
+            partner = next((a for a in self._free_host if equal(a.size, var.size)), None)
+            if partner is None:
+                self._replace(self.guest, var, self._fresh(var.size).expr)
+            else:
+                self._join(partner, var)
+
+    def _join(self, ours: Var, theirs: Var) -> bool:
+        if hint(ours.size) > hint(theirs.size):
+            return self._split(self.host, self._free_host, ours, theirs.size)
+        if hint(ours.size) < hint(theirs.size):
+            return self._split(self.guest, self._free_guest, theirs, ours.size)
+        equal(ours.size, theirs.size)
+        self._replace(self.guest, theirs, ours.expr)
+        self._free_host.remove(ours)
+        self._free_guest.remove(theirs)
+        return True
+
+    def _split(self, side: dict[Var, Int], free: list[Var], var: Var, inner: Int) -> bool:
+        outer = None if var in self._whole or hint(inner) == 1 else quotient(var.size, inner)
+        if outer is None:
+            return False
+        high, low = self._fresh(outer), self._fresh(inner)
+        self._replace(side, var, high.expr * inner + low.expr)
+        at = free.index(var)
+        free[at : at + 1] = [high, low]
+        return True
+
+    def _fresh(self, size: Int) -> Var:
+        return Var(next(name for name in self._names if name not in self._used), size)
+
+    @staticmethod
+    def _replace(side: dict[Var, Int], var: Var, new: Int) -> None:
+        side.update({a: substitute(e, {var: new}) for a, e in side.items() if var in variables(e)})

@@ -1,0 +1,51 @@
+"""The cost model: bytes moved and operations done, in the units of a `Target`."""
+
+import math
+from collections.abc import Iterable
+
+from ruda_fusion.ir.graph import Stage
+from ruda_fusion.ir.node import PRIMITIVES, Node, Value
+from ruda_fusion.ir.target import Target
+from ruda_fusion.symbolic import FloorDiv, Mod, Var, atoms, hint
+
+# What a tile repeats of a value that is the same along one of its dimensions.
+BROADCAST_SHARE = 1 / 16
+DIVISION_COST = 4
+
+
+def elements(axes: Iterable[Var]) -> int:
+    return math.prod(hint(axis.size) for axis in axes)
+
+
+def operations(node: Node) -> int:
+    """For one element."""
+    if node.op in ("const", "scalar"):
+        return 0
+    divisions = (isinstance(a, FloorDiv | Mod) for index in node.indices for a in atoms(index))
+    return PRIMITIVES.get(node.op, 1) + DIVISION_COST * sum(divisions)
+
+
+def loaded_bytes(loads: Iterable[Node]) -> int:
+    """Reading a value twice, as a stencil does, finds it in the cache."""
+    read: dict[Value, int] = {}
+    for load in loads:
+        value = load.detail.value
+        read[value] = read.get(value, 0) + elements(load.axes) * load.dtype.itemsize
+    return sum(min(count, hint(value.nbytes)) for value, count in read.items())
+
+
+def stored_bytes(stage: Stage) -> int:
+    return elements(stage.axes) * stage.expr.dtype.itemsize
+
+
+def cost(stage: Stage, target: Target) -> float:
+    """Of running the stage as a kernel of its own, without the launch."""
+    by_axes: dict[frozenset[Var], int] = {}
+    for node in stage.nodes:
+        by_axes[node.axes] = by_axes.get(node.axes, 0) + operations(node)
+    everything = elements(stage.loops)
+    work = sum(
+        count * max(elements(axes), everything * BROADCAST_SHARE if axes else 0)
+        for axes, count in by_axes.items()
+    )
+    return work + (loaded_bytes(stage.loads) + stored_bytes(stage)) * target.byte_cost

@@ -1,0 +1,132 @@
+"""Which elements a stage touches, and in what order they lie."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ruda_fusion.ir.graph import Stage
+from ruda_fusion.ir.node import Node, Value
+from ruda_fusion.ir.rewrite import Rewriter
+from ruda_fusion.passes.analysis.cost import elements
+from ruda_fusion.symbolic import (
+    Int,
+    Mask,
+    Var,
+    affine,
+    at_most,
+    bounds,
+    conjoin,
+    divide,
+    hint,
+    interval,
+    linear,
+    variables,
+)
+
+
+class Touch(NamedTuple):
+    """A load or a store."""
+
+    value: Value
+    at: Int
+    itemsize: int
+    is_store: bool
+
+    @property
+    def nbytes(self) -> int:
+        return elements(variables(self.at)) * self.itemsize
+
+    @property
+    def strides(self) -> dict[Var, int]:
+        """In bytes, for the sizes at hand. An axis inside a division counts as far apart."""
+        known = {var: abs(hint(step)) * self.itemsize for var, step in affine(self.at).items()}
+        return dict.fromkeys(sorted(variables(self.at), key=str), 2**62) | known
+
+    @property
+    def inner(self) -> Var | None:
+        strides = self.strides
+        return min(strides, key=strides.__getitem__, default=None)
+
+    def coincides(self, other: "Touch") -> bool:
+        """Whether each point of the loops touches one element by both, which no other does."""
+        plain = len(affine(self.at)) == len(linear(self.at)[0])
+        return plain and (self.at, self.itemsize) == (other.at, other.itemsize)
+
+    def avoids(self, other: "Touch") -> bool:
+        (low, high), (start, stop) = self._span(), other._span()
+        return at_most(high, start) or at_most(stop, low)
+
+    def _span(self) -> tuple[Int, Int]:
+        low, high = bounds(self.at)
+        return low * self.itemsize, (high + 1) * self.itemsize
+
+
+def store_of(stage: Stage) -> Touch:
+    return Touch(stage.value, stage.at, stage.expr.dtype.itemsize, True)
+
+
+def load_of(node: Node) -> Touch:
+    return Touch(node.detail.value, node.detail.at, node.dtype.itemsize, False)
+
+
+def touches(stages: Iterable[Stage]) -> list[Touch]:
+    found = (t for stage in stages for t in (store_of(stage), *map(load_of, stage.loads)))
+    return list(dict.fromkeys(found))
+
+
+def covers(later: Stage, earlier: Stage) -> bool:
+    return store_of(later).coincides(store_of(earlier))
+
+
+def locate(stage: Stage, at: Int) -> tuple[dict[Var, Int], list[Int]] | None:
+    """The point at which a stage writes element `at`, and the conditions that there is one."""
+    strides = affine(stage.at)
+    if stage.lookups or set(strides) != set(stage.axes):
+        return None
+    order = sorted(stage.axes, key=lambda axis: -hint(strides[axis]))
+    reaches: list[Int] = [0]
+    for axis in reversed(order):
+        if not at_most(reaches[0] + 1, strides[axis]):
+            return None
+        reaches.insert(0, reaches[0] + (axis.size - 1) * strides[axis])
+
+    # Taking the offset digit by digit keeps it out of the divisions, unless a digit would carry.
+    skipped, digits = linear(stage.at)[1], []
+    for axis, reach in zip(order, reaches[1:], strict=True):
+        digit, skipped = divide(skipped, strides[axis])
+        digits.append(digit)
+        if not at_most(skipped + reach + 1, strides[axis]):
+            at, skipped, digits = at - linear(stage.at)[1], 0, [0] * len(order)
+            break
+    point, conditions = {}, []
+    for axis, digit in zip(order, digits, strict=True):
+        position, at = divide(at, strides[axis])
+        point[axis] = position - digit
+        conditions += [point[axis], axis.size - 1 - point[axis]]
+    return point, [*conditions, at - skipped, skipped - at]
+
+
+def narrowing(at: Int, mask: Mask) -> tuple[dict[Var, Int], dict[Var, Int]]:
+    """To variables that range only over what the mask allows, and back again."""
+    there: dict[Var, Int] = {}
+    back: dict[Var, Int] = {}
+    for var in sorted(variables(at), key=str) if mask else ():
+        start, stop = interval(var, mask)
+        if (start, stop) != (0, var.size):
+            narrow = Var(f"{var}n", stop - start)
+            there[var], back[narrow] = narrow.expr + start, var.expr - start
+    return there, back
+
+
+def recompute(stage: Stage, load: Node) -> Node | None:
+    """What a load of the stage's value would read, as an expression, if the stage wrote it."""
+    if load.dtype.itemsize != stage.expr.dtype.itemsize:
+        return None
+    _, at, mask = load.detail
+    if store_of(stage).coincides(load_of(load)):
+        return Rewriter(conditions=mask).node(stage.expr).bitcast(load.dtype)
+    there, back = narrowing(at, mask)
+    located = locate(stage, Rewriter(axes=there).index(at))
+    if located is None or (stage.base is not None and conjoin(located[1]) != ()):
+        return None
+    expr = Rewriter(axes=located[0]).node(stage.expr)
+    return Rewriter(axes=back, conditions=mask).node(expr).bitcast(load.dtype)

@@ -1,0 +1,119 @@
+"""Whether two loop nests can run as one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ruda_fusion.ir.graph import Graph, Stage, extent
+from ruda_fusion.ir.node import Node
+from ruda_fusion.ir.rewrite import Rewriter
+from ruda_fusion.ir.target import Target
+from ruda_fusion.passes.analysis.alignment import Alignment
+from ruda_fusion.passes.analysis.cost import elements
+from ruda_fusion.passes.analysis.memory import Touch, touches
+from ruda_fusion.symbolic import Var, decide, linear
+
+# Compile time, registers and the space for a kernel's arguments.
+MOST_NODES = 800
+MOST_VALUES = 48
+
+
+class Apart(Exception):
+    """Why two nests stay apart."""
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """Stages over common axes, by their positions in the graph."""
+
+    members: dict[int, Stage]
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return [self.members[position] for position in sorted(self.members)]
+
+    @cached_property
+    def axes(self) -> tuple[Var, ...]:
+        return tuple(dict.fromkeys(axis for stage in self.stages for axis in stage.loops))
+
+    @cached_property
+    def reductions(self) -> list[Node]:
+        return [node for stage in self.stages for node in stage.reductions]
+
+    @cached_property
+    def reduced(self) -> set[frozenset[Var]]:
+        return {frozenset(node.detail.axes) for node in self.reductions}
+
+    @cached_property
+    def touches(self) -> list[Touch]:
+        return touches(self.stages)
+
+    def rewrite(self, rewriter: Rewriter) -> "Nest":
+        return Nest({at: stage.rewrite(rewriter) for at, stage in self.members.items()})
+
+
+def merge(host: Nest, guest: Nest, graph: Graph, target: Target) -> Nest:
+    """Raises `Apart` if they cannot be one."""
+    small, large = sorted((elements(host.axes), elements(guest.axes)))
+    if small != large and not (host.reduced or guest.reduced):
+        raise Apart("their shapes differ")
+    scans = (node for node in host.reductions + guest.reductions if node.op == "scan")
+    alignment = Alignment(host.axes, guest.axes, (a for node in scans for a in node.detail.axes))
+    pairs = [(a, b) for a, b in _meetings(host, guest, graph) if linear(a.at)[1] == linear(b.at)[1]]
+    for a, b in sorted(pairs, key=lambda pair: (not _conflict(*pair), -pair[0].nbytes)):
+        alignment.match(a.at, b.at)
+    alignment.finish()
+    host = host.rewrite(Rewriter(axes=alignment.host))
+    guest = guest.rewrite(Rewriter(axes=alignment.guest))
+
+    merged = Nest(host.members | guest.members)
+    _check_loops(merged, target)
+    for a, b in _meetings(host, guest, graph):
+        if _conflict(a, b) and not a.coincides(b) and not a.avoids(b):
+            raise Apart("it needs elements that other threads of that kernel read or write")
+    nodes = {node for stage in merged.stages for node in stage.nodes}
+    inputs = {t.value for t in merged.touches} - {stage.value for stage in merged.stages}
+    if len(nodes) > MOST_NODES or len(inputs) + len(merged.stages) // 2 > MOST_VALUES:
+        raise Apart("one kernel would be too large")
+    return merged
+
+
+def _meetings(host: Nest, guest: Nest, graph: Graph) -> list[tuple[Touch, Touch]]:
+    """The pairs of accesses to one memory."""
+    home = graph.home
+    return [(a, b) for a in host.touches for b in guest.touches if home(a.value) is home(b.value)]
+
+
+def _conflict(a: Touch, b: Touch) -> bool:
+    return a.is_store or b.is_store
+
+
+def _check_loops(nest: Nest, target: Target) -> None:
+    """Each stage spans the whole nest, or is computed once for each row that is reduced."""
+    rows = nest.reduced
+    if len(rows) > 1:
+        rows = {_rows_beside_columns(nest, target)}
+    everything = frozenset(nest.axes)
+    for stage in nest.stages:
+        missing = everything - set(stage.loops)
+        if missing and (stage.reductions or missing not in rows):
+            raise Apart("their shapes differ")
+
+
+def _rows_beside_columns(nest: Nest, target: Target) -> frozenset[Var]:
+    """A tile can hold whole rows, and add up columns as it steps from row to row."""
+    read = {touch.value for touch in nest.touches if not touch.is_store}
+    used = {
+        frozenset(node.detail.axes)
+        for stage in nest.stages
+        for node in stage.reductions
+        if stage.value in read
+    }
+    if len(nest.reduced) == 2 and len(used) == 1 and all(n.op != "scan" for n in nest.reductions):
+        (rows,) = used
+        (columns,) = nest.reduced - used
+        apart: Sequence[Var] = [axis for axis in nest.axes if axis not in rows | columns]
+        busy = not target.loops or elements(apart) >= target.parallel_tiles // 2
+        if not rows & columns and busy and decide(extent(rows), target.longest_row // 2):
+            return rows
+    raise Apart("they reduce over different axes")

@@ -1,0 +1,128 @@
+"""Group stages into kernels: first those that share memory, then small ones that share a shape."""
+
+from collections.abc import Callable, Iterator
+
+import networkx as nx
+
+from ruda_fusion.ir.graph import Graph, Kernel, Stage
+from ruda_fusion.ir.node import Node, Value
+from ruda_fusion.ir.rewrite import Rewriter
+from ruda_fusion.ir.target import Target
+from ruda_fusion.passes.analysis.cost import cost, elements
+from ruda_fusion.passes.analysis.memory import covers, load_of, store_of
+from ruda_fusion.passes.analysis.nest import Apart, Nest, merge
+
+# A merge must save this share of the smaller kernel's cost, since it also takes registers.
+LEAST_GAIN = 0.1
+# Partners to try for each stage. More would only slow down the compiling of long traces.
+MOST_CANDIDATES = 6
+
+
+def group_into_kernels(graph: Graph, target: Target) -> Graph:
+    grouper = _Grouper(graph, target)
+    for position in range(len(graph.stages)):
+        grouper.add(position)
+    for position in list(grouper.nests):
+        grouper.absorb(position, grouper.look_alikes)
+    order = nx.lexicographical_topological_sort(grouper.order)
+    return graph.with_kernels(
+        _kernel(grouper.nests[key], graph, grouper.boundaries.get(key, "")) for key in order
+    )
+
+
+class _Grouper:
+    """A nest is known by the position of its last stage."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._graph, self._target = graph, target
+        self.nests: dict[int, Nest] = {}
+        self.order: nx.DiGraph[int] = nx.DiGraph()
+        self.boundaries: dict[int, str] = {}
+
+    def add(self, position: int) -> None:
+        stage = self._graph.stages[position]
+        read = {load.detail.value for load in stage.loads}
+        self.order.add_node(position)
+        for key, nest in self.nests.items():
+            if any(t.value is stage.base or (t.is_store and t.value in read) for t in nest.touches):
+                self.order.add_edge(key, position)
+        self.nests[position] = Nest({position: stage})
+        self.absorb(position, self.neighbours)
+
+    def neighbours(self, key: int) -> Iterator[int]:
+        """Earlier nests that touch the same memory, those that would save the most first."""
+        savings = {other: self._shared_bytes(key, other) for other in self.nests if other < key}
+        for other in sorted(savings, key=lambda other: (-savings[other], -other)):
+            if savings[other] and (self.order.has_edge(other, key) or self._gains(key, other)):
+                yield other
+
+    def look_alikes(self, key: int) -> Iterator[int]:
+        def outline(nest: Nest) -> list[int]:
+            return [elements(nest.axes), *sorted(map(elements, nest.reduced))]
+
+        for other in sorted((other for other in self.nests if other < key), reverse=True):
+            if outline(self.nests[other]) == outline(self.nests[key]) and self._gains(key, other):
+                yield other
+
+    def absorb(self, key: int, candidates: Callable[[int], Iterator[int]]) -> None:
+        while key in self.nests:
+            partners = zip(range(MOST_CANDIDATES), candidates(key), strict=False)
+            if not any(self._merge(other, key) for _, other in partners):
+                return
+
+    def _merge(self, other: int, key: int) -> bool:
+        try:
+            if self._is_between(other, key) or self._is_between(key, other):
+                raise Apart("another kernel must run between them")
+            merged = merge(self.nests[other], self.nests[key], self._graph, self._target)
+        except Apart as why:
+            if self.order.has_edge(other, key):
+                self.boundaries.setdefault(key, f"it follows another kernel, and {why}")
+            return False
+        nx.contracted_nodes(self.order, key, other, self_loops=False, copy=False)
+        self.nests[key] = merged
+        del self.nests[other]
+        if other in self.boundaries:
+            self.boundaries[key] = self.boundaries[other]
+        return True
+
+    def _is_between(self, first: int, last: int) -> bool:
+        others = (key for key in self.order.successors(first) if key != last)
+        return any(nx.has_path(self.order, key, last) for key in others)
+
+    def _shared_bytes(self, key: int, other: int) -> int:
+        homes = {self._graph.home(touch.value) for touch in self.nests[other].touches}
+        return sum(t.nbytes for t in self.nests[key].touches if self._graph.home(t.value) in homes)
+
+    def _gains(self, key: int, other: int) -> bool:
+        target = self._target
+        saved = self._shared_bytes(key, other) * target.byte_cost + target.launch_cost
+        costs = (sum(cost(stage, target) for stage in self.nests[k].stages) for k in (key, other))
+        return saved >= LEAST_GAIN * min(costs)
+
+
+def _kernel(nest: Nest, graph: Graph, boundary: str) -> Kernel:
+    """Hand values from stage to stage in registers, and store only those that others need."""
+    done: dict[Value, Stage] = {}
+
+    def forward(node: Node) -> Node | None:
+        if node.op != "load":
+            return None
+        value = node.detail.value
+        while value in done and not store_of(done[value]).coincides(load_of(node)):
+            value = done[value].base
+        return done[value].expr.bitcast(node.dtype) if value in done else None
+
+    for stage in nest.stages:
+        done[stage.value] = stage.rewrite(Rewriter(forward))
+    outside = [stage for at, stage in enumerate(graph.stages) if at not in nest.members]
+    needed = {*graph.outputs.values(), *(n.detail.value for s in outside for n in s.loads)}
+    needed.update(stage.base for stage in outside)
+    stores: list[Stage] = []
+    for stage in reversed(done.values()):
+        home = graph.home(stage.value)
+        later = [other for other in stores if graph.home(other.value) is home]
+        if (later or stage.value in needed) and not any(covers(other, stage) for other in later):
+            stores.insert(0, stage)
+    origins = frozenset().union(*(stage.origins for stage in nest.stages))
+    return Kernel(nest.axes, tuple(stores), origins, boundary)

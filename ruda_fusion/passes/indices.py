@@ -1,0 +1,34 @@
+"""Remove divisions from indices by splitting the loops that they take apart.
+
+A reshape between two ops leaves `i // n` and `i % n`. With `i = n*high + low`, both are plain.
+"""
+
+from ruda_fusion.ir.graph import Graph, Stage, renumbering, splitting
+from ruda_fusion.ir.target import Target
+from ruda_fusion.symbolic import FloorDiv, Int, Mod, Var, affine, atoms, hint, quotient
+
+
+def simplify_indices(graph: Graph, target: Target) -> Graph:
+    return graph.with_stages(map(_simplify, graph.stages))
+
+
+def _simplify(stage: Stage) -> Stage:
+    while split := _find_split(stage):
+        stage = stage.rewrite(splitting(*split)[0])
+    return stage.rewrite(renumbering(stage.loops))
+
+
+def _find_split(stage: Stage) -> tuple[Var, Int, Int] | None:
+    scanned = {axis for node in stage.reductions if node.op == "scan" for axis in node.detail.axes}
+    for atom in (atom for index in stage.indices for atom in atoms(index)):
+        if not isinstance(atom, FloorDiv | Mod):
+            continue
+        for axis, stride in affine(atom.numerator).items():
+            period = hint(atom.denominator) // abs(hint(stride) or 1)
+            if axis in scanned or not 1 < period < hint(axis.size):
+                continue
+            inner = quotient(atom.denominator, stride if hint(stride) > 0 else -stride)
+            outer = None if inner is None else quotient(axis.size, inner)
+            if inner is not None and outer is not None:
+                return axis, outer, inner
+    return None

@@ -1,0 +1,102 @@
+"""Compute a value where it is read, when that costs less than a trip through memory.
+
+Inlining moves a stage's loads to the position of its reader, so it stops at any write to what
+they read.
+"""
+
+import sys
+from dataclasses import replace
+
+from ruda_fusion.ir.graph import Graph, Stage
+from ruda_fusion.ir.node import Node, Value
+from ruda_fusion.ir.rewrite import Rewriter
+from ruda_fusion.ir.target import Target
+from ruda_fusion.passes.analysis.cost import cost
+from ruda_fusion.passes.analysis.memory import covers, load_of, recompute, store_of
+
+# Compile time and registers grow with these. They also stop a repeated stencil from exploding.
+MOST_NODES = 400
+MOST_LOADS = 48
+
+
+def inline_producers(graph: Graph, target: Target) -> Graph:
+    inliner = _Inliner(graph, target)
+    for position in range(len(graph.stages)):
+        inliner.visit(position)
+    return graph.with_stages(inliner.stages.values())
+
+
+class _Inliner:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.stages = dict(enumerate(graph.stages))
+        self._target = target
+        self._outputs = set(graph.outputs.values())
+        self._overwriter = {stage.base: at for at, stage in self.stages.items() if stage.base}
+        self._readers: dict[Value, dict[int, None]] = {}
+        for at, stage in self.stages.items():
+            for load in stage.loads:
+                self._readers.setdefault(load.detail.value, {})[at] = None
+
+    def visit(self, position: int) -> None:
+        stage = self.stages[position]
+        if stage.reductions or stage.lookups:
+            return
+        readers = list(self._readers.get(stage.value, ()))
+        inlined = {at: new for at in readers if (new := _inline(stage, self.stages[at]))}
+        extra = {
+            at: cost(new, self._target) - cost(self.stages[at], self._target)
+            for at, new in inlined.items()
+        }
+        later = self._overwriter.get(stage.value)
+        needed = stage.value in self._outputs or len(inlined) < len(readers)
+        needed |= later is not None and not covers(self.stages[later], stage)
+        if (
+            not needed
+            and sum(extra.values()) <= cost(stage, self._target) + self._target.launch_cost
+        ):
+            # Without the stage, what it overwrote lasts until its own overwriter.
+            moved = {stage.base: sys.maxsize if later is None else later}
+            if all(self._is_safe(stage, at, new, moved) for at, new in inlined.items()):
+                self.stages.update(inlined)
+                self._drop(position, later)
+                return
+        for at, new in inlined.items():
+            if extra[at] <= 0 and self._is_safe(stage, at, new, {}):
+                self.stages[at] = new
+
+    def _is_safe(
+        self, stage: Stage, at: int, reader: Stage, moved: dict[Value | None, int]
+    ) -> bool:
+        for value in {load.detail.value for load in stage.loads}:
+            overwritten_at = moved.get(value, self._overwriter.get(value, at + 1))
+            if overwritten_at < at:
+                return False
+            loads = (load_of(load) for load in reader.loads if load.detail.value is value)
+            if overwritten_at == at and not all(map(store_of(reader).coincides, loads)):
+                return False
+        return True
+
+    def _drop(self, position: int, later: int | None) -> None:
+        base = self.stages.pop(position).base
+        if later is not None:
+            self.stages[later] = replace(self.stages[later], base=base)
+        if base is not None:
+            del self._overwriter[base]
+            self._overwriter.update({} if later is None else {base: later})
+
+
+def _inline(producer: Stage, reader: Stage) -> Stage | None:
+    refused = []
+
+    def rule(node: Node) -> Node | None:
+        if node.op != "load" or node.detail.value is not producer.value:
+            return None
+        new = recompute(producer, node)
+        if new is None:
+            refused.append(node)
+        return new
+
+    new = reader.rewrite(Rewriter(rule))
+    new = replace(new, origins=reader.origins | producer.origins)
+    too_large = len(new.nodes) > MOST_NODES or len(new.loads) > MOST_LOADS
+    return None if refused or too_large else new

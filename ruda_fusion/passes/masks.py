@@ -1,0 +1,46 @@
+"""Mask a load only as far as keeps it inside its storage.
+
+A selection discards the junk anyway, and an exact mask on the inner axis loses vector loads.
+"""
+
+import functools
+
+from ruda_fusion.ir.graph import Graph, Kernel
+from ruda_fusion.ir.node import Node, load
+from ruda_fusion.ir.rewrite import Rewriter
+from ruda_fusion.ir.target import Target
+from ruda_fusion.passes.analysis.memory import load_of, narrowing
+from ruda_fusion.symbolic import Int, at_most, bounds, hint, interval, substitute, variables
+
+VECTOR_BYTES = 16
+# Reading junk costs bandwidth, so most of what is read must be used.
+LEAST_USED = 0.75
+
+
+def loosen_masks(graph: Graph, target: Target) -> Graph:
+    return graph.with_kernels(
+        kernel.rewrite(Rewriter(functools.partial(_loosen, kernel))) for kernel in graph.kernels
+    )
+
+
+def _loosen(kernel: Kernel, node: Node) -> Node | None:
+    if node.op != "load" or not node.detail.mask or node.inputs:
+        return None
+    value, at, mask = node.detail
+    if (bare := load(value, node.dtype, at)) in kernel.loads:
+        return bare
+    inner = load_of(node).inner
+    if inner is None:
+        return None
+    start, stop = interval(inner, mask)
+
+    def splits_a_vector(edge: Int) -> bool:
+        return edge != inner.size and hint(edge) * node.dtype.itemsize % VECTOR_BYTES != 0
+
+    mostly_used = hint(stop - start) >= LEAST_USED * hint(inner.size)
+    if not (mostly_used and (splits_a_vector(start) or splits_a_vector(stop))):
+        return None
+    kept = tuple(condition for condition in mask if variables(condition) != {inner})
+    low, high = bounds(substitute(at, dict(narrowing(at, kept)[0].items())))
+    fits = at_most(0, low) and at_most((high + 1) * node.dtype.itemsize, value.nbytes)
+    return load(value, node.dtype, at, kept) if fits else None

@@ -1,0 +1,45 @@
+"""Turn a write into part of a new tensor into a selection over the whole of it.
+
+After `out = u.clone(); out[1:-1] = f(u)`, each element is then written once.
+"""
+
+from ruda_fusion.ir.graph import Graph, Stage
+from ruda_fusion.ir.node import Value, load
+from ruda_fusion.ir.rewrite import Rewriter, choose
+from ruda_fusion.ir.target import Target
+from ruda_fusion.passes.analysis.cost import elements, operations, stored_bytes
+from ruda_fusion.passes.analysis.memory import locate
+
+# Every element tests each layer.
+MOST_LAYERS = 8
+
+
+def overlay_partial_writes(graph: Graph, target: Target) -> Graph:
+    whole: dict[Value | None, tuple[Stage, int]] = {}
+    stages = []
+    for stage in graph.stages:
+        layers = 0
+        if stage.base in whole:
+            below, layers = whole[stage.base]
+            if layers < MOST_LAYERS and _pays(stage, below, target):
+                stage, layers = _overlay(stage, below), layers + 1
+        if stage.base is None:
+            whole[stage.value] = stage, layers
+        stages.append(stage)
+    return graph.with_stages(stages)
+
+
+def _pays(stage: Stage, below: Stage, target: Target) -> bool:
+    wasted = (elements(below.axes) - elements(stage.axes)) * (4 + sum(map(operations, stage.nodes)))
+    return wasted <= target.launch_cost + stored_bytes(stage) * target.byte_cost
+
+
+def _overlay(stage: Stage, below: Stage) -> Stage:
+    dtype = stage.expr.dtype
+    located = locate(stage, below.at) if dtype is below.expr.dtype else None
+    if located is None:
+        return stage
+    point, conditions = located
+    written = Rewriter(axes=point).node(stage.expr)
+    expr = choose(conditions, written, load(below.value, dtype, below.at))
+    return Stage(stage.value, below.axes, below.at, expr, None, stage.origins)

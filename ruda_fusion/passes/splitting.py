@@ -1,0 +1,101 @@
+"""Reduce in two stages where one would leave the machine idle, or overflow a tile.
+
+The chunks are fixed when the kernel is compiled, so every run adds in the same order.
+"""
+
+from dataclasses import replace
+
+from ruda_fusion.ir.graph import Graph, Stage, extent, make_axes, renumbering, splitting
+from ruda_fusion.ir.node import Node, Reduction, Value, identity, load
+from ruda_fusion.ir.rewrite import choose
+from ruda_fusion.ir.target import Target
+from ruda_fusion.passes.analysis.cost import elements
+from ruda_fusion.passes.analysis.memory import load_of
+from ruda_fusion.symbolic import Int, Var, decide, flatten, floordiv, hint, quotient
+
+# Less work than this is over before a second kernel could start.
+WORTH_A_SECOND_KERNEL = 2**18
+# The fewest steps in a chunk of a row, and in a chunk of columns.
+ROW_CHUNK, COLUMN_CHUNK = 4096, 64
+# Columns that one tile reduces side by side.
+COLUMNS_PER_TILE = 512
+
+
+def split_reductions(graph: Graph, target: Target) -> Graph:
+    return graph.with_stages(new for stage in graph.stages for new in _split(stage, target))
+
+
+def _split(stage: Stage, target: Target) -> list[Stage]:
+    if stage.expr.op != "reduce":
+        return [stage]
+    largest = max(map(load_of, stage.loads), key=lambda touch: touch.nbytes, default=None)
+    columns = largest is not None and largest.inner in stage.axes
+    chunk = _chunk_length(extent(stage.axes), extent(stage.expr.detail.axes), columns, target)
+    if chunk is None:
+        return [stage]
+    strides = largest.strides if largest else {}
+    inner_first = sorted(stage.expr.detail.axes, key=lambda axis: strides.get(axis, 0))
+    return _in_two_stages(stage, inner_first, chunk, columns)
+
+
+def _chunk_length(outputs: Int, length: Int, columns: bool, target: Target) -> int | None:
+    lanes = COLUMNS_PER_TILE if columns else 1
+    if not target.loops:
+        longest = target.longest_row // (min(lanes, hint(outputs)) if columns else 1)
+        return None if decide(length, 2 * longest) else _power_of_two_below(longest)
+    shortest = COLUMN_CHUNK if columns else ROW_CHUNK
+    if (
+        decide(outputs * length, WORTH_A_SECOND_KERNEL)
+        or decide(length, 4 * shortest)
+        or decide(target.parallel_tiles * lanes // (8 if columns else 2), outputs)
+    ):
+        return None
+    chunks = max(2, 4 * target.parallel_tiles * lanes // max(hint(outputs), lanes))
+    return max(shortest, _power_of_two_below(hint(length) // chunks))
+
+
+def _power_of_two_below(number: int) -> int:
+    return 1 << max(number.bit_length() - 1, 0)
+
+
+def _in_two_stages(stage: Stage, inner_first: list[Var], chunk: int, columns: bool) -> list[Stage]:
+    node, combine = stage.expr, stage.expr.detail.combine
+    (element,) = node.args
+    within, across = [], list(inner_first)
+    while len(across) > 1 and elements([*within, across[0]]) <= chunk:
+        within.append(across.pop(0))
+    step = _step(across[0].size, chunk // elements(within))
+    if step > 1:
+        size = across[0].size
+        count = quotient(size, step)
+        rewriter, high, low = splitting(across[0], count or floordiv(size + step - 1, step), step)
+        element = rewriter.node(element)
+        if count is None:
+            before_end = size - 1 - high.expr * step - low.expr
+            element = choose([before_end], element, identity(combine, node.dtype))
+        within.append(low)
+        across[0] = high
+    across.reverse()
+
+    # Partial results lie as their source did, so that the second stage reads them in order too.
+    outputs, chunks = extent(stage.axes), extent(across)
+    value = Value(f"{stage.value}.part", stage.value.nbytes * chunks)
+
+    def place(part: Int) -> Int:
+        return part * outputs + stage.at if columns else stage.at * chunks + part
+
+    at = place(flatten([axis.expr for axis in across], [axis.size for axis in across]))
+    partial = Node("reduce", node.dtype, (element,), Reduction(combine, tuple(within[::-1])))
+    first = Stage(value, (*stage.axes, *across), at, partial, None, stage.origins)
+    last = make_axes([chunks] * (len(stage.loops) + 1))[-1]
+    parts = load(value, node.dtype, place(last.expr))
+    second = replace(stage, expr=Node("reduce", node.dtype, (parts,), Reduction(combine, (last,))))
+    return [new.rewrite(renumbering(new.loops)) for new in (first, second)]
+
+
+def _step(size: Int, wanted: int) -> int:
+    """A divisor of the size, if one is near: whole chunks need no mask, and fuse with more."""
+    if isinstance(size, int) and wanted < ROW_CHUNK:
+        near = range(min(wanted, size), wanted // 2, -1)
+        return next((step for step in near if size % step == 0), wanted)
+    return wanted

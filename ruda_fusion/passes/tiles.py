@@ -1,0 +1,141 @@
+"""Choose each kernel's tile: which axes form its dimensions, and how much of each it takes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ruda_fusion.ir.graph import Dim, Graph, Kernel, extent
+from ruda_fusion.ir.target import Target
+from ruda_fusion.passes.analysis.cost import elements
+from ruda_fusion.passes.analysis.memory import Touch, touches
+from ruda_fusion.symbolic import Int, Var, decide, hint
+
+# Memory moves in sectors. An access that steps farther wastes most of each.
+SECTOR_BYTES = 32
+# A run of this many bytes streams as well as any longer one.
+RUN_BYTES = 256
+# A length that changes gets one of few blocks, so that it needs few kernels.
+SYMBOLIC_ROWS = (128, 1024)
+
+Tile = list[Dim]
+
+
+def choose_tiles(graph: Graph, target: Target) -> Graph:
+    def tile(kernel: Kernel) -> Kernel:
+        schedule = (_pointwise, _reduction, _rows_and_columns)[len(kernel.reduced)]
+        return replace(kernel, tile=tuple(dim for dim in schedule(kernel, target) if dim.axes))
+
+    return graph.with_kernels(map(tile, graph.kernels))
+
+
+def _ceiling(size: int) -> int:
+    """The next power of two."""
+    return 1 << (size - 1).bit_length()
+
+
+def _dim(axes: Sequence[Var], block: int) -> Dim:
+    size = extent(axes)
+    return Dim(tuple(axes), max(1, min(block, _ceiling(size)) if isinstance(size, int) else block))
+
+
+def _heavy(kernel: Kernel) -> list[Touch]:
+    """The accesses that matter, the largest first."""
+    accesses = sorted(touches(kernel.stages), key=lambda touch: -touch.nbytes)
+    return [touch for touch in accesses if 16 * touch.nbytes >= accesses[0].nbytes]
+
+
+def _pointwise(kernel: Kernel, target: Target) -> Tile:
+    *outer, inner = kernel.axes or [None]
+    if inner is None or not outer:
+        return [_dim(kernel.axes, target.stream_tile)]
+    heavy = _heavy(kernel)
+    for touch in heavy:
+        steps = touch.strides
+        if touch.inner and steps[touch.inner] < SECTOR_BYTES <= steps.get(inner, 0) < 2**62:
+            return _transposed(kernel, touch, heavy, target)
+    # With a dimension of its own the inner axis needs no division, and whatever is the same along
+    # either dimension is computed once. The more of that there is, the more rows a tile takes.
+    per_column = sum(node.axes == {inner} for node in kernel.nodes)
+    size = target.stream_tile * (4 if per_column > 4 else 1)
+    block = _even_block(inner.size, target.stream_tile // (4 if per_column > 4 else 1))
+    if block and (block == inner.size or block * heavy[0].itemsize >= RUN_BYTES):
+        return [_dim([a for a in outer if a], size // block), _dim([inner], block)]
+    return [_dim(kernel.axes, target.stream_tile)]
+
+
+def _even_block(size: Int, most: int) -> int | None:
+    """The largest block that leaves at most a sixteenth of its lanes idle."""
+    blocks = (most >> shift for shift in range(most.bit_length()))
+    return next(b for b in blocks if -size % b * 16 <= size) if isinstance(size, int) else None
+
+
+def _transposed(kernel: Kernel, other: Touch, heavy: list[Touch], target: Target) -> Tile:
+    """One side of the tile runs along the kernel's inner axes, and one along the other access's."""
+    side = _ceiling(round(target.square_tile**0.5))
+    across: list[Var] = []
+    for axis in reversed(kernel.axes):
+        if axis == other.inner or (across and elements(across) >= side):
+            break
+        across.insert(0, axis)
+    steps = other.strides
+    rest = sorted((a for a in kernel.axes if a not in across), key=lambda a: -steps.get(a, 2**63))
+
+    narrowest = min(touch.itemsize for touch in heavy)
+    area = target.square_tile * (2 if narrowest == 1 else 1)
+    second = _dim(across, area // side)
+    first = _dim(rest[-1:], area // second.block)
+    if _even_block(first.size, first.block) == first.block and first.block >= min(side, 16):
+        rows = _dim(rest[:-1], area // (first.block * second.block))
+        return [rows, first, second]
+    first = _dim(rest, area // second.block)
+    return [first, _dim(across, area // first.block)]
+
+
+def _row(axes: Sequence[Var], longest: int, step: int) -> Dim:
+    """A reduced dimension: held whole if it is no longer than `longest`."""
+    size = extent(axes)
+    blocks = [_ceiling(size)] if isinstance(size, int) else SYMBOLIC_ROWS
+    for block in blocks:
+        if block <= longest and decide(size, block):
+            return Dim(tuple(axes), block, "whole")
+    return Dim(tuple(axes), step, "loop")
+
+
+def _reduction(kernel: Kernel, target: Target) -> Tile:
+    (reduced,) = kernel.reduced
+    inner = [axis for axis in kernel.axes if axis in reduced]
+    outer = [axis for axis in kernel.axes if axis not in reduced]
+    leader = _heavy(kernel)[0]
+    if leader.inner in outer:
+        # Columns: the tile must be wide enough to use the sectors that it reads.
+        outer.sort(key=lambda axis: axis == leader.inner)
+        width = _dim(outer, RUN_BYTES // 2 // leader.itemsize).block
+        row = _row(inner, 2 * target.square_tile // width, target.square_tile // width)
+        least = min(width, SECTOR_BYTES // leader.itemsize)
+        block = max(width, target.square_tile // row.block)
+    else:
+        row = _row(inner, target.longest_row, 2 * target.stream_tile)
+        least, block = 1, 2 * target.stream_tile // row.block
+    while block > least and elements(outer) < block * target.parallel_tiles:
+        if row.mode == "loop":
+            row = replace(row, block=2 * row.block)
+        elif block * row.block <= target.stream_tile // 4:
+            break
+        block //= 2
+    dims = [_dim(outer, block), row]
+    return dims[::-1] if leader.inner in outer else dims
+
+
+def _rows_and_columns(kernel: Kernel, target: Target) -> Tile:
+    """Rows are whole, since their results are used. Column sums grow as the tile steps on."""
+    used = {source for node in kernel.nodes for source in node.inputs}
+    uses = [frozenset(node.detail.axes) for node in kernel.reductions if node in used]
+    rows = uses[0] if uses else min(kernel.reduced, key=elements)
+    (columns,) = (axes for axes in kernel.reduced if axes != rows)
+    row, steps = (tuple(a for a in kernel.axes if a in part) for part in (rows, columns))
+    block = _ceiling(hint(extent(row)))
+    decide(extent(row), block)
+    return [
+        Dim(tuple(axis for axis in kernel.axes if axis not in rows | columns), 1),
+        Dim(steps, max(1, target.stream_tile // block), "loop"),
+        Dim(row, block, "whole"),
+    ]

@@ -1,0 +1,70 @@
+"""Write out tiny axes, such as three channels or the two halves of a `cat`.
+
+Each copy then has its own branch of a selection, and the copies share their loads.
+"""
+
+from dataclasses import replace
+
+from ruda_fusion.ir.graph import Graph, Kernel, splitting
+from ruda_fusion.ir.rewrite import Rewriter
+from ruda_fusion.ir.target import Target
+from ruda_fusion.passes.analysis.cost import elements
+from ruda_fusion.passes.analysis.memory import touches
+from ruda_fusion.symbolic import Var, linear, variables
+
+TINY = 4
+MOST_NODES = 400
+# On less, the copies would cost more to compile than they could ever save.
+LEAST_ELEMENTS = 2**14
+# A run of elements that is still long enough for vector loads.
+SHORTEST_RUN = 16
+
+
+def unroll_tiny_axes(graph: Graph, target: Target) -> Graph:
+    return graph.with_kernels(map(_unroll, graph.kernels))
+
+
+def _unroll(kernel: Kernel) -> Kernel:
+    if kernel.reductions or elements(kernel.axes) < LEAST_ELEMENTS:
+        return kernel
+    split = _split_at_seam(kernel)
+    axis = _tiny_axis(split)
+    if axis is None or not isinstance(axis.size, int) or len(split.nodes) * axis.size > MOST_NODES:
+        return kernel
+    copies = [split.rewrite(Rewriter(axes={axis: at})) for at in range(axis.size)]
+    stages = tuple(
+        stage for same in zip(*(c.stages for c in copies), strict=True) for stage in same
+    )
+    return _unroll(replace(copies[0], stages=stages))
+
+
+def _seams(kernel: Kernel) -> dict[Var, list[int]]:
+    """The positions on an axis at which a selection changes its branch."""
+    found: dict[Var, list[int]] = {}
+    for condition in (c for node in kernel.nodes if node.op == "inside" for c in node.detail):
+        parts, offset = linear(condition)
+        for axis in variables(condition):
+            if isinstance(offset, int) and parts in ({(axis,): 1}, {(axis,): -1}):
+                found.setdefault(axis, []).append(-offset if offset < 0 else offset + 1)
+    return found
+
+
+def _split_at_seam(kernel: Kernel) -> Kernel:
+    for axis, seams in _seams(kernel).items():
+        for pieces in range(2, TINY + 1) if isinstance(axis.size, int) else ():
+            run, rest = divmod(axis.size, pieces)  # type: ignore[operator]
+            if not rest and run >= SHORTEST_RUN and all(seam % run == 0 for seam in seams):
+                return kernel.rewrite(splitting(axis, pieces, run)[0])
+    return kernel
+
+
+def _tiny_axis(kernel: Kernel) -> Var | None:
+    accesses = touches(kernel.stages)
+    largest = max(touch.nbytes for touch in accesses)
+    interleaved = [t.inner for t in accesses if not t.is_store and 8 * t.nbytes >= largest]
+    # Unrolling the inner axis of a store would scatter it.
+    stored = {touch.inner for touch in accesses if touch.is_store}
+    for axis in (*_seams(kernel), *interleaved):
+        if axis and axis not in stored and isinstance(axis.size, int) and axis.size <= TINY:
+            return axis
+    return None
