@@ -23,8 +23,7 @@ def signature_of(func: Any) -> Signature | None:
 
 def device_of(request: Request) -> torch.device:
     """Where the call computes."""
-    values = [*request.args, *(value for _, value in request.kwargs)]
-    values += [item for value in values if type(value) is tuple for item in value]
+    values = request.leaves()
     devices = {value.device for value in values if isinstance(value, TensorKey)}
     devices.update(value for value in values if isinstance(value, torch.device))
     require(len(devices) <= 1, "copy between devices")

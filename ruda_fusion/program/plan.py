@@ -4,10 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
+# The method as PyTorch defines it, which no barrier of the recorder's stands in front of.
+address_of: Callable[[torch.UntypedStorage], int] = torch._C.StorageBase.data_ptr
+
 
 @dataclass(frozen=True, eq=False)
 class CudaEntry:
-    """A CUDA function. `layout` packs its pointers, numbers and scalars, as `struct` reads it."""
+    """A CUDA function. `layout` has a letter of `struct`'s for each of its parameters."""
 
     image: bytes
     symbol: str
@@ -54,8 +59,8 @@ class Template:
     launches: tuple[Launch, ...] = ()
     # Entries whose results stay pending, although the kernels may have used their values.
     carried: frozenset[int] = frozenset()
-    # Entries whose results nothing needed.
-    discarded: frozenset[int] = frozenset()
+    # Entries that no kernel needed.
+    unused: frozenset[int] = frozenset()
     # If set, the entries run in PyTorch instead, for this reason.
     replay: str | None = None
 

@@ -29,6 +29,10 @@ class TensorKey(NamedTuple):
     dtype: torch.dtype
     device: torch.device
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 class ScalarKey(NamedTuple):
     kind: type
@@ -45,6 +49,10 @@ class Request(NamedTuple):
     kwargs: tuple[tuple[str, Any], ...]
     default_dtype: torch.dtype
     options: Options
+
+    def leaves(self) -> list[Any]:
+        values = [*self.args, *(value for _, value in self.kwargs)]
+        return [leaf for value in values for leaf in (value if type(value) is tuple else [value])]
 
 
 class Signature(NamedTuple):

@@ -1,0 +1,76 @@
+"""What a backend provides, and the bookkeeping that all of them share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from ruda_fusion.ir.dtypes import DType
+from ruda_fusion.ir.graph import Graph, Kernel
+from ruda_fusion.ir.node import Node, Value
+from ruda_fusion.ir.target import Target
+from ruda_fusion.program.plan import Code
+from ruda_fusion.symbolic import Int, linear
+
+
+@dataclass
+class Arguments:
+    """A kernel's parameters, named in the order of first use so that like kernels read alike."""
+
+    home: Callable[[Value], Value]
+    buffers: dict[tuple[Value, DType], str] = field(default_factory=dict)
+    numbers: dict[Int, str] = field(default_factory=dict)
+    scalars: dict[Node, str] = field(default_factory=dict)
+
+    def buffer(self, value: Value, dtype: DType) -> str:
+        return self.buffers.setdefault((self.home(value), dtype), f"buf{len(self.buffers)}")
+
+    def number(self, size: Int) -> str:
+        if isinstance(size, int):
+            return str(size)
+        return self.numbers.setdefault(size, f"n{len(self.numbers)}")
+
+    def scalar(self, node: Node) -> str:
+        return self.scalars.setdefault(node, f"c{len(self.scalars)}")
+
+    def polynomial(self, index: Int, name: Callable[[Any], str]) -> str:
+        """An index as source text, given the names of the atoms that vary."""
+        parts, offset = linear(index)
+        terms = []
+        for monomial, stride in parts.items():
+            factors = [] if stride == 1 else [self.number(stride)]
+            terms.append(" * ".join(factors + [name(atom) for atom in monomial]))
+        if offset != 0 or not terms:
+            terms.append(self.number(offset))
+        return " + ".join(terms).replace("+ -", "- ")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    text: str
+    arguments: Arguments
+    # How many programs to launch.
+    grid: Int = 1
+    # Whatever else the backend needs to compile the text, as JSON data.
+    options: Any = None
+
+
+class Backend(Protocol):
+    device_type: str
+    target: Target
+
+    def unavailable(self) -> str | None:
+        """Why it cannot run here, if it cannot."""
+
+    def pays(self, graph: Graph, eager_bytes: Sequence[int]) -> bool:
+        """Whether the graph's kernels beat eager ops that write so many bytes each."""
+
+    def pays_to_record(self, nbytes: int) -> bool:
+        """Whether an op that touches so many bytes might be part of such a graph."""
+
+    def emit(self, name: str, kernel: Kernel, arguments: Arguments) -> Source: ...
+
+    def build(self, sources: Sequence[Source], device: torch.device) -> tuple[list[Code], int]:
+        """The kernels, ready to run, and how many of them no cache held."""

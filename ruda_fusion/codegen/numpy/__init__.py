@@ -1,0 +1,60 @@
+"""The portable CPU backend: numpy on tiles that fit the cache, on several threads."""
+
+import marshal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ruda_fusion.codegen.backend import Arguments, Source
+from ruda_fusion.codegen.cache import KernelCache
+from ruda_fusion.codegen.numpy.emit import emit
+from ruda_fusion.codegen.numpy.estimate import SMALLEST_GAIN_BYTES, beats_eager
+from ruda_fusion.ir.graph import Graph, Kernel
+from ruda_fusion.ir.target import Target
+from ruda_fusion.program.plan import Code
+
+
+class NumpyBackend:
+    device_type = "cpu"
+    # An operation is a pass over a tile in the second-level cache, about as dear as a byte
+    # from memory. A tile of 2**16 floats leaves room there for a few temporaries.
+    target = Target(
+        byte_cost=1,
+        launch_cost=2e5,
+        stream_tile=2**16,
+        square_tile=2**16,
+        longest_row=2**17,
+        parallel_tiles=1,
+        loops=False,
+        half_arithmetic=False,
+    )
+
+    def __init__(self) -> None:
+        self._cache = KernelCache()
+
+    def unavailable(self) -> str | None:
+        return None
+
+    def pays(self, graph: Graph, eager_bytes: Sequence[int]) -> bool:
+        return beats_eager(graph, eager_bytes)
+
+    def pays_to_record(self, nbytes: int) -> bool:
+        return nbytes >= SMALLEST_GAIN_BYTES
+
+    def emit(self, name: str, kernel: Kernel, arguments: Arguments) -> Source:
+        return Source(name, emit(name, kernel, arguments, self.target.stream_tile), arguments)
+
+    def build(self, sources: Sequence[Source], device: torch.device) -> tuple[list[Code], int]:
+        return self._cache.build(sources, f"numpy {sys.version}", _compile, _load)
+
+
+def _compile(source: Source) -> bytes:
+    return marshal.dumps(compile(source.text, f"<{source.name}>", "exec"))
+
+
+def _load(source: Source, data: bytes) -> Code:
+    scope: dict[str, Any] = {}
+    exec(marshal.loads(data), scope)
+    return Code(source.name, source.text, scope[source.name])

@@ -1,0 +1,158 @@
+"""Runs a generated kernel tile by tile, and gives each tile its window on memory."""
+
+import ctypes
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import numpy as np
+import torch
+
+from ruda_fusion.program.plan import address_of
+
+Shape = Sequence[int]
+# With fewer tiles each, a thread is done before it has woken.
+TILES_PER_THREAD = 2
+
+
+def memory(storage: torch.UntypedStorage, dtype: Any) -> Any:
+    """Not through `Tensor.numpy()`, which would forbid resizing the storage ever after."""
+    raw = (ctypes.c_char * storage.nbytes()).from_address(address_of(storage))
+    return np.frombuffer(raw, dtype, count=storage.nbytes() // np.dtype(dtype).itemsize)
+
+
+class Tile:
+    """A box of the loop nest. Its arrays have an axis for each loop, of length 1 where unused."""
+
+    def __init__(self, starts: Shape, shape: Shape) -> None:
+        self._starts, self._shape = starts, shape
+
+    def __getitem__(self, axis: int) -> Any:
+        start = self._starts[axis]
+        positions = np.arange(start, start + self._shape[axis], dtype=np.int64)
+        return positions.reshape([-1 if d == axis else 1 for d in range(len(self._shape))])
+
+    def load(self, buffer: Any, start: Any, strides: Shape, limits: Sequence[Shape] = ()) -> Any:
+        """Elements outside the buffer, or outside a `(axis, start, stop)` limit, are junk."""
+        if not isinstance(start, np.ndarray):
+            view = self._view(buffer, int(start), strides)
+            if view is None and limits:
+                view = self._part(buffer, int(start), strides, limits)
+            if view is not None:
+                return view
+        return self._gather(buffer, np.asarray(start), strides)
+
+    def store(self, buffer: Any, start: Any, strides: Shape, values: Any) -> None:
+        if isinstance(start, np.ndarray):
+            places, values = np.broadcast_arrays(self._places(start, strides), values)
+            buffer[places] = values
+            return
+        view = self._view(buffer, int(start), strides)
+        # A scatter may send a whole axis to one place, where the last element stays.
+        view[...] = values[tuple(slice(-n, None) for n in view.shape)] if values.ndim else values
+
+    def reduce(self, combine: np.ufunc, values: Any, axes: Shape) -> Any:
+        values = self._spread(values, axes)
+        # numpy sums pairwise only along the axis that is contiguous.
+        pairwise = len(axes) == 1 and values.strides[axes[0]] == values.itemsize
+        wide = combine is np.add and values.dtype == np.float32 and not pairwise
+        total = combine.reduce(values, axes, np.float64 if wide else values.dtype, keepdims=True)
+        return total.astype(values.dtype, copy=False)
+
+    def scan(self, combine: np.ufunc, values: Any, axes: Shape) -> Any:
+        return combine.accumulate(self._spread(values, axes), axes[0], values.dtype)
+
+    def _spread(self, values: Any, axes: Shape) -> Any:
+        shape = [size if axis in axes else 1 for axis, size in enumerate(self._shape)]
+        return np.broadcast_to(values, np.broadcast_shapes(values.shape, shape))
+
+    def _view(self, buffer: Any, start: int, strides: Shape) -> Any:
+        """None if it would reach outside the buffer."""
+        size = buffer.itemsize
+        start += sum(at * stride for at, stride in zip(self._starts, strides, strict=True))
+        shape = [n if stride else 1 for n, stride in zip(self._shape, strides, strict=True)]
+        reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+        low = start + sum(reach for reach in reaches if reach < 0)
+        if low < 0 or low + sum(map(abs, reaches)) >= len(buffer):
+            return None
+        return np.ndarray(shape, buffer.dtype, buffer, start * size, [s * size for s in strides])
+
+    def _part(self, buffer: Any, start: int, strides: Shape, limits: Sequence[Shape]) -> Any:
+        box = [range(at, at + n) for at, n in zip(self._starts, self._shape, strict=True)]
+        for axis, low, high in limits:
+            box[axis] = range(max(low, box[axis].start), min(high, box[axis].stop))
+        shape = [n if stride else 1 for n, stride in zip(self._shape, strides, strict=True)]
+        whole = np.zeros(shape, buffer.dtype)
+        if all(box):
+            inner = Tile([r.start for r in box], list(map(len, box)))
+            window = (
+                slice(r.start - at, r.stop - at) if stride else slice(None)
+                for r, at, stride in zip(box, self._starts, strides, strict=True)
+            )
+            whole[tuple(window)] = inner.load(buffer, start, strides)
+        return whole
+
+    def _places(self, start: Any, strides: Shape) -> Any:
+        return sum((self[axis] * stride for axis, stride in enumerate(strides) if stride), start)
+
+    def _gather(self, buffer: Any, start: Any, strides: Shape) -> Any:
+        if start.ndim and strides[-1] == 1 and start.shape[-1] == 1:
+            # Whole rows, as of an embedding, need no index for each element.
+            length = self._shape[-1]
+            rows = self._places(start, [*strides[:-1], 0])[..., 0] + self._starts[-1]
+            if rows.min() >= 0 and rows.max() + length <= len(buffer):
+                return np.lib.stride_tricks.sliding_window_view(buffer, length)[rows]
+        return buffer.take(self._places(start, strides), mode="clip")
+
+
+def run(
+    compute: Callable[[Tile], None],
+    sizes: Shape,
+    whole: Shape,
+    dims: Sequence[tuple[Shape, int]],
+    budget: int,
+    in_order: bool = False,
+) -> None:
+    """`whole` axes are never cut. Each of `dims` is some axes and the elements wanted of them."""
+    blocks = _blocks(sizes, whole, dims, budget)
+    ranges = [range(0, size, block) for size, block in zip(sizes, blocks, strict=True)]
+    count = math.prod(map(len, ranges))
+    threads = 1 if in_order else max(1, min(torch.get_num_threads(), count // TILES_PER_THREAD))
+
+    def tiles(share: int) -> Iterator[Shape]:
+        first, last = (count * n // threads for n in (share, share + 1))
+        return itertools.islice(itertools.product(*ranges), first, last)
+
+    def work(share: int) -> None:
+        with np.errstate(all="ignore"):
+            for starts in tiles(share):
+                ends = zip(starts, blocks, sizes, strict=True)
+                compute(Tile(starts, [min(block, size - at) for at, block, size in ends]))
+
+    others = [_pool(os.getpid()).submit(work, share) for share in range(1, threads)]
+    try:
+        work(0)
+    finally:
+        # They write to memory that the caller may free.
+        wait(others)
+    for other in others:
+        other.result()
+
+
+def _blocks(sizes: Shape, whole: Shape, dims: Sequence[tuple[Shape, int]], budget: int) -> Shape:
+    blocks = [size if axis in whole else 1 for axis, size in enumerate(sizes)]
+    for axes, wanted in [*reversed(dims), (range(len(sizes)), budget)]:
+        for axis in reversed(axes):
+            room = min(wanted // math.prod(blocks[a] for a in axes), budget // math.prod(blocks))
+            blocks[axis] = min(sizes[axis], blocks[axis] * max(room, 1))
+    return blocks
+
+
+@functools.lru_cache(maxsize=1)
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since a fork copies no threads."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="ruda_fusion")

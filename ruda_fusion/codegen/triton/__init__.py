@@ -1,0 +1,85 @@
+"""The CUDA backend. Triton is imported only when a kernel is in no cache."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import json
+from collections.abc import Sequence
+
+import torch
+
+from ruda_fusion.codegen.backend import Arguments, Source
+from ruda_fusion.codegen.cache import KernelCache
+from ruda_fusion.codegen.triton.emit import emit
+from ruda_fusion.codegen.triton.toolchain import OPTIONS, compile_for_cuda
+from ruda_fusion.ir.graph import Graph, Kernel
+from ruda_fusion.ir.target import Target
+from ruda_fusion.program.plan import Code, CudaEntry
+
+_LETTERS = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
+
+
+class TritonBackend:
+    device_type = "cuda"
+    # On an H100 about twenty instructions hide behind four bytes, and a launch costs what
+    # 12 MB do. Tiles of 1,024 elements copy fastest.
+    target = Target(
+        byte_cost=5,
+        launch_cost=6e7,
+        stream_tile=1024,
+        square_tile=4096,
+        longest_row=16384,
+        parallel_tiles=256,
+        loops=True,
+        half_arithmetic=True,
+    )
+
+    def __init__(self) -> None:
+        self._cache = KernelCache()
+
+    def unavailable(self) -> str | None:
+        if importlib.util.find_spec("triton") is None:
+            return "Triton is not installed"
+        if torch.version.cuda is None or not torch.cuda.is_available():
+            return "PyTorch sees no NVIDIA GPU"
+        if min(map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))) < (8, 0):
+            return "Triton needs a GPU of compute capability 8.0 or later"
+        return None
+
+    def pays(self, graph: Graph, eager_bytes: Sequence[int]) -> bool:
+        return True
+
+    def pays_to_record(self, nbytes: int) -> bool:
+        return True
+
+    def emit(self, name: str, kernel: Kernel, arguments: Arguments) -> Source:
+        return emit(name, kernel, arguments)
+
+    def build(self, sources: Sequence[Source], device: torch.device) -> tuple[list[Code], int]:
+        major, minor = torch.cuda.get_device_capability(device)
+        environment = f"triton {_triton_version()} {OPTIONS} sm_{major}{minor}"
+        compile_ = functools.partial(_compile, 10 * major + minor)
+        return self._cache.build(sources, environment, compile_, _load)
+
+
+@functools.cache
+def _triton_version() -> str:
+    """Nightly builds of PyTorch bring Triton under another name."""
+    for name in ("triton", "pytorch-triton", "triton-windows"):
+        for found in importlib.metadata.distributions(name=name):
+            return found.version
+    return importlib.import_module("triton").__version__
+
+
+def _compile(capability: int, source: Source) -> bytes:
+    binary = compile_for_cuda(source, capability)
+    letters = "".join(_LETTERS.get(kind, "P") for kind in source.options["types"].values())
+    # Triton's own parameters, for scratch memory that these kernels do not use, come last.
+    layout = letters.ljust(binary.parameters, "P")
+    header = [binary.symbol, layout, binary.threads, binary.shared_bytes]
+    return json.dumps(header).encode() + b"\n" + binary.image
+
+
+def _load(source: Source, data: bytes) -> Code:
+    header, _, image = data.partition(b"\n")
+    return Code(source.name, source.text, CudaEntry(image, *json.loads(header)))

@@ -1,0 +1,170 @@
+"""The indices of a tile: from the program's number to addresses and masks."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ruda_fusion.codegen.backend import Arguments
+from ruda_fusion.codegen.triton.body import Body
+from ruda_fusion.ir.graph import Dim, Kernel
+from ruda_fusion.ir.node import Node
+from ruda_fusion.symbolic import (
+    Atom,
+    Expr,
+    FloorDiv,
+    Int,
+    Lookup,
+    Mask,
+    Mod,
+    Var,
+    at_most,
+    atoms,
+    bounds,
+    floordiv,
+    hint,
+    is_zero,
+    linear,
+    mod,
+    product,
+    substitute,
+    unflatten,
+    variables,
+)
+
+# Below 2**31 by more than any block, so that the idle lanes of a last tile do not wrap.
+INT32_LIMIT = 2**31 - 2**20
+VECTOR_BYTES = 16
+
+
+class Indexer:
+    def __init__(
+        self, kernel: Kernel, arguments: Arguments, body: Body, name: Callable[[Node], str]
+    ) -> None:
+        self._kernel, self._arguments, self._body, self._name = kernel, arguments, body, name
+        self.dims = kernel.tile
+        # A dimension with a block of one element is a scalar, and takes no axis of the tensors.
+        self.tensor_dims = [dim for dim in self.dims if dim.block > 1]
+        self._position = {dim: Var(f"x{at}", dim.size) for at, dim in enumerate(self.dims)}
+        self._digits: dict[Atom, Int] = {}
+        for dim, position in self._position.items():
+            digits = unflatten(position.expr, [axis.size for axis in dim.axes])
+            self._digits.update(zip(dim.axes, digits, strict=True))
+        self.wide = not _fits_int32(kernel)
+
+    @property
+    def grid(self) -> Int:
+        return product(_blocks(dim) for dim in self.dims if dim.mode == "grid")
+
+    def spanned(self, axes: Iterable[Var]) -> list[Dim]:
+        used = set(axes)
+        return [dim for dim in self.dims if not used.isdisjoint(dim.axes)]
+
+    def shape(self, dims: Iterable[Dim]) -> list[int]:
+        used = set(dims)
+        return [dim.block if dim in used else 1 for dim in self.tensor_dims]
+
+    def begin(self) -> None:
+        """Define the positions that no loop steps through. The last dimension varies fastest."""
+        grid = [dim for dim in self.dims if dim.mode == "grid" and _blocks(dim) != 1]
+        if grid:
+            self._body.add(f"program = tl.program_id(0){'.to(tl.int64)' * self.wide}")
+        starts = {}
+        for dim in reversed(grid):
+            starts[dim] = "program"
+            if dim is not grid[0]:
+                count = self._arguments.number(_blocks(dim))
+                starts[dim] = f"block{self.dims.index(dim)}"
+                self._body.add(f"{starts[dim]} = program % {count}")
+                self._body.add(f"program = program // {count}")
+        for dim in self.dims:
+            if dim.mode != "loop":
+                scale = f" * {dim.block}" * (dim.block > 1)
+                self.define(dim, starts[dim] + scale if dim in starts else None)
+
+    def define(self, dim: Dim, start: str | None) -> None:
+        lanes = "tl.full([], 0, tl.int32)" if start is None else None
+        if dim.block > 1:
+            axes = ", ".join(":" if other is dim else "None" for other in self.tensor_dims)
+            lanes = f"tl.arange(0, {dim.block})" + f"[{axes}]" * (len(self.tensor_dims) > 1)
+        if lanes and self.wide:
+            lanes += ".to(tl.int64)"
+        position = self._position[dim]
+        self._body.add(f"{position} = {' + '.join(filter(None, (start, lanes)))}")
+        if _is_ragged(dim):
+            self._body.add(f"{position}_inside = {position} < {self._arguments.number(dim.size)}")
+
+    def index(self, index: Int) -> str:
+        return self._arguments.polynomial(substitute(index, self._digits), self._atom)
+
+    def spanning(self, index: Int, dims: Iterable[Dim]) -> str:
+        """An index that is a tensor with at least these dimensions."""
+        shape = self.shape(dims)
+        if not shape or self.shape(self.spanned(variables(index))) == shape != self.shape(()):
+            return self.index(index)
+        return f"{self.index(index)} + tl.zeros({shape}, tl.int32)"
+
+    def conditions(self, dims: Iterable[Dim], mask: Mask = ()) -> str:
+        """That a lane lies inside these dimensions and the mask. Empty if every lane does."""
+        parts = [f"{self._position[dim]}_inside" for dim in dims if _is_ragged(dim)]
+        for condition in mask:
+            # With a rising left side Triton can see where a whole vector shares the answer.
+            strides, offset = linear(condition)
+            if all(hint(stride) < 0 for stride in strides.values()):
+                parts.append(f"({self.index(offset - condition)} < {self.index(offset + 1)})")
+            else:
+                parts.append(f"({self.index(condition - offset)} >= {self.index(-offset)})")
+        return " & ".join(parts)
+
+    def _atom(self, atom: Any) -> str:
+        if isinstance(atom, Var):
+            return atom.name
+        if isinstance(atom, Lookup):
+            return self._name(atom.source) + ".to(tl.int32)" * (not self.wide)
+        numerator = self._arguments.polynomial(atom.numerator, self._atom)
+        numerator = numerator if numerator.isalnum() else f"({numerator})"
+        operator = "//" if isinstance(atom, FloorDiv) else "%"
+        divisor = self._arguments.number(atom.denominator)
+        return self._body.shared(f"{numerator} {operator} {divisor}", "i")
+
+    def multiples(self) -> dict[str, int]:
+        """What each number is a multiple of. Without that, no load is a vector load.
+
+        One guard covers all the numbers that matter, so a kernel has just two variants.
+        """
+        numbers = self._arguments.numbers
+        known: dict[Int, int] = {
+            n: math.gcd(16, *(factor for _, factor in n.terms))
+            for n in numbers
+            if isinstance(n, Expr)
+        }
+        addresses = [(s.at, s.expr.dtype) for s in self._kernel.stages]
+        addresses += [(node.detail.at, node.dtype) for node in self._kernel.loads]
+        width = VECTOR_BYTES // min(dtype.itemsize for _, dtype in addresses)
+        relevant = [size for dim in self.dims[-1:] for size in (dim.size, dim.axes[-1].size)]
+        for at, _ in addresses:
+            strides, offset = linear(substitute(at, self._digits))
+            relevant += [*strides.values(), offset]
+        doubtful = [n for n in dict.fromkeys(relevant) if known.get(n, width) < width]
+        if is_zero(sum(mod(number, width) for number in doubtful)):
+            known.update(dict.fromkeys(doubtful, width))
+        return {numbers[number]: factor for number, factor in known.items() if factor > 1}
+
+
+def _blocks(dim: Dim) -> Int:
+    return floordiv(dim.size + dim.block - 1, dim.block)
+
+
+def _is_ragged(dim: Dim) -> bool:
+    if isinstance(dim.size, int):
+        return dim.size % dim.block != 0
+    return dim.block > 1
+
+
+def _fits_int32(kernel: Kernel) -> bool:
+    divisions = (
+        a for index in kernel.indices for a in atoms(index) if isinstance(a, FloorDiv | Mod)
+    )
+    indices = [*kernel.indices, *(a.numerator for a in divisions), *(d.size for d in kernel.tile)]
+    strides = [stride for index in indices for stride in linear(index)[0].values()]
+    ranges = dict.fromkeys(map(bounds, [*indices, *strides, *(linear(i)[1] for i in indices)]))
+    return all(at_most(-INT32_LIMIT, low) and at_most(high, INT32_LIMIT) for low, high in ranges)

@@ -1,0 +1,109 @@
+"""Each scalar primitive as Triton source. Triton's own `/`, `sqrt` and `exp` are approximate."""
+
+import math
+import struct
+from typing import Any
+
+from ruda_fusion.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from ruda_fusion.ir.node import Node
+
+_OPERATORS = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "quot": "//",
+    "rem": "%",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shl": "<<",
+    "shr": ">>",
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
+    "ne": "!=",
+}
+_ANY_TYPE = {
+    **{op: f"{{0}} {symbol} {{1}}" for op, symbol in _OPERATORS.items()},
+    "neg": "-{0}",
+    "abs": "tl.abs({0})",
+    "max": "tl.maximum({0}, {1})",
+    "min": "tl.minimum({0}, {1})",
+    "where": "tl.where({0}, {1}, {2})",
+}
+_FLOATS = _ANY_TYPE | {
+    # Triton's negation subtracts from zero, which loses the sign of zero.
+    "neg": "{0} * -1.0",
+    "max": "maximum({0}, {1})",
+    "min": "minimum({0}, {1})",
+    "div": "{0} / {1}",
+    "quick_div": "{0} / {1}",
+    "quick_exp": "libdevice.exp({0})",
+    "rem": "libdevice.fmod({0}, {1})",
+    "fma": "tl.fma({0}, {1}, {2})",
+}
+_FLOAT32 = _FLOATS | {
+    "div": "divide({0}, {1})",
+    "sqrt": "tl.sqrt_rn({0})",
+    "quick_exp": "tl.exp({0})",
+    "quick_tanh": "quick_tanh({0})",
+}
+_BOOLS = _ANY_TYPE | {
+    "lt": "{0}.to(tl.int8) < {1}.to(tl.int8)",
+    "le": "{0}.to(tl.int8) <= {1}.to(tl.int8)",
+}
+
+# Defined in the source of the kernels that use them.
+HELPERS = {
+    "add": "def add(a, b):\n    return a + b",
+    "multiply": "def multiply(a, b):\n    return a * b",
+    "maximum": "def maximum(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "minimum": "def minimum(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "divide": """def divide(a, b):
+    # A zero numerator takes a slow path. Another one, times zero, gives the same result.
+    zero = a == 0
+    ratio = tl.div_rn(tl.where(zero, 2.0**-30, a), b)
+    return tl.where(zero, a * ratio, ratio)""",
+    "quick_tanh": """def quick_tanh(x):
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)""",
+}
+COMBINERS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+
+
+def type_name(dtype: DType) -> str:
+    return "tl.int1" if dtype is BOOL else f"tl.{dtype}"
+
+
+def signature_name(dtype: DType) -> str:
+    """Of a parameter or of an element in memory, where a bool is a byte."""
+    name = "int8" if dtype is BOOL else dtype.name
+    for long, short in (("uint", "u"), ("int", "i"), ("bfloat", "bf"), ("float", "fp")):
+        name = name.replace(long, short)
+    return name
+
+
+def constant(value: Any, dtype: DType) -> str:
+    if dtype.is_half:
+        return f"{constant(value, FLOAT32)}.to({type_name(dtype)})"
+    negative_zero = value == 0 and math.copysign(1, value) < 0
+    if math.isfinite(value) and not negative_zero:
+        return f"tl.full([], {value!r}, {type_name(dtype)})"
+    letters, integer = ("dq", INT64) if dtype is FLOAT64 else ("fi", INT32)
+    (bits,) = struct.unpack(letters[1], struct.pack(letters[0], value))
+    return f"{constant(bits, integer)}.to({type_name(dtype)}, bitcast=True)"
+
+
+def primitive(node: Node, args: list[str]) -> str:
+    operand = node.args[-1].dtype
+    if node.op == "cast":
+        return f"{args[0]}.to({type_name(node.dtype)})"
+    if node.op == "bitcast":
+        source = f"{args[0]}.to(tl.int8)" if operand is BOOL else args[0]
+        if node.dtype is BOOL:
+            return f"{source} != 0"
+        return f"{source}.to({type_name(node.dtype)}, bitcast=True)"
+    if node.op == "div" and operand is FLOAT32 and node.args[0].op == "const":
+        return f"tl.div_rn({args[0]}, {args[1]})"
+    table = _FLOATS if operand.is_float else _BOOLS if operand is BOOL else _ANY_TYPE
+    template = (_FLOAT32 if operand is FLOAT32 else table).get(node.op)
+    return template.format(*args) if template else f"libdevice.{node.op}({', '.join(args)})"

@@ -1,0 +1,60 @@
+"""Every use of Triton's compiler interface. None of it needs a GPU."""
+
+import hashlib
+import linecache
+import re
+import threading
+from typing import Any, NamedTuple
+
+from ruda_fusion.codegen.backend import Source
+
+# Triton's defaults contract to FMA and flush denormals, and either changes eager's bits.
+OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
+# Parsing Python is not safe on several threads in every release.
+_parsing = threading.Lock()
+
+
+class Binary(NamedTuple):
+    image: bytes
+    ptx: str
+    symbol: str
+    parameters: int
+    threads: int
+    shared_bytes: int
+
+
+def define(source: Source) -> Any:
+    """The `triton.jit` function. Triton reads its source back through `linecache`."""
+    path = f"<{source.name} {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
+    linecache.cache[path] = (len(source.text), None, source.text.splitlines(keepends=True), path)
+    scope: dict[str, Any] = {"__name__": __name__}
+    with _parsing:
+        try:
+            exec(compile(source.text, path, "exec"), scope)
+        finally:
+            del linecache.cache[path]
+    return scope[source.name]
+
+
+def compile_for_cuda(source: Source, capability: int) -> Binary:
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    types, multiples = source.options["types"], source.options["multiples"]
+    hints = {
+        (at,): [["tt.divisibility", multiples[name]]]
+        for at, name in enumerate(types)
+        if name in multiples
+    }
+    options = {"num_warps": source.options["warps"], "debug": source.options["asserts"], **OPTIONS}
+    kernel = triton.compile(
+        ASTSource(define(source), types, {}, hints),
+        target=GPUTarget("cuda", capability, 32),
+        options=options,
+    )
+    ptx, metadata = kernel.asm["ptx"], kernel.metadata
+    declaration = ptx[ptx.index(".entry") :].partition(")")[0]
+    parameters = len(re.findall(r"\.param\s", declaration))
+    threads = 32 * metadata.num_warps
+    return Binary(kernel.asm["cubin"], ptx, metadata.name, parameters, threads, metadata.shared)

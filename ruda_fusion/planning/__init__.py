@@ -1,0 +1,1 @@
+"""Kernels in, template out: order, buffers and lifetimes."""

@@ -1,0 +1,27 @@
+"""A bounded table for remembered answers."""
+
+from collections import OrderedDict
+from typing import Generic, TypeVar
+
+Key = TypeVar("Key")
+Item = TypeVar("Item")
+
+
+class Lru(Generic[Key, Item]):
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._items: OrderedDict[Key, Item] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def get(self, key: Key) -> Item | None:
+        item = self._items.get(key)
+        if item is not None:
+            self._items.move_to_end(key)
+        return item
+
+    def __setitem__(self, key: Key, item: Item) -> None:
+        self._items[key] = item
+        if len(self._items) > self._capacity:
+            self._items.popitem(last=False)
