@@ -1,0 +1,24 @@
+"""A lazy fusion compiler for PyTorch: `with ruda_fusion.fuse():` around the code you have."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ruda_fusion.context import backends, fuse, sync
+    from ruda_fusion.contiguous import into_contiguous, into_contiguous_aligned
+
+__version__ = "0.1.0"
+__all__ = ["backends", "fuse", "into_contiguous", "into_contiguous_aligned", "sync"]
+
+
+def __getattr__(name: str) -> Any:
+    """Importing the package loads nothing else, not even PyTorch."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = "contiguous" if name.startswith("into_") else "context"
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

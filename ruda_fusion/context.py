@@ -1,0 +1,98 @@
+"""`fuse()`: the recorder, the compiler and the reports, wired together."""
+
+import os
+from typing import Any, TypeVar
+
+import torch
+
+from ruda_fusion import compiler
+from ruda_fusion.codegen import BACKENDS
+from ruda_fusion.decorate import decorate
+from ruda_fusion.program.trace import Options
+from ruda_fusion.record.barriers import compute
+from ruda_fusion.record.recorder import Recorder
+from ruda_fusion.record.scopes import Scope, Scopes
+from ruda_fusion.report.dump import dump
+from ruda_fusion.report.journal import Journal, Stats
+
+Target = TypeVar("Target")
+NUMERICS = ("eager", "exact")
+
+_recorder = Recorder(compiler.signature_of, compiler.judge, compiler.compile_trace)
+_scopes = Scopes(_recorder)
+
+
+class Context:
+    """What `fuse()` returns. It nests, can be entered again, and decorates."""
+
+    def __init__(self, options: Options | None) -> None:
+        self._journal = Journal()
+        self._scope = Scope(self._journal, options)
+
+    @property
+    def stats(self) -> Stats:
+        """Counts since the context was made. An op that is still pending is in none of them."""
+        return self._journal.stats
+
+    def dump(self, path: str | os.PathLike[str]) -> None:
+        """Write what ran, and why it was or was not fused, as `.txt`, `.json` or `.dot`."""
+        dump(self._journal, path)
+
+    def __enter__(self) -> "Context":
+        if not _is_disabled():
+            _scopes.enter(self._scope)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _scopes.leave(self._scope)
+
+    def __call__(self, target: Target) -> Target:
+        return decorate(self, target)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A decorated module is copied and pickled with the options, and without the history."""
+        return Context, (self._scope.options,)
+
+
+def _is_disabled() -> bool:
+    return os.environ.get("RUDA_FUSION_DISABLE", "").lower() not in ("", "0", "false", "no", "off")
+
+
+def fuse(*, enabled: bool = True, backend: str | None = None, numerics: str = "eager") -> Context:
+    """Record tensor ops lazily, and run them as fused kernels.
+
+    With no `backend`, each device gets the best there is, and ops run in PyTorch where fusing
+    would not pay. A named backend generates a kernel for every op that it can.
+    `numerics="exact"` fuses only what matches eager bit for bit.
+    """
+    if backend not in (None, *BACKENDS, compiler.REPLAY):
+        raise ValueError(f"unknown backend {backend!r}; use one of: {', '.join(backends())}")
+    if numerics not in NUMERICS:
+        raise ValueError(f"unknown numerics {numerics!r}; use one of: {', '.join(NUMERICS)}")
+    if not enabled:
+        return Context(None)
+    if backend in BACKENDS and not _is_disabled() and (why := BACKENDS[backend].unavailable()):
+        working = ", ".join(name for name, problem in backends().items() if problem is None)
+        raise ValueError(f"backend {backend!r} does not work here ({why}); use one of: {working}")
+    return Context(Options(backend, numerics))
+
+
+def backends() -> dict[str, str | None]:
+    """Each backend's name, with None if it works here and else the reason."""
+    return {name: backend.unavailable() for name, backend in BACKENDS.items()} | {
+        compiler.REPLAY: None
+    }
+
+
+def sync(*tensors: Any) -> None:
+    """Compute these tensors now, or with no arguments everything. It does not wait for a GPU.
+
+    Lists, tuples and dicts of tensors are searched.
+    """
+    if not tensors:
+        _recorder.flusher.everything("sync")
+        return
+    leaves = torch.utils._pytree.tree_leaves(tensors)
+    if not any(isinstance(leaf, torch.Tensor) for leaf in leaves) and leaves:
+        raise TypeError(f"sync() takes tensors, not {type(leaves[0]).__name__}")
+    compute(_recorder, "sync", leaves, for_writing=True)

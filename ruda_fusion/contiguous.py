@@ -1,0 +1,47 @@
+"""Row-major copies. They are ordinary ops, so inside a context they fuse with their neighbours."""
+
+import torch
+from torch import Tensor
+
+LEAST_ALIGNMENT, MOST_ALIGNMENT = 16, 512
+
+
+def into_contiguous(tensor: Tensor) -> Tensor:
+    """The tensor itself if it is contiguous, and else a contiguous copy."""
+    return _strided(tensor).contiguous()
+
+
+def into_contiguous_aligned(tensor: Tensor) -> Tensor:
+    """The tensor itself if it is row-major, with or without padded rows. Else a copy with them.
+
+    A padded row's bytes are rounded up to a multiple of the next power of two, held within
+    16 to 512. Tensors of rank 0 or 1, and rows of one element, get no padding.
+    """
+    if _is_row_major(_strided(tensor)):
+        return tensor
+    if tensor.dim() < 2 or tensor.shape[-1] == 1:
+        return tensor.contiguous()
+    length, itemsize = tensor.shape[-1], tensor.element_size()
+    alignment = 1 << (length * itemsize - 1).bit_length()
+    step = min(max(alignment, LEAST_ALIGNMENT), MOST_ALIGNMENT) // itemsize
+    padded = torch.nn.functional.pad(tensor, (0, -length % step))
+    return padded.contiguous()[..., :length]
+
+
+def _strided(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError("expected a dense tensor, not a sparse or nested one")
+    return tensor
+
+
+def _is_row_major(tensor: Tensor) -> bool:
+    if tensor.is_contiguous():
+        return True
+    *rows, (length, step) = zip(tensor.shape, tensor.stride(), strict=True)
+    rows = [(size, stride) for size, stride in rows if size > 1]
+    if not rows or (length > 1 and step != 1) or rows[-1][1] < length:
+        return False
+    pairs = zip(rows, rows[1:], strict=False)
+    return all(outer == size * stride for (_, outer), (size, stride) in pairs)

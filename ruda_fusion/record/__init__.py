@@ -1,0 +1,1 @@
+"""Intercept ops, track pending storage, and flush."""

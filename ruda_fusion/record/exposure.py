@@ -1,0 +1,45 @@
+"""Memory that something outside PyTorch can see or change. It is read and written at once."""
+
+import weakref
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ruda_fusion.program.trace import Layout
+from ruda_fusion.runtime import memory
+
+# A copy this small costs less than cutting the chain of ops that reads it.
+SNAPSHOT_BYTES = 2**20
+_is_shared = torch._C.StorageBase.is_shared
+
+
+class Exposure:
+    def __init__(self) -> None:
+        self._shared: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._addressed: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+
+    def share(self, storage: UntypedStorage) -> None:
+        """Another library holds on to it, for as long as it likes."""
+        self._shared.add(storage)
+
+    def hand_out(self, storage: UntypedStorage) -> None:
+        """Its address is known, and may be used until the outermost context ends."""
+        self._addressed.add(storage)
+
+    def forget_addresses(self) -> None:
+        self._addressed.clear()
+
+    def __contains__(self, storage: UntypedStorage) -> bool:
+        """Memory from numpy, a buffer, DLPack or a mapped file cannot be resized."""
+        return (
+            not storage.resizable()
+            or storage in self._addressed
+            or storage in self._shared
+            or (storage.device.type == "cpu" and _is_shared(storage))
+        )
+
+
+def snapshot(tensor: Tensor, layout: Layout) -> UntypedStorage:
+    """A private copy of the span that the tensor views, which starts at its first element."""
+    span = tensor.as_strided([layout.span // layout.dtype.itemsize], [1])
+    return memory.storage_of(span.clone())

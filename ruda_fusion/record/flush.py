@@ -1,0 +1,160 @@
+"""Run the pending ops that something needs. Pending state is process-wide, under one lock."""
+
+import threading
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import UntypedStorage
+
+from ruda_fusion.program.events import Discarded, Event, Flushed, RanInPyTorch
+from ruda_fusion.program.trace import Trace
+from ruda_fusion.record import dispatcher
+from ruda_fusion.record.failures import Failures
+from ruda_fusion.record.pending import Item, Pending, Slot, make_trace
+from ruda_fusion.record.streams import Streams
+from ruda_fusion.runtime import execute
+from ruda_fusion.runtime.plans import Compile, PlanCache
+
+
+class Flusher:
+    def __init__(self, compile_: Compile) -> None:
+        self.lock = threading.RLock()
+        self.pending = Pending()
+        self.streams = Streams()
+        self.failures = Failures()
+        self._plans = PlanCache(compile_)
+        # The compiler and the kernels pass barriers too, which must not flush in their turn.
+        self._flushing = False
+
+    def before(
+        self, cause: str, read: Sequence[UntypedStorage], written: Sequence[UntypedStorage] = ()
+    ) -> None:
+        """Make it safe to read and write these storages."""
+        with self.lock:
+            find = self.pending.find
+            stale = [slot for storage in read if (slot := find(storage)) and slot.written]
+            in_use = [slot for storage in written if (slot := find(storage))]
+            if self.pending.items and self.streams.changed():
+                self.everything("a change of stream")
+            elif stale or in_use:
+                self._flush(cause, stale, in_use)
+            self.failures.check(read)
+
+    def everything(self, cause: str) -> None:
+        with self.lock:
+            if self.pending.items:
+                self._flush(cause, self.pending.results(), ())
+
+    def abandon(self, error: BaseException) -> None:
+        """After a flush has failed: compute what is left in PyTorch, or else mark it as failed."""
+        with self.lock:
+            try:
+                if self.pending.items:
+                    self._flush("an error", self.pending.results(), (), replay="a flush failed")
+            finally:
+                self._fail(self.pending.items, error)
+
+    def _flush(
+        self, cause: str, read: Sequence[Slot], written: Sequence[Slot], replay: str | None = None
+    ) -> None:
+        if self._flushing:
+            return
+        due, dead, used_later = self.pending.split(read, written)
+        if dead:
+            self.pending.remove(set(dead))
+            _tell(dead[0], Discarded(tuple(item.op.name for item in dead if not item.counted)))
+        groups: dict[Any, list[Item]] = {}
+        for item in due:
+            groups.setdefault((item.op.form.device, item.op.form.options), []).append(item)
+        self._flushing = True
+        try:
+            with dispatcher.without_torch_function(), dispatcher.bare():
+                for (device, _), items in groups.items():
+                    with self.streams.as_recorded(device):
+                        self._run(items, {*read, *written}, used_later, cause, replay)
+        finally:
+            self._flushing = False
+
+    def _run(
+        self,
+        items: list[Item],
+        demanded: Collection[Slot],
+        used_later: Collection[Slot],
+        cause: str,
+        replay: str | None,
+    ) -> None:
+        trace, slots = make_trace(items, demanded, used_later)
+        storages = [slot.storage() if slot.real is None else slot.real for slot in slots]
+        names = tuple(id(slot if s is None else s) for slot, s in zip(slots, storages, strict=True))
+        errors = {at: slot.error for at, slot in enumerate(slots) if slot.error is not None}
+        replay = replay or ("an operand was never computed" if errors else None)
+        carried: Collection[int] = ()
+        if replay is None:
+            plan, new_kernels = self._plans.plan(trace)
+            replay = plan.template.replay
+        if replay is None and (buffers := execute.allocate(plan, trace, storages)) is None:
+            replay = "too little memory for the fused plan"
+        try:
+            if replay is None and buffers is not None:
+                execute.launch(plan, trace, buffers)
+                carried = plan.template.carried
+            else:
+                execute.replay(trace, storages, errors)
+        except BaseException as error:
+            # Running it again is harmless, unless it has begun to overwrite what it reads.
+            if any(slot.real is not None for item in items for slot in item.outputs):
+                self._fail(items, error)
+            raise
+        self._settle(items, slots, storages, errors, carried)
+
+        if replay is not None:
+            _tell_of_replay(items, trace, names, replay)
+            return
+        unused = plan.template.unused
+        fresh = [at for at, item in enumerate(items) if not item.counted]
+        fused = [at for at in fresh if at not in unused]
+        dropped = sum(at in unused and at not in carried for at in fresh)
+        for at in fused:
+            items[at].counted = True
+        _tell(
+            items[0], Flushed(trace, plan.template, cause, new_kernels, len(fused), dropped, names)
+        )
+
+    def _settle(
+        self,
+        items: list[Item],
+        slots: list[Slot],
+        storages: list[UntypedStorage | None],
+        errors: dict[int, BaseException],
+        carried: Collection[int],
+    ) -> None:
+        still_pending = {slot for at in carried for slot in items[at].outputs}
+        for at, (slot, storage) in enumerate(zip(slots, storages, strict=True)):
+            if at in errors:
+                self._mark(slot, errors[at])
+            elif slot not in still_pending:
+                slot.real = storage
+        self.pending.remove({item for at, item in enumerate(items) if at not in carried})
+
+    def _fail(self, items: list[Item], error: BaseException) -> None:
+        for item in items:
+            for slot in item.outputs:
+                self._mark(slot, RuntimeError(repr(error)))
+        self.pending.remove(set(items))
+
+    def _mark(self, slot: Slot, error: BaseException) -> None:
+        slot.error = error
+        if (storage := slot.storage()) is not None:
+            self.failures.add(storage, error)
+
+
+def _tell(item: Item, event: Event) -> None:
+    for listener in item.listeners:
+        listener(event)
+
+
+def _tell_of_replay(items: list[Item], trace: Trace, names: tuple[int, ...], reason: str) -> None:
+    for item, (op, slots, _, _) in zip(items, trace.entries, strict=True):
+        read = tuple(names[slot] for slot in slots[: len(op.operands)])
+        written = tuple(names[slots[at]] for at in op.outputs)
+        _tell(item, RanInPyTorch(op.name, reason, read, written))

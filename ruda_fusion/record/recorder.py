@@ -1,0 +1,237 @@
+"""The Python recorder: for each op, record it, or flush what it needs and run it."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ruda_fusion.program.events import RanInPyTorch
+from ruda_fusion.program.lru import Lru
+from ruda_fusion.program.plan import address_of
+from ruda_fusion.program.request import Request, Signature
+from ruda_fusion.program.trace import Layout, Number, Op, Options
+from ruda_fusion.record import dispatcher
+from ruda_fusion.record.calls import Call, arguments, host_scalars, tensors_in
+from ruda_fusion.record.dispatcher import Storing, storing
+from ruda_fusion.record.exposure import SNAPSHOT_BYTES, Exposure, snapshot
+from ruda_fusion.record.flush import Flusher
+from ruda_fusion.record.kinds import Kind, Traits, traits_of
+from ruda_fusion.record.pending import Item, Listener
+from ruda_fusion.record.threads import Threads
+from ruda_fusion.runtime.memory import pending_tensor, storage_of
+from ruda_fusion.runtime.plans import Compile
+
+Judge = Callable[[Request, Sequence[Number]], Op | str]
+
+MOST_OPS = 2**15
+# C++ reads lengths, split points and generator states straight from memory, past any barrier.
+BOOKKEEPING_INTEGERS = 64
+_GENERATOR_STATE_SHAPES = {(16,), tuple(torch.Generator().get_state().shape)}
+KERNEL_ALIGNMENT = 16
+
+
+class Recorder:
+    """One for the process. It knows nothing of single ops: it asks `judge`, and remembers."""
+
+    def __init__(
+        self, signature_of: Callable[[Any], Signature | None], judge: Judge, compile_: Compile
+    ) -> None:
+        self.flusher = Flusher(compile_)
+        self.exposure = Exposure()
+        self.threads = Threads()
+        self._signature_of, self._judge = signature_of, judge
+        self._known: dict[Any, tuple[Traits, Signature | None]] = {}
+        self._ops: Lru[Request, Op | str] = Lru(MOST_OPS)
+
+    def handle(self, mode: "RecordingMode", func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if func not in self._known:
+            traits = traits_of(func)
+            signature = self._signature_of(func) if traits.kind is Kind.COMPUTES else None
+            self._known[func] = traits, signature
+        traits, signature = self._known[func]
+        if traits.kind is Kind.FREE and not types:
+            return func(*args, **kwargs)
+
+        tensors = tensors_in([*args, *kwargs.values()])
+        kinds = {storing(tensor) for tensor in tensors}
+        # A mode beneath this one is a tracer, which must see each op run.
+        if traits.kind is Kind.OPAQUE or Storing.HIDDEN in kinds or dispatcher.modes_beneath():
+            return self._run_opaque(mode, traits, func, args, kwargs)
+        if traits.kind is Kind.COMPOSITE:
+            return dispatcher.decompose(mode, func, args, kwargs)
+        reason = "no lowering"
+        if Storing.ENCODED in kinds:
+            reason = "a negated, conjugated or quantized tensor"
+        elif signature is not None:
+            numbers = host_scalars(tensors)
+            if numbers:
+                self.flusher.before(traits.name, list(map(storage_of, numbers)))
+            call = Call(func, args, kwargs, signature, mode.options, numbers)
+            with self.flusher.lock:
+                recorded = self._record(mode, call)
+            if not isinstance(recorded, str):
+                return recorded
+            reason = recorded
+        return self._run(mode, traits, reason, func, args, kwargs, tensors)
+
+    def _run(
+        self,
+        mode: "RecordingMode",
+        traits: Traits,
+        reason: str,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        tensors: list[Tensor],
+    ) -> Any:
+        read = list(map(storage_of, tensors))
+        changed = [arg for at, arg in arguments(args, kwargs) if at in traits.written]
+        written = list(map(storage_of, tensors_in(changed)))
+        self.flusher.before(traits.name, read, written)
+        with dispatcher.as_in_eager():
+            result = func(*args, **kwargs)
+        made = [tensor for tensor in tensors_in(result) if storing(tensor) is not Storing.HIDDEN]
+        idle = made and all(tensor.is_meta or not tensor.numel() for tensor in made)
+        if traits.kind is not Kind.UNCOUNTED and not idle:
+            outputs = tuple(map(id, (*written, *map(storage_of, made))))
+            why = None if traits.kind is Kind.LIBRARY else reason
+            mode.tell(RanInPyTorch(traits.name, why, tuple(map(id, read)), outputs))
+        return result
+
+    def _run_opaque(
+        self, mode: "RecordingMode", traits: Traits, func: Any, args: Any, kwargs: Any
+    ) -> Any:
+        self.flusher.everything(traits.name)
+        plain = (t for t in tensors_in([*args, *kwargs.values()]) if storing(t) is Storing.PLAIN)
+        self.flusher.failures.check(map(storage_of, plain))
+        is_op = isinstance(func, torch._ops.OpOverload)
+        with dispatcher.as_its_caller(func) if is_op else dispatcher.as_in_eager():
+            result = func(*args, **kwargs)
+        if traits.kind not in (Kind.FREE, Kind.UNCOUNTED) and traits.name != "set_":
+            reason = (
+                "not an ATen op" if traits.kind is Kind.OPAQUE else "traced, or not a plain tensor"
+            )
+            mode.tell(
+                RanInPyTorch(traits.name, None if traits.kind is Kind.LIBRARY else reason, (), ())
+            )
+        return result
+
+    def _record(self, mode: "RecordingMode", call: Call) -> Any:
+        """The pending results, or why the op must run now."""
+        op = self._ops.get(call.request)
+        if op is None:
+            with dispatcher.bare():
+                op = self._ops[call.request] = self._judge(call.request, call.scalars)
+        if isinstance(op, str):
+            return op
+        flusher, pending = self.flusher, self.flusher.pending
+        hurry = self._other_thread()
+        if hurry and mode.options.backend is None:
+            return hurry
+        storages = list(map(storage_of, call.operands))
+        offsets = [tensor.storage_offset() for tensor in call.operands]
+        flusher.failures.check(storages)
+        if op.written and _overlaps(op, storages, offsets):
+            return "the result overlaps an operand"
+        if pending.items and (
+            cause := "a change of stream" * flusher.streams.changed() or pending.overflow()
+        ):
+            flusher.everything(cause)
+        if not flusher.streams.note(op.form.device):
+            return "a CUDA graph is being captured"
+        for position, is_valid in op.checks:
+            flusher.before(f"{op.name} checks its operand", [storages[position]])
+            if not is_valid(call.operands[position]):
+                return "an invalid index or divisor"
+
+        for position, storage in enumerate(storages):
+            layout = op.operands[position]
+            if pending.find(storage) is not None:
+                continue
+            if (
+                storage.nbytes() < offsets[position] * layout.dtype.itemsize + layout.span
+                and layout.span
+            ):
+                return "an operand's storage was freed or shrunk"
+            if storage not in self.exposure:
+                continue
+            small = layout.span <= max(
+                [SNAPSHOT_BYTES, *(result.span // 4 for result in op.results)]
+            )
+            if small and not any(storages[at] is storage for at in op.written):
+                storages[position], offsets[position] = snapshot(call.operands[position], layout), 0
+            elif op.form.device.type == "cuda" and address_of(storage) % KERNEL_ALIGNMENT:
+                return "an operand's storage is not aligned"
+            else:
+                hurry = "memory that others can see"
+
+        results = [pending_tensor(layout, op.form.device) for layout in op.results]
+        fresh = list(map(storage_of, results))
+        slots = [pending.slot(storage, real=True) for storage in storages]
+        slots += [pending.slot(storage, real=not storage.nbytes()) for storage in fresh]
+        pending.add(Item(op, slots, tuple(offsets), tuple(call.scalars), mode.listeners))
+        if op.form.device.type == "cpu" and any(
+            _is_bookkeeping(op.layouts[at]) for at in op.outputs
+        ):
+            hurry = hurry or "a small integer tensor"
+        if hurry:
+            flusher.before(hurry, [*fresh, *(storages[at] for at in op.written)])
+        returned = results or [call.operands[at] for at in op.written]
+        return returned[0] if len(returned) == 1 else tuple(returned)
+
+    def _other_thread(self) -> str | None:
+        name = self.threads.other()
+        if name is None:
+            return None
+        warnings.warn(
+            f"ruda_fusion merges no ops while a second thread ({name}) is alive", stacklevel=1
+        )
+        return "another thread is alive"
+
+
+def _overlaps(op: Op, storages: list[UntypedStorage], offsets: list[int]) -> bool:
+    """Whether a result may depend on the order of the writes. Eager refuses most such calls."""
+    for target in op.written:
+        ours = op.operands[target]
+        for position, layout in enumerate(op.operands):
+            if position == target or storages[position] is not storages[target]:
+                continue
+            if op.elementwise and (layout, offsets[position]) == (ours, offsets[target]):
+                continue
+            start, other = (
+                offsets[target] * ours.dtype.itemsize,
+                offsets[position] * layout.dtype.itemsize,
+            )
+            if start < other + layout.span and other < start + ours.span:
+                return True
+    return False
+
+
+def _is_bookkeeping(layout: Layout) -> bool:
+    if layout.dtype is torch.uint8:
+        return layout.shape in _GENERATOR_STATE_SHAPES
+    return (
+        layout.dtype is torch.int64
+        and len(layout.shape) == 1
+        and layout.shape[0] <= BOOKKEEPING_INTEGERS
+    )
+
+
+class RecordingMode(dispatcher.Mode):
+    """What one thread's contexts ask for. Autograd hands it on to its own threads."""
+
+    def __init__(self, recorder: Recorder, options: Options, listeners: Sequence[Listener]) -> None:
+        self._recorder, self.options, self.listeners = recorder, options, listeners
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with dispatcher.without_torch_function():
+            return self._recorder.handle(self, func, types, args, kwargs or {})
+
+    def tell(self, event: RanInPyTorch) -> None:
+        for listener in self.listeners:
+            listener(event)
+
+
+dispatcher.hide_from_torch_compile(RecordingMode.__torch_dispatch__)

@@ -1,0 +1,1 @@
+"""What a context tells its user: counts, and dumps of what was fused."""

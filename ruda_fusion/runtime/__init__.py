@@ -1,0 +1,1 @@
+"""Caches, memory and launching. It is handed the function that compiles."""

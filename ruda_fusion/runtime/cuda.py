@@ -1,0 +1,107 @@
+"""Launch through the CUDA driver. Triton's own launcher costs more, and needs a C compiler."""
+
+import ctypes
+import functools
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ruda_fusion.program.plan import CudaEntry
+
+_TYPES = {
+    "P": ctypes.c_void_p,
+    "i": ctypes.c_int32,
+    "q": ctypes.c_int64,
+    "f": ctypes.c_float,
+    "d": ctypes.c_double,
+}
+_MAX_DYNAMIC_SHARED_BYTES = 8
+_PARAMETER_BUFFER, _PARAMETER_BUFFER_SIZE = 1, 2
+
+_loaded: weakref.WeakKeyDictionary[CudaEntry, dict[int, "_Function"]] = weakref.WeakKeyDictionary()
+
+
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def launch(entry: CudaEntry, device: int, grid: int, arguments: Sequence[Any]) -> None:
+    functions = _loaded.get(entry) or _loaded.setdefault(entry, {})
+    if device not in functions:
+        functions[device] = _Function(entry, device)
+    functions[device].launch(grid, current_stream(device), arguments)
+
+
+@functools.cache
+def _driver() -> Any:
+    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    pointer = ctypes.c_void_p
+    driver.cuLaunchKernel.argtypes = [pointer, *[ctypes.c_uint] * 7, pointer, pointer, pointer]
+    return driver
+
+
+def _check(status: int) -> None:
+    if status:
+        text = ctypes.c_char_p()
+        _driver().cuGetErrorString(status, ctypes.byref(text))
+        raise RuntimeError(f"CUDA error: {(text.value or b'').decode()} ({status})")
+
+
+@functools.cache
+def _context(device: int) -> ctypes.c_void_p:
+    """The primary context, which is PyTorch's too."""
+    handle, context = ctypes.c_int(), ctypes.c_void_p()
+    _check(_driver().cuDeviceGet(ctypes.byref(handle), device))
+    _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), handle))
+    return context
+
+
+class _Function:
+    """A kernel on one device. Its module stays loaded: a launch may still be in flight."""
+
+    def __init__(self, entry: CudaEntry, device: int) -> None:
+        self._context, self._handle = _context(device), ctypes.c_void_p()
+        self._block = entry.threads, 1, 1, entry.shared_bytes
+        driver, module = _driver(), ctypes.c_void_p()
+        _check(driver.cuCtxPushCurrent_v2(self._context))
+        try:
+            _check(driver.cuModuleLoadData(ctypes.byref(module), entry.image))
+            _check(
+                driver.cuModuleGetFunction(
+                    ctypes.byref(self._handle), module, entry.symbol.encode()
+                )
+            )
+            _check(
+                driver.cuFuncSetAttribute(
+                    self._handle, _MAX_DYNAMIC_SHARED_BYTES, entry.shared_bytes
+                )
+            )
+        finally:
+            driver.cuCtxPopCurrent_v2(None)
+
+        fields = [(f"p{at}", _TYPES[letter]) for at, letter in enumerate(entry.layout)]
+        self._parameters = type("Parameters", (ctypes.Structure,), {"_fields_": fields})()
+        self._size = ctypes.c_size_t(ctypes.sizeof(self._parameters))
+        self._extra = (ctypes.c_void_p * 5)(
+            _PARAMETER_BUFFER,
+            ctypes.addressof(self._parameters),
+            _PARAMETER_BUFFER_SIZE,
+            ctypes.addressof(self._size),
+        )
+
+    def launch(self, grid: int, stream: int, arguments: Sequence[Any]) -> None:
+        driver = _driver()
+        self._parameters.__init__(*arguments)
+        # Another device may be current, or on a new thread none.
+        _check(driver.cuCtxPushCurrent_v2(self._context))
+        try:
+            _check(
+                driver.cuLaunchKernel(
+                    self._handle, grid, 1, 1, *self._block, stream, None, self._extra
+                )
+            )
+        finally:
+            driver.cuCtxPopCurrent_v2(None)

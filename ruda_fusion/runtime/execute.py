@@ -1,0 +1,84 @@
+"""Run a plan, or run its trace in PyTorch instead.
+
+`storages` has an item for each slot: None where the program has dropped a pending result.
+"""
+
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from ruda_fusion.program.plan import CudaEntry, Plan, address_of
+from ruda_fusion.program.trace import Entry, ScalarArg, SizeArg, State, TensorArg, Trace
+from ruda_fusion.runtime import cuda, memory
+
+Storages = list[UntypedStorage | None]
+
+
+def allocate(plan: Plan, trace: Trace, storages: Storages) -> dict[int, Any] | None:
+    """Every buffer of the plan, or None if memory ran out. Nothing has been written then."""
+    buffers = dict(enumerate(storages))
+    device = trace.form.device
+    try:
+        for buffer, size in plan.template.allocations:
+            buffers[buffer] = memory.allocate(buffers.get(buffer), plan.numbers[size], device)
+    except RuntimeError:
+        return None
+    storages[:] = [buffers[slot] for slot in range(len(storages))]
+    return buffers
+
+
+def launch(plan: Plan, trace: Trace, buffers: dict[int, Any]) -> None:
+    scalars, numbers, device = trace.scalars(), plan.numbers, trace.form.device
+    for step in plan.template.launches:
+        entry = step.code.entry
+        used = [buffers[buffer] for buffer in step.buffers]
+        sizes, values = [numbers[at] for at in step.numbers], [scalars[at] for at in step.scalars]
+        if isinstance(entry, CudaEntry):
+            arguments = [*map(address_of, used), *sizes, *values]
+            cuda.launch(entry, device.index, numbers[step.grid], arguments)
+        else:
+            entry(used, sizes, values)
+
+
+def replay(trace: Trace, storages: Storages, errors: dict[int, BaseException]) -> None:
+    """An op that fails, or reads a slot in `errors`, puts its outputs there. The rest go on."""
+    last_use = {slot: entry for entry in trace.entries for slot in entry.slots}
+    for entry in trace.entries:
+        error = next((errors[slot] for slot in entry.slots if slot in errors), None)
+        if error is None:
+            try:
+                _call(entry, storages)
+            except RuntimeError as failure:
+                error = failure.with_traceback(None)
+        if error is not None:
+            errors.update({entry.slots[at]: error for at in entry.op.outputs})
+        for slot in entry.slots:
+            if last_use[slot] is entry and not trace.states[slot] & State.ALIVE:
+                storages[slot] = None
+
+
+def _call(entry: Entry, storages: list[Any]) -> None:
+    op, form = entry.op, entry.op.form
+
+    def fill(arg: TensorArg | ScalarArg | SizeArg) -> Any:
+        at = arg.position
+        if isinstance(arg, TensorArg):
+            return memory.tensor_on(storages[entry.slots[at]], op.operands[at], entry.offsets[at])
+        if isinstance(arg, SizeArg):
+            return op.sizes[at]
+        return torch.tensor(entry.scalars[at], dtype=arg.dtype) if arg.dtype else entry.scalars[at]
+
+    args, kwargs = form.bind(fill)
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(form.default_dtype)
+    try:
+        returned = form.func(*args, **kwargs)
+    finally:
+        torch.set_default_dtype(previous)
+    results = returned if isinstance(returned, tuple) else (returned,)
+    for slot, layout, result in zip(
+        entry.slots[len(op.operands) :], op.results, results, strict=False
+    ):
+        if layout.span:
+            storages[slot] = memory.adopt(storages[slot], layout, result)

@@ -1,0 +1,57 @@
+"""Storage that has its size but no memory yet. This needs PyTorch's private API."""
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ruda_fusion.program.trace import Layout
+
+_META = torch._C.DispatchKey.Meta
+_set = torch.ops.aten.set_.source_Storage_storage_offset._op_dk
+_CAN_SWAP = hasattr(UntypedStorage, "_swap_data_ptr_")
+
+# The method as PyTorch defines it, which no barrier of the recorder's stands in front of.
+storage_of = torch._C.TensorBase.untyped_storage
+
+
+def pending_tensor(layout: Layout, device: torch.device) -> Tensor:
+    """The meta kernel of `set_` grows a storage's size without allocating."""
+    tensor = torch.empty(0, dtype=layout.dtype, device=device)
+    _set(_META, tensor, storage_of(tensor), 0, layout.shape, layout.strides)
+    return tensor
+
+
+def tensor_on(storage: UntypedStorage, layout: Layout, offset: int = 0) -> Tensor:
+    tensor = torch.empty(0, dtype=layout.dtype, device=storage.device)
+    _set(_META, tensor, storage, offset, layout.shape, layout.strides)
+    return tensor
+
+
+def allocate(storage: UntypedStorage | None, nbytes: int, device: torch.device) -> UntypedStorage:
+    """Give a pending storage its memory, or make a storage if the program has dropped it."""
+    if storage is None:
+        return UntypedStorage(nbytes, device=device)
+    if _CAN_SWAP:
+        storage._swap_data_ptr_(UntypedStorage(nbytes, device=device))
+    else:
+        handle = tensor_on(storage, Layout((0,), (1,), torch.uint8))
+        torch.ops.inductor.resize_storage_bytes_.default(handle, nbytes)
+    return storage
+
+
+def adopt(storage: UntypedStorage | None, layout: Layout, result: Tensor) -> UntypedStorage:
+    """Make a pending storage hold a result that PyTorch computed."""
+    own = storage_of(result)
+    if (result.stride(), result.storage_offset(), own.nbytes()) == (layout.strides, 0, layout.span):
+        if storage is None:
+            return own
+        if _CAN_SWAP:
+            storage._swap_data_ptr_(own)
+            return storage
+    storage = allocate(storage, layout.span, result.device)
+    tensor_on(storage, layout).copy_(result)
+    return storage
+
+
+def is_orphan(storage: UntypedStorage) -> bool:
+    """Whether no tensor uses it any more."""
+    return torch._C._storage_Use_Count(storage._cdata) == 1
