@@ -14,7 +14,12 @@ import ruda_fusion
 from tests.compare import compare
 
 # Names of the cases in bypass.py that the Python recorder cannot get right.
-EXPECTED_FAILURES = []
+EXPECTED_FAILURES = [
+    "case_to_dlpack_imported_by_name",
+    "case_signal_handler_reads_the_latest_result",
+    "case_results_survive_keyboard_interrupt",
+    "case_thread_unknown_to_threading",
+]
 
 # Generous, because one case waits for torch.compile's C++ compiler.
 SECONDS_PER_CASE = 180

@@ -22,8 +22,7 @@ def pending_tensor(layout: Layout, device: torch.device) -> Tensor:
 
 def tensor_on(storage: UntypedStorage, layout: Layout, offset: int = 0) -> Tensor:
     tensor = torch.empty(0, dtype=layout.dtype, device=storage.device)
-    _set(_META, tensor, storage, offset, layout.shape, layout.strides)
-    return tensor
+    return tensor.set_(storage, offset, layout.shape, layout.strides)
 
 
 def allocate(storage: UntypedStorage | None, nbytes: int, device: torch.device) -> UntypedStorage:
@@ -33,7 +32,8 @@ def allocate(storage: UntypedStorage | None, nbytes: int, device: torch.device) 
     if _CAN_SWAP:
         storage._swap_data_ptr_(UntypedStorage(nbytes, device=device))
     else:
-        handle = tensor_on(storage, Layout((0,), (1,), torch.uint8))
+        handle = torch.empty(0, dtype=torch.uint8, device=device)
+        _set(_META, handle, storage, 0, (0,), (1,))
         torch.ops.inductor.resize_storage_bytes_.default(handle, nbytes)
     return storage
 

@@ -101,7 +101,7 @@ class Indexer:
         shape = self.shape(dims)
         if not shape or self.shape(self.spanned(variables(index))) == shape != self.shape(()):
             return self.index(index)
-        return f"{self.index(index)} + tl.zeros({shape}, tl.int32)"
+        return f"{self.index(index)} + tl.full({shape}, 0, tl.int32)"
 
     def conditions(self, dims: Iterable[Dim], mask: Mask = ()) -> str:
         """That a lane lies inside these dimensions and the mask. Empty if every lane does."""

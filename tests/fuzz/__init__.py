@@ -1,0 +1,1 @@
+"""Random whole programs, run fused and eagerly. `python -m tests.fuzz --help` runs many."""

@@ -1,0 +1,49 @@
+"""Check many random programs against eager PyTorch, in several processes."""
+
+import argparse
+import multiprocessing
+import sys
+import traceback
+from collections import Counter
+
+import torch
+
+from tests import backends
+from tests.fuzz.check import fuzz
+
+BATCH = 250
+
+
+def _batch(job):
+    backends.register()
+    torch.set_num_threads(1)
+    try:
+        return fuzz(*job), None
+    except Exception:
+        return Counter(failures=1), f"seed {job[-1]}, {job[-2]}:\n{traceback.format_exc(limit=-4)}"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
+    parser.add_argument("count", type=int, help="how many programs")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--backends", default="numpy,numpy-small", help="used in turn")
+    parser.add_argument("--jobs", type=int, default=torch.get_num_threads())
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    names = options.backends.split(",")
+    size = min(BATCH, -(-options.count // options.jobs))
+    jobs = [
+        (size, options.device, names[at % len(names)], options.seed + at)
+        for at in range(-(-options.count // size))
+    ]
+    totals = Counter()
+    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
+        for counts, failure in pool.imap_unordered(_batch, jobs):
+            totals += counts
+            print(failure or dict(totals), flush=True)
+    return int(totals["failures"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
