@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from ruda_fusion.codegen import BACKENDS
-from ruda_fusion.codegen.backend import Arguments
 from ruda_fusion.codegen.numpy import NumpyBackend
+from ruda_fusion.codegen.numpy.scalar import from_bfloat16, to_bfloat16
 from ruda_fusion.codegen.triton import TritonBackend
 from ruda_fusion.codegen.triton.toolchain import compile_for_cuda
 from ruda_fusion.program.plan import Code
@@ -30,40 +30,24 @@ class Interpreter(TritonBackend):
     def __init__(self, compile_too=True):
         super().__init__()
         self.compile_too = compile_too
-        # The PTX of each kernel by its source, and how many were run in the interpreter.
+        # The PTX of each kernel, by its source.
         self.ptx = {}
-        self.interpreted = 0
-        self._stand_ins = {}
 
     def unavailable(self):
         return None
 
     def emit(self, name, kernel, arguments):
         source = super().emit(name, kernel, arguments)
-        taken = len(arguments.numbers)
-        # The interpreter's bf16 arithmetic is wrong, so numpy runs those kernels instead.
-        if any(node.dtype.name == "bfloat16" for node in kernel.nodes):
-            portable = BACKENDS["numpy"].emit(name, kernel, Arguments(arguments.home))
-            self._stand_ins[id(portable)] = source
-            return portable
         arguments.numbers[_Grid(source.grid)] = "grid"
-        return dataclasses.replace(source, options=source.options | {"numbers": taken})
+        return source
 
     def build(self, sources, device):
-        codes = []
-        for source in sources:
-            original = self._stand_ins.pop(id(source), source)
-            if self.compile_too and original.text not in self.ptx:
-                self.ptx[original.text] = compile_for_cuda(original, 90).ptx
-            if original is source:
-                codes.append(Code(source.name, source.text, functools.partial(self._run, source)))
-            else:
-                entry = BACKENDS["numpy"].build([source], device)[0][0].entry
-                codes.append(Code(source.name, original.text, entry))
-        return codes, len(codes)
+        for source in sources if self.compile_too else ():
+            if source.text not in self.ptx:
+                self.ptx[source.text] = compile_for_cuda(source, 90).ptx
+        return [Code(s.name, s.text, functools.partial(self._run, s)) for s in sources], len(sources)
 
     def _run(self, source, storages, numbers, scalars):
-        self.interpreted += 1
         dtypes = [dtype.name.replace("bool", "int8") for _, dtype in source.arguments.buffers]
         buffers = [
             torch.empty(0, dtype=getattr(torch, dtype)).set_(storage)
@@ -95,11 +79,37 @@ def _typed(value, kind):
         return tl.tensor(TensorHandle(np.array([value], name), getattr(tl, name)), getattr(tl, name))
 
 
+@functools.cache
+def _mend_bfloat16():
+    """The interpreter truncates to bf16, and does its arithmetic on the bit patterns."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    cast, binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
+
+    def cast_impl(self, source, kind):
+        if tl.bfloat16 not in (source.dtype.scalar, kind.scalar):
+            return cast(self, source, kind)
+        convert = to_bfloat16 if kind.scalar == tl.bfloat16 else from_bfloat16
+        return TensorHandle(convert(source.data), kind.scalar)
+
+    def binary_op(self, a, b, op):
+        if a.dtype.scalar != tl.bfloat16:
+            result = binary(self, a, b, op)
+            # It also gives a comparison the type of its operands.
+            return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+        return TensorHandle(to_bfloat16(op(from_bfloat16(a.data), from_bfloat16(b.data))), tl.bfloat16)
+
+    InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op = cast_impl, binary_op
+
+
 @functools.lru_cache(maxsize=256)
 def _interpreted(name, text):
     import triton
     import triton.language as tl
     from triton.runtime import interpreter
+
+    _mend_bfloat16()
 
     def like(model, data):
         return tl.tensor(interpreter.TensorHandle(data, model.dtype), model.type)
@@ -118,7 +128,7 @@ def _interpreted(name, text):
     # The interpreter would call a combining function once for each element.
     def reduce(x, axis, combine, keep_dims):
         data = _UFUNCS[combine.__name__].reduce(x.handle.data, axis, x.handle.data.dtype, None, True)
-        return tl.tensor(interpreter.TensorHandle(data, x.dtype), tl.block_type(x.dtype, data.shape))
+        return tl.tensor(interpreter.TensorHandle(data, x.dtype), tl.block_type(x.dtype, [*data.shape]))
 
     def scan(x, axis, combine):
         return like(x, _UFUNCS[combine.__name__].accumulate(x.handle.data, axis, x.handle.data.dtype))
@@ -137,6 +147,7 @@ def _interpreted(name, text):
         return range(*(end.handle.data.item() if hasattr(end, "handle") else end for end in ends))
 
     scope["libdevice"] = Libdevice()
+    scope["quick_tanh"] = scope["libdevice"].tanh
     scope["quick"] = types.SimpleNamespace(reduce=reduce, scan=scan, range=steps)
     return scope[name]
 

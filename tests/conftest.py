@@ -14,6 +14,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--opinfo-samples", type=int, default=2, help="OpInfo samples for each op and type; 0 for all"
+    )
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _private_cache(tmp_path_factory):
     os.environ.setdefault("RUDA_FUSION_CACHE", str(tmp_path_factory.mktemp("cache")))

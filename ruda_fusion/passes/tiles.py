@@ -108,7 +108,7 @@ def _reduction(kernel: Kernel, target: Target) -> Tile:
     if leader.inner in outer:
         # Columns: the tile must be wide enough to use the sectors that it reads.
         outer.sort(key=lambda axis: axis == leader.inner)
-        width = _dim(outer, RUN_BYTES // 2 // leader.itemsize).block
+        width = _dim(outer, min(RUN_BYTES // 2 // leader.itemsize, target.square_tile // 4)).block
         row = _row(inner, 2 * target.square_tile // width, target.square_tile // width)
         least = min(width, SECTOR_BYTES // leader.itemsize)
         block = max(width, target.square_tile // row.block)

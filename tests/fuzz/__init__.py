@@ -1,1 +1,1 @@
-"""Random whole programs, run fused and eagerly. `python -m tests.fuzz --help` runs many."""
+"""Random whole programs, run fused and eagerly. `python -m tests.fuzz.run --help` runs many."""

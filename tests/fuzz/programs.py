@@ -220,7 +220,7 @@ class Writer:
             forms += [f"{name}.amax({dims}, {keep})", f"{name} - {name}.amin({dims}, True)"]
         if sums_exactly(x):
             forms += [f"{name}.sum({dims}, {keep})", f"{name} * {name}.sum({dims}, True)"] * 3
-            forms += [f"{name}.cumsum({dim})"] * (x.element_size() > 2)
+            forms += [f"{name}.cumsum({dim})"] * (x.element_size() > 2 and not has_negative_zero(x))
         self.assign(self.pick(forms))
 
     def composite(self, name, x):

@@ -187,8 +187,9 @@ def _scan(call: Call, combine: str, x: Array, dim: int) -> Array:
     length = hint(x.shape[dim]) if x.rank else 1
     call.pays_if(length < LONG_SCAN or hint(x.numel) >= 128 * length, "few long rows")
     inner: DType = FLOAT64 if call.on_cpu and call.dtype.is_float else call.dtype.compute
-    return call.scan(combine, x.to(call.dtype).to(inner), dim)
+    result = call.scan(combine, x.to(call.dtype).to(inner), dim)
+    return each(lambda s: s + 0, result) if combine == "add" and x.rank else result
 
 
-lowers("cumsum")(lambda call, x, dim, *, dtype: each(lambda s: s + 0, _scan(call, "add", x, dim)))
+lowers("cumsum")(lambda call, x, dim, *, dtype: _scan(call, "add", x, dim))
 lowers("cumprod")(lambda call, x, dim, *, dtype: _scan(call, "mul", x, dim))

@@ -5,6 +5,7 @@ import multiprocessing
 import sys
 import traceback
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
@@ -24,7 +25,7 @@ def _batch(job):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz.run", description=__doc__)
     parser.add_argument("count", type=int, help="how many programs")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--backends", default="numpy,numpy-small", help="used in turn")
@@ -38,8 +39,8 @@ def main():
         for at in range(-(-options.count // size))
     ]
     totals = Counter()
-    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        for counts, failure in pool.imap_unordered(_batch, jobs):
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for counts, failure in pool.map(_batch, jobs):
             totals += counts
             print(failure or dict(totals), flush=True)
     return int(totals["failures"] > 0)

@@ -1,0 +1,141 @@
+"""PyTorch's own samples for each of its operators, with operands that are pending values.
+
+By default a few samples of each. `--opinfo-samples 0` runs them all.
+"""
+
+import random
+import warnings
+from collections import Counter
+
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import ruda_fusion
+from ruda_fusion.lowering.table import ROWS
+from ruda_fusion.report.document import describe
+from ruda_fusion.runtime.memory import storage_of
+
+DTYPES = [torch.float32, torch.bfloat16, torch.int32, torch.bool]
+# Eager's own result is undefined: these return memory that nothing has written.
+UNDEFINED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+LOWERED = {name.partition(".")[0] for name in ROWS}
+
+
+def is_lowered(op):
+    """Whether the operator is one that has a row, or is likely made of those."""
+    return op.name.rpartition(".")[2] in LOWERED or op.name.startswith(("nn.functional", "_softmax"))
+
+
+def cases():
+    for op in op_db:
+        if op.name not in UNDEFINED:
+            yield pytest.param(op, "cpu", "numpy", id=f"numpy-{op.formatted_name}")
+            if is_lowered(op):
+                name = f"triton-{op.formatted_name}"
+                yield pytest.param(op, "cuda", "triton", id=name, marks=pytest.mark.gpu)
+
+
+def copies(sample, dtype=None):
+    """The arguments on copies of their whole storages, which keeps strides, offsets and aliases."""
+    storages = {}
+
+    def copy(tensor):
+        if tensor.layout != torch.strided or tensor.is_conj() or not tensor.numel():
+            return tensor.clone()
+        key = storage_of(tensor), tensor.dtype
+        if key not in storages:
+            flat = tensor.as_strided([key[0].nbytes() // tensor.element_size()], [1], 0)
+            storages[key] = flat.to(dtype) if dtype and flat.is_floating_point() else flat.clone()
+        return storages[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    return tree_map_only(torch.Tensor, copy, ((sample.input, *sample.args), sample.kwargs))
+
+
+def outcome(function, sample, dtype=None):
+    """The result, then the arguments as the call left them."""
+    args, kwargs = copies(sample, dtype)
+    torch.manual_seed(0)
+    try:
+        return tree_leaves((function(*args, **kwargs), args, kwargs))
+    except Exception as error:
+        return [type(error)]
+
+
+def assert_same(got, want, exact, precise):
+    """Close to eager, or no more than twice as far from a float64 run as eager is."""
+    assert len(got) == len(want), f"{got[0]} in place of {want[0]}"
+    for at, (ours, theirs) in enumerate(zip(got, want, strict=True)):
+        if not isinstance(theirs, torch.Tensor):
+            assert repr(ours) == repr(theirs)
+            continue
+        if theirs.layout == torch.strided and theirs.numel():
+            assert (ours.stride(), ours.dtype) == (theirs.stride(), theirs.dtype)
+        try:
+            limits = {"rtol": 0, "atol": 0} if exact else {}
+            torch.testing.assert_close(ours, theirs, equal_nan=True, **limits)
+        except AssertionError:
+            if exact or not theirs.is_floating_point() or len(truth := precise()) != len(want):
+                raise
+            errors = [(x.double() - truth[at]).nan_to_num(0, 1e300, 1e300).abs() for x in (ours, theirs)]
+            if errors[0].max() > 2 * errors[1].max() or not ours.isnan().equal(theirs.isnan()):
+                raise
+
+
+def with_out(op):
+    def call(*args, **kwargs):
+        out = tree_map_only(torch.Tensor, torch.zeros_like, op(*args, **kwargs))
+        return op(*args, **kwargs, out=out)
+
+    return call
+
+
+def check(function, sample, backend, numerics, fused):
+    with ruda_fusion.fuse(backend=backend, numerics=numerics) as context:
+        got = outcome(function, sample)
+    want = outcome(function, sample)
+    try:
+        assert_same(got, want, numerics == "exact", lambda: outcome(function, sample, torch.float64))
+    except AssertionError as error:
+        raise AssertionError(f"{numerics}, {function}, {sample.summary()}: {error}") from None
+    assert not [reason for _, reason in context.stats.eager_reasons if "failed" in reason], sample
+    for step in describe(context._journal)["steps"]:
+        fused.update(op.partition(" = ")[2].partition("(")[0] for op in step["ops"])
+    fused.update({name: 0 for name, _ in context.stats.eager_reasons if name not in fused})
+
+
+@pytest.mark.parametrize(("op", "where", "backend_name"), cases())
+def test_operator_equals_eager(op, where, backend_name, request):
+    limit = request.config.getoption("--opinfo-samples")
+    warnings.simplefilter("ignore")
+    fused = Counter()
+    for dtype in (dtype for dtype in DTYPES if op.supports_dtype(dtype, where)):
+        samples = list(op.sample_inputs(where, dtype))
+        if 0 < limit < len(samples):
+            samples = random.Random(f"{op.name} {dtype}").sample(samples, limit)
+        for sample in samples:
+            check(op, sample, backend_name, "eager", fused)
+            if not is_lowered(op):
+                continue
+            check(op, sample, backend_name, "exact", fused)
+            if op.inplace_variant and dtype is not torch.bool:
+                check(op.inplace_variant, sample, backend_name, "eager", fused)
+            if op.supports_out and dtype is torch.float32:
+                check(with_out(op), sample, backend_name, "eager", fused)
+    if not limit:
+        never = {name for name, count in fused.items() if not count and name in LOWERED}
+        assert op.name.rpartition(".")[2] not in never, "it never ran in a generated kernel"
+
+
+@pytest.mark.parametrize(
+    "op", [op for op in op_db if op.error_inputs_func and is_lowered(op)], ids=lambda op: op.formatted_name
+)
+def test_operator_raises_as_eager(op):
+    warnings.simplefilter("ignore")
+    for bad in op.error_inputs("cpu"):
+        with ruda_fusion.fuse(backend="numpy"):
+            got = outcome(op, bad.sample_input)
+        want = outcome(op, bad.sample_input)
+        assert isinstance(got[0], type) == isinstance(want[0], type), bad.error_regex
+        assert not isinstance(want[0], type) or got == want, bad.error_regex
