@@ -45,7 +45,9 @@ class Interpreter(TritonBackend):
         for source in sources if self.compile_too else ():
             if source.text not in self.ptx:
                 self.ptx[source.text] = compile_for_cuda(source, 90).ptx
-        return [Code(s.name, s.text, functools.partial(self._run, s)) for s in sources], len(sources)
+        return [Code(s.name, s.text, functools.partial(self._run, s)) for s in sources], len(
+            sources
+        )
 
     def _run(self, source, storages, numbers, scalars):
         dtypes = [dtype.name.replace("bool", "int8") for _, dtype in source.arguments.buffers]
@@ -76,7 +78,9 @@ def _typed(value, kind):
 
     name = kind.replace("fp", "float").replace("i", "int")
     with np.errstate(over="ignore"):
-        return tl.tensor(TensorHandle(np.array([value], name), getattr(tl, name)), getattr(tl, name))
+        return tl.tensor(
+            TensorHandle(np.array([value], name), getattr(tl, name)), getattr(tl, name)
+        )
 
 
 @functools.cache
@@ -98,7 +102,9 @@ def _mend_bfloat16():
             result = binary(self, a, b, op)
             # It also gives a comparison the type of its operands.
             return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
-        return TensorHandle(to_bfloat16(op(from_bfloat16(a.data), from_bfloat16(b.data))), tl.bfloat16)
+        return TensorHandle(
+            to_bfloat16(op(from_bfloat16(a.data), from_bfloat16(b.data))), tl.bfloat16
+        )
 
     InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op = cast_impl, binary_op
 
@@ -127,34 +133,49 @@ def _interpreted(name, text):
 
     # The interpreter would call a combining function once for each element.
     def reduce(x, axis, combine, keep_dims):
-        data = _UFUNCS[combine.__name__].reduce(x.handle.data, axis, x.handle.data.dtype, None, True)
-        return tl.tensor(interpreter.TensorHandle(data, x.dtype), tl.block_type(x.dtype, [*data.shape]))
+        data = _UFUNCS[combine.__name__].reduce(
+            x.handle.data, axis, x.handle.data.dtype, None, True
+        )
+        return tl.tensor(
+            interpreter.TensorHandle(data, x.dtype), tl.block_type(x.dtype, [*data.shape])
+        )
 
     def scan(x, axis, combine):
-        return like(x, _UFUNCS[combine.__name__].accumulate(x.handle.data, axis, x.handle.data.dtype))
+        return like(
+            x, _UFUNCS[combine.__name__].accumulate(x.handle.data, axis, x.handle.data.dtype)
+        )
 
     path = f"<interpreted {hash(text)}>"
-    text = text.replace("tl.reduce(", "quick.reduce(").replace("tl.associative_scan(", "quick.scan(")
+    text = text.replace("tl.reduce(", "quick.reduce(").replace(
+        "tl.associative_scan(", "quick.scan("
+    )
     # A loop's bound arrives as an array, which numpy 2.4 no longer takes for an integer.
-    text = text.replace("in range(", "in quick.range(")
+    text = text.replace("tl.range(", "quick.range(")
     linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
     scope = {"__name__": __name__}
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.interpret = True
         exec(compile(text, path, "exec"), scope)
 
-    def steps(*ends):
+    def steps(*ends, num_stages=None):
         return range(*(end.handle.data.item() if hasattr(end, "handle") else end for end in ends))
 
     scope["libdevice"] = Libdevice()
     scope["quick_tanh"] = scope["libdevice"].tanh
+    scope["to_bfloat16"] = lambda x: x.to(tl.bfloat16)
+    scope["from_bfloat16"] = lambda x: x.to(tl.float32)
     scope["quick"] = types.SimpleNamespace(reduce=reduce, scan=scan, range=steps)
     return scope[name]
 
 
 def _with_small_tiles(backend):
     backend.target = dataclasses.replace(
-        backend.target, launch_cost=0, stream_tile=16, square_tile=16, longest_row=8, parallel_tiles=2
+        backend.target,
+        launch_cost=0,
+        stream_tile=16,
+        square_tile=16,
+        longest_row=8,
+        parallel_tiles=2,
     )
     return backend
 

@@ -16,7 +16,10 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--opinfo-samples", type=int, default=2, help="OpInfo samples for each op and type; 0 for all"
+        "--opinfo-samples",
+        type=int,
+        default=2,
+        help="OpInfo samples for each op and type; 0 for all",
     )
 
 

@@ -19,13 +19,22 @@ from ruda_fusion.runtime.memory import storage_of
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int32, torch.bool]
 # Eager's own result is undefined: these return memory that nothing has written.
-UNDEFINED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+UNDEFINED = {
+    "empty",
+    "empty_like",
+    "empty_permuted",
+    "empty_strided",
+    "new_empty",
+    "new_empty_strided",
+}
 LOWERED = {name.partition(".")[0] for name in ROWS}
 
 
 def is_lowered(op):
     """Whether the operator is one that has a row, or is likely made of those."""
-    return op.name.rpartition(".")[2] in LOWERED or op.name.startswith(("nn.functional", "_softmax"))
+    return op.name.rpartition(".")[2] in LOWERED or op.name.startswith(
+        ("nn.functional", "_softmax")
+    )
 
 
 def cases():
@@ -78,7 +87,9 @@ def assert_same(got, want, exact, precise):
         except AssertionError:
             if exact or not theirs.is_floating_point() or len(truth := precise()) != len(want):
                 raise
-            errors = [(x.double() - truth[at]).nan_to_num(0, 1e300, 1e300).abs() for x in (ours, theirs)]
+            errors = [
+                (x.double() - truth[at]).nan_to_num(0, 1e300, 1e300).abs() for x in (ours, theirs)
+            ]
             if errors[0].max() > 2 * errors[1].max() or not ours.isnan().equal(theirs.isnan()):
                 raise
 
@@ -96,7 +107,9 @@ def check(function, sample, backend, numerics, fused):
         got = outcome(function, sample)
     want = outcome(function, sample)
     try:
-        assert_same(got, want, numerics == "exact", lambda: outcome(function, sample, torch.float64))
+        assert_same(
+            got, want, numerics == "exact", lambda: outcome(function, sample, torch.float64)
+        )
     except AssertionError as error:
         raise AssertionError(f"{numerics}, {function}, {sample.summary()}: {error}") from None
     assert not [reason for _, reason in context.stats.eager_reasons if "failed" in reason], sample
@@ -105,7 +118,7 @@ def check(function, sample, backend, numerics, fused):
     fused.update({name: 0 for name, _ in context.stats.eager_reasons if name not in fused})
 
 
-@pytest.mark.parametrize(("op", "where", "backend_name"), cases())
+@pytest.mark.parametrize(("op", "where", "backend_name"), list(cases()))
 def test_operator_equals_eager(op, where, backend_name, request):
     limit = request.config.getoption("--opinfo-samples")
     warnings.simplefilter("ignore")
@@ -129,7 +142,9 @@ def test_operator_equals_eager(op, where, backend_name, request):
 
 
 @pytest.mark.parametrize(
-    "op", [op for op in op_db if op.error_inputs_func and is_lowered(op)], ids=lambda op: op.formatted_name
+    "op",
+    [op for op in op_db if op.error_inputs_func and is_lowered(op)],
+    ids=lambda op: op.formatted_name,
 )
 def test_operator_raises_as_eager(op):
     warnings.simplefilter("ignore")

@@ -13,12 +13,8 @@ from ruda_fusion.passes.analysis.cost import elements
 from ruda_fusion.passes.analysis.memory import load_of
 from ruda_fusion.symbolic import Int, Var, decide, flatten, floordiv, hint, quotient
 
-# Less work than this is over before a second kernel could start.
-WORTH_A_SECOND_KERNEL = 2**18
-# The fewest steps in a chunk of a row, and in a chunk of columns.
-ROW_CHUNK, COLUMN_CHUNK = 4096, 64
-# Columns that one tile reduces side by side.
-COLUMNS_PER_TILE = 512
+# Fewer elements than a launch's cost over this are done before a second kernel could start.
+COST_OF_A_SERIAL_ELEMENT = 256
 
 
 def split_reductions(graph: Graph, target: Target) -> Graph:
@@ -39,15 +35,16 @@ def _split(stage: Stage, target: Target) -> list[Stage]:
 
 
 def _chunk_length(outputs: Int, length: Int, columns: bool, target: Target) -> int | None:
-    lanes = COLUMNS_PER_TILE if columns else 1
+    # The outputs that one tile works on side by side.
+    lanes = min(512, target.stream_tile // 2) if columns else 1
     if not target.loops:
-        longest = target.longest_row // (min(lanes, hint(outputs)) if columns else 1)
+        longest = max(2, target.longest_row // min(lanes, hint(outputs)))
         return None if decide(length, 2 * longest) else _power_of_two_below(longest)
-    shortest = COLUMN_CHUNK if columns else ROW_CHUNK
+    shortest = max(2, target.stream_tile // 16 if columns else target.longest_row // 4)
     if (
-        decide(outputs * length, WORTH_A_SECOND_KERNEL)
+        decide(outputs * length, int(target.launch_cost) // COST_OF_A_SERIAL_ELEMENT)
         or decide(length, 4 * shortest)
-        or decide(target.parallel_tiles * lanes // (8 if columns else 2), outputs)
+        or decide(max(2, target.parallel_tiles * lanes // (8 if columns else 2)), outputs)
     ):
         return None
     chunks = max(2, 4 * target.parallel_tiles * lanes // max(hint(outputs), lanes))
@@ -64,7 +61,9 @@ def _in_two_stages(stage: Stage, inner_first: list[Var], chunk: int, columns: bo
     within, across = [], list(inner_first)
     while len(across) > 1 and elements([*within, across[0]]) <= chunk:
         within.append(across.pop(0))
-    step = _step(across[0].size, chunk // elements(within))
+    step = chunk // elements(within)
+    if columns:
+        step = _near_divisor(across[0].size, step)
     if step > 1:
         size = across[0].size
         count = quotient(size, step)
@@ -93,9 +92,9 @@ def _in_two_stages(stage: Stage, inner_first: list[Var], chunk: int, columns: bo
     return [new.rewrite(renumbering(new.loops)) for new in (first, second)]
 
 
-def _step(size: Int, wanted: int) -> int:
+def _near_divisor(size: Int, wanted: int) -> int:
     """A divisor of the size, if one is near: whole chunks need no mask, and fuse with more."""
-    if isinstance(size, int) and wanted < ROW_CHUNK:
+    if isinstance(size, int):
         near = range(min(wanted, size), wanted // 2, -1)
         return next((step for step in near if size % step == 0), wanted)
     return wanted

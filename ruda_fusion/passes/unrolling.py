@@ -14,19 +14,21 @@ from ruda_fusion.symbolic import Var, linear, variables
 
 TINY = 4
 MOST_NODES = 400
-# On less, the copies would cost more to compile than they could ever save.
-LEAST_ELEMENTS = 2**14
+# A kernel this much shorter than its launch has nothing to gain, and compiles faster as it is.
+NEGLIGIBLE = 1 / 4096
 # A run of elements that is still long enough for vector loads.
 SHORTEST_RUN = 16
 
 
 def unroll_tiny_axes(graph: Graph, target: Target) -> Graph:
-    return graph.with_kernels(map(_unroll, graph.kernels))
+    least = NEGLIGIBLE * target.launch_cost
+    return graph.with_kernels(
+        kernel if kernel.reductions or elements(kernel.axes) < least else _unroll(kernel)
+        for kernel in graph.kernels
+    )
 
 
 def _unroll(kernel: Kernel) -> Kernel:
-    if kernel.reductions or elements(kernel.axes) < LEAST_ELEMENTS:
-        return kernel
     split = _split_at_seam(kernel)
     axis = _tiny_axis(split)
     if axis is None or not isinstance(axis.size, int) or len(split.nodes) * axis.size > MOST_NODES:

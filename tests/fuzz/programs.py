@@ -11,11 +11,31 @@ from dataclasses import dataclass, field
 import torch
 import torch.nn.functional as F
 
-DTYPES = ["float32"] * 4 + ["bfloat16", "float16", "float64", "int64", "int32", "uint8", "int8", "bool"]
+DTYPES = ["float32"] * 4 + [
+    "bfloat16",
+    "float16",
+    "float64",
+    "int64",
+    "int32",
+    "uint8",
+    "int8",
+    "bool",
+]
 SIZES = [1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 12, 17]
 SCALARS = ["2", "0.5", "-3", "0.1", "1", "0", "-0.0", "7.25", "True", "300", "1e4"]
 MOST_ELEMENTS = 4000
-EXACT_UNARY = ["neg", "abs", "relu", "sign", "floor", "round", "logical_not", "isnan", "square", "clone"]
+EXACT_UNARY = [
+    "neg",
+    "abs",
+    "relu",
+    "sign",
+    "floor",
+    "round",
+    "logical_not",
+    "isnan",
+    "square",
+    "clone",
+]
 CLOSE_UNARY = ["sigmoid", "tanh", "cos", "erf", "atan"]
 BINARY = ["+", "-", "*", "/", "+", "*", "<", "==", ">="]
 INTEGER_BINARY = ["&", "|", "^", "//", "%", ">>"]
@@ -34,7 +54,14 @@ def sample(seed, shape, dtype, device):
 
 
 def namespace(device):
-    return {"torch": torch, "F": F, "sample": sample, "device": device, "seen": [], "sync": _nothing}
+    return {
+        "torch": torch,
+        "F": F,
+        "sample": sample,
+        "device": device,
+        "seen": [],
+        "sync": _nothing,
+    }
 
 
 def _nothing(*tensors):
@@ -120,7 +147,9 @@ class Writer:
             if name not in self.program.close
             and dtype in (None, self.scope[name].dtype)
             and self.scope[name].dim() <= len(shape)
-            and all(a in (1, b) for a, b in zip(self.scope[name].shape[::-1], shape[::-1], strict=False))
+            and all(
+                a in (1, b) for a, b in zip(self.scope[name].shape[::-1], shape[::-1], strict=False)
+            )
         ]
         if fitting and self.random.random() < 0.7:
             return self.pick(fitting)
@@ -171,7 +200,10 @@ class Writer:
             divisor = torch.as_tensor(y).to(torch.result_type(x, y))
             operator = operator if divisor.all() else "+"
         forms = [f"{name} {operator} {other}"] * 4
-        forms += [f"{other} {self.pick(BINARY)} {name}", f"torch.where({name} > 1, {name}, {other})"]
+        forms += [
+            f"{other} {self.pick(BINARY)} {name}",
+            f"torch.where({name} > 1, {name}, {other})",
+        ]
         if not has_negative_zero(x) and not has_negative_zero(torch.as_tensor(y)):
             forms += [f"{name}.clamp(min={other})"]
         self.assign(self.pick(forms))
@@ -191,18 +223,27 @@ class Writer:
         forms = [f"{target}.{op}_({source})" for op in ("add", "mul", "copy", "copy", "sub")]
         forms += [f"{target}.fill_({self.pick([0, 1, 5])})", f"{target}.copy_({mirrored})"]
         forms += [f"{target} += {source}", f"{target}.mul_({target})", f"{target}.add_(1)"]
-        forms += [f"{target}.masked_fill_({source} > 0, 3)", f"torch.add({target}, {source}, out={target})"]
+        forms += [
+            f"{target}.masked_fill_({source} > 0, 3)",
+            f"torch.add({target}, {source}, out={target})",
+        ]
         self.run(self.pick(forms))
 
     def layout(self, name, x):
         dim, shift = self.dim(x), self.random.randint(-3, 3)
         forms = [f"{name}.contiguous()", f"{name}.repeat({[self.pick([1, 2]) for _ in x.shape]})"]
-        forms += [f"torch.stack([{name}, {name}.neg()], {self.random.randint(0, x.dim())})"] * (x.dim() < 4)
+        forms += [f"torch.stack([{name}, {name}.neg()], {self.random.randint(0, x.dim())})"] * (
+            x.dim() < 4
+        )
         if x.dim():
             shape = list(x.shape)
             shape[dim] = self.pick(SIZES[:6])
             pads = [self.random.randint(-1, 2) for _ in range(2 * self.random.randint(1, x.dim()))]
-            forms += [f"{name}.flip({dim})", f"{name}.roll({shift}, {dim})", f"{name}.roll({shift})"]
+            forms += [
+                f"{name}.flip({dim})",
+                f"{name}.roll({shift}, {dim})",
+                f"{name}.roll({shift})",
+            ]
             forms += [f"F.pad({name}, {pads}, value=1)"] * (min(x.shape) > 2 or min(pads) >= 0)
             forms += [f"torch.cat([{name}, {name}.flip({dim})], {dim})", "piece"]
         forms += [f"{name}.tril({shift})", f"{name}.triu({shift})"] * (x.dim() > 1)
@@ -226,9 +267,13 @@ class Writer:
     def composite(self, name, x):
         if x.dim() and x.dtype in (torch.float32, torch.float64) and (x.abs() < 10).all():
             dim = self.dim(x)
-            forms = [f"{name}.{op}({dim})" for op in ("softmax", "log_softmax", "logsumexp", "mean")]
+            forms = [
+                f"{name}.{op}({dim})" for op in ("softmax", "log_softmax", "logsumexp", "mean")
+            ]
             forms += [f"{name}.var({dim}, correction=0)", f"{name}.norm(dim={dim})"]
-            self.assign(self.pick([*forms, f"F.layer_norm({name}, {x.shape[-1:]}, eps=1.0)"]), close=True)
+            self.assign(
+                self.pick([*forms, f"F.layer_norm({name}, {x.shape[-1:]}, eps=1.0)"]), close=True
+            )
 
     def index(self, name, x):
         if not x.dim():
@@ -240,7 +285,9 @@ class Writer:
         reads = [f"{name}.index_select({dim}, {order})", f"{name}[{before}{order} - {size}]"]
         reads += [f"{name}.gather({dim}, {ranks})", f"{name}.scatter({dim}, {ranks}, 1)"]
         writes = [f"{name}[{before}{order}] += {name}.new_ones(())", f"{name}[{name} > 1] = 0"]
-        writes += [f"{name}.index_copy_({dim}, {order}, {name}.narrow({dim}, 0, {(size + 1) // 2}).flip(0))"]
+        writes += [
+            f"{name}.index_copy_({dim}, {order}, {name}.narrow({dim}, 0, {(size + 1) // 2}).flip(0))"
+        ]
         if is_disjoint(x) and self.random.random() < 0.4:
             self.run(self.pick(writes))
         else:

@@ -96,7 +96,7 @@ class _Emitter:
         for node in self._kernel.nodes:
             after[node] = max((after[source] for source in node.inputs), default=0)
             if self._is_looped(node):
-                if top := _softmax_maximum(node):
+                if (top := _softmax_maximum(node)) is not None:
                     after[node] = after[top] - 1
                 if after[node] == len(rounds):
                     rounds.append([])
@@ -107,7 +107,7 @@ class _Emitter:
     def _step_through(self, reductions: list[Node], stores: list[Stage]) -> None:
         loop, body = self._loop, self._body
         assert loop is not None
-        online = {top: node for node in reductions if (top := _softmax_maximum(node))}
+        online = {top: node for node in reductions if (top := _softmax_maximum(node)) is not None}
         plain = [node for node in reductions if node not in online.values()]
         roots = [node.args[0] for node in plain]
         roots += [root for stage in stores for root in (stage.expr, *stage.lookups)]
@@ -122,10 +122,7 @@ class _Emitter:
             if self._is_looped(node, "scan")
         }
 
-        with body.block(
-            f"for start in range(0, {self._arguments.number(loop.size)}, {loop.block}):"
-        ):
-            self.indexer.define(loop, "start")
+        for _ in self.indexer.steps(loop, in_order=bool(self._carries)):
             self._compute(roots)
             for node in plain:
                 total, value = totals[node], self._contribution(node, loop)
@@ -224,7 +221,7 @@ class _Emitter:
                 value, at, mask = node.detail
                 dims = indexer.spanned(node.axes)
                 address = (
-                    f"{self._arguments.buffer(value, node.dtype)} + ({indexer.spanning(at, dims)})"
+                    f"{self._arguments.buffer(value, node.dtype)} + ({indexer.address(at, dims)})"
                 )
                 inside = indexer.conditions(dims, mask)
                 text = f"tl.load({address}{f', {inside}' * bool(inside)})"
@@ -259,7 +256,7 @@ class _Emitter:
             buffer = self._arguments.buffer(stage.value, stage.expr.dtype)
             value = self._name(stage.expr) + ".to(tl.int8)" * (stage.expr.dtype is BOOL)
             inside = self.indexer.conditions(dims)
-            address = f"{buffer} + ({self.indexer.spanning(stage.at, dims)})"
+            address = f"{buffer} + ({self.indexer.address(stage.at, dims)})"
             self._body.add(f"tl.store({address}, {value}{f', {inside}' * bool(inside)})")
 
 

@@ -1,7 +1,7 @@
 """The indices of a tile: from the program's number to addresses and masks."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ruda_fusion.codegen.backend import Arguments
@@ -17,6 +17,7 @@ from ruda_fusion.symbolic import (
     Mask,
     Mod,
     Var,
+    affine,
     at_most,
     atoms,
     bounds,
@@ -34,6 +35,7 @@ from ruda_fusion.symbolic import (
 # Below 2**31 by more than any block, so that the idle lanes of a last tile do not wrap.
 INT32_LIMIT = 2**31 - 2**20
 VECTOR_BYTES = 16
+LOADS_AHEAD = 3
 
 
 class Indexer:
@@ -49,6 +51,9 @@ class Indexer:
         for dim, position in self._position.items():
             digits = unflatten(position.expr, [axis.size for axis in dim.axes])
             self._digits.update(zip(dim.axes, digits, strict=True))
+        # While the unmasked part of a loop is written: its dimension, and the index that it aligns.
+        self._unmasked: Dim | None = None
+        self._aligned: Int | None = None
         self.wide = not _fits_int32(kernel)
 
     @property
@@ -79,25 +84,78 @@ class Indexer:
         for dim in self.dims:
             if dim.mode != "loop":
                 scale = f" * {dim.block}" * (dim.block > 1)
-                self.define(dim, starts[dim] + scale if dim in starts else None)
+                self._define(dim, starts[dim] + scale if dim in starts else None)
 
-    def define(self, dim: Dim, start: str | None) -> None:
+    def steps(self, dim: Dim, in_order: bool) -> Iterator[None]:
+        """Write loops that cover the dimension, and yield for the body of each.
+
+        Rows of an odd length start anywhere, which rules out vector loads. So one loop takes the
+        whole blocks from the first aligned element on, and another what lies before and after.
+        """
+        body, size = self._body, self._arguments.number(dim.size)
+        row = None if in_order else self._unaligned_row(dim)
+        if row is None:
+            # Between steps a tile of one row waits for its reductions, so it loads ahead.
+            ahead = f", num_stages={LOADS_AHEAD}" * any(d.mode == "whole" for d in self.dims)
+            with body.block(f"for start in tl.range(0, {size}, {dim.block}{ahead}):"):
+                self._define(dim, "start")
+                yield
+            return
+        position = self._position[dim]
+        first = self._arguments.polynomial(row - position.expr, self._atom)
+        head = body.assign(f"tl.minimum(-({first}) & {VECTOR_BYTES - 1}, {size})", "head")
+        middle = body.assign(f"({size} - {head}) // {dim.block} * {dim.block}", "middle")
+        with body.block(f"for start in tl.range({head}, {head} + {middle}, {dim.block}):"):
+            self._unmasked, self._aligned = dim, row
+            self._define(dim, "start")
+            yield
+            self._unmasked = self._aligned = None
+        with body.block(f"for start in tl.range(0, {size} - {middle}, {dim.block}):"):
+            self._define(
+                dim, f"tl.where(start + {self._lanes(dim)} < {head}, start, start + {middle})"
+            )
+            yield
+
+    def _unaligned_row(self, dim: Dim) -> Int | None:
+        """The index of the largest load, if the tile is one row of it that no hint can align."""
+        loads = [
+            node for node in self._kernel.loads if dim.axes[0] in node.axes and not node.inputs
+        ]
+        if self.tensor_dims != [dim] or dim.block < VECTOR_BYTES or not loads:
+            return None
+        at = substitute(max(loads, key=lambda node: len(node.axes)).detail.at, self._digits)
+        position = self._position[dim]
+        strides, offset = linear(at - position.expr)
+        odd = any(hint(n) % (VECTOR_BYTES // 2) for n in (dim.size, offset, *strides.values()))
+        return at if odd and affine(at).get(position) == 1 else None
+
+    def _lanes(self, dim: Dim) -> str:
+        axes = ", ".join(":" if other is dim else "None" for other in self.tensor_dims)
+        return f"tl.arange(0, {dim.block})" + f"[{axes}]" * (len(self.tensor_dims) > 1)
+
+    def _is_ragged(self, dim: Dim) -> bool:
+        whole = dim.size % dim.block == 0 if isinstance(dim.size, int) else dim.block == 1
+        peeled = dim.mode == "loop" and self._unaligned_row(dim) is not None
+        return (peeled or not whole) and dim is not self._unmasked
+
+    def _define(self, dim: Dim, start: str | None) -> None:
         lanes = "tl.full([], 0, tl.int32)" if start is None else None
         if dim.block > 1:
-            axes = ", ".join(":" if other is dim else "None" for other in self.tensor_dims)
-            lanes = f"tl.arange(0, {dim.block})" + f"[{axes}]" * (len(self.tensor_dims) > 1)
+            lanes = self._lanes(dim)
         if lanes and self.wide:
             lanes += ".to(tl.int64)"
         position = self._position[dim]
         self._body.add(f"{position} = {' + '.join(filter(None, (start, lanes)))}")
-        if _is_ragged(dim):
+        if self._is_ragged(dim):
             self._body.add(f"{position}_inside = {position} < {self._arguments.number(dim.size)}")
 
     def index(self, index: Int) -> str:
         return self._arguments.polynomial(substitute(index, self._digits), self._atom)
 
-    def spanning(self, index: Int, dims: Iterable[Dim]) -> str:
+    def address(self, index: Int, dims: Iterable[Dim]) -> str:
         """An index that is a tensor with at least these dimensions."""
+        if substitute(index, self._digits) == self._aligned:
+            return f"tl.multiple_of({self.index(index)}, {VECTOR_BYTES})"
         shape = self.shape(dims)
         if not shape or self.shape(self.spanned(variables(index))) == shape != self.shape(()):
             return self.index(index)
@@ -105,7 +163,7 @@ class Indexer:
 
     def conditions(self, dims: Iterable[Dim], mask: Mask = ()) -> str:
         """That a lane lies inside these dimensions and the mask. Empty if every lane does."""
-        parts = [f"{self._position[dim]}_inside" for dim in dims if _is_ragged(dim)]
+        parts = [f"{self._position[dim]}_inside" for dim in dims if self._is_ragged(dim)]
         for condition in mask:
             # With a rising left side Triton can see where a whole vector shares the answer.
             strides, offset = linear(condition)
@@ -152,12 +210,6 @@ class Indexer:
 
 def _blocks(dim: Dim) -> Int:
     return floordiv(dim.size + dim.block - 1, dim.block)
-
-
-def _is_ragged(dim: Dim) -> bool:
-    if isinstance(dim.size, int):
-        return dim.size % dim.block != 0
-    return dim.block > 1
 
 
 def _fits_int32(kernel: Kernel) -> bool:

@@ -4,7 +4,7 @@ import math
 import struct
 from typing import Any
 
-from ruda_fusion.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from ruda_fusion.ir.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from ruda_fusion.ir.node import Node
 
 _OPERATORS = {
@@ -66,6 +66,13 @@ HELPERS = {
     return tl.where(zero, a * ratio, ratio)""",
     "quick_tanh": """def quick_tanh(x):
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)""",
+    # Two at a time. Triton's own casts take each alone, on a slower unit.
+    "to_bfloat16": """def to_bfloat16(x):
+    code: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
+    return tl.inline_asm_elementwise(code, "=r,f,f", [x], tl.bfloat16, True, 2)""",
+    "from_bfloat16": """def from_bfloat16(x):
+    code: tl.constexpr = "{ .reg .b32 x; mov.b32 x, $2; shl.b32 $0, x, 16; and.b32 $1, x, 0xffff0000; }"
+    return tl.inline_asm_elementwise(code, "=r,=r,r", [x], tl.float32, True, 2)""",
 }
 COMBINERS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
@@ -95,6 +102,8 @@ def constant(value: Any, dtype: DType) -> str:
 
 def primitive(node: Node, args: list[str]) -> str:
     operand = node.args[-1].dtype
+    if node.op == "cast" and BFLOAT16 in (operand, node.dtype) and node.axes:
+        return f"{'from' if operand is BFLOAT16 else 'to'}_bfloat16({args[0]})"
     if node.op == "cast":
         return f"{args[0]}.to({type_name(node.dtype)})"
     if node.op == "bitcast":
