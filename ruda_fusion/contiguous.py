@@ -1,5 +1,7 @@
 """Row-major copies. They are ordinary ops, so inside a context they fuse with their neighbours."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -43,5 +45,5 @@ def _is_row_major(tensor: Tensor) -> bool:
     rows = [(size, stride) for size, stride in rows if size > 1]
     if not rows or (length > 1 and step != 1) or rows[-1][1] < length:
         return False
-    pairs = zip(rows, rows[1:], strict=False)
+    pairs = itertools.pairwise(rows)
     return all(outer == size * stride for (_, outer), (size, stride) in pairs)

@@ -45,7 +45,7 @@ class _Steps(Generator[Any, Any, Any]):
         with self._context:
             return self._inner.send(value)
 
-    def throw(self, *exception: Any) -> Any:  # type: ignore[override]
+    def throw(self, *exception: Any) -> Any:
         with self._context:
             return self._inner.throw(*exception)
 

@@ -119,9 +119,10 @@ def check(function, sample, backend, numerics, fused):
 
 
 @pytest.mark.parametrize(("op", "where", "backend_name"), list(cases()))
-def test_operator_equals_eager(op, where, backend_name, request):
+def test_operator_equals_eager(op, where, backend_name, request, monkeypatch):
     limit = request.config.getoption("--opinfo-samples")
     warnings.simplefilter("ignore")
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     fused = Counter()
     for dtype in (dtype for dtype in DTYPES if op.supports_dtype(dtype, where)):
         samples = list(op.sample_inputs(where, dtype))

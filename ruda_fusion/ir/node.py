@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from ruda_fusion.ir.dtypes import BOOL, INT64, DType, Number
 from ruda_fusion.symbolic import Int, Lookup, Mask, Var, atoms, conjoin, variables
@@ -58,6 +58,13 @@ class Reduction(NamedTuple):
     axes: tuple[Var, ...]
 
 
+class Parameter(NamedTuple):
+    """One of the trace's scalars, or its reciprocal, which the host takes in float64."""
+
+    position: int
+    inverted: bool = False
+
+
 class Check(NamedTuple):
     """An index must be in `range(size)` wherever the mask holds. The result always is."""
 
@@ -68,7 +75,7 @@ class Check(NamedTuple):
 class Node:
     """`op` is a primitive, or one of these, with its `detail`:
 
-    const: the number. scalar: its position among the trace's scalars. index: an `Int`.
+    const: the number. scalar: a `Parameter`. index: an `Int`.
     inside: a `Mask`. load: an `Access`. check: a `Check`. reduce, scan: a `Reduction`.
     """
 
@@ -82,7 +89,7 @@ class Node:
     axes: frozenset[Var]
     digest: int
 
-    _interned: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
+    _interned: ClassVar[weakref.WeakValueDictionary[Any, Node]] = weakref.WeakValueDictionary()
 
     def __new__(
         cls, op: str, dtype: DType, args: tuple[Node, ...] = (), detail: Any = None

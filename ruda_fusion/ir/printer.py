@@ -28,7 +28,7 @@ def _axes(axes: Iterable[Var]) -> str:
 
 def _body(stages: Iterable[Stage]) -> list[str]:
     names: dict[Node, str] = {}
-    lines = []
+    lines: list[str] = []
     for stage in stages:
         for node in walk([*stage.lookups, stage.expr], names.__contains__):
             if node.op == "const":
@@ -54,7 +54,7 @@ def _node(node: Node, names: dict[Node, str]) -> str:
     detail = node.detail
     match node.op:
         case "scalar":
-            return f"scalars[{detail}]"
+            return f"{'1 / ' * detail.inverted}scalars[{detail.position}]"
         case "index":
             return index(detail)
         case "inside":

@@ -10,7 +10,7 @@ import torch
 
 from ruda_fusion.ir.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT64, DType, Number
 from ruda_fusion.ir.graph import make_axes
-from ruda_fusion.ir.node import Node, Value, const, load
+from ruda_fusion.ir.node import Node, Parameter, Value, const, load
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.symbolic import Int, equal, flatten, product, unflatten
 
@@ -178,7 +178,10 @@ class Scalar:
         passed = INT64
         if isinstance(self.sample, float):
             passed = FLOAT32 if dtype.compute is FLOAT32 else FLOAT64
-        return convert(Node("scalar", passed, (), self.position), dtype)
+        return convert(Node("scalar", passed, (), Parameter(self.position)), dtype)
+
+    def reciprocal(self, dtype: DType) -> Node:
+        return Node("scalar", dtype, (), Parameter(self.position, inverted=True))
 
 
 def number(value: Any, dtype: DType) -> Node:

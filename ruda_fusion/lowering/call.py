@@ -61,7 +61,7 @@ class Call:
         require(condition or self._form.options.backend is not None, reason)
 
     def promoted(self, *args: Any) -> DType:
-        """PyTorch's result type: tensors decide, unless a 0-dim one or a number is of higher kind."""
+        """PyTorch's result type: a 0-dim tensor or a number counts only if of higher kind."""
         ranks: list[list[DType]] = [[], [], []]
         for arg in args:
             if isinstance(arg, Array):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ruda_fusion.ir.node import Value
-from ruda_fusion.lowering.array import Scatter, Unfusible, from_torch, require
+from ruda_fusion.lowering.array import Scatter, from_torch, require
 from ruda_fusion.lowering.build import View, bind
 from ruda_fusion.lowering.call import Call
 from ruda_fusion.lowering.probe import Probe

@@ -2,15 +2,16 @@
 
 import math
 import operator
+from collections.abc import Callable
 
-from ruda_fusion.ir.dtypes import BOOL, Kind
+from ruda_fusion.ir.dtypes import BOOL, Kind, Number
 from ruda_fusion.ir.graph import Graph
 from ruda_fusion.ir.node import Node, const, where
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import Target
 
 # Python's doubles round these as a narrower float would.
-_EVALUATE = {
+_EVALUATE: dict[str, Callable[..., Number]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,

@@ -58,7 +58,8 @@ def _power_of_two_below(number: int) -> int:
 def _in_two_stages(stage: Stage, inner_first: list[Var], chunk: int, columns: bool) -> list[Stage]:
     node, combine = stage.expr, stage.expr.detail.combine
     (element,) = node.args
-    within, across = [], list(inner_first)
+    within: list[Var] = []
+    across = list(inner_first)
     while len(across) > 1 and elements([*within, across[0]]) <= chunk:
         within.append(across.pop(0))
     step = chunk // elements(within)

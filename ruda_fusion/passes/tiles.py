@@ -55,8 +55,8 @@ def _pointwise(kernel: Kernel, target: Target) -> Tile:
     # With a dimension of its own the inner axis needs no division, and whatever is the same along
     # either dimension is computed once. The more of that there is, the more rows a tile takes.
     per_column = sum(node.axes == {inner} for node in kernel.nodes)
-    size = target.stream_tile * (4 if per_column > 4 else 1)
-    block = _even_block(inner.size, target.stream_tile // (4 if per_column > 4 else 1))
+    size = target.square_tile if per_column > 4 else target.stream_tile
+    block = _even_block(inner.size, size // 8 if per_column > 4 else size)
     if block and (block == inner.size or block * heavy[0].itemsize >= RUN_BYTES):
         return [_dim([a for a in outer if a], size // block), _dim([inner], block)]
     return [_dim(kernel.axes, target.stream_tile)]
@@ -81,7 +81,11 @@ def _transposed(kernel: Kernel, other: Touch, heavy: list[Touch], target: Target
 
     narrowest = min(touch.itemsize for touch in heavy)
     area = target.square_tile * (2 if narrowest == 1 else 1)
-    second = _dim(across, area // side)
+    # A stored run that starts inside a sector shares two with other tiles, so it must be long.
+    unaligned = elements(across) * narrowest % SECTOR_BYTES != 0
+    second = _dim(across, area // max(1, side // 4 if unaligned else side))
+    if second.block <= 4:
+        area = max(target.stream_tile, second.block)
     first = _dim(rest[-1:], area // second.block)
     if _even_block(first.size, first.block) == first.block and first.block >= min(side, 16):
         rows = _dim(rest[:-1], area // (first.block * second.block))
@@ -108,8 +112,8 @@ def _reduction(kernel: Kernel, target: Target) -> Tile:
     if leader.inner in outer:
         # Columns: the tile must be wide enough to use the sectors that it reads.
         outer.sort(key=lambda axis: axis == leader.inner)
-        width = _dim(outer, min(RUN_BYTES // 2 // leader.itemsize, target.square_tile // 4)).block
-        row = _row(inner, 2 * target.square_tile // width, target.square_tile // width)
+        width = _dim(outer, min(2 * SECTOR_BYTES // leader.itemsize, target.square_tile // 4)).block
+        row = _row(inner, 2 * target.square_tile // width, target.square_tile // width // 2)
         least = min(width, SECTOR_BYTES // leader.itemsize)
         block = max(width, target.square_tile // row.block)
     else:

@@ -17,7 +17,7 @@ class Built(NamedTuple):
     code: Code
     values: Sequence[Value]
     numbers: Sequence[Int]
-    scalars: Sequence[int]
+    scalars: Sequence[tuple[int, bool]]
     grid: Int
 
 

@@ -4,11 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-
-# The method as PyTorch defines it, which no barrier of the recorder's stands in front of.
-address_of: Callable[[torch.UntypedStorage], int] = torch._C.StorageBase.data_ptr
-
 
 @dataclass(frozen=True, eq=False)
 class CudaEntry:
@@ -37,7 +32,8 @@ class Launch(NamedTuple):
     code: Code
     buffers: tuple[int, ...]
     numbers: tuple[int, ...]
-    scalars: tuple[int, ...]
+    # With each, whether the kernel takes its reciprocal.
+    scalars: tuple[tuple[int, bool], ...]
     grid: int
     # For dumps: the entries that it computes, the buffers that it writes, and why it stands alone.
     origins: tuple[int, ...]

@@ -12,7 +12,7 @@ from ruda_fusion.program.trace import Number, Options
 SPECIAL_SCALARS = (-math.inf, -2, -1, -0.5, 0, 0.5, 1, 2, 3, math.inf)
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-_LIMITS = [*map(torch.iinfo, _INTEGERS), *map(torch.finfo, _FLOATS)]
+_LIMITS: list[Any] = [*map(torch.iinfo, _INTEGERS), *map(torch.finfo, _FLOATS)]
 _EDGES = sorted({*SPECIAL_SCALARS, *(e for t in _LIMITS for e in (t.min, t.max, -t.max))})
 
 

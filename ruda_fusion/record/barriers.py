@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import UntypedStorage
 
-
 from ruda_fusion.record import dispatcher
 from ruda_fusion.record.calls import tensors_in
 from ruda_fusion.record.dispatcher import Storing, storing

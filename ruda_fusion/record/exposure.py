@@ -2,7 +2,6 @@
 
 import weakref
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from ruda_fusion.program.trace import Layout
@@ -10,7 +9,6 @@ from ruda_fusion.runtime import memory
 
 # A copy this small costs less than cutting the chain of ops that reads it.
 SNAPSHOT_BYTES = 2**20
-_is_shared = torch._C.StorageBase.is_shared
 
 
 class Exposure:
@@ -35,7 +33,7 @@ class Exposure:
             not storage.resizable()
             or storage in self._addressed
             or storage in self._shared
-            or (storage.device.type == "cpu" and _is_shared(storage))
+            or (storage.device.type == "cpu" and storage.is_shared())
         )
 
 

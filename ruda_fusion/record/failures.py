@@ -35,9 +35,11 @@ class Failures:
         self._sealed = True
         with without_torch_function():
             for thing in gc.get_objects() if self._errors else ():
-                if type(thing) in (Tensor, torch.nn.Parameter) and storing(thing) is Storing.PLAIN:
-                    if (error := self._errors.get(storage_of(thing))) is not None:
-                        thing.__class__, thing.failure = FailedTensor, error
+                ours = (
+                    type(thing) in (Tensor, torch.nn.Parameter) and storing(thing) is Storing.PLAIN
+                )
+                if ours and (error := self._errors.get(storage_of(thing))) is not None:
+                    thing.__class__, thing.failure = FailedTensor, error
 
 
 def _again(error: BaseException) -> BaseException:

@@ -14,7 +14,7 @@ Listener = Callable[[Event], None]
 
 # Pending work is flushed once it is this long, so that the device works while the host records,
 WINDOW = 256
-# or once it alone keeps this many storages alive and they hold this much, or far more in any number.
+# or once it alone keeps alive this many storages with this many bytes, or any with far more.
 ORPHANS, ORPHAN_BYTES, MOST_ORPHAN_BYTES = 4, 2**28, 2**32
 
 

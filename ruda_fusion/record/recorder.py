@@ -9,7 +9,6 @@ from torch import Tensor, UntypedStorage
 
 from ruda_fusion.program.events import RanInPyTorch
 from ruda_fusion.program.lru import Lru
-from ruda_fusion.program.plan import address_of
 from ruda_fusion.program.request import Request, Signature
 from ruda_fusion.program.trace import Layout, Number, Op, Options
 from ruda_fusion.record import dispatcher
@@ -131,7 +130,7 @@ class Recorder:
         if hurry and mode.options.backend is None:
             return hurry
         storages = list(map(storage_of, call.operands))
-        offsets = [tensor.storage_offset() for tensor in call.operands]
+        offsets: list[Any] = [tensor.storage_offset() for tensor in call.operands]
         flusher.failures.check(storages)
         if op.written and _overlaps(op, storages, offsets):
             return "the result overlaps an operand"
@@ -162,7 +161,7 @@ class Recorder:
             )
             if small and not any(storages[at] is storage for at in op.written):
                 storages[position], offsets[position] = snapshot(call.operands[position], layout), 0
-            elif op.form.device.type == "cuda" and address_of(storage) % KERNEL_ALIGNMENT:
+            elif op.form.device.type == "cuda" and storage.data_ptr() % KERNEL_ALIGNMENT:
                 return "an operand's storage is not aligned"
             else:
                 hurry = "memory that others can see"

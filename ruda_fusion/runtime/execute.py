@@ -3,12 +3,13 @@
 `storages` has an item for each slot: None where the program has dropped a pending result.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import UntypedStorage
 
-from ruda_fusion.program.plan import CudaEntry, Plan, address_of
+from ruda_fusion.program.plan import CudaEntry, Plan
 from ruda_fusion.program.trace import Entry, ScalarArg, SizeArg, State, TensorArg, Trace
 from ruda_fusion.runtime import cuda, memory
 
@@ -33,12 +34,17 @@ def launch(plan: Plan, trace: Trace, buffers: dict[int, Any]) -> None:
     for step in plan.template.launches:
         entry = step.code.entry
         used = [buffers[buffer] for buffer in step.buffers]
-        sizes, values = [numbers[at] for at in step.numbers], [scalars[at] for at in step.scalars]
+        sizes = [numbers[at] for at in step.numbers]
+        values = [_inverse(scalars[at]) if invert else scalars[at] for at, invert in step.scalars]
         if isinstance(entry, CudaEntry):
-            arguments = [*map(address_of, used), *sizes, *values]
+            arguments = [*[storage.data_ptr() for storage in used], *sizes, *values]
             cuda.launch(entry, device.index, numbers[step.grid], arguments)
         else:
             entry(used, sizes, values)
+
+
+def _inverse(value: float) -> float:
+    return 1 / float(value) if value else math.copysign(math.inf, value)
 
 
 def replay(trace: Trace, storages: Storages, errors: dict[int, BaseException]) -> None:

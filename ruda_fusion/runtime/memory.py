@@ -7,7 +7,8 @@ from ruda_fusion.program.trace import Layout
 
 _META = torch._C.DispatchKey.Meta
 _set = torch.ops.aten.set_.source_Storage_storage_offset._op_dk
-_CAN_SWAP = hasattr(UntypedStorage, "_swap_data_ptr_")
+# From PyTorch 2.13 on.
+_swap = getattr(UntypedStorage, "_swap_data_ptr_", None)
 
 # The method as PyTorch defines it, which no barrier of the recorder's stands in front of.
 storage_of = torch._C.TensorBase.untyped_storage
@@ -29,8 +30,8 @@ def allocate(storage: UntypedStorage | None, nbytes: int, device: torch.device) 
     """Give a pending storage its memory, or make a storage if the program has dropped it."""
     if storage is None:
         return UntypedStorage(nbytes, device=device)
-    if _CAN_SWAP:
-        storage._swap_data_ptr_(UntypedStorage(nbytes, device=device))
+    if _swap:
+        _swap(storage, UntypedStorage(nbytes, device=device))
     else:
         handle = torch.empty(0, dtype=torch.uint8, device=device)
         _set(_META, handle, storage, 0, (0,), (1,))
@@ -44,8 +45,8 @@ def adopt(storage: UntypedStorage | None, layout: Layout, result: Tensor) -> Unt
     if (result.stride(), result.storage_offset(), own.nbytes()) == (layout.strides, 0, layout.span):
         if storage is None:
             return own
-        if _CAN_SWAP:
-            storage._swap_data_ptr_(own)
+        if _swap:
+            _swap(storage, own)
             return storage
     storage = allocate(storage, layout.span, result.device)
     tensor_on(storage, layout).copy_(result)

@@ -109,7 +109,8 @@ class Writer:
 
     def input(self, shape, dtype=None):
         name, seed = self.fresh(), self.random.randrange(1000)
-        line = f"{name} = sample({seed}, {list(shape)}, {dtype or 'torch.' + self.pick(DTYPES)}, device)"
+        dtype = dtype or f"torch.{self.pick(DTYPES)}"
+        line = f"{name} = sample({seed}, {list(shape)}, {dtype}, device)"
         exec(line, self.scope)
         self.program.inputs.append(line)
         self.names.append(name)
@@ -286,7 +287,7 @@ class Writer:
         reads += [f"{name}.gather({dim}, {ranks})", f"{name}.scatter({dim}, {ranks}, 1)"]
         writes = [f"{name}[{before}{order}] += {name}.new_ones(())", f"{name}[{name} > 1] = 0"]
         writes += [
-            f"{name}.index_copy_({dim}, {order}, {name}.narrow({dim}, 0, {(size + 1) // 2}).flip(0))"
+            f"{name}.index_copy_({dim}, {order}, {name}[{before}:{(size + 1) // 2}].flip(0))"
         ]
         if is_disjoint(x) and self.random.random() < 0.4:
             self.run(self.pick(writes))

@@ -97,7 +97,7 @@ class _Emitter:
         last_use = {source: node for node in kernel.nodes for source in node.inputs}
         stored = {root for stage in kernel.stages for root in (stage.expr, *stage.lookups)}
         free: list[str] = []
-        lines = []
+        lines: list[str] = []
         for node in kernel.nodes:
             text = self._node(node)
             if node.op in ("const", "scalar"):

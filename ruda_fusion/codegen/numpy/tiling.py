@@ -12,8 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ruda_fusion.program.plan import address_of
-
 Shape = Sequence[int]
 # With fewer tiles each, a thread is done before it has woken.
 TILES_PER_THREAD = 2
@@ -21,7 +19,7 @@ TILES_PER_THREAD = 2
 
 def memory(storage: torch.UntypedStorage, dtype: Any) -> Any:
     """Not through `Tensor.numpy()`, which would forbid resizing the storage ever after."""
-    raw = (ctypes.c_char * storage.nbytes()).from_address(address_of(storage))
+    raw: Any = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
     return np.frombuffer(raw, dtype, count=storage.nbytes() // np.dtype(dtype).itemsize)
 
 

@@ -24,6 +24,8 @@ from ruda_fusion.ir.graph import Dim, Kernel, Stage
 from ruda_fusion.ir.node import Node, apply, identity
 from ruda_fusion.ir.rewrite import walk
 
+# What a thread can keep of its inputs, and still have registers to compute with.
+HELD_BYTES = 256
 _HEADER = """\
 import triton
 import triton.language as tl
@@ -55,6 +57,10 @@ def emit(name: str, kernel: Kernel, arguments: Arguments) -> Source:
 def _warps(kernel: Kernel) -> int:
     """Eight elements a thread fill its vector loads. More than 32 fill its registers."""
     lanes = math.prod(dim.block for dim in kernel.tile)
+    if len(kernel.tile) == 2 and kernel.tile[0].mode == "whole":
+        # Columns that one warp holds whole are reduced without a trip through shared memory.
+        held = sum(load.dtype.itemsize for load in kernel.loads if load.axes == set(kernel.axes))
+        return min(1 << (lanes * max(held, 2) // (32 * HELD_BYTES + 1)).bit_length(), 16)
     return max(1, min(lanes // 256, 4), min(lanes // 512, 8), min(lanes // 1024, 32))
 
 
@@ -236,7 +242,7 @@ class _Emitter:
         return primitive(node, [self._name(arg) for arg in node.args])
 
     def _check(self, node: Node) -> str:
-        """Fail as eager does, by an assertion on the device. Other threads run on until it stops."""
+        """Fail as eager does, by an assertion. Other threads run on, so the index is mended."""
         position, (size, mask) = self._name(node.args[0]), node.detail
         valid = self._body.assign(f"({position} >= 0) & ({position} < {self.indexer.index(size)})")
         inside = self.indexer.conditions(self.indexer.spanned(node.axes), mask)

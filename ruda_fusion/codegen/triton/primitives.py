@@ -65,13 +65,14 @@ HELPERS = {
     ratio = tl.div_rn(tl.where(zero, 2.0**-30, a), b)
     return tl.where(zero, a * ratio, ratio)""",
     "quick_tanh": """def quick_tanh(x):
-    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)""",
+    code: tl.constexpr = "tanh.approx.f32 $0, $1;"
+    return tl.inline_asm_elementwise(code, "=f,f", [x], tl.float32, True, 1)""",
     # Two at a time. Triton's own casts take each alone, on a slower unit.
     "to_bfloat16": """def to_bfloat16(x):
     code: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
     return tl.inline_asm_elementwise(code, "=r,f,f", [x], tl.bfloat16, True, 2)""",
     "from_bfloat16": """def from_bfloat16(x):
-    code: tl.constexpr = "{ .reg .b32 x; mov.b32 x, $2; shl.b32 $0, x, 16; and.b32 $1, x, 0xffff0000; }"
+    code: tl.constexpr = "{ .reg .b32 x; mov.b32 x, $2; shl.b32 $0, x, 16; and.b32 $1, x, -65536; }"
     return tl.inline_asm_elementwise(code, "=r,=r,r", [x], tl.float32, True, 2)""",
 }
 COMBINERS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ruda_fusion.ir.dtypes import BOOL, FLOAT16, FLOAT64, DType
+from ruda_fusion.ir.dtypes import BOOL, FLOAT16, DType
 from ruda_fusion.ir.node import Node, Operand, apply, const, where
 from ruda_fusion.lowering import array
 from ruda_fusion.lowering.array import Array, Scalar, convert, literal, require
@@ -72,7 +72,7 @@ def _divider(call: Call, y: Any, dtype: DType) -> Callable[[Node, Node], Node]:
     """CUDA divides by a scalar through its reciprocal."""
     if call.on_cpu or not isinstance(y, Scalar):
         return lambda a, b: a / b
-    return lambda a, b: a * (1 / y.node(FLOAT64)).to(dtype.compute)
+    return lambda a, b: a * y.reciprocal(dtype.compute)
 
 
 @lowers("div", exact=True, elementwise=True)

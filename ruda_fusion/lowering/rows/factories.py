@@ -56,7 +56,7 @@ def arange(call: Call, *bounds: Any, step: Any = 1, **_: Any) -> Array:
     # Eager's CPU kernel rounds the start of each vector, and then the steps from it.
     require(not (call.on_cpu and call.dtype.is_half), "eager's result depends on the vector width")
     length: Int = call.shapes[0][0] if call.shapes else math.ceil((last - first) / stride)
-    require(call.shapes or isinstance(length, int) and length > 0, "the result is empty")
+    require(call.shapes or (isinstance(length, int) and length > 0), "the result is empty")
     inner = INT64 if whole else FLOAT64 if call.on_cpu else call.dtype.compute
     return Array.of(
         [length],

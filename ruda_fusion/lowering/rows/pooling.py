@@ -17,10 +17,10 @@ UNROLLED_WINDOW = 32
 
 
 class Window(NamedTuple):
-    """How one axis is pooled: `count` windows of `width` taps, `step` apart."""
+    """How one axis is pooled: `outputs` windows of `width` taps, `step` apart."""
 
     size: Int
-    count: Int
+    outputs: Int
     width: Int
     step: int
     # From the position of a window to its start and its end, padding included.
@@ -76,7 +76,7 @@ def _taps(x: Array, windows: list[Window], formula: Callable[[Index, list[Int]],
             conditions += [*within(source[-1], window.size), end - 1 - source[-1]]
         return formula(tuple(source), conditions)
 
-    counts, widths = [w.count for w in windows], [w.width for w in windows]
+    counts, widths = [w.outputs for w in windows], [w.width for w in windows]
     return Array.of((*x.shape[:-rank], *counts, *widths), element)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ruda_fusion.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from ruda_fusion.ir.node import Node, apply, const, index
-from ruda_fusion.lowering.array import Array, Index, Shape, literal, number, replaced, require
+from ruda_fusion.lowering.array import Array, Index, Shape, literal, replaced, require
 from ruda_fusion.lowering.call import Call, lookup
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, floordiv, is_zero
@@ -25,7 +25,7 @@ def _step(size: Int, count: Int, scale: Any, dtype: DType) -> Node:
     require(scale.sample > 0, "unusual scale")
     # Whether eager heeds a scale that changes nothing depends on the device and the layout.
     require(not is_zero(count - size) or literal(scale) == 1, "unusual scale")
-    return (1 / number(scale, FLOAT64)).to(dtype)
+    return scale.reciprocal(dtype)
 
 
 def _nearest(x: Array, counts: Shape, scales: Sequence[Any], centre: float) -> Array:
