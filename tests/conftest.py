@@ -1,8 +1,19 @@
+import json
 import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from ruda_fusion import compiler
+from ruda_fusion.codegen import BACKENDS
+from tests import backends
+
+ROOT = Path(__file__).parent.parent
 
 settings.register_profile(
     "seeded",
@@ -33,11 +44,62 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(scope="session")
+def _stand_ins():
+    """Made once: plans outlive a test, and their PTX stays with the backend that built them."""
+    before = set(BACKENDS)
+    backends.register()
+    return {name: BACKENDS.pop(name) for name in list(BACKENDS) if name not in before}
+
+
+@pytest.fixture
+def stand_ins(_stand_ins):
+    """The backends of `tests.backends` by name, registered for one test."""
+    BACKENDS.update(_stand_ins)
+    compiler.backend_for.cache_clear()
+    yield _stand_ins
+    for name in _stand_ins:
+        del BACKENDS[name]
+    compiler.backend_for.cache_clear()
+
+
 @pytest.fixture(params=["numpy", pytest.param("triton", marks=pytest.mark.gpu)])
 def backend(request):
+    """A test may name others, with `parametrize("backend", names, indirect=True)`."""
+    if request.param.startswith("interpreter"):
+        pytest.importorskip("triton")
+    if request.param not in BACKENDS:
+        request.getfixturevalue("stand_ins")
     return request.param
 
 
 @pytest.fixture
 def device(backend):
     return "cuda" if backend == "triton" else "cpu"
+
+
+@pytest.fixture
+def document(tmp_path):
+    """A function from a context to its JSON dump."""
+
+    def read(context):
+        context.dump(tmp_path / "document.json")
+        return json.loads((tmp_path / "document.json").read_text())
+
+    return read
+
+
+@pytest.fixture
+def python():
+    """A function that runs code in a new process, with more environment, and returns its output."""
+
+    def run(code, **environment):
+        command = [sys.executable, "-c", textwrap.dedent(code)]
+        environment = os.environ | {name: str(value) for name, value in environment.items()}
+        done = subprocess.run(
+            command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    return run
