@@ -157,7 +157,7 @@ class Recorder:
             if storage not in self.exposure:
                 continue
             small = layout.span <= max(
-                [SNAPSHOT_BYTES, *(result.span // 4 for result in op.results)]
+                [SNAPSHOT_BYTES, *(result.span for result in op.results)]
             )
             if small and not any(storages[at] is storage for at in op.written):
                 storages[position], offsets[position] = snapshot(call.operands[position], layout), 0
