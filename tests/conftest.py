@@ -9,8 +9,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from ruda_fusion import compiler
+from ruda_fusion import compiler, context
 from ruda_fusion.codegen import BACKENDS
+from ruda_fusion.runtime.plans import PlanCache
 from tests import backends
 
 ROOT = Path(__file__).parent.parent
@@ -79,11 +80,17 @@ def device(backend):
 
 
 @pytest.fixture
+def fresh_plans(monkeypatch):
+    """A size that another test has used would become a symbol, and change the kernels."""
+    monkeypatch.setattr(context._recorder.flusher, "_plans", PlanCache(compiler.compile_trace))
+
+
+@pytest.fixture
 def document(tmp_path):
     """A function from a context to its JSON dump."""
 
-    def read(context):
-        context.dump(tmp_path / "document.json")
+    def read(finished):
+        finished.dump(tmp_path / "document.json")
         return json.loads((tmp_path / "document.json").read_text())
 
     return read

@@ -11,6 +11,8 @@ from benchmarks import kernels
 from ruda_fusion.passes import PIPELINE
 from tests.compare import check_against_eager, compare
 
+pytestmark = pytest.mark.usefixtures("fresh_plans")
+
 
 @pytest.fixture
 def x(device):
@@ -274,10 +276,9 @@ def test_a_carried_value_can_be_read_and_written_later(backend, x, device):
 
 
 def test_each_pass_is_logged(backend, device, caplog):
-    # No other test has this trace, so no cache holds its plan.
     x = torch.randn(7, 3, device=device)
     with caplog.at_level(logging.DEBUG, "ruda_fusion.passes"):
-        check_against_eager(lambda: x.cos().neg().cos().neg().t().sum(1), backend)
+        check_against_eager(lambda: x.cos().t().sum(1), backend)
     printed = [message.partition(":\n") for message in caplog.messages]
     names = ["lowering", *(step.__name__ for step in PIPELINE)]
     assert [head for head, _, _ in printed] == [f"after {name}" for name in names]

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 import ruda_fusion
 from tests.compare import check_against_eager, compare
 
+pytestmark = pytest.mark.usefixtures("fresh_plans")
+
 GPU = pytest.param("triton", marks=pytest.mark.gpu)
 at_full_size = pytest.mark.parametrize("backend", ["numpy", "interpreter", GPU], indirect=True)
 with_small_tiles = pytest.mark.parametrize(

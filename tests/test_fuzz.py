@@ -1,0 +1,22 @@
+"""A short run of the fuzzer. `python -m tests.fuzz.run` makes long ones."""
+
+import pytest
+
+from tests.fuzz.check import fuzz
+
+
+@pytest.mark.parametrize(
+    ("backend", "count"),
+    [
+        ("numpy", 100),
+        ("numpy-small", 100),
+        ("interpreter", 12),
+        ("interpreter-small", 40),
+        pytest.param("triton", 25, marks=pytest.mark.gpu),
+    ],
+    indirect=["backend"],
+)
+def test_random_programs_equal_eager(backend, device, count):
+    totals = fuzz(count, device, backend, seed=count + len(backend))
+    assert totals["programs"] == count
+    assert totals["fused_ops"] > max(count, totals["eager_ops"])

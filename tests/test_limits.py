@@ -1,0 +1,86 @@
+"""What stays small in an endless loop, and what the package does without."""
+
+import weakref
+
+import torch
+
+import ruda_fusion
+from ruda_fusion.record import pending
+from ruda_fusion.report import journal
+from tests.compare import compare
+
+
+def test_pending_ops_are_bounded(backend, device, monkeypatch):
+    monkeypatch.setattr(pending, "WINDOW", 16)
+    y = torch.zeros(8, device=device)
+    with ruda_fusion.fuse(backend=backend) as context:
+        for recorded in range(1, 101):
+            y = y + 1
+            assert recorded - context.stats.fused_ops <= 16
+    compare(y, torch.full_like(y, 100))
+    assert context.stats.kernels == 7
+
+
+def test_memory_held_by_pending_ops_is_bounded(backend, device, monkeypatch):
+    monkeypatch.setattr(pending, "ORPHAN_BYTES", 5 * 4096)
+    total, batches = torch.zeros(1024, device=device), []
+    with ruda_fusion.fuse(backend=backend) as context:
+        for _ in range(40):
+            batch = torch.randint(7, 8, (1024,), dtype=torch.float32, device=device)
+            batches.append(weakref.ref(torch._C.TensorBase.untyped_storage(batch)))
+            total = total + batch
+            assert sum(storage() is not None for storage in batches) <= 8
+    compare(total, torch.full_like(total, 280))
+    assert context.stats.kernels <= 10
+
+
+def test_the_journal_forgets_old_events_and_keeps_counting(monkeypatch, document):
+    monkeypatch.setattr(journal, "MOST_EVENTS", 10)
+    x = torch.eye(2)
+    with ruda_fusion.fuse(backend="numpy") as context:
+        for _ in range(25):
+            x @ x
+    dump = document(context)
+    assert (len(dump["steps"]), dump["forgotten_events"]) == (10, 15)
+    assert context.stats.library_ops == 25
+
+
+def test_a_context_keeps_no_tensor_alive(backend, device):
+    x = torch.ones(8, device=device)
+    with ruda_fusion.fuse(backend=backend) as context:
+        y = (x + 1) @ x * 2
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in (x, y)]
+    del x, y
+    assert [storage() for storage in storages] == [None, None]
+    assert context.stats.kernels == 2
+
+
+def test_importing_the_package_loads_nothing_heavy(python):
+    printed = python(
+        """
+        import sys, ruda_fusion
+        print(*{"torch", "numpy", "networkx", "triton"} & set(sys.modules), "fuse" in dir(ruda_fusion))
+        """
+    )
+    assert printed == "True"
+
+
+def test_it_works_where_triton_is_missing(python):
+    printed = python(
+        """
+        import sys
+        sys.modules["triton"] = None
+        import torch, ruda_fusion
+        with ruda_fusion.fuse(backend="numpy") as context:
+            y = torch.ones(2) * 2 + 1
+        print(y.tolist(), context.stats.kernels, "torch._dynamo" in sys.modules)
+        try:
+            ruda_fusion.fuse(backend="triton")
+        except ValueError as error:
+            print(error)
+        """
+    )
+    assert printed.splitlines() == [
+        "[3.0, 3.0] 1 False",
+        "backend 'triton' does not work here (Triton is not installed); use one of: numpy, torch",
+    ]

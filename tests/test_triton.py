@@ -1,0 +1,150 @@
+"""What Triton makes of generated kernels for sm_90. None of it needs a GPU."""
+
+import re
+
+import pytest
+import torch
+
+import ruda_fusion
+from ruda_fusion.runtime import execute
+from tests.compare import compare
+
+pytestmark = pytest.mark.usefixtures("fresh_plans")
+
+pytest.importorskip("triton")
+
+
+@pytest.fixture
+def ptx_of(stand_ins, document):
+    """A function that checks `fn()` against eager, and returns the PTX of its one kernel."""
+    # Kernels that differ only in their types have the same source.
+    stand_ins["interpreter"].ptx.clear()
+
+    def run(fn):
+        with ruda_fusion.fuse(backend="interpreter") as context:
+            got = fn()
+        compare(got, fn())
+        (kernel,) = document(context)["kernels"]
+        return stand_ins["interpreter"].ptx[kernel["source"]]
+
+    return run
+
+
+def widths(ptx, operation):
+    """The bits that each global load or store moves."""
+    found = re.findall(rf"\b{operation}\.global\S*?(?:\.v(\d))?\.[bufs](\d+)\s", ptx)
+    return {int(count or 1) * int(bits) for count, bits in found}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_aligned_streams_move_128_bits(ptx_of, dtype):
+    a, b = torch.randn(24, 2048).to(dtype).chunk(2, 1)
+    ptx = ptx_of(lambda: (a + b).relu())
+    assert widths(ptx, "ld") == widths(ptx, "st") == {128}
+
+
+def test_streams_whose_size_changes_move_128_bits_where_they_can(ptx_of):
+    for rows, width in [(40, 256), (56, 320), (72, 464), (88, 208)]:
+        ptx = ptx_of(torch.randn(rows, width)[:, 16:].neg)
+        assert widths(ptx, "ld") == widths(ptx, "st") == {128}
+
+
+def test_a_stream_that_starts_between_vectors_is_not_loaded_as_vectors(ptx_of):
+    x = torch.randn(8193)
+    ptx = ptx_of(lambda: x[1:].neg())
+    assert widths(ptx, "ld") == {32}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_transpose_moves_128_bits_on_both_sides(ptx_of, dtype):
+    x = torch.randn(256, 384).to(dtype)
+    ptx = ptx_of(lambda: (x * 2).t().contiguous())
+    assert widths(ptx, "ld") == widths(ptx, "st") == {128}
+
+
+def test_long_odd_rows_are_peeled_down_to_vectors(ptx_of):
+    x = torch.randn(3, 50_257).bfloat16()
+    ptx = ptx_of(lambda: x.amax(1))
+    assert 128 in widths(ptx, "ld")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "suffix"),
+    [(torch.float32, "f32"), (torch.float64, "f64"), (torch.float16, "f16")],
+    ids=["fp32", "fp64", "fp16"],
+)
+def test_a_product_and_a_sum_are_not_contracted(ptx_of, dtype, suffix):
+    a, b, c = torch.randn(3, 2048).to(dtype)
+    ptx = ptx_of(lambda: a * b + c)
+    assert "fma." not in ptx
+    # Without a rounding mode, the assembler would be free to contract them.
+    assert set(re.findall(rf"\b(mul|add)(\.rn)?\.{suffix}", ptx)) == {
+        ("mul", ".rn"),
+        ("add", ".rn"),
+    }
+
+
+def test_division_and_square_root_are_exact_and_keep_subnormals(ptx_of):
+    a, b = torch.rand(2, 2048)
+    ptx = ptx_of(lambda: a.sqrt() / b)
+    assert "div.rn.f32" in ptx
+    assert "sqrt.rn.f32" in ptx
+    assert not re.search(r"\.(approx|full|ftz)\b", ptx)
+
+
+@pytest.mark.parametrize(("rows", "wide"), [(2**14, False), (2**15 + 1, True)])
+def test_indices_are_as_wide_as_the_tensor_needs(stand_ins, document, monkeypatch, rows, wide):
+    # The kernel is compiled, but its result gets no memory and is never read.
+    monkeypatch.setattr(execute, "allocate", lambda *args: {})
+    monkeypatch.setattr(execute, "launch", lambda *args: None)
+    monkeypatch.setattr(execute, "replay", lambda *args: None)
+    column, row = torch.ones(rows, 1, dtype=torch.int8), torch.ones(2**16, dtype=torch.int8)
+    with ruda_fusion.fuse(backend="interpreter") as context:
+        results = [column + row]
+    results.clear()
+    (kernel,) = document(context)["kernels"]
+    assert ("tl.program_id(0).to(tl.int64)" in kernel["source"]) == wide
+    assert ("tl.int64" in kernel["source"]) == wide
+    assert widths(stand_ins["interpreter"].ptx[kernel["source"]], "st")
+
+
+@pytest.mark.gpu
+def test_elements_past_2_to_the_31_are_reached():
+    if torch.cuda.mem_get_info()[0] < 2**33:
+        pytest.skip("needs 8 GB of free memory")
+    row = (torch.arange(2**16, device="cuda") % 101).to(torch.int8)
+    column = row[: 2**15 + 3, None]
+    with ruda_fusion.fuse(backend="triton") as context:
+        y = column - row
+        ruda_fusion.sync()
+        tail = y[-5:].t().contiguous()
+    assert torch.equal(y[::64], column[::64] - row)
+    assert torch.equal(tail, (column[-5:] - row).t())
+    assert context.stats.kernels == 2
+
+
+def test_source_does_not_depend_on_the_hash_seed(python):
+    code = """
+        import torch, ruda_fusion
+        from benchmarks import kernels
+        from ruda_fusion.codegen import BACKENDS
+        from ruda_fusion.program.plan import Code
+        from tests.backends import Interpreter
+
+        def show(sources, device):
+            print(*(f"{source.text}{source.options}" for source in sources))
+            return [Code(s.name, s.text, lambda *args: None) for s in sources], 0
+
+        BACKENDS["printer"] = Interpreter()
+        BACKENDS["printer"].build = BACKENDS["numpy"].build = show
+        sizes = dict(rope=(2, 16), box_iou=200, heat_step=130, dequantize_int4=32)
+        sizes.update(channel_layernorm=2, layernorm_backward=2048, adam_loop=8)
+        for name, size in sizes.items():
+            kernels.sized = lambda *args, **kwargs: size
+            fn, args = kernels.KERNELS[name]("cpu")
+            for backend in ("printer", "numpy"):
+                result = ruda_fusion.fuse(backend=backend)(fn)(*args)
+    """
+    first, second = (python(code, PYTHONHASHSEED=seed) for seed in (1, 2))
+    assert first.count("def fused_") >= 14
+    assert first == second
