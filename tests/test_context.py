@@ -278,10 +278,10 @@ def test_a_mode_of_the_user_sees_what_it_would_in_eager(backend, x, inside):
 
 
 def test_an_exception_leaves_results_computed(backend, x):
-    with pytest.raises(RuntimeError, match="must match the size"):
-        with ruda_fusion.fuse(backend=backend) as context:
-            y = chain(x)
-            y + x.t()
+    context = ruda_fusion.fuse(backend=backend)
+    with pytest.raises(RuntimeError, match="must match the size"), context:
+        y = chain(x)
+        y + x.t()
     compare(y, chain(x))
     assert counts(context) == {"kernels": 1, "fused_ops": 3}
 

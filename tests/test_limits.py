@@ -59,7 +59,8 @@ def test_importing_the_package_loads_nothing_heavy(python):
     printed = python(
         """
         import sys, ruda_fusion
-        print(*{"torch", "numpy", "networkx", "triton"} & set(sys.modules), "fuse" in dir(ruda_fusion))
+        heavy = {"torch", "numpy", "networkx", "triton"}
+        print(*heavy & set(sys.modules), "fuse" in dir(ruda_fusion))
         """
     )
     assert printed == "True"

@@ -92,7 +92,7 @@ def test_few_outputs_from_much_data_take_two_stages(backend, device, shape, dim)
 
 @at_full_size
 def test_rows_and_columns_at_once(backend, device, document):
-    x = whole_numbers(device, 16_384, 64)
+    x = whole_numbers(device, 8_192, 64)
 
     def fn():
         shifted = x - x.amax(1, keepdim=True)

@@ -1,4 +1,4 @@
-"""The index simplifier agrees with brute force, at the sizes it saw and all that its guards pass."""
+"""The index simplifier agrees with brute force, at every size that its guards pass."""
 
 import itertools
 import math
