@@ -4,11 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ruda_fusion.context import backends, fuse, sync
+    from ruda_fusion.context import backends, disable, enable, fuse, sync
     from ruda_fusion.contiguous import into_contiguous, into_contiguous_aligned
 
 __version__ = "0.1.0"
-__all__ = ["backends", "fuse", "into_contiguous", "into_contiguous_aligned", "sync"]
+__all__ = [
+    "backends",
+    "disable",
+    "enable",
+    "fuse",
+    "into_contiguous",
+    "into_contiguous_aligned",
+    "sync",
+]
 
 
 def __getattr__(name: str) -> Any:

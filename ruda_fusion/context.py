@@ -1,5 +1,6 @@
 """`fuse()`: the recorder, the compiler and the reports, wired together."""
 
+import atexit
 import os
 from typing import Any, TypeVar
 
@@ -9,17 +10,17 @@ from ruda_fusion import compiler
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.decorate import decorate
 from ruda_fusion.program.trace import Options
-from ruda_fusion.record.barriers import compute
-from ruda_fusion.record.recorder import Recorder
+from ruda_fusion.record.engine import Exposure, Oracle
 from ruda_fusion.record.scopes import Scope, Scopes
 from ruda_fusion.report.dump import dump
 from ruda_fusion.report.journal import Journal, Stats
+from ruda_fusion.runtime.plans import PlanCache
 
 Target = TypeVar("Target")
 NUMERICS = ("eager", "exact")
 
-_recorder = Recorder(compiler.signature_of, compiler.judge, compiler.compile_trace)
-_scopes = Scopes(_recorder)
+_scopes = Scopes(Oracle(compiler.signature_of, compiler.judge, PlanCache(compiler.compile_trace)))
+atexit.register(_scopes.disable)
 
 
 class Context:
@@ -32,10 +33,12 @@ class Context:
     @property
     def stats(self) -> Stats:
         """Counts since the context was made. An op that is still pending is in none of them."""
+        _scopes.collect(self._journal, events=False)
         return self._journal.stats
 
     def dump(self, path: str | os.PathLike[str]) -> None:
         """Write what ran, and why it was or was not fused, as `.txt`, `.json` or `.dot`."""
+        _scopes.collect(self._journal, events=True)
         dump(self._journal, path)
 
     def __enter__(self) -> "Context":
@@ -77,6 +80,22 @@ def fuse(*, enabled: bool = True, backend: str | None = None, numerics: str = "e
     return Context(Options(backend, numerics))
 
 
+def enable(*, backend: str | None = None, numerics: str = "eager") -> Context:
+    """Fuse in every thread and notebook cell, until `disable()`. Returns a context, for its stats.
+
+    Only the native recorder sees other threads, so the first call ever waits for its build.
+    """
+    context = fuse(backend=backend, numerics=numerics)
+    if not _is_disabled():
+        _scopes.enable(context._scope)
+    return context
+
+
+def disable() -> None:
+    """Undo `enable()`, and compute what is pending."""
+    _scopes.disable()
+
+
 def backends() -> dict[str, str | None]:
     """Each backend's name, with None if it works here and else the reason."""
     return {name: backend.unavailable() for name, backend in BACKENDS.items()} | {
@@ -90,9 +109,10 @@ def sync(*tensors: Any) -> None:
     Lists, tuples and dicts of tensors are searched.
     """
     if not tensors:
-        _recorder.flusher.everything("sync")
+        _scopes.recorder.everything("sync")
         return
     leaves = torch.utils._pytree.tree_leaves(tensors)
     if not any(isinstance(leaf, torch.Tensor) for leaf in leaves) and leaves:
         raise TypeError(f"sync() takes tensors, not {type(leaves[0]).__name__}")
-    compute(_recorder, "sync", leaves, for_writing=True)
+    found = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    _scopes.recorder.compute("sync", found, True, Exposure.NONE)

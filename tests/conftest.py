@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from ruda_fusion import compiler, context
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.runtime.plans import PlanCache
+from ruda_fusion.record.native.build import Build, Unavailable
 from tests import backends
 
 ROOT = Path(__file__).parent.parent
@@ -37,7 +38,35 @@ def pytest_addoption(parser):
 
 @pytest.fixture(autouse=True, scope="session")
 def _private_cache(tmp_path_factory):
-    os.environ.setdefault("RUDA_FUSION_CACHE", str(tmp_path_factory.mktemp("cache")))
+    """One for all of xdist's workers, so that the native recorder is built once."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ.setdefault("RUDA_FUSION_CACHE", str(shared / "cache"))
+
+
+@pytest.fixture(scope="session")
+def why_not_native(_private_cache):
+    try:
+        Build().load(wait=True)
+    except Unavailable as why:
+        return str(why)
+    return None
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_recorder(request, _private_cache):
+    """Left to itself, the recorder would change whenever the build happened to finish."""
+    if "RUDA_FUSION_RECORDER" not in os.environ:
+        missing = request.getfixturevalue("why_not_native")
+        os.environ["RUDA_FUSION_RECORDER"] = "python" if missing else "native"
+
+
+@pytest.fixture(params=["python", "native"])
+def recorder(request, monkeypatch):
+    if request.param == "native" and (why := request.getfixturevalue("why_not_native")):
+        pytest.skip(why)
+    monkeypatch.setenv("RUDA_FUSION_RECORDER", request.param)
+    return request.param
 
 
 @pytest.fixture(autouse=True)
@@ -107,6 +136,9 @@ def python():
 
     def run(code, **environment):
         command = [sys.executable, "-c", textwrap.dedent(code)]
+        if "RUDA_FUSION_CACHE" in environment:
+            # Another cache would mean another build.
+            environment.setdefault("RUDA_FUSION_RECORDER", "python")
         environment = os.environ | {name: str(value) for name, value in environment.items()}
         done = subprocess.run(
             command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300

@@ -13,13 +13,8 @@ import torch
 import ruda_fusion
 from tests.compare import compare
 
-# Names of the cases in bypass.py that the Python recorder cannot get right.
-EXPECTED_FAILURES = [
-    "case_to_dlpack_imported_by_name",
-    "case_signal_handler_reads_the_latest_result",
-    "case_results_survive_keyboard_interrupt",
-    "case_thread_unknown_to_threading",
-]
+# A signal handler can run while the Python recorder's mode is off.
+BEYOND_THE_PYTHON_RECORDER = "case_signal_handler_reads_the_latest_result"
 
 # Generous, because one case waits for torch.compile's C++ compiler.
 SECONDS_PER_CASE = 180
@@ -62,7 +57,8 @@ def check(case, device, backend):
     return context.stats.kernels
 
 
-def child(case, device, backend, pipe):
+def child(case, device, backend, recorder, pipe):
+    os.environ["RUDA_FUSION_RECORDER"] = recorder
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     # A DataLoader's workers must inherit the pending work, as they do by default on Linux.
@@ -73,13 +69,13 @@ def child(case, device, backend, pipe):
         pipe.send((0, traceback.format_exc()))
 
 
-def run_isolated(case, device, backend):
+def run_isolated(case, device, backend, recorder):
     """Return the number of generated kernels that ran, and the failure or None."""
     # Not a plain fork: this process may have started CUDA, or threads, for other tests.
     server = multiprocessing.get_context("forkserver")
     server.set_forkserver_preload(PRELOAD)
     ours, theirs = server.Pipe(duplex=False)
-    process = server.Process(target=child, args=(case, device, backend, theirs))
+    process = server.Process(target=child, args=(case, device, backend, recorder, theirs))
     process.start()
     theirs.close()
     try:
@@ -99,16 +95,13 @@ def count_file(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernel-counts"
     folder.mkdir(exist_ok=True)
-    return lambda case, device, backend: folder / f"{device}-{backend}-{case.__name__}"
+    return lambda case, *setup: folder / "-".join(map(str, (*setup, case.__name__)))
 
 
 def parameters(files, device, backend, *marks):
-    known = pytest.mark.xfail(reason="goes behind the Python recorder's back")
     for case in cases_in(files):
-        file = case.__module__.rpartition(".")[2]
-        name = f"{device}-{backend}-{file}-{case.__name__}"
-        extra = [known] if case.__name__ in EXPECTED_FAILURES else []
-        yield pytest.param(case, device, backend, id=name, marks=[*marks, *extra])
+        name = f"{device}-{backend}-{case.__module__.rpartition('.')[2]}-{case.__name__}"
+        yield pytest.param(case, device, backend, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(
@@ -120,9 +113,11 @@ def parameters(files, device, backend, *marks):
         *parameters(CUDA_FILES, "cuda", "triton", pytest.mark.gpu),
     ],
 )
-def test_case_equals_eager(case, where, backend_name, count_file):
-    kernels, failure = run_isolated(case, where, backend_name)
-    count_file(case, where, backend_name).write_text(str(kernels))
+def test_case_equals_eager(case, where, backend_name, recorder, count_file):
+    if (case.__name__, recorder) == (BEYOND_THE_PYTHON_RECORDER, "python"):
+        pytest.skip("the Python recorder needs sync() before a signal handler runs")
+    kernels, failure = run_isolated(case, where, backend_name, recorder)
+    count_file(case, where, backend_name, recorder).write_text(str(kernels))
     if failure:
         pytest.fail(failure, pytrace=False)
 
@@ -134,18 +129,14 @@ def test_case_equals_eager(case, where, backend_name, count_file):
         pytest.param(CUDA_FILES, "cuda", "triton", id="cuda-triton", marks=pytest.mark.gpu),
     ],
 )
-def test_half_of_the_cases_run_generated_kernels(files, where, backend_name, count_file):
+def test_half_of_the_cases_run_generated_kernels(files, where, backend_name, recorder, count_file):
     """Handing every op back to PyTorch would also equal eager."""
     cases = cases_in(files)
     fused = 0
     for case in cases:
-        path = count_file(case, where, backend_name)
+        path = count_file(case, where, backend_name, recorder)
         known = path.read_text() if path.exists() else ""
-        fused += int(known or run_isolated(case, where, backend_name)[0]) > 0
+        fused += int(known or run_isolated(case, where, backend_name, recorder)[0]) > 0
         if 2 * fused >= len(cases):
             return
     pytest.fail(f"only {fused} of {len(cases)} cases ran generated kernels")
-
-
-def test_expected_failures_are_bypass_cases():
-    assert set(EXPECTED_FAILURES) <= {case.__name__ for case in cases_in(["bypass"])}

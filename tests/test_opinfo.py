@@ -113,6 +113,7 @@ def check(function, sample, backend, numerics, fused):
     except AssertionError as error:
         raise AssertionError(f"{numerics}, {function}, {sample.summary()}: {error}") from None
     assert not [reason for _, reason in context.stats.eager_reasons if "failed" in reason], sample
+    ruda_fusion.context._scopes.collect(context._journal, events=True)
     for step in describe(context._journal)["steps"]:
         fused.update(op.partition(" = ")[2].partition("(")[0] for op in step["ops"])
     fused.update({name: 0 for name, _ in context.stats.eager_reasons if name not in fused})

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ruda_fusion.codegen.backend import Source
+from ruda_fusion.program.folders import cache_folder
 from ruda_fusion.program.lru import Lru
 from ruda_fusion.program.plan import Code
 
@@ -16,12 +17,6 @@ KERNELS_IN_MEMORY = 4096
 # In each of 256 folders, so that trimming one never has much to look at.
 FILES_PER_FOLDER = 128
 _DIGEST_BYTES = 32
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("RUDA_FUSION_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "ruda-fusion"
 
 
 class KernelCache:

@@ -1,9 +1,13 @@
 """What the recorder tells the contexts that listen, in the order that things ran."""
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from ruda_fusion.program.plan import Template
 from ruda_fusion.program.trace import Trace
+
+# What a listener keeps: several forward passes of a large model.
+MOST_EVENTS = 8192
 
 
 class Flushed(NamedTuple):
@@ -36,3 +40,38 @@ class Discarded(NamedTuple):
 
 
 Event = Flushed | RanInPyTorch | Discarded
+
+
+class Counts(NamedTuple):
+    kernels: int = 0
+    compiled: int = 0
+    fused_ops: int = 0
+    discarded_ops: int = 0
+    library_ops: int = 0
+    # By the op's name and the reason.
+    eager_reasons: Mapping[tuple[str, str], int] = {}
+
+    @staticmethod
+    def of(event: Event) -> "Counts":
+        if isinstance(event, Flushed):
+            kernels = len(event.template.launches)
+            return Counts(kernels, event.new_kernels, event.fused_ops, event.discarded_ops)
+        if isinstance(event, Discarded):
+            return Counts(discarded_ops=len(event.names))
+        if event.reason is None:
+            return Counts(library_ops=1)
+        return Counts(eager_reasons={(event.name, event.reason): 1})
+
+
+class Listener(Protocol):
+    """Counts and events arrive apart, since events are costly and seldom wanted."""
+
+    def count(self, counts: Counts) -> None: ...
+
+    def keep(self, events: Sequence[Event], forgotten: int = 0) -> None: ...
+
+
+def tell(listeners: Sequence[Listener], event: Event) -> None:
+    for listener in listeners:
+        listener.count(Counts.of(event))
+        listener.keep([event])

@@ -13,14 +13,14 @@ SPECIAL_SCALARS = (-math.inf, -2, -1, -0.5, 0, 0.5, 1, 2, 3, math.inf)
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _LIMITS: list[Any] = [*map(torch.iinfo, _INTEGERS), *map(torch.finfo, _FLOATS)]
-_EDGES = sorted({*SPECIAL_SCALARS, *(e for t in _LIMITS for e in (t.min, t.max, -t.max))})
+SCALAR_EDGES = sorted({*SPECIAL_SCALARS, *(e for t in _LIMITS for e in (t.min, t.max, -t.max))})
 
 
 def scalar_range(value: Number) -> int:
     """Equal for values that every type takes or refuses alike. Each edge is a range of its own."""
     if value != value:
         return -1
-    return bisect.bisect_left(_EDGES, value) + bisect.bisect_right(_EDGES, value)
+    return bisect.bisect_left(SCALAR_EDGES, value) + bisect.bisect_right(SCALAR_EDGES, value)
 
 
 class TensorKey(NamedTuple):

@@ -1,19 +1,16 @@
 """The one table of the ways to reach memory, or the device, without passing the dispatcher."""
 
 import functools
+import inspect
 import sys
-import types
 from collections.abc import Callable
 from enum import Enum, auto
+from types import ModuleType
 from typing import Any
-
-from torch import UntypedStorage
 
 from ruda_fusion.record import dispatcher
 from ruda_fusion.record.calls import tensors_in
-from ruda_fusion.record.dispatcher import Storing, storing
-from ruda_fusion.record.recorder import Recorder
-from ruda_fusion.runtime.memory import storage_of
+from ruda_fusion.record.engine import Exposure, Recorder
 
 
 class Remedy(Enum):
@@ -28,6 +25,9 @@ class Remedy(Enum):
     ORDERS = auto()
     # It calls ops and touches their results, so nothing is recorded until it returns.
     PAUSES = auto()
+    # It starts a thread that `threading` will not list, or may find an op that is new.
+    SPAWNS = auto()
+    DEFINES = auto()
 
 
 _CONVERSIONS = "item __bool__ __int__ __index__ __float__ __complex__"
@@ -44,9 +44,7 @@ TABLE: list[tuple[Remedy, str, str]] = [
     (Remedy.WRITES, "torch:Tensor", "numpy"),  # PyTorch marks the storage as not resizable
     (Remedy.HANDS_OUT, "torch:Tensor", "data_ptr const_data_ptr untyped_storage"),
     (Remedy.SHARES, "torch:Tensor", "__dlpack__ __cuda_array_interface__"),
-    (Remedy.SHARES, "torch", "to_dlpack"),
     (Remedy.SHARES, "torch._C", "_to_dlpack _to_dlpack_versioned"),
-    (Remedy.SHARES, "torch.utils.dlpack", "to_dlpack"),
     (Remedy.ORDERS, "torch", "set_flush_denormal"),
     (Remedy.ORDERS, "torch._C:_DisableTorchDispatch", "__enter__"),
     (Remedy.ORDERS, "torch.utils._python_dispatch", "_pop_mode"),
@@ -56,6 +54,8 @@ TABLE: list[tuple[Remedy, str, str]] = [
     (Remedy.ORDERS, "torch.cuda:Event", "record wait"),
     (Remedy.ORDERS, "torch.cuda:CUDAGraph", "capture_begin capture_end replay"),
     (Remedy.ORDERS, "threading:Thread", "start"),
+    (Remedy.SPAWNS, "_thread", "start_new_thread"),
+    (Remedy.DEFINES, "torch._ops:_OpNamespace", "__getattr__"),
     (Remedy.ORDERS, "multiprocessing.queues:Queue", "put"),
     (Remedy.PAUSES, "torch:Tensor", "__deepcopy__ __reduce_ex__"),
     (Remedy.PAUSES, "torch", _SPARSE),
@@ -72,6 +72,9 @@ TABLE: list[tuple[Remedy, str, str]] = [
 ]
 
 
+_EXPOSURES = {Remedy.HANDS_OUT: Exposure.ADDRESSED, Remedy.SHARES: Exposure.SHARED}
+
+
 class Barriers:
     """Wrappers stay, and cost a test while no context is open.
 
@@ -79,82 +82,96 @@ class Barriers:
     functions by their identity.
     """
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._open = False
+    def __init__(self) -> None:
+        self.recorder: Recorder | None = None
         self._waiting = list(TABLE)
         self._builtins: list[tuple[Any, str, Any, Any]] = []
 
-    def open(self) -> None:
-        self._open = True
+    def open(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
         self._install()
         for owner, name, _, wrapper in self._builtins:
             setattr(owner, name, wrapper)
 
     def close(self) -> None:
-        self._open = False
+        self.recorder = None
         for owner, name, original, _ in self._builtins:
             setattr(owner, name, original)
+
+    def find_spec(self, *_: Any) -> None:
+        """As a finder that finds nothing, it learns of imports in the middle of a context."""
+        if self.recorder:
+            self._install()
 
     def _install(self) -> None:
         """Rows wait until the program has imported their modules."""
         for row in list(self._waiting):
             remedy, path, names = row
-            module, _, member = path.partition(":")
-            owner = sys.modules.get(module)
-            owner = getattr(owner, member, None) if member else owner
-            if owner is None:
+            module_name, _, member = path.partition(":")
+            module = sys.modules.get(module_name)
+            if module is None or getattr(module.__spec__, "_initializing", False):
                 continue
-            self._waiting.remove(row)
-            for name in filter(functools.partial(hasattr, owner), names.split()):
-                original = getattr(owner, name)
-                if isinstance(original, property):
-                    setattr(owner, name, property(self._wrap(remedy, name, original.fget)))
-                    continue
-                wrapper = self._wrap(remedy, name, original)
-                setattr(owner, name, wrapper)
-                if not member and isinstance(original, types.BuiltinFunctionType):
-                    self._builtins.append((owner, name, original, wrapper))
+            if row in self._waiting:
+                self._waiting.remove(row)
+                owner = getattr(module, member, None) if member else module
+                for name in filter(functools.partial(hasattr, owner), names.split()):
+                    self._guard(remedy, owner, name)
+
+    def _guard(self, remedy: Remedy, owner: Any, name: str) -> None:
+        original = getattr(owner, name)
+        if isinstance(original, property):
+            setattr(owner, name, property(self._wrap(remedy, name, original.fget)))
+            return
+        wrapper = self._wrap(remedy, name, original)
+        if not inspect.ismodule(owner) or not inspect.isbuiltin(original):
+            setattr(owner, name, wrapper)
+            return
+        places = [(owner, name)]
+        if remedy is Remedy.SHARES:
+            # Libraries import these by name, and a missed export is silently wrong.
+            modules = [
+                module for module in list(sys.modules.values()) if type(module) is ModuleType
+            ]
+            places = [
+                (m, key) for m in modules for key, v in list(vars(m).items()) if v is original
+            ]
+        for module, key in places:
+            setattr(module, key, wrapper)
+            self._builtins.append((module, key, original, wrapper))
 
     def _wrap(self, remedy: Remedy, name: str, original: Any) -> Callable[..., Any]:
         @functools.wraps(original)
         def barrier(*args: Any, **kwargs: Any) -> Any:
-            if not self._open:
+            recorder = self.recorder
+            if recorder is None:
                 return original(*args, **kwargs)
-            self._prepare(remedy, name, [*args, *kwargs.values()])
-            if remedy is not Remedy.PAUSES:
-                return original(*args, **kwargs)
-            with dispatcher.without_mode():
-                return original(*args, **kwargs)
+            return _pass(recorder, remedy, name, original, args, kwargs)
 
         return barrier
 
-    def _prepare(self, remedy: Remedy, name: str, values: list[Any]) -> None:
-        recorder = self._recorder
-        if remedy in (Remedy.ORDERS, Remedy.PAUSES):
-            recorder.flusher.everything(name)
-            recorder.threads.forget()
-            # `torch.compile` passes one of these before it first runs what it has just imported.
-            self._install()
-            return
-        for storage in compute(recorder, name, values, for_writing=remedy is not Remedy.READS):
-            if remedy is Remedy.SHARES:
-                recorder.exposure.share(storage)
-            elif remedy is Remedy.HANDS_OUT and dispatcher.is_recording():
-                recorder.exposure.hand_out(storage)
+
+def _pass(
+    recorder: Recorder, remedy: Remedy, name: str, original: Any, args: Any, kwargs: Any
+) -> Any:
+    if remedy in (Remedy.ORDERS, Remedy.PAUSES, Remedy.SPAWNS):
+        recorder.everything(name)
+    if remedy in (Remedy.ORDERS, Remedy.DEFINES, Remedy.SPAWNS):
+        recorder.look_around(unlisted_thread=remedy is Remedy.SPAWNS)
+    elif remedy is not Remedy.PAUSES:
+        tensors, exposure = (
+            tensors_in([*args, *kwargs.values()]),
+            _EXPOSURES.get(remedy, Exposure.NONE),
+        )
+        recorder.compute(name, tensors, remedy is not Remedy.READS, exposure)
+    else:
+        mode = recorder.swap_mode(recorder.make_mode(None, []))
+        try:
+            return original(*args, **kwargs)
+        finally:
+            recorder.swap_mode(mode)
+    return original(*args, **kwargs)
 
 
-def compute(
-    recorder: Recorder, cause: str, values: list[Any], for_writing: bool
-) -> list[UntypedStorage]:
-    """Bring the memory of the tensors among `values` up to date, and return it."""
-    with dispatcher.without_torch_function():
-        tensors = tensors_in(values)
-        storages = [storage_of(t) for t in tensors if storing(t) is not Storing.HIDDEN]
-    if len(storages) < len(tensors):
-        recorder.flusher.everything(cause)
-    recorder.flusher.before(cause, storages, storages if for_writing else ())
-    return storages
-
-
-dispatcher.hide_from_torch_compile(Barriers._prepare)
+dispatcher.hide_from_torch_compile(_pass)

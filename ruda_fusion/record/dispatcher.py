@@ -1,9 +1,8 @@
 """Every use that the recorder makes of the private API of PyTorch's dispatcher."""
 
-import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
@@ -20,6 +19,12 @@ _LAZY_VIEWS = functools.reduce(
     map(DispatchKeySet, (DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)),
 )
 _ABOVE = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(DispatchKey.Python)
+_OWN_KERNELS = (
+    "CPU",
+    "CUDA",
+    "CompositeExplicitAutograd",
+    "CompositeExplicitAutogradNonFunctional",
+)
 
 without_torch_function = _C.DisableTorchFunction
 modes_beneath = _C._len_torch_dispatch_stack
@@ -63,8 +68,27 @@ def is_composite(func: Any) -> bool:
     if not _C._dispatch_has_kernel(name):
         return False
     has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
-    own = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-    return has("CompositeImplicitAutograd") and not any(map(has, own))
+    return has("CompositeImplicitAutograd") and not any(map(has, _OWN_KERNELS))
+
+
+def all_ops() -> set[str]:
+    return set(_C._dispatch_get_all_op_names())
+
+
+def composite_ops() -> set[str]:
+    """The names of all the ops that `is_composite` accepts."""
+    having = _C._dispatch_get_registrations_for_dispatch_key
+    return set(having("CompositeImplicitAutograd")).difference(*map(having, _OWN_KERNELS))
+
+
+def swap_thread_object(name: str, new: Any) -> Any:
+    """PyTorch hands these on to the threads that work for this one, as autograd's do."""
+    old = _C._get_obj_in_tls(name) if _C._is_key_in_tls(name) else None
+    if new is not None:
+        _C._stash_obj_in_tls(name, new)
+    elif old is not None:
+        _C._remove_obj_from_tls(name)
+    return old
 
 
 def decompose(mode: "Mode", func: Any, args: Any, kwargs: Any) -> Any:
@@ -133,15 +157,6 @@ def swap_mode(new: Mode | None) -> Mode | None:
     for mode in others if new is None else [new, *others]:
         _C._push_on_torch_dispatch_stack(mode)
     return old
-
-
-@contextlib.contextmanager
-def without_mode() -> Iterator[None]:
-    mode = swap_mode(None)
-    try:
-        yield
-    finally:
-        swap_mode(mode)
 
 
 def is_recording() -> bool:

@@ -30,6 +30,7 @@ class Traits(NamedTuple):
     written: frozenset[int | str] = frozenset()
 
 
+_FREE_NAMESPACES = ("profiler", "prim")
 _FREE = re.compile(
     r"(new_)?empty(_like|_strided|_permuted)?|_unsafe_view|unsafe_split.*|sym_\w+|is_same_size"
     r"|size|stride|numel|dim|storage_offset|is_contiguous|is_strides_like_format"
@@ -62,8 +63,14 @@ def traits_of(func: Any) -> Traits:
     return Traits(_kind(func, name), name, frozenset(key for pair in written for key in pair))
 
 
+def is_free_by_name(full_name: str) -> bool:
+    """Without its schema, which is slow to fetch for thousands of ops."""
+    namespace, _, name = full_name.partition("::")
+    return namespace in _FREE_NAMESPACES or (namespace == "aten" and bool(_FREE.fullmatch(name)))
+
+
 def _kind(func: Any, name: str) -> Kind:
-    if func.namespace in ("profiler", "prim"):
+    if func.namespace in _FREE_NAMESPACES:
         return Kind.FREE
     if is_composite(func):
         return Kind.COMPOSITE
@@ -76,4 +83,4 @@ def _kind(func: Any, name: str) -> Kind:
         return Kind.UNCOUNTED
     if func.is_view or torch.Tag.inplace_view in func.tags:
         return Kind.FREE
-    return Kind.FREE if _FREE.fullmatch(name) and not func._schema.is_mutable else Kind.COMPUTES
+    return Kind.FREE if _FREE.fullmatch(name) else Kind.COMPUTES

@@ -2,13 +2,14 @@
 
 import os
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ruda_fusion.program.events import Listener
 from ruda_fusion.program.trace import Options
-from ruda_fusion.record import dispatcher
 from ruda_fusion.record.barriers import Barriers
-from ruda_fusion.record.pending import Listener
-from ruda_fusion.record.recorder import Recorder, RecordingMode
+from ruda_fusion.record.choice import Choice
+from ruda_fusion.record.engine import Oracle, Recorder
+from ruda_fusion.record.native import NativeRecorder
 
 
 class Scope(NamedTuple):
@@ -18,65 +19,105 @@ class Scope(NamedTuple):
 
 
 class Scopes:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._barriers = Barriers(recorder)
+    def __init__(self, oracle: Oracle) -> None:
+        self.choice = Choice(oracle)
+        self.recorder: Recorder = self.choice.portable
+        self._barriers = Barriers()
+        self._lock = threading.RLock()
         # For each thread: the mode that it had at first, as autograd's threads do, and its scopes.
-        self._threads: dict[int, tuple[dispatcher.Mode | None, list[Scope]]] = {}
+        self._threads: dict[int, tuple[Any, list[Scope]]] = {}
+        # The scope of every thread that has none of its own.
+        self._everywhere: Scope | None = None
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
 
     def enter(self, scope: Scope) -> None:
-        with self._recorder.flusher.lock:
-            self._recorder.flusher.everything("the start of a context")
-            if not self._threads:
-                self._barriers.open()
-                self._recorder.threads.forget()
-            thread = threading.get_ident()
+        thread = threading.get_ident()
+        with self._lock:
+            self._open(wait=False)
             if thread not in self._threads:
-                self._threads[thread] = dispatcher.swap_mode(None), []
+                self._threads[thread] = self.recorder.swap_mode(None), []
             self._threads[thread][1].append(scope)
             self._update(thread)
 
     def leave(self, scope: Scope) -> None:
-        flusher, thread = self._recorder.flusher, threading.get_ident()
-        with flusher.lock:
-            try:
-                flusher.everything("the end of the context")
-            except BaseException as error:
-                flusher.abandon(error)
-                raise
-            finally:
+        thread = threading.get_ident()
+        try:
+            self._finish()
+        finally:
+            with self._lock:
                 # Generators and coroutines may leave in another order than they entered.
                 scopes = self._threads.get(thread, (None, []))[1]
                 if scope in scopes:
                     del scopes[len(scopes) - 1 - scopes[::-1].index(scope)]
                     self._update(thread)
-                flusher.failures.seal()
+                    self._close()
+            self.collect(scope.listener, events=False)
+
+    def enable(self, scope: Scope) -> None:
+        """Only the native recorder sees every thread. The other gives the scope to this one."""
+        with self._lock:
+            self.disable()
+            self._open(wait=True)
+            self._everywhere = scope
+            if isinstance(self.recorder, NativeRecorder):
+                self.recorder.set_everywhere(scope.options, [scope.listener])
+            else:
+                self.enter(scope)
+
+    def disable(self) -> None:
+        with self._lock:
+            scope, self._everywhere = self._everywhere, None
+            if scope is not None and isinstance(self.recorder, NativeRecorder):
+                self.recorder.set_everywhere(None, [])
+            if scope is not None:
+                self.leave(scope)
+                self._close()
+
+    def collect(self, listener: Listener, events: bool) -> None:
+        if self.choice.native is not None:
+            self.choice.native.collect(listener, events)
+
+    def _open(self, wait: bool) -> None:
+        if not self._barriers.recorder:
+            self.recorder = self.choice.recorder(wait)
+            self.recorder.open()
+            self._barriers.open(self.recorder)
+        self.recorder.everything("the start of a context")
+        self.recorder.look_around()
+
+    def _finish(self) -> None:
+        try:
+            self.recorder.everything("the end of the context")
+        except BaseException:
+            self.recorder.abandon()
+            raise
+
+    def _close(self) -> None:
+        if self._barriers.recorder and not self._threads and self._everywhere is None:
+            self._barriers.close()
+            self.recorder.close()
 
     def _update(self, thread: int) -> None:
         inherited, scopes = self._threads[thread]
         if not scopes:
             del self._threads[thread]
-            dispatcher.swap_mode(inherited)
-        elif (options := scopes[-1].options) is None:
-            dispatcher.swap_mode(None)
-        else:
-            listeners = [*getattr(inherited, "listeners", ())]
-            listeners += [scope.listener for scope in scopes if scope.options]
-            mode = RecordingMode(self._recorder, options, list(dict.fromkeys(listeners)))
-            dispatcher.swap_mode(mode)
-        if not self._threads:
-            self._barriers.close()
-            self._recorder.exposure.forget_addresses()
+            self.recorder.swap_mode(inherited)
+            return
+        around = [self._everywhere] if self._everywhere else []
+        listeners = [*inherited.listeners] if inherited else []
+        listeners += [scope.listener for scope in (*around, *scopes) if scope.options]
+        mode = self.recorder.make_mode(scopes[-1].options, list(dict.fromkeys(listeners)))
+        self.recorder.swap_mode(mode)
 
     def _before_fork(self) -> None:
-        self._recorder.flusher.everything("fork")
+        self.recorder.everything("fork")
 
     def _after_fork(self) -> None:
         """A worker process never leaves the contexts that it was born in, so it starts outside."""
-        self._recorder.flusher.lock = threading.RLock()
-        if self._threads:
-            self._threads.clear()
-            self._barriers.close()
-            dispatcher.swap_mode(None)
+        self._lock = threading.RLock()
+        self.recorder.after_fork()
+        self._threads.clear()
+        self._everywhere = None
+        self.recorder.swap_mode(None)
+        self._close()

@@ -1,12 +1,11 @@
 """A context's counts, and its record of the latest events."""
 
 from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
-from ruda_fusion.program.events import Discarded, Event, Flushed
+from ruda_fusion.program.events import MOST_EVENTS, Counts, Event
 
-# Several forward passes of a large model.
-MOST_EVENTS = 8192
 REASONS_SHOWN = 10
 
 
@@ -41,19 +40,17 @@ class Journal:
         self.events: deque[Event] = deque(maxlen=MOST_EVENTS)
         self.forgotten = 0
 
-    def __call__(self, event: Event) -> None:
-        self.forgotten += len(self.events) == MOST_EVENTS
-        self.events.append(event)
+    def count(self, counts: Counts) -> None:
         stats = self.stats
-        if isinstance(event, Flushed):
-            stats.kernels += len(event.template.launches)
-            stats.compiled += event.new_kernels
-            stats.fused_ops += event.fused_ops
-            stats.discarded_ops += event.discarded_ops
-        elif isinstance(event, Discarded):
-            stats.discarded_ops += len(event.names)
-        elif event.reason is None:
-            stats.library_ops += 1
-        else:
-            stats.eager_ops += 1
-            stats.eager_reasons[event.name, event.reason] += 1
+        stats.kernels += counts.kernels
+        stats.compiled += counts.compiled
+        stats.fused_ops += counts.fused_ops
+        stats.discarded_ops += counts.discarded_ops
+        stats.library_ops += counts.library_ops
+        if counts.eager_reasons:
+            stats.eager_ops += sum(counts.eager_reasons.values())
+            stats.eager_reasons.update(counts.eager_reasons)
+
+    def keep(self, events: Sequence[Event], forgotten: int = 0) -> None:
+        self.forgotten += forgotten + max(0, len(self.events) + len(events) - MOST_EVENTS)
+        self.events.extend(events)

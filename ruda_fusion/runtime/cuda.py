@@ -5,11 +5,11 @@ import functools
 import sys
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ruda_fusion.program.plan import CudaEntry
+from ruda_fusion.program.plan import CudaEntry, Launch
 
 _TYPES = {
     "P": ctypes.c_void_p,
@@ -29,10 +29,47 @@ def current_stream(device: int) -> int:
 
 
 def launch(entry: CudaEntry, device: int, grid: int, arguments: Sequence[Any]) -> None:
+    _function(entry, device).launch(grid, current_stream(device), arguments)
+
+
+class Bound(NamedTuple):
+    """A launch for native code, whose parameters lack only the buffers and the scalars."""
+
+    function: int
+    context: int
+    grid: int
+    threads: int
+    shared_bytes: int
+    parameters: bytes
+    buffers: tuple[int, ...]
+    # Where each goes in the parameters and its letter, then as in `Launch`.
+    scalars: list[tuple[int, str, int, bool]]
+
+
+def bind(step: Launch, numbers: Sequence[int], device: int) -> Bound:
+    entry: Any = step.code.entry
+    function = _function(entry, device)
+    known = [*(0 for _ in step.buffers), *(numbers[at] for at in step.numbers)]
+    scalars = [
+        (getattr(function.record, f"p{at}").offset, entry.layout[at], *scalar)
+        for at, scalar in enumerate(step.scalars, len(known))
+    ]
+    handles = function.handle.value or 0, function.context.value or 0
+    sizes = numbers[step.grid], entry.threads, entry.shared_bytes
+    return Bound(*handles, *sizes, bytes(function.record(*known)), step.buffers, scalars)
+
+
+def entry_points() -> list[int]:
+    """The addresses of the driver's functions that native code calls."""
+    names = "cuLaunchKernel", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuStreamIsCapturing"
+    return [ctypes.cast(getattr(_driver(), name), ctypes.c_void_p).value or 0 for name in names]
+
+
+def _function(entry: CudaEntry, device: int) -> "_Function":
     functions = _loaded.get(entry) or _loaded.setdefault(entry, {})
     if device not in functions:
         functions[device] = _Function(entry, device)
-    functions[device].launch(grid, current_stream(device), arguments)
+    return functions[device]
 
 
 @functools.cache
@@ -63,27 +100,26 @@ class _Function:
     """A kernel on one device. Its module stays loaded: a launch may still be in flight."""
 
     def __init__(self, entry: CudaEntry, device: int) -> None:
-        self._context, self._handle = _context(device), ctypes.c_void_p()
+        self.context, self.handle = _context(device), ctypes.c_void_p()
         self._block = entry.threads, 1, 1, entry.shared_bytes
         driver, module = _driver(), ctypes.c_void_p()
-        _check(driver.cuCtxPushCurrent_v2(self._context))
+        _check(driver.cuCtxPushCurrent_v2(self.context))
         try:
             _check(driver.cuModuleLoadData(ctypes.byref(module), entry.image))
             _check(
-                driver.cuModuleGetFunction(
-                    ctypes.byref(self._handle), module, entry.symbol.encode()
-                )
+                driver.cuModuleGetFunction(ctypes.byref(self.handle), module, entry.symbol.encode())
             )
             _check(
                 driver.cuFuncSetAttribute(
-                    self._handle, _MAX_DYNAMIC_SHARED_BYTES, entry.shared_bytes
+                    self.handle, _MAX_DYNAMIC_SHARED_BYTES, entry.shared_bytes
                 )
             )
         finally:
             driver.cuCtxPopCurrent_v2(None)
 
         fields = [(f"p{at}", _TYPES[letter]) for at, letter in enumerate(entry.layout)]
-        self._parameters = type("Parameters", (ctypes.Structure,), {"_fields_": fields})()
+        self.record = type("Parameters", (ctypes.Structure,), {"_fields_": fields})
+        self._parameters = self.record()
         self._size = ctypes.c_size_t(ctypes.sizeof(self._parameters))
         self._extra = (ctypes.c_void_p * 5)(
             _PARAMETER_BUFFER,
@@ -96,11 +132,11 @@ class _Function:
         driver = _driver()
         self._parameters.__init__(*arguments)
         # Another device may be current, or on a new thread none.
-        _check(driver.cuCtxPushCurrent_v2(self._context))
+        _check(driver.cuCtxPushCurrent_v2(self.context))
         try:
             _check(
                 driver.cuLaunchKernel(
-                    self._handle, grid, 1, 1, *self._block, stream, None, self._extra
+                    self.handle, grid, 1, 1, *self._block, stream, None, self._extra
                 )
             )
         finally:

@@ -16,7 +16,28 @@ from ruda_fusion.runtime import cuda, memory
 Storages = list[UntypedStorage | None]
 
 
-def allocate(plan: Plan, trace: Trace, storages: Storages) -> dict[int, Any] | None:
+def run(
+    plan: Plan | None, trace: Trace, storages: Storages, errors: dict[int, BaseException]
+) -> str | None:
+    """Returns why the ops ran in PyTorch, if they did. `errors` holds the slots that have failed."""
+    reason = "an operand was never computed" if plan is None else plan.template.replay
+    if plan is not None and reason is None:
+        if (buffers := _allocate(plan, trace, storages)) is not None:
+            _launch(plan, trace, buffers)
+            return None
+        reason = "too little memory for the fused plan"
+    _replay(trace, storages, errors)
+    return reason
+
+
+def raised_again(error: BaseException) -> BaseException:
+    """For whoever reads a failed result. A traceback on the stored error would keep tensors alive."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return torch.OutOfMemoryError(*error.args)
+    return RuntimeError(f"this tensor was never computed: {type(error).__name__}: {error}")
+
+
+def _allocate(plan: Plan, trace: Trace, storages: Storages) -> dict[int, Any] | None:
     """Every buffer of the plan, or None if memory ran out. Nothing has been written then."""
     buffers = dict(enumerate(storages))
     device = trace.form.device
@@ -29,7 +50,7 @@ def allocate(plan: Plan, trace: Trace, storages: Storages) -> dict[int, Any] | N
     return buffers
 
 
-def launch(plan: Plan, trace: Trace, buffers: dict[int, Any]) -> None:
+def _launch(plan: Plan, trace: Trace, buffers: dict[int, Any]) -> None:
     scalars, numbers, device = trace.scalars(), plan.numbers, trace.form.device
     for step in plan.template.launches:
         entry = step.code.entry
@@ -47,7 +68,7 @@ def _inverse(value: float) -> float:
     return 1 / float(value) if value else math.copysign(math.inf, value)
 
 
-def replay(trace: Trace, storages: Storages, errors: dict[int, BaseException]) -> None:
+def _replay(trace: Trace, storages: Storages, errors: dict[int, BaseException]) -> None:
     """An op that fails, or reads a slot in `errors`, puts its outputs there. The rest go on."""
     last_use = {slot: entry for entry in trace.entries for slot in entry.slots}
     for entry in trace.entries:
@@ -55,7 +76,7 @@ def replay(trace: Trace, storages: Storages, errors: dict[int, BaseException]) -
         if error is None:
             try:
                 _call(entry, storages)
-            except RuntimeError as failure:
+            except Exception as failure:
                 error = failure.with_traceback(None)
         if error is not None:
             errors.update({entry.slots[at]: error for at in entry.op.outputs})

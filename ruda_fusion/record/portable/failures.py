@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ruda_fusion.record.dispatcher import Storing, storing, without_torch_function
+from ruda_fusion.runtime.execute import raised_again
 from ruda_fusion.runtime.memory import storage_of
 
 
@@ -26,7 +27,7 @@ class Failures:
     def check(self, storages: Iterable[UntypedStorage]) -> None:
         for storage in storages if self._errors else ():
             if (error := self._errors.get(storage)) is not None:
-                raise _again(error)
+                raise raised_again(error)
 
     def seal(self) -> None:
         """Outside a context nothing watches a tensor, and one without memory would crash."""
@@ -42,13 +43,6 @@ class Failures:
                     thing.__class__, thing.failure = FailedTensor, error
 
 
-def _again(error: BaseException) -> BaseException:
-    """A new exception, since a traceback on the stored one would keep tensors alive."""
-    if isinstance(error, torch.OutOfMemoryError):
-        return torch.OutOfMemoryError(*error.args)
-    return RuntimeError(f"this tensor was never computed: {type(error).__name__}: {error}")
-
-
 class FailedTensor(Tensor):
     failure: BaseException
 
@@ -56,4 +50,4 @@ class FailedTensor(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         values = [*args, *(kwargs or {}).values()]
         values += [item for value in values if isinstance(value, list | tuple) for item in value]
-        raise _again(next(value for value in values if type(value) is cls).failure)
+        raise raised_again(next(value for value in values if type(value) is cls).failure)

@@ -20,6 +20,8 @@ class Threads:
     def __init__(self) -> None:
         self._count = 0
         self._other: str | None = None
+        # A thread that `threading` did not start may not have begun to count yet.
+        self.unlisted = False
 
     def forget(self) -> None:
         """One thread may have ended and another begun, leaving the count as it was."""
@@ -30,7 +32,7 @@ class Threads:
         count = _thread._count()
         if count != self._count:
             self._count, self._other = count, _find_other() if count else None
-        return self._other
+        return self._other or ("unnamed" if self.unlisted else None)
 
 
 def _find_other() -> str | None:
@@ -39,9 +41,12 @@ def _find_other() -> str | None:
         ours = thread.name.startswith("ruda_fusion")
         if thread is not threading.main_thread() and not ours and not _is_harmless(_module(thread)):
             return thread.name
-    for ident, frame in sys._current_frames().items():
+    frames = sys._current_frames()
+    # Holding this very frame would be a cycle, which keeps every caller's tensors alive.
+    del frames[threading.get_ident()]
+    for ident, frame in frames.items():
         # Autograd's own threads have frames while they run Python, and they see the mode.
-        if ident not in listed and ident != threading.get_ident():
+        if ident not in listed:
             *_, (first, _) = traceback.walk_stack(frame)
             module = first.f_globals.get("__name__", "")
             if not _is_harmless(module) and not module.startswith("ruda_fusion"):

@@ -5,24 +5,17 @@ import weakref
 from torch import Tensor, UntypedStorage
 
 from ruda_fusion.program.trace import Layout
+from ruda_fusion.record.engine import Exposure
 from ruda_fusion.runtime import memory
 
-# A copy this small costs less than cutting the chain of ops that reads it.
-SNAPSHOT_BYTES = 2**20
 
-
-class Exposure:
+class Exposed:
     def __init__(self) -> None:
         self._shared: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._addressed: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
-    def share(self, storage: UntypedStorage) -> None:
-        """Another library holds on to it, for as long as it likes."""
-        self._shared.add(storage)
-
-    def hand_out(self, storage: UntypedStorage) -> None:
-        """Its address is known, and may be used until the outermost context ends."""
-        self._addressed.add(storage)
+    def add(self, storage: UntypedStorage, exposure: Exposure) -> None:
+        (self._shared if exposure is Exposure.SHARED else self._addressed).add(storage)
 
     def forget_addresses(self) -> None:
         self._addressed.clear()

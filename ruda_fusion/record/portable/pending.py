@@ -6,16 +6,10 @@ from dataclasses import dataclass
 
 from torch import UntypedStorage
 
-from ruda_fusion.program.events import Event
+from ruda_fusion.program.events import Listener
 from ruda_fusion.program.trace import Entry, Number, Op, State, Trace
+from ruda_fusion.record import limits
 from ruda_fusion.runtime.memory import is_orphan
-
-Listener = Callable[[Event], None]
-
-# Pending work is flushed once it is this long, so that the device works while the host records,
-WINDOW = 256
-# or once it alone keeps alive this many storages with this many bytes, or any with far more.
-ORPHANS, ORPHAN_BYTES, MOST_ORPHAN_BYTES = 4, 2**28, 2**32
 
 
 class Slot:
@@ -68,18 +62,21 @@ class Pending:
         return slot
 
     def add(self, item: Item) -> None:
-        self.items.append(item)
         for slot in item.outputs:
             slot.written = True
+        self.items.append(item)
 
-    def overflow(self) -> str | None:
-        """Why everything should be flushed now, if it should."""
-        if len(self.items) >= WINDOW:
+    def overflow(self, following: Op) -> str | None:
+        """Why everything should be flushed before this op is added, if it should."""
+        if len(self.items) >= (
+            limits.WINDOW if self.items[0].op is following else limits.LONGEST_WINDOW
+        ):
             return "many pending ops"
-        if self._held_bytes > ORPHAN_BYTES:
+        if self._held_bytes > limits.ORPHAN_BYTES:
             held = (slot.real for slot in self._slots.values() if slot.real is not None)
             sizes = [storage.nbytes() for storage in held if is_orphan(storage)]
-            if sum(sizes) > (ORPHAN_BYTES if len(sizes) >= ORPHANS else MOST_ORPHAN_BYTES):
+            many = len(sizes) >= limits.ORPHANS
+            if sum(sizes) > (limits.ORPHAN_BYTES if many else limits.MOST_ORPHAN_BYTES):
                 return "much memory held by pending ops"
         return None
 

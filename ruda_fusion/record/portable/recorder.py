@@ -1,48 +1,78 @@
-"""The Python recorder: for each op, record it, or flush what it needs and run it."""
+"""For each op: record it, or flush what it needs and run it."""
 
+import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from ruda_fusion.program.events import RanInPyTorch
+from ruda_fusion.program.events import Listener, RanInPyTorch, tell
 from ruda_fusion.program.lru import Lru
 from ruda_fusion.program.request import Request, Signature
-from ruda_fusion.program.trace import Layout, Number, Op, Options
-from ruda_fusion.record import dispatcher
+from ruda_fusion.program.trace import Op, Options
+from ruda_fusion.record import dispatcher, limits
 from ruda_fusion.record.calls import Call, arguments, host_scalars, tensors_in
 from ruda_fusion.record.dispatcher import Storing, storing
-from ruda_fusion.record.exposure import SNAPSHOT_BYTES, Exposure, snapshot
-from ruda_fusion.record.flush import Flusher
+from ruda_fusion.record.engine import Exposure, Oracle
 from ruda_fusion.record.kinds import Kind, Traits, traits_of
-from ruda_fusion.record.pending import Item, Listener
-from ruda_fusion.record.threads import Threads
+from ruda_fusion.record.portable.exposure import Exposed, snapshot
+from ruda_fusion.record.portable.flush import Flusher
+from ruda_fusion.record.portable.pending import Item
+from ruda_fusion.record.portable.threads import Threads
 from ruda_fusion.runtime.memory import pending_tensor, storage_of
-from ruda_fusion.runtime.plans import Compile
-
-Judge = Callable[[Request, Sequence[Number]], Op | str]
-
-MOST_OPS = 2**15
-# C++ reads lengths, split points and generator states straight from memory, past any barrier.
-BOOKKEEPING_INTEGERS = 64
-_GENERATOR_STATE_SHAPES = {(16,), tuple(torch.Generator().get_state().shape)}
-KERNEL_ALIGNMENT = 16
 
 
-class Recorder:
-    """One for the process. It knows nothing of single ops: it asks `judge`, and remembers."""
-
-    def __init__(
-        self, signature_of: Callable[[Any], Signature | None], judge: Judge, compile_: Compile
-    ) -> None:
-        self.flusher = Flusher(compile_)
-        self.exposure = Exposure()
+class PortableRecorder:
+    def __init__(self, oracle: Oracle) -> None:
+        self.flusher = Flusher(oracle.plans)
+        self.exposed = Exposed()
         self.threads = Threads()
-        self._signature_of, self._judge = signature_of, judge
+        self._signature_of, self._judge = oracle.signature_of, oracle.judge
         self._known: dict[Any, tuple[Traits, Signature | None]] = {}
-        self._ops: Lru[Request, Op | str] = Lru(MOST_OPS)
+        self._ops: Lru[Request, Op | str] = Lru(limits.MOST_ANSWERS)
+
+    def open(self) -> None:
+        self.threads.unlisted = False
+
+    def close(self) -> None:
+        self.exposed.forget_addresses()
+        self.flusher.failures.seal()
+
+    def make_mode(self, options: Options | None, listeners: Sequence[Listener]) -> Any:
+        return None if options is None else RecordingMode(self, options, listeners)
+
+    def swap_mode(self, mode: Any) -> Any:
+        return dispatcher.swap_mode(mode)
+
+    def compute(
+        self, cause: str, tensors: list[Tensor], for_writing: bool, exposure: Exposure
+    ) -> None:
+        with dispatcher.without_torch_function():
+            storages = [storage_of(t) for t in tensors if storing(t) is not Storing.HIDDEN]
+        if len(storages) < len(tensors):
+            self.flusher.everything(cause)
+        self.flusher.before(cause, storages, storages if for_writing else ())
+        if exposure is Exposure.SHARED or (exposure and dispatcher.is_recording()):
+            for storage in storages:
+                self.exposed.add(storage, exposure)
+
+    def everything(self, cause: str) -> None:
+        self.flusher.everything(cause)
+
+    def abandon(self) -> None:
+        self.flusher.abandon()
+
+    def look_around(self, unlisted_thread: bool = False) -> None:
+        self.threads.forget()
+        self.threads.unlisted |= unlisted_thread
+
+    def collect(self, listener: Listener, events: bool) -> None:
+        """Listeners have been told of each event as it happened."""
+
+    def after_fork(self) -> None:
+        self.flusher.lock = threading.RLock()
 
     def handle(self, mode: "RecordingMode", func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if func not in self._known:
@@ -50,7 +80,7 @@ class Recorder:
             signature = self._signature_of(func) if traits.kind is Kind.COMPUTES else None
             self._known[func] = traits, signature
         traits, signature = self._known[func]
-        if traits.kind is Kind.FREE and not types:
+        if traits.kind is Kind.FREE and (not types or types == (Tensor,)):
             return func(*args, **kwargs)
 
         tensors = tensors_in([*args, *kwargs.values()])
@@ -96,7 +126,7 @@ class Recorder:
         if traits.kind is not Kind.UNCOUNTED and not idle:
             outputs = tuple(map(id, (*written, *map(storage_of, made))))
             why = None if traits.kind is Kind.LIBRARY else reason
-            mode.tell(RanInPyTorch(traits.name, why, tuple(map(id, read)), outputs))
+            tell(mode.listeners, RanInPyTorch(traits.name, why, tuple(map(id, read)), outputs))
         return result
 
     def _run_opaque(
@@ -112,8 +142,9 @@ class Recorder:
             reason = (
                 "not an ATen op" if traits.kind is Kind.OPAQUE else "traced, or not a plain tensor"
             )
-            mode.tell(
-                RanInPyTorch(traits.name, None if traits.kind is Kind.LIBRARY else reason, (), ())
+            tell(
+                mode.listeners,
+                RanInPyTorch(traits.name, None if traits.kind is Kind.LIBRARY else reason, (), ()),
             )
         return result
 
@@ -135,7 +166,7 @@ class Recorder:
         if op.written and _overlaps(op, storages, offsets):
             return "the result overlaps an operand"
         if pending.items and (
-            cause := "a change of stream" * flusher.streams.changed() or pending.overflow()
+            cause := "a change of stream" * flusher.streams.changed() or pending.overflow(op)
         ):
             flusher.everything(cause)
         if not flusher.streams.note(op.form.device):
@@ -154,14 +185,12 @@ class Recorder:
                 and layout.span
             ):
                 return "an operand's storage was freed or shrunk"
-            if storage not in self.exposure:
+            if storage not in self.exposed:
                 continue
-            small = layout.span <= max(
-                [SNAPSHOT_BYTES, *(result.span for result in op.results)]
-            )
+            small = layout.span <= limits.snapshot_bytes(op)
             if small and not any(storages[at] is storage for at in op.written):
                 storages[position], offsets[position] = snapshot(call.operands[position], layout), 0
-            elif op.form.device.type == "cuda" and storage.data_ptr() % KERNEL_ALIGNMENT:
+            elif op.form.device.type == "cuda" and storage.data_ptr() % limits.KERNEL_ALIGNMENT:
                 return "an operand's storage is not aligned"
             else:
                 hurry = "memory that others can see"
@@ -171,9 +200,7 @@ class Recorder:
         slots = [pending.slot(storage, real=True) for storage in storages]
         slots += [pending.slot(storage, real=not storage.nbytes()) for storage in fresh]
         pending.add(Item(op, slots, tuple(offsets), tuple(call.scalars), mode.listeners))
-        if op.form.device.type == "cpu" and any(
-            _is_bookkeeping(op.layouts[at]) for at in op.outputs
-        ):
+        if limits.is_urgent(op):
             hurry = hurry or "a small integer tensor"
         if hurry:
             flusher.before(hurry, [*fresh, *(storages[at] for at in op.written)])
@@ -208,29 +235,17 @@ def _overlaps(op: Op, storages: list[UntypedStorage], offsets: list[int]) -> boo
     return False
 
 
-def _is_bookkeeping(layout: Layout) -> bool:
-    if layout.dtype is torch.uint8:
-        return layout.shape in _GENERATOR_STATE_SHAPES
-    return (
-        layout.dtype is torch.int64
-        and len(layout.shape) == 1
-        and layout.shape[0] <= BOOKKEEPING_INTEGERS
-    )
-
-
 class RecordingMode(dispatcher.Mode):
     """What one thread's contexts ask for. Autograd hands it on to its own threads."""
 
-    def __init__(self, recorder: Recorder, options: Options, listeners: Sequence[Listener]) -> None:
+    def __init__(
+        self, recorder: PortableRecorder, options: Options, listeners: Sequence[Listener]
+    ) -> None:
         self._recorder, self.options, self.listeners = recorder, options, listeners
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with dispatcher.without_torch_function():
             return self._recorder.handle(self, func, types, args, kwargs or {})
-
-    def tell(self, event: RanInPyTorch) -> None:
-        for listener in self.listeners:
-            listener(event)
 
 
 dispatcher.hide_from_torch_compile(RecordingMode.__torch_dispatch__)

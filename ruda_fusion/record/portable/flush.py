@@ -6,23 +6,24 @@ from typing import Any
 
 from torch import UntypedStorage
 
-from ruda_fusion.program.events import Discarded, Event, Flushed, RanInPyTorch
+from ruda_fusion.program.events import Discarded, Flushed, RanInPyTorch, tell
 from ruda_fusion.program.trace import Trace
 from ruda_fusion.record import dispatcher
-from ruda_fusion.record.failures import Failures
-from ruda_fusion.record.pending import Item, Pending, Slot, make_trace
-from ruda_fusion.record.streams import Streams
+from ruda_fusion.record.interrupts import uninterrupted
+from ruda_fusion.record.portable.failures import Failures
+from ruda_fusion.record.portable.pending import Item, Pending, Slot, make_trace
+from ruda_fusion.record.portable.streams import Streams
 from ruda_fusion.runtime import execute
-from ruda_fusion.runtime.plans import Compile, PlanCache
+from ruda_fusion.runtime.plans import PlanCache
 
 
 class Flusher:
-    def __init__(self, compile_: Compile) -> None:
+    def __init__(self, plans: PlanCache) -> None:
         self.lock = threading.RLock()
         self.pending = Pending()
         self.streams = Streams()
         self.failures = Failures()
-        self._plans = PlanCache(compile_)
+        self._plans = plans
         # The compiler and the kernels pass barriers too, which must not flush in their turn.
         self._flushing = False
 
@@ -45,24 +46,27 @@ class Flusher:
             if self.pending.items:
                 self._flush(cause, self.pending.results(), ())
 
-    def abandon(self, error: BaseException) -> None:
-        """After a flush has failed: compute what is left in PyTorch, or else mark it as failed."""
+    def abandon(self) -> None:
         with self.lock:
-            try:
-                if self.pending.items:
-                    self._flush("an error", self.pending.results(), (), replay="a flush failed")
-            finally:
-                self._fail(self.pending.items, error)
+            if self.pending.items:
+                self._flush("an error", self.pending.results(), (), replay="a flush failed")
 
     def _flush(
         self, cause: str, read: Sequence[Slot], written: Sequence[Slot], replay: str | None = None
     ) -> None:
-        if self._flushing:
-            return
+        if not self._flushing:
+            uninterrupted(lambda: self._flush_now(cause, read, written, replay))
+
+    def _flush_now(
+        self, cause: str, read: Sequence[Slot], written: Sequence[Slot], replay: str | None
+    ) -> None:
         due, dead, used_later = self.pending.split(read, written)
         if dead:
             self.pending.remove(set(dead))
-            _tell(dead[0], Discarded(tuple(item.op.name for item in dead if not item.counted)))
+            tell(
+                dead[0].listeners,
+                Discarded(tuple(item.op.name for item in dead if not item.counted)),
+            )
         groups: dict[Any, list[Item]] = {}
         for item in due:
             groups.setdefault((item.op.form.device, item.op.form.options), []).append(item)
@@ -87,37 +91,28 @@ class Flusher:
         storages = [slot.storage() if slot.real is None else slot.real for slot in slots]
         names = tuple(id(slot if s is None else s) for slot, s in zip(slots, storages, strict=True))
         errors = {at: slot.error for at, slot in enumerate(slots) if slot.error is not None}
-        replay = replay or ("an operand was never computed" if errors else None)
-        carried: Collection[int] = ()
-        if replay is None:
-            plan, new_kernels = self._plans.plan(trace)
-            replay = plan.template.replay
-        if replay is None and (buffers := execute.allocate(plan, trace, storages)) is None:
-            replay = "too little memory for the fused plan"
+        plan, new_kernels = (None, 0) if replay or errors else self._plans.plan(trace)
         try:
-            if replay is None and buffers is not None:
-                execute.launch(plan, trace, buffers)
-                carried = plan.template.carried
-            else:
-                execute.replay(trace, storages, errors)
+            reason = execute.run(plan, trace, storages, errors)
         except BaseException as error:
-            # Running it again is harmless, unless it has begun to overwrite what it reads.
-            if any(slot.real is not None for item in items for slot in item.outputs):
-                self._fail(items, error)
+            # It may have begun to overwrite what it reads, so it cannot be run again.
+            self._fail(items, error)
             raise
-        self._settle(items, slots, storages, errors, carried)
-
-        if replay is not None:
-            _tell_of_replay(items, trace, names, replay)
+        if plan is None or reason is not None:
+            self._settle(items, slots, storages, errors, ())
+            _tell_of_replay(items, trace, names, replay or reason or "")
             return
+        carried = plan.template.carried
+        self._settle(items, slots, storages, errors, carried)
         unused = plan.template.unused
         fresh = [at for at, item in enumerate(items) if not item.counted]
         fused = [at for at in fresh if at not in unused]
         dropped = sum(at in unused and at not in carried for at in fresh)
         for at in fused:
             items[at].counted = True
-        _tell(
-            items[0], Flushed(trace, plan.template, cause, new_kernels, len(fused), dropped, names)
+        tell(
+            items[0].listeners,
+            Flushed(trace, plan.template, cause, new_kernels, len(fused), dropped, names),
         )
 
     def _settle(
@@ -148,13 +143,8 @@ class Flusher:
             self.failures.add(storage, error)
 
 
-def _tell(item: Item, event: Event) -> None:
-    for listener in item.listeners:
-        listener(event)
-
-
 def _tell_of_replay(items: list[Item], trace: Trace, names: tuple[int, ...], reason: str) -> None:
     for item, (op, slots, _, _) in zip(items, trace.entries, strict=True):
         read = tuple(names[slot] for slot in slots[: len(op.operands)])
         written = tuple(names[slots[at]] for at in op.outputs)
-        _tell(item, RanInPyTorch(op.name, reason, read, written))
+        tell(item.listeners, RanInPyTorch(op.name, reason, read, written))

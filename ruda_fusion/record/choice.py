@@ -1,0 +1,47 @@
+"""Which recorder serves: the native one once it is built, and until then the portable one."""
+
+import os
+import warnings
+
+from ruda_fusion.record.engine import Oracle, Recorder
+from ruda_fusion.record.native import NativeRecorder
+from ruda_fusion.record.native.build import Build, Unavailable
+from ruda_fusion.record.portable.recorder import PortableRecorder
+
+SETTINGS = ("auto", "native", "python")
+
+
+def setting() -> str:
+    chosen = os.environ.get("RUDA_FUSION_RECORDER", "").strip().lower() or "auto"
+    if chosen not in SETTINGS:
+        raise ValueError(f"RUDA_FUSION_RECORDER is {chosen!r}; use one of: {', '.join(SETTINGS)}")
+    return chosen
+
+
+class Choice:
+    def __init__(self, oracle: Oracle) -> None:
+        self.portable = PortableRecorder(oracle)
+        self.native: NativeRecorder | None = None
+        self._oracle = oracle
+        self._build: Build | None = None
+        self._given_up = False
+
+    def recorder(self, wait: bool) -> Recorder:
+        chosen = setting()
+        if chosen == "python" or (chosen == "auto" and self._given_up and self.native is None):
+            return self.portable
+        if self.native is None:
+            try:
+                self._build = self._build or Build()
+                module = self._build.load(wait or chosen == "native")
+            except Unavailable as why:
+                if chosen == "native":
+                    raise RuntimeError(f"the native recorder is unavailable: {why}") from None
+                self._given_up = True
+                warnings.warn(
+                    f"ruda_fusion records in Python, which slows most models down, because {why}",
+                    stacklevel=5,
+                )
+                return self.portable
+            self.native = NativeRecorder(module, self._oracle) if module else None
+        return self.native or self.portable

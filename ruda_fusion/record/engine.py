@@ -1,0 +1,59 @@
+"""What both recorders are handed, and what both provide."""
+
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from ruda_fusion.program.events import Listener
+from ruda_fusion.program.request import Request, Signature
+from ruda_fusion.program.trace import Number, Op, Options
+from ruda_fusion.runtime.plans import PlanCache
+
+
+class Oracle(NamedTuple):
+    """Every decision about single ops is made here. A recorder only remembers the answers."""
+
+    signature_of: Callable[[Any], Signature | None]
+    judge: Callable[[Request, Sequence[Number]], Op | str]
+    plans: PlanCache
+
+
+class Exposure(IntEnum):
+    NONE = 0
+    # Its address is known, and may be used until the outermost context ends.
+    ADDRESSED = 1
+    # Another library holds on to it, for as long as it likes.
+    SHARED = 2
+
+
+class Recorder(Protocol):
+    def open(self) -> None:
+        """The outermost context begins."""
+
+    def close(self) -> None: ...
+
+    def make_mode(self, options: Options | None, listeners: Sequence[Listener]) -> Any:
+        """What a thread records under. It has `listeners`; with no options it records nothing."""
+
+    def swap_mode(self, mode: Any) -> Any:
+        """Give this thread a mode, or None, and return the one that it had."""
+
+    def compute(
+        self, cause: str, tensors: list[Tensor], for_writing: bool, exposure: Exposure
+    ) -> None:
+        """Bring the tensors' memory up to date. If it is exposed, defer nothing on it again."""
+
+    def everything(self, cause: str) -> None: ...
+
+    def abandon(self) -> None:
+        """After a flush has failed: compute what is left in PyTorch."""
+
+    def look_around(self, unlisted_thread: bool = False) -> None:
+        """The program may have started a thread, or defined an op."""
+
+    def collect(self, listener: Listener, events: bool) -> None:
+        """Bring a listener's counts up to date, and its events if asked."""
+
+    def after_fork(self) -> None: ...

@@ -1,0 +1,38 @@
+"""When work can wait no longer. Both recorders go by these."""
+
+import torch
+
+from ruda_fusion.program.trace import Layout, Op
+
+# So that the device works while the host records, pending work is flushed once it is this long and
+# its first op comes round again. A loop is then cut at the same place each time.
+WINDOW = 128
+LONGEST_WINDOW = 256
+# It is also flushed once it alone keeps alive this many storages with this many bytes, or any
+# number with far more.
+ORPHANS, ORPHAN_BYTES, MOST_ORPHAN_BYTES = 4, 2**25, 2**32
+# Remembered answers about calls.
+MOST_ANSWERS = 2**15
+KERNEL_ALIGNMENT = 16
+
+_SMALL_SNAPSHOT_BYTES = 2**20
+_BOOKKEEPING_INTEGERS = 64
+_GENERATOR_STATE_SHAPES = {(16,), tuple(torch.Generator().get_state().shape)}
+
+
+def snapshot_bytes(op: Op) -> int:
+    """An operand that others can change is copied, if that costs less than cutting the chain."""
+    return max([_SMALL_SNAPSHOT_BYTES, *(result.span for result in op.results)])
+
+
+def is_urgent(op: Op) -> bool:
+    """C++ reads lengths, split points and generator states from memory, past any barrier."""
+    on_cpu = op.form.device.type == "cpu"
+    return on_cpu and any(_is_bookkeeping(op.layouts[at]) for at in op.outputs)
+
+
+def _is_bookkeeping(layout: Layout) -> bool:
+    if layout.dtype is torch.uint8:
+        return layout.shape in _GENERATOR_STATE_SHAPES
+    short = len(layout.shape) == 1 and layout.shape[0] <= _BOOKKEEPING_INTEGERS
+    return short and layout.dtype is torch.int64

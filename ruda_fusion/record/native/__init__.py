@@ -1,0 +1,122 @@
+"""The recorder in C++, under PyTorch's dispatcher. It sees every thread.
+
+It takes the warm path only: whatever it has not seen before, it asks of `host.py`.
+"""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ruda_fusion.program.events import (
+    MOST_EVENTS,
+    Counts,
+    Discarded,
+    Event,
+    Flushed,
+    Listener,
+    RanInPyTorch,
+)
+from ruda_fusion.program.request import SCALAR_EDGES
+from ruda_fusion.program.trace import Options
+from ruda_fusion.record import dispatcher, limits
+from ruda_fusion.record.engine import Exposure, Oracle
+from ruda_fusion.record.kinds import is_free_by_name
+from ruda_fusion.record.native.host import Host
+
+# In the order of `Limits` in pending.h.
+_LIMITS = [
+    *(limits.WINDOW, limits.LONGEST_WINDOW),
+    *(limits.ORPHANS, limits.ORPHAN_BYTES, limits.MOST_ORPHAN_BYTES),
+    *(limits.MOST_ANSWERS, limits.KERNEL_ALIGNMENT),
+]
+
+
+class _Mode(NamedTuple):
+    scope: Any
+    listeners: Sequence[Listener]
+
+
+class NativeRecorder:
+    def __init__(self, module: Any, oracle: Oracle) -> None:
+        self._module, self._host = module, Host(oracle)
+        self._logs: weakref.WeakKeyDictionary[Listener, Any] = weakref.WeakKeyDictionary()
+        self._registrations = -1
+        self._considered = {
+            name for name in dispatcher.composite_ops() if name.startswith("aten::")
+        }
+        module.start(self._host, SCALAR_EDGES, _LIMITS)
+
+    def open(self) -> None:
+        self.look_around()
+        self._module.set_active(True)
+
+    def close(self) -> None:
+        self._module.set_active(False)
+
+    def make_mode(self, options: Options | None, listeners: Sequence[Listener]) -> _Mode:
+        if options is not None and options not in self._host.options:
+            self._host.options.append(options)
+        number = -1 if options is None else self._host.options.index(options)
+        for listener in listeners:
+            if listener not in self._logs:
+                self._logs[listener] = self._module.Log(MOST_EVENTS)
+        logs = [self._logs[listener] for listener in listeners]
+        return _Mode(self._module.make_scope(number, logs), listeners)
+
+    def swap_mode(self, mode: _Mode | None) -> _Mode | None:
+        return dispatcher.swap_thread_object(self._module.SCOPE_NAME, mode)
+
+    def set_everywhere(self, options: Options | None, listeners: Sequence[Listener]) -> None:
+        self._module.set_everywhere(self.make_mode(options, listeners).scope if options else None)
+
+    def compute(
+        self, cause: str, tensors: list[Tensor], for_writing: bool, exposure: Exposure
+    ) -> None:
+        self._module.compute(cause, tensors, for_writing, exposure)
+
+    def everything(self, cause: str) -> None:
+        self._module.everything(cause, False)
+
+    def abandon(self) -> None:
+        self._module.everything("an error", True)
+
+    def look_around(self, unlisted_thread: bool = False) -> None:
+        """Put a hook under each op that touches elements and has none yet."""
+        if self._registrations == (count := self._module.registrations()):
+            return
+        self._registrations = count
+        for full_name in dispatcher.all_ops() - self._considered:
+            name, _, overload = full_name.partition(".")
+            if is_free_by_name(name) or self._module.hook(name, overload):
+                self._considered.add(full_name)
+
+    def collect(self, listener: Listener, events: bool) -> None:
+        if (log := self._logs.get(listener)) is None:
+            return
+        listener.count(Counts(*log.take_counts()))
+        if events:
+            kept, forgotten = log.take_events()
+            listener.keep([_event(*parts) for parts in kept], forgotten)
+
+    def after_fork(self) -> None:
+        self._module.after_fork()
+        self.set_everywhere(None, [])
+
+
+def _event(kind: int, name: str, reason: Any, storages: list[int], read: int, flush: Any) -> Event:
+    if kind == 1:
+        return RanInPyTorch(name, reason, tuple(storages[:read]), tuple(storages[read:]))
+    if kind == 2:
+        return Discarded((name,))
+    # The plan's trace has the scalars of the flush that it was made for.
+    trace, plan, scalars, *counts = flush
+    own = iter(scalars)
+    entries = (
+        e._replace(scalars=tuple(itertools.islice(own, len(e.scalars)))) for e in trace.entries
+    )
+    compiled, fused, discarded = counts
+    trace = trace._replace(entries=tuple(entries))
+    return Flushed(trace, plan.template, name, compiled, fused, discarded, tuple(storages))

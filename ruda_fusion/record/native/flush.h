@@ -1,0 +1,265 @@
+// Run the pending ops that something needs. As flush.py. Callers hold `lock`.
+#pragma once
+
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
+
+#include "host.h"
+
+namespace ruda {
+
+class Flusher {
+ public:
+  Lock lock;
+  Pending pending;
+  WeakTable<Held> failures;
+
+  explicit Flusher(const Host& host) : host_(host) {}
+
+  // Makes it safe to read and write these storages.
+  void before(Text cause, const Storages& read, const Storages& written = {}) {
+    if (stream_changed()) everything("a change of stream");
+    auto stale = [&](StorageImpl* storage) {
+      Slot* slot = pending.find(storage);
+      return slot && slot->writers;
+    };
+    auto in_use = [&](StorageImpl* storage) { return pending.find(storage) != nullptr; };
+    while (!flushing_ && (std::any_of(read.begin(), read.end(), stale) ||
+                          std::any_of(written.begin(), written.end(), in_use)))
+      flush(cause, read, written, false, nullptr);
+    check(read);
+  }
+
+  // With a `replay` reason, the ops run in PyTorch.
+  void everything(Text cause, Text replay = nullptr) {
+    while (!flushing_ && !pending.items.empty()) flush(cause, {}, {}, true, replay);
+  }
+
+  void check(const Storages& storages) {
+    if (failures.empty()) return;
+    for (StorageImpl* storage : storages) {
+      if (const Held* error = failures.find(storage)) {
+        py::gil_scoped_acquire gil;
+        host_.call("raise_again", object_of(*error));
+      }
+    }
+  }
+
+  bool stream_changed() const {
+    auto changed = [](const auto& item) { return current(item.first) != item.second.stream; };
+    return !pending.items.empty() && std::any_of(recorded_.begin(), recorded_.end(), changed);
+  }
+
+  // False if work must not stay pending on the device's stream: a graph is being captured.
+  bool note_stream(c10::Device device) {
+    if (!device.is_cuda()) return true;
+    c10::Stream stream = current(device);
+    if (!raw_streams_.count(stream)) host_.slowly([&] { raw_streams_[stream] = host_.raw_stream(device); });
+    void* raw = raw_streams_[stream];
+    int capturing = 0;
+    if (raw) driver.is_capturing(raw, &capturing);
+    if (!capturing) recorded_.insert_or_assign(device, Recorded{stream, raw});
+    return !capturing;
+  }
+
+ private:
+  struct Recorded {
+    c10::Stream stream;
+    void* raw;
+  };
+
+  // One trace: the due items of one device and scope, and their slots in the order of first use.
+  struct Batch {
+    c10::SmallVector<Item*, 16> items;
+    c10::SmallVector<Slot*, 32> slots;
+    c10::SmallVector<int64_t, 32> states;
+    c10::SmallVector<c10::Scalar, 0> scalars;
+    Key key;
+  };
+
+  static c10::Stream current(c10::Device device) {
+    return c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
+  }
+
+  // Runs one batch, or drops what is dead.
+  void flush(Text cause, const Storages& read, const Storages& written, bool all, Text replay) {
+    auto attempt = [&] {
+      Raised busy(flushing_);
+      pending.split(read, written, all);
+      for (Item& item : pending.items) {
+        if (item.fate != Item::Gone || item.counted) continue;
+        item.scope->tell({.type = Event::Discarded, .name = item.op->name, .discarded_ops = 1});
+      }
+      pending.remove_gone();
+      Batch batch = first_batch();
+      return batch.items.empty() || run(batch, cause, replay);
+    };
+    if (!attempt()) host_.slowly(attempt);
+  }
+
+  Batch first_batch() {
+    Batch batch;
+    for (Item& item : pending.items) {
+      const Item* first = batch.items.empty() ? &item : batch.items[0];
+      if (item.fate != Item::Due || item.op->device != first->op->device || item.scope != first->scope)
+        continue;
+      batch.items.push_back(&item);
+      for (Slot* slot : item.slots) slot->number = -1;
+    }
+    for (Item* item : batch.items) {
+      batch.key.push_back(item->op->id);
+      batch.key.append(item->offsets);
+      batch.scalars.append(item->scalars);
+      for (Slot* slot : item->slots) {
+        if (slot->number < 0) {
+          slot->number = batch.slots.size();
+          batch.slots.push_back(slot);
+          // As `State`: real 1, alive 2, demanded 4.
+          batch.states.push_back(slot->real ? 3 : slot->demanded ? 6 : slot->used_later || slot->alive() ? 2 : 0);
+        }
+        batch.key.push_back(slot->number);
+      }
+    }
+    batch.key.append(batch.states);
+    return batch;
+  }
+
+  // False, with nothing done, if it needs Python and may not call it.
+  bool run(Batch& batch, Text cause, Text replay) {
+    const Op& op = *batch.items[0]->op;
+    bool sound = !replay && std::none_of(batch.slots.begin(), batch.slots.end(), [](Slot* s) { return s->error; });
+    auto known = plans_.find(batch.key);
+    Event event{.type = Event::Flushed, .name = cause};
+    if (known != plans_.end() && sound) event.plan = known->second;
+    if (!uninterrupted && !(event.plan && event.plan->direct)) return false;
+    if (sound && !event.plan) {
+      std::tie(event.plan, event.compiled) = host_.plan(host_.trace(batch.items, batch.states));
+      if (plans_.size() >= limits.most_answers) plans_.clear();
+      plans_[batch.key] = event.plan;
+    }
+
+    c10::SmallVector<Strong, 32> buffers;
+    for (Slot* slot : batch.slots) {
+      buffers.push_back(slot->storage());
+      event.storages.push_back(reinterpret_cast<int64_t>(slot->weak._unsafe_get_target()));
+    }
+    auto recorded = recorded_.find(op.device);
+    c10::OptionalStreamGuard on;
+    if (recorded != recorded_.end() && current(op.device) != recorded->second.stream)
+      on.reset_stream(recorded->second.stream);
+    bool direct = event.plan && event.plan->direct && allocate(*event.plan, op.device, op.allocator, buffers);
+    if (!direct) buffers.resize(batch.slots.size());
+    if (!direct && !uninterrupted) return false;
+
+    for (Strong& storage : buffers)
+      if (storage) allow(*storage);
+    try {
+      if (direct) {
+        for (const Launch& step : event.plan->launches)
+          launch(step, buffers, batch.scalars, recorded->second.raw);
+      } else {
+        replay = run_in_python(batch, event.plan, replay, buffers);
+      }
+    } catch (const std::exception& error) {
+      // It may have begun to overwrite what it reads, so it cannot be run again.
+      fail(batch, error.what());
+      settle(batch, buffers, nullptr);
+      throw;
+    }
+    // The stream that is current may rely on an event from before this work, so it waits.
+    if (auto waiting = on.original_stream()) {
+      c10::Event done(op.device.type());
+      done.record(recorded->second.stream);
+      done.block(*waiting);
+    }
+    std::shared_ptr<Plan> fused = replay ? nullptr : event.plan;
+    replay ? tell_of_replay(batch, event, replay) : tell_of_kernels(batch, std::move(event));
+    settle(batch, buffers, fused.get());
+    return true;
+  }
+
+  // Returns why the ops ran in PyTorch, if they did.
+  Text run_in_python(Batch& batch, const std::shared_ptr<Plan>& plan, Text replay,
+                     c10::SmallVectorImpl<Strong>& buffers) {
+    py::list storages;
+    py::dict errors;
+    for (Slot* slot : batch.slots) {
+      const Strong& storage = buffers[slot->number];
+      storages.append(storage ? py::cast(c10::Storage(storage)) : py::none());
+      if (slot->error) errors[py::int_(slot->number)] = object_of(slot->error);
+    }
+    py::object trace = host_.trace(batch.items, batch.states);
+    py::object reason = host_.call("run", plan ? object_of(plan->object) : py::none(), trace, storages, errors);
+    for (Slot* slot : batch.slots) {
+      py::object storage = storages[slot->number];
+      if (!storage.is_none())
+        buffers[slot->number] = share(storage.cast<c10::Storage>().unsafeGetStorageImpl());
+      if (errors.contains(slot->number)) slot->error = hold(errors[py::int_(slot->number)]);
+    }
+    return replay ? replay : reason.is_none() ? nullptr : intern(reason.cast<std::string>());
+  }
+
+  void fail(Batch& batch, const std::string& why) {
+    py::gil_scoped_acquire gil;
+    Held error = hold(py::handle(PyExc_RuntimeError)(why));
+    for (Item* item : batch.items)
+      for (size_t at : item->op->outputs) item->slots[at]->error = error;
+  }
+
+  // Whatever has failed, or still has a write pending, is forbidden again.
+  void settle(Batch& batch, c10::ArrayRef<Strong> buffers, const Plan* plan) {
+    c10::SmallVector<size_t, 32> writers;
+    for (Slot* slot : batch.slots) writers.push_back(slot->writers);
+    for (size_t at = 0; at < batch.items.size(); ++at) {
+      Item& item = *batch.items[at];
+      item.fate = plan && plan->carried[at] ? Item::Stays : Item::Gone;
+      for (size_t output : item.fate == Item::Gone ? item.op->outputs : kNone) {
+        Slot& slot = *item.slots[output];
+        --writers[slot.number];
+        if (!slot.error) slot.real = buffers[slot.number];
+      }
+    }
+    for (Slot* slot : batch.slots) {
+      const Strong& storage = buffers[slot->number];
+      if (storage && slot->error) {
+        failures.set(storage.get(), slot->error);
+        py::gil_scoped_acquire gil;
+        forbid(*storage, "this tensor was never computed: " + std::string(py::str(object_of(slot->error))));
+      } else if (storage && writers[slot->number]) {
+        forbid(*storage, kPendingMessage);
+      }
+    }
+    pending.remove_gone();
+  }
+
+  static void tell_of_kernels(Batch& batch, Event event) {
+    for (size_t at = 0; at < batch.items.size(); ++at) {
+      bool& counted = batch.items[at]->counted;
+      if (counted) continue;
+      counted = !event.plan->unused[at];
+      event.fused_ops += counted;
+      event.discarded_ops += !counted && !event.plan->carried[at];
+    }
+    event.scalars = std::move(batch.scalars);
+    batch.items[0]->scope->tell(std::move(event));
+  }
+
+  static void tell_of_replay(Batch& batch, const Event& flushed, Text reason) {
+    for (Item* item : batch.items) {
+      Event event{.type = Event::RanInPyTorch, .name = item->op->name, .reason = reason, .read = item->op->operands};
+      for (size_t at = 0; at < event.read; ++at) event.storages.push_back(flushed.storages[item->slots[at]->number]);
+      for (size_t at : item->op->outputs) event.storages.push_back(flushed.storages[item->slots[at]->number]);
+      item->scope->tell(std::move(event));
+    }
+  }
+
+  inline static const std::vector<size_t> kNone;
+  const Host& host_;
+  // The compiler and the kernels pass barriers too, which must not flush in their turn.
+  bool flushing_ = false;
+  std::unordered_map<Key, std::shared_ptr<Plan>, KeyHash> plans_;
+  std::unordered_map<c10::Device, Recorded> recorded_;
+  std::unordered_map<c10::Stream, void*> raw_streams_;
+};
+
+}  // namespace ruda

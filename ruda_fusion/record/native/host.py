@@ -1,0 +1,124 @@
+"""Answers the native recorder's questions, from the same code that the portable one asks."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ruda_fusion.program.plan import CudaEntry, Plan
+from ruda_fusion.program.trace import Entry, Op, Options, Trace
+from ruda_fusion.record import dispatcher, limits
+from ruda_fusion.record.calls import Call, host_scalars, tensors_in
+from ruda_fusion.record.engine import Oracle
+from ruda_fusion.record.interrupts import uninterrupted
+from ruda_fusion.record.kinds import Kind, traits_of
+from ruda_fusion.runtime import cuda, execute
+
+
+class OpAnswer(NamedTuple):
+    func: Any
+    kind: int
+    name: str
+    written: list[bool]
+    scalar: list[bool]
+    fusible: bool
+    shaped_by_scalars: bool
+
+
+class CallAnswer(NamedTuple):
+    op: Op
+    scalars: int
+    checked: list[int]
+    urgent: bool
+    snapshot_bytes: int
+
+
+class PlanAnswer(NamedTuple):
+    plan: Plan
+    new_kernels: int
+    kernels: int
+    carried: list[bool]
+    unused: list[bool]
+    allocations: list[tuple[int, int]]
+    # None if only Python can run it.
+    launches: list[cuda.Bound] | None
+
+
+class Host:
+    def __init__(self, oracle: Oracle) -> None:
+        self._oracle = oracle
+        self.options: list[Options] = []
+
+    def uninterrupted(self, work: Any) -> None:
+        def bare() -> None:
+            with dispatcher.without_torch_function(), dispatcher.bare():
+                work()
+
+        uninterrupted(bare)
+
+    def traits(self, name: str, overload: str) -> OpAnswer:
+        namespace, _, packet = name.partition("::")
+        func = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+        traits, places = traits_of(func), range(len(func._schema.arguments))
+        # Another library's composite op may be C++ that reads memory itself.
+        foreign = traits.kind is Kind.COMPOSITE and namespace != "aten"
+        signature = self._oracle.signature_of(func) if traits.kind is Kind.COMPUTES else None
+        return OpAnswer(
+            func,
+            (Kind.OPAQUE if foreign else traits.kind).value,
+            traits.name,
+            [at in traits.written for at in places],
+            [signature is not None and at in signature.scalars for at in places],
+            signature is not None,
+            signature is not None and signature.shaped_by_scalars,
+        )
+
+    def judge(self, func: Any, given: dict[int, Any], options: int) -> CallAnswer | str:
+        declared, signature = func._schema.arguments, self._oracle.signature_of(func)
+        assert signature is not None
+        args = tuple(value for at, value in given.items() if not declared[at].kwarg_only)
+        kwargs = {declared[at].name: given[at] for at in given if declared[at].kwarg_only}
+        numbers = host_scalars(tensors_in(list(given.values())))
+        call = Call(func, args, kwargs, signature, self.options[options], numbers)
+        op = self._oracle.judge(call.request, call.scalars)
+        if isinstance(op, str):
+            return op
+        checked = [position for position, _ in op.checks]
+        return CallAnswer(
+            op, len(call.scalars), checked, limits.is_urgent(op), limits.snapshot_bytes(op)
+        )
+
+    def is_valid(self, op: Op, check: int, operand: Tensor) -> bool:
+        return op.checks[check][1](operand)
+
+    def trace(self, entries: list[Any], states: list[int]) -> Trace:
+        return Trace(tuple(Entry(op, *map(tuple, rest)) for op, *rest in entries), tuple(states))
+
+    def plan(self, trace: Trace) -> PlanAnswer:
+        plan, new_kernels = self._oracle.plans.plan(trace)
+        template, device = plan.template, trace.form.device
+        direct = device.type == "cuda" and template.replay is None
+        direct &= all(isinstance(step.code.entry, CudaEntry) for step in template.launches)
+        return PlanAnswer(
+            plan,
+            new_kernels,
+            len(template.launches),
+            [at in template.carried for at in range(len(trace.entries))],
+            [at in template.unused for at in range(len(trace.entries))],
+            [(buffer, plan.numbers[size]) for buffer, size in template.allocations],
+            [cuda.bind(step, plan.numbers, device.index) for step in template.launches]
+            if direct
+            else None,
+        )
+
+    def run(self, plan: Plan | None, trace: Trace, storages: Any, errors: Any) -> str | None:
+        return execute.run(plan, trace, storages, errors)
+
+    def stream(self, device: int) -> tuple[int, list[int]]:
+        return cuda.current_stream(device), cuda.entry_points()
+
+    def raise_again(self, error: BaseException) -> None:
+        raise execute.raised_again(error)
+
+
+dispatcher.hide_from_torch_compile(Host.uninterrupted)

@@ -1,0 +1,165 @@
+// The ops that have not run yet, and the storages that they touch. As pending.py.
+#pragma once
+
+#include <unordered_map>
+
+#include "log.h"
+#include "ops.h"
+
+namespace ruda {
+
+// As limits.py.
+struct Limits {
+  size_t window, longest_window, orphans, orphan_bytes, most_orphan_bytes, most_answers, alignment;
+};
+inline Limits limits;
+
+inline const std::string kPendingMessage =
+    "This tensor's contents are pending inside ruda_fusion.fuse(), and C++ code asked for their "
+    "address. Call ruda_fusion.sync() first, or run that code under fuse(enabled=False).";
+
+struct Slot {
+  // The weak reference also keeps the address from being used again.
+  Weak weak;
+  // Once it has memory it is held, since pending ops need what is in it.
+  Strong real;
+  const Scope* scope;
+  Held error;
+  size_t uses = 0, writers = 0;
+  // Working marks of one flush.
+  bool needed = false, overwritten = false, demanded = false, used_later = false;
+  int64_t number = -1;
+
+  bool alive() const { return real || !weak.expired(); }
+  Strong storage() const { return real ? real : weak.lock(); }
+};
+
+struct Item {
+  std::shared_ptr<Op> op;
+  std::shared_ptr<Scope> scope;
+  c10::SmallVector<Slot*, 4> slots;
+  c10::SmallVector<int64_t, 4> offsets;
+  c10::SmallVector<c10::Scalar, 2> scalars;
+  bool counted = false;
+  enum Fate { Stays, Due, Gone } fate = Stays;
+
+  template <typename Test>
+  bool any_output(Test&& test) const {
+    return std::any_of(op->outputs.begin(), op->outputs.end(), [&](size_t at) { return test(*slots[at]); });
+  }
+};
+
+class Pending {
+ public:
+  std::vector<Item> items;
+
+  Slot* find(StorageImpl* storage) {
+    auto found = slots_.find(storage);
+    return found == slots_.end() ? nullptr : &found->second;
+  }
+
+  Slot* slot(StorageImpl* storage, bool real, const Scope* scope) {
+    if (Slot* known = find(storage)) return known;
+    Strong strong = share(storage);
+    if (real) held_bytes_ += storage->nbytes();
+    Slot slot{Weak(strong), real ? strong : Strong(), scope};
+    return &slots_.emplace(storage, std::move(slot)).first->second;
+  }
+
+  void add(Item item, c10::ArrayRef<StorageImpl*> storages) {
+    for (Slot* slot : item.slots) ++slot->uses;
+    for (size_t at : item.op->outputs)
+      if (item.slots[at]->writers++ == 0) forbid(*storages[at], kPendingMessage);
+    items.push_back(std::move(item));
+  }
+
+  // Why everything should be flushed before this op is added, if it should.
+  Text overflow(const Op& next) const {
+    if (items.size() >= (items[0].op.get() == &next ? limits.window : limits.longest_window))
+      return "many pending ops";
+    if (held_bytes_ <= limits.orphan_bytes) return nullptr;
+    size_t count = 0, bytes = 0;
+    for (const auto& [_, slot] : slots_) {
+      if (!slot.real || !is_orphan(slot.real)) continue;
+      ++count;
+      bytes += slot.real->nbytes();
+    }
+    size_t limit = count >= limits.orphans ? limits.orphan_bytes : limits.most_orphan_bytes;
+    return bytes > limit ? "much memory held by pending ops" : nullptr;
+  }
+
+  // Marks what must run before these storages are read and written, and what can never matter.
+  void split(const Storages& read, const Storages& written, bool everything) {
+    for (auto& [_, slot] : slots_) {
+      slot.needed = slot.demanded = everything && slot.writers && slot.alive();
+      slot.overwritten = slot.used_later = false;
+    }
+    for (StorageImpl* storage : read)
+      if (Slot* slot = find(storage)) slot->needed = slot->demanded = true;
+    for (StorageImpl* storage : written)
+      if (Slot* slot = find(storage)) slot->needed = slot->demanded = slot->overwritten = true;
+
+    for (auto item = items.rbegin(); item != items.rend(); ++item) {
+      auto& slots = item->slots;
+      if (!item->any_output([](Slot& s) { return s.needed || s.used_later || s.alive(); })) {
+        item->fate = Item::Gone;
+      } else if (item->any_output([](Slot& s) { return s.needed; }) ||
+                 std::any_of(slots.begin(), slots.end(), [](Slot* s) { return s->overwritten; })) {
+        item->fate = Item::Due;
+        for (Slot* slot : slots) slot->needed = true;
+        for (size_t at : item->op->outputs) slots[at]->overwritten = true;
+      } else {
+        item->fate = Item::Stays;
+        for (Slot* slot : slots) slot->used_later = true;
+      }
+    }
+  }
+
+  void remove_gone() {
+    std::erase_if(items, [](Item& item) {
+      if (item.fate != Item::Gone) return false;
+      for (Slot* slot : item.slots) --slot->uses;
+      for (size_t at : item.op->outputs) --item.slots[at]->writers;
+      return true;
+    });
+    held_bytes_ = 0;
+    for (auto at = slots_.begin(); at != slots_.end();) {
+      Slot& slot = at->second;
+      if (slot.uses && slot.real) held_bytes_ += slot.real->nbytes();
+      at = slot.uses ? std::next(at) : slots_.erase(at);
+    }
+  }
+
+ private:
+  std::unordered_map<StorageImpl*, Slot> slots_;
+  size_t held_bytes_ = 0;
+};
+
+// Notes on storages that outlive no storage.
+template <typename Note>
+class WeakTable {
+ public:
+  bool empty() const { return notes_.empty(); }
+  void clear() { notes_.clear(); }
+
+  const Note* find(StorageImpl* storage) const {
+    auto found = notes_.find(storage);
+    return found == notes_.end() ? nullptr : &found->second.second;
+  }
+
+  void set(StorageImpl* storage, Note note) {
+    if (notes_.size() >= sweep_at_) sweep();
+    notes_.insert_or_assign(storage, std::pair(Weak(share(storage)), std::move(note)));
+  }
+
+  void sweep() {
+    std::erase_if(notes_, [](const auto& item) { return item.second.first.expired(); });
+    sweep_at_ = 2 * notes_.size() + 64;
+  }
+
+ private:
+  std::unordered_map<StorageImpl*, std::pair<Weak, Note>> notes_;
+  size_t sweep_at_ = 64;
+};
+
+}  // namespace ruda

@@ -1,0 +1,238 @@
+// For each op: record it, or flush what it needs and run it. As recorder.py.
+#pragma once
+
+#include <ATen/Parallel.h>
+#include <ATen/core/stack.h>
+#include <ATen/ThreadLocalPythonObjects.h>
+#include <torch/csrc/PyInterpreter.h>
+
+#include <atomic>
+
+#include "flush.h"
+
+namespace ruda {
+
+using torch::jit::Stack;
+using Arguments = c10::ArrayRef<c10::IValue>;
+
+// PyTorch hands the thread-local object of this name on to autograd's threads. It is a tuple that
+// starts with a capsule, which holds the scope.
+inline const std::string kScopeName = "ruda_fusion";
+
+class Recorder {
+ public:
+  Host host;
+  Flusher flusher{host};
+  // Whether any context is open, in any thread.
+  std::atomic<bool> active = false;
+  // For threads that have no scope of their own.
+  std::shared_ptr<Scope> everywhere;
+  // Memory that another library holds, and memory whose address was handed out in a context.
+  WeakTable<bool> shared, addressed;
+
+  explicit Recorder(py::object object) : host(std::move(object)) {}
+
+  // Null where nothing is recorded.
+  std::shared_ptr<Scope> scope() const {
+    using Objects = at::impl::ThreadLocalPythonObjects;
+    if (!Objects::contains(kScopeName)) return everywhere;
+    PyObject* capsule = PyTuple_GET_ITEM(Objects::get(kScopeName)->ptr(getPyInterpreter()), 0);
+    const auto& own = *static_cast<std::shared_ptr<Scope>*>(PyCapsule_GetPointer(capsule, nullptr));
+    return own->options < 0 ? nullptr : own;
+  }
+
+  // `run` takes the op on to its kernel.
+  template <typename Run>
+  void handle(const Traits& traits, const c10::FunctionSchema& schema, Stack& stack, Run&& run) {
+    Arguments values = torch::jit::last(stack, schema.arguments().size());
+    Storages read, written;
+    Storing worst = Storing::Plain;
+    bool elsewhere = false;
+    for (size_t at = 0; at < values.size(); ++at) {
+      for_each_tensor(values[at], [&](const at::Tensor& tensor) {
+        Storing kind = storing(tensor);
+        worst = std::max(worst, kind);
+        if (kind == Storing::Hidden) return;
+        elsewhere |= !tensor.is_cpu();
+        read.push_back(storage_of(tensor));
+        if (traits.written[at]) written.push_back(read.back());
+      });
+    }
+
+    std::unique_lock guard(flusher.lock);
+    std::shared_ptr<Scope> own = active ? scope() : nullptr;
+    Text reason = "no lowering";
+    if (traits.kind == Kind::Opaque || worst == Storing::Hidden) {
+      reason = worst == Storing::Hidden ? "not a plain tensor" : "not an ATen op";
+      flusher.everything(traits.name);
+    } else if (worst == Storing::Encoded) {
+      reason = "a negated, conjugated or quantized tensor";
+    } else if (own && traits.fusible) {
+      reason = record(traits, schema, stack, own, elsewhere);
+      if (!reason) return;
+    }
+    flusher.before(traits.name, read, written);
+    guard.unlock();
+    {
+      Raised unseen(inside);
+      run();
+    }
+    if (!own || traits.kind == Kind::Uncounted) return;
+
+    Event event{.type = Event::RanInPyTorch, .name = traits.name, .read = read.size()};
+    event.reason = traits.kind == Kind::Library ? nullptr : reason;
+    bool made = false, computed = false;
+    for (const c10::IValue& result : torch::jit::last(stack, schema.returns().size())) {
+      for_each_tensor(result, [&](const at::Tensor& tensor) {
+        if (storing(tensor) == Storing::Hidden) return;
+        made = true;
+        computed |= !tensor.is_meta() && tensor.numel();
+        written.push_back(storage_of(tensor));
+      });
+    }
+    for (const Storages* storages : {&read, &written})
+      for (StorageImpl* storage : *storages) event.storages.push_back(reinterpret_cast<int64_t>(storage));
+    guard.lock();
+    if (computed || !made) own->tell(std::move(event));
+  }
+
+ private:
+  // Replaces the arguments on the stack by pending results, or returns why the op must run now.
+  Text record(const Traits& traits, const c10::FunctionSchema& schema, Stack& stack,
+              const std::shared_ptr<Scope>& own, bool host_scalars) {
+    Arguments values = torch::jit::last(stack, schema.arguments().size());
+    for (const c10::IValue& value : host_scalars ? values : Arguments()) {
+      for_each_tensor(value, [&](const at::Tensor& tensor) {
+        if (Call::is_host_scalar(tensor)) flusher.before(traits.name, {storage_of(tensor)});
+      });
+    }
+    std::optional<Raised> unseen(std::in_place, inside);
+    Call call(traits, schema, values, own->options, host_scalars);
+    unseen.reset();
+    if (!call.readable) return "an unusual argument";
+    Verdict verdict = verdict_on(traits, schema, call, values, own->options);
+    if (!verdict.op) return verdict.reason;
+    const Op& op = *verdict.op;
+
+    Item item{verdict.op, own};
+    Storages storages;
+    for (const at::Tensor* tensor : call.operands) {
+      storages.push_back(storage_of(*tensor));
+      item.offsets.push_back(tensor->storage_offset());
+    }
+    flusher.check(storages);
+    if (overlaps(op, storages, item.offsets)) return "the result overlaps an operand";
+    if (!is_valid(op, call, storages)) return "an invalid index or divisor";
+    if (Text cause = must_flush(op, storages, own.get())) flusher.everything(cause);
+    if (!flusher.note_stream(op.device)) return "a CUDA graph is being captured";
+
+    Text hurry = op.urgent ? "a small integer tensor" : nullptr;
+    c10::SmallVector<at::Tensor, 2> snapshots, returned;
+    for (size_t at = 0; at < op.operands; ++at) {
+      const Layout& layout = op.layouts[at];
+      StorageImpl* storage = storages[at];
+      if (flusher.pending.find(storage) || !layout.span) continue;
+      if (static_cast<int64_t>(storage->nbytes()) < item.offsets[at] * layout.itemsize() + layout.span)
+        return "an operand's storage was freed or shrunk";
+      if (!is_foreign(*storage) && !shared.find(storage) && !addressed.find(storage)) continue;
+      auto is_it = [&](size_t target) { return storages[target] == storage; };
+      if (layout.span <= op.snapshot_bytes && std::none_of(op.written.begin(), op.written.end(), is_it)) {
+        snapshots.push_back(snapshot(*call.operands[at], layout));
+        storages[at] = storage_of(snapshots.back());
+        item.offsets[at] = 0;
+      } else if (op.device.is_cuda() && reinterpret_cast<size_t>(storage->data()) % limits.alignment) {
+        return "an operand's storage is not aligned";
+      } else {
+        hurry = "memory that others can see";
+      }
+    }
+
+    for (size_t at = op.operands; at < op.layouts.size(); ++at) {
+      returned.push_back(pending_tensor(op, op.layouts[at]));
+      storages.push_back(storage_of(returned.back()));
+    }
+    for (size_t at = 0; at < storages.size(); ++at) {
+      bool real = at < op.operands || !op.layouts[at].span;
+      item.slots.push_back(flusher.pending.slot(storages[at], real, own.get()));
+    }
+    item.scalars = std::move(call.scalars);
+    flusher.pending.add(std::move(item), storages);
+    if (hurry) {
+      Storages outputs;
+      for (size_t at : op.outputs) outputs.push_back(storages[at]);
+      flusher.before(hurry, outputs);
+    }
+    if (returned.empty())
+      for (size_t at : op.written) returned.push_back(*call.operands[at]);
+    torch::jit::drop(stack, values.size());
+    for (at::Tensor& tensor : returned) stack.emplace_back(std::move(tensor));
+    return nullptr;
+  }
+
+  Verdict verdict_on(const Traits& traits, const c10::FunctionSchema& schema, const Call& call,
+                     Arguments values, int64_t options) {
+    if (auto known = verdicts_.find(call.key); known != verdicts_.end()) return known->second;
+    Verdict verdict;
+    host.slowly([&] { verdict = host.judge(traits, schema, call, values, options); });
+    if (verdicts_.size() >= limits.most_answers) verdicts_.clear();
+    return verdicts_[call.key] = verdict;
+  }
+
+  bool is_valid(const Op& op, const Call& call, const Storages& storages) {
+    bool valid = true;
+    for (size_t at = 0; valid && at < op.checked.size(); ++at) {
+      host.slowly([&] {
+        flusher.before(op.name, {storages[op.checked[at]]});
+        valid = host.call("is_valid", object_of(op.object), at, *call.operands[op.checked[at]]).cast<bool>();
+      });
+    }
+    return valid;
+  }
+
+  Text must_flush(const Op& op, const Storages& storages, const Scope* own) {
+    Pending& pending = flusher.pending;
+    if (pending.items.empty()) return nullptr;
+    if (flusher.stream_changed()) return "a change of stream";
+    for (StorageImpl* storage : storages)
+      if (Slot* slot = pending.find(storage); slot && slot->scope != own) return "another thread's context";
+    return pending.overflow(op);
+  }
+
+  // Whether a result may depend on the order of the writes. Eager refuses most such calls.
+  static bool overlaps(const Op& op, const Storages& storages, c10::ArrayRef<int64_t> offsets) {
+    for (size_t target : op.written) {
+      for (size_t at = 0; at < op.operands; ++at) {
+        if (at == target || storages[at] != storages[target]) continue;
+        const Layout &ours = op.layouts[target], &other = op.layouts[at];
+        if (op.elementwise && ours == other && offsets[at] == offsets[target]) continue;
+        int64_t start = offsets[target] * ours.itemsize(), from = offsets[at] * other.itemsize();
+        if (start < from + other.span && from < start + ours.span) return true;
+      }
+    }
+    return false;
+  }
+
+  static at::Tensor snapshot(const at::Tensor& tensor, const Layout& layout) {
+    Raised unseen(inside);
+    c10::impl::ForceDispatchKeyGuard bare(c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
+                                          c10::DispatchKeySet(c10::DispatchKeySet::FULL) -
+                                              c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python));
+    return tensor.as_strided({layout.span / layout.itemsize()}, {1}).clone();
+  }
+
+  // A storage with its size and no memory.
+  static at::Tensor pending_tensor(const Op& op, const Layout& layout) {
+    c10::Storage storage(c10::Storage::use_byte_size_t(), static_cast<size_t>(layout.span),
+                         at::DataPtr(nullptr, op.device), op.allocator, true);
+    c10::DispatchKeySet keys(c10::computeDispatchKey(layout.dtype, c10::kStrided, op.device));
+    auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
+                                                           c10::scalarTypeToTypeMeta(layout.dtype));
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef(layout.shape),
+                                                        c10::IntArrayRef(layout.strides));
+    return tensor;
+  }
+
+  std::unordered_map<Key, Verdict, KeyHash> verdicts_;
+};
+
+}  // namespace ruda

@@ -1,0 +1,110 @@
+// Locks, references to Python objects, and the private state of a storage.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/StorageImpl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+namespace ruda {
+
+using c10::StorageImpl;
+using Strong = c10::intrusive_ptr<StorageImpl>;
+using Weak = c10::weak_intrusive_ptr<StorageImpl>;
+using Storages = c10::SmallVector<StorageImpl*, 8>;
+using Key = c10::SmallVector<int64_t, 64>;
+
+struct KeyHash {
+  size_t operator()(const Key& key) const {
+    uint64_t hash = key.size();
+    for (int64_t word : key) hash = ((hash << 5 | hash >> 59) ^ word) * 0x9E3779B97F4A7C15;
+    return hash ^ hash >> 32;
+  }
+};
+
+// A Python object that can be copied and dropped without holding the interpreter's lock.
+using Held = std::shared_ptr<PyObject>;
+
+inline Held hold(py::object object) {
+  return Held(object.release().ptr(), [](PyObject* pointer) {
+    if (!Py_IsInitialized()) return;
+    py::gil_scoped_acquire gil;
+    Py_DECREF(pointer);
+  });
+}
+
+inline py::object object_of(const Held& held) {
+  return held ? py::reinterpret_borrow<py::object>(held.get()) : py::none();
+}
+
+// Names and reasons are few, so they are kept for good and passed as pointers.
+using Text = const char*;
+
+inline Text intern(const std::string& text) {
+  static auto* texts = new std::unordered_set<std::string>();  // guarded by the interpreter's lock
+  return texts->insert(text).first->c_str();
+}
+
+// The holder of this lock may call Python, so nobody waits for it while holding Python's.
+class Lock {
+ public:
+  void lock() {
+    if (mutex_.try_lock()) return;
+    std::optional<py::gil_scoped_release> released;
+    if (PyGILState_Check()) released.emplace();
+    mutex_.lock();
+  }
+  void unlock() { mutex_.unlock(); }
+
+ private:
+  std::recursive_mutex mutex_;
+};
+
+// Sets a thread's flag for a scope.
+class Raised {
+ public:
+  explicit Raised(bool& flag) : flag_(flag), before_(flag) { flag = true; }
+  ~Raised() { flag_ = before_; }
+
+ private:
+  bool& flag_;
+  bool before_;
+};
+
+// While a storage is forbidden, asking for its address raises. PyTorch's public call for this
+// would also free the memory, so the build turns access control off.
+inline void forbid(StorageImpl& storage, const std::string& why) {
+  storage.throw_on_immutable_data_ptr_ = true;
+  storage.get_extra_meta().custom_data_ptr_error_msg_ = why;
+  storage.refresh_has_data_ptr_check();
+}
+
+inline void allow(StorageImpl& storage) {
+  storage.throw_on_immutable_data_ptr_ = false;
+  storage.refresh_has_data_ptr_check();
+}
+
+// A storage's Python object, if it ever had one, holds a reference too.
+inline bool is_orphan(const Strong& storage) {
+  return storage.use_count() == 1u + (storage->pyobj_slot()->load_pyobj() != nullptr);
+}
+
+// Memory from numpy, a buffer, DLPack or a file, or that is pinned or shared between processes.
+inline bool is_foreign(StorageImpl& storage) {
+  const at::DataPtr& data = storage._mutable_data_ptr_no_checks();
+  return !storage.resizable() || data.get() != data.get_context();
+}
+
+inline StorageImpl* storage_of(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+}
+
+inline Strong share(StorageImpl* storage) { return Strong::unsafe_reclaim_from_nonowning(storage); }
+
+}  // namespace ruda
