@@ -301,7 +301,8 @@ WORKLOADS = {
     "add_rmsnorm": (16, 1),
     "channel_layernorm": (2, 1),
     "masked_softmax": ((1, 2), 1),
-    "cross_entropy": (8, 2),
+    # With fewer rows, a GPU splits each of them.
+    "cross_entropy": (256, 2),
     "layernorm_backward": (32, 2),
     # One for each parameter.
     "adam_loop": (16, 24),
