@@ -42,9 +42,10 @@ class Guards:
         It gives None unless the numbers have the form of `pattern` and pass every guard.
         """
         lines = [f"{symbol} = numbers[{at}]" for symbol, at in self.positions.items()]
-        # In the order they were made: an earlier guard may keep a later one's divisor from zero.
+        # The pattern first, then the guards in order: each may keep a later divisor from zero.
+        lines.append(f"if tuple(numbers) != {tuple(pattern)}: return None")
         lines += [f"if not ({condition}): return None" for condition in self.conditions]
-        lines.append(f"if tuple(numbers) == {tuple(pattern)}: return {tuple(wanted)}")
+        lines.append(f"return {tuple(wanted)}")
         scope: dict[str, Evaluate] = {}
         exec("\n    ".join(["def evaluate(numbers):", *lines]), scope)
         return scope["evaluate"]
