@@ -9,14 +9,17 @@ from dataclasses import replace
 
 from ruda_fusion.ir.graph import Graph, Stage
 from ruda_fusion.ir.node import Node, Value
-from ruda_fusion.ir.rewrite import Rewriter
+from ruda_fusion.ir.rewrite import Rewriter, walk
 from ruda_fusion.ir.target import Target
 from ruda_fusion.passes.analysis.cost import cost
 from ruda_fusion.passes.analysis.memory import covers, load_of, recompute, store_of
+from ruda_fusion.symbolic import nesting
 
 # Compile time and registers grow with these. They also stop a repeated stencil from exploding.
 MOST_NODES = 400
 MOST_LOADS = 48
+# An index can triple in length with each division that is nested in another.
+DEEPEST_DIVISION = 2
 
 
 def inline_producers(graph: Graph, target: Target) -> Graph:
@@ -39,7 +42,7 @@ class _Inliner:
 
     def visit(self, position: int) -> None:
         stage = self.stages[position]
-        if stage.reductions or stage.lookups:
+        if stage.reductions or stage.lookups or max(map(nesting, stage.indices)) > DEEPEST_DIVISION:
             return
         readers = list(self._readers.get(stage.value, ()))
         inlined = {at: new for at in readers if (new := _inline(stage, self.stages[at]))}
@@ -86,13 +89,15 @@ class _Inliner:
 
 
 def _inline(producer: Stage, reader: Stage) -> Stage | None:
-    refused = []
+    refused: list[Node] = []
+    loads: set[Node] = set()
 
     def rule(node: Node) -> Node | None:
-        if node.op != "load" or node.detail.value is not producer.value:
+        if refused or node.op != "load" or node.detail.value is not producer.value:
             return None
         new = recompute(producer, node)
-        if new is None:
+        loads.update(part for part in walk([] if new is None else [new]) if part.op == "load")
+        if new is None or len(loads) > MOST_LOADS:
             refused.append(node)
         return new
 

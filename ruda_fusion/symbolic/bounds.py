@@ -1,5 +1,6 @@
 """Ranges of index expressions, and the `//` and `%` that ranges simplify."""
 
+import functools
 from collections import Counter
 
 from ruda_fusion.symbolic.expr import (
@@ -18,7 +19,11 @@ from ruda_fusion.symbolic.expr import (
 )
 from ruda_fusion.symbolic.guards import at_most, decide, equal, hint, never_negative
 
+# A symbol belongs to one compilation, so the guards that an answer left are still in place.
+_remembered = functools.lru_cache(maxsize=4096)
 
+
+@_remembered
 def bounds(value: Int) -> tuple[Int, Int]:
     """Sizes that the value is never below, and never above."""
     parts, offset = linear(value)
@@ -47,6 +52,7 @@ def quotient(size: Int, divisor: Int) -> Int | None:
     return whole if equal(rest, 0) else None
 
 
+@_remembered
 def divide(value: Int, size: Int) -> tuple[Int, Int]:
     """`divmod(value, size)` for a positive size, with as little division left as possible."""
     if isinstance(value, int) and isinstance(size, int):
@@ -97,6 +103,7 @@ def _long_division(value: Int, size: Int) -> tuple[Int, Int]:
         whole, value = whole + step, value - step * size
 
 
+@_remembered
 def _divide_size(value: Int, size: Int) -> tuple[Int, Int]:
     whole, rest = _long_division(value, size)
     turns = hint(rest) // hint(size)

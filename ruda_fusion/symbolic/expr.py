@@ -185,6 +185,12 @@ def atoms(value: Int) -> tuple[Atom, ...]:
     return value.atoms if isinstance(value, Expr) else ()
 
 
+def nesting(value: Int) -> int:
+    """How deep divisions that vary lie inside each other."""
+    outermost = (atom for monomial in linear(value)[0] for atom in monomial)
+    return max((1 + nesting(a.numerator) for a in outermost if isinstance(a, _Division)), default=0)
+
+
 def varies(value: Int) -> bool:
     return bool(linear(value)[0])
 
