@@ -239,7 +239,8 @@ class _Emitter:
                 return self._collapse(node, self._contribution(node, dim), dim)
             case "scan":
                 return self._scan(node, *indexer.spanned(node.detail.axes))
-        return primitive(node, [self._name(arg) for arg in node.args])
+        paired = any(dim.block > 1 for dim in indexer.spanned(node.axes))
+        return primitive(node, [self._name(arg) for arg in node.args], paired)
 
     def _check(self, node: Node) -> str:
         """Fail as eager does, by an assertion. Other threads run on, so the index is mended."""

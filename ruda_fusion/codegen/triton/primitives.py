@@ -101,9 +101,10 @@ def constant(value: Any, dtype: DType) -> str:
     return f"{constant(bits, integer)}.to({type_name(dtype)}, bitcast=True)"
 
 
-def primitive(node: Node, args: list[str]) -> str:
+def primitive(node: Node, args: list[str], paired: bool = False) -> str:
+    """`paired` says that the operands have at least two lanes."""
     operand = node.args[-1].dtype
-    if node.op == "cast" and BFLOAT16 in (operand, node.dtype) and node.axes:
+    if node.op == "cast" and BFLOAT16 in (operand, node.dtype) and paired:
         return f"{'from' if operand is BFLOAT16 else 'to'}_bfloat16({args[0]})"
     if node.op == "cast":
         return f"{args[0]}.to({type_name(node.dtype)})"
