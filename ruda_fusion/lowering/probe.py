@@ -29,7 +29,8 @@ class Probe:
         scalars: Sequence[Number],
     ) -> None:
         larger = sorted({size for layout in operands for size in layout.shape if size > 1})
-        self._small = {0: 0, 1: 1} | {size: small for small, size in enumerate(larger, 2)}
+        grain = overload.row.grain
+        self._small = {0: 0, 1: 1} | dict(zip(larger, itertools.count(2 * grain, grain)))
         self._operands = [(self._shrink(layout), layout) for layout in operands]
 
         def fill(arg: TensorArg | ScalarArg | SizeArg) -> Any:

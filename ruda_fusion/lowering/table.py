@@ -30,6 +30,8 @@ class Row:
     shaped_by_scalars: bool = False
     # Makes the other arguments fit miniature tensors, by name and in place; see `probe`.
     shrink: Callable[[dict[str, Any]], None] | None = None
+    # Each miniature size above 1 is a multiple of this.
+    grain: int = 1
 
 
 ROWS: dict[str, Row] = {}

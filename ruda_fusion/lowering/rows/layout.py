@@ -9,6 +9,7 @@ from ruda_fusion.ir.rewrite import choose, masked
 from ruda_fusion.lowering.array import (
     Array,
     Index,
+    Operand,
     Scalar,
     Shape,
     number,
@@ -19,7 +20,7 @@ from ruda_fusion.lowering.array import (
 from ruda_fusion.lowering.call import Call, lookup
 from ruda_fusion.lowering.probe import capped
 from ruda_fusion.lowering.table import lowers
-from ruda_fusion.symbolic import Int, decide, divide, is_zero, mod, within
+from ruda_fusion.symbolic import Int, decide, divide, hint, is_zero, mod, within
 
 # Every element of a concatenation tests each piece, so eager's kernel wins for many of them.
 PIECES_THAT_PAY = 8
@@ -138,6 +139,12 @@ def _small_shifts(named: dict[str, Any]) -> None:
     named["shifts"] = [int(shift != 0) for shift in named["shifts"]]
 
 
+def _may_be_channels_last(x: Array) -> bool:
+    if not isinstance(x, Operand) or x.rank not in (4, 5):
+        return False
+    return hint(x.strides[1]) <= hint(x.strides[-1])
+
+
 @lowers("roll", exact=True, shrink=_small_shifts)
 def roll(call: Call, x: Array, shifts: Shape, dims: Sequence[int]) -> Array:
     require(0 not in x.shape, "the result is empty")
@@ -146,6 +153,9 @@ def roll(call: Call, x: Array, shifts: Shape, dims: Sequence[int]) -> Array:
     moved: list[Int] = [0] * x.rank
     for shift, dim in zip(shifts, dims, strict=True):
         moved[x.axis(dim)] += shift
+        # A whole turn can lose a channels-last layout, and the probe turns by one step.
+        turns = hint(shift) != 0 and hint(shift) % hint(x.shape[dim]) == 0
+        require(not (turns and _may_be_channels_last(x)), "stride order")
     return Array.of(
         x.shape, lambda at: x[[mod(i - by, n) for i, by, n in zip(at, moved, x.shape, strict=True)]]
     )
@@ -165,11 +175,11 @@ def _divided(size: Int, factor: int) -> Int:
     return whole
 
 
-def _unit(name: str) -> Any:
-    return lambda named: named.update({name: min(named[name], 1)})
+def _small_factor(name: str) -> Any:
+    return lambda named: named.update({name: min(named[name], 2)})
 
 
-@lowers("pixel_shuffle", exact=True, shrink=_unit("upscale_factor"))
+@lowers("pixel_shuffle", exact=True, shrink=_small_factor("upscale_factor"), grain=4)
 def pixel_shuffle(call: Call, x: Array, factor: int) -> Array:
     *batch, channels, height, width = x.shape
 
@@ -182,7 +192,7 @@ def pixel_shuffle(call: Call, x: Array, factor: int) -> Array:
     )
 
 
-@lowers("pixel_unshuffle", exact=True, shrink=_unit("downscale_factor"))
+@lowers("pixel_unshuffle", exact=True, shrink=_small_factor("downscale_factor"), grain=2)
 def pixel_unshuffle(call: Call, x: Array, factor: int) -> Array:
     *batch, channels, height, width = x.shape
 

@@ -1,5 +1,6 @@
 """Nearest and linear upsampling."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,10 +45,14 @@ def _nearest(x: Array, counts: Shape, scales: Sequence[Any], centre: float) -> A
     )
 
 
-def _linear(x: Array, dim: int, count: Int, align_corners: bool, scale: Any) -> Array:
+def _linear(call: Call, x: Array, dim: int, count: Int, align_corners: bool, scale: Any) -> Array:
     size, dtype = x.shape[dim], x.dtype
+    # A CPU blends each element of such an axis with itself, so no infinity reaches a neighbour.
+    unchanged = call.on_cpu and is_zero(count - size) and (scale is None or literal(scale) == 1)
 
     def element(at: Index) -> Node:
+        if unchanged:
+            return x[at] + 0 * x[at]
         i, last = index(at[dim]).to(dtype), index(size - 1)
         if not align_corners:
             position = apply(
@@ -75,9 +80,11 @@ def _add_rows(rank: int, linear_name: str) -> None:
     @lowers(f"upsample_{linear_name}{rank}d.default", **options)
     def linear(call: Call, x: Array, counts: Shape, align_corners: bool, *scales: Any) -> Array:
         require(x.dtype.is_float, "integer interpolation")
+        if not call.on_cpu and all(map(is_zero, map(operator.sub, counts, x.shape[2:]))):
+            return x
         x = x.widened()
         for dim in reversed(range(rank)):
-            x = _linear(x, dim + 2, counts[dim], align_corners, scales[dim])
+            x = _linear(call, x, dim + 2, counts[dim], align_corners, scales[dim])
         return x
 
 

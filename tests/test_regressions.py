@@ -1,0 +1,79 @@
+"""Programs that once went wrong."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ruda_fusion import compiler
+from ruda_fusion.symbolic import Guards, floordiv, is_zero, nesting
+from tests.compare import check_against_eager
+
+
+def test_guards_divide_only_by_sizes_that_fit_the_pattern():
+    guards = Guards()
+    size = guards.symbol(0, 5, 1)
+    is_zero(floordiv(size * size + 1, size - 3))
+    evaluate = guards.evaluator([size, size - 3], [size])
+    assert evaluate([6, 3]) == (6,)
+    assert evaluate([3, 7]) is None
+
+
+def test_templates_refuse_sizes_that_break_a_guessed_relation(backend, device):
+    choose = random.Random(0).randint
+    for _ in range(30):
+        x = torch.randn([choose(1, 5) for _ in range(4)], device=device)
+        size = choose(1, 9), choose(1, 9)
+        check_against_eager(lambda x=x, size=size: F.interpolate(x * 2, size) + 1, backend)
+
+
+@pytest.mark.parametrize("shift", [0, 1, 4, -8])
+def test_roll_by_whole_turns_has_eagers_strides(backend, device, shift):
+    x = torch.randn(2, 3, 4, 5, device=device).contiguous(memory_format=torch.channels_last)
+    check_against_eager(lambda: x.roll(shift, 2), backend)
+
+
+@pytest.mark.parametrize("size", [(4, 4), (8, 4)])
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_interpolation_spreads_infinity_as_eager_does(backend, device, size, align_corners):
+    x = torch.randn(1, 1, 4, 4, device=device)
+    x[0, 0, 1, 1] = math.inf
+    check_against_eager(
+        lambda: F.interpolate(x, size, mode="bilinear", align_corners=align_corners), backend
+    )
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("op", "shape"), [(F.pixel_unshuffle, (2, 1, 6, 9)), (F.pixel_shuffle, (2, 18, 1, 5))]
+)
+def test_pixel_shuffles_of_unit_axes_fuse(backend, device, op, shape, memory_format):
+    x = torch.randn(shape, device=device).clone(memory_format=memory_format)
+    assert check_against_eager(lambda: op(x, 3), backend).eager_ops == 0
+
+
+@pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
+def test_bfloat16_cast_of_one_lane_compiles(backend):
+    x = torch.randn(3, 20001).bfloat16()
+    check_against_eager(lambda: x.amax(1), backend)
+
+
+def test_repeated_reshapes_keep_indices_shallow(monkeypatch):
+    depths = []
+    optimise = compiler.optimise
+
+    def measured(graph, target):
+        graph = optimise(graph, target)
+        depths.extend(nesting(index) for kernel in graph.kernels for index in kernel.indices)
+        return graph
+
+    def scramble(x):
+        for _ in range(6):
+            x = x.transpose(1, 3).reshape(x.shape) + 1
+        return x
+
+    monkeypatch.setattr(compiler, "optimise", measured)
+    check_against_eager(lambda: scramble(torch.randn(8, 16, 10, 14)), "numpy")
+    assert max(depths) <= 6
