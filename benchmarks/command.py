@@ -1,4 +1,4 @@
-"""`python -m benchmarks kernels|models [NAME ...]`."""
+"""`python -m benchmarks kernels|models|loops [NAME ...]`."""
 
 import contextlib
 import importlib.util
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.floor import copy_bandwidth
 from benchmarks.kernels import KERNELS
+from benchmarks.loops import LOOPS
 from benchmarks.models import INFERENCE, MODELS
 from benchmarks.precompile import precompile
 from benchmarks.tables import KernelTable, ModelTable
@@ -18,6 +19,7 @@ from ruda_fusion.bench.measure import measure
 from ruda_fusion.bench.workload import UsageError, Workload, choose_device
 
 _MOST_JOBS = 8
+_SUITES = {"kernels": KERNELS, "models": MODELS, "loops": LOOPS}
 
 
 def main(argv=None):
@@ -32,20 +34,20 @@ def main(argv=None):
 
 
 def select(suite, names):
-    known = KERNELS if suite == "kernels" else MODELS
+    known = _SUITES[suite]
     for name in names:
         if name not in known:
             raise UsageError(f"{name!r} is not one of the {suite}; use any of: {', '.join(known)}")
     if names:
         return {name: known[name] for name in names}
-    return KERNELS if suite == "kernels" else {build.__name__: build for build in INFERENCE}
+    return {build.__name__: build for build in INFERENCE} if suite == "models" else known
 
 
 def _parser():
     parser = arguments.Parser(
         prog="python -m benchmarks", description="Check and time the project's workloads."
     )
-    parser.add_argument("suite", choices=["kernels", "models"])
+    parser.add_argument("suite", choices=_SUITES)
     parser.add_argument(
         "names", nargs="*", default=[], metavar="NAME", help="default: all but the training steps"
     )
@@ -64,13 +66,15 @@ def _parser():
 
 def _run(options):
     builders = select(options.suite, options.names)
-    if options.suite == "models" and not importlib.util.find_spec("transformers"):
+    if options.suite != "kernels" and not importlib.util.find_spec("transformers"):
         raise UsageError("the models need transformers: pip install 'ruda-fusion[hf]'")
     settings = arguments.settings_from(options)
     device = choose_device(options.device)
     head = {**output.header(device, settings), "suite": options.suite}
     _save(options.json, head)  # now, so that a bad path wastes no work
     print(f"{options.suite} on {output.describe(head)}", flush=True)
+    if options.suite == "loops":
+        return _run_loops(builders, device, settings, options.json, head)
     if settings.compile:
         precompile(list(builders.values()), device, options.jobs)
 
@@ -91,6 +95,21 @@ def _run(options):
     table.finish()
     statuses = [entry["check"]["status"] for entry in table.data["results"].values()]
     return 1 if table.data["failures"] or "differs" in statuses else 0
+
+
+def _run_loops(loops, device, settings, path, head):
+    results, failures = {}, {}
+    with contextlib.closing(Worker(device)) as worker:
+        for name, loop in loops.items():
+            result = worker.run(loop, device, settings)
+            if isinstance(result, Failure):
+                text = failures[name] = result.error
+            else:
+                results[name] = result
+                text = "  ".join(f"{what} {figure:.4g}" for what, figure in result.items())
+            print(f"{name:<18} {text}", flush=True)
+            _save(path, head | {"results": results, "failures": failures})
+    return 1 if failures else 0
 
 
 def _measure(workload, settings):

@@ -55,7 +55,7 @@ def _hf(device, kind, config, **sizes):
         return getattr(transformers, kind)(getattr(transformers, config)(**sizes))
 
 
-def _llama(device):
+def llama(device):
     width, layers = sized(device, (2048, 16), cpu=(512, 4))
     return _hf(
         device,
@@ -73,8 +73,9 @@ def _gpt2(device):
     return _hf(device, "GPT2LMHeadModel", "GPT2Config", n_layer=sized(device, 12, cpu=4))
 
 
-def _bert(device):
-    net = _hf(device, "BertModel", "BertConfig", num_hidden_layers=sized(device, 12, cpu=4))
+def bert(device, **sizes):
+    sizes = {"num_hidden_layers": sized(device, 12, cpu=4)} | sizes
+    net = _hf(device, "BertModel", "BertConfig", **sizes)
     return _inference(net, device, "last_hidden_state")
 
 
@@ -84,12 +85,12 @@ def _vision(device, name):
 
 
 def llama_prefill(device):
-    fn = _inference(_llama(device), device, use_cache=False)
+    fn = _inference(llama(device), device, use_cache=False)
     return fn, _tokens(device, (8, 1024), cpu=(2, 256))
 
 
 def llama_short(device):
-    fn = _inference(_llama(device), device, use_cache=False)
+    fn = _inference(llama(device), device, use_cache=False)
     return fn, _tokens(device, (1, 16), cpu=(1, 16))
 
 
@@ -99,11 +100,11 @@ def gpt2_prefill(device):
 
 
 def bert_batch(device):
-    return _bert(device), _tokens(device, (64, 512), cpu=(4, 128))
+    return bert(device), _tokens(device, (64, 512), cpu=(4, 128))
 
 
 def bert_single(device):
-    return _bert(device), _tokens(device, (1, 128), cpu=(1, 128))
+    return bert(device), _tokens(device, (1, 128), cpu=(1, 128))
 
 
 def swin(device):
@@ -123,7 +124,7 @@ def gpt2_train(device):
 
 
 def llama_train(device):
-    return _training(_llama(device), device), _tokens(device, (8, 1024), cpu=(2, 128))
+    return _training(llama(device), device), _tokens(device, (8, 1024), cpu=(2, 128))
 
 
 INFERENCE = [

@@ -116,7 +116,11 @@ def device(backend):
 @pytest.fixture
 def fresh_plans(monkeypatch):
     """A size that another test has used would become a symbol, and change the kernels."""
-    monkeypatch.setattr(context._recorder.flusher, "_plans", PlanCache(compiler.compile_trace))
+    choice = context._scopes.choice
+    for name, empty in vars(PlanCache(compiler.compile_trace)).items():
+        monkeypatch.setattr(choice.oracle.plans, name, empty)
+    if choice.native:
+        choice.native.forget()
 
 
 @pytest.fixture

@@ -5,13 +5,13 @@ import weakref
 import torch
 
 import ruda_fusion
-from ruda_fusion.record import pending
+from ruda_fusion.record import limits
 from ruda_fusion.report import journal
 from tests.compare import compare
 
 
-def test_pending_ops_are_bounded(backend, device, monkeypatch):
-    monkeypatch.setattr(pending, "WINDOW", 16)
+def test_pending_ops_are_bounded(backend, device, recorder, monkeypatch):
+    monkeypatch.setattr(limits, "WINDOW", 16)
     y = torch.zeros(8, device=device)
     with ruda_fusion.fuse(backend=backend) as context:
         for recorded in range(1, 101):
@@ -21,8 +21,8 @@ def test_pending_ops_are_bounded(backend, device, monkeypatch):
     assert context.stats.kernels == 7
 
 
-def test_memory_held_by_pending_ops_is_bounded(backend, device, monkeypatch):
-    monkeypatch.setattr(pending, "ORPHAN_BYTES", 5 * 4096)
+def test_memory_held_by_pending_ops_is_bounded(backend, device, recorder, monkeypatch):
+    monkeypatch.setattr(limits, "ORPHAN_BYTES", 5 * 4096)
     total, batches = torch.zeros(1024, device=device), []
     with ruda_fusion.fuse(backend=backend) as context:
         for _ in range(40):
@@ -34,7 +34,7 @@ def test_memory_held_by_pending_ops_is_bounded(backend, device, monkeypatch):
     assert context.stats.kernels <= 10
 
 
-def test_the_journal_forgets_old_events_and_keeps_counting(monkeypatch, document):
+def test_the_journal_forgets_old_events_and_keeps_counting(recorder, monkeypatch, document):
     monkeypatch.setattr(journal, "MOST_EVENTS", 10)
     x = torch.eye(2)
     with ruda_fusion.fuse(backend="numpy") as context:
@@ -45,7 +45,7 @@ def test_the_journal_forgets_old_events_and_keeps_counting(monkeypatch, document
     assert context.stats.library_ops == 25
 
 
-def test_a_context_keeps_no_tensor_alive(backend, device):
+def test_a_context_keeps_no_tensor_alive(backend, device, recorder):
     x = torch.ones(8, device=device)
     with ruda_fusion.fuse(backend=backend) as context:
         y = (x + 1) @ x * 2

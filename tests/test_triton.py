@@ -95,9 +95,7 @@ def test_division_and_square_root_are_exact_and_keep_subnormals(ptx_of):
 @pytest.mark.parametrize(("rows", "wide"), [(2**14, False), (2**15 + 1, True)])
 def test_indices_are_as_wide_as_the_tensor_needs(stand_ins, document, monkeypatch, rows, wide):
     # The kernel is compiled, but its result gets no memory and is never read.
-    monkeypatch.setattr(execute, "allocate", lambda *args: {})
-    monkeypatch.setattr(execute, "launch", lambda *args: None)
-    monkeypatch.setattr(execute, "replay", lambda *args: None)
+    monkeypatch.setattr(execute, "run", lambda *args: None)
     column, row = torch.ones(rows, 1, dtype=torch.int8), torch.ones(2**16, dtype=torch.int8)
     with ruda_fusion.fuse(backend="interpreter") as context:
         results = [column + row]

@@ -1,4 +1,4 @@
-"""What `bench` and `dump` do. Each checks all that it can before it starts slow work."""
+"""What the commands do. Each checks all that it can before it starts slow work."""
 
 import argparse
 import contextlib
@@ -6,12 +6,17 @@ import json
 import sys
 from dataclasses import asdict
 
+import torch
+
+import ruda_fusion
 from ruda_fusion.bench import output
 from ruda_fusion.bench.arguments import DTYPES, settings_from
 from ruda_fusion.bench.hub import HubOptions
 from ruda_fusion.bench.measure import Settings, measure
 from ruda_fusion.bench.targets import load_target
 from ruda_fusion.bench.workload import UsageError, Workload, choose_device
+from ruda_fusion.program.folders import cache_folder
+from ruda_fusion.record import choice
 from ruda_fusion.report.dump import check_suffix
 
 
@@ -20,8 +25,8 @@ def bench(options: argparse.Namespace) -> int:
     # What the target prints must not end up inside the JSON.
     with contextlib.redirect_stdout(sys.stderr):
         workload = _workload(options)
+        head = output.header(workload.device, settings)
         result = measure(workload, settings, _progress)
-    head = output.header(workload.device, settings)
     if options.json:
         print(json.dumps({**head, "target": options.target, **asdict(result)}, indent=2))
     else:
@@ -54,6 +59,17 @@ def dump(options: argparse.Namespace) -> int:
         f"library_ops {stats.library_ops}, eager_ops {stats.eager_ops}"
     )
     return 0
+
+
+def doctor(options: argparse.Namespace) -> int:
+    """The exit status is 1 if the native recorder is wanted and cannot be had."""
+    print(f"ruda-fusion {ruda_fusion.__version__}, torch {torch.__version__}")
+    for name, problem in ruda_fusion.backends().items():
+        print(f"backend {name}: {problem or 'works'}")
+    print(f"cache: {cache_folder()}")
+    recorder, why = output.prepare_recorder()
+    print(f"recorder: {recorder}, {why}")
+    return int(recorder == "python" and choice.setting() != "python")
 
 
 def _workload(options: argparse.Namespace) -> Workload:

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Callable
 
 from ruda_fusion.record.engine import Oracle, Recorder
 from ruda_fusion.record.native import NativeRecorder
@@ -18,11 +19,26 @@ def setting() -> str:
     return chosen
 
 
+def prepare(progress: Callable[[str], None]) -> tuple[str, str]:
+    """Build the native recorder now, if it is wanted. Returns which will serve, and why."""
+    if setting() == "python":
+        return "python", "because RUDA_FUSION_RECORDER says so"
+    try:
+        build = Build()
+        build.forget_failure()
+        if not build.path.exists():
+            progress("building the native recorder, once")
+        build.load(wait=True)
+    except Unavailable as why:
+        return "python", f"because {why}"
+    return "native", f"from {build.path}"
+
+
 class Choice:
     def __init__(self, oracle: Oracle) -> None:
         self.portable = PortableRecorder(oracle)
         self.native: NativeRecorder | None = None
-        self._oracle = oracle
+        self.oracle = oracle
         self._build: Build | None = None
         self._given_up = False
 
@@ -43,5 +59,5 @@ class Choice:
                     stacklevel=5,
                 )
                 return self.portable
-            self.native = NativeRecorder(module, self._oracle) if module else None
+            self.native = NativeRecorder(module, self.oracle) if module else None
         return self.native or self.portable

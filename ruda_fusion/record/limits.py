@@ -27,12 +27,19 @@ def snapshot_bytes(op: Op) -> int:
 
 def is_urgent(op: Op) -> bool:
     """C++ reads lengths, split points and generator states from memory, past any barrier."""
-    on_cpu = op.form.device.type == "cpu"
-    return on_cpu and any(_is_bookkeeping(op.layouts[at]) for at in op.outputs)
+    if op.form.device.type != "cpu":
+        return False
+    # DistributedDataParallel marks its used parameters in place, in a vector of int32.
+    updated = (op.operands[at] for at in op.written)
+    marks = any(own.dtype is torch.int32 and _is_short(own.shape or (1,)) for own in updated)
+    return marks or any(_is_bookkeeping(op.layouts[at]) for at in op.outputs)
 
 
 def _is_bookkeeping(layout: Layout) -> bool:
     if layout.dtype is torch.uint8:
         return layout.shape in _GENERATOR_STATE_SHAPES
-    short = len(layout.shape) == 1 and layout.shape[0] <= _BOOKKEEPING_INTEGERS
-    return short and layout.dtype is torch.int64
+    return layout.dtype is torch.int64 and _is_short(layout.shape)
+
+
+def _is_short(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 1 and shape[0] <= _BOOKKEEPING_INTEGERS

@@ -26,13 +26,6 @@ from ruda_fusion.record.engine import Exposure, Oracle
 from ruda_fusion.record.kinds import is_free_by_name
 from ruda_fusion.record.native.host import Host
 
-# In the order of `Limits` in pending.h.
-_LIMITS = [
-    *(limits.WINDOW, limits.LONGEST_WINDOW),
-    *(limits.ORPHANS, limits.ORPHAN_BYTES, limits.MOST_ORPHAN_BYTES),
-    *(limits.MOST_ANSWERS, limits.KERNEL_ALIGNMENT),
-]
-
 
 class _Mode(NamedTuple):
     scope: Any
@@ -47,14 +40,17 @@ class NativeRecorder:
         self._considered = {
             name for name in dispatcher.composite_ops() if name.startswith("aten::")
         }
-        module.start(self._host, SCALAR_EDGES, _LIMITS)
+        module.start(self._host, SCALAR_EDGES)
 
     def open(self) -> None:
         self.look_around()
-        self._module.set_active(True)
+        windows = limits.WINDOW, limits.LONGEST_WINDOW
+        orphans = limits.ORPHANS, limits.ORPHAN_BYTES, limits.MOST_ORPHAN_BYTES
+        # In the order of `Limits` in pending.h.
+        self._module.open((*windows, *orphans, limits.MOST_ANSWERS, limits.KERNEL_ALIGNMENT))
 
     def close(self) -> None:
-        self._module.set_active(False)
+        self._module.close()
 
     def make_mode(self, options: Options | None, listeners: Sequence[Listener]) -> _Mode:
         if options is not None and options not in self._host.options:
@@ -100,6 +96,9 @@ class NativeRecorder:
         if events:
             kept, forgotten = log.take_events()
             listener.keep([_event(*parts) for parts in kept], forgotten)
+
+    def forget(self) -> None:
+        self._module.forget()
 
     def after_fork(self) -> None:
         self._module.after_fork()

@@ -30,5 +30,5 @@ def build(target: Path, command: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    os.nice(10)
+    os.nice(19)
     build(Path(sys.argv[1]), sys.argv[2:])

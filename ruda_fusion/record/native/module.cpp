@@ -120,13 +120,11 @@ py::capsule make_scope(int64_t options, std::vector<std::shared_ptr<Log>> logs) 
 
 PYBIND11_MODULE(_ruda_fusion_recorder, module) {
   module.attr("SCOPE_NAME") = kScopeName;
-  module.def("start", [](py::object host, std::vector<py::object> edges, std::vector<size_t> numbers) {
+  module.def("start", [](py::object host, std::vector<py::object> edges) {
     for (const py::object& edge : edges) {
       bool whole = py::isinstance<py::int_>(edge);
       scalar_edges.push_back(whole ? static_cast<long double>(edge.cast<int64_t>()) : edge.cast<double>());
     }
-    TORCH_INTERNAL_ASSERT(numbers.size() * sizeof(size_t) == sizeof limits);
-    std::memcpy(&limits, numbers.data(), sizeof limits);
     recorder = new Recorder(std::move(host));
     new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Counter>()));
   });
@@ -141,10 +139,18 @@ PYBIND11_MODULE(_ruda_fusion_recorder, module) {
     std::lock_guard guard(recorder->flusher.lock);
     recorder->flusher.everything(text, replay ? "a flush failed" : nullptr);
   });
-  module.def("set_active", [](bool active) {
+  module.def("open", [](const std::array<size_t, sizeof limits / sizeof(size_t)>& numbers) {
     std::lock_guard guard(recorder->flusher.lock);
-    recorder->active = active;
-    if (active) return;
+    limits = std::bit_cast<Limits>(numbers);
+    recorder->active = true;
+  });
+  module.def("forget", [] {
+    std::lock_guard guard(recorder->flusher.lock);
+    recorder->forget();
+  });
+  module.def("close", [] {
+    std::lock_guard guard(recorder->flusher.lock);
+    recorder->active = false;
     // Another thread may have recorded since its own context last flushed.
     recorder->flusher.everything("the end of the context");
     recorder->addressed.clear();

@@ -32,6 +32,9 @@ class Recorder {
 
   explicit Recorder(py::object object) : host(std::move(object)) {}
 
+  // Plans are found by the ids of ops, so they go out of use too.
+  void forget() { verdicts_.clear(); }
+
   // Null where nothing is recorded.
   std::shared_ptr<Scope> scope() const {
     using Objects = at::impl::ThreadLocalPythonObjects;
@@ -174,7 +177,7 @@ class Recorder {
     if (auto known = verdicts_.find(call.key); known != verdicts_.end()) return known->second;
     Verdict verdict;
     host.slowly([&] { verdict = host.judge(traits, schema, call, values, options); });
-    if (verdicts_.size() >= limits.most_answers) verdicts_.clear();
+    if (verdicts_.size() >= limits.most_answers) forget();
     return verdicts_[call.key] = verdict;
   }
 

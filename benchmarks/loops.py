@@ -1,0 +1,183 @@
+"""Programs whose time is the host's: many small ops, sizes that change, loops that never sync.
+
+Each function takes a device and the settings, and returns its figures. `ratio` is fused time over
+eager's.
+"""
+
+import itertools
+import resource
+import statistics
+
+import torch
+
+from benchmarks.models import bert, llama
+from benchmarks.sizes import float_type, sized
+from ruda_fusion.bench import timing
+from ruda_fusion.bench.distance import relative_error
+
+NEW_TOKENS = 128
+
+
+def _fused(settings, call):
+    def run():
+        with settings.context():
+            result = call()
+        return result
+
+    return run
+
+
+def _race(device, settings, call, calls=1):
+    """Warm wall times, with the contenders taking turns."""
+    contenders = {"eager": call, "fused": _fused(settings, call)}
+    for contender in 2 * list(contenders.values()):
+        contender()
+    times = timing.wall_ms(contenders, device, settings.rounds, calls, lambda step: None)
+    return _figures(times["eager"], times["fused"])
+
+
+def _figures(eager_ms, fused_ms):
+    return {"eager_ms": eager_ms, "fused_ms": fused_ms, "ratio": fused_ms / eager_ms}
+
+
+def host_per_op(device, settings):
+    """Chains of eight elementwise ops and a view between small matmuls."""
+    x, weight = torch.randn(2, 16, 16, device=device)
+    rounds, ops = 100, 10
+
+    def call():
+        h = x
+        for _ in range(rounds):
+            h = ((h * 0.5 + x).tanh() * x - 1).relu().t() + 1
+            h = (h * 0.1) @ weight
+        return h
+
+    figures = _race(device, settings, call, calls=5)
+    per_op = {
+        f"{name}_us": 1e3 * figures[f"{name}_ms"] / rounds / ops for name in ("eager", "fused")
+    }
+    return per_op | {"ratio": figures["ratio"]}
+
+
+def outside_a_context(device, settings):
+    """What the native recorder's hook adds to an op. Run first: the hook is never removed."""
+    x = torch.ones(1)
+
+    def microseconds():
+        rounds = (timing.timed(x.neg_, "cpu", 20_000)[0] for _ in range(25))
+        return 1e6 * min(rounds)
+
+    before = microseconds()
+    _fused(settings, lambda: x + 1)()
+    return {"before_us": before, "added_us": microseconds() - before}
+
+
+def _generate(device, settings, **options):
+    net = llama(device).to(device, float_type(device)).eval()
+    count = sized(device, NEW_TOKENS, cpu=16)
+
+    def of_length(length):
+        prompt = torch.randint(0, 30000, (1, length), device=device)
+
+        def call():
+            torch.manual_seed(0)
+            return net.generate(
+                prompt, min_new_tokens=count, max_new_tokens=count, pad_token_id=0, **options
+            )
+
+        return call
+
+    seen = _race(device, settings, of_length(16))
+    times = []
+    for call in (of_length(16 + count * turn) for turn in range(1, settings.rounds + 1)):
+        call()  # the libraries' own first sight of these lengths is charged to neither
+        times.append([1e3 * timing.timed(c, device)[0] for c in (call, _fused(settings, call))])
+    unseen = _figures(*map(statistics.median, zip(*times, strict=True)))
+    return seen | {f"unseen_{name}": figure for name, figure in unseen.items()}
+
+
+def generate_greedy(device, settings):
+    return _generate(device, settings, do_sample=False)
+
+
+def generate_sampled(device, settings):
+    return _generate(device, settings, do_sample=True, top_k=50, top_p=0.9, temperature=0.8)
+
+
+def bert_lengths(device, settings):
+    """A server: 200 requests, each of a length never seen. Compiling is included."""
+    model = bert(device)
+    lengths = (torch.randperm(400)[: sized(device, 200, cpu=20)] + 8).tolist()
+    requests = [torch.randint(0, 30000, (1, length), device=device) for length in lengths]
+
+    def serve():
+        return [model(request) for request in requests][-1]
+
+    serve()
+    eager = 1e3 * timing.timed(serve, device)[0]
+    context = settings.context()
+    first = 1e3 * timing.timed(context(serve), device)[0]
+    again = 1e3 * timing.timed(context(serve), device)[0]
+    return _figures(eager, first) | {
+        "again_ratio": again / eager,
+        "compiled": context.stats.compiled,
+    }
+
+
+def small_bert(device, settings):
+    """All overhead: two layers of width 32 on 16 tokens."""
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    model = bert(device, num_hidden_layers=2, **sizes)
+    tokens = torch.randint(0, 30000, (1, 16), device=device)
+    return _race(device, settings, lambda: model(tokens), calls=200)
+
+
+def simulation(device, settings):
+    """A noisy heat equation on a torus that logs a row at each step, and never syncs."""
+    steps, side = sized(device, (10_000, 2048), cpu=(200, 1536))
+    start = torch.rand(side, side, device=device)
+    history = torch.zeros(steps, side, device=device)
+    context, compiled = settings.context(), []
+
+    def run(count=steps):
+        torch.manual_seed(0)
+        u = start
+        for step in range(count):
+            around = u.roll(1, 0) + u.roll(-1, 0) + u.roll(1, 1) + u.roll(-1, 1)
+            u = u + 0.2 * (around - 4 * u) + 0.01 * torch.randn(side, side, device=device)
+            history[step] = u[side // 2]
+            if step in (100, count - 1):
+                compiled.append(context.stats.compiled)
+        return u
+
+    eager, want = timing.timed(run, device)
+    compiled.clear()
+    first, got = timing.timed(context(run), device)
+    late = compiled[1] - compiled[0]
+    peaks = [timing.peak_bytes(lambda call=call: call(200), device) for call in (run, context(run))]
+    return _figures(1e3 * eager, 1e3 * timing.timed(context(run), device)[0]) | {
+        "first_ratio": first / eager,
+        "compiled_after_100_steps": late,
+        "peak_memory_ratio": peaks[1] / peaks[0],
+        "worst_error": relative_error(got, want).worst,
+    }
+
+
+def million_ops(device, settings):
+    """Growth of the process's peak memory over the last 900,000 ops of one context."""
+    x, peaks = torch.zeros(64, device=device), []
+    with settings.context():
+        for step, scalar in zip(range(250_000), itertools.count(0.5, 1e-6), strict=False):
+            x = ((x + scalar) * 0.5 - 1).abs()
+            if step in (25_000, 249_999):
+                peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    return {"growth_kb": peaks[1] - peaks[0]}
+
+
+LOOPS = {
+    loop.__name__: loop
+    for loop in (
+        *(outside_a_context, million_ops, host_per_op, small_bert),
+        *(generate_greedy, generate_sampled, bert_lengths, simulation),
+    )
+}
