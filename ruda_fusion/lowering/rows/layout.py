@@ -153,9 +153,10 @@ def roll(call: Call, x: Array, shifts: Shape, dims: Sequence[int]) -> Array:
     moved: list[Int] = [0] * x.rank
     for shift, dim in zip(shifts, dims, strict=True):
         moved[x.axis(dim)] += shift
-        # A whole turn can lose a channels-last layout, and the probe turns by one step.
+        # A whole turn or a unit axis can lose a channels-last layout where the probe keeps it.
         turns = hint(shift) != 0 and hint(shift) % hint(x.shape[dim]) == 0
-        require(not (turns and _may_be_channels_last(x)), "stride order")
+        unclear = turns or 1 in map(hint, x.shape[1:])
+        require(not (unclear and _may_be_channels_last(x)), "stride order")
     return Array.of(
         x.shape, lambda at: x[[mod(i - by, n) for i, by, n in zip(at, moved, x.shape, strict=True)]]
     )
