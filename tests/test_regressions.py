@@ -35,6 +35,11 @@ def test_roll_by_whole_turns_has_eagers_strides(backend, device, shift):
     check_against_eager(lambda: x.roll(shift, 2), backend)
 
 
+def test_roll_beside_a_unit_axis_has_eagers_strides(backend, device):
+    x = torch.randn(144, device=device).as_strided((6, 4, 6, 1), (24, 1, 4, 1))
+    check_against_eager(lambda: x.roll(3, 1), backend)
+
+
 @pytest.mark.parametrize("size", [(4, 4), (8, 4)])
 @pytest.mark.parametrize("align_corners", [False, True])
 def test_interpolation_spreads_infinity_as_eager_does(backend, device, size, align_corners):
@@ -77,3 +82,30 @@ def test_repeated_reshapes_keep_indices_shallow(monkeypatch):
     monkeypatch.setattr(compiler, "optimise", measured)
     check_against_eager(lambda: scramble(torch.randn(8, 16, 10, 14)), "numpy")
     assert max(depths) <= 6
+
+
+@pytest.fixture
+def huge(device):
+    """On a CPU, only the pages that a test touches take memory."""
+    return torch.empty(3 * 2**30, dtype=torch.uint8, device=device)
+
+
+WIDE = ["interpreter", pytest.param("triton", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("backend", WIDE, indirect=True)
+def test_one_element_past_32_bits_broadcasts(backend, device, huge):
+    huge[-1] = 3
+    x = torch.arange(100, dtype=torch.uint8, device=device)
+    check_against_eager(lambda: x + huge[-1], backend)
+
+
+@pytest.mark.parametrize("backend", WIDE, indirect=True)
+def test_a_short_loop_steps_past_32_bits(backend, huge):
+    x = huge.as_strided((12, 128, 1024), (2**28, 1024, 1)).random_(4)
+
+    def centred_column_sums():
+        wide = x.float()
+        return (wide - wide.mean(-1, keepdim=True)).sum(0)
+
+    check_against_eager(centred_column_sums, backend)

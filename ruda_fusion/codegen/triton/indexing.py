@@ -139,7 +139,9 @@ class Indexer:
         return (peeled or not whole) and dim is not self._unmasked
 
     def _define(self, dim: Dim, start: str | None) -> None:
-        lanes = "tl.full([], 0, tl.int32)" if start is None else None
+        # A loop counts in 32 bits if its own bounds fit, whatever its counter is multiplied by.
+        narrow_counter = self.wide and dim.mode == "loop"
+        lanes = "tl.full([], 0, tl.int32)" if start is None or narrow_counter else None
         if dim.block > 1:
             lanes = self._lanes(dim)
         if lanes and self.wide:
@@ -159,7 +161,7 @@ class Indexer:
         shape = self.shape(dims)
         if not shape or self.shape(self.spanned(variables(index))) == shape != self.shape(()):
             return self.index(index)
-        return f"{self.index(index)} + tl.full({shape}, 0, tl.int32)"
+        return f"{self.index(index)} + tl.full({shape}, 0, tl.int{64 if self.wide else 32})"
 
     def conditions(self, dims: Iterable[Dim], mask: Mask = ()) -> str:
         """That a lane lies inside these dimensions and the mask. Empty if every lane does."""
