@@ -1,6 +1,7 @@
 """Measurements as text and as JSON."""
 
 import platform
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -9,14 +10,26 @@ import torch
 
 import ruda_fusion
 from ruda_fusion.bench.measure import COMPILED, EAGER, Measurement, Settings
+from ruda_fusion.bench.workload import UsageError
+from ruda_fusion.record import choice
 
 # Goes up when a key of the JSON is removed or changes its meaning.
 FORMAT_VERSION = 1
 _REASONS_SHOWN = 5
 
 
+def prepare_recorder() -> tuple[str, str]:
+    try:
+        return choice.prepare(lambda step: print(step, file=sys.stderr, flush=True))
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+
+
 def header(device: str, settings: Settings) -> dict[str, Any]:
-    """What a reader needs in order to repeat a measurement."""
+    """What a reader needs in order to repeat a measurement.
+
+    It waits for the native recorder, which would otherwise take over between two rounds.
+    """
     if device.startswith("cuda"):
         hardware = torch.cuda.get_device_name(device)
     else:
@@ -25,6 +38,7 @@ def header(device: str, settings: Settings) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "ruda_fusion": ruda_fusion.__version__,
         "torch": str(torch.__version__),
+        "recorder": prepare_recorder()[0],
         "device": device,
         "hardware": hardware,
         "settings": asdict(settings),
@@ -35,7 +49,8 @@ def describe(head: dict[str, Any]) -> str:
     settings = head["settings"]
     return (
         f"{head['device']} ({head['hardware']}), torch {head['torch']}, "
-        f"backend {settings['backend'] or 'auto'}, numerics {settings['numerics']}"
+        f"backend {settings['backend'] or 'auto'}, numerics {settings['numerics']}, "
+        f"{head['recorder']} recorder"
     )
 
 

@@ -81,16 +81,6 @@ def composite_ops() -> set[str]:
     return set(having("CompositeImplicitAutograd")).difference(*map(having, _OWN_KERNELS))
 
 
-def swap_thread_object(name: str, new: Any) -> Any:
-    """PyTorch hands these on to the threads that work for this one, as autograd's do."""
-    old = _C._get_obj_in_tls(name) if _C._is_key_in_tls(name) else None
-    if new is not None:
-        _C._stash_obj_in_tls(name, new)
-    elif old is not None:
-        _C._remove_obj_from_tls(name)
-    return old
-
-
 def decompose(mode: "Mode", func: Any, args: Any, kwargs: Any) -> Any:
     """Through the C++ kernel: `func.decompose` may pick a Python version that differs."""
     _C._push_on_torch_dispatch_stack(mode)

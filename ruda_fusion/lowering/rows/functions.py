@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 from ruda_fusion.ir.node import Node, apply, where
-from ruda_fusion.lowering.array import Array
+from ruda_fusion.lowering.array import Array, require
 from ruda_fusion.lowering.call import Call
 from ruda_fusion.lowering.rows.logic import isnan
 from ruda_fusion.lowering.table import lowers, pointwise
@@ -39,6 +39,15 @@ def sqrt(call: Call, x: Array) -> Array:
     if call.on_cpu:
         call.approximate()  # ours is correctly rounded, and a CPU's eager one is not always
     return call.map(_primitive("sqrt"), call.floating(x), x)
+
+
+@lowers("round.decimals", "round.decimals_out", exact=True, elementwise=True)
+def round_decimals(call: Call, x: Array, *, decimals: int) -> Array:
+    require(x.dtype.is_float and not x.dtype.is_half and abs(decimals) <= 22, "unusual rounding")
+    scale = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return call.map(lambda a: apply("rint", a / scale) * scale, x.dtype, x)
+    return call.map(lambda a: apply("rint", a * scale) / scale, x.dtype, x)
 
 
 @pointwise("xlogy", floating=True, rounded=True)

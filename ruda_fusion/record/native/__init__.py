@@ -63,7 +63,7 @@ class NativeRecorder:
         return _Mode(self._module.make_scope(number, logs), listeners)
 
     def swap_mode(self, mode: _Mode | None) -> _Mode | None:
-        return dispatcher.swap_thread_object(self._module.SCOPE_NAME, mode)
+        return self._module.swap_mode(mode)
 
     def set_everywhere(self, options: Options | None, listeners: Sequence[Listener]) -> None:
         self._module.set_everywhere(self.make_mode(options, listeners).scope if options else None)

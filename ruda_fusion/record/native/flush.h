@@ -54,7 +54,8 @@ class Flusher {
   bool note_stream(c10::Device device) {
     if (!device.is_cuda()) return true;
     c10::Stream stream = current(device);
-    if (!raw_streams_.count(stream)) host_.slowly([&] { raw_streams_[stream] = host_.raw_stream(device); });
+    if (!raw_streams_.count(stream))
+      host_.slowly([&] { raw_streams_[stream] = host_.raw_stream(device); });
     void* raw = raw_streams_[stream];
     int capturing = 0;
     if (raw) driver.is_capturing(raw, &capturing);
@@ -101,7 +102,8 @@ class Flusher {
     Batch batch;
     for (Item& item : pending.items) {
       const Item* first = batch.items.empty() ? &item : batch.items[0];
-      if (item.fate != Item::Due || item.op->device != first->op->device || item.scope != first->scope)
+      if (item.fate != Item::Due || item.op->device != first->op->device ||
+          item.scope != first->scope)
         continue;
       batch.items.push_back(&item);
       for (Slot* slot : item.slots) slot->number = -1;
@@ -115,7 +117,10 @@ class Flusher {
           slot->number = batch.slots.size();
           batch.slots.push_back(slot);
           // As `State`: real 1, alive 2, demanded 4.
-          batch.states.push_back(slot->real ? 3 : slot->demanded ? 6 : slot->used_later || slot->alive() ? 2 : 0);
+          batch.states.push_back(slot->real                          ? 3
+                                 : slot->demanded                    ? 6
+                                 : slot->used_later || slot->alive() ? 2
+                                                                     : 0);
         }
         batch.key.push_back(slot->number);
       }
@@ -127,7 +132,8 @@ class Flusher {
   // False, with nothing done, if it needs Python and may not call it.
   bool run(Batch& batch, Text cause, Text replay) {
     const Op& op = *batch.items[0]->op;
-    bool sound = !replay && std::none_of(batch.slots.begin(), batch.slots.end(), [](Slot* s) { return s->error; });
+    bool sound = !replay && std::none_of(batch.slots.begin(), batch.slots.end(),
+                                         [](Slot* s) { return s->error; });
     auto known = plans_.find(batch.key);
     Event event{.type = Event::Flushed, .name = cause};
     if (known != plans_.end() && sound) event.plan = known->second;
@@ -147,7 +153,8 @@ class Flusher {
     c10::OptionalStreamGuard on;
     if (recorded != recorded_.end() && current(op.device) != recorded->second.stream)
       on.reset_stream(recorded->second.stream);
-    bool direct = event.plan && event.plan->direct && allocate(*event.plan, op.device, op.allocator, buffers);
+    bool direct =
+        event.plan && event.plan->direct && allocate(*event.plan, op.device, op.allocator, buffers);
     if (!direct) buffers.resize(batch.slots.size());
     if (!direct && !uninterrupted) return false;
 
@@ -189,7 +196,8 @@ class Flusher {
       if (slot->error) errors[py::int_(slot->number)] = object_of(slot->error);
     }
     py::object trace = host_.trace(batch.items, batch.states);
-    py::object reason = host_.call("run", plan ? object_of(plan->object) : py::none(), trace, storages, errors);
+    py::object reason =
+        host_.call("run", plan ? object_of(plan->object) : py::none(), trace, storages, errors);
     for (Slot* slot : batch.slots) {
       py::object storage = storages[slot->number];
       if (!storage.is_none())
@@ -224,7 +232,8 @@ class Flusher {
       if (storage && slot->error) {
         failures.set(storage.get(), slot->error);
         py::gil_scoped_acquire gil;
-        forbid(*storage, "this tensor was never computed: " + std::string(py::str(object_of(slot->error))));
+        forbid(*storage,
+               "this tensor was never computed: " + std::string(py::str(object_of(slot->error))));
       } else if (storage && writers[slot->number]) {
         forbid(*storage, kPendingMessage);
       }
@@ -246,9 +255,14 @@ class Flusher {
 
   static void tell_of_replay(Batch& batch, const Event& flushed, Text reason) {
     for (Item* item : batch.items) {
-      Event event{.type = Event::RanInPyTorch, .name = item->op->name, .reason = reason, .read = item->op->operands};
-      for (size_t at = 0; at < event.read; ++at) event.storages.push_back(flushed.storages[item->slots[at]->number]);
-      for (size_t at : item->op->outputs) event.storages.push_back(flushed.storages[item->slots[at]->number]);
+      Event event{.type = Event::RanInPyTorch,
+                  .name = item->op->name,
+                  .reason = reason,
+                  .read = item->op->operands};
+      for (size_t at = 0; at < event.read; ++at)
+        event.storages.push_back(flushed.storages[item->slots[at]->number]);
+      for (size_t at : item->op->outputs)
+        event.storages.push_back(flushed.storages[item->slots[at]->number]);
       item->scope->tell(std::move(event));
     }
   }

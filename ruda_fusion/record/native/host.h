@@ -18,7 +18,9 @@ inline thread_local bool inside = false;
 // This thread may call Python, and no signal handler or finalizer will run meanwhile.
 inline thread_local bool uninterrupted = false;
 
-inline py::object python_number(const c10::Scalar& number) { return torch::jit::toPyObject(number); }
+inline py::object python_number(const c10::Scalar& number) {
+  return torch::jit::toPyObject(number);
+}
 
 class Host {
  public:
@@ -55,7 +57,8 @@ class Host {
   Verdict judge(const Traits& traits, const c10::FunctionSchema& schema, const Call& call_,
                 c10::ArrayRef<c10::IValue> values, int64_t options) const {
     py::dict given;
-    for (size_t at : call_.given) given[py::int_(at)] = argument(schema.arguments()[at], values[at]);
+    for (size_t at : call_.given)
+      given[py::int_(at)] = argument(schema.arguments()[at], values[at]);
     py::object answer = call("judge", object_of(traits.func), given, options);
     if (py::isinstance<py::str>(answer)) return {nullptr, intern(answer.cast<std::string>())};
 
@@ -115,7 +118,8 @@ class Host {
 
   // Also loads the driver, which only a process that uses CUDA has.
   void* raw_stream(c10::Device device) const {
-    auto [stream, entries] = call("stream", device.index()).cast<std::pair<size_t, std::vector<size_t>>>();
+    auto [stream, entries] =
+        call("stream", device.index()).cast<std::pair<size_t, std::vector<size_t>>>();
     TORCH_INTERNAL_ASSERT(entries.size() * sizeof(size_t) == sizeof driver);
     std::memcpy(&driver, entries.data(), sizeof driver);
     return reinterpret_cast<void*>(stream);
@@ -131,7 +135,8 @@ class Host {
     if (value.isInt() && type->kind() == c10::TypeKind::MemoryFormatType)
       return py::cast(value.toMemoryFormat());
     if (value.isInt() && type->kind() == c10::TypeKind::LayoutType)
-      return py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(torch::getTHPLayout(value.toLayout())));
+      return py::reinterpret_borrow<py::object>(
+          reinterpret_cast<PyObject*>(torch::getTHPLayout(value.toLayout())));
     return torch::jit::toPyObject(value);
   }
 
@@ -144,7 +149,8 @@ class Host {
                   bound.attr("parameters").cast<std::string>(),
                   bound.attr("buffers").cast<std::vector<size_t>>()};
     for (py::handle scalar : bound.attr("scalars")) {
-      auto [offset, letter, position, inverted] = scalar.cast<std::tuple<size_t, char, size_t, bool>>();
+      auto [offset, letter, position, inverted] =
+          scalar.cast<std::tuple<size_t, char, size_t, bool>>();
       launch.scalars.push_back({offset, position, letter, inverted});
     }
     return launch;

@@ -17,15 +17,18 @@ class Hook final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     auto run = [&] {
       if (previous_) return previous_->callBoxed(op, keys, stack);
-      constexpr c10::DispatchKeySet after(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+      constexpr c10::DispatchKeySet after(c10::DispatchKeySet::FULL_AFTER,
+                                          c10::DispatchKey::BackendSelect);
       op.redispatchBoxed(keys & after, stack);
     };
     // A kernel's worker threads are inside it too.
-    if (!recorder->active.load(std::memory_order_relaxed) || inside || at::in_parallel_region()) return run();
+    if (!recorder->active.load(std::memory_order_relaxed) || inside || at::in_parallel_region())
+      return run();
     const Traits* traits = traits_.load(std::memory_order_acquire);
     // An op of a library that was unloaded may come back with another schema.
     if (!traits || traits->written.size() != op.schema().arguments().size()) {
-      recorder->host.slowly([&] { traits = new Traits(recorder->host.traits(op.operator_name())); });
+      recorder->host.slowly(
+          [&] { traits = new Traits(recorder->host.traits(op.operator_name())); });
       traits_.store(traits, std::memory_order_release);
     }
     if (traits->kind == Kind::Free || traits->kind == Kind::Composite) return run();
@@ -52,28 +55,34 @@ bool hook(const std::string& name, const std::string& overload) {
   auto op = dispatcher.findSchema({name, overload});
   if (!op) return false;
   const auto& returns = op->schema().returns();
-  if (name.starts_with("aten::") && !op->schema().is_mutable() && !returns.empty() && returns[0].alias_info())
+  if (name.starts_with("aten::") && !op->schema().is_mutable() && !returns.empty() &&
+      returns[0].alias_info())
     return true;
   std::optional<c10::SafeKernelFunction> previous;
   if (op->hasKernelForDispatchKey(c10::DispatchKey::BackendSelect))
     previous = op->getComputedKernelForDispatchKey(c10::DispatchKey::BackendSelect);
   Silence silence;  // PyTorch warns of a kernel that is overridden
   c10::WarningUtils::WarningHandlerGuard quiet(&silence);
-  auto kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Hook>(std::move(previous)));
-  new c10::RegistrationHandleRAII(dispatcher.registerImpl(
-      op->operator_name(), c10::DispatchKey::BackendSelect, std::move(kernel), std::nullopt, nullptr, "ruda_fusion"));
+  auto kernel =
+      c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Hook>(std::move(previous)));
+  new c10::RegistrationHandleRAII(
+      dispatcher.registerImpl(op->operator_name(), c10::DispatchKey::BackendSelect,
+                              std::move(kernel), std::nullopt, nullptr, "ruda_fusion"));
   return true;
 }
 
 // Brings the tensors' memory up to date. `exposure` is as `Exposure` in engine.py.
-void compute(const std::string& cause, const std::vector<at::Tensor>& tensors, bool for_writing, int exposure) {
+void compute(const std::string& cause, const std::vector<at::Tensor>& tensors, bool for_writing,
+             int exposure) {
   if (inside) return;
   Text text = intern(cause);
   std::lock_guard guard(recorder->flusher.lock);
   Storages storages;
   for (const at::Tensor& tensor : tensors) {
-    if (storing(tensor) == Storing::Hidden) recorder->flusher.everything(text);
-    else storages.push_back(storage_of(tensor));
+    if (storing(tensor) == Storing::Hidden)
+      recorder->flusher.everything(text);
+    else
+      storages.push_back(storage_of(tensor));
   }
   recorder->flusher.before(text, storages, for_writing ? storages : Storages());
   for (StorageImpl* storage : storages) {
@@ -106,31 +115,45 @@ py::tuple take_events(Log& log) {
                              event.compiled, event.fused_ops, event.discarded_ops);
     }
     std::vector<int64_t> storages(event.storages.begin(), event.storages.end());
-    events.append(py::make_tuple(static_cast<int>(event.type), event.name, event.reason, storages, event.read, flush));
+    events.append(py::make_tuple(static_cast<int>(event.type), event.name, event.reason, storages,
+                                 event.read, flush));
   }
   return py::make_tuple(events, std::exchange(log.forgotten, 0));
 }
 
+py::object swap_mode(py::object mode) {
+  PyObject* old = thread_mode();
+  py::object before = old ? py::reinterpret_borrow<py::object>(old) : py::none();
+  std::shared_ptr<c10::SafePyObject> held;
+  if (!mode.is_none())
+    held = std::make_shared<c10::SafePyObject>(mode.release().ptr(), getPyInterpreter());
+  ThreadObjects::set(kModeName, std::move(held));
+  return before;
+}
+
 py::capsule make_scope(int64_t options, std::vector<std::shared_ptr<Log>> logs) {
   auto* scope = new std::shared_ptr<Scope>(new Scope{options, std::move(logs)});
-  return py::capsule(scope, [](void* pointer) { delete static_cast<std::shared_ptr<Scope>*>(pointer); });
+  return py::capsule(scope,
+                     [](void* pointer) { delete static_cast<std::shared_ptr<Scope>*>(pointer); });
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_ruda_fusion_recorder, module) {
-  module.attr("SCOPE_NAME") = kScopeName;
   module.def("start", [](py::object host, std::vector<py::object> edges) {
     for (const py::object& edge : edges) {
       bool whole = py::isinstance<py::int_>(edge);
-      scalar_edges.push_back(whole ? static_cast<long double>(edge.cast<int64_t>()) : edge.cast<double>());
+      scalar_edges.push_back(whole ? static_cast<long double>(edge.cast<int64_t>())
+                                   : edge.cast<double>());
     }
     recorder = new Recorder(std::move(host));
-    new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Counter>()));
+    new c10::RegistrationHandleRAII(
+        c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Counter>()));
   });
   module.def("registrations", [] { return registrations.load(); });
   module.def("hook", &hook);
   module.def("make_scope", &make_scope);
+  module.def("swap_mode", &swap_mode);
   module.def("compute", &compute);
 
   module.def("everything", [](const std::string& cause, bool replay) {

@@ -66,8 +66,8 @@ inline int64_t scalar_range(long double value) {
 enum class Storing { Plain, Encoded, Hidden };
 
 inline Storing storing(const at::Tensor& tensor) {
-  static const auto ignored = c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                              c10::autocast_dispatch_keyset;
+  static const auto ignored =
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
   uint64_t functions = (tensor.key_set() - ignored).raw_repr() >> c10::num_backends;
   if (functions == c10::DispatchKeySet(c10::DispatchKey::Dense).raw_repr() >> c10::num_backends)
     return tensor.has_storage() ? Storing::Plain : Storing::Hidden;
@@ -101,7 +101,8 @@ class Call {
     const auto& arguments = schema.arguments();
     bool trailing = true;
     for (size_t at = values.size(); at-- > 0;) {
-      bool omitted = (trailing || arguments[at].kwarg_only()) && is_default(arguments[at], values[at]);
+      bool omitted =
+          (trailing || arguments[at].kwarg_only()) && is_default(arguments[at], values[at]);
       if (!omitted) given.insert(given.begin(), at);
       trailing &= omitted || arguments[at].kwarg_only();
     }
@@ -123,7 +124,8 @@ class Call {
   static bool is_default(const c10::Argument& argument, const c10::IValue& value) {
     const auto& preset = argument.default_value();
     if (!preset) return false;
-    if (preset->isNone()) return value.isNone() || (value.isTensor() && !value.toTensor().defined());
+    if (preset->isNone())
+      return value.isNone() || (value.isTensor() && !value.toTensor().defined());
     return !value.isTensor() && *preset == value;
   }
 
@@ -171,7 +173,8 @@ class Call {
       return;
     }
     scalars.push_back(number);
-    int64_t bits = kind == c10::kDouble ? std::bit_cast<int64_t>(number.toDouble()) : number.toLong();
+    int64_t bits =
+        kind == c10::kDouble ? std::bit_cast<int64_t>(number.toDouble()) : number.toLong();
     long double value = kind == c10::kDouble ? static_cast<long double>(number.toDouble()) : bits;
     key.append({Scalar, static_cast<int64_t>(kind), dtype});
     key.push_back(traits_.shaped_by_scalars ? bits : scalar_range(value));

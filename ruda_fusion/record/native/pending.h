@@ -45,7 +45,8 @@ struct Item {
 
   template <typename Test>
   bool any_output(Test&& test) const {
-    return std::any_of(op->outputs.begin(), op->outputs.end(), [&](size_t at) { return test(*slots[at]); });
+    return std::any_of(op->outputs.begin(), op->outputs.end(),
+                       [&](size_t at) { return test(*slots[at]); });
   }
 };
 

@@ -85,7 +85,8 @@ inline void launch(const Launch& step, c10::ArrayRef<Strong> buffers,
     if (scalar.letter == 'f') put(place, static_cast<float>(value));
   }
   size_t size = bytes.size();
-  void* extra[] = {reinterpret_cast<void*>(1), bytes.data(), reinterpret_cast<void*>(2), &size, nullptr};
+  void* extra[] = {reinterpret_cast<void*>(1), bytes.data(), reinterpret_cast<void*>(2), &size,
+                   nullptr};
   // Another device may be current, or on a new thread none.
   driver.push_context(step.context);
   int status = driver.launch(step.function, step.grid, 1, 1, step.threads, 1, 1, step.shared_bytes,

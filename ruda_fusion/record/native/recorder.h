@@ -2,8 +2,8 @@
 #pragma once
 
 #include <ATen/Parallel.h>
-#include <ATen/core/stack.h>
 #include <ATen/ThreadLocalPythonObjects.h>
+#include <ATen/core/stack.h>
 #include <torch/csrc/PyInterpreter.h>
 
 #include <atomic>
@@ -17,7 +17,14 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 
 // PyTorch hands the thread-local object of this name on to autograd's threads. It is a tuple that
 // starts with a capsule, which holds the scope.
-inline const std::string kScopeName = "ruda_fusion";
+inline const std::string kModeName = "ruda_fusion";
+using ThreadObjects = at::impl::ThreadLocalPythonObjects;
+
+inline PyObject* thread_mode() {
+  if (!ThreadObjects::contains(kModeName)) return nullptr;
+  const auto& held = ThreadObjects::get(kModeName);
+  return held ? held->ptr(getPyInterpreter()) : nullptr;
+}
 
 class Recorder {
  public:
@@ -37,9 +44,9 @@ class Recorder {
 
   // Null where nothing is recorded.
   std::shared_ptr<Scope> scope() const {
-    using Objects = at::impl::ThreadLocalPythonObjects;
-    if (!Objects::contains(kScopeName)) return everywhere;
-    PyObject* capsule = PyTuple_GET_ITEM(Objects::get(kScopeName)->ptr(getPyInterpreter()), 0);
+    PyObject* mode = thread_mode();
+    if (!mode) return everywhere;
+    PyObject* capsule = PyTuple_GET_ITEM(mode, 0);
     const auto& own = *static_cast<std::shared_ptr<Scope>*>(PyCapsule_GetPointer(capsule, nullptr));
     return own->options < 0 ? nullptr : own;
   }
@@ -94,7 +101,8 @@ class Recorder {
       });
     }
     for (const Storages* storages : {&read, &written})
-      for (StorageImpl* storage : *storages) event.storages.push_back(reinterpret_cast<int64_t>(storage));
+      for (StorageImpl* storage : *storages)
+        event.storages.push_back(reinterpret_cast<int64_t>(storage));
     guard.lock();
     if (computed || !made) own->tell(std::move(event));
   }
@@ -135,15 +143,18 @@ class Recorder {
       const Layout& layout = op.layouts[at];
       StorageImpl* storage = storages[at];
       if (flusher.pending.find(storage) || !layout.span) continue;
-      if (static_cast<int64_t>(storage->nbytes()) < item.offsets[at] * layout.itemsize() + layout.span)
+      if (static_cast<int64_t>(storage->nbytes()) <
+          item.offsets[at] * layout.itemsize() + layout.span)
         return "an operand's storage was freed or shrunk";
       if (!is_foreign(*storage) && !shared.find(storage) && !addressed.find(storage)) continue;
       auto is_it = [&](size_t target) { return storages[target] == storage; };
-      if (layout.span <= op.snapshot_bytes && std::none_of(op.written.begin(), op.written.end(), is_it)) {
+      if (layout.span <= op.snapshot_bytes &&
+          std::none_of(op.written.begin(), op.written.end(), is_it)) {
         snapshots.push_back(snapshot(*call.operands[at], layout));
         storages[at] = storage_of(snapshots.back());
         item.offsets[at] = 0;
-      } else if (op.device.is_cuda() && reinterpret_cast<size_t>(storage->data()) % limits.alignment) {
+      } else if (op.device.is_cuda() &&
+                 reinterpret_cast<size_t>(storage->data()) % limits.alignment) {
         return "an operand's storage is not aligned";
       } else {
         hurry = "memory that others can see";
@@ -186,7 +197,8 @@ class Recorder {
     for (size_t at = 0; valid && at < op.checked.size(); ++at) {
       host.slowly([&] {
         flusher.before(op.name, {storages[op.checked[at]]});
-        valid = host.call("is_valid", object_of(op.object), at, *call.operands[op.checked[at]]).cast<bool>();
+        valid = host.call("is_valid", object_of(op.object), at, *call.operands[op.checked[at]])
+                    .cast<bool>();
       });
     }
     return valid;
@@ -197,7 +209,8 @@ class Recorder {
     if (pending.items.empty()) return nullptr;
     if (flusher.stream_changed()) return "a change of stream";
     for (StorageImpl* storage : storages)
-      if (Slot* slot = pending.find(storage); slot && slot->scope != own) return "another thread's context";
+      if (Slot* slot = pending.find(storage); slot && slot->scope != own)
+        return "another thread's context";
     return pending.overflow(op);
   }
 
@@ -217,9 +230,10 @@ class Recorder {
 
   static at::Tensor snapshot(const at::Tensor& tensor, const Layout& layout) {
     Raised unseen(inside);
-    c10::impl::ForceDispatchKeyGuard bare(c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
-                                          c10::DispatchKeySet(c10::DispatchKeySet::FULL) -
-                                              c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python));
+    c10::impl::ForceDispatchKeyGuard bare(
+        c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
+        c10::DispatchKeySet(c10::DispatchKeySet::FULL) -
+            c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python));
     return tensor.as_strided({layout.span / layout.itemsize()}, {1}).clone();
   }
 
