@@ -27,6 +27,7 @@ REPLAY = "torch"
 OPS_IN_A_NAME = 6
 
 _log = logging.getLogger(__name__)
+_judge = lowering.Judge()
 signature_of = lowering.signature_of
 
 
@@ -94,7 +95,7 @@ def backend_for(device_type: str, name: str | None) -> Backend | None:
 def judge(request: Request, scalars: Sequence[Number]) -> Op | str:
     """The op that a call is recorded as, or why it runs in PyTorch."""
     try:
-        return _refusal(request) or lowering.judge(request, scalars)
+        return _refusal(request) or _judge(request, scalars)
     except Unfusible as reason:
         return str(reason)
     except Exception as error:

@@ -43,8 +43,7 @@ class Interpreter(TritonBackend):
 
     def build(self, sources, device):
         for source in sources if self.compile_too else ():
-            if source.text not in self.ptx:
-                self.ptx[source.text] = compile_for_cuda(source, 90).ptx
+            self.ptx[source.text] = compile_for_cuda(source, 90).ptx
         return [Code(s.name, s.text, functools.partial(self._run, s)) for s in sources], len(
             sources
         )

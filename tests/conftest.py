@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, settings
 
 from ruda_fusion import compiler, context
 from ruda_fusion.codegen import BACKENDS
-from ruda_fusion.runtime.plans import PlanCache
 from ruda_fusion.record.native.build import Build, Unavailable
+from ruda_fusion.runtime.plans import PlanCache
 from tests import backends
 
 ROOT = Path(__file__).parent.parent

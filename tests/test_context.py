@@ -1,6 +1,7 @@
 """`fuse()` as a context and as a decorator, and how it gets on with the rest of PyTorch."""
 
 import asyncio
+import contextlib
 import copy
 import gc
 import inspect
@@ -314,7 +315,7 @@ def test_a_new_thread_finds_results_computed(backend, x):
     assert counts(context) == {"kernels": 1, "fused_ops": 3}
 
 
-def test_each_thread_has_its_own_context(backend, x):
+def test_each_thread_has_its_own_context(backend, x, recorder):
     results, together = {}, threading.Barrier(3, timeout=60)
 
     def work(number):
@@ -327,7 +328,8 @@ def test_each_thread_has_its_own_context(backend, x):
         results[number] = y, context.stats.fused_ops
 
     threads = [threading.Thread(target=work, args=(number,)) for number in (5, 10, 15)]
-    with pytest.warns(UserWarning, match="second thread"):
+    unfused = pytest.warns(UserWarning, match="second thread")
+    with unfused if recorder == "python" else contextlib.nullcontext():
         for step in (threading.Thread.start, threading.Thread.join):
             for thread in threads:
                 step(thread)

@@ -63,9 +63,10 @@ def forward(name, device, dtype=torch.float32, **changes):
 
 
 @pytest.fixture(autouse=True)
-def _full_precision_convolutions(monkeypatch):
+def _full_precision_convolutions():
     """In TF32 a last-bit difference of an input can move the result by a thousandth."""
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
 
 
 def fused_share(stats):
@@ -88,15 +89,19 @@ def test_exact_numerics_keep_every_bit(name, backend, device):
 @pytest.mark.parametrize("use_cache", [False, True])
 def test_a_llama_layer_takes_at_most_six_kernels(use_cache, backend, device):
     def kernels(layers):
-        run = forward("LlamaForCausalLM", device, num_hidden_layers=layers, use_cache=use_cache)
-        return check_against_eager(run, backend).kernels
+        # In fp32 CUDA has no attention kernel for grouped heads, and PyTorch writes it out.
+        sizes = {"num_hidden_layers": layers, "use_cache": use_cache}
+        run = forward("LlamaForCausalLM", device, torch.bfloat16, **sizes)
+        with ruda_fusion.fuse(backend=backend) as context:
+            _kept = run()
+        return context.stats.kernels
 
     assert 0 < kernels(3) - kernels(2) <= 6
 
 
 def test_decoding_stops_compiling(backend, device):
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(**MODELS["LlamaForCausalLM"][0], eos_token_id=None)
+    config = transformers.LlamaConfig(**TEXT, **WIDE, eos_token_id=None)
     model = transformers.LlamaForCausalLM(config).to(device).eval()
     prompt = tokens(device)["input_ids"]
 

@@ -30,6 +30,12 @@ UNDEFINED = {
 LOWERED = {name.partition(".")[0] for name in ROWS}
 
 
+@pytest.fixture(autouse=True)
+def _repeatable_convolutions():
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        yield
+
+
 def is_lowered(op):
     """Whether the operator is one that has a row, or is likely made of those."""
     return op.name.rpartition(".")[2] in LOWERED or op.name.startswith(
@@ -120,10 +126,9 @@ def check(function, sample, backend, numerics, fused):
 
 
 @pytest.mark.parametrize(("op", "where", "backend_name"), list(cases()))
-def test_operator_equals_eager(op, where, backend_name, request, monkeypatch):
+def test_operator_equals_eager(op, where, backend_name, request):
     limit = request.config.getoption("--opinfo-samples")
     warnings.simplefilter("ignore")
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     fused = Counter()
     for dtype in (dtype for dtype in DTYPES if op.supports_dtype(dtype, where)):
         samples = list(op.sample_inputs(where, dtype))

@@ -56,9 +56,9 @@ class Call:
         """Declare that the result may differ from eager's in its last bits."""
         require(self._form.options.numerics != "exact", "not bit for bit")
 
-    def pays_if(self, condition: bool, reason: str) -> None:
+    def pays_if(self, condition: Callable[[], bool], reason: str) -> None:
         """Leave the op to PyTorch's faster kernel, unless a backend was named."""
-        require(condition or self._form.options.backend is not None, reason)
+        require(self.shapes or self._form.options.backend is not None or condition(), reason)
 
     def promoted(self, *args: Any) -> DType:
         """PyTorch's result type: a 0-dim tensor or a number counts only if of higher kind."""

@@ -1,7 +1,8 @@
 """Decide whether a call can stay pending, and what its results look like."""
 
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,11 +10,23 @@ from ruda_fusion.ir.node import Value
 from ruda_fusion.lowering.array import Scatter, from_torch, require
 from ruda_fusion.lowering.build import View, bind
 from ruda_fusion.lowering.call import Call
-from ruda_fusion.lowering.probe import Probe
+from ruda_fusion.lowering.probe import Probe, miniatures
 from ruda_fusion.lowering.table import Overload, overload_of
-from ruda_fusion.program.request import SPECIAL_SCALARS, Request, ScalarKey, Signature, TensorKey
+from ruda_fusion.program.family import Family
+from ruda_fusion.program.lru import Lru
+from ruda_fusion.program.request import (
+    SPECIAL_SCALARS,
+    Request,
+    ScalarKey,
+    Signature,
+    TensorKey,
+    scalar_range,
+)
 from ruda_fusion.program.trace import Form, Layout, Number, Op, ScalarArg, SizeArg, TensorArg
-from ruda_fusion.symbolic import hint
+from ruda_fusion.symbolic import Guards, hint
+from ruda_fusion.symbolic.fitting import fit
+
+MOST_MINIATURES = 8192
 
 
 def signature_of(func: Any) -> Signature | None:
@@ -30,46 +43,99 @@ def device_of(request: Request) -> torch.device:
     return devices.pop() if devices else torch.device("cpu")
 
 
-def judge(request: Request, scalars: Sequence[Number]) -> Op:
-    """Raises `Unfusible` for a bad call too, so that PyTorch gets to raise its own error."""
-    overload = overload_of(request.func)
-    assert overload is not None
-    require(not dict(request.kwargs).get("pin_memory"), "pinned memory")
-    require(all(abs(s) < 2**63 for s in scalars if isinstance(s, int)), "scalar out of range")
-    reader = _Reader(overload, scalars)
-    form = reader.form(request)
-    operands, sizes = tuple(reader.operands), tuple(reader.sizes)
+class _Outline(NamedTuple):
+    """What a lowering says of a call, besides the sizes of its results."""
 
+    ranks: tuple[int, ...]
+    destinations: tuple[int, ...]
+    updated: tuple[int, ...]
+    checks: tuple[Any, ...]
+
+
+class Judge:
+    """Calls with one miniature share a probe, and a lowering on symbolic sizes. So a decoding loop
+    pays for neither at each new length."""
+
+    def __init__(self) -> None:
+        self._known: Lru[Hashable, tuple[Form, Probe, Family[_Outline]]] = Lru(MOST_MINIATURES)
+
+    def __call__(self, request: Request, scalars: Sequence[Number]) -> Op:
+        """Raises `Unfusible` for a bad call too, so that PyTorch gets to raise its own error."""
+        overload = overload_of(request.func)
+        assert overload is not None
+        row = overload.row
+        require(not dict(request.kwargs).get("pin_memory"), "pinned memory")
+        require(all(abs(s) < 2**63 for s in scalars if isinstance(s, int)), "scalar out of range")
+        reader = _Reader(overload, scalars)
+        form = reader.form(request)
+        operands, sizes = tuple(reader.operands), tuple(reader.sizes)
+
+        small = miniatures(operands, row.grain)
+        probed = tuple([max(-3, min(size, 3)) for size in sizes]) if row.shrink else sizes
+        key = form, small, probed, *(() if row.shaped_by_scalars else map(scalar_range, scalars))
+        if (known := self._known.get(key)) is None:
+            known = self._known[key] = form, Probe(overload, form, sizes, small, scalars), Family()
+        form, probe, family = known
+        numbers = [*sizes, *(size for layout in operands for size in layout.shape)]
+        outline, filled = family.find(numbers) or _lower(
+            overload, form, probe, family, numbers, scalars
+        )
+
+        source = iter(filled)
+        shapes = [tuple(itertools.islice(source, rank)) for rank in outline.ranks]
+        require(min(shapes[0], default=1) > 0, "the result is empty")
+        for position, shape in zip(outline.destinations, shapes, strict=False):
+            require(operands[position].shape == shape, "the destination has another shape")
+        made = [] if outline.destinations else shapes
+        results = tuple([probe.layout(at, shape, operands) for at, shape in enumerate(made)])
+        require(not results or 0 not in results[0].shape, "the result is empty")
+        require(all(result.span < 2**62 for result in results), "the result is too large")
+        written = outline.destinations + outline.updated
+        require(
+            not any(_may_overlap(operands[at]) for at in written), "the destination overlaps itself"
+        )
+        return Op(form, sizes, operands, results, written, row.elementwise, outline.checks)
+
+
+def _lower(
+    overload: Overload,
+    form: Form,
+    probe: Probe,
+    family: Family[_Outline],
+    numbers: list[int],
+    scalars: Sequence[Number],
+) -> tuple[_Outline, tuple[int, ...]]:
+    guards = Guards()
+    pattern = fit(family.samples(numbers), guards)
+    source = iter(pattern)
+    sizes = list(itertools.islice(source, len(numbers) - sum(len(x.shape) for x in probe.operands)))
+    # A row may ask only which strides are zero, and for their order. The miniature's will do.
     views = [
         View(
-            Value(f"x{at}", layout.span), layout.shape, layout.strides, 0, from_torch(layout.dtype)
+            Value("x", 0),
+            tuple(itertools.islice(source, len(shape))),
+            strides,
+            0,
+            from_torch(dtype),
         )
-        for at, layout in enumerate(operands)
+        for shape, strides, dtype in probe.operands
     ]
     named = bind(overload, form, views, sizes, scalars)
-    probe = Probe(overload, form, sizes, operands, scalars)
     call = Call(form, "probe", [from_torch(result.dtype) for result in probe.results])
-    built = overload.build(call, named)
-    arrays = [result.base if isinstance(result, Scatter) else result for result in built]
-    shapes = [tuple(map(hint, array.shape)) for array in arrays]
-    require(0 not in shapes[0], "the result is empty")
-
-    written = [named[name].position for name in overload.destinations]
+    arrays = [r.base if isinstance(r, Scatter) else r for r in overload.build(call, named)]
+    destinations = tuple(named[name].position for name in overload.destinations)
     if overload.row.elementwise:
         # The probe has the last word on promotion.
         got, wanted = arrays[0].dtype, call.dtype
-        require(got.kind <= wanted.kind if written else got is wanted, "unusual promotion")
-    for position, shape in zip(written, shapes, strict=False):
-        require(operands[position].shape == shape, "the destination has another shape")
-    results = () if written else tuple(map(probe.layout, range(len(shapes)), shapes))
-    require(not results or 0 not in results[0].shape, "the result is empty")
-    require(all(result.span < 2**62 for result in results), "the result is too large")
-    written += [operand.position for operand, _ in call.updates]
-    require(
-        not any(_may_overlap(operands[at]) for at in written), "the destination overlaps itself"
-    )
-    elementwise = overload.row.elementwise
-    return Op(form, sizes, operands, results, tuple(written), elementwise, tuple(call.checks))
+        require(got.kind <= wanted.kind if destinations else got is wanted, "unusual promotion")
+
+    updated = tuple(operand.position for operand, _ in call.updates)
+    outline = _Outline(tuple(a.rank for a in arrays), destinations, updated, tuple(call.checks))
+    flat = [size for array in arrays for size in array.shape]
+    # These have this call's numbers built in.
+    if call.checks or overload.row.shaped_by_scalars:
+        return outline, tuple(map(hint, flat))
+    return family.add(guards.evaluator(pattern, flat), outline, numbers)
 
 
 def _may_overlap(layout: Layout) -> bool:

@@ -17,8 +17,17 @@ from ruda_fusion.program.trace import Form, Layout, Number, ScalarArg, SizeArg, 
 _MOST_ELEMENTS = 2**20
 
 
+def miniatures(operands: Sequence[Layout], grain: int) -> tuple[Layout, ...]:
+    """Sizes keep their order, their equalities, and their 0s and 1s."""
+    larger = sorted({size for layout in operands for size in layout.shape if size > 1})
+    small = {0: 0, 1: 1} | dict(zip(larger, itertools.count(2 * grain, grain)))
+    return tuple(
+        [_shrink(layout, tuple(map(small.__getitem__, layout.shape))) for layout in operands]
+    )
+
+
 class Probe:
-    """One call in miniature. Sizes keep their order, their equalities, and their 0s and 1s."""
+    """One call in miniature. A row's shrinker must treat all sizes beyond 2 of a sign alike."""
 
     def __init__(
         self,
@@ -28,14 +37,11 @@ class Probe:
         operands: Sequence[Layout],
         scalars: Sequence[Number],
     ) -> None:
-        larger = sorted({size for layout in operands for size in layout.shape if size > 1})
-        grain = overload.row.grain
-        self._small = {0: 0, 1: 1} | dict(zip(larger, itertools.count(2 * grain, grain)))
-        self._operands = [(self._shrink(layout), layout) for layout in operands]
+        self.operands = operands
 
         def fill(arg: TensorArg | ScalarArg | SizeArg) -> Any:
             if isinstance(arg, TensorArg):
-                return _ones(self._operands[arg.position][0], form.device)
+                return _ones(operands[arg.position], form.device)
             if isinstance(arg, SizeArg):
                 return sizes[arg.position]
             value = scalars[arg.position]
@@ -60,8 +66,8 @@ class Probe:
             require(result.layout == torch.strided, "not a strided tensor")
         self.results = [Layout(tuple(t.shape), t.stride(), t.dtype) for t in results]
 
-    def layout(self, position: int, shape: tuple[int, ...]) -> Layout:
-        """The layout of a result, at its real shape."""
+    def layout(self, position: int, shape: tuple[int, ...], operands: Sequence[Layout]) -> Layout:
+        """The layout of a result, at its real shape and for the real operands."""
         small = self.results[position]
         if 0 in small.shape:
             return small
@@ -74,29 +80,28 @@ class Probe:
         require([small.strides[d] for d in order] == steps[0][:-1], "the result is not dense")
         # An axis of one element has any stride: a step of the dense layout, or an operand's own.
         known = dict(zip(*steps, strict=True))
-        for mini, real in self._operands:
+        for mini, real in zip(self.operands, operands, strict=True):
             if (mini.shape, mini.strides, real.shape) == (small.shape, small.strides, shape):
                 known = dict(zip(mini.strides, real.strides, strict=True)) | known
         return Layout(shape, tuple(known.get(s, steps[1][-1]) for s in small.strides), small.dtype)
 
-    def _shrink(self, layout: Layout) -> Layout:
-        """Strides keep their order, and stay dense, gapped or overlapping."""
-        shape = tuple(self._small[size] for size in layout.shape)
-        strides = [0] * len(shape)
-        last = small_last = 0
-        dense = small_dense = 1
-        for d in sorted(range(len(shape)), key=lambda d: (layout.strides[d], layout.shape[d])):
-            stride = layout.strides[d]
-            if stride == last:
-                strides[d] = small_last
-            elif stride == dense:
-                strides[d] = small_dense
-            else:
-                strides[d] = max(small_last, small_dense if stride > dense else 0) + 1
-            last, small_last = stride, strides[d]
-            if stride and shape[d] > 1:
-                dense, small_dense = stride * layout.shape[d], strides[d] * shape[d]
-        return Layout(shape, tuple(strides), layout.dtype)
+
+def _shrink(layout: Layout, shape: tuple[int, ...]) -> Layout:
+    """Strides keep their order, and stay dense, gapped or overlapping."""
+    strides = [0] * len(shape)
+    last = small_last = 0
+    dense = small_dense = 1
+    for stride, _, d in sorted(zip(layout.strides, layout.shape, itertools.count())):
+        if stride == last:
+            strides[d] = small_last
+        elif stride == dense:
+            strides[d] = small_dense
+        else:
+            strides[d] = max(small_last, small_dense if stride > dense else 0) + 1
+        last, small_last = stride, strides[d]
+        if stride and shape[d] > 1:
+            dense, small_dense = stride * layout.shape[d], strides[d] * shape[d]
+    return Layout(shape, tuple(strides), layout.dtype)
 
 
 def _inner_first(layout: Layout, dims: Iterable[int]) -> list[int]:

@@ -81,7 +81,7 @@ class Overload:
     destinations: tuple[str, ...]
     sizes: frozenset[str]
 
-    @property
+    @functools.cached_property
     def signature(self) -> Signature:
         numbers = [
             (at, argument.name)

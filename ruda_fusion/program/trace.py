@@ -80,6 +80,13 @@ class Form:
     default_dtype: torch.dtype
     options: Options
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.func, self.args, self.kwargs, self.device, self.options))
+
     def bind(self, fill: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments, with each stand-in replaced by what `fill` makes of it."""
 

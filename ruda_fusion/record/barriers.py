@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from enum import Enum, auto
 from types import ModuleType
@@ -28,6 +29,8 @@ class Remedy(Enum):
     # It starts a thread that `threading` will not list, or may find an op that is new.
     SPAWNS = auto()
     DEFINES = auto()
+    # Its C++ looks at each gradient as soon as that is ready, so that is when it is computed.
+    REDUCES = auto()
 
 
 _CONVERSIONS = "item __bool__ __int__ __index__ __float__ __complex__"
@@ -68,6 +71,7 @@ TABLE: list[tuple[Remedy, str, str]] = [
     (Remedy.PAUSES, "torch._C:ScriptMethod", "__call__"),
     (Remedy.PAUSES, "torch.quasirandom:SobolEngine", "__init__ draw fast_forward"),
     (Remedy.PAUSES, "torch.nn.parallel:DistributedDataParallel", "__init__"),
+    (Remedy.REDUCES, "torch.nn.parallel:DistributedDataParallel", "forward"),
     (Remedy.PAUSES, "torch._inductor.output_code:CompiledFxGraph", "__call__"),
 ]
 
@@ -85,6 +89,7 @@ class Barriers:
     def __init__(self) -> None:
         self.recorder: Recorder | None = None
         self._waiting = list(TABLE)
+        self._watched: weakref.WeakSet[Any] = weakref.WeakSet()
         self._builtins: list[tuple[Any, str, Any, Any]] = []
 
     def open(self, recorder: Recorder) -> None:
@@ -147,9 +152,22 @@ class Barriers:
             recorder = self.recorder
             if recorder is None:
                 return original(*args, **kwargs)
+            if remedy is Remedy.REDUCES:
+                self._watch_gradients(args[0])
             return _pass(recorder, remedy, name, original, args, kwargs)
 
         return barrier
+
+    def _watch_gradients(self, module: Any) -> None:
+        def compute(parameter: Any) -> None:
+            if self.recorder:
+                self.recorder.everything("a gradient is reduced")
+
+        if module not in self._watched:
+            self._watched.add(module)
+            for parameter in module.parameters():
+                if parameter.requires_grad:
+                    parameter.register_post_accumulate_grad_hook(compute)
 
 
 def _pass(
@@ -157,7 +175,7 @@ def _pass(
 ) -> Any:
     if remedy in (Remedy.ORDERS, Remedy.PAUSES, Remedy.SPAWNS):
         recorder.everything(name)
-    if remedy in (Remedy.ORDERS, Remedy.DEFINES, Remedy.SPAWNS):
+    if remedy in (Remedy.ORDERS, Remedy.DEFINES, Remedy.SPAWNS, Remedy.REDUCES):
         recorder.look_around(unlisted_thread=remedy is Remedy.SPAWNS)
     elif remedy is not Remedy.PAUSES:
         tensors, exposure = (

@@ -10,7 +10,7 @@ WINDOW = 128
 LONGEST_WINDOW = 256
 # It is also flushed once it alone keeps alive this many storages with this many bytes, or any
 # number with far more.
-ORPHANS, ORPHAN_BYTES, MOST_ORPHAN_BYTES = 4, 2**25, 2**32
+ORPHANS, ORPHAN_BYTES, MOST_ORPHAN_BYTES = 3, 2**25, 2**32
 # Remembered answers about calls.
 MOST_ANSWERS = 2**15
 KERNEL_ALIGNMENT = 16

@@ -18,6 +18,7 @@ _TYPES = {
     "f": ctypes.c_float,
     "d": ctypes.c_double,
 }
+LONGEST_GRID = 2**31 - 1
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _PARAMETER_BUFFER, _PARAMETER_BUFFER_SIZE = 1, 2
 
@@ -129,6 +130,8 @@ class _Function:
         )
 
     def launch(self, grid: int, stream: int, arguments: Sequence[Any]) -> None:
+        if grid > LONGEST_GRID:
+            raise RuntimeError(f"a fused kernel needs {grid} blocks, more than CUDA can launch")
         driver = _driver()
         self._parameters.__init__(*arguments)
         # Another device may be current, or on a new thread none.

@@ -19,7 +19,7 @@ Storages = list[UntypedStorage | None]
 def run(
     plan: Plan | None, trace: Trace, storages: Storages, errors: dict[int, BaseException]
 ) -> str | None:
-    """Returns why the ops ran in PyTorch, if they did. `errors` holds the slots that have failed."""
+    """Returns why the ops ran in PyTorch, if they did. `errors` holds the failed slots."""
     reason = "an operand was never computed" if plan is None else plan.template.replay
     if plan is not None and reason is None:
         if (buffers := _allocate(plan, trace, storages)) is not None:
@@ -31,7 +31,7 @@ def run(
 
 
 def raised_again(error: BaseException) -> BaseException:
-    """For whoever reads a failed result. A traceback on the stored error would keep tensors alive."""
+    """For whoever reads a failed result. A traceback on the stored one would hold tensors."""
     if isinstance(error, torch.OutOfMemoryError):
         return torch.OutOfMemoryError(*error.args)
     return RuntimeError(f"this tensor was never computed: {type(error).__name__}: {error}")

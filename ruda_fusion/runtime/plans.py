@@ -1,9 +1,8 @@
 """From a trace to its plan: remembered, filled in from a template, or compiled."""
 
-from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
 
+from ruda_fusion.program.family import Family
 from ruda_fusion.program.lru import Lru
 from ruda_fusion.program.plan import Compiled, Plan, Template
 from ruda_fusion.program.trace import Trace
@@ -12,26 +11,13 @@ Compile = Callable[[Trace, Sequence[Sequence[int]]], Compiled]
 
 MOST_PLANS = 8192
 MOST_FAMILIES = 2048
-TEMPLATES_PER_FAMILY = 64
-SAMPLES_PER_PATTERN = 16
-
-
-@dataclass
-class _Family:
-    """Traces that differ only in their numbers."""
-
-    templates: deque[Template] = field(default_factory=lambda: deque(maxlen=TEMPLATES_PER_FAMILY))
-    # The numbers that no template served, with their patterns.
-    misses: deque[tuple[bytes, list[int]]] = field(
-        default_factory=lambda: deque(maxlen=TEMPLATES_PER_FAMILY)
-    )
 
 
 class PlanCache:
     def __init__(self, compile_: Compile) -> None:
         self._compile = compile_
         self._plans: Lru[Hashable, tuple[list[tuple[int, ...]], Plan]] = Lru(MOST_PLANS)
-        self._families: Lru[Hashable, _Family] = Lru(MOST_FAMILIES)
+        self._families: Lru[Hashable, Family[Template]] = Lru(MOST_FAMILIES)
 
     def plan(self, trace: Trace) -> tuple[Plan, int]:
         """Also how many kernels had to be compiled."""
@@ -48,20 +34,13 @@ class PlanCache:
         key = trace.states, *[(entry.op.family, entry.slots) for entry in trace.entries]
         family = self._families.get(key)
         if family is None:
-            family = self._families[key] = _Family()
+            family = self._families[key] = Family()
         numbers = trace.numbers()
-        for template in family.templates:
-            if (filled := template.evaluate(numbers)) is not None:
-                return Plan(template, filled), 0
-
+        if found := family.find(numbers):
+            return Plan(*found), 0
         pattern = _pattern(trace)
-        alike = [sample for other, sample in family.misses if other == pattern]
-        template, new_kernels = self._compile(trace, [*alike[-SAMPLES_PER_PATTERN:], numbers])
-        family.misses.append((pattern, numbers))
-        family.templates.append(template)
-        filled = template.evaluate(numbers)
-        assert filled is not None, "a template must serve the trace that it was made for"
-        return Plan(template, filled), new_kernels
+        template, new_kernels = self._compile(trace, family.samples(numbers, pattern))
+        return Plan(*family.add(template.evaluate, template, numbers, pattern)), new_kernels
 
 
 def _pattern(trace: Trace) -> bytes:

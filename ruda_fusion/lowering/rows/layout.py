@@ -41,7 +41,7 @@ def cat(call: Call, tensors: Sequence[Array], dim: int) -> Array:
     require(
         len(tensors) <= MOST_PIECES and all(isinstance(x, Array) for x in tensors), "many pieces"
     )
-    call.pays_if(len(tensors) <= PIECES_THAT_PAY, "many pieces")
+    call.pays_if(lambda: len(tensors) <= PIECES_THAT_PAY, "many pieces")
     dtype = call.promoted(*tensors)
     # An empty vector goes with any shape.
     pieces = [x.to(dtype) for x in tensors if x.shape != (0,)]
@@ -154,9 +154,9 @@ def roll(call: Call, x: Array, shifts: Shape, dims: Sequence[int]) -> Array:
     for shift, dim in zip(shifts, dims, strict=True):
         moved[x.axis(dim)] += shift
         # A whole turn or a unit axis can lose a channels-last layout where the probe keeps it.
-        turns = hint(shift) != 0 and hint(shift) % hint(x.shape[dim]) == 0
-        unclear = turns or 1 in map(hint, x.shape[1:])
-        require(not (unclear and _may_be_channels_last(x)), "stride order")
+        if not call.shapes and _may_be_channels_last(x):
+            turns = not is_zero(shift) and is_zero(mod(shift, x.shape[dim]))
+            require(not turns and 1 not in x.shape[1:], "stride order")
     return Array.of(
         x.shape, lambda at: x[[mod(i - by, n) for i, by, n in zip(at, moved, x.shape, strict=True)]]
     )

@@ -11,11 +11,12 @@ from ruda_fusion.lowering.call import Call, count
 from ruda_fusion.lowering.rows.functions import exp, log
 from ruda_fusion.lowering.rows.logic import isnan, signbit
 from ruda_fusion.lowering.table import lowers
-from ruda_fusion.symbolic import decide, flatten, hint, product
+from ruda_fusion.symbolic import decide, flatten, product
 
 Dims = int | Sequence[int] | None
 # One program scans a row from end to end, so eager's kernel wins when few rows are this long.
 LONG_SCAN = 2**14
+FEW_CHOICES = 9
 
 
 def axes_of(x: Array, dims: Dims) -> list[int]:
@@ -182,10 +183,24 @@ def logsumexp(call: Call, x: Array, dim: Dims, keepdim: bool) -> Array:
     return _finish(each(lambda s, b: log(s) + b, sums, shift), dims, keepdim)
 
 
+@lowers("isin.Tensor_Tensor", exact=True)
+def isin(call: Call, x: Array, choices: Array, *, assume_unique: bool, invert: bool) -> Array:
+    # Eager sorts many choices, which also changes what it makes of repeats and NaN.
+    require(decide(choices.numel, FEW_CHOICES), "many choices")
+    dtype = call.promoted(x, choices)
+    require(not dtype.is_float or x.dtype is choices.dtype, "unusual promotion")
+    require(dtype.holds(x.dtype) and dtype.holds(choices.dtype), "unusual promotion")
+    pairs = x.unsqueeze(x.rank), choices.reshape([choices.numel])
+    found = _extreme(call, "max", call.map(Node.eq, dtype, *pairs), -1)
+    return each(lambda hit: ~hit, found) if invert else found
+
+
 def _scan(call: Call, combine: str, x: Array, dim: int) -> Array:
     dim = x.axis(dim)
-    length = hint(x.shape[dim]) if x.rank else 1
-    call.pays_if(length < LONG_SCAN or hint(x.numel) >= 128 * length, "few long rows")
+    length = x.shape[dim] if x.rank else 1
+    call.pays_if(
+        lambda: decide(length, LONG_SCAN) or decide(128 * length, x.numel), "few long rows"
+    )
     inner: DType = FLOAT64 if call.on_cpu and call.dtype.is_float else call.dtype.compute
     result = call.scan(combine, x.to(call.dtype).to(inner), dim)
     return each(lambda s: s + 0, result) if combine == "add" and x.rank else result

@@ -98,7 +98,10 @@ class Host:
         plan, new_kernels = self._oracle.plans.plan(trace)
         template, device = plan.template, trace.form.device
         direct = device.type == "cuda" and template.replay is None
-        direct &= all(isinstance(step.code.entry, CudaEntry) for step in template.launches)
+        direct &= all(
+            isinstance(step.code.entry, CudaEntry) and plan.numbers[step.grid] <= cuda.LONGEST_GRID
+            for step in template.launches
+        )
         return PlanAnswer(
             plan,
             new_kernels,

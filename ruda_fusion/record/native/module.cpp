@@ -8,6 +8,33 @@ namespace {
 Recorder* recorder;
 std::atomic<int64_t> registrations = 0;
 
+// A hook costs its op a trip through boxed arguments. So after this many calls outside any context
+// it tells the dispatcher to pass it by, until the next context opens. Unlike removing it, that is
+// safe while other threads dispatch: they take either way, and both lead to the kernel.
+constexpr int kCallsBeforeResting = 64;
+std::mutex resting_lock;
+auto* resting = new std::vector<c10::OperatorHandle>();
+
+void set_resting(const c10::OperatorHandle& op, bool rests) {
+  op.operatorDef_->op.dispatchKeyExtractor_.setOperatorHasFallthroughForKey(
+      c10::DispatchKey::BackendSelect, rests);
+}
+
+void rest(const c10::OperatorHandle& op) {
+  // A handle to an op of another library could outlive the op.
+  if (!op.operator_name().name.starts_with("aten::")) return;
+  std::unique_lock guard(resting_lock, std::try_to_lock);
+  if (!guard || recorder->active) return;
+  set_resting(op, true);
+  resting->push_back(op);
+}
+
+void activate() {
+  std::lock_guard guard(resting_lock);
+  recorder->active = true;
+  for (const c10::OperatorHandle& op : std::exchange(*resting, {})) set_resting(op, false);
+}
+
 // One for each op, at `BackendSelect`: every thread has that key, and it comes after autograd,
 // autocast and modes, so what arrives is what would have reached a kernel.
 class Hook final : public c10::OperatorKernel {
@@ -21,9 +48,12 @@ class Hook final : public c10::OperatorKernel {
                                           c10::DispatchKey::BackendSelect);
       op.redispatchBoxed(keys & after, stack);
     };
-    // A kernel's worker threads are inside it too.
-    if (!recorder->active.load(std::memory_order_relaxed) || inside || at::in_parallel_region())
+    if (!recorder->active.load(std::memory_order_relaxed)) {
+      if (!previous_ && ++idle_calls_ % kCallsBeforeResting == 0) rest(op);
       return run();
+    }
+    // A kernel's worker threads are inside it too.
+    if (inside || at::in_parallel_region()) return run();
     const Traits* traits = traits_.load(std::memory_order_acquire);
     // An op of a library that was unloaded may come back with another schema.
     if (!traits || traits->written.size() != op.schema().arguments().size()) {
@@ -38,6 +68,7 @@ class Hook final : public c10::OperatorKernel {
  private:
   std::optional<c10::SafeKernelFunction> previous_;
   std::atomic<const Traits*> traits_ = nullptr;
+  std::atomic<unsigned> idle_calls_ = 0;
 };
 
 struct Counter final : c10::OpRegistrationListener {
@@ -165,7 +196,7 @@ PYBIND11_MODULE(_ruda_fusion_recorder, module) {
   module.def("open", [](const std::array<size_t, sizeof limits / sizeof(size_t)>& numbers) {
     std::lock_guard guard(recorder->flusher.lock);
     limits = std::bit_cast<Limits>(numbers);
-    recorder->active = true;
+    activate();
   });
   module.def("forget", [] {
     std::lock_guard guard(recorder->flusher.lock);
@@ -184,7 +215,10 @@ PYBIND11_MODULE(_ruda_fusion_recorder, module) {
     recorder->everywhere = scope ? *scope->get_pointer<std::shared_ptr<Scope>>() : nullptr;
   });
   // The thread that held the lock does not exist in the child.
-  module.def("after_fork", [] { new (&recorder->flusher.lock) Lock(); });
+  module.def("after_fork", [] {
+    new (&recorder->flusher.lock) Lock();
+    new (&resting_lock) std::mutex();
+  });
 
   py::class_<Log, std::shared_ptr<Log>>(module, "Log")
       .def(py::init([](size_t capacity) { return std::make_shared<Log>(Log{capacity}); }))

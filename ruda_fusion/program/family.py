@@ -1,0 +1,39 @@
+"""What has been worked out for inputs that differ only in their numbers."""
+
+from collections import deque
+from collections.abc import Hashable, Sequence
+from typing import Generic, TypeVar
+
+from ruda_fusion.symbolic.guards import Evaluate
+
+Answer = TypeVar("Answer")
+
+MOST_ANSWERS = 64
+MOST_SAMPLES = 16
+
+
+class Family(Generic[Answer]):
+    def __init__(self) -> None:
+        self._answers: deque[tuple[Evaluate, Answer]] = deque(maxlen=MOST_ANSWERS)
+        self._misses: deque[tuple[Hashable, Sequence[int]]] = deque(maxlen=MOST_ANSWERS)
+
+    def find(self, numbers: Sequence[int]) -> tuple[Answer, tuple[int, ...]] | None:
+        """The oldest answer whose guards pass, and its own numbers."""
+        for evaluate, answer in self._answers:
+            if (filled := evaluate(numbers)) is not None:
+                return answer, filled
+        return None
+
+    def samples(self, numbers: Sequence[int], pattern: Hashable = None) -> list[Sequence[int]]:
+        """The numbers of this pattern that needed new answers, and last these."""
+        alike = [sample for other, sample in self._misses if other == pattern]
+        return [*alike[-MOST_SAMPLES:], numbers]
+
+    def add(
+        self, evaluate: Evaluate, answer: Answer, numbers: Sequence[int], pattern: Hashable = None
+    ) -> tuple[Answer, tuple[int, ...]]:
+        filled = evaluate(numbers)
+        assert filled is not None, "an answer must serve the numbers that it was made for"
+        self._answers.append((evaluate, answer))
+        self._misses.append((pattern, numbers))
+        return answer, filled
