@@ -51,7 +51,7 @@ def compile_trace(trace: Trace, samples: Sequence[Sequence[int]]) -> Compiled:
 def _generate(trace: Trace, backend: Backend, guards: Guards, pattern: list[Int]) -> Compiled:
     carried = carried_entries(trace)
     graph = optimise(lower(trace, pattern, carried), backend.target)
-    if trace.form.options.backend is None and not backend.pays(graph, _eager_bytes(trace)):
+    if trace.form.options.backend is None and not backend.pays(graph, _eager_writes(trace)):
         return _replay(guards, pattern, "fusing would not pay")
     sources = [backend.emit(_name(k, trace), k, Arguments(graph.home)) for k in graph.kernels]
     codes, new_kernels = backend.build(sources, trace.form.device)
@@ -73,8 +73,9 @@ def _replay(guards: Guards, pattern: Sequence[Int], reason: str) -> Compiled:
     return Compiled(Template(guards.evaluator(pattern, ()), replay=reason))
 
 
-def _eager_bytes(trace: Trace) -> list[int]:
-    return [sum(e.op.layouts[at].span for at in e.op.outputs) for e in trace.entries]
+def _eager_writes(trace: Trace) -> list[tuple[int, bool]]:
+    ops = (entry.op for entry in trace.entries)
+    return [(op.layouts[at].span, at not in op.written) for op in ops for at in op.outputs]
 
 
 def _name(kernel: Kernel, trace: Trace) -> str:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 Number = bool | int | float
+# From this size on, the C library maps new pages for each allocation, and every one of them faults.
+FRESH_BYTES = 2**25
 _ids = itertools.count()
 
 

@@ -1,9 +1,12 @@
 """Storage that has its size but no memory yet. This needs PyTorch's private API."""
 
+import ctypes
+import mmap
+
 import torch
 from torch import Tensor, UntypedStorage
 
-from ruda_fusion.program.trace import Layout
+from ruda_fusion.program.trace import FRESH_BYTES, Layout
 
 _META = torch._C.DispatchKey.Meta
 _set = torch.ops.aten.set_.source_Storage_storage_offset._op_dk
@@ -29,13 +32,17 @@ def tensor_on(storage: UntypedStorage, layout: Layout, offset: int = 0) -> Tenso
 def allocate(storage: UntypedStorage | None, nbytes: int, device: torch.device) -> UntypedStorage:
     """Give a pending storage its memory, or make a storage if the program has dropped it."""
     if storage is None:
-        return UntypedStorage(nbytes, device=device)
-    if _swap:
+        storage = UntypedStorage(nbytes, device=device)
+    elif _swap:
         _swap(storage, UntypedStorage(nbytes, device=device))
     else:
         handle = torch.empty(0, dtype=torch.uint8, device=device)
         _set(_META, handle, storage, 0, (0,), (1,))
         torch.ops.inductor.resize_storage_bytes_.default(handle, nbytes)
+    if device.type == "cpu" and nbytes >= FRESH_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        # Faulting in small pages takes as long as a short kernel does.
+        start = ctypes.c_void_p(storage.data_ptr() & -mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(nbytes), mmap.MADV_HUGEPAGE)
     return storage
 
 

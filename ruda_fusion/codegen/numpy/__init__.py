@@ -10,10 +10,11 @@ import torch
 from ruda_fusion.codegen.backend import Arguments, Source
 from ruda_fusion.codegen.cache import KernelCache
 from ruda_fusion.codegen.numpy.emit import emit
-from ruda_fusion.codegen.numpy.estimate import SMALLEST_GAIN_BYTES, beats_eager
+from ruda_fusion.codegen.numpy.estimate import beats_eager
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
 from ruda_fusion.program.plan import Code
+from ruda_fusion.program.trace import FRESH_BYTES
 
 
 class NumpyBackend:
@@ -37,11 +38,12 @@ class NumpyBackend:
     def unavailable(self) -> str | None:
         return None
 
-    def pays(self, graph: Graph, eager_bytes: Sequence[int]) -> bool:
-        return beats_eager(graph, eager_bytes)
+    def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
+        return beats_eager(graph, eager_writes)
 
     def pays_to_record(self, nbytes: int) -> bool:
-        return nbytes >= SMALLEST_GAIN_BYTES
+        """Smaller results stay in the allocator's hands, where eager is the faster."""
+        return nbytes >= FRESH_BYTES
 
     def emit(self, name: str, kernel: Kernel, arguments: Arguments) -> Source:
         return Source(name, emit(name, kernel, arguments, self.target.stream_tile), arguments)

@@ -7,19 +7,24 @@ import torch
 
 from ruda_fusion.ir.graph import Graph
 from ruda_fusion.ir.node import PRIMITIVES, Node
+from ruda_fusion.program.trace import FRESH_BYTES
 from ruda_fusion.symbolic import affine, hint, linear
 
-# Smaller results stay in the cache and in the allocator's hands, where eager is as fast.
-SMALLEST_GAIN_BYTES = 2**23
 # The threads share the interpreter's lock, so beyond these only eager gains from more cores.
 USEFUL_THREADS = 4
-# In passes over a cached tile of floats: eager's cost for each byte of a result, and ours.
-EAGER_PASSES_PER_BYTE = 1.0
-STORE_PASSES_PER_BYTE = 1.5
-_SLOW = {"erf": 40, "where": 5, "fma": 8, "pow": 40, "reduce": 3, "scan": 15, "quot": 40, "rem": 40}
+# In passes over a cached tile of floats, for each byte: writing to new pages, and to used ones.
+FRESH_PASSES, USED_PASSES = 3.0, 0.25
+# The estimate is rough, so it must promise a clear gain.
+MARGIN = 0.9
+# numpy has no vector code for these on most processors, or we compose them.
+_SLOW = {
+    **dict.fromkeys(("expm1", "log1p", "log10", "tan", "asin", "acos", "atan", "atan2"), 100),
+    **dict.fromkeys(("sinh", "cosh", "asinh", "acosh", "atanh", "pow", "quot", "rem"), 100),
+    **{"erf": 50, "where": 5, "fma": 10, "reduce": 3, "scan": 15, "quick_exp": 5, "exp": 5},
+}
 
 
-def beats_eager(graph: Graph, eager_bytes: Sequence[int]) -> bool:
+def beats_eager(graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
     ours = 0.0
     for kernel in graph.kernels:
         for node in kernel.nodes:
@@ -27,9 +32,13 @@ def beats_eager(graph: Graph, eager_bytes: Sequence[int]) -> bool:
             ours += _passes(node) * math.prod(hint(axis.size) for axis in spans)
         for stage in kernel.stages:
             count = math.prod(hint(axis.size) for axis in stage.axes)
-            ours += STORE_PASSES_PER_BYTE * count * stage.expr.dtype.itemsize
+            ours += _writing(count * stage.expr.dtype.itemsize, stage.base is None)
     ours *= max(1, torch.get_num_threads() / USEFUL_THREADS)
-    return ours < EAGER_PASSES_PER_BYTE * sum(eager_bytes)
+    return ours < MARGIN * sum(_writing(*write) for write in eager_writes)
+
+
+def _writing(nbytes: int, new: bool) -> float:
+    return nbytes * (FRESH_PASSES if new and nbytes >= FRESH_BYTES else USED_PASSES)
 
 
 def _passes(node: Node) -> float:

@@ -46,7 +46,7 @@ class TritonBackend:
             return "Triton needs a GPU of compute capability 8.0 or later"
         return None
 
-    def pays(self, graph: Graph, eager_bytes: Sequence[int]) -> bool:
+    def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
         return True
 
     def pays_to_record(self, nbytes: int) -> bool:
