@@ -11,6 +11,7 @@ from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.decorate import decorate
 from ruda_fusion.program.trace import Options
 from ruda_fusion.record.engine import Exposure, Oracle
+from ruda_fusion.record.native import collect
 from ruda_fusion.record.scopes import Scope, Scopes
 from ruda_fusion.report.dump import dump
 from ruda_fusion.report.journal import Journal, Stats
@@ -33,12 +34,12 @@ class Context:
     @property
     def stats(self) -> Stats:
         """Counts since the context was made. An op that is still pending is in none of them."""
-        _scopes.collect(self._journal, events=False)
+        collect(self._journal, events=False)
         return self._journal.stats
 
     def dump(self, path: str | os.PathLike[str]) -> None:
         """Write what ran, and why it was or was not fused, as `.txt`, `.json` or `.dot`."""
-        _scopes.collect(self._journal, events=True)
+        collect(self._journal, events=True)
         dump(self._journal, path)
 
     def __enter__(self) -> "Context":
@@ -48,6 +49,8 @@ class Context:
 
     def __exit__(self, *exception: object) -> None:
         _scopes.leave(self._scope)
+        if self._journal.is_read:  # whoever holds the stats sees the final counts
+            collect(self._journal, events=False)
 
     def __call__(self, target: Target) -> Target:
         return decorate(self, target)

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ruda_fusion
 from ruda_fusion.lowering.table import ROWS
+from ruda_fusion.record.native import collect
 from ruda_fusion.report.document import describe
 from ruda_fusion.runtime.memory import storage_of
 
@@ -119,7 +120,7 @@ def check(function, sample, backend, numerics, fused):
     except AssertionError as error:
         raise AssertionError(f"{numerics}, {function}, {sample.summary()}: {error}") from None
     assert not [reason for _, reason in context.stats.eager_reasons if "failed" in reason], sample
-    ruda_fusion.context._scopes.collect(context._journal, events=True)
+    collect(context._journal, events=True)
     for step in describe(context._journal)["steps"]:
         fused.update(op.partition(" = ")[2].partition("(")[0] for op in step["ops"])
     fused.update({name: 0 for name, _ in context.stats.eager_reasons if name not in fused})

@@ -1,7 +1,7 @@
 """What the recorder tells the contexts that listen, in the order that things ran."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ruda_fusion.program.plan import Template
 from ruda_fusion.program.trace import Trace
@@ -65,6 +65,9 @@ class Counts(NamedTuple):
 
 class Listener(Protocol):
     """Counts and events arrive apart, since events are costly and seldom wanted."""
+
+    # Where the native recorder keeps both until they are asked for.
+    backlog: Any
 
     def count(self, counts: Counts) -> None: ...
 

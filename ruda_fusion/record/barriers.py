@@ -89,21 +89,24 @@ class Barriers:
     def __init__(self) -> None:
         self.recorder: Recorder | None = None
         self._waiting = list(TABLE)
+        self._modules_seen = 0
         self._watched: weakref.WeakSet[Any] = weakref.WeakSet()
         self._builtins: list[tuple[Any, str, Any, Any]] = []
 
     def open(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        if self not in sys.meta_path:
-            sys.meta_path.insert(0, self)
-        self._install()
-        for owner, name, _, wrapper in self._builtins:
-            setattr(owner, name, wrapper)
+        if self._modules_seen != len(sys.modules):
+            self._modules_seen = len(sys.modules)
+            if self not in sys.meta_path:
+                sys.meta_path.insert(0, self)
+            self._install()
+        for names, name, _, wrapper in self._builtins:
+            names[name] = wrapper
 
     def close(self) -> None:
         self.recorder = None
-        for owner, name, original, _ in self._builtins:
-            setattr(owner, name, original)
+        for names, name, original, _ in self._builtins:
+            names[name] = original
 
     def find_spec(self, *_: Any) -> None:
         """As a finder that finds nothing, it learns of imports in the middle of a context."""
@@ -144,7 +147,7 @@ class Barriers:
             ]
         for module, key in places:
             setattr(module, key, wrapper)
-            self._builtins.append((module, key, original, wrapper))
+            self._builtins.append((vars(module), key, original, wrapper))
 
     def _wrap(self, remedy: Remedy, name: str, original: Any) -> Callable[..., Any]:
         @functools.wraps(original)

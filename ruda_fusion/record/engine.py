@@ -53,7 +53,4 @@ class Recorder(Protocol):
     def look_around(self, unlisted_thread: bool = False) -> None:
         """The program may have started a thread, or defined an op."""
 
-    def collect(self, listener: Listener, events: bool) -> None:
-        """Bring a listener's counts up to date, and its events if asked."""
-
     def after_fork(self) -> None: ...

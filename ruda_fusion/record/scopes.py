@@ -52,7 +52,6 @@ class Scopes:
                     del scopes[len(scopes) - 1 - scopes[::-1].index(scope)]
                     self._update(thread)
                     self._close()
-            self.collect(scope.listener, events=False)
 
     def enable(self, scope: Scope) -> None:
         """Only the native recorder sees every thread. The other gives the scope to this one."""
@@ -74,17 +73,13 @@ class Scopes:
                 self.leave(scope)
                 self._close()
 
-    def collect(self, listener: Listener, events: bool) -> None:
-        if self.choice.native is not None:
-            self.choice.native.collect(listener, events)
-
     def _open(self, wait: bool) -> None:
-        if not self._barriers.recorder:
-            self.recorder = self.choice.recorder(wait)
-            self.recorder.open()
-            self._barriers.open(self.recorder)
-        self.recorder.everything("the start of a context")
-        self.recorder.look_around()
+        if self._barriers.recorder:
+            self.recorder.everything("the start of a context")
+            return
+        self.recorder = self.choice.recorder(wait)
+        self.recorder.open()
+        self._barriers.open(self.recorder)
 
     def _finish(self) -> None:
         try:
@@ -104,10 +99,11 @@ class Scopes:
             del self._threads[thread]
             self.recorder.swap_mode(inherited)
             return
-        around = [self._everywhere] if self._everywhere else []
         listeners = [*inherited.listeners] if inherited else []
-        listeners += [scope.listener for scope in (*around, *scopes) if scope.options]
-        mode = self.recorder.make_mode(scopes[-1].options, list(dict.fromkeys(listeners)))
+        for scope in (self._everywhere, *scopes):
+            if scope and scope.options and scope.listener not in listeners:
+                listeners.append(scope.listener)
+        mode = self.recorder.make_mode(scopes[-1].options, listeners)
         self.recorder.swap_mode(mode)
 
     def _before_fork(self) -> None:

@@ -3,6 +3,8 @@
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any
 
 from ruda_fusion.program.events import MOST_EVENTS, Counts, Event
 
@@ -35,10 +37,22 @@ class Stats:
 
 
 class Journal:
-    def __init__(self) -> None:
-        self.stats = Stats()
-        self.events: deque[Event] = deque(maxlen=MOST_EVENTS)
-        self.forgotten = 0
+    """Its parts are made when first asked for: a context around one small call must be cheap."""
+
+    forgotten = 0
+    backlog: Any = None
+
+    @cached_property
+    def stats(self) -> Stats:
+        return Stats()
+
+    @cached_property
+    def events(self) -> deque[Event]:
+        return deque(maxlen=MOST_EVENTS)
+
+    @property
+    def is_read(self) -> bool:
+        return "stats" in vars(self)
 
     def count(self, counts: Counts) -> None:
         stats = self.stats

@@ -4,7 +4,6 @@ It takes the warm path only: whatever it has not seen before, it asks of `host.p
 """
 
 import itertools
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -35,7 +34,6 @@ class _Mode(NamedTuple):
 class NativeRecorder:
     def __init__(self, module: Any, oracle: Oracle) -> None:
         self._module, self._host = module, Host(oracle)
-        self._logs: weakref.WeakKeyDictionary[Listener, Any] = weakref.WeakKeyDictionary()
         self._registrations = -1
         self._considered = {
             name for name in dispatcher.composite_ops() if name.startswith("aten::")
@@ -53,14 +51,16 @@ class NativeRecorder:
         self._module.close()
 
     def make_mode(self, options: Options | None, listeners: Sequence[Listener]) -> _Mode:
-        if options is not None and options not in self._host.options:
-            self._host.options.append(options)
-        number = -1 if options is None else self._host.options.index(options)
+        logs = []
         for listener in listeners:
-            if listener not in self._logs:
-                self._logs[listener] = self._module.Log(MOST_EVENTS)
-        logs = [self._logs[listener] for listener in listeners]
-        return _Mode(self._module.make_scope(number, logs), listeners)
+            listener.backlog = listener.backlog or self._module.Log(MOST_EVENTS)
+            logs.append(listener.backlog)
+        known = self._host.options
+        if options is not None and options not in known:
+            known.append(options)
+        return _Mode(
+            self._module.make_scope(known.index(options) if options else -1, logs), listeners
+        )
 
     def swap_mode(self, mode: _Mode | None) -> _Mode | None:
         return self._module.swap_mode(mode)
@@ -89,20 +89,22 @@ class NativeRecorder:
             if is_free_by_name(name) or self._module.hook(name, overload):
                 self._considered.add(full_name)
 
-    def collect(self, listener: Listener, events: bool) -> None:
-        if (log := self._logs.get(listener)) is None:
-            return
-        listener.count(Counts(*log.take_counts()))
-        if events:
-            kept, forgotten = log.take_events()
-            listener.keep([_event(*parts) for parts in kept], forgotten)
-
     def forget(self) -> None:
         self._module.forget()
 
     def after_fork(self) -> None:
         self._module.after_fork()
         self.set_everywhere(None, [])
+
+
+def collect(listener: Listener, events: bool) -> None:
+    """Bring a listener's counts up to date, and its events if asked."""
+    if (log := listener.backlog) is None:
+        return
+    listener.count(Counts(*log.take_counts()))
+    if events:
+        kept, forgotten = log.take_events()
+        listener.keep([_event(*parts) for parts in kept], forgotten)
 
 
 def _event(kind: int, name: str, reason: Any, storages: list[int], read: int, flush: Any) -> Event:

@@ -35,6 +35,7 @@ class PortableRecorder:
 
     def open(self) -> None:
         self.threads.unlisted = False
+        self.threads.forget()
 
     def close(self) -> None:
         self.exposed.forget_addresses()
@@ -67,9 +68,6 @@ class PortableRecorder:
     def look_around(self, unlisted_thread: bool = False) -> None:
         self.threads.forget()
         self.threads.unlisted |= unlisted_thread
-
-    def collect(self, listener: Listener, events: bool) -> None:
-        """Listeners have been told of each event as it happened."""
 
     def after_fork(self) -> None:
         self.flusher.lock = threading.RLock()
