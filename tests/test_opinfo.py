@@ -72,6 +72,8 @@ def copies(sample, dtype=None):
 def outcome(function, sample, dtype=None):
     """The result, then the arguments as the call left them."""
     args, kwargs = copies(sample, dtype)
+    if dtype and getattr(kwargs.get("dtype"), "is_floating_point", False):
+        kwargs["dtype"] = dtype
     torch.manual_seed(0)
     try:
         return tree_leaves((function(*args, **kwargs), args, kwargs))
@@ -144,7 +146,7 @@ def test_operator_equals_eager(op, where, backend_name, request):
                 check(op.inplace_variant, sample, backend_name, "eager", fused)
             if op.supports_out and dtype is torch.float32:
                 check(with_out(op), sample, backend_name, "eager", fused)
-    if not limit:
+    if not 0 < limit < 10:
         never = {name for name, count in fused.items() if not count and name in LOWERED}
         assert op.name.rpartition(".")[2] not in never, "it never ran in a generated kernel"
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from ruda_fusion import compiler
 from ruda_fusion.symbolic import Guards, floordiv, is_zero, nesting
+import ruda_fusion
 from tests.compare import check_against_eager
 
 
@@ -109,3 +110,11 @@ def test_a_short_loop_steps_past_32_bits(backend, huge):
         return (wide - wide.mean(-1, keepdim=True)).sum(0)
 
     check_against_eager(centred_column_sums, backend)
+
+
+@pytest.mark.parametrize("step", [2, 3, 9, 10])
+def test_an_axis_of_one_element_keeps_its_odd_stride(backend, device, step):
+    x = torch.ones(12, 1, device=device)[2:11, ::step]
+    with ruda_fusion.fuse(backend=backend) as context:
+        y = x.double()
+    assert (y.stride(), context.stats.kernels) == (x.double().stride(), 1)

@@ -20,7 +20,8 @@ _MOST_ELEMENTS = 2**20
 def miniatures(operands: Sequence[Layout], grain: int) -> tuple[Layout, ...]:
     """Sizes keep their order, their equalities, and their 0s and 1s."""
     larger = sorted({size for layout in operands for size in layout.shape if size > 1})
-    small = {0: 0, 1: 1} | dict(zip(larger, itertools.count(2 * grain, grain)))
+    # From 4 on, which leaves room between two dense strides for those of axes of one element.
+    small = {0: 0, 1: 1} | dict(zip(larger, itertools.count(max(4, 2 * grain), grain)))
     return tuple(
         [_shrink(layout, tuple(map(small.__getitem__, layout.shape))) for layout in operands]
     )

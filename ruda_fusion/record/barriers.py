@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from enum import Enum, auto
@@ -44,6 +45,9 @@ TABLE: list[tuple[Remedy, str, str]] = [
     (Remedy.READS, "torch", "tensor_split ctc_loss _pad_packed_sequence"),
     (Remedy.READS, "torch._VF", "_pad_packed_sequence"),
     (Remedy.WRITES, "torch:Tensor", "apply_ map_ map2_ record_stream is_shared"),
+    (Remedy.READS, "torch", "choose_qparams_optimized _rowwise_prune"),
+    (Remedy.WRITES, "torch", "_saturate_weight_to_fp16"),
+    (Remedy.WRITES, "torch._C", "_is_alias_of"),
     (Remedy.WRITES, "torch:Tensor", "numpy"),  # PyTorch marks the storage as not resizable
     (Remedy.HANDS_OUT, "torch:Tensor", "data_ptr const_data_ptr untyped_storage"),
     (Remedy.SHARES, "torch:Tensor", "__dlpack__ __cuda_array_interface__"),
@@ -51,6 +55,8 @@ TABLE: list[tuple[Remedy, str, str]] = [
     (Remedy.ORDERS, "torch", "set_flush_denormal"),
     (Remedy.ORDERS, "torch._C:_DisableTorchDispatch", "__enter__"),
     (Remedy.ORDERS, "torch.utils._python_dispatch", "_pop_mode"),
+    (Remedy.ORDERS, "torch:UntypedStorage", "resize_ share_memory_"),
+    (Remedy.ORDERS, "torch.autograd.profiler:profile", "_start_trace __exit__"),
     (Remedy.ORDERS, "torch.accelerator", "synchronize"),
     (Remedy.ORDERS, "torch._C", "_cuda_synchronize"),
     (Remedy.ORDERS, "torch.cuda:Stream", "synchronize query wait_event wait_stream record_event"),
@@ -77,6 +83,15 @@ TABLE: list[tuple[Remedy, str, str]] = [
 
 
 _EXPOSURES = {Remedy.HANDS_OUT: Exposure.ADDRESSED, Remedy.SHARES: Exposure.SHARED}
+
+
+class _Pauses(threading.local):
+    """An address that is asked for in a pause, as by saving a checkpoint, is not kept."""
+
+    depth = 0
+
+
+_pauses = _Pauses()
 
 
 class Barriers:
@@ -180,18 +195,19 @@ def _pass(
         recorder.everything(name)
     if remedy in (Remedy.ORDERS, Remedy.DEFINES, Remedy.SPAWNS, Remedy.REDUCES):
         recorder.look_around(unlisted_thread=remedy is Remedy.SPAWNS)
-    elif remedy is not Remedy.PAUSES:
-        tensors, exposure = (
-            tensors_in([*args, *kwargs.values()]),
-            _EXPOSURES.get(remedy, Exposure.NONE),
-        )
-        recorder.compute(name, tensors, remedy is not Remedy.READS, exposure)
-    else:
+    elif remedy is Remedy.PAUSES:
         mode = recorder.swap_mode(recorder.make_mode(None, []))
+        _pauses.depth += 1
         try:
             return original(*args, **kwargs)
         finally:
+            _pauses.depth -= 1
             recorder.swap_mode(mode)
+    else:
+        briefly = _pauses.depth and remedy is Remedy.HANDS_OUT
+        exposure = Exposure.NONE if briefly else _EXPOSURES.get(remedy, Exposure.NONE)
+        tensors = tensors_in([*args, *kwargs.values()])
+        recorder.compute(name, tensors, remedy is not Remedy.READS, exposure)
     return original(*args, **kwargs)
 
 

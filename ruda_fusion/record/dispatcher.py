@@ -147,7 +147,3 @@ def swap_mode(new: Mode | None) -> Mode | None:
     for mode in others if new is None else [new, *others]:
         _C._push_on_torch_dispatch_stack(mode)
     return old
-
-
-def is_recording() -> bool:
-    return any(isinstance(_C._get_dispatch_stack_at(at), Mode) for at in range(modes_beneath()))

@@ -66,6 +66,10 @@ class Scopes:
 
     def disable(self) -> None:
         with self._lock:
+            mine = self._threads.get(threading.get_ident(), (None, []))[1]
+            native = isinstance(self.recorder, NativeRecorder)
+            if self._everywhere and not native and self._everywhere not in mine:
+                raise RuntimeError("with the Python recorder, disable() needs enable()'s thread")
             scope, self._everywhere = self._everywhere, None
             if scope is not None and isinstance(self.recorder, NativeRecorder):
                 self.recorder.set_everywhere(None, [])

@@ -1,6 +1,7 @@
 """Check many random programs against eager PyTorch, in several processes."""
 
 import argparse
+import faulthandler
 import multiprocessing
 import sys
 import traceback
@@ -13,11 +14,13 @@ from tests import backends
 from tests.fuzz.check import fuzz
 
 BATCH = 250
+SECONDS_PER_BATCH = 900
 
 
 def _batch(job):
     backends.register()
     torch.set_num_threads(1)
+    faulthandler.dump_traceback_later(SECONDS_PER_BATCH, exit=True)
     try:
         return fuzz(*job), None
     except Exception:

@@ -96,6 +96,7 @@ class Flusher {
       return batch.items.empty() || run(batch, cause, replay);
     };
     if (!attempt()) host_.slowly(attempt);
+    std::exchange(pending.released, {});
   }
 
   Batch first_batch() {

@@ -117,7 +117,7 @@ void compute(const std::string& cause, const std::vector<at::Tensor>& tensors, b
   }
   recorder->flusher.before(text, storages, for_writing ? storages : Storages());
   for (StorageImpl* storage : storages) {
-    if (exposure == 1 && recorder->scope()) recorder->addressed.set(storage, true);
+    if (exposure == 1) recorder->addressed.set(storage, true);
     if (exposure == 2) recorder->shared.set(storage, true);
   }
 }

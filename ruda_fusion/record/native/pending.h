@@ -53,6 +53,8 @@ struct Item {
 class Pending {
  public:
   std::vector<Item> items;
+  // Freeing a storage may run a finalizer, so that waits until the flush is over.
+  std::vector<Strong> released;
 
   Slot* find(StorageImpl* storage) {
     auto found = slots_.find(storage);
@@ -127,6 +129,7 @@ class Pending {
     for (auto at = slots_.begin(); at != slots_.end();) {
       Slot& slot = at->second;
       if (slot.uses && slot.real) held_bytes_ += slot.real->nbytes();
+      if (!slot.uses && slot.real) released.push_back(std::move(slot.real));
       at = slot.uses ? std::next(at) : slots_.erase(at);
     }
   }

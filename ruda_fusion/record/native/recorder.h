@@ -4,6 +4,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/ThreadLocalPythonObjects.h>
 #include <ATen/core/stack.h>
+#include <ATen/record_function.h>
 #include <torch/csrc/PyInterpreter.h>
 
 #include <atomic>
@@ -82,9 +83,8 @@ class Recorder {
       if (!reason) return;
     }
     flusher.before(traits.name, read, written);
-    guard.unlock();
     {
-      Raised unseen(inside);
+      Running running(*this, read, guard);
       run();
     }
     if (!own || traits.kind == Kind::Uncounted) return;
@@ -103,11 +103,36 @@ class Recorder {
     for (const Storages* storages : {&read, &written})
       for (StorageImpl* storage : *storages)
         event.storages.push_back(reinterpret_cast<int64_t>(storage));
-    guard.lock();
     if (computed || !made) own->tell(std::move(event));
   }
 
  private:
+  // While an op runs, the lock is free, and no other thread may forbid the op's storages.
+  class Running {
+   public:
+    Running(Recorder& recorder, const Storages& storages, std::unique_lock<Lock>& guard)
+        : in_flight_(recorder.in_flight_), storages_(storages), guard_(guard) {
+      in_flight_.push_back(&storages_);
+      guard_.unlock();
+    }
+    ~Running() {
+      guard_.lock();
+      std::erase(in_flight_, &storages_);
+    }
+
+   private:
+    std::vector<const Storages*>& in_flight_;
+    const Storages& storages_;
+    std::unique_lock<Lock>& guard_;
+    Raised unseen_{inside};
+  };
+
+  bool is_in_flight(StorageImpl* storage) const {
+    return std::any_of(in_flight_.begin(), in_flight_.end(), [&](const Storages* used) {
+      return std::find(used->begin(), used->end(), storage) != used->end();
+    });
+  }
+
   // Replaces the arguments on the stack by pending results, or returns why the op must run now.
   Text record(const Traits& traits, const c10::FunctionSchema& schema, Stack& stack,
               const std::shared_ptr<Scope>& own, bool host_scalars) {
@@ -124,6 +149,9 @@ class Recorder {
     Verdict verdict = verdict_on(traits, schema, call, values, own->options);
     if (!verdict.op) return verdict.reason;
     const Op& op = *verdict.op;
+    // Such a profiler asks for every operand's address, before any hook sees the op.
+    auto observers = at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
+    if (observers && observers->needs_inputs_) return "a profiler records shapes";
 
     Item item{verdict.op, own};
     Storages storages;
@@ -136,6 +164,9 @@ class Recorder {
     if (!is_valid(op, call, storages)) return "an invalid index or divisor";
     if (Text cause = must_flush(op, storages, own.get())) flusher.everything(cause);
     if (!flusher.note_stream(op.device)) return "a CUDA graph is being captured";
+
+    for (size_t at : op.written)
+      if (is_in_flight(storages[at])) return "another thread is using the destination";
 
     Text hurry = op.urgent ? "a small integer tensor" : nullptr;
     c10::SmallVector<at::Tensor, 2> snapshots, returned;
@@ -250,6 +281,7 @@ class Recorder {
   }
 
   std::unordered_map<Key, Verdict, KeyHash> verdicts_;
+  std::vector<const Storages*> in_flight_;
 };
 
 }  // namespace ruda

@@ -55,7 +55,7 @@ class PortableRecorder:
         if len(storages) < len(tensors):
             self.flusher.everything(cause)
         self.flusher.before(cause, storages, storages if for_writing else ())
-        if exposure is Exposure.SHARED or (exposure and dispatcher.is_recording()):
+        if exposure:
             for storage in storages:
                 self.exposed.add(storage, exposure)
 
