@@ -72,7 +72,7 @@ def outside_a_context(device, settings):
     return {"before_us": before, "added_us": microseconds() - before}
 
 
-def _generate(device, settings, **options):
+def _generate(device, settings, shortest, **options):
     net = llama(device).to(device, float_type(device)).eval()
     count = sized(device, NEW_TOKENS, cpu=16)
 
@@ -87,21 +87,26 @@ def _generate(device, settings, **options):
 
         return call
 
-    seen = _race(device, settings, of_length(16))
+    seen = _race(device, settings, of_length(shortest))
     times = []
-    for call in (of_length(16 + count * turn) for turn in range(1, settings.rounds + 1)):
+    for call in (of_length(shortest + count * turn) for turn in range(1, settings.rounds + 2)):
         call()  # the libraries' own first sight of these lengths is charged to neither
         times.append([1e3 * timing.timed(c, device)[0] for c in (call, _fused(settings, call))])
-    unseen = _figures(*map(statistics.median, zip(*times, strict=True)))
-    return seen | {f"unseen_{name}": figure for name, figure in unseen.items()}
+    # The first new prompt length also compiles the kernels that take its length as a symbol.
+    first, *later = (fused / eager for eager, fused in times)
+    return seen | {"second_prompt_ratio": first, "unseen_ratio": statistics.median(later)}
 
 
 def generate_greedy(device, settings):
-    return _generate(device, settings, do_sample=False)
+    return _generate(device, settings, 16, do_sample=False)
 
 
 def generate_sampled(device, settings):
-    return _generate(device, settings, do_sample=True, top_k=50, top_p=0.9, temperature=0.8)
+    # Past every length that the greedy runs have shown to this process.
+    shortest = 16 + NEW_TOKENS * (settings.rounds + 2)
+    return _generate(
+        device, settings, shortest, do_sample=True, top_k=50, top_p=0.9, temperature=0.8
+    )
 
 
 def bert_lengths(device, settings):

@@ -357,7 +357,7 @@ def test_idle_threads_keep_no_temporary_alive():
 
 
 def test_by_default_a_cpu_leaves_to_pytorch_what_would_not_pay():
-    small, large = torch.ones(100), torch.ones(2**22)
+    small, large = torch.ones(100), torch.ones(2**23)
     stats = check_against_eager(lambda: chain(small), None)
     assert stats.eager_reasons == {(op, "too small to gain"): 1 for op in ("mul", "add", "relu")}
     stats = check_against_eager(lambda: large + 1, None)

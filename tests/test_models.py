@@ -108,9 +108,9 @@ def test_decoding_stops_compiling(backend, device):
     def generate(count):
         return lambda: model.generate(prompt, max_new_tokens=count, do_sample=False)
 
-    check_against_eager(generate(24), backend)
-    stats = check_against_eager(generate(48), backend)
-    assert stats.kernels > 48
+    check_against_eager(generate(48), backend)
+    stats = check_against_eager(generate(96), backend)
+    assert stats.kernels > 96
     assert stats.compiled == 0
 
 

@@ -80,16 +80,17 @@ def test_a_thread_can_opt_out_of_enable(x, elsewhere):
     assert (context.stats.fused_ops, context.stats.eager_ops) == (1, 0)
 
 
-def test_another_thread_can_disable(python):
+def test_another_thread_can_disable(python, recorder):
     """In its own process: a failure would leave every later test enabled."""
     program = """
         import concurrent.futures, torch, ruda_fusion as rf
         x, context = torch.ones(1), rf.enable(backend="numpy")
         during = x * 2
-        concurrent.futures.ThreadPoolExecutor().submit(rf.disable).result()
-        print((during + 1).item(), context.stats.fused_ops)
+        error = concurrent.futures.ThreadPoolExecutor().submit(rf.disable).exception()
+        print((during + 1).item(), context.stats.fused_ops, error)
     """
-    assert python(program) == "3.0 1"
+    refused = "3.0 2 with the Python recorder, disable() needs enable()'s thread"
+    assert python(program) == (refused if recorder == "python" else "3.0 1 None")
 
 
 @native_only

@@ -41,7 +41,7 @@ _SPARSE = " ".join(
 
 # "module" or "module:class", and its attributes. Those that this version lacks are skipped.
 TABLE: list[tuple[Remedy, str, str]] = [
-    (Remedy.READS, "torch:Tensor", f"{_CONVERSIONS} tolist __repr__ __format__ tensor_split"),
+    (Remedy.READS, "torch:Tensor", f"{_CONVERSIONS} tolist __format__ tensor_split"),
     (Remedy.READS, "torch", "tensor_split ctc_loss _pad_packed_sequence"),
     (Remedy.READS, "torch._VF", "_pad_packed_sequence"),
     (Remedy.WRITES, "torch:Tensor", "apply_ map_ map2_ record_stream is_shared"),
@@ -66,7 +66,7 @@ TABLE: list[tuple[Remedy, str, str]] = [
     (Remedy.SPAWNS, "_thread", "start_new_thread"),
     (Remedy.DEFINES, "torch._ops:_OpNamespace", "__getattr__"),
     (Remedy.ORDERS, "multiprocessing.queues:Queue", "put"),
-    (Remedy.PAUSES, "torch:Tensor", "__deepcopy__ __reduce_ex__"),
+    (Remedy.PAUSES, "torch:Tensor", "__deepcopy__ __reduce_ex__ __repr__"),
     (Remedy.PAUSES, "torch", _SPARSE),
     (Remedy.PAUSES, "torch.serialization", "_save _legacy_save _load _legacy_load"),
     (Remedy.ORDERS, "torch.serialization", "_open_zipfile_writer"),

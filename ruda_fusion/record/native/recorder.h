@@ -145,7 +145,7 @@ class Recorder {
     std::optional<Raised> unseen(std::in_place, inside);
     Call call(traits, schema, values, own->options, host_scalars);
     unseen.reset();
-    if (!call.readable) return "an unusual argument";
+    if (!call.readable) return "a complex or symbolic argument";
     Verdict verdict = verdict_on(traits, schema, call, values, own->options);
     if (!verdict.op) return verdict.reason;
     const Op& op = *verdict.op;
