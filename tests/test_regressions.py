@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import ruda_fusion
 from ruda_fusion import compiler
 from ruda_fusion.symbolic import Guards, floordiv, is_zero, nesting
-import ruda_fusion
 from tests.compare import check_against_eager
 
 

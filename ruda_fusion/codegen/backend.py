@@ -65,7 +65,7 @@ class Backend(Protocol):
         """Why it cannot run here, if it cannot."""
 
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
-        """Whether the graph's kernels beat eager, which writes these bytes, to new memory or not."""
+        """Whether the kernels beat eager, which writes these bytes, to new memory or not."""
 
     def pays_to_record(self, nbytes: int) -> bool:
         """Whether an op that touches so many bytes might be part of such a graph."""
