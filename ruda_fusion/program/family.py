@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 
-from ruda_fusion.symbolic.guards import Evaluate
+from ruda_fusion.symbolic.evaluator import Evaluator
 
 Answer = TypeVar("Answer")
 
@@ -14,7 +14,7 @@ MOST_SAMPLES = 16
 
 class Family(Generic[Answer]):
     def __init__(self) -> None:
-        self._answers: deque[tuple[Evaluate, Answer]] = deque(maxlen=MOST_ANSWERS)
+        self._answers: deque[tuple[Evaluator, Answer]] = deque(maxlen=MOST_ANSWERS)
         self._misses: deque[tuple[Hashable, Sequence[int]]] = deque(maxlen=MOST_ANSWERS)
 
     def find(self, numbers: Sequence[int]) -> tuple[Answer, tuple[int, ...]] | None:
@@ -30,7 +30,7 @@ class Family(Generic[Answer]):
         return [*alike[-MOST_SAMPLES:], numbers]
 
     def add(
-        self, evaluate: Evaluate, answer: Answer, numbers: Sequence[int], pattern: Hashable = None
+        self, evaluate: Evaluator, answer: Answer, numbers: Sequence[int], pattern: Hashable = None
     ) -> tuple[Answer, tuple[int, ...]]:
         filled = evaluate(numbers)
         assert filled is not None, "an answer must serve the numbers that it was made for"

@@ -1,8 +1,10 @@
 """What the compiler decided. Running it makes no decision."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from ruda_fusion.symbolic.evaluator import Evaluator
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +51,7 @@ class Template:
     """
 
     # From a trace's numbers to the plan's, or None where a guard fails.
-    evaluate: Callable[[Sequence[int]], tuple[int, ...] | None]
+    evaluate: Evaluator
     # Each buffer to allocate, with the number that gives its bytes.
     allocations: tuple[tuple[int, int], ...] = ()
     launches: tuple[Launch, ...] = ()

@@ -34,30 +34,32 @@ def launch(entry: CudaEntry, device: int, grid: int, arguments: Sequence[Any]) -
 
 
 class Bound(NamedTuple):
-    """A launch for native code, whose parameters lack only the buffers and the scalars."""
+    """A `Launch` for native code. Its buffers' addresses come first among the parameters."""
 
     function: int
     context: int
     grid: int
     threads: int
     shared_bytes: int
-    parameters: bytes
+    parameter_bytes: int
     buffers: tuple[int, ...]
-    # Where each goes in the parameters and its letter, then as in `Launch`.
+    # Each with its offset among the parameters and its letter, then its position and inversion.
+    numbers: list[tuple[int, str, int, bool]]
     scalars: list[tuple[int, str, int, bool]]
 
 
-def bind(step: Launch, numbers: Sequence[int], device: int) -> Bound:
+def bind(step: Launch, device: int) -> Bound:
     entry: Any = step.code.entry
     function = _function(entry, device)
-    known = [*(0 for _ in step.buffers), *(numbers[at] for at in step.numbers)]
-    scalars = [
-        (getattr(function.record, f"p{at}").offset, entry.layout[at], *scalar)
-        for at, scalar in enumerate(step.scalars, len(known))
+    sources = [*((at, False) for at in step.numbers), *step.scalars]
+    places = [
+        (getattr(function.record, f"p{at}").offset, entry.layout[at], *source)
+        for at, source in enumerate(sources, len(step.buffers))
     ]
     handles = function.handle.value or 0, function.context.value or 0
-    sizes = numbers[step.grid], entry.threads, entry.shared_bytes
-    return Bound(*handles, *sizes, bytes(function.record(*known)), step.buffers, scalars)
+    sizes = step.grid, entry.threads, entry.shared_bytes, ctypes.sizeof(function.record)
+    split = len(step.numbers)
+    return Bound(*handles, *sizes, step.buffers, places[:split], places[split:])
 
 
 def entry_points() -> list[int]:

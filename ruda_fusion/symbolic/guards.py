@@ -5,8 +5,9 @@ then serves only the sizes that give the same answer.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from ruda_fusion.symbolic.evaluator import Evaluator
 from ruda_fusion.symbolic.expr import (
     Atom,
     Expr,
@@ -18,8 +19,6 @@ from ruda_fusion.symbolic.expr import (
     product,
     terms,
 )
-
-Evaluate = Callable[[Sequence[int]], tuple[int, ...] | None]
 
 
 class Guards:
@@ -36,19 +35,9 @@ class Guards:
         self.conditions[f"{symbol} >= {least}"] = None
         return symbol.expr
 
-    def evaluator(self, pattern: Sequence[Int], wanted: Sequence[Int]) -> Evaluate:
-        """A function from numbers to the values of `wanted`.
-
-        It gives None unless the numbers have the form of `pattern` and pass every guard.
-        """
-        lines = [f"{symbol} = numbers[{at}]" for symbol, at in self.positions.items()]
-        # The pattern first, then the guards in order: each may keep a later divisor from zero.
-        lines.append(f"if tuple(numbers) != {tuple(pattern)}: return None")
-        lines += [f"if not ({condition}): return None" for condition in self.conditions]
-        lines.append(f"return {tuple(wanted)}")
-        scope: dict[str, Evaluate] = {}
-        exec("\n    ".join(["def evaluate(numbers):", *lines]), scope)
-        return scope["evaluate"]
+    def evaluator(self, pattern: Sequence[Int], wanted: Sequence[Int]) -> Evaluator:
+        symbols = {symbol.name: at for symbol, at in self.positions.items()}
+        return Evaluator(symbols, str(tuple(pattern)), list(self.conditions), str(tuple(wanted)))
 
 
 def hint(size: Int) -> int:

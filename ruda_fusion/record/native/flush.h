@@ -73,7 +73,7 @@ class Flusher {
   struct Batch {
     c10::SmallVector<Item*, 16> items;
     c10::SmallVector<Slot*, 32> slots;
-    c10::SmallVector<int64_t, 32> states;
+    c10::SmallVector<int64_t, 32> states, offsets;
     c10::SmallVector<c10::Scalar, 0> scalars;
     Key key;
   };
@@ -111,7 +111,7 @@ class Flusher {
     }
     for (Item* item : batch.items) {
       batch.key.push_back(item->op->id);
-      batch.key.append(item->offsets);
+      batch.offsets.append(item->offsets);
       batch.scalars.append(item->scalars);
       for (Slot* slot : item->slots) {
         if (slot->number < 0) {
@@ -130,19 +130,29 @@ class Flusher {
     return batch;
   }
 
+  std::shared_ptr<Plan> find_plan(const Batch& batch) {
+    if (auto known = plans_.find(batch.key); known != plans_.end()) {
+      for (const auto& plan : known->second)
+        if (plan->fill_in(batch.offsets)) return plan;
+    }
+    return nullptr;
+  }
+
   // False, with nothing done, if it needs Python and may not call it.
   bool run(Batch& batch, Text cause, Text replay) {
     const Op& op = *batch.items[0]->op;
     bool sound = !replay && std::none_of(batch.slots.begin(), batch.slots.end(),
                                          [](Slot* s) { return s->error; });
-    auto known = plans_.find(batch.key);
     Event event{.type = Event::Flushed, .name = cause};
-    if (known != plans_.end() && sound) event.plan = known->second;
+    if (sound) event.plan = find_plan(batch);
     if (!uninterrupted && !(event.plan && event.plan->direct)) return false;
     if (sound && !event.plan) {
       std::tie(event.plan, event.compiled) = host_.plan(host_.trace(batch.items, batch.states));
       if (plans_.size() >= limits.most_answers) plans_.clear();
-      plans_[batch.key] = event.plan;
+      event.plan->offsets.assign(batch.offsets.begin(), batch.offsets.end());
+      auto& variants = plans_[batch.key];
+      variants.insert(variants.begin(), event.plan);
+      if (variants.size() > kMostVariants) variants.pop_back();
     }
 
     c10::SmallVector<Strong, 32> buffers;
@@ -164,9 +174,10 @@ class Flusher {
     try {
       if (direct) {
         for (const Launch& step : event.plan->launches)
-          launch(step, buffers, batch.scalars, recorded->second.raw);
+          launch(step, event.plan->numbers, buffers, batch.scalars, recorded->second.raw);
       } else {
-        replay = run_in_python(batch, event.plan, replay, buffers);
+        if (event.plan && event.plan->direct) replay = "too little memory for the fused plan";
+        replay = run_in_python(batch, replay ? nullptr : event.plan, replay, buffers);
       }
     } catch (const std::exception& error) {
       // It may have begun to overwrite what it reads, so it cannot be run again.
@@ -272,7 +283,9 @@ class Flusher {
   const Host& host_;
   // The compiler and the kernels pass barriers too, which must not flush in their turn.
   bool flushing_ = false;
-  std::unordered_map<Key, std::shared_ptr<Plan>, KeyHash> plans_;
+  // The plans of one trace differ in the offsets that they serve.
+  static constexpr size_t kMostVariants = 16;
+  std::unordered_map<Key, std::vector<std::shared_ptr<Plan>>, KeyHash> plans_;
   std::unordered_map<c10::Device, Recorded> recorded_;
   std::unordered_map<c10::Stream, void*> raw_streams_;
 };

@@ -107,7 +107,14 @@ class Host {
     plan->trace = hold(trace);
     plan->object = hold(answer.attr("plan"));
     plan->direct = !answer.attr("launches").is_none();
-    plan->allocations = answer.attr("allocations").cast<std::vector<std::pair<size_t, size_t>>>();
+    plan->allocations = answer.attr("plan")
+                            .attr("template")
+                            .attr("allocations")
+                            .cast<std::vector<std::pair<size_t, size_t>>>();
+    plan->numbers = answer.attr("plan").attr("numbers").cast<std::vector<int64_t>>();
+    std::tie(plan->program, plan->inputs, plan->places) =
+        answer.attr("refill")
+            .cast<std::tuple<Program, std::vector<int64_t>, std::vector<size_t>>>();
     plan->kernels = answer.attr("kernels").cast<int64_t>();
     plan->carried = answer.attr("carried").cast<std::vector<bool>>();
     plan->unused = answer.attr("unused").cast<std::vector<bool>>();
@@ -141,19 +148,15 @@ class Host {
   }
 
   static Launch launch_from(py::handle bound) {
-    Launch launch{reinterpret_cast<void*>(bound.attr("function").cast<size_t>()),
-                  reinterpret_cast<void*>(bound.attr("context").cast<size_t>()),
-                  bound.attr("grid").cast<unsigned>(),
-                  bound.attr("threads").cast<unsigned>(),
-                  bound.attr("shared_bytes").cast<unsigned>(),
-                  bound.attr("parameters").cast<std::string>(),
-                  bound.attr("buffers").cast<std::vector<size_t>>()};
-    for (py::handle scalar : bound.attr("scalars")) {
-      auto [offset, letter, position, inverted] =
-          scalar.cast<std::tuple<size_t, char, size_t, bool>>();
-      launch.scalars.push_back({offset, position, letter, inverted});
-    }
-    return launch;
+    return {reinterpret_cast<void*>(bound.attr("function").cast<size_t>()),
+            reinterpret_cast<void*>(bound.attr("context").cast<size_t>()),
+            bound.attr("grid").cast<size_t>(),
+            bound.attr("threads").cast<unsigned>(),
+            bound.attr("shared_bytes").cast<unsigned>(),
+            bound.attr("parameter_bytes").cast<size_t>(),
+            bound.attr("buffers").cast<std::vector<size_t>>(),
+            bound.attr("numbers").cast<std::vector<Launch::Parameter>>(),
+            bound.attr("scalars").cast<std::vector<Launch::Parameter>>()};
   }
 
   Held host_;

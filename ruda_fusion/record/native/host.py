@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ruda_fusion.program.plan import CudaEntry, Plan
+from ruda_fusion.program.plan import CudaEntry, Plan, Template
 from ruda_fusion.program.trace import Entry, Op, Options, Trace
 from ruda_fusion.record import dispatcher, limits
 from ruda_fusion.record.calls import Call, host_scalars, tensors_in
@@ -39,7 +39,8 @@ class PlanAnswer(NamedTuple):
     kernels: int
     carried: list[bool]
     unused: list[bool]
-    allocations: list[tuple[int, int]]
+    # If other offsets can fill it in: how, the numbers of the trace, and the offsets among them.
+    refill: tuple[list[tuple[int, int]], list[int], list[int]]
     # None if only Python can run it.
     launches: list[cuda.Bound] | None
 
@@ -108,10 +109,8 @@ class Host:
             len(template.launches),
             [at in template.carried for at in range(len(trace.entries))],
             [at in template.unused for at in range(len(trace.entries))],
-            [(buffer, plan.numbers[size]) for buffer, size in template.allocations],
-            [cuda.bind(step, plan.numbers, device.index) for step in template.launches]
-            if direct
-            else None,
+            _refill(trace, template) if direct else ([], [], []),
+            [cuda.bind(step, device.index) for step in template.launches] if direct else None,
         )
 
     def run(self, plan: Plan | None, trace: Trace, storages: Any, errors: Any) -> str | None:
@@ -122,6 +121,18 @@ class Host:
 
     def raise_again(self, error: BaseException) -> None:
         raise execute.raised_again(error)
+
+
+def _refill(trace: Trace, template: Template) -> tuple[list[tuple[int, int]], list[int], list[int]]:
+    """A loop that writes a new row at each step would otherwise ask for a plan at each."""
+    places: list[int] = []
+    end = 0
+    for op, _, offsets, _ in trace.entries:
+        end += len(op.numbers) + len(offsets)
+        places += range(end - len(offsets), end)
+    if set(places).isdisjoint(template.evaluate.symbols.values()):
+        return [], [], []
+    return template.evaluate.postfix, trace.numbers(), places
 
 
 dispatcher.hide_from_torch_compile(Host.uninterrupted)

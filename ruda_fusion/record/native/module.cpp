@@ -183,6 +183,10 @@ PYBIND11_MODULE(_ruda_fusion_recorder, module) {
   });
   module.def("registrations", [] { return registrations.load(); });
   module.def("hook", &hook);
+  module.def("evaluate", [](const Program& program, const std::vector<int64_t>& inputs) {
+    std::vector<int64_t> results;
+    return evaluate(program, inputs, results) ? std::optional(results) : std::nullopt;
+  });
   module.def("make_scope", &make_scope);
   module.def("swap_mode", &swap_mode);
   module.def("compute", &compute);

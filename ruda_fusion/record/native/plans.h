@@ -5,7 +5,6 @@
 #include <c10/core/Scalar.h>
 
 #include <cstring>
-#include <limits>
 
 #include "support.h"
 
@@ -21,19 +20,43 @@ struct Driver {
 };
 inline Driver driver;
 
-// As `Bound` in cuda.py: a launch whose parameters lack only the buffers and the scalars.
+// As `Bound` in cuda.py.
 struct Launch {
-  struct Scalar {
-    size_t offset, position;
-    char letter;
-    bool inverted;
-  };
+  // Its offset among the parameters, its letter, its position in the plan or trace, and inversion.
+  using Parameter = std::tuple<size_t, char, size_t, bool>;
   void *function, *context;
-  unsigned grid, threads, shared_bytes;
-  std::string parameters;
+  size_t grid;
+  unsigned threads, shared_bytes;
+  size_t parameter_bytes;
   std::vector<size_t> buffers;
-  std::vector<Scalar> scalars;
+  std::vector<Parameter> numbers, scalars;
 };
+
+// As `Evaluator.postfix` in evaluator.py. False if a guard fails.
+using Program = std::vector<std::pair<int, int64_t>>;
+inline bool evaluate(const Program& program, const std::vector<int64_t>& inputs,
+                     std::vector<int64_t>& results) {
+  enum Step { Constant, Input, Add, Subtract, Multiply, Divide, Modulo, Equal, Unequal, AtLeast };
+  c10::SmallVector<__int128, 64> stack;
+  for (auto [step, operand] : program) {
+    if (step == Constant || step == Input) {
+      stack.push_back(step == Input ? inputs[operand] : operand);
+      continue;
+    }
+    __int128 b = stack.pop_back_val(), a = stack.pop_back_val();
+    if (step >= Equal) {
+      if (!(step == Equal ? a == b : step == Unequal ? a != b : a >= b)) return false;
+    } else if (step >= Divide) {
+      if (b <= 0) return false;
+      __int128 rest = (a % b + b) % b;
+      stack.push_back(step == Modulo ? rest : (a - rest) / b);
+    } else {
+      stack.push_back(step == Add ? a + b : step == Subtract ? a - b : a * b);
+    }
+  }
+  results.assign(stack.begin(), stack.end());
+  return true;
+}
 
 struct Plan {
   // The `Trace` that it was made for, and its `Plan`.
@@ -44,6 +67,19 @@ struct Plan {
   std::vector<Launch> launches;
   int64_t kernels;
   std::vector<bool> carried, unused;
+  // Its numbers, the offsets that they are for, and how to get them for other offsets.
+  std::vector<int64_t> numbers, offsets, inputs;
+  std::vector<size_t> places;
+  Program program;
+
+  bool fill_in(c10::ArrayRef<int64_t> wanted) {
+    if (wanted.equals(offsets)) return true;
+    if (program.empty()) return false;
+    for (size_t at = 0; at < places.size(); ++at) inputs[places[at]] = wanted[at];
+    if (!evaluate(program, inputs, numbers)) return false;
+    offsets.assign(wanted.begin(), wanted.end());
+    return true;
+  }
 };
 
 // Gives each buffer its memory, and a storage if it has none. False if memory ran out.
@@ -51,7 +87,8 @@ inline bool allocate(const Plan& plan, c10::Device device, c10::Allocator* alloc
                      c10::SmallVectorImpl<Strong>& buffers) {
   c10::DeviceGuard on(device);
   try {
-    for (auto [buffer, nbytes] : plan.allocations) {
+    for (auto [buffer, size] : plan.allocations) {
+      size_t nbytes = plan.numbers[size];
       if (buffer >= buffers.size()) buffers.resize(buffer + 1);
       if (buffers[buffer]) {
         buffers[buffer]->set_data_ptr_noswap(allocator->allocate(nbytes));
@@ -71,26 +108,30 @@ void put(char* place, T value) {
   std::memcpy(place, &value, sizeof value);
 }
 
-inline void launch(const Launch& step, c10::ArrayRef<Strong> buffers,
-                   c10::ArrayRef<c10::Scalar> scalars, void* stream) {
-  c10::SmallVector<char, 256> bytes(step.parameters.begin(), step.parameters.end());
+inline void launch(const Launch& step, const std::vector<int64_t>& numbers,
+                   c10::ArrayRef<Strong> buffers, c10::ArrayRef<c10::Scalar> scalars,
+                   void* stream) {
+  c10::SmallVector<char, 256> bytes(step.parameter_bytes, 0);
   for (size_t at = 0; at < step.buffers.size(); ++at)
     put(&bytes[at * sizeof(void*)], buffers[step.buffers[at]]->mutable_data());
-  for (const Launch::Scalar& scalar : step.scalars) {
-    const c10::Scalar& number = scalars[scalar.position];
-    char* place = &bytes[scalar.offset];
-    double value = scalar.inverted ? 1 / number.toDouble() : number.toDouble();
-    if (scalar.letter == 'q') put(place, number.toLong());
-    if (scalar.letter == 'd') put(place, value);
-    if (scalar.letter == 'f') put(place, static_cast<float>(value));
+  for (auto [offset, letter, position, inverted] : step.numbers) {
+    if (letter == 'q') put(&bytes[offset], numbers[position]);
+    if (letter == 'i') put(&bytes[offset], static_cast<int32_t>(numbers[position]));
+  }
+  for (auto [offset, letter, position, inverted] : step.scalars) {
+    const c10::Scalar& number = scalars[position];
+    double value = inverted ? 1 / number.toDouble() : number.toDouble();
+    if (letter == 'q') put(&bytes[offset], number.toLong());
+    if (letter == 'd') put(&bytes[offset], value);
+    if (letter == 'f') put(&bytes[offset], static_cast<float>(value));
   }
   size_t size = bytes.size();
   void* extra[] = {reinterpret_cast<void*>(1), bytes.data(), reinterpret_cast<void*>(2), &size,
                    nullptr};
   // Another device may be current, or on a new thread none.
   driver.push_context(step.context);
-  int status = driver.launch(step.function, step.grid, 1, 1, step.threads, 1, 1, step.shared_bytes,
-                             stream, nullptr, extra);
+  int status = driver.launch(step.function, numbers[step.grid], 1, 1, step.threads, 1, 1,
+                             step.shared_bytes, stream, nullptr, extra);
   driver.pop_context(nullptr);
   TORCH_CHECK(status == 0, "CUDA error ", status, " when launching a fused kernel");
 }
