@@ -118,3 +118,11 @@ def test_an_axis_of_one_element_keeps_its_odd_stride(backend, device, step):
     with ruda_fusion.fuse(backend=backend) as context:
         y = x.double()
     assert (y.stride(), context.stats.kernels) == (x.double().stride(), 1)
+
+
+@pytest.mark.parametrize("pad", [[0, -1, -1, -1], [-3, 0, 0, 0], [0, -1, 0, -1], [1, -1, -1, -1]])
+def test_cropping_gives_eager_strides(backend, device, pad):
+    x = torch.ones(3, 4, device=device)
+    with ruda_fusion.fuse(backend=backend):
+        y = torch.nn.functional.pad(x, pad)
+    assert y.stride() == torch.nn.functional.pad(x, pad).stride()

@@ -92,6 +92,9 @@ def _small_padding(named: dict[str, Any]) -> None:
 @lowers("constant_pad_nd", exact=True, shrink=_small_padding)
 def constant_pad(call: Call, x: Array, pad: Shape, value: Any) -> Array:
     before, shape = _padding(x, pad)
+    # Eager crops by cloning a view, and the strides of its unit axes depend on what is cut.
+    if not call.shapes and all(decide(amount, 0) for amount in pad) and not is_zero(sum(pad)):
+        require(all(decide(2, size) for size in shape), "stride order")
 
     def element(at: Index) -> Node:
         own = [i - start for i, start in zip(at, before, strict=True)]
