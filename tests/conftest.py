@@ -59,6 +59,9 @@ def _one_recorder(request, _private_cache):
     if "RUDA_FUSION_RECORDER" not in os.environ:
         missing = request.getfixturevalue("why_not_native")
         os.environ["RUDA_FUSION_RECORDER"] = "python" if missing else "native"
+    # Load it now: some tests move the cache, where it would be built again.
+    with context.fuse():
+        pass
 
 
 @pytest.fixture(params=["python", "native"])

@@ -51,6 +51,7 @@ class Choice:
                 self._build = self._build or Build()
                 module = self._build.load(wait or chosen == "native")
             except Unavailable as why:
+                self._build = None
                 if chosen == "native":
                     raise RuntimeError(f"the native recorder is unavailable: {why}") from None
                 self._given_up = True
