@@ -4,6 +4,7 @@ Each function takes a device and the settings, and returns its figures. `ratio` 
 eager's.
 """
 
+import dataclasses
 import itertools
 import resource
 import statistics
@@ -134,7 +135,9 @@ def small_bert(device, settings):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
     model = bert(device, num_hidden_layers=2, **sizes)
     tokens = torch.randint(0, 30000, (1, 16), device=device)
-    return _race(device, settings, lambda: model(tokens), calls=200)
+    # Many short rounds, since the difference is smaller than a shared host's drift.
+    finer = dataclasses.replace(settings, rounds=50 * settings.rounds)
+    return _race(device, finer, lambda: model(tokens), calls=10)
 
 
 def simulation(device, settings):

@@ -115,8 +115,8 @@ def _profile(call: Call, **options: Any) -> list[Any]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*Profiler clears events")
-        with torch.profiler.profile(**options) as session:
+        with torch.profiler.profile(**options) as profile:
             call()
-    # The raw events: building `session.events()` takes seconds for a training step.
-    profiler: Any = session.profiler
+    # The raw events: building `profile.events()` takes seconds for a training step.
+    profiler: Any = profile.profiler
     return profiler.kineto_results.events()
