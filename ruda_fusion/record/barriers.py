@@ -68,6 +68,7 @@ TABLE: list[tuple[Remedy, str, str]] = [
     (Remedy.ORDERS, "multiprocessing.queues:Queue", "put"),
     (Remedy.PAUSES, "torch:Tensor", "__deepcopy__ __reduce_ex__ __repr__"),
     (Remedy.PAUSES, "torch", _SPARSE),
+    (Remedy.PAUSES, "torch", "max_pool1d"),  # a composite op with a CPU kernel inside
     (Remedy.PAUSES, "torch.serialization", "_save _legacy_save _load _legacy_load"),
     (Remedy.ORDERS, "torch.serialization", "_open_zipfile_writer"),
     (Remedy.PAUSES, "safetensors.torch", "_flatten _flatten_as_ptr"),
