@@ -111,13 +111,17 @@ class Barriers:
 
     def open(self, recorder: Recorder) -> None:
         self.recorder = recorder
+        self.follow_imports()
+        for names, name, _, wrapper in self._builtins:
+            names[name] = wrapper
+
+    def follow_imports(self) -> None:
+        """The finder misses the last module imported, which was not finished when it looked."""
         if self._modules_seen != len(sys.modules):
             self._modules_seen = len(sys.modules)
             if self not in sys.meta_path:
                 sys.meta_path.insert(0, self)
             self._install()
-        for names, name, _, wrapper in self._builtins:
-            names[name] = wrapper
 
     def close(self) -> None:
         self.recorder = None
@@ -171,6 +175,7 @@ class Barriers:
             recorder = self.recorder
             if recorder is None:
                 return original(*args, **kwargs)
+            self.follow_imports()
             if remedy is Remedy.REDUCES:
                 self._watch_gradients(args[0])
             return _pass(recorder, remedy, name, original, args, kwargs)

@@ -80,6 +80,7 @@ class Scopes:
     def _open(self, wait: bool) -> None:
         if self._barriers.recorder:
             self.recorder.everything("the start of a context")
+            self._barriers.follow_imports()
             return
         self.recorder = self.choice.recorder(wait)
         self.recorder.open()
