@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -31,8 +32,23 @@ def extent(axes: Iterable[Var]) -> Int:
     return product(axis.size for axis in axes)
 
 
+class _Computation(ABC):
+    @cached_property
+    @abstractmethod
+    def nodes(self) -> list[Node]:
+        """Each node once, after its inputs."""
+
+    @cached_property
+    def loads(self) -> list[Node]:
+        return [node for node in self.nodes if node.op == "load"]
+
+    @cached_property
+    def reductions(self) -> list[Node]:
+        return [node for node in self.nodes if node.op in ("reduce", "scan")]
+
+
 @dataclass(frozen=True, eq=False)
-class Stage:
+class Stage(_Computation):
     """`value[at] = expr` for every point of `axes`.
 
     With a `base` the write is in place: `value` takes over its memory, and keeps the elements that
@@ -55,14 +71,6 @@ class Stage:
     @cached_property
     def nodes(self) -> list[Node]:
         return walk([*self.lookups, self.expr])
-
-    @cached_property
-    def loads(self) -> list[Node]:
-        return [node for node in self.nodes if node.op == "load"]
-
-    @cached_property
-    def reductions(self) -> list[Node]:
-        return [node for node in self.nodes if node.op in ("reduce", "scan")]
 
     @cached_property
     def loops(self) -> tuple[Var, ...]:
@@ -99,7 +107,7 @@ class Dim:
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class Kernel(_Computation):
     """Stages that share one loop nest. All loads see memory as it was before the kernel."""
 
     axes: tuple[Var, ...]
@@ -112,14 +120,6 @@ class Kernel:
     @cached_property
     def nodes(self) -> list[Node]:
         return walk(root for stage in self.stages for root in (*stage.lookups, stage.expr))
-
-    @cached_property
-    def loads(self) -> list[Node]:
-        return [node for node in self.nodes if node.op == "load"]
-
-    @cached_property
-    def reductions(self) -> list[Node]:
-        return [node for node in self.nodes if node.op in ("reduce", "scan")]
 
     @cached_property
     def reduced(self) -> list[frozenset[Var]]:

@@ -1,11 +1,10 @@
 """Whether numpy beats eager. It does on long chains over tensors that are too large to cache."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 
-from ruda_fusion.ir.graph import Graph
+from ruda_fusion.ir.graph import Graph, extent
 from ruda_fusion.ir.node import PRIMITIVES, Node
 from ruda_fusion.program.trace import FRESH_BYTES
 from ruda_fusion.symbolic import affine, hint, linear
@@ -29,9 +28,9 @@ def beats_eager(graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
     for kernel in graph.kernels:
         for node in kernel.nodes:
             spans = node.args[0].axes if node.op == "reduce" else node.axes
-            ours += _passes(node) * math.prod(hint(axis.size) for axis in spans)
+            ours += _passes(node) * hint(extent(spans))
         for stage in kernel.stages:
-            count = math.prod(hint(axis.size) for axis in stage.axes)
+            count = hint(extent(stage.axes))
             ours += _writing(count * stage.expr.dtype.itemsize, stage.base is None)
     ours *= max(1, torch.get_num_threads() / USEFUL_THREADS)
     return ours < MARGIN * sum(_writing(*write) for write in eager_writes)
