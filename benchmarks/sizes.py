@@ -18,3 +18,7 @@ def float_type(device):
 
 def randn(device, *shape, dtype=None):
     return torch.randn(*shape, device=device, dtype=dtype or float_type(device))
+
+
+def randint(device, low, high, *shape, dtype=torch.int64):
+    return torch.randint(low, high, shape, device=device, dtype=dtype)
