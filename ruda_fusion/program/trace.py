@@ -107,7 +107,7 @@ class Op:
     form: Form
     sizes: tuple[int, ...]
     operands: tuple[Layout, ...]
-    # The new tensors that it makes. If there are none, it returns the operands that it writes.
+    # The new tensors that it makes. With none, it returns the operands that it writes, or nothing.
     results: tuple[Layout, ...] = ()
     written: tuple[int, ...] = ()
     # Whether an element of the result depends only on the same element of each operand.

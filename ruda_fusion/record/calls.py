@@ -48,7 +48,7 @@ class Call:
     ) -> None:
         self.operands: list[Tensor] = []
         self.scalars: list[Number] = []
-        self._signature, self._numbers = signature, numbers
+        self._signature, self._numbers = signature, set(map(id, numbers))
         self.request = Request(
             func,
             tuple([self._key(at, arg) for at, arg in enumerate(args)]),
@@ -59,7 +59,7 @@ class Call:
 
     def _key(self, place: int | str, arg: Any) -> Any:
         if isinstance(arg, Tensor):
-            if self._numbers and any(arg is number for number in self._numbers):
+            if id(arg) in self._numbers:
                 return self._scalar(_item(arg), arg.dtype)
             self.operands.append(arg)
             return TensorKey(arg.shape, arg.stride(), arg.dtype, arg.device)

@@ -8,6 +8,8 @@ from ruda_fusion.program.trace import Layout, Op
 # its first op comes round again. A loop is then cut at the same place each time.
 WINDOW = 128
 LONGEST_WINDOW = 256
+# Ops with several outputs may run over by this many, so that an optimizer's step is not cut.
+SLACK = 24
 # It is also flushed once it alone keeps alive this many storages with this many bytes, or any
 # number with far more.
 ORPHANS, ORPHAN_BYTES, MOST_ORPHAN_BYTES = 3, 2**25, 2**32

@@ -103,7 +103,7 @@ def _call(entry: Entry, storages: list[Any]) -> None:
         returned = form.func(*args, **kwargs)
     finally:
         torch.set_default_dtype(previous)
-    results = returned if isinstance(returned, tuple) else (returned,)
+    results = returned if isinstance(returned, tuple | list) else (returned,)
     for slot, layout, result in zip(
         entry.slots[len(op.operands) :], op.results, results, strict=False
     ):

@@ -42,7 +42,7 @@ class NativeRecorder:
 
     def open(self) -> None:
         self.look_around()
-        windows = limits.WINDOW, limits.LONGEST_WINDOW
+        windows = limits.WINDOW, limits.LONGEST_WINDOW, limits.SLACK
         orphans = limits.ORPHANS, limits.ORPHAN_BYTES, limits.MOST_ORPHAN_BYTES
         # In the order of `Limits` in pending.h.
         self._module.open((*windows, *orphans, limits.MOST_ANSWERS, limits.KERNEL_ALIGNMENT))

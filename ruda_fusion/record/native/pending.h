@@ -10,7 +10,8 @@ namespace ruda {
 
 // As limits.py.
 struct Limits {
-  size_t window, longest_window, orphans, orphan_bytes, most_orphan_bytes, most_answers, alignment;
+  size_t window, longest_window, slack;
+  size_t orphans, orphan_bytes, most_orphan_bytes, most_answers, alignment;
 };
 inline Limits limits;
 
@@ -78,7 +79,8 @@ class Pending {
 
   // Why everything should be flushed before this op is added, if it should.
   Text overflow(const Op& next) const {
-    if (items.size() >= (items[0].op.get() == &next ? limits.window : limits.longest_window))
+    size_t window = items[0].op.get() == &next ? limits.window : limits.longest_window;
+    if (items.size() >= window + (next.outputs.size() > 1 ? limits.slack : 0))
       return "many pending ops";
     if (held_bytes_ <= limits.orphan_bytes) return nullptr;
     size_t count = 0, bytes = 0;

@@ -210,8 +210,21 @@ class Recorder {
     if (returned.empty())
       for (size_t at : op.written) returned.push_back(*call.operands[at]);
     torch::jit::drop(stack, values.size());
-    for (at::Tensor& tensor : returned) stack.emplace_back(std::move(tensor));
+    hand_back(schema, returned, stack);
     return nullptr;
+  }
+
+  static void hand_back(const c10::FunctionSchema& schema,
+                        c10::SmallVectorImpl<at::Tensor>& tensors, Stack& stack) {
+    if (schema.returns().empty()) {
+      // Autograd leaves it to the kernel of such an op to count its writes.
+      for (at::Tensor& tensor : tensors)
+        if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+    } else if (schema.returns()[0].type()->kind() == c10::TypeKind::ListType) {
+      stack.emplace_back(c10::List<at::Tensor>(c10::ArrayRef<at::Tensor>(tensors)));
+    } else {
+      for (at::Tensor& tensor : tensors) stack.emplace_back(std::move(tensor));
+    }
   }
 
   Verdict verdict_on(const Traits& traits, const c10::FunctionSchema& schema, const Call& call,
@@ -247,14 +260,27 @@ class Recorder {
 
   // Whether a result may depend on the order of the writes. Eager refuses most such calls.
   static bool overlaps(const Op& op, const Storages& storages, c10::ArrayRef<int64_t> offsets) {
-    for (size_t target : op.written) {
-      for (size_t at = 0; at < op.operands; ++at) {
-        if (at == target || storages[at] != storages[target]) continue;
-        const Layout &ours = op.layouts[target], &other = op.layouts[at];
-        if (op.elementwise && ours == other && offsets[at] == offsets[target]) continue;
-        int64_t start = offsets[target] * ours.itemsize(), from = offsets[at] * other.itemsize();
-        if (start < from + other.span && from < start + ours.span) return true;
-      }
+    if (op.written.empty()) return false;
+    size_t target = op.written[0];
+    bool in_step = op.elementwise && op.written.size() == 1;
+    c10::SmallVector<std::tuple<StorageImpl*, int64_t, int64_t, bool>, 8> spans;
+    for (size_t at = 0; at < op.operands; ++at) {
+      const Layout& layout = op.layouts[at];
+      bool twin = in_step && at != target && storages[at] == storages[target] &&
+                  offsets[at] == offsets[target] && layout == op.layouts[target];
+      spans.emplace_back(storages[at], offsets[at] * layout.itemsize(), twin ? 0 : layout.span,
+                         false);
+    }
+    for (size_t at : op.written) std::get<bool>(spans[at]) = true;
+    std::sort(spans.begin(), spans.end());
+    StorageImpl* last = nullptr;
+    int64_t used_to = 0, written_to = 0;
+    for (auto [storage, start, span, written] : spans) {
+      if (std::exchange(last, storage) != storage) used_to = written_to = 0;
+      if (!span) continue;
+      if (start < (written ? used_to : written_to)) return true;
+      used_to = std::max(used_to, start + span);
+      if (written) written_to = start + span;
     }
     return false;
   }

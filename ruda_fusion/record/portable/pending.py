@@ -68,9 +68,8 @@ class Pending:
 
     def overflow(self, following: Op) -> str | None:
         """Why everything should be flushed before this op is added, if it should."""
-        if len(self.items) >= (
-            limits.WINDOW if self.items[0].op is following else limits.LONGEST_WINDOW
-        ):
+        window = limits.WINDOW if self.items[0].op is following else limits.LONGEST_WINDOW
+        if len(self.items) >= window + limits.SLACK * (len(following.outputs) > 1):
             return "many pending ops"
         if self._held_bytes > limits.ORPHAN_BYTES:
             held = (slot.real for slot in self._slots.values() if slot.real is not None)

@@ -174,6 +174,7 @@ class PortableRecorder:
             if not is_valid(call.operands[position]):
                 return "an invalid index or divisor"
 
+        targets, most_copied = {id(storages[at]) for at in op.written}, limits.snapshot_bytes(op)
         for position, storage in enumerate(storages):
             layout = op.operands[position]
             if pending.find(storage) is not None:
@@ -185,8 +186,7 @@ class PortableRecorder:
                 return "an operand's storage was freed or shrunk"
             if storage not in self.exposed:
                 continue
-            small = layout.span <= limits.snapshot_bytes(op)
-            if small and not any(storages[at] is storage for at in op.written):
+            if layout.span <= most_copied and id(storage) not in targets:
                 storages[position], offsets[position] = snapshot(call.operands[position], layout), 0
             elif op.form.device.type == "cuda" and storage.data_ptr() % limits.KERNEL_ALIGNMENT:
                 return "an operand's storage is not aligned"
@@ -202,8 +202,7 @@ class PortableRecorder:
             hurry = hurry or "a small integer tensor"
         if hurry:
             flusher.before(hurry, [*fresh, *(storages[at] for at in op.written)])
-        returned = results or [call.operands[at] for at in op.written]
-        return returned[0] if len(returned) == 1 else tuple(returned)
+        return _as_declared(op.form.func, results or [call.operands[at] for at in op.written])
 
     def _other_thread(self) -> str | None:
         name = self.threads.other()
@@ -215,21 +214,37 @@ class PortableRecorder:
         return "another thread is alive"
 
 
+def _as_declared(func: Any, tensors: list[Tensor]) -> Any:
+    returns = func._schema.returns
+    if not returns:
+        # Autograd leaves it to the kernel of such an op to count its writes.
+        torch.autograd.graph.increment_version(tensors)
+        return None
+    if isinstance(returns[0].type, torch.ListType):
+        return tensors
+    return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+
 def _overlaps(op: Op, storages: list[UntypedStorage], offsets: list[int]) -> bool:
     """Whether a result may depend on the order of the writes. Eager refuses most such calls."""
-    for target in op.written:
-        ours = op.operands[target]
-        for position, layout in enumerate(op.operands):
-            if position == target or storages[position] is not storages[target]:
-                continue
-            if op.elementwise and (layout, offsets[position]) == (ours, offsets[target]):
-                continue
-            start, other = (
-                offsets[target] * ours.dtype.itemsize,
-                offsets[position] * layout.dtype.itemsize,
-            )
-            if start < other + layout.span and other < start + ours.span:
-                return True
+    places = list(zip(map(id, storages), offsets, op.operands, strict=True))
+    targets = set(op.written)
+    twin = places[op.written[0]] if op.elementwise and len(targets) == 1 else None
+    spans = sorted(
+        (storage, offset * layout.dtype.itemsize, layout.span, at in targets)
+        for at, (storage, offset, layout) in enumerate(places)
+        if at in targets or places[at] != twin
+    )
+    last = used_to = written_to = 0
+    for storage, start, span, written in spans:
+        if storage != last:
+            last, used_to, written_to = storage, 0, 0
+        if not span:
+            continue
+        if start < (used_to if written else written_to):
+            return True
+        used_to = max(used_to, start + span)
+        written_to = start + span if written else written_to
     return False
 
 
