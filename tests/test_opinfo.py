@@ -37,11 +37,13 @@ def _repeatable_convolutions():
         yield
 
 
+def row_name(op):
+    return op.aten_name if op.aten_name in LOWERED else op.name.rpartition(".")[2]
+
+
 def is_lowered(op):
     """Whether the operator is one that has a row, or is likely made of those."""
-    return op.name.rpartition(".")[2] in LOWERED or op.name.startswith(
-        ("nn.functional", "_softmax")
-    )
+    return row_name(op) in LOWERED or op.name.startswith(("nn.functional", "_softmax"))
 
 
 def cases():
@@ -148,7 +150,7 @@ def test_operator_equals_eager(op, where, backend_name, request):
                 check(with_out(op), sample, backend_name, "eager", fused)
     if not 0 < limit < 10:
         never = {name for name, count in fused.items() if not count and name in LOWERED}
-        assert op.name.rpartition(".")[2] not in never, "it never ran in a generated kernel"
+        assert row_name(op) not in never, "it never ran in a generated kernel"
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,8 @@ _LIBRARY = re.compile(
     r"_?(add|b|badd|addb|int_|scaled_|grouped_|scaled_grouped_)?mm_?|_addmm_activation|(add)?mv_?"
     r"|v?dot|addr_?|_weight_int\w+_mm.*|_trilinear|.*conv(olution|\dd|_).*|convolution.*"
     r"|.*attention.*|_transformer_encoder_layer_fwd|.*_rnn.*|sort|topk|kthvalue|_fft_\w+"
-    r"|_?linalg_(?!vector_norm)\w+|cholesky.*|triangular_solve|geqrf|ormqr|lu_unpack|linear|matmul"
+    r"|_?linalg_(?!vector_norm|cross)\w+|cholesky.*|triangular_solve|geqrf|ormqr|lu_unpack"
+    r"|linear|matmul"
 )
 _UNCOUNTED = re.compile(
     r"_local_scalar_dense|equal|is_nonzero|resize(_as)?_|record_stream|is_pinned"

@@ -87,6 +87,10 @@ def mish(x: Node) -> Node:
     return x * tanh(log1p(exp(x)))
 
 
+def log_sigmoid(x: Node) -> Node:
+    return apply("min", x, 0) - log1p(exp(-abs(x)))
+
+
 def _ramp(x: Node) -> Node:
     return apply("min", apply("max", x + 3, 0), 6)
 
