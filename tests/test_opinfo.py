@@ -28,6 +28,8 @@ UNDEFINED = {
     "new_empty",
     "new_empty_strided",
 }
+# Other overloads of these have one.
+WITHOUT_A_ROW = {"linspace_tensor_overload"}
 LOWERED = {name.partition(".")[0] for name in ROWS}
 
 
@@ -148,7 +150,7 @@ def test_operator_equals_eager(op, where, backend_name, request):
                 check(op.inplace_variant, sample, backend_name, "eager", fused)
             if op.supports_out and dtype is torch.float32:
                 check(with_out(op), sample, backend_name, "eager", fused)
-    if not 0 < limit < 10:
+    if not 0 < limit < 10 and op.formatted_name not in WITHOUT_A_ROW:
         never = {name for name, count in fused.items() if not count and name in LOWERED}
         assert row_name(op) not in never, "it never ran in a generated kernel"
 

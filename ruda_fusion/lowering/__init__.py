@@ -4,6 +4,7 @@
 from ruda_fusion.lowering.rows import (  # noqa: F401
     activations,
     arithmetic,
+    counting,
     factories,
     functions,
     geometry,
@@ -12,7 +13,9 @@ from ruda_fusion.lowering.rows import (  # noqa: F401
     logic,
     losses,
     norms,
+    placement,
     pooling,
     reductions,
     resampling,
+    warping,
 )

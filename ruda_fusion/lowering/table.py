@@ -28,6 +28,8 @@ class Row:
     # Scalar arguments whose special values are compiled in.
     literal: tuple[str, ...] = ()
     shaped_by_scalars: bool = False
+    # Integer arguments that are sizes, though the schema does not say so.
+    sizes: tuple[str, ...] = ()
     # Makes the other arguments fit miniature tensors, by name and in place; see `probe`.
     shrink: Callable[[dict[str, Any]], None] | None = None
     # Each miniature size above 1 is a multiple of this.
@@ -131,7 +133,7 @@ def overload_of(func: Any) -> Overload | None:
     written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
     if written and len(written) != len(schema.returns):
         return None
-    sizes = frozenset(re.findall(r"SymInt\S* (\w+)", str(schema)))
+    sizes = frozenset(re.findall(r"SymInt\S* (\w+)", str(schema))).union(row.sizes)
     overload = Overload(row, arguments, written, sizes)
     args, kwargs = overload.split(overload.named([], {}))
     try:

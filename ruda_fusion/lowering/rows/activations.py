@@ -91,6 +91,12 @@ def log_sigmoid(x: Node) -> Node:
     return apply("min", x, 0) - log1p(exp(-abs(x)))
 
 
+@lowers("log_sigmoid_forward.default")
+def log_sigmoid_forward(call: Call, x: Array) -> list[Array]:
+    """The second result is for a CPU's backward pass. On CUDA it is empty."""
+    return [call.map(formula, x.dtype, x) for formula in (log_sigmoid, lambda a: exp(-abs(a)))]
+
+
 def _ramp(x: Node) -> Node:
     return apply("min", apply("max", x + 3, 0), 6)
 
@@ -112,3 +118,8 @@ def threshold(call: Call, x: Array, limit: Scalar, value: Scalar) -> Array:
 @pointwise("hardshrink", exact=True, rounded=True)
 def hardshrink(x: Node, lambd: Operand) -> Node:
     return where(abs(x) <= lambd, 0, x)
+
+
+@pointwise("softshrink", rounded=True)
+def softshrink(x: Node, lambd: Operand) -> Node:
+    return where(x > lambd, x - lambd, where(x < -lambd, x + lambd, x * 0))

@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 from ruda_fusion.ir.dtypes import FLOAT64, INT64
-from ruda_fusion.ir.node import index
-from ruda_fusion.lowering.array import Array, Scalar, Shape, convert, number, require
+from ruda_fusion.ir.node import Node, apply, index, inside, where
+from ruda_fusion.lowering.array import Array, Index, Scalar, Shape, convert, number, require
 from ruda_fusion.lowering.call import Call
 from ruda_fusion.lowering.probe import capped
 from ruda_fusion.lowering.table import lowers
-from ruda_fusion.symbolic import Int
+from ruda_fusion.symbolic import Int, decide
 
 
 @lowers("full", exact=True, shrink=capped("size"))
@@ -64,3 +64,24 @@ def arange(call: Call, *bounds: Any, step: Any = 1, **_: Any) -> Array:
             number(start, inner) + number(step, inner) * index(at[0]).to(inner), call.dtype
         ),
     )
+
+
+def _few_steps(named: dict[str, Any]) -> None:
+    named["steps"] = min(named["steps"], 2)
+
+
+@lowers("linspace.default", sizes=("steps",), shrink=_few_steps)
+def linspace(call: Call, start: Scalar, end: Scalar, steps: Int, **_: Any) -> Array:
+    dtype = call.dtype
+    require(dtype.is_float and not dtype.is_half, "eager rounds each step in its own way")
+    require(decide(2, steps), "too few elements")
+    first, last = start.node(dtype), end.node(dtype)
+    step = (last - first) / index(steps - 1).to(dtype)
+
+    def element(at: Index) -> Node:
+        # From the nearer end, so that both ends are exact.
+        early = inside([steps - 2 - 2 * at[0]])
+        distance = where(early, index(at[0]), index(at[0] + 1 - steps)).to(dtype)
+        return apply("fma", step, distance, where(early, first, last))
+
+    return Array.of([steps], element)

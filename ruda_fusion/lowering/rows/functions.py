@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 from ruda_fusion.ir.node import Node, apply, where
 from ruda_fusion.lowering.array import Array, require
@@ -59,3 +60,37 @@ def xlogy(x: Node, y: Node) -> Node:
 def logaddexp(a: Node, b: Node) -> Node:
     both_infinite = a.eq(b) & abs(a).eq(math.inf)
     return where(both_infinite, a, apply("max", a, b) + log1p(exp(-abs(a - b))))
+
+
+@pointwise("logaddexp2")
+def logaddexp2(a: Node, b: Node) -> Node:
+    rest = log1p(apply("exp2", -abs(a - b))) * math.log2(math.e)
+    return where(a.eq(b) & abs(a).eq(math.inf), a, apply("max", a, b) + rest)
+
+
+@pointwise("hypot")
+def hypot(a: Node, b: Node) -> Node:
+    # From the ratio of the sides, since their squares may overflow or vanish.
+    long, short = apply("max", abs(a), abs(b)), apply("min", abs(a), abs(b))
+    ratio = where(short.eq(0), 0, short / long)
+    infinite = abs(a).eq(math.inf) | abs(b).eq(math.inf)
+    return where(infinite, math.inf, long * apply("sqrt", apply("fma", ratio, ratio, 1)))
+
+
+@pointwise("sinc", floating=True)
+def sinc(x: Node) -> Node:
+    return where(x.eq(0), 1, apply("sin", x * math.pi) / (x * math.pi))
+
+
+@lowers("logit", elementwise=True)
+def logit(call: Call, x: Array, eps: Any) -> Array:
+    dtype = call.floating(x)
+    if eps is not None:
+        require(0 <= eps.sample <= 0.5, "unusual bound")
+        require(not (call.on_cpu and dtype.is_half), "eager's bound depends on the layout")
+
+    def formula(p: Node, eps: Node | None) -> Node:
+        p = p if eps is None else apply("min", apply("max", p, eps), 1 - eps)
+        return log(p / (1 - p))
+
+    return call.map(formula, dtype, x, eps)

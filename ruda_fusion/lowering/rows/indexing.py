@@ -52,11 +52,13 @@ def _advanced(
     return sizes[:start] + block + sizes[start:], source
 
 
-def _along(call: Call, x: Array, dim: int, indices: Operand) -> tuple[Shape, Source]:
+def _along(
+    call: Call, x: Array, dim: int, indices: Operand, negative: bool = False
+) -> tuple[Shape, Source]:
     """As `_advanced`, for a vector of positions on one axis."""
     x = x.at_least_1d()
     dim = x.axis(dim)
-    positions = call.positions(indices, x.shape[dim]).at_least_1d()
+    positions = call.positions(indices, x.shape[dim], negative).at_least_1d()
 
     def source(at: Index) -> Index:
         return replaced(at, dim, lookup(positions[[at[dim]]], x.shape[dim]))
@@ -98,6 +100,11 @@ def gather(call: Call, x: Array, dim: int, indices: Operand, *, sparse_grad: boo
     return _take(x, indices.shape, _per_element(call, x, dim, indices))
 
 
+@lowers("take", exact=True, shrink=zeroed("index"))
+def take(call: Call, x: Array, indices: Operand) -> Array:
+    return index(call, x.reshape([x.numel]), [indices])
+
+
 def _scatter(x: Array, values: Any, shape: Shape, target: Source) -> Scatter:
     require(0 not in shape, "nothing is written")
     if isinstance(values, Scalar):
@@ -120,6 +127,12 @@ def index_copy(call: Call, x: Array, dim: int, indices: Operand, values: Array) 
     shape, target = _along(call, x, dim, indices)
     require(same_shape(values.shape, shape))
     return _scatter(x, values, shape, target)
+
+
+@lowers("index_fill.int_Scalar", exact=True, shrink=zeroed("index"))
+def index_fill(call: Call, x: Array, dim: int, indices: Operand, value: Scalar) -> Scatter:
+    require(x.rank, "0-dim tensor")
+    return _scatter(x, value, *_along(call, x, dim, indices, negative=True))
 
 
 @lowers("index_put", exact=True, shrink=zeroed("indices"))

@@ -173,7 +173,7 @@ def repeat(call: Call, x: Array, repeats: Shape) -> Array:
     return Array.of(shape, lambda at: x[list(map(mod, at, x.shape))])
 
 
-def _divided(size: Int, factor: int) -> Int:
+def _divided(size: Int, factor: Int) -> Int:
     whole, rest = divide(size, factor)
     require(size != 0 and is_zero(rest))
     return whole
@@ -207,6 +207,26 @@ def pixel_unshuffle(call: Call, x: Array, factor: int) -> Array:
 
     shape = (*batch, channels * factor**2, _divided(height, factor), _divided(width, factor))
     return Array.of(shape, element)
+
+
+@lowers("channel_shuffle", exact=True, shrink=_small_factor("groups"), grain=2)
+def channel_shuffle(call: Call, x: Array, groups: Int) -> Array:
+    # Where nothing moves, eager may return a view.
+    require(decide(2, groups) and decide(groups + 1, x.shape[1]), "nothing moves")
+    members = _divided(x.shape[1], groups)
+
+    def element(at: Index) -> Node:
+        member, group = divide(at[1], groups)
+        return x[replaced(at, 1, group * members + member)]
+
+    return Array.of(x.shape, element)
+
+
+@lowers("rot90", exact=True)
+def rot90(call: Call, x: Array, turns: int, dims: Sequence[int]) -> Array:
+    a, b = map(x.axis, dims)
+    x = flip(call, x, [[], [b], [a, b], [a]][turns % 4])
+    return x.permute([{a: b, b: a}.get(d, d) for d in range(x.rank)]) if turns % 2 else x
 
 
 def _triangle(x: Array, diagonal: Int, side: int) -> Array:

@@ -35,6 +35,7 @@ pointwise("fmin", exact=True)(lambda a, b: apply("min", _or_else(a, b), _or_else
 pointwise("isinf", exact=True)(lambda x: is_value(abs(x) if x.dtype.is_float else x, math.inf))
 pointwise("isposinf", exact=True)(lambda x: is_value(x, math.inf))
 pointwise("isneginf", exact=True)(lambda x: is_value(x, -math.inf))
+pointwise("heaviside", exact=True)(lambda x, at_zero: where(x.eq(0), at_zero, (x > 0).to(x.dtype)))
 
 
 @pointwise("isnan", exact=True)

@@ -1,8 +1,9 @@
 """Losses that compare each element with its target."""
 
+from collections.abc import Callable
 from typing import Any
 
-from ruda_fusion.ir.node import Node
+from ruda_fusion.ir.node import Node, Operand, where
 from ruda_fusion.lowering.array import Array
 from ruda_fusion.lowering.call import Call
 from ruda_fusion.lowering.rows.activations import log_sigmoid
@@ -30,3 +31,20 @@ def entropy_of_logits(
 
     dtype = call.floating(x, target).compute
     return _reduced(call, call.map(formula, dtype, x, target, weight, positive), reduction)
+
+
+def _distance_loss(formula: Callable[[Node, Operand], Node]) -> Callable[..., Array]:
+    def build(call: Call, x: Array, target: Array, reduction: int, limit: Any) -> Array:
+        dtype = call.promoted(x, target)
+        losses = call.map(lambda a, b, c: formula(abs(a - b), c), dtype, x, target, limit)
+        return _reduced(call, losses, reduction)
+
+    return build
+
+
+lowers("smooth_l1_loss.default")(
+    _distance_loss(lambda z, beta: where(z < beta, 0.5 * z * z / beta, z - 0.5 * beta))
+)
+lowers("huber_loss.default")(
+    _distance_loss(lambda z, delta: where(z < delta, 0.5 * z * z, delta * (z - 0.5 * delta)))
+)

@@ -1,7 +1,8 @@
-"""Nearest and linear upsampling."""
+"""Nearest, linear and cubic upsampling."""
 
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ruda_fusion.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
@@ -17,6 +18,9 @@ _SCALES = ("scales", "scales_d", "scales_h", "scales_w")
 def _small_output(named: dict[str, Any]) -> None:
     named["output_size"] = [min(size, 2) for size in named["output_size"]]
     named.update({name: None for name in _SCALES if name in named})
+
+
+_OPTIONS: Any = {"literal": _SCALES, "shrink": _small_output}
 
 
 def _step(size: Int, count: Int, scale: Any, dtype: DType) -> Node:
@@ -45,6 +49,15 @@ def _nearest(x: Array, counts: Shape, scales: Sequence[Any], centre: float) -> A
     )
 
 
+def _position(i: Node, size: Int, count: Int, align_corners: bool, scale: Any) -> Node:
+    """Where in the input an element of the output lies."""
+    if not align_corners:
+        return apply("fma", _step(size, count, scale, i.dtype), i + 0.5, -0.5)
+    if is_zero(count - 1):
+        return const(0, i.dtype)
+    return index(size - 1).to(i.dtype) / index(count - 1).to(i.dtype) * i
+
+
 def _linear(call: Call, x: Array, dim: int, count: Int, align_corners: bool, scale: Any) -> Array:
     size, dtype = x.shape[dim], x.dtype
     # A CPU blends each element of such an axis with itself, so no infinity reaches a neighbour.
@@ -53,15 +66,9 @@ def _linear(call: Call, x: Array, dim: int, count: Int, align_corners: bool, sca
     def element(at: Index) -> Node:
         if unchanged:
             return x[at] + 0 * x[at]
-        i, last = index(at[dim]).to(dtype), index(size - 1)
-        if not align_corners:
-            position = apply(
-                "max", apply("fma", _step(size, count, scale, dtype), i + 0.5, -0.5), 0
-            )
-        elif is_zero(count - 1):
-            position = const(0, dtype)
-        else:
-            position = last.to(dtype) / index(count - 1).to(dtype) * i
+        last = index(size - 1)
+        position = _position(index(at[dim]).to(dtype), size, count, align_corners, scale)
+        position = position if align_corners else apply("max", position, 0)
         low = apply("min", position.to(INT64), last)
         share = apply("min", position - low.to(dtype), 1)
         a, b = (x[replaced(at, dim, lookup(n, size))] for n in (low, apply("min", low + 1, last)))
@@ -70,24 +77,50 @@ def _linear(call: Call, x: Array, dim: int, count: Int, align_corners: bool, sca
     return Array.of(replaced(x.shape, dim, count), element)
 
 
-def _add_rows(rank: int, linear_name: str) -> None:
-    options: Any = {"literal": _SCALES, "shrink": _small_output}
-    for name, centre in ((f"upsample_nearest{rank}d", 0), (f"_upsample_nearest_exact{rank}d", 0.5)):
-        lowers(f"{name}.default", exact=True, **options)(
-            lambda call, x, counts, *scales, centre=centre: _nearest(x, counts, scales, centre)
-        )
+def _cubic(call: Call, x: Array, dim: int, count: Int, align_corners: bool, scale: Any) -> Array:
+    """Keys's cubic convolution, with a slope of -3/4 at a distance of one pixel."""
+    size = x.shape[dim]
 
-    @lowers(f"upsample_{linear_name}{rank}d.default", **options)
-    def linear(call: Call, x: Array, counts: Shape, align_corners: bool, *scales: Any) -> Array:
+    def near(d: Node) -> Node:
+        return (1.25 * d - 2.25) * d * d + 1
+
+    def far(d: Node) -> Node:
+        return ((3.75 - 0.75 * d) * d - 6) * d + 3
+
+    def element(at: Index) -> Node:
+        position = _position(index(at[dim]).to(x.dtype), size, count, align_corners, scale)
+        low = apply("floor", position)
+        t = position - low
+        terms = []
+        for tap, weight in enumerate((far(t + 1), near(t), near(1 - t), far(2 - t)), start=-1):
+            source = apply("min", apply("max", low.to(INT64) + tap, 0), index(size - 1))
+            terms.append(weight * x[replaced(at, dim, lookup(source, size))])
+        return functools.reduce(operator.add, terms)
+
+    return Array.of(replaced(x.shape, dim, count), element)
+
+
+def _add_blend(name: str, blend: Callable[..., Array]) -> None:
+    @lowers(f"upsample_{name}.default", **_OPTIONS)
+    def upsample(call: Call, x: Array, counts: Shape, align_corners: bool, *scales: Any) -> Array:
         require(x.dtype.is_float, "integer interpolation")
         if not call.on_cpu and all(map(is_zero, map(operator.sub, counts, x.shape[2:]))):
             return x
         x = x.widened()
-        for dim in reversed(range(rank)):
-            x = _linear(call, x, dim + 2, counts[dim], align_corners, scales[dim])
+        for dim in reversed(range(len(counts))):
+            x = blend(call, x, dim + 2, counts[dim], align_corners, scales[dim])
         return x
+
+
+def _add_rows(rank: int, linear_name: str) -> None:
+    for name, centre in ((f"upsample_nearest{rank}d", 0), (f"_upsample_nearest_exact{rank}d", 0.5)):
+        lowers(f"{name}.default", exact=True, **_OPTIONS)(
+            lambda call, x, counts, *scales, centre=centre: _nearest(x, counts, scales, centre)
+        )
+    _add_blend(f"{linear_name}{rank}d", _linear)
 
 
 _add_rows(1, "linear")
 _add_rows(2, "bilinear")
 _add_rows(3, "trilinear")
+_add_blend("bicubic2d", _cubic)
