@@ -1,25 +1,28 @@
-"""`python -m benchmarks kernels|models|loops [NAME ...]`."""
+"""`python -m benchmarks kernels|wide|models|loops [NAME ...]`."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import json
 import os
 import sys
 from pathlib import Path
 
-from benchmarks.floor import copy_bandwidth
+from benchmarks import plot
 from benchmarks.kernels import KERNELS
 from benchmarks.loops import LOOPS
 from benchmarks.models import INFERENCE, MODELS
 from benchmarks.precompile import precompile
-from benchmarks.tables import KernelTable, ModelTable
-from benchmarks.worker import Failure, Worker
-from ruda_fusion.bench import arguments, output
-from ruda_fusion.bench.measure import measure
+from benchmarks.tables import KernelTable, ModelTable, WideTable
+from benchmarks.wide import GROUPS, WIDE
+from benchmarks.worker import Failure, Worker, forget_sizes
+from ruda_fusion.bench import arguments, output, traffic
+from ruda_fusion.bench.measure import FUSED, MAX_AUTOTUNE, measure
 from ruda_fusion.bench.workload import UsageError, Workload, choose_device
+from ruda_fusion.tuning import throughput
 
-_MOST_JOBS = 8
-_SUITES = {"kernels": KERNELS, "models": MODELS, "loops": LOOPS}
+_MOST_JOBS = 16
+_SUITES = {"kernels": KERNELS, "wide": WIDE, "models": MODELS, "loops": LOOPS}
 
 
 def main(argv=None):
@@ -35,9 +38,12 @@ def main(argv=None):
 
 def select(suite, names):
     known = _SUITES[suite]
+    groups = GROUPS if suite == "wide" else {}
+    names = [member for name in names for member in groups.get(name, [name])]
     for name in names:
         if name not in known:
-            raise UsageError(f"{name!r} is not one of the {suite}; use any of: {', '.join(known)}")
+            choices = ", ".join([*groups, *known])
+            raise UsageError(f"{name!r} is not in the suite {suite}; use any of: {choices}")
     if names:
         return {name: known[name] for name in names}
     return {build.__name__: build for build in INFERENCE} if suite == "models" else known
@@ -49,52 +55,80 @@ def _parser():
     )
     parser.add_argument("suite", choices=_SUITES)
     parser.add_argument(
-        "names", nargs="*", default=[], metavar="NAME", help="default: all but the training steps"
+        "names",
+        nargs="*",
+        default=[],
+        metavar="NAME",
+        help="workloads, or groups of the wide suite; default: all but the training steps",
     )
     arguments.add_fusion_options(parser)
     arguments.add_timing_options(parser, rounds=3)
     parser.add_argument("--json", type=Path, metavar="FILE", help="rewritten after each workload")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="kernels, wide: .svg or .png")
     parser.add_argument(
         "--jobs",
         type=arguments.positive,
         default=min(_MOST_JOBS, os.cpu_count() or 1),
         metavar="N",
-        help="processes that fill torch.compile's cache first; default: %(default)s",
+        help="processes that fill the compilers' caches first; default: %(default)s",
     )
     return parser
 
 
 def _run(options):
     builders = select(options.suite, options.names)
-    if options.suite != "kernels" and not importlib.util.find_spec("transformers"):
+    if options.suite in ("models", "loops") and not importlib.util.find_spec("transformers"):
         raise UsageError("the models need transformers: pip install 'ruda-fusion[hf]'")
+    if options.plot:
+        _check_plot(options)
     settings = arguments.settings_from(options)
+    if options.suite == "wide":
+        settings = dataclasses.replace(settings, brief=True)
     device = choose_device(options.device)
     head = {**output.header(device, settings), "suite": options.suite}
     _save(options.json, head)  # now, so that a bad path wastes no work
     print(f"{options.suite} on {output.describe(head)}", flush=True)
     if options.suite == "loops":
         return _run_loops(builders, device, settings, options.json, head)
-    if settings.compile:
-        precompile(list(builders.values()), device, options.jobs)
 
     with contextlib.closing(Worker(device)) as worker:
+        worker.warm_up()
+        precompile(
+            builders, _compiled_first(options.suite, settings), device, settings, options.jobs
+        )
         if options.suite == "models":
-            table = ModelTable()
-        elif isinstance(bandwidth := worker.run(copy_bandwidth, device), Failure):
-            raise UsageError(f"cannot measure a copy on {device}: {bandwidth.error}")
+            table, task = ModelTable(), _measure
+        elif isinstance(figures := worker.run(throughput.measure, device), Failure):
+            raise UsageError(f"cannot measure a copy on {device}: {figures.error}")
         else:
-            table = KernelTable(settings, bandwidth)
+            kind = WideTable if options.suite == "wide" else KernelTable
+            table, task = kind(settings, figures), _measure_for_floor
         for name, build in builders.items():
-            result = worker.run(_measure, Workload(build, device), settings)
+            result = worker.run(task, Workload(build, device), settings)
             if isinstance(result, Failure):
                 table.add_failure(name, result.error)
             else:
                 table.add(name, result)
             _save(options.json, head | table.data)
     table.finish()
+    if options.plot and table.data["results"]:
+        plot.draw(head | table.data, options.plot)
     statuses = [entry["check"]["status"] for entry in table.data["results"].values()]
     return 1 if table.data["failures"] or "differs" in statuses else 0
+
+
+def _check_plot(options):
+    if options.suite not in ("kernels", "wide"):
+        raise UsageError("--plot applies only to kernels and wide")
+    if why := plot.why_not(options.plot):
+        raise UsageError(why)
+
+
+def _compiled_first(suite, settings):
+    if suite == "models":
+        # The matmuls that max-autotune picks on a shared GPU would stay in its cached graphs.
+        return [peer for peer in settings.peers if peer != MAX_AUTOTUNE]
+    return [FUSED, *settings.peers] if suite == "wide" else settings.peers
 
 
 def _run_loops(loops, device, settings, path, head):
@@ -115,6 +149,13 @@ def _run_loops(loops, device, settings, path, head):
 def _measure(workload, settings):
     with contextlib.redirect_stdout(sys.stderr):
         return measure(workload, settings, progress=lambda step: None)
+
+
+def _measure_for_floor(workload, settings):
+    forget_sizes()
+    result = _measure(workload, settings)
+    result.bytes_moved -= traffic.bytes_never_read(workload.fresh())
+    return result
 
 
 def _save(path, data):

@@ -1,64 +1,100 @@
-"""Filling torch.compile's disk cache from several processes at once."""
+"""Filling the compilers' disk caches from several processes at once."""
 
+import collections
+import contextlib
 import itertools
 import os
 import sys
-from concurrent.futures import as_completed
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
 from benchmarks.models import TRAINING
-from benchmarks.worker import Failure, attempt, outcome, process_pool
-from ruda_fusion.bench.measure import compiled_call
+from benchmarks.sweeps import HUGE
+from benchmarks.wide import WIDE
+from benchmarks.worker import Failure, Worker, forget_sizes
+from ruda_fusion.bench.measure import FUSED, peer_call
 from ruda_fusion.bench.workload import Workload
 
 # Estimates for one process at full size. If one runs out, its workload is only compiled later.
 _GPU_BYTES = 8e9
-_GPU_BYTES_FOR_TRAINING = 40e9
+_GPU_BYTES_OF = (
+    dict.fromkeys(WIDE.values(), 3e9) | dict.fromkeys(HUGE, 12e9) | dict.fromkeys(TRAINING, 40e9)
+)
 
 
 def jobs_that_fit(builders, free_bytes):
     """How many can run at once, even if they are the largest ones."""
-    needs = [_GPU_BYTES_FOR_TRAINING if build in TRAINING else _GPU_BYTES for build in builders]
+    needs = [_GPU_BYTES_OF.get(build, _GPU_BYTES) for build in builders]
     return sum(total <= free_bytes for total in itertools.accumulate(sorted(needs, reverse=True)))
 
 
-def precompile(builders, device, jobs):
+def precompile(builders, contenders, device, settings, jobs):
     jobs = min(jobs, len(builders))
-    if device.startswith("cuda"):
-        jobs = min(jobs, jobs_that_fit(builders, torch.cuda.mem_get_info(device)[0]))
-    if jobs < 2:
+    if jobs < 2 or not contenders:
         return
-    print(f"torch.compile: filling its cache from {jobs} processes", file=sys.stderr)
+    if device.startswith("cuda"):
+        jobs = min(jobs, jobs_that_fit(builders.values(), torch.cuda.mem_get_info(device)[0]))
+        if jobs < 2:
+            return
+    print(f"compiling for {', '.join(contenders)} in {jobs} processes", file=sys.stderr)
     threads = max(1, (os.cpu_count() or 1) // jobs)
-    tuned_before = _tuning_results()
-    pool = process_pool(jobs, device)
+    waiting = collections.deque(builders.items())
+
+    def work():
+        # A worker each, since a pool of several is lost with any one of its processes.
+        with contextlib.closing(Worker(device)) as worker, contextlib.suppress(IndexError):
+            while True:
+                name, build = waiting.popleft()
+                result = worker.run(
+                    _compile, Workload(build, device), contenders, settings, threads
+                )
+                if isinstance(result, Failure):
+                    print(f"compiling {name} failed: {result.error}", file=sys.stderr)
+
+    with _tuning_discarded(contenders), ThreadPoolExecutor(jobs) as pool:
+        try:
+            for future in [pool.submit(work) for _ in range(jobs)]:
+                future.result()
+        finally:
+            waiting.clear()
+
+
+def _compile(workload, contenders, settings, threads):
+    fn, args = built = workload.fresh()
+    for name in contenders:
+        if name == FUSED:
+            forget_sizes()
+            settings.context()(fn)(*args)
+            continue
+        from torch._inductor import config
+
+        config.compile_threads = threads
+        call = peer_call(name, built)
+        try:
+            # An optimizer's second step is another program than its first.
+            call()
+            call()
+        finally:
+            torch.compiler.reset()
+
+
+@contextlib.contextmanager
+def _tuning_discarded(contenders):
+    """Block sizes timed on a shared GPU would be unfair to a peer: it picks them again, alone.
+
+    What coordinate descent finds is kept in the same files.
+    """
+    if contenders == [FUSED]:
+        yield
+        return
+    before = _tuning_results()
     try:
-        names = {
-            pool.submit(attempt, device, _compile, Workload(build, device), threads): build.__name__
-            for build in builders
-        }
-        for future in as_completed(names):
-            result = outcome(future)
-            state = f"failed: {result.error}" if isinstance(result, Failure) else "compiled"
-            print(f"torch.compile: {names[future]} {state}", file=sys.stderr)
+        yield
     finally:
-        pool.shutdown(cancel_futures=True)
-        # Block sizes timed on a shared GPU would be unfair to it: it picks them again, alone.
-        for path in _tuning_results() - tuned_before:
+        for path in _tuning_results() - before:
             path.unlink(missing_ok=True)
-
-
-def _compile(workload, threads):
-    from torch._inductor import config
-
-    config.compile_threads = threads
-    call = compiled_call(workload.fresh())
-    # An optimizer's second step is another program than its first.
-    call()
-    call()
-    torch.compiler.reset()
 
 
 def _tuning_results():

@@ -1,14 +1,16 @@
-"""The two reports. Columns have fixed widths, so that each row is printed as it comes."""
+"""The reports. Columns have fixed widths, so that each row is printed as it comes."""
 
 from dataclasses import asdict
 
 from benchmarks import floor
+from benchmarks.wide import GROUP_OF, GROUPS
 from ruda_fusion.bench import output
-from ruda_fusion.bench.measure import COMPILED, EAGER, FUSED
+from ruda_fusion.bench.measure import EAGER, FUSED
 
-_NAME_WIDTH = 22
+_NAME_WIDTH = 24
 _CELL_WIDTH = 9
 _REASONS_SHOWN = 3
+_SLOWER = 1.1
 
 
 class Table:
@@ -29,33 +31,37 @@ class Table:
     def _note(self, text):
         print(f"  {text}", flush=True)
 
-    def _note_compile_error(self, result):
-        if result.compile_error:
-            self._note(f"{COMPILED} failed: {result.compile_error}")
+    def _note_peer_failures(self, result):
+        for text in output.peer_failures(result):
+            self._note(text)
 
 
 class KernelTable(Table):
-    def __init__(self, settings, bandwidth):
-        self._bandwidth = bandwidth
-        self._contenders = [EAGER, FUSED, COMPILED] if settings.compile else [EAGER, FUSED]
+    groups = floor.KERNEL_GROUPS
+    compared = ("all",)
+
+    def __init__(self, settings, throughput):
+        self._throughput = throughput
+        self._peers = settings.peers
+        self._contenders = [EAGER, FUSED, *settings.peers]
+        bandwidth = throughput.bandwidth
         print(f"copy bandwidth {bandwidth / 1e9:.1f} GB/s; times are multiples of the floor\n")
         super().__init__(["floor ms", *self._contenders, "kernels", "eager ops", "results"])
-        self.data |= {"copy_bytes_per_second": bandwidth, "geometric_means": {}}
+        self.data |= {"copy_bytes_per_second": bandwidth, "throughput": asdict(throughput)}
+        self._summarize()
 
     def add(self, name, result):
-        floor_ms = floor.floor_ms(result, self._bandwidth)
-        multiples = floor.multiples(result, self._bandwidth)
-        results = self.data["results"]
-        results[name] = {**asdict(result), "floor_ms": floor_ms, "times_floor": multiples}
-        self.data["geometric_means"] = floor.geometric_means(
-            {kernel: entry["times_floor"] for kernel, entry in results.items()}
-        )
+        floor_ms = 1e3 * self._floor_seconds(result.bytes_moved)
+        multiples = floor.multiples(result, floor_ms)
+        entry = {**asdict(result), "floor_ms": floor_ms, "times_floor": multiples}
+        self.data["results"][name] = entry
+        self._summarize()
         counts = (str(result.stats[counter]) for counter in ("kernels", "eager_ops"))
         cells = [output.number(floor_ms), *self._cells(multiples), *counts, result.check.status]
         self._row(name, *cells)
         if result.check.status in ("differs", "unchecked"):
             self._note(result.check.detail)
-        self._note_compile_error(result)
+        self._note_peer_failures(result)
 
     def finish(self):
         if means := self.data["geometric_means"]:
@@ -63,9 +69,65 @@ class KernelTable(Table):
         for group, mean in means.items():
             label = f"{group} ({mean['measured']} of {mean['of']})"
             self._row(label, "", *self._cells(mean["times_floor"]))
+        for peer, groups in self.data["fused_over"].items():
+            if groups:
+                print(f"\nfused time over {peer}'s")
+            for group, ratio in groups.items():
+                self._note(
+                    f"{group} ({ratio['measured']}): {ratio['geometric_mean']:.2f} in the mean, "
+                    f"{ratio['worst']:.2f} at worst ({ratio['worst_name']})"
+                )
+
+    def _floor_seconds(self, moved):
+        return moved / self._throughput.bandwidth
+
+    def _multiples(self):
+        return {name: entry["times_floor"] for name, entry in self.data["results"].items()}
+
+    def _summarize(self):
+        multiples = self._multiples()
+        compared = {group: self.groups[group] for group in self.compared}
+        self.data["geometric_means"] = floor.geometric_means(multiples, self.groups)
+        self.data["fused_over"] = {
+            peer: floor.fused_over(peer, multiples, compared) for peer in self._peers
+        }
 
     def _cells(self, multiples):
         return [output.number(multiples.get(name)) for name in self._contenders]
+
+
+class WideTable(KernelTable):
+    groups = GROUPS
+    compared = ("chains", "sweeps", "all")
+
+    def add(self, name, result):
+        super().add(name, result)
+        self.data["results"][name]["group"] = GROUP_OF[name]
+
+    def finish(self):
+        super().finish()
+        slower = self.data["slower_than_eager"]
+        print(f"\nmore than {_SLOWER - 1:.0%} slower than eager: {len(slower) or 'none'}")
+        for name, ratio in slower.items():
+            self._note(f"{name}: {ratio:.2f} times eager's time")
+        results = self.data["results"]
+        differing = [name for name in results if results[name]["check"]["status"] == "differs"]
+        for what, names in {
+            "differ from eager": differing,
+            "failed": self.data["failures"],
+        }.items():
+            if names:
+                print(f"{what}: {', '.join(names)}")
+
+    def _floor_seconds(self, moved):
+        return self._throughput.seconds_to_move(moved)
+
+    def _summarize(self):
+        super()._summarize()
+        ratios = floor.ratios(EAGER, self._multiples())
+        self.data["slower_than_eager"] = {
+            n: ratio for n, ratio in ratios.items() if ratio > _SLOWER
+        }
 
 
 class ModelTable(Table):
@@ -87,12 +149,12 @@ class ModelTable(Table):
                 f"  {contender}",
                 output.number(times.first_call_ms),
                 output.number(times.wall_ms),
-                f"{result.contenders[EAGER].wall_ms / times.wall_ms:.2f}x",
+                output.speedup(result, contender),
                 output.number(times.gpu_library_ms),
                 output.number(other),
                 output.count(times.kernels),
             )
-        self._note_compile_error(result)
+        self._note_peer_failures(result)
         self._note(f"results: {result.check.status} ({result.check.detail})")
         if share is not None:
             self._note(f"fused: {share:.1%} ({fused} of {total} ops outside the libraries)")

@@ -1,7 +1,7 @@
 """Measuring in another process, so that a crash or a broken CUDA context costs one workload."""
 
 import gc
-import multiprocessing
+import importlib
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -9,8 +9,11 @@ from dataclasses import dataclass
 
 import torch
 
+from benchmarks.processes import start_method
+from ruda_fusion import compiler, context
 from ruda_fusion.bench import timing
 from ruda_fusion.bench.workload import choose_device, one_line
+from ruda_fusion.runtime.plans import PlanCache
 
 
 @dataclass(frozen=True)
@@ -19,36 +22,52 @@ class Failure:
     process_is_lost: bool
 
 
-def process_pool(size, device):
-    # CUDA does not survive a fork.
-    spawn = multiprocessing.get_context("spawn")
-    return ProcessPoolExecutor(size, spawn, initializer=choose_device, initargs=(device,))
-
-
 class Worker:
     """One process, replaced only when it has to be: starting one takes seconds."""
 
     def __init__(self, device):
         self._device = device
-        self._pool = process_pool(1, device)
+        self._pool = self._new_pool()
+
+    def warm_up(self):
+        """Begin, without waiting, what the first measurement would wait for."""
+        self._pool.submit(attempt, self._device, _warm_up, self._device)
 
     def run(self, task, *args):
         """What `task(*args)` returns, or a Failure."""
-        result = outcome(self._pool.submit(attempt, self._device, task, *args))
+        try:
+            result = self._pool.submit(attempt, self._device, task, *args).result()
+        except BrokenProcessPool:
+            result = Failure("its process died", process_is_lost=True)
         if isinstance(result, Failure) and result.process_is_lost:
             self.close()
-            self._pool = process_pool(1, self._device)
+            self._pool = self._new_pool()
         return result
 
     def close(self):
         self._pool.shutdown(cancel_futures=True)
 
+    def _new_pool(self):
+        return ProcessPoolExecutor(1, start_method(), initializer=_begin, initargs=(self._device,))
 
-def outcome(future):
-    try:
-        return future.result()
-    except BrokenProcessPool:
-        return Failure("its process died", process_is_lost=True)
+
+def forget_sizes():
+    """As in a new process: after an earlier workload's, this one's sizes would become symbols."""
+    choice = context._scopes.choice
+    vars(choice.oracle.plans).update(vars(PlanCache(compiler.compile_trace)))
+    if choice.native:
+        choice.native.forget()
+
+
+def _begin(device):
+    choose_device(device)
+    gc.freeze()  # or the collection after each task would walk through all of PyTorch
+
+
+def _warm_up(device):
+    importlib.import_module("torch._dynamo")  # dispatch modes and the profiler would
+    timing.gpu_times({"fill": lambda: torch.ones(1, device=device)}, device, calls=1)
+    gc.freeze()
 
 
 def attempt(device, task, *args):

@@ -108,6 +108,10 @@ def test_model_report(tmp_path, monkeypatch, capsys):
         (["layers"], "models"),
         (["kernels", "swin"], "bias_gelu"),
         (["models", "rope"], "llama_train"),
+        (["wide", "rope"], "permute4"),
+        (["wide", "--plot", "wide.gif"], ".svg"),
+        (["wide", "--plot", "missing/wide.svg"], "no folder"),
+        (["loops", "--plot", "loops.svg"], "only to"),
         (["kernels", "--backend", "cuda"], "numpy"),
         (["kernels", "--json", "missing/out.json"], "cannot write"),
     ],
@@ -136,6 +140,34 @@ def test_compile_jobs_fit_the_gpu():
     assert jobs_that_fit(INFERENCE, 78e9) == 8
     assert jobs_that_fit(INFERENCE, 20e9) == 2
     assert jobs_that_fit([*INFERENCE, *TRAINING], 78e9) == 1
+
+
+@pytest.mark.parametrize("marker", ["at::cuda::spin_kernel(long)", "another name"])
+def test_one_profile_is_shared_out_among_the_contenders(marker, monkeypatch):
+    launched, profiles = [], []
+
+    def kernels(call, device):
+        launched.clear()
+        profiles.append(call())
+        return list(launched)
+
+    monkeypatch.setattr(timing, "_kernels", kernels)
+    monkeypatch.setattr(timing, "synchronize", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: launched.append((marker, 9.0)))
+    contenders = {
+        "a": lambda: launched.extend([("gemm", 1.0), ("add", 2.0)]),
+        "b": lambda: launched.append(("fused_add", 0.5)),
+    }
+    times = timing.gpu_times(contenders, "cuda", calls=4)
+    assert times == {"a": timing.GpuTime(3, 1, 2), "b": timing.GpuTime(0.5, 0, 1)}
+    assert len(profiles) == (1 if "spin" in marker else 3)
+
+
+@pytest.mark.gpu
+def test_real_profile_has_its_markers():
+    x = torch.ones(8, device="cuda")
+    kernels = timing._kernels(lambda: (x.neg(), torch.cuda._sleep(1000), x.neg(), x.abs()), "cuda")
+    assert [len(run) for run in timing.between_markers(kernels)] == [1, 2]
 
 
 def test_contenders_take_turns():

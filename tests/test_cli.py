@@ -11,6 +11,7 @@ import torch
 import ruda_fusion
 from ruda_fusion.bench.examples import EXAMPLES
 from ruda_fusion.cli import main
+from ruda_fusion.context import NUMERICS
 
 QUICK = ["--device", "cpu", "--backend", "numpy", "--rounds", "1", "--calls", "1"]
 
@@ -115,6 +116,27 @@ def test_torch_compile_is_a_third_contender(capsys, monkeypatch):
     assert list(report["contenders"]) == ["eager", "fused", "torch.compile"]
 
 
+def test_max_autotune_is_a_further_contender(capsys, monkeypatch):
+    modes = []
+    monkeypatch.setattr(torch, "compile", lambda fn, mode=None: modes.append(mode) or fn)
+    report = bench(capsys, "my_targets.py:chain", "--compile", "--max-autotune")
+    assert list(report["contenders"]) == ["eager", "fused", "torch.compile", "max-autotune"]
+    assert modes == [None, "max-autotune-no-cudagraphs"]
+
+
+def test_failure_of_max_autotune_leaves_torch_compile(capsys, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda fn: fn)
+    report = bench(capsys, "my_targets.py:chain", "--compile", "--max-autotune")
+    assert list(report["contenders"]) == ["eager", "fused", "torch.compile"]
+    assert (report["compile_error"], report["max_autotune_error"][:9]) == (None, "TypeError")
+
+
+@pytest.mark.parametrize("numerics", NUMERICS)
+def test_every_numerics_of_fuse_is_accepted(capsys, numerics):
+    report = bench(capsys, "my_targets.py:chain", "--numerics", numerics)
+    assert report["settings"]["numerics"] == numerics
+
+
 def test_failure_of_torch_compile_leaves_the_other_two(capsys, monkeypatch):
     def fail(fn):
         raise RuntimeError("no C++ compiler\nand a long story")
@@ -157,6 +179,7 @@ def test_dump_names_the_kernel(folder, suffix):
         ("bench rope --backend cuda", ["triton", "numpy", "torch"]),
         ("bench rope --numerics loose", ["eager", "exact"]),
         ("bench rope --device tpu", ["tpu", "cpu"]),
+        ("throughput --device tpu", ["tpu", "cpu"]),
         ("bench rope --rounds 0", ["--rounds", "1 or more"]),
         ("bench rope --batch 2", ["--batch", "hf:MODEL"]),
         ("dump rope -o graph.png", [".txt", ".json", ".dot"]),

@@ -23,14 +23,21 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_fusion_options(parser: argparse.ArgumentParser) -> None:
+def add_device_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="default: cuda if there is one, else cpu")
+
+
+def add_fusion_options(parser: argparse.ArgumentParser) -> None:
+    add_device_option(parser)
     parser.add_argument("--backend", help="as for fuse(); default: the best for the device")
     parser.add_argument("--numerics", default="eager", help="as for fuse(); default: eager")
 
 
 def add_timing_options(parser: argparse.ArgumentParser, rounds: int) -> None:
     parser.add_argument("--compile", action="store_true", help="time torch.compile too")
+    parser.add_argument(
+        "--max-autotune", action="store_true", help="time torch.compile's max-autotune mode too"
+    )
     parser.add_argument(
         "--rounds", type=positive, default=rounds, metavar="N", help="default: %(default)s"
     )
@@ -45,7 +52,12 @@ def add_timing_options(parser: argparse.ArgumentParser, rounds: int) -> None:
 def settings_from(options: argparse.Namespace) -> Settings:
     """Validated settings, from a parser that has both groups of options."""
     settings = Settings(
-        options.backend, options.numerics, options.compile, options.rounds, options.calls
+        options.backend,
+        options.numerics,
+        options.compile,
+        options.rounds,
+        options.calls,
+        options.max_autotune,
     )
     settings.validate()
     return settings

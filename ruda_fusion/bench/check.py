@@ -28,14 +28,18 @@ class Verdict:
     detail: str
 
 
-def observe(built: Built, result: Any) -> list[Tensor | str]:
-    """Copies of what a call left: its result, its arguments, and `fn.observe()` if there is one."""
+def observe(built: Built, result: Any, copy: bool = True) -> list[Tensor | str]:
+    """What a call left: its result, its arguments, and `fn.observe()` if there is one.
+
+    Without `copy`, it holds only as long as nothing writes to those tensors.
+    """
     fn, args = built
     extra = fn.observe() if hasattr(fn, "observe") else ()
     seen: list[Tensor | str] = []
     for leaf in leaves((result, args, extra)):
         if isinstance(leaf, Tensor):
-            seen.append(leaf.detach().to_dense().clone())
+            dense = leaf.detach().to_dense()
+            seen.append(dense.clone() if copy else dense)
         elif isinstance(leaf, float):  # from `.item()`, so no better than the fp32 behind it
             seen.append(torch.tensor(leaf, dtype=torch.float32))
         elif isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype.kind in "biufc":
@@ -48,10 +52,13 @@ def observe(built: Built, result: Any) -> list[Tensor | str]:
 class Checker:
     """Judges results against eager's, and runs the workload again only to explain a difference."""
 
-    def __init__(self, workload: Workload, eager: list[Tensor | str], exact: bool) -> None:
+    def __init__(
+        self, workload: Workload, eager: list[Tensor | str], exact: bool, copy: bool = True
+    ) -> None:
         self._workload = workload
         self._eager = eager
         self._exact = exact
+        self._copy = copy
 
     def judge(self, fused: list[Tensor | str]) -> Verdict:
         if len(fused) != len(self._eager):
@@ -104,7 +111,7 @@ class Checker:
         with _FloatTypes() as seen:
             result = fn(*args)
         coarsest = max(seen.dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=None)
-        return observe(built, result), coarsest
+        return observe(built, result, self._copy), coarsest
 
     @functools.cached_property
     def _fp32_run(self) -> list[Tensor | str] | None:
@@ -124,7 +131,7 @@ class Checker:
                 restore.callback(setattr, weight, "data", weight.data)
                 weight.data = weight.data.float()
             try:
-                seen = observe((fn, args), fn(*args))
+                seen = observe((fn, args), fn(*args), self._copy)
             except RuntimeError:  # it holds 16-bit tensors out of our reach, or fp32 does not fit
                 return None
         return seen if len(seen) == len(self._eager) else None

@@ -11,6 +11,7 @@ from torch import Tensor
 RMS_LIMITS = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 1e-4, torch.float64: 1e-9}
 # RMS alone would miss a few wrong elements at the edge of a large tensor.
 _WORST_SLACK = 4
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ def identical(got: Tensor | str, want: Tensor | str) -> bool:
         return False
     if not want.is_floating_point() or want.element_size() == 1:
         return torch.equal(got, want)
+    bits = _BITS[want.element_size()]
+    if torch.equal(got.view(bits), want.view(bits)):  # one pass settles the usual case
+        return True
     same = (got == want) & (got.signbit() == want.signbit())
     return bool((same | (got.isnan() & want.isnan())).all())
 

@@ -8,11 +8,15 @@ from typing import Any
 import torch
 
 import ruda_fusion
-from ruda_fusion.bench import timing
+from ruda_fusion.bench import timing, traffic
 from ruda_fusion.bench.check import Checker, Verdict, observe
-from ruda_fusion.bench.workload import Built, UsageError, Workload, one_line, tensors
+from ruda_fusion.bench.workload import Built, UsageError, Workload, one_line
 
-EAGER, FUSED, COMPILED = "eager", "fused", "torch.compile"
+EAGER, FUSED, COMPILED, MAX_AUTOTUNE = "eager", "fused", "torch.compile", "max-autotune"
+_PEER_OPTIONS: dict[str, dict[str, Any]] = {
+    COMPILED: {},
+    MAX_AUTOTUNE: {"mode": "max-autotune-no-cudagraphs"},
+}
 COUNTERS = ("kernels", "fused_ops", "discarded_ops", "library_ops", "eager_ops")
 # An optimizer's second step is another program than its first.
 WARM_UP_CALLS = 2
@@ -29,6 +33,15 @@ class Settings:
     compile: bool = False
     rounds: int = 5
     calls: int | None = None
+    max_autotune: bool = False
+    # For many small workloads whose builds share no tensors: no peak memory, no copies for the
+    # check, and no wall time where there is GPU time.
+    brief: bool = False
+
+    @property
+    def peers(self) -> list[str]:
+        wanted = {COMPILED: self.compile, MAX_AUTOTUNE: self.max_autotune}
+        return [name for name, is_wanted in wanted.items() if is_wanted]
 
     def context(self) -> Any:
         """A new fusing context."""
@@ -52,10 +65,10 @@ class Settings:
 
 @dataclass(frozen=True)
 class Times:
-    """Of one call by one contender. None is what this device cannot tell."""
+    """Of one call by one contender. None is what this device cannot tell, or was not asked."""
 
     first_call_ms: float
-    wall_ms: float
+    wall_ms: float | None
     gpu_ms: float | None
     gpu_library_ms: float | None
     kernels: float | None
@@ -71,6 +84,12 @@ class Measurement:
     calls_per_round: int
     bytes_moved: int
     compile_error: str | None
+    max_autotune_error: str | None
+
+    @property
+    def peer_errors(self) -> dict[str, str]:
+        errors = {COMPILED: self.compile_error, MAX_AUTOTUNE: self.max_autotune_error}
+        return {name: error for name, error in errors.items() if error}
 
 
 def measure(workload: Workload, settings: Settings, progress: Progress) -> Measurement:
@@ -78,7 +97,9 @@ def measure(workload: Workload, settings: Settings, progress: Progress) -> Measu
     contenders = run.time()
     progress("checking results")
     # By now the timed model is gone, which leaves room for the check to build another.
-    checker = Checker(workload, run.seen[EAGER], exact=settings.numerics == "exact")
+    checker = Checker(
+        workload, run.seen[EAGER], exact=settings.numerics == "exact", copy=not settings.brief
+    )
     return Measurement(
         contenders,
         checker.judge(run.seen[FUSED]),
@@ -89,15 +110,14 @@ def measure(workload: Workload, settings: Settings, progress: Progress) -> Measu
         ],
         run.calls,
         run.bytes_moved,
-        run.compile_error,
+        run.errors.get(COMPILED),
+        run.errors.get(MAX_AUTOTUNE),
     )
 
 
-def compiled_call(built: Built) -> timing.Call:
-    # Workloads share code objects: without this, a second shape would be compiled as dynamic.
-    torch.compiler.reset()
+def peer_call(peer: str, built: Built) -> timing.Call:
     fn, args = built
-    return functools.partial(torch.compile(fn), *args)
+    return functools.partial(torch.compile(fn, **_PEER_OPTIONS[peer]), *args)
 
 
 class _Run:
@@ -110,7 +130,7 @@ class _Run:
         self.seen: dict[str, list[torch.Tensor | str]] = {}
         self.stats: Any = None  # of the latest fused call
         self.compiled = self.calls = self.bytes_moved = 0
-        self.compile_error: str | None = None
+        self.errors: dict[str, str] = {}
 
     def time(self) -> dict[str, Times]:
         fn, args = built = self._first_calls()
@@ -118,14 +138,7 @@ class _Run:
             EAGER: lambda: fn(*args),
             FUSED: lambda: self._fused(built),
         }
-        if self._settings.compile:
-            self._progress(f"first call: {COMPILED}")
-            try:
-                call = compiled_call(built)
-                self._first_call[COMPILED] = timing.timed(call, self._device)[0]
-                contenders[COMPILED] = call
-            except Exception as error:
-                self.compile_error = one_line(error)
+        contenders |= self._peers(built)
 
         self._progress("warming up")
         slowest = max(
@@ -133,10 +146,36 @@ class _Run:
             for call in contenders.values()
         )
         self.calls = self._settings.calls or timing.calls_that_fit(slowest)
-        rounds = self._settings.rounds
-        wall = timing.wall_ms(contenders, self._device, rounds, self.calls, self._progress)
+        # In this order: once started, the profiler may leave every launch slower.
+        brief = self._settings.brief
+        wall = {} if brief else self._wall_ms(contenders)
         self._progress("profiling")
-        return {name: self._times(name, call, wall[name]) for name, call in contenders.items()}
+        gpu = timing.gpu_times(contenders, self._device, min(self.calls, PROFILED_CALLS))
+        if brief and len(gpu) < len(contenders):
+            wall = self._wall_ms(contenders)
+        return {
+            name: self._times(name, call, wall.get(name), gpu.get(name))
+            for name, call in contenders.items()
+        }
+
+    def _wall_ms(self, contenders: dict[str, timing.Call]) -> dict[str, float]:
+        rounds = self._settings.rounds
+        return timing.wall_ms(contenders, self._device, rounds, self.calls, self._progress)
+
+    def _peers(self, built: Built) -> dict[str, timing.Call]:
+        if self._settings.peers:
+            # Workloads share code objects: a second shape would be compiled as dynamic.
+            torch.compiler.reset()
+        calls = {}
+        for name in self._settings.peers:
+            self._progress(f"first call: {name}")
+            try:
+                call = peer_call(name, built)
+                self._first_call[name] = timing.timed(call, self._device)[0]
+                calls[name] = call
+            except Exception as error:
+                self.errors[name] = one_line(error)
+        return calls
 
     def _first_calls(self) -> Built:
         """Give eager and fused a workload each: a call may change its arguments, or a model."""
@@ -146,14 +185,14 @@ class _Run:
         self._progress(f"first call: {FUSED}")
         built = self._workload.fresh()
         self._first_call[FUSED], result = timing.timed(lambda: self._fused(built), self._device)
-        self.seen[FUSED] = observe(built, result)
-        return built
+        self.seen[FUSED] = observe(built, result, copy=not self._settings.brief)
+        return self._workload.fresh() if self._settings.brief else built
 
     def _first_eager_call(self) -> Any:
         fn, args = built = self._workload.fresh()
         self._first_call[EAGER], result = timing.timed(lambda: fn(*args), self._device)
-        self.seen[EAGER] = observe(built, result)
-        self.bytes_moved = sum(t.numel() * t.element_size() for t in tensors((args, result)))
+        self.seen[EAGER] = observe(built, result, copy=not self._settings.brief)
+        self.bytes_moved = traffic.bytes_held(args) + traffic.bytes_held(result)
         return result
 
     def _fused(self, built: Built) -> Any:
@@ -165,20 +204,21 @@ class _Run:
         self.compiled += self.stats.compiled
         return result
 
-    def _times(self, name: str, call: timing.Call, wall_ms: float) -> Times:
-        gpu = timing.gpu_time(call, self._device, min(self.calls, PROFILED_CALLS))
+    def _times(
+        self, name: str, call: timing.Call, wall_ms: float | None, gpu: timing.GpuTime | None
+    ) -> Times:
         return Times(
             first_call_ms=1e3 * self._first_call[name],
             wall_ms=wall_ms,
             gpu_ms=gpu.total_ms if gpu else None,
             gpu_library_ms=gpu.library_ms if gpu else None,
             kernels=gpu.kernels if gpu else self._cpu_kernels(name),
-            peak_bytes=timing.peak_bytes(call, self._device),
+            peak_bytes=None if self._settings.brief else timing.peak_bytes(call, self._device),
         )
 
     def _cpu_kernels(self, name: str) -> int | None:
         """A CPU has no launches to count, so count each op that computes as one."""
-        if self._device != "cpu" or name == COMPILED:
+        if self._device != "cpu" or name in _PEER_OPTIONS:
             return None
         stats = self.stats
         own = stats.kernels if name == FUSED else stats.fused_ops + stats.discarded_ops

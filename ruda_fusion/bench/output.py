@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 import ruda_fusion
-from ruda_fusion.bench.measure import COMPILED, EAGER, Measurement, Settings
+from ruda_fusion.bench.measure import EAGER, Measurement, Settings
 from ruda_fusion.bench.workload import UsageError
 from ruda_fusion.record import choice
+from ruda_fusion.tuning.throughput import Throughput
 
 # Goes up when a key of the JSON is removed or changes its meaning.
 FORMAT_VERSION = 1
@@ -25,22 +26,24 @@ def prepare_recorder() -> tuple[str, str]:
         raise UsageError(str(error)) from error
 
 
+def hardware(device: str) -> str:
+    if device.startswith("cuda"):
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()}, {torch.get_num_threads()} threads"
+
+
 def header(device: str, settings: Settings) -> dict[str, Any]:
     """What a reader needs in order to repeat a measurement.
 
     It waits for the native recorder, which would otherwise take over between two rounds.
     """
-    if device.startswith("cuda"):
-        hardware = torch.cuda.get_device_name(device)
-    else:
-        hardware = f"{platform.machine()}, {torch.get_num_threads()} threads"
     return {
         "format_version": FORMAT_VERSION,
         "ruda_fusion": ruda_fusion.__version__,
         "torch": str(torch.__version__),
         "recorder": prepare_recorder()[0],
         "device": device,
-        "hardware": hardware,
+        "hardware": hardware(device),
         "settings": asdict(settings),
     }
 
@@ -79,18 +82,41 @@ def eager_reason(entry: dict[str, Any]) -> str:
     return f"in PyTorch: {entry['count']} x {entry['op']} ({entry['reason']})"
 
 
+def speedup(result: Measurement, contender: str) -> str:
+    eager, own = (result.contenders[name].wall_ms for name in (EAGER, contender))
+    return f"{eager / own:.2f}x" if eager and own else "-"
+
+
+def peer_failures(result: Measurement) -> list[str]:
+    return [f"{name} failed: {error}" for name, error in result.peer_errors.items()]
+
+
 def table(result: Measurement) -> str:
     rows = [["", "first call ms", "wall ms", "speedup", "GPU ms", "kernels", "peak MB"]]
     for name, times in result.contenders.items():
-        speedup = result.contenders[EAGER].wall_ms / times.wall_ms
-        cells = [number(times.first_call_ms), number(times.wall_ms), f"{speedup:.2f}x"]
+        cells = [number(times.first_call_ms), number(times.wall_ms), speedup(result, name)]
         cells += [number(times.gpu_ms), count(times.kernels), megabytes(times.peak_bytes)]
         rows.append([name, *cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [*(line(row, widths) for row in rows), ""]
+    lines = [*_aligned(rows), ""]
     lines.append(f"results: {result.check.status} ({result.check.detail})")
     lines.append("fused: " + ", ".join(f"{name} {n}" for name, n in result.stats.items()))
     lines += [f"  {eager_reason(entry)}" for entry in result.eager_reasons[:_REASONS_SHOWN]]
-    if result.compile_error:
-        lines.append(f"{COMPILED} failed: {result.compile_error}")
-    return "\n".join(lines)
+    return "\n".join(lines + peer_failures(result))
+
+
+def throughput_table(figures: Throughput) -> str:
+    copies = [["copy, MB moved", "microseconds", "GB/s"]]
+    for moved, seconds in figures.copies:
+        copies.append([megabytes(moved), number(1e6 * seconds), number(moved / seconds / 1e9)])
+    others = [
+        ["fp32 matmul, GFLOP/s", number(figures.fp32_flops / 1e9)],
+        ["bf16 matmul, GFLOP/s", number(figures.bf16_flops / 1e9)],
+        ["shortest kernel, microseconds", number(1e6 * figures.kernel_seconds)],
+        ["launch on the host, microseconds", number(1e6 * figures.launch_seconds)],
+    ]
+    return "\n".join([*_aligned(copies), "", *_aligned(others)])
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [line(row, widths) for row in rows]

@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +16,15 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
 Call = Callable[[], Any]
+Kernel = tuple[str, float]  # its name and its milliseconds
 
 CALLS_PER_ROUND = 20
 # A slow workload gets fewer calls: so long a round already hides the two synchronizes.
 SECONDS_PER_ROUND = 0.5
+
+# The kernel of `torch.cuda._sleep`, which parts one contender from the next in a profile.
+_MARKER = "spin_kernel"
+_MARKER_CYCLES = 100_000
 
 # Matmul, convolution, attention, sort, top-k, FFT and linear algebra, by their kernels' names.
 _LIBRARY = re.compile(
@@ -79,21 +85,43 @@ def wall_ms(
     return {name: 1e3 * statistics.median(times) for name, times in seconds.items()}
 
 
-def gpu_time(call: Call, device: str, calls: int) -> GpuTime | None:
-    """The sum of the kernels' durations, or None where the profiler cannot see the device."""
+def gpu_times(contenders: Mapping[str, Call], device: str, calls: int) -> dict[str, GpuTime]:
+    """The sums of the kernels' durations, for each contender whose kernels the profiler sees."""
     if not device.startswith("cuda"):
-        return None
+        return {}
+
+    def each_between_markers() -> None:
+        for call in contenders.values():
+            torch.cuda._sleep(_MARKER_CYCLES)
+            timed(call, device, calls)
+        torch.cuda._sleep(_MARKER_CYCLES)
+
+    # One profile serves them all, since starting one takes longer than most calls.
+    runs = between_markers(_kernels(each_between_markers, device))
+    if len(runs) != len(contenders):
+        # A marker was lost, or a contender launched nothing.
+        runs = [_kernels(partial(timed, c, device, calls), device) for c in contenders.values()]
+    return {name: _per_call(run, calls) for name, run in zip(contenders, runs, strict=True) if run}
+
+
+def between_markers(kernels: list[Kernel]) -> list[list[Kernel]]:
+    runs = itertools.groupby(kernels, key=lambda kernel: _MARKER in kernel[0])
+    return [list(run) for is_marker, run in runs if not is_marker]
+
+
+def _kernels(call: Call, device: str) -> list[Kernel]:
     synchronize(device)
-    events = _profile(lambda: timed(call, device, calls), activities=[ProfilerActivity.CUDA])
-    kernels = [
-        (event.name(), event.duration_ns() / 1e6 / calls)
-        for event in events
+    events = _profile(lambda: timed(call, device), activities=[ProfilerActivity.CUDA])
+    return [
+        (event.name(), event.duration_ns() / 1e6)
+        for event in sorted(events, key=lambda event: event.start_ns())
         if event.device_type() == DeviceType.CUDA and not event.is_user_annotation()
     ]
-    if not kernels:
-        return None
+
+
+def _per_call(kernels: list[Kernel], calls: int) -> GpuTime:
     library = sum(ms for name, ms in kernels if is_library_kernel(name))
-    return GpuTime(sum(ms for _, ms in kernels), library, len(kernels) / calls)
+    return GpuTime(sum(ms for _, ms in kernels) / calls, library / calls, len(kernels) / calls)
 
 
 def peak_bytes(call: Call, device: str) -> int | None:

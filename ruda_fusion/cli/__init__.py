@@ -28,7 +28,7 @@ def _parser() -> arguments.Parser:
         prog="ruda-fusion", description="Time PyTorch code under fuse(), or see what was fused."
     )
     parser.add_argument("--version", action="version", version=ruda_fusion.__version__)
-    subparsers = parser.add_subparsers(required=True, metavar="{bench,dump,doctor}")
+    subparsers = parser.add_subparsers(required=True, metavar="{bench,dump,throughput,doctor}")
 
     bench = subparsers.add_parser("bench", help="check TARGET against eager, and time both")
     _add_target(bench)
@@ -42,6 +42,11 @@ def _parser() -> arguments.Parser:
         "-o", "--output", type=Path, required=True, metavar="FILE", help="format by suffix"
     )
     dump.set_defaults(run=commands.dump)
+
+    throughput = subparsers.add_parser("throughput", help="measure the device's limits")
+    arguments.add_device_option(throughput)
+    throughput.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    throughput.set_defaults(run=commands.throughput)
 
     doctor = subparsers.add_parser(
         "doctor", help="build the native recorder, and say what is in use"

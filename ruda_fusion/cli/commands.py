@@ -18,6 +18,7 @@ from ruda_fusion.bench.workload import UsageError, Workload, choose_device
 from ruda_fusion.program.folders import cache_folder
 from ruda_fusion.record import choice
 from ruda_fusion.report.dump import check_suffix
+from ruda_fusion.tuning import throughput as limits
 
 
 def bench(options: argparse.Namespace) -> int:
@@ -58,6 +59,19 @@ def dump(options: argparse.Namespace) -> int:
         f"wrote {path}: kernels {stats.kernels}, fused_ops {stats.fused_ops}, "
         f"library_ops {stats.library_ops}, eager_ops {stats.eager_ops}"
     )
+    return 0
+
+
+def throughput(options: argparse.Namespace) -> int:
+    device = choose_device(options.device)
+    figures = limits.measure(device)
+    limits.remember(device, figures)
+    hardware = output.hardware(device)
+    if options.json:
+        head = {"format_version": output.FORMAT_VERSION, "device": device, "hardware": hardware}
+        print(json.dumps(head | asdict(figures), indent=2))
+    else:
+        print(f"{device} ({hardware})\n\n{output.throughput_table(figures)}")
     return 0
 
 
