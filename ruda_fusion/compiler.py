@@ -4,6 +4,7 @@ import functools
 import logging
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -50,7 +51,8 @@ def compile_trace(trace: Trace, samples: Sequence[Sequence[int]]) -> Compiled:
 
 def _generate(trace: Trace, backend: Backend, guards: Guards, pattern: list[Int]) -> Compiled:
     carried = carried_entries(trace)
-    graph = optimise(lower(trace, pattern, carried), backend.target)
+    target = replace(backend.target, rounds_as_eager=trace.form.options.numerics != "fast")
+    graph = optimise(lower(trace, pattern, carried), target)
     if trace.form.options.backend is None and not backend.pays(graph, _eager_writes(trace)):
         return _replay(guards, pattern, "fusing would not pay")
     sources = [backend.emit(_name(k, trace), k, Arguments(graph.home)) for k in graph.kernels]

@@ -18,7 +18,7 @@ from ruda_fusion.report.journal import Journal, Stats
 from ruda_fusion.runtime.plans import PlanCache
 
 Target = TypeVar("Target")
-NUMERICS = ("eager", "exact")
+NUMERICS = ("eager", "exact", "fast")
 
 _scopes = Scopes(Oracle(compiler.signature_of, compiler.judge, PlanCache(compiler.compile_trace)))
 atexit.register(_scopes.disable)
@@ -69,7 +69,8 @@ def fuse(*, enabled: bool = True, backend: str | None = None, numerics: str = "e
 
     With no `backend`, each device gets the best there is, and ops run in PyTorch where fusing
     would not pay. A named backend generates a kernel for every op that it can.
-    `numerics="exact"` fuses only what matches eager bit for bit.
+    `numerics="exact"` fuses only what matches eager bit for bit, and `"fast"` trades rounding
+    for speed.
     """
     if backend not in (None, *BACKENDS, compiler.REPLAY):
         raise ValueError(f"unknown backend {backend!r}; use one of: {', '.join(backends())}")

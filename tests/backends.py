@@ -17,6 +17,7 @@ from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.codegen.numpy import NumpyBackend
 from ruda_fusion.codegen.numpy.scalar import from_bfloat16, to_bfloat16
 from ruda_fusion.codegen.triton import TritonBackend
+from ruda_fusion.codegen.triton.helpers import portable
 from ruda_fusion.codegen.triton.toolchain import compile_for_cuda
 from ruda_fusion.program.plan import Code
 
@@ -58,7 +59,7 @@ class Interpreter(TritonBackend):
         kinds = list(source.options["types"].values())[len(buffers) :]
         values = map(_typed, [*numbers, *scalars], kinds)
         with np.errstate(all="ignore"):
-            _interpreted(source.name, source.text)[(grid,)](*buffers, *values)
+            _interpreted(source.name, portable(source.text))[(grid,)](*buffers, *values)
 
 
 class _Grid:
@@ -160,9 +161,6 @@ def _interpreted(name, text):
         return range(*(end.handle.data.item() if hasattr(end, "handle") else end for end in ends))
 
     scope["libdevice"] = Libdevice()
-    scope["quick_tanh"] = scope["libdevice"].tanh
-    scope["to_bfloat16"] = lambda x: x.to(tl.bfloat16)
-    scope["from_bfloat16"] = lambda x: x.to(tl.float32)
     scope["quick"] = types.SimpleNamespace(reduce=reduce, scan=scan, range=steps)
     return scope[name]
 

@@ -89,7 +89,8 @@ def test_division_and_square_root_are_exact_and_keep_subnormals(ptx_of):
     ptx = ptx_of(lambda: a.sqrt() / b)
     assert "div.rn.f32" in ptx
     assert "sqrt.rn.f32" in ptx
-    assert not re.search(r"\.(approx|full|ftz)\b", ptx)
+    # The one approximation seeds the steps of `div.rn`; tests/test_division.py checks their bits.
+    assert set(re.findall(r"\w+\.(?:approx|full|ftz)\S*", ptx)) == {"rcp.approx.ftz.f32"}
 
 
 @pytest.mark.parametrize(("rows", "wide"), [(2**14, False), (2**15 + 1, True)])

@@ -27,8 +27,10 @@ class Arguments:
         return self.buffers.setdefault((self.home(value), dtype), f"buf{len(self.buffers)}")
 
     def number(self, size: Int) -> str:
-        if isinstance(size, int):
-            return str(size)
+        return str(size) if isinstance(size, int) else self.variable(size)
+
+    def variable(self, size: Int) -> str:
+        """A parameter even for a constant, so that the same code serves others."""
         return self.numbers.setdefault(size, f"n{len(self.numbers)}")
 
     def scalar(self, node: Node) -> str:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial, reduce
 from typing import Literal
 
-from ruda_fusion.ir.node import Node, Value
+from ruda_fusion.ir.node import Node, Reduction, Value, apply
 from ruda_fusion.ir.rewrite import Rewriter, walk
 from ruda_fusion.symbolic import Int, Lookup, Var, atoms, product
 
@@ -26,6 +27,10 @@ def renumbering(axes: Sequence[Var]) -> Rewriter:
 def splitting(axis: Var, outer: Int, inner: Int) -> tuple[Rewriter, Var, Var]:
     high, low = Var(f"{axis}h", outer), Var(f"{axis}l", inner)
     return Rewriter(axes={axis: high.expr * inner + low.expr}), high, low
+
+
+def merging(outer: Var, inner: Var) -> Rewriter:
+    return Rewriter(axes={outer: 0, inner: Var(f"{inner}m", outer.size * inner.size).expr})
 
 
 def extent(axes: Iterable[Var]) -> Int:
@@ -52,7 +57,7 @@ class Stage(_Computation):
     """`value[at] = expr` for every point of `axes`.
 
     With a `base` the write is in place: `value` takes over its memory, and keeps the elements that
-    are not written. Without one, the stage fills memory of its own completely.
+    are not written. Without one it has memory of its own, which is filled before anything reads it.
     """
 
     value: Value
@@ -88,6 +93,21 @@ class Stage(_Computation):
             return self
         return replace(self, axes=axes, at=at, expr=expr)
 
+    def unrolled(self, axis: Var) -> list[Stage]:
+        """A copy for each position on the axis. A reduction over it combines copies instead."""
+        assert isinstance(axis.size, int)
+        points = [Rewriter(axes={axis: at}) for at in range(axis.size)]
+
+        def written_out(node: Node) -> Node | None:
+            if node.op != "reduce" or axis not in node.detail.axes:
+                return None
+            combine, rest = node.detail.combine, tuple(a for a in node.detail.axes if a != axis)
+            total = reduce(partial(apply, combine), (at.node(node.args[0]) for at in points))
+            return Node("reduce", node.dtype, (total,), Reduction(combine, rest)) if rest else total
+
+        stage = self.rewrite(Rewriter(written_out)) if self.reductions else self
+        return list(map(stage.rewrite, points)) if axis in self.axes else [stage]
+
 
 @dataclass(frozen=True)
 class Dim:
@@ -116,6 +136,10 @@ class Kernel(_Computation):
     # Why it is not part of an earlier kernel.
     boundary: str = ""
     tile: tuple[Dim, ...] = ()
+    # The lanes of the tile that one thread takes.
+    share: int = 1
+    # If it has parts, it is only the launch that they share, and its stages are theirs.
+    parts: tuple[Kernel, ...] = ()
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -129,6 +153,20 @@ class Kernel(_Computation):
     @cached_property
     def indices(self) -> list[Int]:
         return list(dict.fromkeys(index for stage in self.stages for index in stage.indices))
+
+    @property
+    def lanes(self) -> int:
+        return math.prod(dim.block for dim in self.tile)
+
+    @property
+    def can_unroll(self) -> bool:
+        """A scan has an order, and so on a CPU has a scatter."""
+        scans = (node.op == "scan" for node in self.reductions)
+        return not any(scans) and not any(stage.lookups for stage in self.stages)
+
+    def unrolled(self, axis: Var) -> Kernel:
+        stages = tuple(copy for stage in self.stages for copy in stage.unrolled(axis))
+        return replace(self, axes=tuple(a for a in self.axes if a != axis), stages=stages)
 
     def rewrite(self, rewriter: Rewriter) -> Kernel:
         stages = tuple(stage.rewrite(rewriter) for stage in self.stages)
@@ -161,6 +199,10 @@ class Graph:
 
     def with_kernels(self, kernels: Iterable[Kernel]) -> Graph:
         return replace(self, stages=(), kernels=tuple(kernels))
+
+    def each_kernel(self, change: Callable[[Kernel], Kernel]) -> Graph:
+        # Not by `map`, which would take a stray StopIteration for the end, and drop the rest.
+        return self.with_kernels([change(kernel) for kernel in self.kernels])
 
     def rewrite(self, rewriter: Rewriter) -> Graph:
         stages = tuple(stage.rewrite(rewriter) for stage in self.stages)

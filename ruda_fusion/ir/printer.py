@@ -1,6 +1,7 @@
 """A graph as a readable program."""
 
 from collections.abc import Iterable
+from textwrap import indent
 
 from ruda_fusion.ir.graph import Graph, Kernel, Stage
 from ruda_fusion.ir.node import Node
@@ -18,6 +19,8 @@ def show(graph: Graph) -> str:
 
 
 def show_kernel(kernel: Kernel) -> str:
+    if kernel.parts:
+        return "\n".join(["in one launch:", *(indent(show_kernel(p), "  ") for p in kernel.parts)])
     dims = (f"{dim.mode} {_axes(dim.axes)} by {dim.block}" for dim in kernel.tile)
     return "\n".join([f"kernel {'; '.join(dims) or _axes(kernel.axes)}:", *_body(kernel.stages)])
 

@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass
 
+# The widest load or store. Every storage starts on a multiple of it.
+VECTOR_BYTES = 16
+# Memory moves in sectors. An access that steps farther wastes most of each.
+SECTOR_BYTES = 32
+
 
 @dataclass(frozen=True)
 class Target:
@@ -19,3 +24,7 @@ class Target:
     loops: bool
     # Whether it adds and multiplies 16-bit floats without widening them.
     half_arithmetic: bool
+    # Whether threads share the lanes of a tile, each with registers of its own.
+    has_threads: bool
+    # Whether each op's result is rounded as eager rounds it.
+    rounds_as_eager: bool = True

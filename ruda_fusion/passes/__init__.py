@@ -6,7 +6,10 @@ from collections.abc import Callable
 from ruda_fusion.ir.graph import Graph
 from ruda_fusion.ir.printer import show
 from ruda_fusion.ir.target import Target
+from ruda_fusion.passes.approximating import approximate
+from ruda_fusion.passes.bundling import bundle_small_kernels
 from ruda_fusion.passes.common import share_common_stages
+from ruda_fusion.passes.components import split_into_components
 from ruda_fusion.passes.constants import fold_constants
 from ruda_fusion.passes.copies import remove_self_copies
 from ruda_fusion.passes.dead_code import remove_dead_code
@@ -17,18 +20,24 @@ from ruda_fusion.passes.loops import order_loops
 from ruda_fusion.passes.masks import loosen_masks
 from ruda_fusion.passes.narrowing import narrow_arithmetic
 from ruda_fusion.passes.overlay import overlay_partial_writes
+from ruda_fusion.passes.packing import pack_narrow_accesses
 from ruda_fusion.passes.splitting import split_reductions
 from ruda_fusion.passes.tiles import choose_tiles
 from ruda_fusion.passes.unrolling import unroll_tiny_axes
+from ruda_fusion.passes.widening import widen_intermediates
 
 PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
     remove_self_copies,
     remove_dead_code,
     share_common_stages,
     overlay_partial_writes,
+    widen_intermediates,
+    split_into_components,
+    remove_dead_code,
     inline_producers,
     fold_constants,
     remove_dead_code,
+    approximate,
     simplify_indices,
     split_reductions,
     group_into_kernels,
@@ -37,7 +46,9 @@ PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
     narrow_arithmetic,
     order_loops,
     loosen_masks,
+    pack_narrow_accesses,
     choose_tiles,
+    bundle_small_kernels,
 )
 
 _log = logging.getLogger(__name__)
@@ -49,6 +60,8 @@ def optimise(graph: Graph, target: Target) -> Graph:
     for step in PIPELINE:
         graph = step(graph, target)
         _print(step.__name__, graph)
+    written = {stage.value for kernel in graph.kernels for stage in kernel.stages}
+    assert written.union(graph.inputs.values()).issuperset(graph.outputs.values()), "a lost output"
     return graph
 
 

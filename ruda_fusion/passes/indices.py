@@ -1,21 +1,33 @@
-"""Remove divisions from indices by splitting the loops that they take apart.
+"""Split the loops that divisions take apart, and merge those that every index steps through as one.
 
 A reshape between two ops leaves `i // n` and `i % n`. With `i = n*high + low`, both are plain.
 """
 
-from ruda_fusion.ir.graph import Graph, Stage, renumbering, splitting
+import itertools
+
+from ruda_fusion.ir.graph import Graph, Stage, merging, renumbering, splitting
 from ruda_fusion.ir.target import Target
+from ruda_fusion.passes.analysis.memory import heavy_touches, steps_as_one
 from ruda_fusion.symbolic import FloorDiv, Int, Mod, Var, affine, atoms, hint, quotient
 
 
 def simplify_indices(graph: Graph, target: Target) -> Graph:
-    return graph.with_stages(map(_simplify, graph.stages))
+    return graph.with_stages(_merged(without_divisions(stage)) for stage in graph.stages)
 
 
-def _simplify(stage: Stage) -> Stage:
+def without_divisions(stage: Stage) -> Stage:
     while split := _find_split(stage):
         stage = stage.rewrite(splitting(*split)[0])
     return stage.rewrite(renumbering(stage.loops))
+
+
+def _merged(stage: Stage) -> Stage:
+    strides = heavy_touches([stage])[0].strides
+    neighbours = itertools.pairwise(sorted(strides, key=strides.__getitem__, reverse=True))
+    pair = next((pair for pair in neighbours if steps_as_one([stage], *pair)), None)
+    return (
+        _merged(stage.rewrite(merging(*pair))) if pair else stage.rewrite(renumbering(stage.loops))
+    )
 
 
 def _find_split(stage: Stage) -> tuple[Var, Int, Int] | None:

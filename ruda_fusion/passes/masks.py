@@ -8,11 +8,10 @@ import functools
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.node import Node, load
 from ruda_fusion.ir.rewrite import Rewriter
-from ruda_fusion.ir.target import Target
+from ruda_fusion.ir.target import VECTOR_BYTES, Target
 from ruda_fusion.passes.analysis.memory import load_of, narrowing
 from ruda_fusion.symbolic import Int, at_most, bounds, hint, interval, substitute, variables
 
-VECTOR_BYTES = 16
 # Reading junk costs bandwidth, so most of what is read must be used.
 LEAST_USED = 0.75
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 from ruda_fusion.ir.graph import Graph, Stage, extent, make_axes, renumbering, splitting
 from ruda_fusion.ir.node import Node, Reduction, Value, identity, load
 from ruda_fusion.ir.rewrite import choose
-from ruda_fusion.ir.target import Target
+from ruda_fusion.ir.target import VECTOR_BYTES, Target
 from ruda_fusion.passes.analysis.cost import elements
 from ruda_fusion.passes.analysis.memory import load_of
-from ruda_fusion.symbolic import Int, Var, decide, flatten, floordiv, hint, quotient
+from ruda_fusion.symbolic import Int, Var, decide, even_chunk, flatten, floordiv, hint, quotient
 
 # Fewer elements than a launch's cost over this are done before a second kernel could start.
 COST_OF_A_SERIAL_ELEMENT = 256
@@ -63,8 +63,7 @@ def _in_two_stages(stage: Stage, inner_first: list[Var], chunk: int, columns: bo
     while len(across) > 1 and elements([*within, across[0]]) <= chunk:
         within.append(across.pop(0))
     step = chunk // elements(within)
-    if columns:
-        step = _near_divisor(across[0].size, step)
+    step = even_chunk(across[0].size, step, 1 if columns or within else VECTOR_BYTES) or step
     if step > 1:
         size = across[0].size
         count = quotient(size, step)
@@ -91,11 +90,3 @@ def _in_two_stages(stage: Stage, inner_first: list[Var], chunk: int, columns: bo
     parts = load(value, node.dtype, place(last.expr))
     second = replace(stage, expr=Node("reduce", node.dtype, (parts,), Reduction(combine, (last,))))
     return [new.rewrite(renumbering(new.loops)) for new in (first, second)]
-
-
-def _near_divisor(size: Int, wanted: int) -> int:
-    """A divisor of the size, if one is near: whole chunks need no mask, and fuse with more."""
-    if isinstance(size, int):
-        near = range(min(wanted, size), wanted // 2, -1)
-        return next((step for step in near if size % step == 0), wanted)
-    return wanted

@@ -4,17 +4,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ruda_fusion.ir.graph import Dim, Graph, Kernel, extent
-from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.analysis.cost import elements
-from ruda_fusion.passes.analysis.memory import Touch, touches
+from ruda_fusion.ir.node import Node, Value
+from ruda_fusion.ir.target import SECTOR_BYTES, VECTOR_BYTES, Target
+from ruda_fusion.passes.analysis.cost import elements, loaded_bytes
+from ruda_fusion.passes.analysis.memory import Touch, heavy_touches, is_interleaved
 from ruda_fusion.symbolic import Int, Var, decide, hint
 
-# Memory moves in sectors. An access that steps farther wastes most of each.
-SECTOR_BYTES = 32
 # A run of this many bytes streams as well as any longer one.
 RUN_BYTES = 256
 # A length that changes gets one of few blocks, so that it needs few kernels.
 SYMBOLIC_ROWS = (128, 1024)
+
+# What a thread can keep of its inputs, and still have registers to compute with.
+HELD_BYTES = 256
 
 Tile = list[Dim]
 
@@ -22,9 +24,14 @@ Tile = list[Dim]
 def choose_tiles(graph: Graph, target: Target) -> Graph:
     def tile(kernel: Kernel) -> Kernel:
         schedule = (_pointwise, _reduction, _rows_and_columns)[len(kernel.reduced)]
-        return replace(kernel, tile=tuple(dim for dim in schedule(kernel, target) if dim.axes))
+        copies = _copies(kernel)
+        # Unrolled halves of a plain stream still want whole vectors.
+        plain = not kernel.reduced and not is_interleaved(kernel.stages)
+        dims = schedule(kernel, target if plain else _scaled(target, copies))
+        kernel = replace(kernel, tile=tuple(dim for dim in dims if dim.axes))
+        return replace(kernel, share=_share(kernel, 1 if plain else copies))
 
-    return graph.with_kernels(map(tile, graph.kernels))
+    return graph.each_kernel(tile)
 
 
 def _ceiling(size: int) -> int:
@@ -37,17 +44,41 @@ def _dim(axes: Sequence[Var], block: int) -> Dim:
     return Dim(tuple(axes), max(1, min(block, _ceiling(size)) if isinstance(size, int) else block))
 
 
-def _heavy(kernel: Kernel) -> list[Touch]:
-    """The accesses that matter, the largest first."""
-    accesses = sorted(touches(kernel.stages), key=lambda touch: -touch.nbytes)
-    return [touch for touch in accesses if 16 * touch.nbytes >= accesses[0].nbytes]
+def _copies(kernel: Kernel) -> int:
+    """The most elements that a lane reads of one tensor, up to a power of two."""
+    loads: dict[Value, list[Node]] = {}
+    for node in kernel.loads:
+        loads.setdefault(node.detail.value, []).append(node)
+    most = max((loaded_bytes(own) // own[0].dtype.itemsize for own in loads.values()), default=1)
+    return max(_ceiling(max(1, most // elements(kernel.axes))), 4 * is_interleaved(kernel.stages))
+
+
+def _scaled(target: Target, copies: int) -> Target:
+    sizes = target.stream_tile, target.square_tile, target.longest_row
+    stream, square, row = (max(2, size // copies) for size in sizes)
+    return replace(target, stream_tile=stream, square_tile=square, longest_row=row)
+
+
+def _share(kernel: Kernel, copies: int) -> int:
+    """Eight elements a thread fill its vector loads. More than 32 fill its registers."""
+    lanes = kernel.lanes
+    spanning = [load for load in kernel.loads if load.axes == set(kernel.axes)]
+    if len(kernel.tile) == 2 and kernel.tile[0].mode == "whole":
+        # Columns that one warp holds whole are reduced without a trip through shared memory.
+        held = sum(load.dtype.itemsize for load in spanning)
+        return min(_ceiling(HELD_BYTES // max(held, 2) + 1) // 2, max(1, lanes // 32))
+    share = 8 if lanes * copies <= 1024 else 16 if lanes * copies <= 4096 else 32
+    if is_interleaved(kernel.stages):
+        return max(1, share // copies)
+    vector = VECTOR_BYTES // min((load.dtype.itemsize for load in spanning), default=4)
+    return max(share // copies, min(vector, 8))
 
 
 def _pointwise(kernel: Kernel, target: Target) -> Tile:
     *outer, inner = kernel.axes or [None]
     if inner is None or not outer:
         return [_dim(kernel.axes, target.stream_tile)]
-    heavy = _heavy(kernel)
+    heavy = heavy_touches(kernel.stages)
     for touch in heavy:
         steps = touch.strides
         if touch.inner and steps[touch.inner] < SECTOR_BYTES <= steps.get(inner, 0) < 2**62:
@@ -65,7 +96,7 @@ def _pointwise(kernel: Kernel, target: Target) -> Tile:
 def _even_block(size: Int, most: int) -> int | None:
     """The largest block that leaves at most a sixteenth of its lanes idle."""
     blocks = (most >> shift for shift in range(most.bit_length()))
-    return next(b for b in blocks if -size % b * 16 <= size) if isinstance(size, int) else None
+    return next((b for b in blocks if isinstance(size, int) and -size % b * 16 <= size), None)
 
 
 def _transposed(kernel: Kernel, other: Touch, heavy: list[Touch], target: Target) -> Tile:
@@ -108,7 +139,7 @@ def _reduction(kernel: Kernel, target: Target) -> Tile:
     (reduced,) = kernel.reduced
     inner = [axis for axis in kernel.axes if axis in reduced]
     outer = [axis for axis in kernel.axes if axis not in reduced]
-    leader = _heavy(kernel)[0]
+    leader = heavy_touches(kernel.stages)[0]
     if leader.inner in outer:
         # Columns: the tile must be wide enough to use the sectors that it reads.
         outer.sort(key=lambda axis: axis == leader.inner)

@@ -1,31 +1,42 @@
 """Write out tiny axes, such as three channels or the two halves of a `cat`.
 
-Each copy then has its own branch of a selection, and the copies share their loads.
+Each copy then has its own branch of a selection, and the copies share their loads. A reduced row of
+96 is written out as three of 32, where one tile of 128 would leave a quarter of its lanes idle.
 """
 
-from dataclasses import replace
-
-from ruda_fusion.ir.graph import Graph, Kernel, splitting
-from ruda_fusion.ir.rewrite import Rewriter
+from ruda_fusion.ir.graph import Graph, Kernel, extent, splitting
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.analysis.cost import elements
+from ruda_fusion.passes.analysis.cost import elements, is_negligible
 from ruda_fusion.passes.analysis.memory import touches
 from ruda_fusion.symbolic import Var, linear, variables
 
 TINY = 4
 MOST_NODES = 400
-# A kernel this much shorter than its launch has nothing to gain, and compiles faster as it is.
-NEGLIGIBLE = 1 / 4096
 # A run of elements that is still long enough for vector loads.
 SHORTEST_RUN = 16
 
 
 def unroll_tiny_axes(graph: Graph, target: Target) -> Graph:
-    least = NEGLIGIBLE * target.launch_cost
-    return graph.with_kernels(
-        kernel if kernel.reductions or elements(kernel.axes) < least else _unroll(kernel)
-        for kernel in graph.kernels
-    )
+    def unroll(kernel: Kernel) -> Kernel:
+        if not kernel.can_unroll or is_negligible(kernel.axes, target):
+            return kernel
+        return _split_odd_row(kernel, target) if kernel.reductions else _unroll(kernel)
+
+    return graph.each_kernel(unroll)
+
+
+def _split_odd_row(kernel: Kernel, target: Target) -> Kernel:
+    row, *others = kernel.reduced
+    size = extent(row)
+    if others or not target.has_threads or not isinstance(size, int) or size > target.longest_row:
+        return kernel
+    run = size & -size
+    pieces = size // run
+    if pieces not in (3, 5) or run < 2 * SHORTEST_RUN or len(kernel.nodes) * pieces > MOST_NODES:
+        return kernel
+    axis = next(axis for axis in row if elements([axis]) % pieces == 0)
+    rewriter, piece, _ = splitting(axis, pieces, elements([axis]) // pieces)
+    return kernel if axis.size == pieces else kernel.rewrite(rewriter).unrolled(piece)
 
 
 def _unroll(kernel: Kernel) -> Kernel:
@@ -33,11 +44,7 @@ def _unroll(kernel: Kernel) -> Kernel:
     axis = _tiny_axis(split)
     if axis is None or not isinstance(axis.size, int) or len(split.nodes) * axis.size > MOST_NODES:
         return kernel
-    copies = [split.rewrite(Rewriter(axes={axis: at})) for at in range(axis.size)]
-    stages = tuple(
-        stage for same in zip(*(c.stages for c in copies), strict=True) for stage in same
-    )
-    return _unroll(replace(copies[0], stages=stages))
+    return _unroll(split.unrolled(axis))
 
 
 def _seams(kernel: Kernel) -> dict[Var, list[int]]:

@@ -206,6 +206,17 @@ def linear(value: Int) -> tuple[dict[Monomial, Int], Int]:
     return value.linear if isinstance(value, Expr) else ({}, value)
 
 
+def split_constant(value: Int) -> tuple[Int, int]:
+    """The value without its constant term, and that term."""
+    constant = dict(terms(value)).get((), 0)
+    return value - constant, constant
+
+
+def divisor(value: Int) -> int:
+    """The largest number that it is a multiple of, whatever its atoms are. Zero for zero."""
+    return math.gcd(*(factor for _, factor in terms(value)))
+
+
 def affine(value: Int) -> dict[Var, Int]:
     """The stride of each loop variable that takes part in no division or lookup."""
     strides: dict[Var, Int] = {}

@@ -1,5 +1,6 @@
 """Composing indices, and the conditions under which an index is used."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -38,6 +39,20 @@ def unflatten(flat: Int, shape: Sequence[Int]) -> tuple[Int, ...]:
         flat, position = divide(flat, size)
         index.append(position)
     return (flat, *index[::-1]) if shape else ()
+
+
+def even_chunk(size: Int, most: int, grain: int = 1) -> int | None:
+    """The longest chunk from `most` down to a third of that which divides a constant size.
+
+    It is a multiple of as much of `grain` as the size is, so that each chunk starts as aligned.
+    """
+    if not isinstance(size, int):
+        return None
+    fewest, grain = -(-size // most), math.gcd(size, grain)
+    counts = range(fewest, min(3 * fewest, size) + 1)
+    lengths = range(min(most, size), most // 3, -1)
+    candidates = lengths if len(lengths) < len(counts) else (size // count for count in counts)
+    return next((n for n in candidates if size % n == 0 and n % grain == 0), None)
 
 
 def substitute(value: Int, mapping: Mapping[Atom, Int]) -> Int:

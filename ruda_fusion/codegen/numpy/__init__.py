@@ -30,6 +30,7 @@ class NumpyBackend:
         parallel_tiles=1,
         loops=False,
         half_arithmetic=False,
+        has_threads=False,
     )
 
     def __init__(self) -> None:

@@ -32,6 +32,7 @@ class TritonBackend:
         parallel_tiles=256,
         loops=True,
         half_arithmetic=True,
+        has_threads=True,
     )
 
     def __init__(self) -> None:

@@ -15,8 +15,11 @@ class Body:
     def add(self, line: str) -> None:
         self.lines.append("    " * len(self.names.maps) + line)
 
+    def fresh(self, prefix: str = "t") -> str:
+        return f"{prefix}{next(self._counters[prefix])}"
+
     def assign(self, text: str, prefix: str = "t") -> str:
-        name = f"{prefix}{next(self._counters[prefix])}"
+        name = self.fresh(prefix)
         self.add(f"{name} = {text}")
         return name
 

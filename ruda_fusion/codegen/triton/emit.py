@@ -4,28 +4,29 @@ A tile that does not hold a reduced dimension whole steps through it once for ea
 reductions, where a round is those that need nothing of each other, and once more to store.
 """
 
+import itertools
 import math
-import re
 from collections.abc import Sequence
 
 from ruda_fusion.codegen.backend import Arguments, Source
+from ruda_fusion.codegen.triton.accesses import Accesses
 from ruda_fusion.codegen.triton.body import Body
-from ruda_fusion.codegen.triton.indexing import Indexer
+from ruda_fusion.codegen.triton.helpers import definitions
+from ruda_fusion.codegen.triton.indexing import Indexer, fits_int32, programs
 from ruda_fusion.codegen.triton.primitives import (
     COMBINERS,
-    HELPERS,
     constant,
     primitive,
     signature_name,
     type_name,
 )
-from ruda_fusion.ir.dtypes import BOOL, INT32, DType
+from ruda_fusion.ir.dtypes import INT32, DType
 from ruda_fusion.ir.graph import Dim, Kernel, Stage
 from ruda_fusion.ir.node import Node, apply, identity
 from ruda_fusion.ir.rewrite import walk
+from ruda_fusion.symbolic import Int
 
-# What a thread can keep of its inputs, and still have registers to compute with.
-HELD_BYTES = 256
+WARP, MOST_WARPS = 32, 32
 _HEADER = """\
 import triton
 import triton.language as tl
@@ -34,34 +35,36 @@ from triton.language.extra import libdevice
 
 
 def emit(name: str, kernel: Kernel, arguments: Arguments) -> Source:
-    emitter = _Emitter(kernel, arguments)
-    body = "\n".join(emitter.lines())
-    indexer = emitter.indexer
+    parts, body = kernel.parts or (kernel,), Body()
+    wide = not all(map(fits_int32, parts))
+    warps = max(min(max(1, part.lanes // part.share // WARP), MOST_WARPS) for part in parts)
+    ends: list[Int] = list(itertools.accumulate(map(programs, parts), initial=0))
+    multiples: dict[str, int] = {}
+    for part, (first, stop) in zip(parts, itertools.pairwise(ends), strict=True):
+        emitter = _Emitter(part, arguments, body, wide, WARP * warps)
+        if kernel.parts:
+            start, end = arguments.variable(first) if first else 0, arguments.variable(stop)
+            with body.block(f"if (tl.program_id(0) >= {start}) & (tl.program_id(0) < {end}):"):
+                emitter.write(f"(tl.program_id(0) - {start})")
+        else:
+            emitter.write("tl.program_id(0)")
+        multiples |= emitter.multiples()
+
     types = {
         **{text: f"*{signature_name(dtype)}" for (_, dtype), text in arguments.buffers.items()},
-        **dict.fromkeys(arguments.numbers.values(), "i64" if indexer.wide else "i32"),
+        **dict.fromkeys(arguments.numbers.values(), "i64" if wide else "i32"),
         **{text: signature_name(node.dtype) for node, text in arguments.scalars.items()},
     }
-    used = [text for helper, text in HELPERS.items() if re.search(rf"(?<![\w.]){helper}\b", body)]
-    functions = [*used, f"def {name}({', '.join(types)}):\n{body}"]
+    lines = "\n".join(body.lines)
+    functions = [*definitions(lines), f"def {name}({', '.join(types)}):\n{lines}"]
     options = {
         "types": types,
-        "multiples": dict.fromkeys(arguments.buffers.values(), 16) | indexer.multiples(),
-        "warps": _warps(kernel),
+        "multiples": multiples,
+        "warps": warps,
         "asserts": any(node.op == "check" for node in kernel.nodes),
     }
     text = _HEADER + "".join(f"\n\n@triton.jit\n{function}\n" for function in functions)
-    return Source(name, text, arguments, indexer.grid, options)
-
-
-def _warps(kernel: Kernel) -> int:
-    """Eight elements a thread fill its vector loads. More than 32 fill its registers."""
-    lanes = math.prod(dim.block for dim in kernel.tile)
-    if len(kernel.tile) == 2 and kernel.tile[0].mode == "whole":
-        # Columns that one warp holds whole are reduced without a trip through shared memory.
-        held = sum(load.dtype.itemsize for load in kernel.loads if load.axes == set(kernel.axes))
-        return min(1 << (lanes * max(held, 2) // (32 * HELD_BYTES + 1)).bit_length(), 16)
-    return max(1, min(lanes // 256, 4), min(lanes // 512, 8), min(lanes // 1024, 32))
+    return Source(name, text, arguments, ends[-1], options)
 
 
 def _accumulator_type(dtype: DType) -> DType:
@@ -69,16 +72,21 @@ def _accumulator_type(dtype: DType) -> DType:
 
 
 class _Emitter:
-    def __init__(self, kernel: Kernel, arguments: Arguments) -> None:
-        self._kernel, self._arguments = kernel, arguments
-        self._body = Body()
-        self.indexer = Indexer(kernel, arguments, self._body, self._name)
+    def __init__(
+        self, kernel: Kernel, arguments: Arguments, body: Body, wide: bool, threads: int
+    ) -> None:
+        self._kernel, self._arguments, self._body, self._threads = kernel, arguments, body, threads
+        self.indexer = Indexer(kernel, arguments, body, wide)
+        self._memory = Accesses(kernel, arguments, body, self.indexer)
         self._loop = next((dim for dim in kernel.tile if dim.mode == "loop"), None)
         # Running totals of the scans in the loop that is being written.
         self._carries: dict[Node, str] = {}
 
-    def lines(self) -> list[str]:
-        self.indexer.begin()
+    def multiples(self) -> dict[str, int]:
+        return self._memory.alignments() | self.indexer.multiples()
+
+    def write(self, program: str) -> None:
+        self.indexer.begin(program)
         stepped = [stage for stage in self._kernel.stages if self._steps(stage.axes)]
         rounds = self._rounds()
         # Stores go in the last loop, after every load of what they may overwrite.
@@ -88,7 +96,6 @@ class _Emitter:
         for reductions in rounds:
             self._step_through(reductions, stepped if reductions is rounds[-1] else [])
         self._store([stage for stage in self._kernel.stages if stage not in stepped])
-        return self._body.lines
 
     def _steps(self, axes: Sequence[object] | frozenset[object]) -> bool:
         return self._loop is not None and any(axis in axes for axis in self._loop.axes)
@@ -120,7 +127,8 @@ class _Emitter:
         nodes = walk(roots, body.names.__contains__)
         self._compute([node for node in nodes if not self._steps(node.axes)])
         totals = {
-            node: self._start(node, [*self.indexer.spanned(node.axes), loop]) for node in reductions
+            node: self._start(node, self.indexer.spanned(node.axes) + [loop] * (node not in online))
+            for node in reductions
         }
         self._carries = {
             node: self._start(node, [d for d in self.indexer.spanned(node.axes) if d is not loop])
@@ -133,17 +141,20 @@ class _Emitter:
             for node in plain:
                 total, value = totals[node], self._contribution(node, loop)
                 if node in online:
-                    self._update_softmax_sum(totals[online[node]], total, value, node.dtype)
-                body.add(f"{total} = {self._combine(node, total, value)}")
+                    self._update_softmax(node, total, totals[online[node]], value, loop)
+                else:
+                    body.add(f"{total} = {self._combine(node, total, value)}")
             self._store(stores)
 
         for node in plain:
-            body.names[node] = body.assign(self._collapse(node, totals[node], loop))
+            total = totals[node]
             if node in online:
-                distance = body.assign(f"{totals[node]} - {body.names[node]}")
-                scale = primitive(apply("quick_exp", node), [distance])
-                rescaled = body.assign(f"{totals[online[node]]} * {scale}")
-                body.names[online[node]] = body.assign(self._collapse(online[node], rescaled, loop))
+                # An infinite maximum makes the sum NaN, as it does in two passes.
+                sums = self._collapse(online[node], totals[online[node]], loop)
+                body.names[online[node]] = body.assign(f"{sums} + ({total} - {total})")
+            body.names[node] = (
+                total if node in online else body.assign(self._collapse(node, total, loop))
+            )
 
     def _start(self, node: Node, dims: list[Dim]) -> str:
         dtype = _accumulator_type(node.dtype)
@@ -151,13 +162,16 @@ class _Emitter:
         shape = self.indexer.shape(dims)
         return self._body.assign(f"tl.broadcast_to({start}, {shape})" if shape else start, "total")
 
-    def _update_softmax_sum(self, total: str, top: str, value: str, dtype: DType) -> None:
-        """Keep each lane's sum relative to its own maximum so far, with one exponential a step."""
-        gap = self._body.assign(f"tl.where({value} == {top}, 0.0, -tl.abs({value} - {top}))")
-        ratio = self._body.assign(primitive(apply("quick_exp", identity("add", dtype)), [gap]))
-        self._body.add(
-            f"{total} = tl.where({value} > {top}, tl.fma({total}, {ratio}, 1.0), {total} + {ratio})"
+    def _update_softmax(self, node: Node, top: str, sums: str, value: str, loop: Dim) -> None:
+        """Keep the lanes' sums relative to the maximum so far, with one exponential a step."""
+        body = self._body
+        higher = body.assign(self._combine(node, top, self._across(node, value, loop)))
+        shift = body.assign(
+            f"tl.where({higher} == {constant(-math.inf, node.dtype)}, 0.0, {higher})"
         )
+        scale, new = (primitive(apply("quick_exp", node), [f"{x} - {shift}"]) for x in (top, value))
+        body.add(f"{sums} = tl.fma({sums}, {scale}, {new})")
+        body.add(f"{top} = {higher}")
 
     def _contribution(self, node: Node, dim: Dim) -> str:
         """The operand of a reduction, in every lane of the dimension, and neutral in idle ones."""
@@ -224,14 +238,7 @@ class _Emitter:
             case "inside":
                 return indexer.conditions((), node.detail)
             case "load":
-                value, at, mask = node.detail
-                dims = indexer.spanned(node.axes)
-                address = (
-                    f"{self._arguments.buffer(value, node.dtype)} + ({indexer.address(at, dims)})"
-                )
-                inside = indexer.conditions(dims, mask)
-                text = f"tl.load({address}{f', {inside}' * bool(inside)})"
-                return f"{text} != 0" if node.dtype is BOOL else text
+                return self._memory.load(node)
             case "check":
                 return self._check(node)
             case "reduce":
@@ -239,8 +246,8 @@ class _Emitter:
                 return self._collapse(node, self._contribution(node, dim), dim)
             case "scan":
                 return self._scan(node, *indexer.spanned(node.detail.axes))
-        paired = any(dim.block > 1 for dim in indexer.spanned(node.axes))
-        return primitive(node, [self._name(arg) for arg in node.args], paired)
+        lanes = math.prod(dim.block for dim in indexer.spanned(node.axes))
+        return primitive(node, [self._name(arg) for arg in node.args], lanes, self._threads)
 
     def _check(self, node: Node) -> str:
         """Fail as eager does, by an assertion. Other threads run on, so the index is mended."""
@@ -253,18 +260,7 @@ class _Emitter:
 
     def _store(self, stages: list[Stage]) -> None:
         self._compute([root for stage in stages for root in (*stage.lookups, stage.expr)])
-        home = self._arguments.home
-        read = {home(node.detail.value) for node in self._kernel.loads}
-        if any(home(stage.value) in read for stage in stages):
-            # The thread that stores an element need not be the one that loads it.
-            self._body.add("tl.debug_barrier()")
-        for stage in stages:
-            dims = self.indexer.spanned(stage.axes)
-            buffer = self._arguments.buffer(stage.value, stage.expr.dtype)
-            value = self._name(stage.expr) + ".to(tl.int8)" * (stage.expr.dtype is BOOL)
-            inside = self.indexer.conditions(dims)
-            address = f"{buffer} + ({self.indexer.address(stage.at, dims)})"
-            self._body.add(f"tl.store({address}, {value}{f', {inside}' * bool(inside)})")
+        self._memory.store(stages)
 
 
 def _softmax_maximum(node: Node) -> Node | None:

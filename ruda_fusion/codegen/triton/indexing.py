@@ -1,13 +1,13 @@
 """The indices of a tile: from the program's number to addresses and masks."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ruda_fusion.codegen.backend import Arguments
 from ruda_fusion.codegen.triton.body import Body
 from ruda_fusion.ir.graph import Dim, Kernel
-from ruda_fusion.ir.node import Node
+from ruda_fusion.ir.target import VECTOR_BYTES
 from ruda_fusion.symbolic import (
     Atom,
     Expr,
@@ -21,6 +21,7 @@ from ruda_fusion.symbolic import (
     at_most,
     atoms,
     bounds,
+    divisor,
     floordiv,
     hint,
     is_zero,
@@ -34,15 +35,12 @@ from ruda_fusion.symbolic import (
 
 # Below 2**31 by more than any block, so that the idle lanes of a last tile do not wrap.
 INT32_LIMIT = 2**31 - 2**20
-VECTOR_BYTES = 16
 LOADS_AHEAD = 3
 
 
 class Indexer:
-    def __init__(
-        self, kernel: Kernel, arguments: Arguments, body: Body, name: Callable[[Node], str]
-    ) -> None:
-        self._kernel, self._arguments, self._body, self._name = kernel, arguments, body, name
+    def __init__(self, kernel: Kernel, arguments: Arguments, body: Body, wide: bool) -> None:
+        self._kernel, self._arguments, self._body, self.wide = kernel, arguments, body, wide
         self.dims = kernel.tile
         # A dimension with a block of one element is a scalar, and takes no axis of the tensors.
         self.tensor_dims = [dim for dim in self.dims if dim.block > 1]
@@ -54,11 +52,6 @@ class Indexer:
         # While the unmasked part of a loop is written: its dimension, and the index that it aligns.
         self._unmasked: Dim | None = None
         self._aligned: Int | None = None
-        self.wide = not _fits_int32(kernel)
-
-    @property
-    def grid(self) -> Int:
-        return product(_blocks(dim) for dim in self.dims if dim.mode == "grid")
 
     def spanned(self, axes: Iterable[Var]) -> list[Dim]:
         used = set(axes)
@@ -68,11 +61,11 @@ class Indexer:
         used = set(dims)
         return [dim.block if dim in used else 1 for dim in self.tensor_dims]
 
-    def begin(self) -> None:
+    def begin(self, program: str) -> None:
         """Define the positions that no loop steps through. The last dimension varies fastest."""
         grid = [dim for dim in self.dims if dim.mode == "grid" and _blocks(dim) != 1]
         if grid:
-            self._body.add(f"program = tl.program_id(0){'.to(tl.int64)' * self.wide}")
+            self._body.add(f"program = {program}{'.to(tl.int64)' * self.wide}")
         starts = {}
         for dim in reversed(grid):
             starts[dim] = "program"
@@ -179,12 +172,17 @@ class Indexer:
         if isinstance(atom, Var):
             return atom.name
         if isinstance(atom, Lookup):
-            return self._name(atom.source) + ".to(tl.int32)" * (not self.wide)
+            return self._body.names[atom.source] + ".to(tl.int32)" * (not self.wide)
         numerator = self._arguments.polynomial(atom.numerator, self._atom)
         numerator = numerator if numerator.isalnum() else f"({numerator})"
         operator = "//" if isinstance(atom, FloorDiv) else "%"
-        divisor = self._arguments.number(atom.denominator)
-        return self._body.shared(f"{numerator} {operator} {divisor}", "i")
+        # Neither side is negative, and a signed division is the longer.
+        kind = "int64" if self.wide else "int32"
+        size = self._arguments.number(atom.denominator)
+        size = size if size.isdigit() else f"{size}.to(tl.u{kind})"
+        return self._body.shared(
+            f"({numerator}.to(tl.u{kind}) {operator} {size}).to(tl.{kind})", "i"
+        )
 
     def multiples(self) -> dict[str, int]:
         """What each number is a multiple of. Without that, no load is a vector load.
@@ -193,9 +191,7 @@ class Indexer:
         """
         numbers = self._arguments.numbers
         known: dict[Int, int] = {
-            n: math.gcd(16, *(factor for _, factor in n.terms))
-            for n in numbers
-            if isinstance(n, Expr)
+            n: math.gcd(16, divisor(n)) for n in numbers if isinstance(n, Expr)
         }
         addresses = [(s.at, s.expr.dtype) for s in self._kernel.stages]
         addresses += [(node.detail.at, node.dtype) for node in self._kernel.loads]
@@ -214,7 +210,11 @@ def _blocks(dim: Dim) -> Int:
     return floordiv(dim.size + dim.block - 1, dim.block)
 
 
-def _fits_int32(kernel: Kernel) -> bool:
+def programs(kernel: Kernel) -> Int:
+    return product(_blocks(dim) for dim in kernel.tile if dim.mode == "grid")
+
+
+def fits_int32(kernel: Kernel) -> bool:
     divisions = (
         a for index in kernel.indices for a in atoms(index) if isinstance(a, FloorDiv | Mod)
     )

@@ -43,38 +43,15 @@ _FLOATS = _ANY_TYPE | {
     "fma": "tl.fma({0}, {1}, {2})",
 }
 _FLOAT32 = _FLOATS | {
-    "div": "divide({0}, {1})",
     "sqrt": "tl.sqrt_rn({0})",
-    "quick_exp": "tl.exp({0})",
-    "quick_tanh": "quick_tanh({0})",
+    "quick_div": "quick_div({0}, {1})",
+    **{name: f"{name}({{0}})" for name in ("quick_exp", "quick_log", "quick_tanh")},
 }
 _BOOLS = _ANY_TYPE | {
     "lt": "{0}.to(tl.int8) < {1}.to(tl.int8)",
     "le": "{0}.to(tl.int8) <= {1}.to(tl.int8)",
 }
 
-# Defined in the source of the kernels that use them.
-HELPERS = {
-    "add": "def add(a, b):\n    return a + b",
-    "multiply": "def multiply(a, b):\n    return a * b",
-    "maximum": "def maximum(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
-    "minimum": "def minimum(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
-    "divide": """def divide(a, b):
-    # A zero numerator takes a slow path. Another one, times zero, gives the same result.
-    zero = a == 0
-    ratio = tl.div_rn(tl.where(zero, 2.0**-30, a), b)
-    return tl.where(zero, a * ratio, ratio)""",
-    "quick_tanh": """def quick_tanh(x):
-    code: tl.constexpr = "tanh.approx.f32 $0, $1;"
-    return tl.inline_asm_elementwise(code, "=f,f", [x], tl.float32, True, 1)""",
-    # Two at a time. Triton's own casts take each alone, on a slower unit.
-    "to_bfloat16": """def to_bfloat16(x):
-    code: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
-    return tl.inline_asm_elementwise(code, "=r,f,f", [x], tl.bfloat16, True, 2)""",
-    "from_bfloat16": """def from_bfloat16(x):
-    code: tl.constexpr = "{ .reg .b32 x; mov.b32 x, $2; shl.b32 $0, x, 16; and.b32 $1, x, -65536; }"
-    return tl.inline_asm_elementwise(code, "=r,=r,r", [x], tl.float32, True, 2)""",
-}
 COMBINERS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
@@ -101,10 +78,10 @@ def constant(value: Any, dtype: DType) -> str:
     return f"{constant(bits, integer)}.to({type_name(dtype)}, bitcast=True)"
 
 
-def primitive(node: Node, args: list[str], paired: bool = False) -> str:
-    """`paired` says that the operands have at least two lanes."""
+def primitive(node: Node, args: list[str], lanes: int = 1, threads: int = 1) -> str:
+    """The result has so many lanes, which so many threads share."""
     operand = node.args[-1].dtype
-    if node.op == "cast" and BFLOAT16 in (operand, node.dtype) and paired:
+    if node.op == "cast" and BFLOAT16 in (operand, node.dtype) and lanes > 1:
         return f"{'from' if operand is BFLOAT16 else 'to'}_bfloat16({args[0]})"
     if node.op == "cast":
         return f"{args[0]}.to({type_name(node.dtype)})"
@@ -113,8 +90,8 @@ def primitive(node: Node, args: list[str], paired: bool = False) -> str:
         if node.dtype is BOOL:
             return f"{source} != 0"
         return f"{source}.to({type_name(node.dtype)}, bitcast=True)"
-    if node.op == "div" and operand is FLOAT32 and node.args[0].op == "const":
-        return f"tl.div_rn({args[0]}, {args[1]})"
+    if node.op == "div" and operand is FLOAT32:
+        return f"divide{min(4, max(1, lanes // threads))}({args[0]}, {args[1]})"
     table = _FLOATS if operand.is_float else _BOOLS if operand is BOOL else _ANY_TYPE
     template = (_FLOAT32 if operand is FLOAT32 else table).get(node.op)
     return template.format(*args) if template else f"libdevice.{node.op}({', '.join(args)})"

@@ -4,9 +4,11 @@ import hashlib
 import linecache
 import re
 import threading
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ruda_fusion.codegen.backend import Source
+from ruda_fusion.codegen.triton.helpers import portable
 
 # Triton's defaults contract to FMA and flush denormals, and either changes eager's bits.
 OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
@@ -37,6 +39,22 @@ def define(source: Source) -> Any:
 
 
 def compile_for_cuda(source: Source, capability: int) -> Binary:
+    kernel = _compile(source, "cuda", capability, 32)
+    ptx, metadata = kernel.asm["ptx"], kernel.metadata
+    declaration = ptx[ptx.index(".entry") :].partition(")")[0]
+    parameters = len(re.findall(r"\.param\s", declaration))
+    threads = 32 * metadata.num_warps
+    return Binary(kernel.asm["cubin"], ptx, metadata.name, parameters, threads, metadata.shared)
+
+
+def compile_for_rocm(source: Source, architecture: str) -> bytes:
+    """A code object for an AMD GPU. Nothing launches these yet."""
+    return _compile(replace(source, text=portable(source.text)), "hip", architecture, 64).asm[
+        "hsaco"
+    ]
+
+
+def _compile(source: Source, vendor: str, architecture: int | str, warp: int) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -47,14 +65,9 @@ def compile_for_cuda(source: Source, capability: int) -> Binary:
         for at, name in enumerate(types)
         if name in multiples
     }
-    options = {"num_warps": source.options["warps"], "debug": source.options["asserts"], **OPTIONS}
-    kernel = triton.compile(
+    warps = max(1, source.options["warps"] * 32 // warp)
+    return triton.compile(
         ASTSource(define(source), types, {}, hints),
-        target=GPUTarget("cuda", capability, 32),
-        options=options,
+        target=GPUTarget(vendor, architecture, warp),
+        options={"num_warps": warps, "debug": source.options["asserts"], **OPTIONS},
     )
-    ptx, metadata = kernel.asm["ptx"], kernel.metadata
-    declaration = ptx[ptx.index(".entry") :].partition(")")[0]
-    parameters = len(re.findall(r"\.param\s", declaration))
-    threads = 32 * metadata.num_warps
-    return Binary(kernel.asm["cubin"], ptx, metadata.name, parameters, threads, metadata.shared)

@@ -20,15 +20,15 @@ from ruda_fusion.lowering.call import Call, count, lookup
 from ruda_fusion.lowering.probe import zeroed
 from ruda_fusion.lowering.rows.arithmetic import fma
 from ruda_fusion.lowering.rows.functions import log
-from ruda_fusion.lowering.rows.reductions import average, total
+from ruda_fusion.lowering.rows.reductions import average, moments, total
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, decide, divide, equal, hint, is_zero, product
 
 
 def _moments(call: Call, x: Array, dims: Sequence[int]) -> tuple[Array, Array]:
-    """Mean and biased variance. Two passes stay accurate for data far from zero."""
-    mean = average(call, x, dims)
-    return mean, average(call, each(lambda a, m: (a - m) * (a - m), x, mean), dims)
+    """Mean and biased variance."""
+    mean, squares, _ = moments(call, x, dims)
+    return mean, each(lambda s: s / count(x, dims, s.dtype), squares)
 
 
 def _inverse_root(variance: Array, eps: Any) -> Array:

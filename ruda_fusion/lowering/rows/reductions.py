@@ -5,18 +5,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from ruda_fusion.ir.dtypes import BOOL, FLOAT64, INT32, INT64, DType
+from ruda_fusion.ir.graph import make_axes
 from ruda_fusion.ir.node import Node, apply, index, where
-from ruda_fusion.lowering.array import Array, each, literal, number, require
+from ruda_fusion.ir.rewrite import walk
+from ruda_fusion.lowering.array import Array, each, literal, number, replaced, require
 from ruda_fusion.lowering.call import Call, count
 from ruda_fusion.lowering.rows.functions import exp, log
 from ruda_fusion.lowering.rows.logic import isnan, signbit
 from ruda_fusion.lowering.table import lowers
-from ruda_fusion.symbolic import decide, flatten, product
+from ruda_fusion.symbolic import affine, decide, even_chunk, flatten, floordiv, hint, product
 
 Dims = int | Sequence[int] | None
 # One program scans a row from end to end, so eager's kernel wins when few rows are this long.
 LONG_SCAN = 2**14
 FEW_CHOICES = 9
+# Elements that a tile holds with ease, and the fewest that take longer to read than a launch.
+CHUNK, LEAST_TO_CHUNK = 2**13, 2**22
 
 
 def axes_of(x: Array, dims: Dims) -> list[int]:
@@ -113,8 +117,57 @@ def aminmax(call: Call, x: Array, *, dim: Dims, keepdim: bool) -> list[Array]:
     return [_extreme(call, combine, x, dim, keepdim) for combine in ("min", "max")]
 
 
+def moments(call: Call, x: Array, dims: Sequence[int]) -> tuple[Array, Array, Array]:
+    """The mean, and the sums of the distances from it: squared, and plain to show its rounding.
+
+    Two passes stay accurate for data far from zero. Over a long row they go chunk by chunk, so
+    that memory is read once.
+    """
+    chunked = _in_chunks(x, dims)
+    parts, within = chunked or (x, dims)
+    centre = average(call, parts, within)
+    offsets = each(lambda a, b: a - b, parts, centre)
+    squares, drift = (total(call, y, within) for y in (each(lambda d: d * d, offsets), offsets))
+    if chunked is None:
+        return centre, squares, drift
+    n = count(parts, within, x.dtype)
+    centre, squares, drift = (y.squeeze([x.rank]) for y in (centre, squares, drift))
+    mean = average(call, centre, dims)
+    gaps = each(lambda c, m: c - m, centre, mean)
+    squares = each(lambda s, d, gap: s + gap * (2 * d + n * gap), squares, drift, gaps)
+    drift = each(lambda d, gap: d + n * gap, drift, gaps)
+    return mean, total(call, squares, dims), total(call, drift, dims)
+
+
+def _in_chunks(x: Array, dims: Sequence[int]) -> tuple[Array, list[int]] | None:
+    """`x` with one more axis, cut from a reduced one, and the dimensions that make up a chunk."""
+    if hint(x.numel) < LEAST_TO_CHUNK:
+        return None
+    (load,) = (node for node in walk([x.element]) if node.op == "load")
+    steps = affine(load.detail.at)
+    order = sorted(
+        (hint(steps[axis]), d) for d, axis in enumerate(make_axes(x.shape)) if axis in steps
+    )
+    across = [d for _, d in order if d in dims]
+    # Columns are read side by side.
+    room = CHUNK // min(32, math.prod(hint(x.shape[d]) for _, d in order[:1] if d not in dims))
+    if hint(product(x.shape[d] for d in across)) <= 2 * room:
+        return None
+    within: list[int] = []
+    while hint(x.shape[d := across.pop(0)]) <= room:
+        within.append(d)
+        room //= hint(x.shape[d])
+    step = even_chunk(x.shape[d], room, 1 if within else 16)
+    if step is None and not within:
+        return None
+    step = step or 1
+    shape = (*replaced(x.shape, d, floordiv(x.shape[d], step)), step)
+    parts = Array.of(shape, lambda at: x[replaced(at[:-1], d, at[d] * step + at[-1])])
+    return parts, [*within, x.rank]
+
+
 def _spread(call: Call, x: Array, dim: Dims, correction: Any, keepdim: bool) -> list[Array]:
-    """Variance and mean, in two passes. The second also corrects the first's rounding."""
+    """Variance and mean."""
     dims = axes_of(x, dim)
     correction = 1 if correction is None else correction
     size = product(x.shape[d] for d in dims if d < x.rank)
@@ -122,15 +175,13 @@ def _spread(call: Call, x: Array, dim: Dims, correction: Any, keepdim: bool) -> 
     require(literal(correction) is not None, "unusual correction")
     require(decide(math.floor(literal(correction)) + 1, size), "too few elements")
     x = x.to(FLOAT64) if call.on_cpu else x.widened()
-    centre = average(call, x, dims)
-    offsets = each(lambda a, b: a - b, x, centre)
-    squares = total(call, each(lambda d: d * d, offsets), dims)
+    centre, squares, drift = moments(call, x, dims)
     n = count(x, dims, x.dtype)
 
     def variance(squares: Node, drift: Node) -> Node:
         return apply("max", squares - drift * (drift / n), 0) / (n - number(correction, x.dtype))
 
-    results = each(variance, squares, total(call, offsets, dims)), centre
+    results = each(variance, squares, drift), centre
     return [_finish(result, dims, keepdim) for result in results]
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from ruda_fusion.ir.graph import Stage
+from ruda_fusion.ir.graph import Kernel, Stage
 from ruda_fusion.ir.node import PRIMITIVES, Node, Value
 from ruda_fusion.ir.target import Target
 from ruda_fusion.symbolic import FloorDiv, Mod, Var, atoms, hint
@@ -11,10 +11,16 @@ from ruda_fusion.symbolic import FloorDiv, Mod, Var, atoms, hint
 # What a tile repeats of a value that is the same along one of its dimensions.
 BROADCAST_SHARE = 1 / 16
 DIVISION_COST = 4
+# Loops this much shorter than a launch have nothing to gain, and compile faster as they are.
+NEGLIGIBLE = 1 / 4096
 
 
 def elements(axes: Iterable[Var]) -> int:
     return math.prod(hint(axis.size) for axis in axes)
+
+
+def is_negligible(axes: Iterable[Var], target: Target) -> bool:
+    return elements(axes) < NEGLIGIBLE * target.launch_cost
 
 
 def operations(node: Node) -> int:
@@ -36,6 +42,10 @@ def loaded_bytes(loads: Iterable[Node]) -> int:
 
 def stored_bytes(stage: Stage) -> int:
     return elements(stage.axes) * stage.expr.dtype.itemsize
+
+
+def moved_bytes(kernel: Kernel) -> int:
+    return loaded_bytes(kernel.loads) + sum(map(stored_bytes, kernel.stages))
 
 
 def cost(stage: Stage, target: Target) -> float:

@@ -1,6 +1,6 @@
 """Which elements a stage touches, and in what order they lie."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ruda_fusion.ir.graph import Stage
@@ -8,17 +8,22 @@ from ruda_fusion.ir.node import Node, Value
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.passes.analysis.cost import elements
 from ruda_fusion.symbolic import (
+    FloorDiv,
     Int,
     Mask,
+    Mod,
     Var,
     affine,
     at_most,
+    atoms,
     bounds,
     conjoin,
     divide,
+    equal,
     hint,
     interval,
     linear,
+    mod,
     variables,
 )
 
@@ -52,11 +57,16 @@ class Touch(NamedTuple):
         return plain and (self.at, self.itemsize) == (other.at, other.itemsize)
 
     def avoids(self, other: "Touch") -> bool:
-        (low, high), (start, stop) = self._span(), other._span()
-        return at_most(high, start) or at_most(stop, low)
+        """Whether they lie apart, in the whole storage or in each period of it."""
+        periods = [step for step in linear(self.at)[0].values() if hint(step) > 1]
+        for period in (None, *periods) if self.itemsize == other.itemsize else (None,):
+            (low, high), (start, stop) = self._span(period), other._span(period)
+            if at_most(high, start) or at_most(stop, low):
+                return True
+        return False
 
-    def _span(self) -> tuple[Int, Int]:
-        low, high = bounds(self.at)
+    def _span(self, period: Int | None) -> tuple[Int, Int]:
+        low, high = bounds(mod(self.at, period) if period and at_most(1, period) else self.at)
         return low * self.itemsize, (high + 1) * self.itemsize
 
 
@@ -71,6 +81,30 @@ def load_of(node: Node) -> Touch:
 def touches(stages: Iterable[Stage]) -> list[Touch]:
     found = (t for stage in stages for t in (store_of(stage), *map(load_of, stage.loads)))
     return list(dict.fromkeys(found))
+
+
+def heavy_touches(stages: Iterable[Stage]) -> list[Touch]:
+    """The accesses that matter, the largest first."""
+    accesses = sorted(touches(stages), key=lambda touch: -touch.nbytes)
+    return [touch for touch in accesses if 16 * touch.nbytes >= accesses[0].nbytes]
+
+
+def is_interleaved(stages: Iterable[Stage]) -> bool:
+    """Whether a lane reads or writes neighbours that no other lane does."""
+    strided = [t for t in heavy_touches(stages) if min(t.strides.values(), default=0) > t.itemsize]
+    starts = {(t.is_store or t.value, t.at) for t in strided}
+    return any((side, at + 1) in starts for side, at in starts)
+
+
+def steps_as_one(stages: Sequence[Stage], outer: Var, inner: Var) -> bool:
+    """Whether two loops can be merged into one."""
+    spans = [span for s in stages for span in (s.axes, *(n.detail.axes for n in s.reductions))]
+    if any((outer in span) != (inner in span) for span in spans):
+        return False
+    indices = list(dict.fromkeys(index for stage in stages for index in stage.indices))
+    indices += [a.numerator for i in indices for a in atoms(i) if isinstance(a, FloorDiv | Mod)]
+    strides = (linear(index)[0] for index in indices)
+    return all(equal(s.get((outer,), 0), s.get((inner,), 0) * inner.size) for s in strides)
 
 
 def covers(later: Stage, earlier: Stage) -> bool:

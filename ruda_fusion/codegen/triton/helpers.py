@@ -1,0 +1,89 @@
+"""The functions that generated kernels call. Each is defined in the source of those that use it."""
+
+import re
+
+PORTABLE = {
+    "add": "def add(a, b):\n    return a + b",
+    "multiply": "def multiply(a, b):\n    return a * b",
+    "maximum": "def maximum(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "minimum": "def minimum(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "quick_div": "def quick_div(a, b):\n    return a / b",
+    "quick_exp": "def quick_exp(x):\n    return tl.exp(x)",
+    "quick_log": "def quick_log(x):\n    return tl.log(x)",
+    "quick_tanh": "def quick_tanh(x):\n    return libdevice.tanh(x)",
+    "to_bfloat16": "def to_bfloat16(x):\n    return x.to(tl.bfloat16)",
+    "from_bfloat16": "def from_bfloat16(x):\n    return x.to(tl.float32)",
+    **{f"divide{n}": f"def divide{n}(a, b):\n    return tl.div_rn(a, b)" for n in (1, 2, 4)},
+}
+
+
+def _instruction(name: str, operands: str = "x") -> str:
+    code = f"{name}.f32 $0, $1;"
+    return f'tl.inline_asm_elementwise("{code}", "=f,f", [{operands}], tl.float32, True, 1)'
+
+
+def _divide(count: int) -> str:
+    """The steps of `div.rn`, which branches for each element and is slow for a zero numerator.
+
+    Here `count` elements share one branch, and a broadcast divisor has one reciprocal. No step
+    loses bits while the divisor and the quotient are below 2**60, and the numerator is zero or
+    above 2**-60.
+    """
+    quick, slow = [], []
+    for at in range(count):
+        q, a, b, r = (f"${at + count * operand}" for operand in range(4))
+        quick += [
+            f"mul.rn.f32 q, {a}, {r}; neg.f32 t, {b}; fma.rn.f32 t, t, q, {a};",
+            f"fma.rn.f32 t, t, {r}, q; copysign.f32 {q}, q, t;",
+            f"abs.f32 t, t; abs.f32 q, {b}; add.f32 t, t, q; "
+            + ("add.f32 size, size, t;" if at else "mov.f32 size, t;"),
+            f"mov.b32 bits, {a}; mad.lo.u32 bits, bits, 2, -1; "
+            f"setp.gt{'.and' * bool(at)}.u32 safe, bits, 0x43000000{', safe' * bool(at)};",
+        ]
+        slow.append(f"div.rn.f32 {q}, {a}, {b};")
+    lines = [
+        "{ .reg .f32 q, t, size; .reg .b32 bits; .reg .pred safe;",
+        *quick,
+        "setp.lt.and.f32 safe, size, 0f5D800000, safe; @safe bra done;",
+        *slow,
+        "done: }",
+    ]
+    code = "\n        ".join(lines)
+    registers = ",".join(["=&f"] * count + ["f"] * 3 * count)
+    return f'''def divide{count}(a, b):
+    r = {_instruction("rcp.approx.ftz", "b")}
+    r = tl.fma(tl.fma(b * -1.0, r, 1.0), r, r)
+    code: tl.constexpr = """
+        {code}"""
+    return tl.inline_asm_elementwise(code, "{registers}", [a, b, r], tl.float32, True, {count})'''
+
+
+NVIDIA = PORTABLE | {
+    # The quick instructions flush subnormal results, so these scale theirs out of that range.
+    "quick_div": f"""def quick_div(a, b):
+    return a * ({_instruction("rcp.approx.ftz", "b * 0.25")} * 0.25)""",
+    "quick_exp": f"""def quick_exp(x):
+    root = {_instruction("ex2.approx.ftz", "x * 0.7213475204444817")}
+    return root * root""",
+    "quick_log": f"def quick_log(x):\n    return {_instruction('lg2.approx')} * 0.6931471805599453",
+    "quick_tanh": f"def quick_tanh(x):\n    return {_instruction('tanh.approx')}",
+    # Two at a time. Triton's own casts take each alone, on a slower unit.
+    "to_bfloat16": """def to_bfloat16(x):
+    code: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
+    return tl.inline_asm_elementwise(code, "=r,f,f", [x], tl.bfloat16, True, 2)""",
+    "from_bfloat16": """def from_bfloat16(x):
+    code: tl.constexpr = "{ .reg .b32 x; mov.b32 x, $2; shl.b32 $0, x, 16; and.b32 $1, x, -65536; }"
+    return tl.inline_asm_elementwise(code, "=r,=r,r", [x], tl.float32, True, 2)""",
+    **{f"divide{count}": _divide(count) for count in (1, 2, 4)},
+}
+
+
+def definitions(body: str) -> list[str]:
+    return [text for name, text in NVIDIA.items() if re.search(rf"(?<![\w.]){name}\b", body)]
+
+
+def portable(source: str) -> str:
+    """The same kernel without NVIDIA's instructions."""
+    for name, text in NVIDIA.items():
+        source = source.replace(text, PORTABLE[name])
+    return source

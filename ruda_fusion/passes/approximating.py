@@ -1,0 +1,27 @@
+"""For `numerics="fast"`: contract to FMA, and take a GPU's quick functions."""
+
+from ruda_fusion.ir.dtypes import FLOAT32
+from ruda_fusion.ir.graph import Graph
+from ruda_fusion.ir.node import Node, apply
+from ruda_fusion.ir.rewrite import Rewriter
+from ruda_fusion.ir.target import Target
+
+
+def approximate(graph: Graph, target: Target) -> Graph:
+    exact = target.rounds_as_eager or not target.has_threads
+    return graph if exact else graph.rewrite(Rewriter(_quicker))
+
+
+def _quicker(node: Node) -> Node | None:
+    if node.dtype is not FLOAT32:
+        return None
+    if node.op in ("div", "exp", "log", "tanh"):
+        return apply(f"quick_{node.op}", *node.args)
+    # A quotient just short of a whole number would lose a whole one.
+    if node.op in ("floor", "ceil", "trunc") and node.args[0].op == "quick_div":
+        return apply(node.op, apply("div", *node.args[0].args))
+    # Not a difference: softmax needs a product less its own rounded maximum to be zero.
+    for product, other in (node.args, node.args[::-1]) if node.op == "add" else ():
+        if product.op == "mul":
+            return apply("fma", *product.args, other)
+    return None

@@ -1,0 +1,60 @@
+"""Let small kernels that need nothing of each other share a launch."""
+
+from ruda_fusion.ir.graph import Graph, Kernel
+from ruda_fusion.ir.node import Value
+from ruda_fusion.ir.target import Target
+from ruda_fusion.passes.analysis.cost import moved_bytes
+from ruda_fusion.passes.analysis.memory import touches
+
+# Each part is code of its own to compile, and each of its tensors is an argument.
+MOST_NODES = 400
+MOST_VALUES = 64
+
+
+def bundle_small_kernels(graph: Graph, target: Target) -> Graph:
+    if not target.has_threads:
+        return graph
+    launches: list[_Launch] = []
+    for kernel in graph.kernels:
+        new = _Launch(kernel, graph, target)
+        host = None
+        # A kernel moves up past the launches that it need not follow, as far as it can.
+        for launch in reversed(launches) if new.is_small else ():
+            if new.must_follow(launch):
+                break
+            host = launch if launch.has_room_for(new) else host
+        if host:
+            host.add(new)
+        else:
+            launches.append(new)
+    return graph.with_kernels(launch.kernel() for launch in launches)
+
+
+class _Launch:
+    def __init__(self, kernel: Kernel, graph: Graph, target: Target) -> None:
+        accesses = touches(kernel.stages)
+        self.parts = [kernel]
+        self.is_small = moved_bytes(kernel) * target.byte_cost <= target.launch_cost
+        self.touched: set[Value] = {graph.home(touch.value) for touch in accesses}
+        self.written = {graph.home(touch.value) for touch in accesses if touch.is_store}
+
+    def must_follow(self, other: "_Launch") -> bool:
+        return bool(self.touched & other.written or self.written & other.touched)
+
+    def has_room_for(self, other: "_Launch") -> bool:
+        nodes = sum(len(part.nodes) for part in self.parts + other.parts)
+        values = len(self.touched | other.touched)
+        return self.is_small and nodes <= MOST_NODES and values <= MOST_VALUES
+
+    def add(self, other: "_Launch") -> None:
+        self.parts += other.parts
+        self.touched |= other.touched
+        self.written |= other.written
+
+    def kernel(self) -> Kernel:
+        first, *others = self.parts
+        stages = tuple(stage for part in self.parts for stage in part.stages)
+        origins = first.origins.union(*(part.origins for part in others))
+        return (
+            Kernel((), stages, origins, first.boundary, parts=(first, *others)) if others else first
+        )

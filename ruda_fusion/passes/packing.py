@@ -1,0 +1,94 @@
+"""Move interleaved narrow elements as 32-bit words, and take those apart in registers.
+
+A lane then works on as many neighbours as fill whole words: four RGB pixels make three.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ruda_fusion.ir.dtypes import BOOL, INT8, INT16, INT32, DType
+from ruda_fusion.ir.graph import Graph, Kernel, Stage, renumbering, splitting
+from ruda_fusion.ir.node import Node, Value, apply, load
+from ruda_fusion.ir.rewrite import Rewriter
+from ruda_fusion.ir.target import Target
+from ruda_fusion.passes.analysis.cost import is_negligible
+from ruda_fusion.passes.analysis.memory import heavy_touches, is_interleaved
+from ruda_fusion.symbolic import Int, divisor, floordiv, quotient, split_constant
+
+WORD = 4
+MOST_NODES = 600
+_INTEGERS = {1: INT8, 2: INT16}
+
+
+def pack_narrow_accesses(graph: Graph, target: Target) -> Graph:
+    def pack(kernel: Kernel) -> Kernel:
+        if is_negligible(kernel.axes, target) or not is_interleaved(kernel.stages):
+            return kernel
+        kernel = _fill_words(kernel).rewrite(Rewriter(_unpacked))
+        kernel = replace(kernel, stages=_packed(kernel.stages, graph.home))
+        return kernel.rewrite(renumbering(kernel.axes))
+
+    return graph.each_kernel(pack) if target.has_threads else graph
+
+
+def _fill_words(kernel: Kernel) -> Kernel:
+    """Unroll the inner axis until each narrow access steps by whole words."""
+    while kernel.can_unroll and 2 * len(kernel.nodes) <= MOST_NODES:
+        accesses = heavy_touches(kernel.stages)
+        inner = accesses[0].inner
+        if inner is None or not any(touch.strides.get(inner, 0) % WORD for touch in accesses):
+            break
+        if inner.size == 2 and len(kernel.axes) > 1:
+            kernel = kernel.unrolled(inner)
+        elif inner.size != 2 and (half := quotient(inner.size, 2)):
+            rewriter, _, pair = splitting(inner, half, 2)
+            kernel = kernel.rewrite(rewriter).unrolled(pair)
+        else:
+            break
+    return kernel
+
+
+def _word_of(at: Int, dtype: DType) -> tuple[Int, int] | None:
+    """The word that holds an element and the element's place in it, if that place is constant."""
+    count = WORD // dtype.itemsize
+    moving, offset = split_constant(at)
+    if count < 2 or isinstance(moving, int) or divisor(moving) % count:
+        return None
+    return floordiv(moving, count) + offset // count, offset % count
+
+
+def _unpacked(node: Node) -> Node | None:
+    """A storage starts on a word, so the rest of one is there to be read, if only as junk."""
+    if node.op != "load" or not (word := _word_of(node.detail.at, node.dtype)):
+        return None
+    at, place = word
+    bits = load(node.detail.value, INT32, at, node.detail.mask)
+    bits = apply("shr", bits, 8 * node.dtype.itemsize * place) if place else bits
+    return bits.to(_INTEGERS[node.dtype.itemsize]).bitcast(node.dtype)
+
+
+def _packed(stages: tuple[Stage, ...], home: Callable[[Value], Value]) -> tuple[Stage, ...]:
+    words: dict[Any, dict[int, Stage]] = {}
+    for stage in stages:
+        dtype = stage.expr.dtype
+        if word := _word_of(stage.at, dtype):
+            key = word[0], dtype, home(stage.value), frozenset(stage.axes)
+            words.setdefault(key, {})[word[1]] = stage
+    result: dict[Stage, Stage] = {stage: stage for stage in stages}
+    for (at, dtype, *_), parts in words.items():
+        if len(parts) * dtype.itemsize == WORD:
+            fields = (_field(stage.expr, place) for place, stage in parts.items())
+            *others, last = parts.values()
+            result[last] = replace(last, at=at, expr=functools.reduce(Node.__or__, fields))
+            for stage in others:
+                del result[stage]
+    return tuple(result.values())
+
+
+def _field(element: Node, place: int) -> Node:
+    size = element.dtype.itemsize
+    bits = element if element.dtype is BOOL else element.bitcast(_INTEGERS[size])
+    bits = bits.to(INT32) & (256**size - 1)
+    return apply("shl", bits, 8 * size * place) if place else bits

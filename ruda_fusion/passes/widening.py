@@ -1,0 +1,41 @@
+"""For `numerics="fast"`: keep in fp32 the 16-bit values that only other ops read.
+
+A whole value is widened or not, so that all of its readers see the same numbers.
+"""
+
+from dataclasses import replace
+
+from ruda_fusion.ir.dtypes import FLOAT32
+from ruda_fusion.ir.graph import Graph
+from ruda_fusion.ir.node import Node, Value, load
+from ruda_fusion.ir.rewrite import Rewriter
+from ruda_fusion.ir.target import Target
+
+
+def widen_intermediates(graph: Graph, target: Target) -> Graph:
+    if target.rounds_as_eager:
+        return graph
+    kept = {*graph.outputs.values(), *(stage.base for stage in graph.stages)}
+    reads = {(node.detail.value, node.dtype) for stage in graph.stages for node in stage.loads}
+    wide: dict[Value, Value] = {}
+
+    def rule(node: Node) -> Node | None:
+        if node.op == "load" and node.detail.value in wide:
+            value, at, mask = node.detail
+            return load(wide[value], FLOAT32, at, mask).to(node.dtype)
+        return unrounded(node.args[0]) if node.op == "cast" and node.dtype is FLOAT32 else None
+
+    def unrounded(narrow: Node) -> Node | None:
+        source = narrow.args[0] if narrow.op == "cast" else narrow
+        return source if source.op == "load" and source.detail.value in wide.values() else None
+
+    stages = []
+    for stage in graph.stages:
+        stage, value, dtype = stage.rewrite(Rewriter(rule)), stage.value, stage.expr.dtype
+        reinterpreted = any(other is value and read is not dtype for other, read in reads)
+        private = value not in kept and stage.base is None and not reinterpreted
+        if private and dtype.is_half and stage.expr.op == "cast":
+            wide[value] = Value(value.name, 2 * value.nbytes)
+            stage = replace(stage, value=wide[value], expr=stage.expr.args[0])
+        stages.append(stage)
+    return graph.with_stages(stages)
