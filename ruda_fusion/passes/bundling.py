@@ -4,7 +4,7 @@ from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.node import Value
 from ruda_fusion.ir.target import Target
 from ruda_fusion.passes.analysis.cost import moved_bytes
-from ruda_fusion.passes.analysis.memory import touches
+from ruda_fusion.passes.analysis.memory import Touch, touches
 
 # Each part is code of its own to compile, and each of its tensors is an argument.
 MOST_NODES = 400
@@ -32,14 +32,19 @@ def bundle_small_kernels(graph: Graph, target: Target) -> Graph:
 
 class _Launch:
     def __init__(self, kernel: Kernel, graph: Graph, target: Target) -> None:
-        accesses = touches(kernel.stages)
         self.parts = [kernel]
         self.is_small = moved_bytes(kernel) * target.byte_cost <= target.launch_cost
-        self.touched: set[Value] = {graph.home(touch.value) for touch in accesses}
-        self.written = {graph.home(touch.value) for touch in accesses if touch.is_store}
+        self.touched: dict[Value, list[Touch]] = {}
+        for touch in touches(kernel.stages):
+            self.touched.setdefault(graph.home(touch.value), []).append(touch)
 
     def must_follow(self, other: "_Launch") -> bool:
-        return bool(self.touched & other.written or self.written & other.touched)
+        return any(
+            (a.is_store or b.is_store) and not a.avoids(b)
+            for home in self.touched.keys() & other.touched.keys()
+            for a in self.touched[home]
+            for b in other.touched[home]
+        )
 
     def has_room_for(self, other: "_Launch") -> bool:
         nodes = sum(len(part.nodes) for part in self.parts + other.parts)
@@ -48,8 +53,8 @@ class _Launch:
 
     def add(self, other: "_Launch") -> None:
         self.parts += other.parts
-        self.touched |= other.touched
-        self.written |= other.written
+        for home, accesses in other.touched.items():
+            self.touched.setdefault(home, []).extend(accesses)
 
     def kernel(self) -> Kernel:
         first, *others = self.parts

@@ -1,5 +1,6 @@
 """Group stages into kernels: first those that share memory, then small ones that share a shape."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import networkx as nx
@@ -8,7 +9,7 @@ from ruda_fusion.ir.graph import Graph, Kernel, Stage
 from ruda_fusion.ir.node import Node, Value
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.analysis.cost import cost, elements
+from ruda_fusion.passes.analysis.cost import cost
 from ruda_fusion.passes.analysis.memory import covers, load_of, store_of
 from ruda_fusion.passes.analysis.nest import Apart, Nest, merge
 
@@ -25,8 +26,9 @@ def group_into_kernels(graph: Graph, target: Target) -> Graph:
     for position in list(grouper.nests):
         grouper.absorb(position, grouper.look_alikes)
     order = nx.lexicographical_topological_sort(grouper.order)
+    needed = grouper.crossing_values()
     return graph.with_kernels(
-        _kernel(grouper.nests[key], graph, grouper.boundaries.get(key, "")) for key in order
+        _kernel(grouper.nests[key], graph, needed, grouper.boundaries.get(key, "")) for key in order
     )
 
 
@@ -38,30 +40,40 @@ class _Grouper:
         self.nests: dict[int, Nest] = {}
         self.order: nx.DiGraph[int] = nx.DiGraph()
         self.boundaries: dict[int, str] = {}
+        # Lists of tensors bring thousands of stages, so no step may look at every nest.
+        self._users: defaultdict[Value, set[int]] = defaultdict(set)
+        self._alike: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
+        self._writers: dict[Value, int] = {}
+        self._costs: dict[int, float] = {}
 
     def add(self, position: int) -> None:
         stage = self._graph.stages[position]
         read = {load.detail.value for load in stage.loads}
         self.order.add_node(position)
-        for key, nest in self.nests.items():
-            if any(t.value is stage.base or (t.is_store and t.value in read) for t in nest.touches):
-                self.order.add_edge(key, position)
-        self.nests[position] = Nest({position: stage})
+        writers = {self._writers[value] for value in read if value in self._writers}
+        for key in self._users[self._graph.home(stage.value)]:
+            if any(touch.value is stage.base for touch in self.nests[key].touches):
+                writers.add(key)
+        self.order.add_edges_from((key, position) for key in sorted(writers))
+        self._enter(position, Nest({position: stage}), cost(stage, self._target))
         self.absorb(position, self.neighbours)
 
     def neighbours(self, key: int) -> Iterator[int]:
         """Earlier nests that touch the same memory, those that would save the most first."""
-        savings = {other: self._shared_bytes(key, other) for other in self.nests if other < key}
+        nest = self.nests[key]
+        # Sharing one number is no reason to fill a kernel before its own readers have joined.
+        shared = (t for t in nest.touches if t.is_store or t.nbytes > t.itemsize or not nest.axes)
+        others = set(self.order.pred[key]).union(
+            *(self._users[self._graph.home(touch.value)] for touch in shared)
+        )
+        savings = {other: self._shared_bytes(key, other) for other in others if other < key}
         for other in sorted(savings, key=lambda other: (-savings[other], -other)):
             if savings[other] and (self.order.has_edge(other, key) or self._gains(key, other)):
                 yield other
 
     def look_alikes(self, key: int) -> Iterator[int]:
-        def outline(nest: Nest) -> list[int]:
-            return [elements(nest.axes), *sorted(map(elements, nest.reduced))]
-
-        for other in sorted((other for other in self.nests if other < key), reverse=True):
-            if outline(self.nests[other]) == outline(self.nests[key]) and self._gains(key, other):
+        for other in sorted(self._alike[self.nests[key].outline], reverse=True):
+            if other < key and self._gains(key, other):
                 yield other
 
     def absorb(self, key: int, candidates: Callable[[int], Iterator[int]]) -> None:
@@ -69,6 +81,14 @@ class _Grouper:
             partners = zip(range(MOST_CANDIDATES), candidates(key), strict=False)
             if not any(self._merge(other, key) for _, other in partners):
                 return
+
+    def crossing_values(self) -> set[Value | None]:
+        """Those that are needed outside the nest that writes them."""
+        needed: set[Value | None] = set(self._graph.outputs.values())
+        for nest in self.nests.values():
+            used = {touch.value for touch in nest.touches} | {stage.base for stage in nest.stages}
+            needed |= used - {stage.value for stage in nest.stages}
+        return needed
 
     def _merge(self, other: int, key: int) -> bool:
         try:
@@ -80,28 +100,42 @@ class _Grouper:
                 self.boundaries.setdefault(key, f"it follows another kernel, and {why}")
             return False
         nx.contracted_nodes(self.order, key, other, self_loops=False, copy=False)
-        self.nests[key] = merged
+        self._enter(key, merged, self._leave(key) + self._leave(other))
         del self.nests[other]
         if other in self.boundaries:
             self.boundaries[key] = self.boundaries[other]
         return True
+
+    def _enter(self, key: int, nest: Nest, total: float) -> None:
+        self.nests[key], self._costs[key] = nest, total
+        self._writers.update((stage.value, key) for stage in nest.stages)
+        for keys in self._lists(nest):
+            keys.add(key)
+
+    def _leave(self, key: int) -> float:
+        for keys in self._lists(self.nests[key]):
+            keys.discard(key)
+        return self._costs.pop(key)
+
+    def _lists(self, nest: Nest) -> list[set[int]]:
+        users = (self._users[self._graph.home(touch.value)] for touch in nest.touches)
+        return [self._alike[nest.outline], *users]
 
     def _is_between(self, first: int, last: int) -> bool:
         others = (key for key in self.order.successors(first) if key != last)
         return any(nx.has_path(self.order, key, last) for key in others)
 
     def _shared_bytes(self, key: int, other: int) -> int:
-        homes = {self._graph.home(touch.value) for touch in self.nests[other].touches}
-        return sum(t.nbytes for t in self.nests[key].touches if self._graph.home(t.value) in homes)
+        users, home = self._users, self._graph.home
+        return sum(t.nbytes for t in self.nests[key].touches if other in users[home(t.value)])
 
     def _gains(self, key: int, other: int) -> bool:
         target = self._target
         saved = self._shared_bytes(key, other) * target.byte_cost + target.launch_cost
-        costs = (sum(cost(stage, target) for stage in self.nests[k].stages) for k in (key, other))
-        return saved >= LEAST_GAIN * min(costs)
+        return saved >= LEAST_GAIN * min(self._costs[key], self._costs[other])
 
 
-def _kernel(nest: Nest, graph: Graph, boundary: str) -> Kernel:
+def _kernel(nest: Nest, graph: Graph, needed: set[Value | None], boundary: str) -> Kernel:
     """Hand values from stage to stage in registers, and store only those that others need."""
     done: dict[Value, Stage] = {}
 
@@ -115,9 +149,6 @@ def _kernel(nest: Nest, graph: Graph, boundary: str) -> Kernel:
 
     for stage in nest.stages:
         done[stage.value] = stage.rewrite(Rewriter(forward))
-    outside = [stage for at, stage in enumerate(graph.stages) if at not in nest.members]
-    needed = {*graph.outputs.values(), *(n.detail.value for s in outside for n in s.loads)}
-    needed.update(stage.base for stage in outside)
     stores: list[Stage] = []
     for stage in reversed(done.values()):
         home = graph.home(stage.value)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ruda_fusion.ir.graph import Graph, Stage, extent
-from ruda_fusion.ir.node import Node
+from ruda_fusion.ir.node import Node, Value
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import Target
 from ruda_fusion.passes.analysis.alignment import Alignment
@@ -48,6 +48,10 @@ class Nest:
     def touches(self) -> list[Touch]:
         return touches(self.stages)
 
+    @cached_property
+    def outline(self) -> tuple[int, ...]:
+        return elements(self.axes), *sorted(map(elements, self.reduced))
+
     def rewrite(self, rewriter: Rewriter) -> "Nest":
         return Nest({at: stage.rewrite(rewriter) for at, stage in self.members.items()})
 
@@ -80,8 +84,10 @@ def merge(host: Nest, guest: Nest, graph: Graph, target: Target) -> Nest:
 
 def _meetings(host: Nest, guest: Nest, graph: Graph) -> list[tuple[Touch, Touch]]:
     """The pairs of accesses to one memory."""
-    home = graph.home
-    return [(a, b) for a in host.touches for b in guest.touches if home(a.value) is home(b.value)]
+    theirs: dict[Value, list[Touch]] = {}
+    for touch in guest.touches:
+        theirs.setdefault(graph.home(touch.value), []).append(touch)
+    return [(a, b) for a in host.touches for b in theirs.get(graph.home(a.value), ())]
 
 
 def _conflict(a: Touch, b: Touch) -> bool:
