@@ -6,6 +6,7 @@ from ruda_fusion.lowering.rows import (  # noqa: F401
     arithmetic,
     counting,
     factories,
+    foreach,
     functions,
     geometry,
     indexing,

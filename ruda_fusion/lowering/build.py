@@ -1,7 +1,7 @@
 """Turn a trace into a graph of stages."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -60,7 +60,7 @@ class View(NamedTuple):
 def bind(
     overload: Overload,
     form: Form,
-    operands: Sequence[View],
+    operand: Callable[[int], View],
     sizes: Sequence[Int],
     scalars: Sequence[Number],
     first_scalar: int = 0,
@@ -73,7 +73,7 @@ def bind(
         if isinstance(arg, ScalarArg):
             dtype = from_torch(arg.dtype) if arg.dtype else None
             return Scalar(first_scalar + arg.position, scalars[arg.position], dtype, arg.literal)
-        value, shape, strides, offset, own = operands[arg.position]
+        value, shape, strides, offset, own = operand(arg.position)
         return Operand(
             shape, view(value, own, shape, strides, offset).element, arg.position, strides
         )
@@ -134,21 +134,39 @@ class _Builder:
         op = entry.op
         overload = overload_of(op.form.func)
         assert overload is not None
-        operands = [
-            place._replace(value=self.current[slot])
-            for place, slot in zip(views[: len(op.operands)], entry.slots, strict=False)
-        ]
-        named = bind(overload, op.form, operands, sizes, entry.scalars, self._scalars)
+
+        def operand(at: int) -> View:
+            return views[at]._replace(value=self.current[entry.slots[at]])
+
+        name, made = f"{op.name.strip('_')}{position}", range(len(op.operands), len(views))
+        first = len(self.stages)
+        # Items may share a storage, so each reads the version that the one before it left.
+        for item, args in enumerate(overload.items(op.form.args)):
+            form = replace(op.form, args=args)
+            named = bind(overload, form, operand, sizes, entry.scalars, self._scalars)
+            if overload.lists:
+                self._add_item(f"{name}_{item}", overload, named, made[item:][:1], entry, views)
+            else:
+                self._add_item(name, overload, named, made, entry, views)
         self._scalars += len(entry.scalars)
-        returned = [named[name].position for name in overload.destinations]
-        returned = returned or list(range(len(operands), len(views)))
-        name = f"{op.name.strip('_')}{position}"
+        origins = frozenset([position])
+        self.stages[first:] = [replace(stage, origins=origins) for stage in self.stages[first:]]
+
+    def _add_item(
+        self,
+        name: str,
+        overload: Overload,
+        named: dict[str, Any],
+        made: Sequence[int],
+        entry: Entry,
+        views: list[View],
+    ) -> None:
+        returned = [named[argument].position for argument in overload.destinations] or made
         places = [views[at] for at in returned]
-        call = Call(op.form, name, [p.dtype for p in places], [p.shape for p in places])
+        call = Call(entry.op.form, name, [p.dtype for p in places], [p.shape for p in places])
         writes = list(zip(returned, overload.build(call, named), strict=True))
         writes += [(operand.position, array) for operand, array in call.updates]
 
-        first = len(self.stages)
         self.stages += call.stages
         for number, (at, result) in enumerate(writes):
             label = f"{name}_{number}" if number else name
@@ -158,8 +176,6 @@ class _Builder:
                 self._scatter(label, entry.slots[at], views[at], result)
             elif 0 not in views[at].shape:
                 self._write(label, entry.slots[at], views[at], result)
-        origins = frozenset([position])
-        self.stages[first:] = [replace(stage, origins=origins) for stage in self.stages[first:]]
 
     def _write(self, name: str, slot: int, place: View, array: Array) -> None:
         base = self.current.get(slot)

@@ -52,6 +52,11 @@ class Call:
     def dtype(self) -> DType:
         return self.dtypes[0]
 
+    @property
+    def overload(self) -> str:
+        """Its full name, such as `aten.add_.Tensor`."""
+        return str(self._form.func)
+
     def approximate(self) -> None:
         """Declare that the result may differ from eager's in its last bits."""
         require(self._form.options.numerics != "exact", "not bit for bit")

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from ruda_fusion.ir.node import Value
 from ruda_fusion.lowering.array import Scatter, from_torch, require
 from ruda_fusion.lowering.build import View, bind
 from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.lists import judge_items
 from ruda_fusion.lowering.probe import Probe, miniatures
 from ruda_fusion.lowering.table import Overload, overload_of
 from ruda_fusion.program.family import Family
@@ -63,6 +65,17 @@ class Judge:
         """Raises `Unfusible` for a bad call too, so that PyTorch gets to raise its own error."""
         overload = overload_of(request.func)
         assert overload is not None
+        if not overload.lists:
+            return self._single(overload, request, scalars)
+        reader = _Reader(overload, scalars)
+        form = reader.form(request)
+        items = judge_items(partial(self._single, overload), overload, request, form, scalars)
+        results = tuple(result for item in items for result in item.results)
+        # The list that it writes comes first.
+        written = tuple(range(len(items) if overload.destinations else 0))
+        return Op(form, (), tuple(reader.operands), results, written, overload.row.elementwise)
+
+    def _single(self, overload: Overload, request: Request, scalars: Sequence[Number]) -> Op:
         row = overload.row
         require(not dict(request.kwargs).get("pin_memory"), "pinned memory")
         require(all(abs(s) < 2**63 for s in scalars if isinstance(s, int)), "scalar out of range")
@@ -120,7 +133,7 @@ def _lower(
         )
         for shape, strides, dtype in probe.operands
     ]
-    named = bind(overload, form, views, sizes, scalars)
+    named = bind(overload, form, views.__getitem__, sizes, scalars)
     call = Call(form, "probe", [from_torch(result.dtype) for result in probe.results])
     arrays = [r.base if isinstance(r, Scatter) else r for r in overload.build(call, named)]
     destinations = tuple(named[name].position for name in overload.destinations)

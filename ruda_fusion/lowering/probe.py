@@ -56,11 +56,9 @@ class Probe:
                 # The miniature of an `out` need not have the shape of the miniature result.
                 if name != "self":
                     named[name] = named[name].new_empty(0)
-            args, kwargs = overload.split(named, outs=True)
-            returned = form.func(*args, **kwargs)
+            results = overload.run(form.func, named)
         except (RuntimeError, IndexError, ValueError, TypeError, OverflowError) as error:
             raise Unfusible("PyTorch refuses these arguments") from error
-        results = returned if isinstance(returned, tuple) else (returned,)
         for result in results:
             require(result is not None, "a result is undefined")
             require(result.device == form.device, "copy between devices")

@@ -1,7 +1,8 @@
 """The table from PyTorch's ops to their lowerings.
 
 One row serves an op's overloads and its in-place and `out=` forms. It is called with the
-schema's arguments, defaults filled in and `out` left off.
+schema's arguments, defaults filled in and `out` left off. An elementwise row also serves each item
+of the `_foreach_` op of its name.
 """
 
 import functools
@@ -17,6 +18,7 @@ from ruda_fusion.lowering.call import Call
 from ruda_fusion.program.request import Signature
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_LISTS = ("List[Tensor]", "List[number]")
 
 
 @dataclass(frozen=True)
@@ -82,17 +84,39 @@ class Overload:
     # Names of the arguments that it writes and returns, and of those that hold sizes.
     destinations: tuple[str, ...]
     sizes: frozenset[str]
+    # For a `_foreach_` op, the names and positions of the arguments that have an entry per item.
+    lists: dict[str, int]
 
     @functools.cached_property
     def signature(self) -> Signature:
         numbers = [
             (at, argument.name)
             for at, argument in enumerate(self.arguments)
-            if re.fullmatch(r"(Optional\[)?(number|float|Tensor)\]?", str(argument.type))
+            if re.fullmatch(
+                r"(Optional\[)?(number|float|Tensor)\]?|List\[number\]", str(argument.type)
+            )
         ]
         return Signature(
             frozenset(key for pair in numbers for key in pair), self.row.shaped_by_scalars
         )
+
+    def items(self, args: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+        """The positional arguments of each item. Most ops are one item."""
+        lists = self.lists.values()
+        lengths = {len(args[at]) for at in lists} or {1}
+        require(len(lengths) == 1 and 0 not in lengths)
+        return [
+            tuple(arg[item] if at in lists else arg for at, arg in enumerate(args))
+            for item in range(lengths.pop())
+        ]
+
+    def run(self, func: Any, named: dict[str, Any]) -> tuple[Any, ...]:
+        """What PyTorch makes of one item."""
+        args, kwargs = self.split(named | {name: [named[name]] for name in self.lists}, outs=True)
+        returned = func(*args, **kwargs)
+        if self.lists:
+            return tuple(returned or [named["self"]])
+        return returned if isinstance(returned, tuple) else (returned,)
 
     def named(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         given = dict(zip((argument.name for argument in self.arguments), args, strict=False))
@@ -127,14 +151,21 @@ def overload_of(func: Any) -> Overload | None:
         re.sub(r"^__i(\w+)__$", r"__\1__", name) if name.endswith("__") else name.removesuffix("_")
     )
     row = ROWS.get(f"{name}.{schema.overload_name or 'default'}") or ROWS.get(name)
-    if row is None or not schema.returns or any(str(r.type) != "Tensor" for r in schema.returns):
-        return None
     arguments = tuple(schema.arguments)
     written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
-    if written and len(written) != len(schema.returns):
+    returns = [str(r.type) for r in schema.returns]
+    lists = {}
+    if name.startswith("_foreach_"):
+        single = ROWS.get(name.removeprefix("_foreach_"))
+        row = row or (single if single and single.elementwise else None)
+        lists = {a.name: at for at, a in enumerate(arguments) if str(a.type) in _LISTS}
+        usual = (written, returns) in ((("self",), []), ((), ["List[Tensor]"]))
+    else:
+        usual = set(returns) == {"Tensor"} and len(written) in (0, len(returns))
+    if row is None or not usual:
         return None
     sizes = frozenset(re.findall(r"SymInt\S* (\w+)", str(schema))).union(row.sizes)
-    overload = Overload(row, arguments, written, sizes)
+    overload = Overload(row, arguments, written, sizes, lists)
     args, kwargs = overload.split(overload.named([], {}))
     try:
         inspect.signature(row.build).bind(None, *args, **kwargs)

@@ -65,6 +65,8 @@ def _scale(call: Call, formula: Callable[..., Node], dtype: DType, x: Any, y: An
 
 @lowers("mul", exact=True, elementwise=True)
 def mul(call: Call, x: Any, y: Any) -> Array:
+    if "mul_.Scalar" in call.overload:
+        x, y = y, x  # as eager does here, and so a CPU rounds the scalar
     return _scale(call, lambda a, b: a * b, call.promoted(x, y), x, y)
 
 

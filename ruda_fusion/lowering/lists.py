@@ -1,0 +1,70 @@
+"""Judge a `_foreach_` call by its items, each as a call of its own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ruda_fusion.lowering.array import require
+from ruda_fusion.lowering.table import Overload
+from ruda_fusion.program.request import Request, TensorKey
+from ruda_fusion.program.trace import Form, Number, Op, ScalarArg
+
+# Each item is compiled: an AdamW step takes about 20 ms a tensor, before any kernel is built.
+ITEMS_THAT_PAY = 1024
+
+
+def judge_items(
+    judge: Callable[[Request, Sequence[Number]], Op],
+    overload: Overload,
+    request: Request,
+    form: Form,
+    scalars: Sequence[Number],
+) -> list[Op]:
+    """`form` is that of the whole call. Equal items are judged once."""
+    require(not any(getattr(a, "dtype", None) for a in _scalars(form.args)), "copy between devices")
+    keywords = _scalars([value for _, value in form.kwargs])
+    known: dict[tuple[Any, ...], Op] = {}
+    items = overload.items(request.args)
+    require(form.options.backend or len(items) <= ITEMS_THAT_PAY, "many tensors")
+    for keys, args in zip(items, overload.items(form.args), strict=True):
+        if keys not in known:
+            own = [scalars[arg.position] for arg in (*_scalars(args), *keywords)]
+            known[keys] = judge(request._replace(args=keys), own)
+    require(not any(op.checks for op in known.values()), "an operand must be checked")
+    if form.device.type != "cpu":
+        require(_take_one_route(overload, known), "the tensors differ in type or layout")
+    return [known[keys] for keys in items]
+
+
+def _scalars(args: Sequence[Any]) -> list[ScalarArg]:
+    leaves = (leaf for arg in args for leaf in (arg if isinstance(arg, tuple) else [arg]))
+    return [leaf for leaf in leaves if isinstance(leaf, ScalarArg)]
+
+
+def _take_one_route(overload: Overload, items: dict[tuple[Any, ...], Op]) -> bool:
+    """One odd item sends a whole CUDA call through the single ops, which differ in rounding and
+    strides. An item that is judged alone cannot tell."""
+    first = next(iter(items.values()))
+    if first.name in ("_foreach_copy_", "_foreach_zero_"):
+        return True
+    types: set[Any] = set()
+    for keys, op in items.items():
+        tensors = [keys[at] for at in overload.lists.values() if isinstance(keys[at], TensorKey)]
+        if len({_dense_order(key) for key in tensors}) > 1 or _dense_order(tensors[0]) is None:
+            return False
+        types.update(key.dtype for key in tensors)
+        if [r.dtype for r in op.results] != [r.dtype for r in first.results]:
+            return False
+    return len(types) == 1
+
+
+def _dense_order(key: TensorKey) -> tuple[Any, ...] | None:
+    """Its shape and the strides that matter, or None if it has gaps or overlaps."""
+    strides = [
+        stride if size > 1 else 0 for size, stride in zip(key.shape, key.strides, strict=True)
+    ]
+    reach = 1
+    for stride, size in sorted(zip(key.strides, key.shape, strict=True)):
+        if size > 1 and stride != reach:
+            return None
+        reach *= size
+    return key.shape, *strides
