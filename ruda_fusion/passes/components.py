@@ -25,10 +25,11 @@ def split_into_components(graph: Graph, target: Target) -> Graph:
     # For each value that has been split, a stage that selects among its components.
     selections: dict[Value, Stage] = {}
     stages: list[Stage] = []
+    computed = {stage.value for stage in graph.stages}
     for stage in graph.stages:
         stage = _read_components(stage, selections)
         whole = stage.lookups or is_negligible(stage.loops, target)
-        axes = [] if whole else _axes_to_split(stage)
+        axes = [] if whole else _axes_to_split(stage, computed)
         for axis in (axis for axis in axes if axis not in stage.axes):
             (stage,) = stage.unrolled(axis)
         if own := [axis for axis in axes if axis in stage.axes]:
@@ -64,15 +65,18 @@ def _read_components(stage: Stage, selections: dict[Value, Stage]) -> Stage:
     return new if undecided(new) <= undecided(stage) else stage
 
 
-def _axes_to_split(stage: Stage) -> list[Var]:
+def _axes_to_split(stage: Stage, computed: set[Value]) -> list[Var]:
     wanted = [a for axes in _conditions(stage) if all(map(_is_tiny, axes)) for a in axes]
     wanted.sort(key=stage.loops.index)
     for touch in heavy_touches([stage]):
         inner, outer, *_ = [*sorted(touch.strides, key=touch.strides.__getitem__), None, None]
         if inner and outer and _is_tiny(inner) and not steps_as_one([stage], outer, inner):
-            # A tile can have a dimension of 2, 4 or 8, as long as nothing is transposed.
-            size = elements([inner])
-            if size & (size - 1) or (inner in stage.axes and inner != store_of(stage).inner):
+            # A tile can have a dimension of 2, 4 or 8, unless something is transposed, or each of
+            # its lanes would compute the same value.
+            size, own = elements([inner]), inner in stage.axes
+            per_row = {n.detail.value for n in stage.loads if {outer, inner} & n.axes == {outer}}
+            repeated = not per_row.isdisjoint({touch.value, *computed})
+            if size & (size - 1) or (own and (repeated or inner != store_of(stage).inner)):
                 wanted.append(inner)
     scanned = [axis for node in stage.reductions if node.op == "scan" for axis in node.detail.axes]
     axes: list[Var] = []

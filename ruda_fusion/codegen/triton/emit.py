@@ -86,7 +86,10 @@ class _Emitter:
         return self._memory.alignments() | self.indexer.multiples()
 
     def write(self, program: str) -> None:
-        self.indexer.begin(program)
+        for _ in self.indexer.tiles(program):
+            self._write_tile()
+
+    def _write_tile(self) -> None:
         stepped = [stage for stage in self._kernel.stages if self._steps(stage.axes)]
         rounds = self._rounds()
         # Stores go in the last loop, after every load of what they may overwrite.

@@ -12,6 +12,7 @@ PORTABLE = {
     "quick_log": "def quick_log(x):\n    return tl.log(x)",
     "quick_tanh": "def quick_tanh(x):\n    return libdevice.tanh(x)",
     "to_bfloat16": "def to_bfloat16(x):\n    return x.to(tl.bfloat16)",
+    "to_float16": "def to_float16(x):\n    return x.to(tl.float16)",
     "from_bfloat16": "def from_bfloat16(x):\n    return x.to(tl.float32)",
     **{f"divide{n}": f"def divide{n}(a, b):\n    return tl.div_rn(a, b)" for n in (1, 2, 4)},
 }
@@ -68,9 +69,12 @@ NVIDIA = PORTABLE | {
     "quick_log": f"def quick_log(x):\n    return {_instruction('lg2.approx')} * 0.6931471805599453",
     "quick_tanh": f"def quick_tanh(x):\n    return {_instruction('tanh.approx')}",
     # Two at a time. Triton's own casts take each alone, on a slower unit.
-    "to_bfloat16": """def to_bfloat16(x):
-    code: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
-    return tl.inline_asm_elementwise(code, "=r,f,f", [x], tl.bfloat16, True, 2)""",
+    **{
+        f"to_{name}": f"""def to_{name}(x):
+    code: tl.constexpr = "cvt.rn.{short}x2.f32 $0, $2, $1;"
+    return tl.inline_asm_elementwise(code, "=r,f,f", [x], tl.{name}, True, 2)"""
+        for name, short in (("bfloat16", "bf16"), ("float16", "f16"))
+    },
     "from_bfloat16": """def from_bfloat16(x):
     code: tl.constexpr = "{ .reg .b32 x; mov.b32 x, $2; shl.b32 $0, x, 16; and.b32 $1, x, -65536; }"
     return tl.inline_asm_elementwise(code, "=r,=r,r", [x], tl.float32, True, 2)""",

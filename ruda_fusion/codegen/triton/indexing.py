@@ -36,6 +36,8 @@ from ruda_fusion.symbolic import (
 # Below 2**31 by more than any block, so that the idle lanes of a last tile do not wrap.
 INT32_LIMIT = 2**31 - 2**20
 LOADS_AHEAD = 3
+# Peeling doubles the code to compile.
+FEWEST_TILES_TO_PEEL = 256
 
 
 class Indexer:
@@ -49,7 +51,7 @@ class Indexer:
         for dim, position in self._position.items():
             digits = unflatten(position.expr, [axis.size for axis in dim.axes])
             self._digits.update(zip(dim.axes, digits, strict=True))
-        # While the unmasked part of a loop is written: its dimension, and the index that it aligns.
+        # While an unmasked part is written: its dimension, and the index that it aligns.
         self._unmasked: Dim | None = None
         self._aligned: Int | None = None
 
@@ -61,12 +63,42 @@ class Indexer:
         used = set(dims)
         return [dim.block if dim in used else 1 for dim in self.tensor_dims]
 
-    def begin(self, program: str) -> None:
-        """Define the positions that no loop steps through. The last dimension varies fastest."""
+    def tiles(self, program: str) -> Iterator[None]:
+        """Yield for each form of the tile's body.
+
+        A mask that ends inside a vector rules out vector loads, so only the last tile takes it.
+        """
+        starts = self._begin(program)
+        if not starts or self.dims[-1] not in starts or not self._only_the_end_is_odd():
+            yield
+            return
+        dim = self.dims[-1]
+        with self._body.block(f"if {starts[dim]} < {self._arguments.number(_blocks(dim) - 1)}:"):
+            self._unmasked = dim
+            yield
+            self._unmasked = None
+        with self._body.block("else:"):
+            yield
+
+    def _only_the_end_is_odd(self) -> bool:
+        dim, kernel = self.dims[-1], self._kernel
+        if kernel.reductions or hint(dim.size) < FEWEST_TILES_TO_PEEL * dim.block:
+            return False
+        position = self._position[dim]
+        for stage in kernel.stages:
+            width = min(dim.block, VECTOR_BYTES // stage.expr.dtype.itemsize)
+            strides, offset = linear(substitute(stage.at, self._digits) - position.expr)
+            aligned = not any(hint(n) % width for n in (offset, *strides.values()))
+            if aligned and (position,) not in strides and hint(dim.size) % width:
+                return True
+        return False
+
+    def _begin(self, program: str) -> dict[Dim, str]:
+        """Define the positions that no loop steps through. Returns the number of each block."""
         grid = [dim for dim in self.dims if dim.mode == "grid" and _blocks(dim) != 1]
         if grid:
             self._body.add(f"program = {program}{'.to(tl.int64)' * self.wide}")
-        starts = {}
+        starts: dict[Dim, str] = {}
         for dim in reversed(grid):
             starts[dim] = "program"
             if dim is not grid[0]:
@@ -78,6 +110,7 @@ class Indexer:
             if dim.mode != "loop":
                 scale = f" * {dim.block}" * (dim.block > 1)
                 self._define(dim, starts[dim] + scale if dim in starts else None)
+        return starts
 
     def steps(self, dim: Dim, in_order: bool) -> Iterator[None]:
         """Write loops that cover the dimension, and yield for the body of each.

@@ -81,8 +81,10 @@ def constant(value: Any, dtype: DType) -> str:
 def primitive(node: Node, args: list[str], lanes: int = 1, threads: int = 1) -> str:
     """The result has so many lanes, which so many threads share."""
     operand = node.args[-1].dtype
-    if node.op == "cast" and BFLOAT16 in (operand, node.dtype) and lanes > 1:
-        return f"{'from' if operand is BFLOAT16 else 'to'}_bfloat16({args[0]})"
+    if node.op == "cast" and lanes > 1 and operand is BFLOAT16:
+        return f"from_bfloat16({args[0]})"
+    if node.op == "cast" and lanes > 1 and operand is FLOAT32 and node.dtype.is_half:
+        return f"to_{node.dtype}({args[0]})"
     if node.op == "cast":
         return f"{args[0]}.to({type_name(node.dtype)})"
     if node.op == "bitcast":

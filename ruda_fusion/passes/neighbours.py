@@ -1,0 +1,46 @@
+"""The schedules that are one step from a kernel's own, for a tuner to try."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ruda_fusion.ir.graph import Dim, Kernel
+from ruda_fusion.symbolic import hint
+
+# More of either would take long to compile, and spill.
+MOST_SHARE, MOST_LANES = 128, 2**15
+FEWEST_THREADS, MOST_THREADS = 32, 1024
+
+
+def neighbours(kernel: Kernel) -> list[Kernel]:
+    found = dict.fromkeys(_steps(kernel)) if kernel.tile else {}
+    variants = (replace(kernel, tile=tile, share=share) for tile, share in found if share)
+    return [variant for variant in variants if _is_sound(variant, kernel)]
+
+
+def _steps(kernel: Kernel) -> Iterator[tuple[tuple[Dim, ...], int]]:
+    tile, share = kernel.tile, kernel.share
+    free = [dim for dim in tile if dim.mode != "whole"]
+
+    def scaled(doubled: Dim | None, halved: Dim | None) -> tuple[Dim, ...]:
+        factors = {doubled: 4, halved: 1}
+        return tuple(replace(dim, block=dim.block * factors.get(dim, 2) // 2) for dim in tile)
+
+    yield from ((tile, 2 * share), (tile, share // 2))
+    for dim in free:
+        yield from ((scaled(dim, None), new) for new in (share, 2 * share))
+        yield from ((scaled(None, dim), new) for new in (share, share // 2))
+    yield from ((scaled(*pair), share) for pair in itertools.permutations(free, 2))
+    if len(tile) > 1 and not kernel.reductions:
+        yield (Dim(kernel.axes, kernel.lanes),), share
+
+
+def _is_sound(new: Kernel, old: Kernel) -> bool:
+    scans = any(node.op == "scan" for node in new.reductions)
+    blocks = (
+        1 + (scans and dim.mode == "loop") <= dim.block < 2 * hint(dim.size)
+        for dim in new.tile
+        if dim not in old.tile
+    )
+    fits = new.share <= MOST_SHARE and new.lanes <= MOST_LANES
+    return all(blocks) and fits and FEWEST_THREADS <= new.lanes // new.share <= MOST_THREADS
