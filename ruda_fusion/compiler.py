@@ -15,10 +15,11 @@ from ruda_fusion.lowering import judge as lowering
 from ruda_fusion.lowering.array import Unfusible
 from ruda_fusion.lowering.build import lower
 from ruda_fusion.passes import optimise
+from ruda_fusion.passes.overwriting import overwrite_dying_inputs
 from ruda_fusion.planning.carry import carried_entries
 from ruda_fusion.planning.template import Built, make_template
 from ruda_fusion.program.plan import Compiled, Template
-from ruda_fusion.program.request import Request, TensorKey
+from ruda_fusion.program.request import TOO_SMALL, Request, TensorKey
 from ruda_fusion.program.trace import Number, Op, Trace
 from ruda_fusion.symbolic import Guards, Int
 from ruda_fusion.symbolic.fitting import fit
@@ -53,6 +54,7 @@ def _generate(trace: Trace, backend: Backend, guards: Guards, pattern: list[Int]
     carried = carried_entries(trace)
     target = replace(backend.target, rounds_as_eager=trace.form.options.numerics != "fast")
     graph = optimise(lower(trace, pattern, carried), target)
+    graph = overwrite_dying_inputs(graph, trace.dying())
     if trace.form.options.backend is None and not backend.pays(graph, _eager_writes(trace)):
         return _replay(guards, pattern, "fusing would not pay")
     sources = [backend.emit(_name(k, trace), k, Arguments(graph.home)) for k in graph.kernels]
@@ -117,5 +119,5 @@ def _refusal(request: Request) -> str | None:
         return f"no backend for {device.type}"
     sizes = [key.nbytes for key in request.leaves() if isinstance(key, TensorKey)]
     if name is None and not backend.pays_to_record(max(sizes, default=0)):
-        return "too small to gain"
+        return TOO_SMALL
     return None

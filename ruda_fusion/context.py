@@ -1,6 +1,7 @@
 """`fuse()`: the recorder, the compiler and the reports, wired together."""
 
 import atexit
+import functools
 import os
 from typing import Any, TypeVar
 
@@ -11,8 +12,9 @@ from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.decorate import decorate
 from ruda_fusion.program.trace import Options
 from ruda_fusion.record.engine import Exposure, Oracle
+from ruda_fusion.record.environment import is_on, raw_disable
 from ruda_fusion.record.native import collect
-from ruda_fusion.record.scopes import Scope, Scopes
+from ruda_fusion.record.scopes import Scopes
 from ruda_fusion.report.dump import dump
 from ruda_fusion.report.journal import Journal, Stats
 from ruda_fusion.runtime.plans import PlanCache
@@ -22,6 +24,7 @@ NUMERICS = ("eager", "exact", "fast")
 
 _scopes = Scopes(Oracle(compiler.signature_of, compiler.judge, PlanCache(compiler.compile_trace)))
 atexit.register(_scopes.disable)
+_options = functools.cache(Options)
 
 
 class Context:
@@ -29,7 +32,7 @@ class Context:
 
     def __init__(self, options: Options | None) -> None:
         self._journal = Journal()
-        self._scope = Scope(self._journal, options)
+        self._scope = self._journal, options
 
     @property
     def stats(self) -> Stats:
@@ -43,13 +46,13 @@ class Context:
         dump(self._journal, path)
 
     def __enter__(self) -> "Context":
-        if not _is_disabled():
+        if not is_on(raw_disable()):
             _scopes.enter(self._scope)
         return self
 
     def __exit__(self, *exception: object) -> None:
         _scopes.leave(self._scope)
-        if self._journal.is_read:  # whoever holds the stats sees the final counts
+        if "stats" in vars(self._journal):  # whoever holds them sees the final counts
             collect(self._journal, events=False)
 
     def __call__(self, target: Target) -> Target:
@@ -57,11 +60,11 @@ class Context:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A decorated module is copied and pickled with the options, and without the history."""
-        return Context, (self._scope.options,)
+        return Context, self._scope[1:]
 
 
 def _is_disabled() -> bool:
-    return os.environ.get("RUDA_FUSION_DISABLE", "").lower() not in ("", "0", "false", "no", "off")
+    return is_on(raw_disable())
 
 
 def fuse(*, enabled: bool = True, backend: str | None = None, numerics: str = "eager") -> Context:
@@ -72,7 +75,7 @@ def fuse(*, enabled: bool = True, backend: str | None = None, numerics: str = "e
     `numerics="exact"` fuses only what matches eager bit for bit, and `"fast"` trades rounding
     for speed.
     """
-    if backend not in (None, *BACKENDS, compiler.REPLAY):
+    if backend is not None and backend not in (*BACKENDS, compiler.REPLAY):
         raise ValueError(f"unknown backend {backend!r}; use one of: {', '.join(backends())}")
     if numerics not in NUMERICS:
         raise ValueError(f"unknown numerics {numerics!r}; use one of: {', '.join(NUMERICS)}")
@@ -81,7 +84,7 @@ def fuse(*, enabled: bool = True, backend: str | None = None, numerics: str = "e
     if backend in BACKENDS and not _is_disabled() and (why := BACKENDS[backend].unavailable()):
         working = ", ".join(name for name, problem in backends().items() if problem is None)
         raise ValueError(f"backend {backend!r} does not work here ({why}); use one of: {working}")
-    return Context(Options(backend, numerics))
+    return Context(_options(backend, numerics))
 
 
 def enable(*, backend: str | None = None, numerics: str = "eager") -> Context:

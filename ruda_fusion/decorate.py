@@ -59,6 +59,8 @@ class _Forward:
     def __init__(self, context: Context, module: nn.Module) -> None:
         self._context, self._module = context, module
         self._own = vars(module).get("forward")
+        for name in ("__name__", "__qualname__", "__doc__"):
+            setattr(self, name, getattr(self.__wrapped__, name, "forward"))
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """New processes, new sizes and new scalars do not keep compiling."""
 
+import dataclasses
 import random
 
 import pytest
@@ -9,8 +10,10 @@ import ruda_fusion
 from ruda_fusion import compiler
 from ruda_fusion.codegen import cache
 from ruda_fusion.codegen.backend import Source
+from ruda_fusion.context import _scopes
 from ruda_fusion.program.lru import Lru
-from tests.compare import compare
+from ruda_fusion.program.plan import Compiled
+from tests.compare import check_against_eager, compare
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
 
@@ -176,3 +179,26 @@ def test_a_template_is_right_at_every_size_that_it_serves(backend, passes, name)
         compare(context(SHAPED[name])(x), SHAPED[name](x), tolerance=0)
     assert context.stats.eager_ops == 0
     assert len(passes) <= 15, "too few sizes were served by an earlier template"
+
+
+@pytest.mark.usefixtures("fresh_plans")
+def test_a_provisional_plan_runs_until_its_tuner_replaces_it(
+    backend, device, recorder, monkeypatch
+):
+    plans, seen, compiled = _scopes.choice.oracle.plans, [], []
+
+    def provisional(trace, samples):
+        final = compiler.compile_trace(trace, samples).template
+        compiled.append(final)
+
+        def tune(plan, trace, storages):
+            seen.append(storages[0].data_ptr())
+            return final if len(seen) == 3 else None
+
+        return Compiled(dataclasses.replace(final, tune=tune))
+
+    monkeypatch.setattr(plans, "_compile", provisional)
+    inputs = [torch.randn(8, device=device) for _ in range(5)]
+    for x in inputs:
+        assert check_against_eager(lambda x=x: x * 2 + 1, backend).kernels == 1
+    assert (seen, len(compiled)) == ([x.data_ptr() for x in inputs[:3]], 1)

@@ -1,12 +1,13 @@
-"""Give each value a buffer, and each kernel its arguments."""
+"""Give each kernel its arguments, and the plan its numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.node import Value
+from ruda_fusion.planning.buffers import assign_buffers
 from ruda_fusion.program.plan import Code, Launch, Template
-from ruda_fusion.program.trace import State, Trace
+from ruda_fusion.program.trace import Trace
 from ruda_fusion.symbolic import Guards, Int
 
 
@@ -34,7 +35,11 @@ def make_template(
     def number(size: Int) -> int:
         return table.setdefault(size, len(table))
 
-    buffers, sizes = _assign_buffers(trace, graph, kernels)
+    buffers, sizes, moves = assign_buffers(trace, graph, [built.values for built in kernels])
+
+    def homes(values: Iterable[Value]) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(buffers[graph.home(value)] for value in values))
+
     launches = tuple(
         Launch(
             built.code,
@@ -43,7 +48,8 @@ def make_template(
             tuple(built.scalars),
             number(built.grid),
             tuple(sorted(built.kernel.origins)),
-            tuple(dict.fromkeys(buffers[graph.home(s.value)] for s in built.kernel.stages)),
+            homes(load.detail.value for load in built.kernel.loads),
+            homes(stage.value for stage in built.kernel.stages),
             built.kernel.boundary,
         )
         for built in kernels
@@ -51,32 +57,5 @@ def make_template(
     allocations = tuple((buffer, number(size)) for buffer, size in sizes.items())
     used = frozenset().union(*(built.kernel.origins for built in kernels))
     unused = frozenset(range(len(trace.entries))) - used
-    return Template(guards.evaluator(pattern, list(table)), allocations, launches, carried, unused)
-
-
-def _assign_buffers(
-    trace: Trace, graph: Graph, kernels: Sequence[Built]
-) -> tuple[dict[Value, int], dict[int, Int]]:
-    """Also the bytes of each buffer that must be allocated. Scratch is reused once it is dead."""
-    buffers = {value: slot for slot, value in graph.inputs.items()}
-    sizes: dict[int, Int] = {}
-    for slot, value in graph.outputs.items():
-        buffers[graph.home(value)] = slot
-        if not trace.states[slot] & State.REAL:
-            sizes[slot] = value.nbytes
-    last_use = {value: built for built in kernels for value in built.values}
-    first_scratch = next_scratch = len(trace.states)
-    idle: dict[Int, list[int]] = {}
-    for built in kernels:
-        for value in built.values:
-            if value in buffers:
-                continue
-            if idle.get(value.nbytes):
-                buffers[value] = idle[value.nbytes].pop()
-            else:
-                buffers[value], sizes[next_scratch] = next_scratch, value.nbytes
-                next_scratch += 1
-        for value in dict.fromkeys(built.values):
-            if last_use[value] is built and buffers[value] >= first_scratch:
-                idle.setdefault(value.nbytes, []).append(buffers[value])
-    return buffers, sizes
+    evaluate = guards.evaluator(pattern, list(table))
+    return Template(evaluate, allocations, launches, carried, unused, moves=moves)

@@ -24,6 +24,11 @@ class Family(Generic[Answer]):
                 return answer, filled
         return None
 
+    def replace(self, old: Answer, evaluate: Evaluator, new: Answer) -> None:
+        for at, (_, answer) in enumerate(list(self._answers)):
+            if answer is old:
+                self._answers[at] = evaluate, new
+
     def samples(self, numbers: Sequence[int], pattern: Hashable = None) -> list[Sequence[int]]:
         """The numbers of this pattern that needed new answers, and last these."""
         alike = [sample for other, sample in self._misses if other == pattern]

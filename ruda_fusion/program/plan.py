@@ -1,9 +1,12 @@
 """What the compiler decided. Running it makes no decision."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch import UntypedStorage
+
+from ruda_fusion.program.trace import Trace
 from ruda_fusion.symbolic.evaluator import Evaluator
 
 
@@ -37,10 +40,16 @@ class Launch(NamedTuple):
     # With each, whether the kernel takes its reciprocal.
     scalars: tuple[tuple[int, bool], ...]
     grid: int
-    # For dumps: the entries that it computes, the buffers that it writes, and why it stands alone.
+    # The entries that it computes, the buffers that it reads and writes, and why it stands alone.
     origins: tuple[int, ...]
+    read: tuple[int, ...]
     written: tuple[int, ...]
     boundary: str
+
+
+# Called before each run of a provisional plan, with a storage or None for each slot. It must write
+# to none of them; only real slots have memory. It returns the final template, or None for not yet.
+Tune = Callable[["Plan", Trace, Sequence[UntypedStorage | None]], "Template | None"]
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,10 @@ class Template:
     unused: frozenset[int] = frozenset()
     # If set, the entries run in PyTorch instead, for this reason.
     replay: str | None = None
+    # Each dying input that ends up holding a result, and the slot that then takes its memory.
+    moves: tuple[tuple[int, int], ...] = ()
+    # If set, the template is provisional: its plans are not remembered, and Python runs them.
+    tune: Tune | None = None
 
 
 class Plan(NamedTuple):

@@ -155,7 +155,8 @@ class State(IntFlag):
 
     # It has memory already.
     REAL = 1
-    # The program, or an op that stays pending, can still read it.
+    # The program, or an op that stays pending, can still read it. A real slot without this is
+    # dying: its first view in the trace spans it, and the plan may use its memory for anything.
     ALIVE = 2
     # It is about to be read.
     DEMANDED = 4
@@ -170,6 +171,9 @@ class Trace(NamedTuple):
     @property
     def form(self) -> Form:
         return self.entries[0].op.form
+
+    def dying(self) -> list[int]:
+        return [slot for slot, state in enumerate(self.states) if state == State.REAL]
 
     def numbers(self) -> list[int]:
         return [n for entry in self.entries for n in (*entry.op.numbers, *entry.offsets)]

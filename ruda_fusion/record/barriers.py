@@ -107,13 +107,20 @@ class Barriers:
         self._waiting = list(TABLE)
         self._modules_seen = 0
         self._watched: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._builtins: list[tuple[Any, str, Any, Any]] = []
+        # For each module: its names, and the built-in functions among them, bare and wrapped.
+        self._builtins: dict[ModuleType, tuple[dict[str, Any], ...]] = {}
 
     def open(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.follow_imports()
-        for names, name, _, wrapper in self._builtins:
-            names[name] = wrapper
+        if self._modules_seen != len(sys.modules):
+            self.follow_imports()
+        for names, _, wrappers in self._builtins.values():
+            names |= wrappers
+
+    def close(self) -> None:
+        self.recorder = None
+        for names, originals, _ in self._builtins.values():
+            names |= originals
 
     def follow_imports(self) -> None:
         """The finder misses the last module imported, which was not finished when it looked."""
@@ -122,11 +129,6 @@ class Barriers:
             if self not in sys.meta_path:
                 sys.meta_path.insert(0, self)
             self._install()
-
-    def close(self) -> None:
-        self.recorder = None
-        for names, name, original, _ in self._builtins:
-            names[name] = original
 
     def find_spec(self, *_: Any) -> None:
         """As a finder that finds nothing, it learns of imports in the middle of a context."""
@@ -167,7 +169,8 @@ class Barriers:
             ]
         for module, key in places:
             setattr(module, key, wrapper)
-            self._builtins.append((vars(module), key, original, wrapper))
+            _, originals, wrappers = self._builtins.setdefault(module, (vars(module), {}, {}))
+            originals[key], wrappers[key] = original, wrapper
 
     def _wrap(self, remedy: Remedy, name: str, original: Any) -> Callable[..., Any]:
         @functools.wraps(original)

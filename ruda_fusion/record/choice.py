@@ -1,22 +1,17 @@
 """Which recorder serves: the native one once it is built, and until then the portable one."""
 
-import os
 import warnings
 from collections.abc import Callable
 
 from ruda_fusion.record.engine import Oracle, Recorder
+from ruda_fusion.record.environment import raw_recorder, recorder_named
 from ruda_fusion.record.native import NativeRecorder
 from ruda_fusion.record.native.build import Build, Unavailable
 from ruda_fusion.record.portable.recorder import PortableRecorder
 
-SETTINGS = ("auto", "native", "python")
-
 
 def setting() -> str:
-    chosen = os.environ.get("RUDA_FUSION_RECORDER", "").strip().lower() or "auto"
-    if chosen not in SETTINGS:
-        raise ValueError(f"RUDA_FUSION_RECORDER is {chosen!r}; use one of: {', '.join(SETTINGS)}")
-    return chosen
+    return recorder_named(raw_recorder())
 
 
 def prepare(progress: Callable[[str], None]) -> tuple[str, str]:
@@ -43,7 +38,7 @@ class Choice:
         self._given_up = False
 
     def recorder(self, wait: bool) -> Recorder:
-        chosen = setting()
+        chosen = recorder_named(raw_recorder())
         if chosen == "python" or (chosen == "auto" and self._given_up and self.native is None):
             return self.portable
         if self.native is None:

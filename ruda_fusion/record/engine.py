@@ -29,6 +29,8 @@ class Exposure(IntEnum):
 
 
 class Recorder(Protocol):
+    sees_all_threads: bool
+
     def open(self) -> None:
         """The outermost context begins."""
 
@@ -39,6 +41,9 @@ class Recorder(Protocol):
 
     def swap_mode(self, mode: Any) -> Any:
         """Give this thread a mode, or None, and return the one that it had."""
+
+    def set_everywhere(self, mode: Any) -> None:
+        """If it sees all threads, this is the mode of those that have none of their own."""
 
     def compute(
         self, cause: str, tensors: list[Tensor], for_writing: bool, exposure: Exposure
@@ -53,4 +58,7 @@ class Recorder(Protocol):
     def look_around(self, unlisted_thread: bool = False) -> None:
         """The program may have started a thread, or defined an op."""
 
-    def after_fork(self) -> None: ...
+    def before_fork(self) -> None:
+        """Compute everything, and keep other threads from recording until `after_fork`."""
+
+    def after_fork(self, in_child: bool) -> None: ...

@@ -13,6 +13,8 @@ SLACK = 24
 # It is also flushed once it alone keeps alive this many storages with this many bytes, or any
 # number with far more.
 ORPHANS, ORPHAN_BYTES, MOST_ORPHAN_BYTES = 3, 2**25, 2**32
+# A result may take over the memory of a dying input of this size. Less is not worth more plans.
+LEAST_REUSED_BYTES = 2**20
 # Remembered answers about calls.
 MOST_ANSWERS = 2**15
 KERNEL_ALIGNMENT = 16

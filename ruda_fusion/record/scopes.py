@@ -1,21 +1,19 @@
 """Entering and leaving contexts: which mode each thread has, and when the barriers stand."""
 
+import functools
 import os
 import threading
-from typing import Any, NamedTuple
+from typing import Any
 
 from ruda_fusion.program.events import Listener
 from ruda_fusion.program.trace import Options
 from ruda_fusion.record.barriers import Barriers
 from ruda_fusion.record.choice import Choice
 from ruda_fusion.record.engine import Oracle, Recorder
-from ruda_fusion.record.native import NativeRecorder
+from ruda_fusion.record.interrupts import collector_pause
 
-
-class Scope(NamedTuple):
-    listener: Listener
-    # None turns recording off.
-    options: Options | None
+# Without options, recording is off.
+Scope = tuple[Listener, Options | None]
 
 
 class Scopes:
@@ -28,13 +26,22 @@ class Scopes:
         self._threads: dict[int, tuple[Any, list[Scope]]] = {}
         # The scope of every thread that has none of its own.
         self._everywhere: Scope | None = None
+        # The recorder that each thread has stopped for a fork.
+        self._forking: dict[int, Recorder] = {}
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
+            os.register_at_fork(
+                before=self._before_fork,
+                after_in_parent=functools.partial(self._after_fork, in_child=False),
+                after_in_child=functools.partial(self._after_fork, in_child=True),
+            )
 
     def enter(self, scope: Scope) -> None:
         thread = threading.get_ident()
         with self._lock:
-            self._open(wait=False)
+            if self._open(wait=False):
+                mode = self.recorder.make_mode(scope[1], scope[:1] if scope[1] else ())
+                self._threads[thread] = self.recorder.swap_mode(mode), [scope]
+                return
             if thread not in self._threads:
                 self._threads[thread] = self.recorder.swap_mode(None), []
             self._threads[thread][1].append(scope)
@@ -43,55 +50,55 @@ class Scopes:
     def leave(self, scope: Scope) -> None:
         thread = threading.get_ident()
         try:
-            self._finish()
+            self.recorder.everything("the end of the context")
+        except BaseException:
+            self.recorder.abandon()
+            raise
         finally:
             with self._lock:
-                # Generators and coroutines may leave in another order than they entered.
-                scopes = self._threads.get(thread, (None, []))[1]
-                if scope in scopes:
+                inherited, scopes = self._threads.get(thread, (None, []))
+                if scopes == [scope]:
+                    del self._threads[thread]
+                    self.recorder.swap_mode(inherited)
+                    self._close()
+                elif scope in scopes:
+                    # Generators and coroutines may leave in another order than they entered.
                     del scopes[len(scopes) - 1 - scopes[::-1].index(scope)]
                     self._update(thread)
-                    self._close()
 
     def enable(self, scope: Scope) -> None:
-        """Only the native recorder sees every thread. The other gives the scope to this one."""
+        """A recorder that does not see every thread gives the scope to this one."""
         with self._lock:
             self.disable()
             self._open(wait=True)
             self._everywhere = scope
-            if isinstance(self.recorder, NativeRecorder):
-                self.recorder.set_everywhere(scope.options, [scope.listener])
+            if self.recorder.sees_all_threads:
+                self.recorder.set_everywhere(self.recorder.make_mode(scope[1], scope[:1]))
             else:
                 self.enter(scope)
 
     def disable(self) -> None:
         with self._lock:
+            if (scope := self._everywhere) is None:
+                return
             mine = self._threads.get(threading.get_ident(), (None, []))[1]
-            native = isinstance(self.recorder, NativeRecorder)
-            if self._everywhere and not native and self._everywhere not in mine:
+            if not self.recorder.sees_all_threads and scope not in mine:
                 raise RuntimeError("with the Python recorder, disable() needs enable()'s thread")
-            scope, self._everywhere = self._everywhere, None
-            if scope is not None and isinstance(self.recorder, NativeRecorder):
-                self.recorder.set_everywhere(None, [])
-            if scope is not None:
-                self.leave(scope)
-                self._close()
+            self._everywhere = None
+            self.recorder.set_everywhere(None)
+            self.leave(scope)
+            self._close()
 
-    def _open(self, wait: bool) -> None:
+    def _open(self, wait: bool) -> bool:
+        """Whether this is the outermost context of the process."""
         if self._barriers.recorder:
             self.recorder.everything("the start of a context")
             self._barriers.follow_imports()
-            return
+            return False
         self.recorder = self.choice.recorder(wait)
         self.recorder.open()
         self._barriers.open(self.recorder)
-
-    def _finish(self) -> None:
-        try:
-            self.recorder.everything("the end of the context")
-        except BaseException:
-            self.recorder.abandon()
-            raise
+        return True
 
     def _close(self) -> None:
         if self._barriers.recorder and not self._threads and self._everywhere is None:
@@ -100,25 +107,24 @@ class Scopes:
 
     def _update(self, thread: int) -> None:
         inherited, scopes = self._threads[thread]
-        if not scopes:
-            del self._threads[thread]
-            self.recorder.swap_mode(inherited)
-            return
         listeners = [*inherited.listeners] if inherited else []
-        for scope in (self._everywhere, *scopes):
-            if scope and scope.options and scope.listener not in listeners:
-                listeners.append(scope.listener)
-        mode = self.recorder.make_mode(scopes[-1].options, listeners)
-        self.recorder.swap_mode(mode)
+        for listener, options in filter(None, (self._everywhere, *scopes)):
+            if options and listener not in listeners:
+                listeners.append(listener)
+        self.recorder.swap_mode(self.recorder.make_mode(scopes[-1][1], listeners))
 
     def _before_fork(self) -> None:
-        self.recorder.everything("fork")
+        recorder = self._forking[threading.get_ident()] = self.recorder
+        recorder.before_fork()
 
-    def _after_fork(self) -> None:
+    def _after_fork(self, in_child: bool) -> None:
         """A worker process never leaves the contexts that it was born in, so it starts outside."""
-        self._lock = threading.RLock()
-        self.recorder.after_fork()
-        self._threads.clear()
-        self._everywhere = None
-        self.recorder.swap_mode(None)
-        self._close()
+        self._forking.pop(threading.get_ident()).after_fork(in_child)
+        if in_child:
+            collector_pause.after_fork()
+            self._lock = threading.RLock()
+            self._threads.clear()
+            self._everywhere = None
+            self.recorder.set_everywhere(None)
+            self.recorder.swap_mode(None)
+            self._close()

@@ -63,17 +63,18 @@ class _Steps:
             return event.storages[buffer] if buffer < len(event.storages) else (id(event), buffer)
 
         for launch in template.launches:
-            made_here = set(launch.written) & {buffer for buffer, _ in template.allocations}
             reason = f"ends at: {event.cause}"
             self._add(
                 "kernel",
-                (storage(buffer) for buffer in launch.buffers if buffer not in made_here),
+                map(storage, launch.read),
                 map(storage, launch.written),
                 name=launch.code.name,
                 reason=f"{launch.boundary}; {reason}" if launch.boundary else reason,
                 ops=[_op(entries[at]) for at in launch.origins],
                 kernel=self.kernels.setdefault(launch.code, len(self.kernels)),
             )
+        for giver, taker in template.moves:
+            self._writers[storage(taker)] = self._writers.pop(storage(giver))
         self.add_discarded(entries[at].op.name for at in sorted(template.unused - template.carried))
 
 

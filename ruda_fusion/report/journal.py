@@ -50,10 +50,6 @@ class Journal:
     def events(self) -> deque[Event]:
         return deque(maxlen=MOST_EVENTS)
 
-    @property
-    def is_read(self) -> bool:
-        return "stats" in vars(self)
-
     def count(self, counts: Counts) -> None:
         stats = self.stats
         stats.kernels += counts.kernels

@@ -34,7 +34,7 @@ def launch(entry: CudaEntry, device: int, grid: int, arguments: Sequence[Any]) -
 
 
 class Bound(NamedTuple):
-    """A `Launch` for native code. Its buffers' addresses come first among the parameters."""
+    """A `Launch` for host.h, which reads it in order. Addresses come first among the parameters."""
 
     function: int
     context: int

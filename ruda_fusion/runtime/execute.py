@@ -19,7 +19,10 @@ Storages = list[UntypedStorage | None]
 def run(
     plan: Plan | None, trace: Trace, storages: Storages, errors: dict[int, BaseException]
 ) -> str | None:
-    """Returns why the ops ran in PyTorch, if they did. `errors` holds the failed slots."""
+    """Returns why the ops ran in PyTorch, if they did. `errors` holds the failed slots.
+
+    The template's `moves` are left to the recorder: Python cannot make them in every version.
+    """
     reason = "an operand was never computed" if plan is None else plan.template.replay
     if plan is not None and reason is None:
         if (buffers := _allocate(plan, trace, storages)) is not None:

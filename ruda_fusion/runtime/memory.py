@@ -12,6 +12,7 @@ _META = torch._C.DispatchKey.Meta
 _set = torch.ops.aten.set_.source_Storage_storage_offset._op_dk
 # From PyTorch 2.13 on.
 _swap = getattr(UntypedStorage, "_swap_data_ptr_", None)
+CAN_HAND_OVER = _swap is not None
 
 # The method as PyTorch defines it, which no barrier of the recorder's stands in front of.
 storage_of = torch._C.TensorBase.untyped_storage
@@ -58,6 +59,14 @@ def adopt(storage: UntypedStorage | None, layout: Layout, result: Tensor) -> Unt
     storage = allocate(storage, layout.span, result.device)
     tensor_on(storage, layout).copy_(result)
     return storage
+
+
+def hand_over(giver: UntypedStorage | None, taker: UntypedStorage | None) -> UntypedStorage | None:
+    """The storage that has the giver's memory now."""
+    if taker is None or _swap is None:
+        return giver
+    _swap(taker, giver)
+    return taker
 
 
 def is_orphan(storage: UntypedStorage) -> bool:

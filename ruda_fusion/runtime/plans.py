@@ -6,6 +6,7 @@ from ruda_fusion.program.family import Family
 from ruda_fusion.program.lru import Lru
 from ruda_fusion.program.plan import Compiled, Plan, Template
 from ruda_fusion.program.trace import Trace
+from ruda_fusion.runtime import execute
 
 Compile = Callable[[Trace, Sequence[Sequence[int]]], Compiled]
 
@@ -27,14 +28,31 @@ class PlanCache:
         if known is not None and known[0] == offsets:
             return known[1], 0
         plan, new_kernels = self._fill_in(trace)
-        self._plans[key] = offsets, plan
+        if plan.template.tune is None:
+            self._plans[key] = offsets, plan
         return plan, new_kernels
 
-    def _fill_in(self, trace: Trace) -> tuple[Plan, int]:
+    def run(
+        self,
+        plan: Plan | None,
+        trace: Trace,
+        storages: execute.Storages,
+        errors: dict[int, BaseException],
+    ) -> str | None:
+        """As `execute.run`. A provisional plan still runs the time that its tuner replaces it."""
+        if plan and plan.template.tune and (final := plan.template.tune(plan, trace, storages)):
+            self._family(trace).replace(plan.template, final.evaluate, final)
+        return execute.run(plan, trace, storages, errors)
+
+    def _family(self, trace: Trace) -> Family[Template]:
         key = trace.states, *[(entry.op.family, entry.slots) for entry in trace.entries]
         family = self._families.get(key)
         if family is None:
             family = self._families[key] = Family()
+        return family
+
+    def _fill_in(self, trace: Trace) -> tuple[Plan, int]:
+        family = self._family(trace)
         numbers = trace.numbers()
         if found := family.find(numbers):
             return Plan(*found), 0

@@ -4,8 +4,10 @@ It takes the warm path only: whatever it has not seen before, it asks of `host.p
 """
 
 import itertools
+import operator
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -18,12 +20,18 @@ from ruda_fusion.program.events import (
     Listener,
     RanInPyTorch,
 )
-from ruda_fusion.program.request import SCALAR_EDGES
+from ruda_fusion.program.request import SCALAR_EDGES, TOO_SMALL
 from ruda_fusion.program.trace import Options
 from ruda_fusion.record import dispatcher, limits
 from ruda_fusion.record.engine import Exposure, Oracle
 from ruda_fusion.record.kinds import is_free_by_name
 from ruda_fusion.record.native.host import Host
+
+# In the order of `Limits` in pending.h.
+_limits = operator.attrgetter(
+    *("WINDOW", "LONGEST_WINDOW", "SLACK", "ORPHANS", "ORPHAN_BYTES", "MOST_ORPHAN_BYTES"),
+    *("LEAST_REUSED_BYTES", "MOST_ANSWERS", "KERNEL_ALIGNMENT"),
+)
 
 
 class _Mode(NamedTuple):
@@ -32,78 +40,87 @@ class _Mode(NamedTuple):
 
 
 class NativeRecorder:
+    sees_all_threads = True
+    # A process loads it once.
+    module: ClassVar[Any]
+
     def __init__(self, module: Any, oracle: Oracle) -> None:
-        self._module, self._host = module, Host(oracle)
+        NativeRecorder.module, self._host = module, Host(oracle)
         self._registrations = -1
         self._considered = {
             name for name in dispatcher.composite_ops() if name.startswith("aten::")
         }
-        module.start(self._host, SCALAR_EDGES)
+        # Every context calls these, and one around a small model feels each Python frame.
+        self.close, self.swap_mode = module.close, module.swap_mode
+        module.start(self._host, SCALAR_EDGES, TOO_SMALL)
 
     def open(self) -> None:
-        self.look_around()
-        windows = limits.WINDOW, limits.LONGEST_WINDOW, limits.SLACK
-        orphans = limits.ORPHANS, limits.ORPHAN_BYTES, limits.MOST_ORPHAN_BYTES
-        # In the order of `Limits` in pending.h.
-        self._module.open((*windows, *orphans, limits.MOST_ANSWERS, limits.KERNEL_ALIGNMENT))
-
-    def close(self) -> None:
-        self._module.close()
+        if self.module.open(_limits(limits)) != self._registrations:
+            self.look_around()
 
     def make_mode(self, options: Options | None, listeners: Sequence[Listener]) -> _Mode:
         logs = []
         for listener in listeners:
-            listener.backlog = listener.backlog or self._module.Log(MOST_EVENTS)
+            listener.backlog = listener.backlog or self.module.make_log(MOST_EVENTS)
             logs.append(listener.backlog)
         known = self._host.options
         if options is not None and options not in known:
             known.append(options)
         return _Mode(
-            self._module.make_scope(known.index(options) if options else -1, logs), listeners
+            self.module.make_scope(known.index(options) if options else -1, logs), listeners
         )
 
-    def swap_mode(self, mode: _Mode | None) -> _Mode | None:
-        return self._module.swap_mode(mode)
-
-    def set_everywhere(self, options: Options | None, listeners: Sequence[Listener]) -> None:
-        self._module.set_everywhere(self.make_mode(options, listeners).scope if options else None)
+    def set_everywhere(self, mode: _Mode | None) -> None:
+        self.module.set_everywhere(mode.scope if mode else None)
 
     def compute(
         self, cause: str, tensors: list[Tensor], for_writing: bool, exposure: Exposure
     ) -> None:
-        self._module.compute(cause, tensors, for_writing, exposure)
+        self.module.compute(cause, tensors, for_writing, exposure)
 
     def everything(self, cause: str) -> None:
-        self._module.everything(cause, False)
+        self.module.everything(cause, False)
 
     def abandon(self) -> None:
-        self._module.everything("an error", True)
+        self.module.everything("an error", True)
 
     def look_around(self, unlisted_thread: bool = False) -> None:
         """Put a hook under each op that touches elements and has none yet."""
-        if self._registrations == (count := self._module.registrations()):
+        if self._registrations == (count := self.module.registrations()):
             return
         self._registrations = count
         for full_name in dispatcher.all_ops() - self._considered:
             name, _, overload = full_name.partition(".")
-            if is_free_by_name(name) or self._module.hook(name, overload):
+            if is_free_by_name(name) or self.module.hook(name, overload):
                 self._considered.add(full_name)
 
     def forget(self) -> None:
-        self._module.forget()
+        self.module.forget()
 
-    def after_fork(self) -> None:
-        self._module.after_fork()
-        self.set_everywhere(None, [])
+    def before_fork(self) -> None:
+        self.module.lock()
+        self.everything("fork")
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:
+            self.module.after_fork()
+        else:
+            self.module.unlock()
 
 
 def collect(listener: Listener, events: bool) -> None:
     """Bring a listener's counts up to date, and its events if asked."""
-    if (log := listener.backlog) is None:
+    if listener.backlog is None:
         return
-    listener.count(Counts(*log.take_counts()))
+    totals, ran, kept, forgotten = NativeRecorder.module.take(listener.backlog, events)
+    library, eager = 0, Counter[tuple[str, str]]()
+    for (name, reason), count in ran:
+        if reason is None:
+            library += count
+        else:
+            eager[name, reason] += count
+    listener.count(Counts(*totals)._replace(library_ops=library, eager_reasons=eager))
     if events:
-        kept, forgotten = log.take_events()
         listener.keep([_event(*parts) for parts in kept], forgotten)
 
 

@@ -21,7 +21,10 @@ from ruda_fusion.record.native import builder
 TESTED = ("2.11", "2.13", "2.14")
 MODULE = "_ruda_fusion_recorder"
 _SOURCES = Path(__file__).parent
-_FLAGS = ("-std=c++20", "-O2", "-fPIC", "-shared", "-fvisibility=hidden", "-fno-access-control")
+_FLAGS = (
+    *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fno-plt", "-shared"),
+    *("-fvisibility=hidden", "-fno-access-control"),
+)
 
 
 class Unavailable(Exception):

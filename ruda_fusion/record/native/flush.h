@@ -13,11 +13,14 @@ class Flusher {
   Lock lock;
   Pending pending;
   WeakTable<Held> failures;
+  // As `Reusable` in reusable.py.
+  WeakTable<c10::Stream> reusable;
 
   explicit Flusher(const Host& host) : host_(host) {}
 
   // Makes it safe to read and write these storages.
   void before(Text cause, const Storages& read, const Storages& written = {}) {
+    if (pending.items.empty()) return check(read);
     if (stream_changed()) everything("a change of stream");
     auto stale = [&](StorageImpl* storage) {
       Slot* slot = pending.find(storage);
@@ -43,6 +46,17 @@ class Flusher {
         host_.call("raise_again", object_of(*error));
       }
     }
+  }
+
+  bool is_large(StorageImpl* storage) const {
+    return storage->nbytes() >= limits.least_reused_bytes;
+  }
+  void note_made(StorageImpl* storage) { reusable.set(storage, current(storage->device())); }
+
+  void note_used(const Storages& storages) {
+    for (StorageImpl* storage : storages)
+      if (auto* home = reusable.find(storage); home && *home != current(home->device()))
+        reusable.erase(storage);
   }
 
   bool stream_changed() const {
@@ -83,13 +97,14 @@ class Flusher {
   }
 
   // Runs one batch, or drops what is dead.
-  void flush(Text cause, const Storages& read, const Storages& written, bool all, Text replay) {
+  [[gnu::noinline]] void flush(Text cause, const Storages& read, const Storages& written, bool all,
+                               Text replay) {
     auto attempt = [&] {
       Raised busy(flushing_);
       pending.split(read, written, all);
       for (Item& item : pending.items) {
         if (item.fate != Item::Gone || item.counted) continue;
-        item.scope->tell({.type = Event::Discarded, .name = item.op->name, .discarded_ops = 1});
+        item.scope->tell({.type = Event::Discarded, .name = item.op->name});
       }
       pending.remove_gone();
       Batch batch = first_batch();
@@ -97,6 +112,14 @@ class Flusher {
     };
     if (!attempt()) host_.slowly(attempt);
     std::exchange(pending.released, {});
+  }
+
+  // As `State`: real 1, alive 2, demanded 4. `first` is how the trace first sees the storage.
+  int64_t state(const Slot& slot, const Layout& first) const {
+    if (!slot.real) return slot.demanded ? 6 : slot.used_later || slot.alive() ? 2 : 0;
+    bool dying = !slot.used_later && is_orphan(slot.real) && reusable.find(slot.real.get()) &&
+                 slot.real->nbytes() == size_t(first.span) && !is_foreign(*slot.real);
+    return dying ? 1 : 3;
   }
 
   Batch first_batch() {
@@ -113,15 +136,12 @@ class Flusher {
       batch.key.push_back(item->op->id);
       batch.offsets.append(item->offsets);
       batch.scalars.append(item->scalars);
-      for (Slot* slot : item->slots) {
+      for (size_t at = 0; at < item->slots.size(); ++at) {
+        Slot* slot = item->slots[at];
         if (slot->number < 0) {
           slot->number = batch.slots.size();
           batch.slots.push_back(slot);
-          // As `State`: real 1, alive 2, demanded 4.
-          batch.states.push_back(slot->real                          ? 3
-                                 : slot->demanded                    ? 6
-                                 : slot->used_later || slot->alive() ? 2
-                                                                     : 0);
+          batch.states.push_back(state(*slot, item->op->layouts[at]));
         }
         batch.key.push_back(slot->number);
       }
@@ -143,29 +163,25 @@ class Flusher {
     const Op& op = *batch.items[0]->op;
     bool sound = !replay && std::none_of(batch.slots.begin(), batch.slots.end(),
                                          [](Slot* s) { return s->error; });
-    Event event{.type = Event::Flushed, .name = cause};
-    if (sound) event.plan = find_plan(batch);
-    if (!uninterrupted && !(event.plan && event.plan->direct)) return false;
-    if (sound && !event.plan) {
-      std::tie(event.plan, event.compiled) = host_.plan(host_.trace(batch.items, batch.states));
+    std::shared_ptr<Plan> plan = sound ? find_plan(batch) : nullptr;
+    if (!uninterrupted && !(plan && plan->direct)) return false;
+    int64_t compiled = 0;
+    if (sound && !plan) {
+      std::tie(plan, compiled) = host_.plan(host_.trace(batch.items, batch.states));
       if (plans_.size() >= limits.most_answers) plans_.clear();
-      event.plan->offsets.assign(batch.offsets.begin(), batch.offsets.end());
+      plan->offsets.assign(batch.offsets.begin(), batch.offsets.end());
       auto& variants = plans_[batch.key];
-      variants.insert(variants.begin(), event.plan);
+      if (!plan->provisional) variants.insert(variants.begin(), plan);
       if (variants.size() > kMostVariants) variants.pop_back();
     }
 
     c10::SmallVector<Strong, 32> buffers;
-    for (Slot* slot : batch.slots) {
-      buffers.push_back(slot->storage());
-      event.storages.push_back(reinterpret_cast<int64_t>(slot->weak._unsafe_get_target()));
-    }
+    for (Slot* slot : batch.slots) buffers.push_back(slot->storage());
     auto recorded = recorded_.find(op.device);
     c10::OptionalStreamGuard on;
     if (recorded != recorded_.end() && current(op.device) != recorded->second.stream)
       on.reset_stream(recorded->second.stream);
-    bool direct =
-        event.plan && event.plan->direct && allocate(*event.plan, op.device, op.allocator, buffers);
+    bool direct = plan && plan->direct && allocate(*plan, op.device, op.allocator, buffers);
     if (!direct) buffers.resize(batch.slots.size());
     if (!direct && !uninterrupted) return false;
 
@@ -173,11 +189,11 @@ class Flusher {
       if (storage) allow(*storage);
     try {
       if (direct) {
-        for (const Launch& step : event.plan->launches)
-          launch(step, event.plan->numbers, buffers, batch.scalars, recorded->second.raw);
+        for (const Launch& step : plan->launches)
+          launch(step, plan->numbers, buffers, batch.scalars, recorded->second.raw);
       } else {
-        if (event.plan && event.plan->direct) replay = "too little memory for the fused plan";
-        replay = run_in_python(batch, replay ? nullptr : event.plan, replay, buffers);
+        if (plan && plan->direct) replay = "too little memory for the fused plan";
+        replay = run_in_python(batch, replay ? nullptr : plan, replay, buffers);
       }
     } catch (const std::exception& error) {
       // It may have begun to overwrite what it reads, so it cannot be run again.
@@ -191,9 +207,9 @@ class Flusher {
       done.record(recorded->second.stream);
       done.block(*waiting);
     }
-    std::shared_ptr<Plan> fused = replay ? nullptr : event.plan;
-    replay ? tell_of_replay(batch, event, replay) : tell_of_kernels(batch, std::move(event));
-    settle(batch, buffers, fused.get());
+    if (!replay) hand_over(*plan, buffers);
+    replay ? tell_of_replay(batch, replay) : tell_of_kernels(batch, cause, plan, compiled);
+    settle(batch, buffers, replay ? nullptr : plan.get());
     return true;
   }
 
@@ -236,7 +252,9 @@ class Flusher {
       for (size_t output : item.fate == Item::Gone ? item.op->outputs : kNone) {
         Slot& slot = *item.slots[output];
         --writers[slot.number];
-        if (!slot.error) slot.real = buffers[slot.number];
+        if (slot.error || slot.real) continue;
+        slot.real = buffers[slot.number];
+        if (slot.real && is_large(slot.real.get())) note_made(slot.real.get());
       }
     }
     for (Slot* slot : batch.slots) {
@@ -253,29 +271,27 @@ class Flusher {
     pending.remove_gone();
   }
 
-  static void tell_of_kernels(Batch& batch, Event event) {
+  static void tell_of_kernels(Batch& batch, Text cause, std::shared_ptr<Plan> plan,
+                              int64_t compiled) {
+    auto flush = std::make_shared<Flush>(Flush{plan, std::move(batch.scalars), compiled});
     for (size_t at = 0; at < batch.items.size(); ++at) {
       bool& counted = batch.items[at]->counted;
       if (counted) continue;
-      counted = !event.plan->unused[at];
-      event.fused_ops += counted;
-      event.discarded_ops += !counted && !event.plan->carried[at];
+      counted = !plan->unused[at];
+      flush->fused_ops += counted;
+      flush->discarded_ops += !counted && !plan->carried[at];
     }
-    event.scalars = std::move(batch.scalars);
-    batch.items[0]->scope->tell(std::move(event));
+    Event event{.type = Event::Flushed, .name = cause, .flush = std::move(flush)};
+    for (Slot* slot : batch.slots) event.storages.push_back(slot->name());
+    batch.items[0]->scope->tell(event);
   }
 
-  static void tell_of_replay(Batch& batch, const Event& flushed, Text reason) {
+  static void tell_of_replay(Batch& batch, Text reason) {
     for (Item* item : batch.items) {
-      Event event{.type = Event::RanInPyTorch,
-                  .name = item->op->name,
-                  .reason = reason,
-                  .read = item->op->operands};
-      for (size_t at = 0; at < event.read; ++at)
-        event.storages.push_back(flushed.storages[item->slots[at]->number]);
-      for (size_t at : item->op->outputs)
-        event.storages.push_back(flushed.storages[item->slots[at]->number]);
-      item->scope->tell(std::move(event));
+      Event event{Event::RanInPyTorch, unsigned(item->op->operands), item->op->name, reason};
+      for (size_t at = 0; at < event.read; ++at) event.storages.push_back(item->slots[at]->name());
+      for (size_t at : item->op->outputs) event.storages.push_back(item->slots[at]->name());
+      item->scope->tell(event);
     }
   }
 

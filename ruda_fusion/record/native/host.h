@@ -18,9 +18,7 @@ inline thread_local bool inside = false;
 // This thread may call Python, and no signal handler or finalizer will run meanwhile.
 inline thread_local bool uninterrupted = false;
 
-inline py::object python_number(const c10::Scalar& number) {
-  return torch::jit::toPyObject(number);
-}
+using torch::jit::toPyObject;
 
 class Host {
  public:
@@ -44,14 +42,15 @@ class Host {
   }
 
   Traits traits(const c10::OperatorName& name) const {
-    py::object answer = call("traits", name.name, name.overload_name);
-    return {static_cast<Kind>(answer.attr("kind").cast<int>()),
-            intern(answer.attr("name").cast<std::string>()),
-            hold(answer.attr("func")),
-            answer.attr("written").cast<std::vector<bool>>(),
-            answer.attr("scalar").cast<std::vector<bool>>(),
-            answer.attr("fusible").cast<bool>(),
-            answer.attr("shaped_by_scalars").cast<bool>()};
+    Traits traits;
+    py::object func;
+    std::string text;
+    int kind;
+    unpack(call("traits", name.name, name.overload_name), func, kind, text, traits.written,
+           traits.scalar, traits.fusible, traits.shaped_by_scalars);
+    std::tie(traits.func, traits.kind, traits.name) =
+        std::tuple(hold(func), Kind(kind), intern(text));
+    return traits;
   }
 
   Verdict judge(const Traits& traits, const c10::FunctionSchema& schema, const Call& call_,
@@ -63,27 +62,18 @@ class Host {
     if (py::isinstance<py::str>(answer)) return {nullptr, intern(answer.cast<std::string>())};
 
     auto op = std::make_shared<Op>();
-    py::object object = answer.attr("op");
-    op->id = object.attr("id").cast<int64_t>();
+    py::object object, layouts;
+    size_t scalars;
+    unpack(answer, object, op->id, op->device, layouts, op->operands, scalars, op->written,
+           op->outputs, op->checked, op->elementwise, op->urgent, op->snapshot_bytes);
     op->object = hold(object);
     op->name = traits.name;
-    op->device = object.attr("form").attr("device").cast<c10::Device>();
     op->allocator = at::empty({0}, at::TensorOptions(op->device)).storage().allocator();
-    for (py::handle layout : object.attr("layouts")) {
-      op->layouts.push_back({layout.attr("shape").cast<std::vector<int64_t>>(),
-                             layout.attr("strides").cast<std::vector<int64_t>>(),
-                             layout.attr("dtype").cast<c10::ScalarType>(),
-                             layout.attr("span").cast<int64_t>()});
+    for (py::handle given : layouts) {
+      Layout& layout = op->layouts.emplace_back();
+      unpack(given, layout.shape, layout.strides, layout.dtype, layout.span);
     }
-    op->operands = py::len(object.attr("operands"));
-    op->written = object.attr("written").cast<std::vector<size_t>>();
-    op->outputs = object.attr("outputs").cast<std::vector<size_t>>();
-    op->elementwise = object.attr("elementwise").cast<bool>();
-    op->checked = answer.attr("checked").cast<std::vector<size_t>>();
-    op->urgent = answer.attr("urgent").cast<bool>();
-    op->snapshot_bytes = answer.attr("snapshot_bytes").cast<int64_t>();
-    TORCH_INTERNAL_ASSERT(op->operands == call_.operands.size() &&
-                          answer.attr("scalars").cast<size_t>() == call_.scalars.size());
+    TORCH_INTERNAL_ASSERT(op->operands == call_.operands.size() && scalars == call_.scalars.size());
     return {op, nullptr};
   }
 
@@ -93,7 +83,7 @@ class Host {
     for (const Item* item : items) {
       py::list slots, scalars;
       for (const Slot* slot : item->slots) slots.append(slot->number);
-      for (const c10::Scalar& scalar : item->scalars) scalars.append(python_number(scalar));
+      for (const c10::Scalar& scalar : item->scalars) scalars.append(toPyObject(scalar));
       std::vector<int64_t> offsets(item->offsets.begin(), item->offsets.end());
       entries.append(py::make_tuple(object_of(item->op->object), slots, offsets, scalars));
     }
@@ -102,25 +92,20 @@ class Host {
 
   // Also how many kernels had to be compiled.
   std::pair<std::shared_ptr<Plan>, int64_t> plan(const py::object& trace) const {
-    py::object answer = call("plan", trace);
     auto plan = std::make_shared<Plan>();
+    py::object object, launches;
+    int64_t compiled;
+    unpack(call("plan", trace), object, compiled, plan->provisional, plan->direct, launches,
+           plan->kernels, plan->allocations, plan->moves, plan->carried, plan->unused,
+           plan->numbers, plan->program, plan->inputs, plan->places);
     plan->trace = hold(trace);
-    plan->object = hold(answer.attr("plan"));
-    plan->direct = !answer.attr("launches").is_none();
-    plan->allocations = answer.attr("plan")
-                            .attr("template")
-                            .attr("allocations")
-                            .cast<std::vector<std::pair<size_t, size_t>>>();
-    plan->numbers = answer.attr("plan").attr("numbers").cast<std::vector<int64_t>>();
-    std::tie(plan->program, plan->inputs, plan->places) =
-        answer.attr("refill")
-            .cast<std::tuple<Program, std::vector<int64_t>, std::vector<size_t>>>();
-    plan->kernels = answer.attr("kernels").cast<int64_t>();
-    plan->carried = answer.attr("carried").cast<std::vector<bool>>();
-    plan->unused = answer.attr("unused").cast<std::vector<bool>>();
-    for (py::handle bound : plan->direct ? answer.attr("launches").cast<py::list>() : py::list())
-      plan->launches.push_back(launch_from(bound));
-    return {plan, answer.attr("new_kernels").cast<int64_t>()};
+    plan->object = hold(object);
+    for (py::handle bound : launches) {
+      Launch& step = plan->launches.emplace_back();
+      unpack(bound, step.function, step.context, step.grid, step.threads, step.shared_bytes,
+             step.parameter_bytes, step.buffers, step.numbers, step.scalars);
+    }
+    return {plan, compiled};
   }
 
   // Also loads the driver, which only a process that uses CUDA has.
@@ -144,19 +129,7 @@ class Host {
     if (value.isInt() && type->kind() == c10::TypeKind::LayoutType)
       return py::reinterpret_borrow<py::object>(
           reinterpret_cast<PyObject*>(torch::getTHPLayout(value.toLayout())));
-    return torch::jit::toPyObject(value);
-  }
-
-  static Launch launch_from(py::handle bound) {
-    return {reinterpret_cast<void*>(bound.attr("function").cast<size_t>()),
-            reinterpret_cast<void*>(bound.attr("context").cast<size_t>()),
-            bound.attr("grid").cast<size_t>(),
-            bound.attr("threads").cast<unsigned>(),
-            bound.attr("shared_bytes").cast<unsigned>(),
-            bound.attr("parameter_bytes").cast<size_t>(),
-            bound.attr("buffers").cast<std::vector<size_t>>(),
-            bound.attr("numbers").cast<std::vector<Launch::Parameter>>(),
-            bound.attr("scalars").cast<std::vector<Launch::Parameter>>()};
+    return toPyObject(value);
   }
 
   Held host_;

@@ -1,4 +1,7 @@
-"""Answers the native recorder's questions, from the same code that the portable one asks."""
+"""Answers the native recorder's questions, from the same code that the portable one asks.
+
+host.h reads the fields of each answer in order.
+"""
 
 from typing import Any, NamedTuple
 
@@ -27,8 +30,16 @@ class OpAnswer(NamedTuple):
 
 class CallAnswer(NamedTuple):
     op: Op
+    id: int
+    device: torch.device
+    # Each with its span.
+    layouts: list[tuple[Any, ...]]
+    operands: int
     scalars: int
+    written: tuple[int, ...]
+    outputs: tuple[int, ...]
     checked: list[int]
+    elementwise: bool
     urgent: bool
     snapshot_bytes: int
 
@@ -36,13 +47,20 @@ class CallAnswer(NamedTuple):
 class PlanAnswer(NamedTuple):
     plan: Plan
     new_kernels: int
+    provisional: bool
+    # Whether C++ can run it, and if so how.
+    direct: bool
+    launches: list[cuda.Bound]
     kernels: int
+    allocations: tuple[tuple[int, int], ...]
+    moves: tuple[tuple[int, int], ...]
     carried: list[bool]
     unused: list[bool]
+    numbers: tuple[int, ...]
     # If other offsets can fill it in: how, the numbers of the trace, and the offsets among them.
-    refill: tuple[list[tuple[int, int]], list[int], list[int]]
-    # None if only Python can run it.
-    launches: list[cuda.Bound] | None
+    program: list[tuple[int, int]]
+    inputs: list[int]
+    places: list[int]
 
 
 class Host:
@@ -84,9 +102,19 @@ class Host:
         op = self._oracle.judge(call.request, call.scalars)
         if isinstance(op, str):
             return op
-        checked = [position for position, _ in op.checks]
         return CallAnswer(
-            op, len(call.scalars), checked, limits.is_urgent(op), limits.snapshot_bytes(op)
+            op,
+            op.id,
+            op.form.device,
+            [(*layout, layout.span) for layout in op.layouts],
+            len(op.operands),
+            len(call.scalars),
+            op.written,
+            op.outputs,
+            [position for position, _ in op.checks],
+            op.elementwise,
+            limits.is_urgent(op),
+            limits.snapshot_bytes(op),
         )
 
     def is_valid(self, op: Op, check: int, operand: Tensor) -> bool:
@@ -98,7 +126,7 @@ class Host:
     def plan(self, trace: Trace) -> PlanAnswer:
         plan, new_kernels = self._oracle.plans.plan(trace)
         template, device = plan.template, trace.form.device
-        direct = device.type == "cuda" and template.replay is None
+        direct = device.type == "cuda" and template.replay is None and template.tune is None
         direct &= all(
             isinstance(step.code.entry, CudaEntry) and plan.numbers[step.grid] <= cuda.LONGEST_GRID
             for step in template.launches
@@ -106,15 +134,20 @@ class Host:
         return PlanAnswer(
             plan,
             new_kernels,
+            template.tune is not None,
+            direct,
+            [cuda.bind(step, device.index) for step in template.launches] if direct else [],
             len(template.launches),
+            template.allocations,
+            template.moves,
             [at in template.carried for at in range(len(trace.entries))],
             [at in template.unused for at in range(len(trace.entries))],
-            _refill(trace, template) if direct else ([], [], []),
-            [cuda.bind(step, device.index) for step in template.launches] if direct else None,
+            plan.numbers,
+            *(_refill(trace, template) if direct else ([], [], [])),
         )
 
     def run(self, plan: Plan | None, trace: Trace, storages: Any, errors: Any) -> str | None:
-        return execute.run(plan, trace, storages, errors)
+        return self._oracle.plans.run(plan, trace, storages, errors)
 
     def stream(self, device: int) -> tuple[int, list[int]]:
         return cuda.current_stream(device), cuda.entry_points()

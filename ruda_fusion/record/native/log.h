@@ -8,37 +8,46 @@
 
 namespace ruda {
 
-// As the events of events.py. A flush has a plan; otherwise `name` is an op's.
-struct Event {
-  enum Type { Flushed, RanInPyTorch, Discarded } type;
-  Text name, reason = nullptr;
-  // A flush's slots, or what an op read and then what it wrote.
-  c10::SmallVector<int64_t, 6> storages;
-  size_t read = 0;
+struct Flush {
   std::shared_ptr<Plan> plan;
   c10::SmallVector<c10::Scalar, 0> scalars;
   int64_t compiled = 0, fused_ops = 0, discarded_ops = 0;
 };
 
-struct Log {
-  size_t capacity;
-  std::deque<Event> events;
-  int64_t forgotten = 0;
-  int64_t kernels = 0, compiled = 0, fused_ops = 0, discarded_ops = 0, library_ops = 0;
-  std::map<std::pair<Text, Text>, int64_t> eager_reasons;
+// As the events of events.py. `name` is a flush's cause, or else an op's name.
+struct Event {
+  enum Type { Flushed, RanInPyTorch, Discarded } type;
+  unsigned read = 0;
+  Text name, reason = nullptr;
+  // A flush's slots, or what an op read and then what it wrote.
+  Storages storages;
+  std::shared_ptr<Flush> flush;
+};
 
-  void add(Event event) {
-    compiled += event.compiled;
-    fused_ops += event.fused_ops;
-    discarded_ops += event.discarded_ops;
-    if (event.type == Event::Flushed) kernels += event.plan->kernels;
-    if (event.type == Event::RanInPyTorch)
-      ++(event.reason ? eager_reasons[{event.name, event.reason}] : library_ops);
-    if (events.size() == capacity) {
-      events.pop_front();
-      ++forgotten;
+// Events are counted only when they are asked for or forgotten, which most never are.
+struct Log {
+  size_t capacity, uncounted = 0, forgotten = 0;
+  std::deque<Event> events;
+  // As `Counts`: kernels, compiled, fused and discarded. Then other ops, by name and reason.
+  std::array<int64_t, 4> totals{};
+  std::map<std::pair<Text, Text>, int64_t> ran;
+
+  void add(const Event& event) {
+    if (uncounted == capacity) count();
+    if (events.size() == capacity) events.pop_front(), ++forgotten;
+    events.push_back(event);
+    ++uncounted;
+  }
+
+  [[gnu::noinline]] void count() {
+    for (auto at = events.end() - std::exchange(uncounted, 0); at != events.end(); ++at) {
+      if (at->type == Event::RanInPyTorch) ++ran[{at->name, at->reason}];
+      totals[3] += at->flush ? at->flush->discarded_ops : at->type == Event::Discarded;
+      if (!at->flush) continue;
+      totals[0] += at->flush->plan->kernels;
+      totals[1] += at->flush->compiled;
+      totals[2] += at->flush->fused_ops;
     }
-    events.push_back(std::move(event));
   }
 };
 
@@ -46,11 +55,10 @@ struct Log {
 struct Scope {
   // Which `Options`, by Python's numbering. Negative where recording is turned off.
   int64_t options;
-  std::vector<std::shared_ptr<Log>> logs;
+  c10::SmallVector<std::shared_ptr<Log>, 2> logs;
 
-  void tell(Event event) const {
-    for (size_t at = 0; at + 1 < logs.size(); ++at) logs[at]->add(event);
-    if (!logs.empty()) logs.back()->add(std::move(event));
+  void tell(const Event& event) const {
+    for (const auto& log : logs) log->add(event);
   }
 };
 

@@ -76,11 +76,18 @@ inline Storing storing(const at::Tensor& tensor) {
                                                                              : Storing::Hidden;
 }
 
-template <typename Visit>
-void for_each_tensor(const c10::IValue& value, Visit&& visit) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) visit(value.toTensor());
-  } else if (value.isList() && !value.isIntList()) {
+// In an argument or a result, boxed or not.
+template <typename T, typename Visit>
+void for_each_tensor(const T& value, Visit&& visit) {
+  if constexpr (std::is_same_v<T, at::Tensor>) {
+    if (value.defined()) visit(value);
+  } else if constexpr (std::is_same_v<T, std::optional<at::Tensor>>) {
+    if (value) for_each_tensor(*value, visit);
+  } else if constexpr (requires { std::tuple_size<T>::value; }) {
+    std::apply([&](const auto&... items) { (for_each_tensor(items, visit), ...); }, value);
+  } else if constexpr (std::is_same_v<T, c10::IValue>) {
+    if (value.isTensor()) return for_each_tensor(value.toTensor(), visit);
+    if (!value.isList() || value.isIntList()) return;
     for (const c10::IValue& item : value.toListRef()) for_each_tensor(item, visit);
   }
 }

@@ -11,7 +11,7 @@ namespace ruda {
 // As limits.py.
 struct Limits {
   size_t window, longest_window, slack;
-  size_t orphans, orphan_bytes, most_orphan_bytes, most_answers, alignment;
+  size_t orphans, orphan_bytes, most_orphan_bytes, least_reused_bytes, most_answers, alignment;
 };
 inline Limits limits;
 
@@ -32,6 +32,7 @@ struct Slot {
   int64_t number = -1;
 
   bool alive() const { return real || !weak.expired(); }
+  StorageImpl* name() const { return weak._unsafe_get_target(); }
   Strong storage() const { return real ? real : weak.lock(); }
 };
 
@@ -146,7 +147,10 @@ template <typename Note>
 class WeakTable {
  public:
   bool empty() const { return notes_.empty(); }
-  void clear() { notes_.clear(); }
+  void clear() {
+    if (!empty()) notes_.clear();
+  }
+  void erase(StorageImpl* storage) { notes_.erase(storage); }
 
   const Note* find(StorageImpl* storage) const {
     auto found = notes_.find(storage);

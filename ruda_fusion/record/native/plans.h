@@ -12,9 +12,9 @@ namespace ruda {
 
 // The driver's entry points. Python finds them, so that no CUDA header is needed.
 struct Driver {
-  int (*launch)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,
-                void**, void**);
-  int (*push_context)(void*);
+  int (*launch)(uintptr_t, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                void*, void**, void**);
+  int (*push_context)(uintptr_t);
   int (*pop_context)(void**);
   int (*is_capturing)(void*, int*);
 };
@@ -24,7 +24,7 @@ inline Driver driver;
 struct Launch {
   // Its offset among the parameters, its letter, its position in the plan or trace, and inversion.
   using Parameter = std::tuple<size_t, char, size_t, bool>;
-  void *function, *context;
+  uintptr_t function, context;
   size_t grid;
   unsigned threads, shared_bytes;
   size_t parameter_bytes;
@@ -62,8 +62,8 @@ struct Plan {
   // The `Trace` that it was made for, and its `Plan`.
   Held trace, object;
   // Whether `launches` is all that it does. If not, Python runs it.
-  bool direct;
-  std::vector<std::pair<size_t, size_t>> allocations;
+  bool direct, provisional;
+  std::vector<std::pair<size_t, size_t>> allocations, moves;
   std::vector<Launch> launches;
   int64_t kernels;
   std::vector<bool> carried, unused;
@@ -101,6 +101,16 @@ inline bool allocate(const Plan& plan, c10::Device device, c10::Allocator* alloc
     return false;
   }
   return true;
+}
+
+// Results that were written over inputs take that memory with them.
+inline void hand_over(const Plan& plan, c10::SmallVectorImpl<Strong>& buffers) {
+  for (auto [from, to] : plan.moves) {
+    if (buffers[to])
+      std::swap(buffers[to]->data_ptr_, buffers[from]->data_ptr_);
+    else
+      buffers[to] = buffers[from];
+  }
 }
 
 template <typename T>

@@ -1,7 +1,6 @@
-// For each op: record it, or flush what it needs and run it. As recorder.py.
+// Records an op, and hands back pending results. As recorder.py.
 #pragma once
 
-#include <ATen/Parallel.h>
 #include <ATen/ThreadLocalPythonObjects.h>
 #include <ATen/core/stack.h>
 #include <ATen/record_function.h>
@@ -16,15 +15,19 @@ namespace ruda {
 using torch::jit::Stack;
 using Arguments = c10::ArrayRef<c10::IValue>;
 
-// PyTorch hands the thread-local object of this name on to autograd's threads. It is a tuple that
-// starts with a capsule, which holds the scope.
+// PyTorch hands the thread-local object of this name on to autograd's threads.
 inline const std::string kModeName = "ruda_fusion";
 using ThreadObjects = at::impl::ThreadLocalPythonObjects;
 
-inline PyObject* thread_mode() {
-  if (!ThreadObjects::contains(kModeName)) return nullptr;
-  const auto& held = ThreadObjects::get(kModeName);
-  return held ? held->ptr(getPyInterpreter()) : nullptr;
+struct Mode : c10::SafePyObject {
+  using SafePyObject::SafePyObject;
+  std::shared_ptr<Scope> scope;
+};
+
+inline Mode* thread_mode() {
+  const auto& objects = ThreadObjects::get_state().obj_dict_;
+  auto found = objects.find(kModeName);
+  return found == objects.end() ? nullptr : static_cast<Mode*>(found->second.get());
 }
 
 class Recorder {
@@ -37,105 +40,35 @@ class Recorder {
   std::shared_ptr<Scope> everywhere;
   // Memory that another library holds, and memory whose address was handed out in a context.
   WeakTable<bool> shared, addressed;
+  // While an op runs, the lock is free, and no other thread may forbid the op's storages.
+  std::vector<const Storages*> in_flight;
+  // As `TOO_SMALL` in request.py.
+  Text too_small;
 
-  explicit Recorder(py::object object) : host(std::move(object)) {}
+  Recorder(py::object object, Text reason) : host(std::move(object)), too_small(reason) {}
 
   // Plans are found by the ids of ops, so they go out of use too.
-  void forget() { verdicts_.clear(); }
+  void forget() {
+    verdicts_.clear();
+    small_below_.clear();
+  }
 
   // Null where nothing is recorded.
   std::shared_ptr<Scope> scope() const {
-    PyObject* mode = thread_mode();
-    if (!mode) return everywhere;
-    PyObject* capsule = PyTuple_GET_ITEM(mode, 0);
-    const auto& own = *static_cast<std::shared_ptr<Scope>*>(PyCapsule_GetPointer(capsule, nullptr));
-    return own->options < 0 ? nullptr : own;
+    Mode* mode = thread_mode();
+    return !mode ? everywhere : mode->scope->options < 0 ? nullptr : mode->scope;
   }
 
-  // `run` takes the op on to its kernel.
-  template <typename Run>
-  void handle(const Traits& traits, const c10::FunctionSchema& schema, Stack& stack, Run&& run) {
-    Arguments values = torch::jit::last(stack, schema.arguments().size());
-    Storages read, written;
-    Storing worst = Storing::Plain;
-    bool elsewhere = false;
-    for (size_t at = 0; at < values.size(); ++at) {
-      for_each_tensor(values[at], [&](const at::Tensor& tensor) {
-        Storing kind = storing(tensor);
-        worst = std::max(worst, kind);
-        if (kind == Storing::Hidden) return;
-        elsewhere |= !tensor.is_cpu();
-        read.push_back(storage_of(tensor));
-        if (traits.written[at]) written.push_back(read.back());
-      });
-    }
-
-    std::unique_lock guard(flusher.lock);
-    std::shared_ptr<Scope> own = active ? scope() : nullptr;
-    Text reason = "no lowering";
-    if (traits.kind == Kind::Opaque || worst == Storing::Hidden) {
-      reason = worst == Storing::Hidden ? "not a plain tensor" : "not an ATen op";
-      flusher.everything(traits.name);
-    } else if (worst == Storing::Encoded) {
-      reason = "a negated, conjugated or quantized tensor";
-    } else if (own && traits.fusible) {
-      reason = record(traits, schema, stack, own, elsewhere);
-      if (!reason) return;
-    }
-    flusher.before(traits.name, read, written);
-    {
-      Running running(*this, read, guard);
-      run();
-    }
-    if (!own || traits.kind == Kind::Uncounted) return;
-
-    Event event{.type = Event::RanInPyTorch, .name = traits.name, .read = read.size()};
-    event.reason = traits.kind == Kind::Library ? nullptr : reason;
-    bool made = false, computed = false;
-    for (const c10::IValue& result : torch::jit::last(stack, schema.returns().size())) {
-      for_each_tensor(result, [&](const at::Tensor& tensor) {
-        if (storing(tensor) == Storing::Hidden) return;
-        made = true;
-        computed |= !tensor.is_meta() && tensor.numel();
-        written.push_back(storage_of(tensor));
-      });
-    }
-    for (const Storages* storages : {&read, &written})
-      for (StorageImpl* storage : *storages)
-        event.storages.push_back(reinterpret_cast<int64_t>(storage));
-    if (computed || !made) own->tell(std::move(event));
-  }
-
- private:
-  // While an op runs, the lock is free, and no other thread may forbid the op's storages.
-  class Running {
-   public:
-    Running(Recorder& recorder, const Storages& storages, std::unique_lock<Lock>& guard)
-        : in_flight_(recorder.in_flight_), storages_(storages), guard_(guard) {
-      in_flight_.push_back(&storages_);
-      guard_.unlock();
-    }
-    ~Running() {
-      guard_.lock();
-      std::erase(in_flight_, &storages_);
-    }
-
-   private:
-    std::vector<const Storages*>& in_flight_;
-    const Storages& storages_;
-    std::unique_lock<Lock>& guard_;
-    Raised unseen_{inside};
-  };
-
-  bool is_in_flight(StorageImpl* storage) const {
-    return std::any_of(in_flight_.begin(), in_flight_.end(), [&](const Storages* used) {
-      return std::find(used->begin(), used->end(), storage) != used->end();
-    });
+  // Python has called an op of nearly this many bytes too small, so smaller ones need no key.
+  size_t& small_below(const Scope& scope) {
+    if (small_below_.size() <= size_t(scope.options)) small_below_.resize(scope.options + 1);
+    return small_below_[scope.options];
   }
 
   // Replaces the arguments on the stack by pending results, or returns why the op must run now.
-  Text record(const Traits& traits, const c10::FunctionSchema& schema, Stack& stack,
-              const std::shared_ptr<Scope>& own, bool host_scalars) {
+  [[gnu::noinline]] Text record(const Traits& traits, const c10::FunctionSchema& schema,
+                                Stack& stack, const std::shared_ptr<Scope>& own,
+                                bool host_scalars) {
     Arguments values = torch::jit::last(stack, schema.arguments().size());
     for (const c10::IValue& value : host_scalars ? values : Arguments()) {
       for_each_tensor(value, [&](const at::Tensor& tensor) {
@@ -165,8 +98,10 @@ class Recorder {
     if (Text cause = must_flush(op, storages, own.get())) flusher.everything(cause);
     if (!flusher.note_stream(op.device)) return "a CUDA graph is being captured";
 
-    for (size_t at : op.written)
-      if (is_in_flight(storages[at])) return "another thread is using the destination";
+    for (const Storages* used : in_flight)
+      for (size_t at : op.written)
+        if (std::ranges::count(*used, storages[at]))
+          return "another thread is using the destination";
 
     Text hurry = op.urgent ? "a small integer tensor" : nullptr;
     c10::SmallVector<at::Tensor, 2> snapshots, returned;
@@ -214,6 +149,7 @@ class Recorder {
     return nullptr;
   }
 
+ private:
   static void hand_back(const c10::FunctionSchema& schema,
                         c10::SmallVectorImpl<at::Tensor>& tensors, Stack& stack) {
     if (schema.returns().empty()) {
@@ -306,8 +242,8 @@ class Recorder {
     return tensor;
   }
 
+  c10::SmallVector<size_t, 4> small_below_;
   std::unordered_map<Key, Verdict, KeyHash> verdicts_;
-  std::vector<const Storages*> in_flight_;
 };
 
 }  // namespace ruda

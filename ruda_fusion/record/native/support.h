@@ -17,7 +17,7 @@ namespace ruda {
 using c10::StorageImpl;
 using Strong = c10::intrusive_ptr<StorageImpl>;
 using Weak = c10::weak_intrusive_ptr<StorageImpl>;
-using Storages = c10::SmallVector<StorageImpl*, 8>;
+using Storages = c10::SmallVector<StorageImpl*, 6>;
 using Key = c10::SmallVector<int64_t, 64>;
 
 struct KeyHash {
@@ -41,6 +41,13 @@ inline Held hold(py::object object) {
 
 inline py::object object_of(const Held& held) {
   return held ? py::reinterpret_borrow<py::object>(held.get()) : py::none();
+}
+
+// Fills the fields from the items of a tuple, in order.
+template <typename... Fields>
+void unpack(py::handle tuple, Fields&... fields) {
+  py::iterator item = py::iter(tuple);
+  ((fields = item->cast<Fields>(), ++item), ...);
 }
 
 // Names and reasons are few, so they are kept for good and passed as pointers.
@@ -90,9 +97,10 @@ inline void allow(StorageImpl& storage) {
   storage.refresh_has_data_ptr_check();
 }
 
-// A storage's Python object, if it ever had one, holds a reference too.
+// A storage's Python object, if it ever had one, holds a reference too, and is held in return.
 inline bool is_orphan(const Strong& storage) {
-  return storage.use_count() == 1u + (storage->pyobj_slot()->load_pyobj() != nullptr);
+  PyObject* object = storage->pyobj_slot()->load_pyobj();
+  return object ? storage.use_count() == 2 && Py_REFCNT(object) == 1 : storage.use_count() == 1;
 }
 
 // Memory from numpy, a buffer, DLPack or a file, or that is pinned or shared between processes.

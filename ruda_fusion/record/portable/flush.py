@@ -12,8 +12,9 @@ from ruda_fusion.record import dispatcher
 from ruda_fusion.record.interrupts import uninterrupted
 from ruda_fusion.record.portable.failures import Failures
 from ruda_fusion.record.portable.pending import Item, Pending, Slot, make_trace
+from ruda_fusion.record.portable.reusable import Reusable
 from ruda_fusion.record.portable.streams import Streams
-from ruda_fusion.runtime import execute
+from ruda_fusion.runtime import memory
 from ruda_fusion.runtime.plans import PlanCache
 
 
@@ -23,6 +24,7 @@ class Flusher:
         self.pending = Pending()
         self.streams = Streams()
         self.failures = Failures()
+        self.reusable = Reusable()
         self._plans = plans
         # The compiler and the kernels pass barriers too, which must not flush in their turn.
         self._flushing = False
@@ -70,6 +72,8 @@ class Flusher:
         groups: dict[Any, list[Item]] = {}
         for item in due:
             groups.setdefault((item.op.form.device, item.op.form.options), []).append(item)
+        if len({options for _, options in groups}) > 1:
+            self.reusable.forget()  # a later group may read what an earlier one is done with
         self._flushing = True
         try:
             with dispatcher.without_torch_function(), dispatcher.bare():
@@ -87,13 +91,13 @@ class Flusher:
         cause: str,
         replay: str | None,
     ) -> None:
-        trace, slots = make_trace(items, demanded, used_later)
+        trace, slots = make_trace(items, demanded, used_later, self.reusable.is_dying)
         storages = [slot.storage() if slot.real is None else slot.real for slot in slots]
         names = tuple(id(slot if s is None else s) for slot, s in zip(slots, storages, strict=True))
         errors = {at: slot.error for at, slot in enumerate(slots) if slot.error is not None}
         plan, new_kernels = (None, 0) if replay or errors else self._plans.plan(trace)
         try:
-            reason = execute.run(plan, trace, storages, errors)
+            reason = self._plans.run(plan, trace, storages, errors)
         except BaseException as error:
             # It may have begun to overwrite what it reads, so it cannot be run again.
             self._fail(items, error)
@@ -102,6 +106,8 @@ class Flusher:
             self._settle(items, slots, storages, errors, ())
             _tell_of_replay(items, trace, names, replay or reason or "")
             return
+        for giver, taker in plan.template.moves:
+            storages[taker] = memory.hand_over(storages[giver], storages[taker])
         carried = plan.template.carried
         self._settle(items, slots, storages, errors, carried)
         unused = plan.template.unused
@@ -127,8 +133,9 @@ class Flusher:
         for at, (slot, storage) in enumerate(zip(slots, storages, strict=True)):
             if at in errors:
                 self._mark(slot, errors[at])
-            elif slot not in still_pending:
+            elif slot not in still_pending and slot.real is None:
                 slot.real = storage
+                self.reusable.note_made([storage])
         self.pending.remove({item for at, item in enumerate(items) if at not in carried})
 
     def _fail(self, items: list[Item], error: BaseException) -> None:

@@ -117,29 +117,31 @@ class Pending:
 
 
 def make_trace(
-    items: Sequence[Item], demanded: Collection[Slot], used_later: Collection[Slot]
+    items: Sequence[Item],
+    demanded: Collection[Slot],
+    used_later: Collection[Slot],
+    is_dying: Callable[[Slot], bool],
 ) -> tuple[Trace, list[Slot]]:
     """Slots are numbered by first use, so that every layer of a model gives the same trace."""
     numbers: dict[Slot, int] = {}
+    states = []
+    for item in items:
+        for slot, layout in zip(item.slots, item.op.layouts, strict=True):
+            if slot in numbers:
+                continue
+            numbers[slot] = len(numbers)
+            if slot.real is None:
+                alive = slot in used_later or slot.alive
+                states.append(_DEMANDED if slot in demanded else _ALIVE * alive)
+            else:
+                dying = slot not in used_later and is_dying(slot)
+                states.append(_DYING if dying and slot.real.nbytes() == layout.span else _REAL)
     entries = tuple(
-        Entry(
-            item.op,
-            tuple([numbers.setdefault(slot, len(numbers)) for slot in item.slots]),
-            item.offsets,
-            item.scalars,
-        )
+        Entry(item.op, tuple([numbers[slot] for slot in item.slots]), item.offsets, item.scalars)
         for item in items
     )
-    states = [
-        _REAL
-        if slot.real is not None
-        else _DEMANDED
-        if slot in demanded
-        else _ALIVE * (slot in used_later or slot.alive)
-        for slot in numbers
-    ]
     return Trace(entries, tuple(states)), list(numbers)
 
 
-_ALIVE = int(State.ALIVE)
+_ALIVE, _DYING = int(State.ALIVE), int(State.REAL)
 _REAL, _DEMANDED = int(State.REAL | State.ALIVE), int(State.DEMANDED | State.ALIVE)

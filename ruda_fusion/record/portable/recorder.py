@@ -25,6 +25,8 @@ from ruda_fusion.runtime.memory import pending_tensor, storage_of
 
 
 class PortableRecorder:
+    sees_all_threads = False
+
     def __init__(self, oracle: Oracle) -> None:
         self.flusher = Flusher(oracle.plans)
         self.exposed = Exposed()
@@ -39,6 +41,7 @@ class PortableRecorder:
 
     def close(self) -> None:
         self.exposed.forget_addresses()
+        self.flusher.reusable.forget()
         self.flusher.failures.seal()
 
     def make_mode(self, options: Options | None, listeners: Sequence[Listener]) -> Any:
@@ -46,6 +49,9 @@ class PortableRecorder:
 
     def swap_mode(self, mode: Any) -> Any:
         return dispatcher.swap_mode(mode)
+
+    def set_everywhere(self, mode: Any) -> None:
+        pass
 
     def compute(
         self, cause: str, tensors: list[Tensor], for_writing: bool, exposure: Exposure
@@ -55,12 +61,15 @@ class PortableRecorder:
         if len(storages) < len(tensors):
             self.flusher.everything(cause)
         self.flusher.before(cause, storages, storages if for_writing else ())
+        if for_writing:
+            self.flusher.reusable.forget(storages)
         if exposure:
             for storage in storages:
                 self.exposed.add(storage, exposure)
 
     def everything(self, cause: str) -> None:
         self.flusher.everything(cause)
+        self.flusher.reusable.forget()
 
     def abandon(self) -> None:
         self.flusher.abandon()
@@ -69,8 +78,15 @@ class PortableRecorder:
         self.threads.forget()
         self.threads.unlisted |= unlisted_thread
 
-    def after_fork(self) -> None:
-        self.flusher.lock = threading.RLock()
+    def before_fork(self) -> None:
+        self.flusher.lock.acquire()
+        self.everything("fork")
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:
+            self.flusher.lock = threading.RLock()
+        else:
+            self.flusher.lock.release()
 
     def handle(self, mode: "RecordingMode", func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if func not in self._known:
@@ -88,6 +104,7 @@ class PortableRecorder:
             return self._run_opaque(mode, traits, func, args, kwargs)
         if traits.kind is Kind.COMPOSITE:
             return dispatcher.decompose(mode, func, args, kwargs)
+        self.flusher.reusable.note_used(map(storage_of, tensors))
         reason = "no lowering"
         if Storing.ENCODED in kinds:
             reason = "a negated, conjugated or quantized tensor"
@@ -120,6 +137,10 @@ class PortableRecorder:
         with dispatcher.as_in_eager():
             result = func(*args, **kwargs)
         made = [tensor for tensor in tensors_in(result) if storing(tensor) is not Storing.HIDDEN]
+        if not written:
+            self.flusher.reusable.note_made(s for s in map(storage_of, made) if s not in read)
+        elif not func._schema.returns:
+            torch.autograd.graph.increment_version(tensors_in(changed))  # as in `_as_declared`
         idle = made and all(tensor.is_meta or not tensor.numel() for tensor in made)
         if traits.kind is not Kind.UNCOUNTED and not idle:
             outputs = tuple(map(id, (*written, *map(storage_of, made))))
@@ -130,7 +151,7 @@ class PortableRecorder:
     def _run_opaque(
         self, mode: "RecordingMode", traits: Traits, func: Any, args: Any, kwargs: Any
     ) -> Any:
-        self.flusher.everything(traits.name)
+        self.everything(traits.name)
         plain = (t for t in tensors_in([*args, *kwargs.values()]) if storing(t) is Storing.PLAIN)
         self.flusher.failures.check(map(storage_of, plain))
         is_op = isinstance(func, torch._ops.OpOverload)

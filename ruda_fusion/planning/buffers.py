@@ -1,0 +1,75 @@
+"""Give each value a buffer. All are allocated before the first launch, so values take turns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ruda_fusion.ir.graph import Graph
+from ruda_fusion.ir.node import Value
+from ruda_fusion.program.trace import Trace
+from ruda_fusion.symbolic import Int, equal, hint
+from ruda_fusion.symbolic.guards import never_negative
+
+
+class Assignment(NamedTuple):
+    buffers: dict[Value, int]
+    # The bytes of each buffer that must be allocated.
+    sizes: dict[int, Int]
+    # As in `Template`.
+    moves: tuple[tuple[int, int], ...]
+
+
+@dataclass
+class _Memory:
+    buffer: int
+    nbytes: Int
+    # The kernels during which it holds something.
+    busy: set[int]
+
+
+def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) -> Assignment:
+    """`used` has the homes that each kernel touches."""
+    lives = _lifetimes(graph, used)
+    buffers = {value: slot for slot, value in graph.inputs.items()}
+    buffers |= {graph.home(v): slot for slot, v in graph.outputs.items() if slot in graph.inputs}
+    dying = {slot: graph.inputs[slot] for slot in trace.dying()}
+    pool = [_Memory(slot, value.nbytes, lives.get(value, set())) for slot, value in dying.items()]
+    sizes: dict[int, Int] = {}
+
+    def place(value: Value, memory: _Memory | None, new: int) -> None:
+        if memory is None:
+            memory, sizes[new] = _Memory(new, value.nbytes, set()), value.nbytes
+            pool.append(memory)
+        buffers[value] = memory.buffer
+        memory.busy |= lives.get(value, set())
+
+    def idle(value: Value) -> list[_Memory]:
+        return [memory for memory in pool if memory.busy.isdisjoint(lives.get(value, ()))]
+
+    # A result keeps its memory, so it takes none that is larger than it needs.
+    results = {slot: graph.home(v) for slot, v in graph.outputs.items() if slot not in graph.inputs}
+    for slot, value in results.items():
+        if value not in buffers:
+            alike = (m for m in idle(value) if m.buffer in dying and equal(m.nbytes, value.nbytes))
+            place(value, next(alike, None) if value in lives else None, slot)
+    scratch = [value for value in lives if value not in buffers]
+    for value in sorted(scratch, key=lambda value: -hint(value.nbytes)):
+        roomy = [memory for memory in idle(value) if never_negative(memory.nbytes - value.nbytes)]
+        snuggest = min(roomy, key=lambda memory: hint(memory.nbytes), default=None)
+        place(value, snuggest, len(trace.states) + len(sizes))
+    moves = ((buffers[value], slot) for slot, value in results.items() if buffers[value] != slot)
+    return Assignment(buffers, sizes, tuple(moves))
+
+
+def _lifetimes(graph: Graph, used: Sequence[Sequence[Value]]) -> dict[Value, set[int]]:
+    first = dict.fromkeys(graph.inputs.values(), 0)
+    last = {}
+    for position, values in enumerate(used):
+        for value in values:
+            first.setdefault(value, position)
+            last[value] = position
+    outputs = set(map(graph.home, graph.outputs.values()))
+    return {
+        value: set(range(first[value], len(used) if value in outputs else end + 1))
+        for value, end in last.items()
+    }

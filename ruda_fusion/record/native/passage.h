@@ -1,0 +1,95 @@
+// One op's way through the recorder: it is recorded, or what it needs is flushed and it runs.
+#pragma once
+
+#include "recorder.h"
+
+namespace ruda {
+
+// It is shown the arguments, then begun, and if the op then runs it is shown the results.
+class Passage {
+ public:
+  Passage(Recorder& recorder, const Traits& traits) : recorder_(recorder), traits_(traits) {}
+  [[gnu::noinline]] ~Passage() { land(); }
+
+  [[gnu::noinline]] void argument(size_t at, const at::Tensor& tensor) {
+    Storing kind = storing(tensor);
+    worst_ = std::max(worst_, kind);
+    if (kind == Storing::Hidden) return;
+    elsewhere_ |= !tensor.is_cpu();
+    largest_ = std::max(largest_, tensor.unsafeGetTensorImpl()->numel_ * tensor.itemsize());
+    read_.push_back(storage_of(tensor));
+    if (traits_.written[at]) written_.push_back(read_.back());
+  }
+
+  // False if the op must not run: it was recorded, or it might be if its arguments were boxed.
+  [[gnu::noinline]] bool begin(const c10::OperatorHandle& op, Stack* stack, bool leaves_cpu) {
+    if (!stack && traits_.fusible && elsewhere_) return false;
+    Flusher& flusher = recorder_.flusher;
+    std::lock_guard guard(flusher.lock);
+    if (recorder_.active) scope_ = recorder_.scope();
+    if (!flusher.reusable.empty()) flusher.note_used(read_);
+    if (is_opaque()) {
+      event_.reason = worst_ == Storing::Hidden ? "not a plain tensor" : "not an ATen op";
+      flusher.everything(traits_.name);
+      flusher.reusable.clear();
+    } else if (worst_ == Storing::Encoded) {
+      event_.reason = "a negated, conjugated or quantized tensor";
+    } else if (scope_ && traits_.fusible) {
+      bool on_cpu = !elsewhere_ && !leaves_cpu;
+      event_.reason = recorder_.too_small;
+      if (!on_cpu || largest_ >= recorder_.small_below(*scope_)) {
+        if (!stack) return false;
+        event_.reason = recorder_.record(traits_, op.schema(), *stack, scope_, elsewhere_);
+        if (!event_.reason) return false;
+        if (on_cpu && event_.reason == recorder_.too_small)
+          recorder_.small_below(*scope_) = largest_ + 1;
+      }
+    }
+    flusher.before(traits_.name, read_, written_);
+    recorder_.in_flight.push_back(&read_);
+    return inside = running_ = true;
+  }
+
+  [[gnu::noinline]] void result(const at::Tensor& tensor) {
+    if (storing(tensor) == Storing::Hidden) return;
+    computed_ = computed_.value_or(false) || (!tensor.is_meta() && tensor.numel());
+    written_.push_back(storage_of(tensor));
+  }
+
+  [[gnu::noinline]] void end() {
+    std::lock_guard guard(recorder_.flusher.lock);
+    land();
+    if (!scope_) return;
+    for (StorageImpl* storage : is_opaque() ? c10::ArrayRef<StorageImpl*>() : written_)
+      if (recorder_.flusher.is_large(storage) && !std::ranges::count(read_, storage))
+        recorder_.flusher.note_made(storage);
+    if (traits_.kind == Kind::Uncounted || !computed_.value_or(true)) return;
+    if (traits_.kind == Kind::Library) event_.reason = nullptr;
+    event_.read = read_.size();
+    event_.storages.append(written_);
+    scope_->tell(event_);
+  }
+
+ private:
+  bool is_opaque() const { return traits_.kind == Kind::Opaque || worst_ == Storing::Hidden; }
+
+  void land() {
+    if (!std::exchange(running_, false)) return;
+    inside = false;
+    std::lock_guard guard(recorder_.flusher.lock);
+    std::erase(recorder_.in_flight, &read_);
+  }
+
+  Recorder& recorder_;
+  const Traits& traits_;
+  std::shared_ptr<Scope> scope_;
+  Event event_{.type = Event::RanInPyTorch, .name = traits_.name, .reason = "no lowering"};
+  Storages &read_ = event_.storages, written_;
+  Storing worst_ = Storing::Plain;
+  size_t largest_ = 0;
+  bool elsewhere_ = false, running_ = false;
+  // Whether a result has elements, if there is a result.
+  std::optional<bool> computed_;
+};
+
+}  // namespace ruda
