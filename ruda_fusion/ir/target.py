@@ -6,6 +6,8 @@ from dataclasses import dataclass
 VECTOR_BYTES = 16
 # Memory moves in sectors. An access that steps farther wastes most of each.
 SECTOR_BYTES = 32
+# The threads that run in step, and exchange values without shared memory.
+WARP = 32
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,14 @@ from ruda_fusion.ir.dtypes import BOOL, INT8, INT16, INT32, DType
 from ruda_fusion.ir.graph import Graph, Kernel, Stage, renumbering, splitting
 from ruda_fusion.ir.node import Node, Value, apply, load
 from ruda_fusion.ir.rewrite import Rewriter
-from ruda_fusion.ir.target import Target
+from ruda_fusion.ir.target import VECTOR_BYTES, Target
 from ruda_fusion.passes.analysis.cost import is_negligible
 from ruda_fusion.passes.analysis.memory import heavy_touches, is_interleaved
 from ruda_fusion.symbolic import Int, divisor, floordiv, quotient, split_constant
 
 WORD = 4
 MOST_NODES = 600
+SMALL = 160
 _INTEGERS = {1: INT8, 2: INT16}
 
 
@@ -34,11 +35,16 @@ def pack_narrow_accesses(graph: Graph, target: Target) -> Graph:
 
 
 def _fill_words(kernel: Kernel) -> Kernel:
-    """Unroll the inner axis until each narrow access steps by whole words."""
+    """Unroll the inner axis until accesses step by words, and those of small kernels by vectors."""
     while kernel.can_unroll and 2 * len(kernel.nodes) <= MOST_NODES:
         accesses = heavy_touches(kernel.stages)
         inner = accesses[0].inner
-        if inner is None or not any(touch.strides.get(inner, 0) % WORD for touch in accesses):
+        if inner is None:
+            break
+        steps = [touch.strides.get(inner, 0) for touch in accesses]
+        stored = [step for step, touch in zip(steps, accesses, strict=True) if touch.is_store]
+        short = max(steps) < VECTOR_BYTES and all(step in (0, 4, 8) for step in stored)
+        if not any(step % WORD for step in steps) and not (short and len(kernel.nodes) <= SMALL):
             break
         if inner.size == 2 and len(kernel.axes) > 1:
             kernel = kernel.unrolled(inner)

@@ -7,7 +7,7 @@ Each copy then has its own branch of a selection, and the copies share their loa
 from ruda_fusion.ir.graph import Graph, Kernel, extent, splitting
 from ruda_fusion.ir.target import Target
 from ruda_fusion.passes.analysis.cost import elements, is_negligible
-from ruda_fusion.passes.analysis.memory import touches
+from ruda_fusion.passes.analysis.memory import is_interleaved, touches
 from ruda_fusion.symbolic import Var, linear, variables
 
 TINY = 4
@@ -29,6 +29,8 @@ def _split_odd_row(kernel: Kernel, target: Target) -> Kernel:
     row, *others = kernel.reduced
     size = extent(row)
     if others or not target.has_threads or not isinstance(size, int) or size > target.longest_row:
+        return kernel
+    if is_interleaved(kernel.stages):
         return kernel
     run = size & -size
     pieces = size // run

@@ -45,9 +45,12 @@ def even_chunk(size: Int, most: int, grain: int = 1) -> int | None:
     """The longest chunk from `most` down to a third of that which divides a constant size.
 
     It is a multiple of as much of `grain` as the size is, so that each chunk starts as aligned.
+    A power of two that is more than half of `most` comes first, since it fills its tile.
     """
     if not isinstance(size, int):
         return None
+    if size > most and size % (power := 1 << most.bit_length() - 1) == 0 and power % grain == 0:
+        return power
     fewest, grain = -(-size // most), math.gcd(size, grain)
     counts = range(fewest, min(3 * fewest, size) + 1)
     lengths = range(min(most, size), most // 3, -1)

@@ -24,9 +24,10 @@ from ruda_fusion.ir.dtypes import INT32, DType
 from ruda_fusion.ir.graph import Dim, Kernel, Stage
 from ruda_fusion.ir.node import Node, apply, identity
 from ruda_fusion.ir.rewrite import walk
+from ruda_fusion.ir.target import WARP
 from ruda_fusion.symbolic import Int
 
-WARP, MOST_WARPS = 32, 32
+MOST_WARPS = 32
 _HEADER = """\
 import triton
 import triton.language as tl

@@ -10,7 +10,7 @@ from ruda_fusion.ir.node import Node, apply, index, where
 from ruda_fusion.ir.rewrite import walk
 from ruda_fusion.lowering.array import Array, each, literal, number, replaced, require
 from ruda_fusion.lowering.call import Call, count
-from ruda_fusion.lowering.rows.functions import exp, log
+from ruda_fusion.lowering.rows.functions import log
 from ruda_fusion.lowering.rows.logic import isnan, signbit
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import affine, decide, even_chunk, flatten, floordiv, hint, product
@@ -230,7 +230,7 @@ def logsumexp(call: Call, x: Array, dim: Dims, keepdim: bool) -> Array:
     dims = axes_of(x, dim)
     x = x.to(call.floating(x)).widened()
     shift = each(lambda top: where(abs(top).eq(math.inf), 0, top), call.reduce("max", x, dims))
-    sums = total(call, each(lambda a, b: exp(a - b), x, shift), dims)
+    sums = total(call, each(lambda a, b: apply("quick_exp", a - b), x, shift), dims)
     return _finish(each(lambda s, b: log(s) + b, sums, shift), dims, keepdim)
 
 

@@ -27,6 +27,8 @@ from ruda_fusion.symbolic import (
     variables,
 )
 
+FEWEST_COLUMNS = 16
+
 
 class Touch(NamedTuple):
     """A load or a store."""
@@ -87,6 +89,14 @@ def heavy_touches(stages: Iterable[Stage]) -> list[Touch]:
     """The accesses that matter, the largest first."""
     accesses = sorted(touches(stages), key=lambda touch: -touch.nbytes)
     return [touch for touch in accesses if 16 * touch.nbytes >= accesses[0].nbytes]
+
+
+def column_of(leader: Touch, kept: Sequence[Var]) -> Var | None:
+    """Of the axes that a reduction keeps, the one along which its outputs share what they read."""
+    if leader.inner in kept:
+        return leader.inner
+    broadcast = [axis for axis in kept if axis not in leader.strides]
+    return broadcast[-1] if leader.strides and elements(broadcast[-1:]) >= FEWEST_COLUMNS else None
 
 
 def is_interleaved(stages: Iterable[Stage]) -> bool:

@@ -1,0 +1,20 @@
+"""Choose each kernel's tile: its dimensions, their blocks, and the lanes that a thread takes.
+
+The figures in these files are multiples of the memory floor on an H200.
+"""
+
+from dataclasses import replace
+
+from ruda_fusion.ir.graph import Graph, Kernel
+from ruda_fusion.ir.target import Target
+from ruda_fusion.passes.tiles import pointwise, reductions
+from ruda_fusion.passes.tiles.lanes import Lane
+
+
+def choose_tiles(graph: Graph, target: Target) -> Graph:
+    def tile(kernel: Kernel) -> Kernel:
+        schedule = reductions.schedule if kernel.reductions else pointwise.schedule
+        dims, share = schedule(kernel, Lane(kernel, target), target)
+        return replace(kernel, tile=tuple(dim for dim in dims if dim.axes), share=share)
+
+    return graph.each_kernel(tile)

@@ -1,0 +1,106 @@
+"""What one lane of a tile has to do, and the sizes that follow from that."""
+
+from collections.abc import Sequence
+
+from ruda_fusion.ir.graph import Dim, Kernel, extent
+from ruda_fusion.ir.node import Node, Value
+from ruda_fusion.ir.target import VECTOR_BYTES, Target
+from ruda_fusion.passes.analysis.cost import elements, loaded_bytes, operations, stored_bytes
+from ruda_fusion.passes.analysis.memory import Touch, heavy_touches, is_interleaved, load_of
+from ruda_fusion.symbolic import Int, Var, hint, linear, variables
+
+# The dimensions of a tile, and the lanes that one thread takes.
+Schedule = tuple[list[Dim], int]
+
+# A target's tiles are sized for lanes that move this many bytes, this many to a thread.
+PLAIN_BYTES, PLAIN_SHARE = 4, 8
+# What a thread can keep of its inputs, and still have registers to compute with.
+HELD_BYTES, HELD_ELEMENTS = 256, 128
+
+
+class Lane:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self._kernel, self._target = kernel, target
+        self.count = elements(kernel.axes)
+        self.heavy = heavy_touches(kernel.stages)
+        self.is_interleaved = is_interleaved(kernel.stages)
+        self.loaded = max(1, loaded_bytes(kernel.loads) / self.count)
+        self.stored = sum(map(stored_bytes, kernel.stages)) / self.count
+        # A thread computes once for all of its lanes what is the same along the inner axis.
+        inner = set(kernel.axes[-1:])
+        self.operations = sum(
+            operations(node) / (PLAIN_SHARE if inner.isdisjoint(node.axes) else 1)
+            for node in kernel.nodes
+        )
+        # The lanes that fill a vector of each access.
+        self.vector = VECTOR_BYTES // min(touch.itemsize for touch in self.heavy)
+
+    @property
+    def copies(self) -> int:
+        """The most elements that it reads of one tensor, up to a power of two."""
+        loads: dict[Value, list[Node]] = {}
+        for node in self._kernel.loads:
+            loads.setdefault(node.detail.value, []).append(node)
+        counts = (loaded_bytes(own) // own[0].dtype.itemsize for own in loads.values())
+        return max(ceiling(max([self.count, *counts]) // self.count), 4 * self.is_interleaved)
+
+    @property
+    def held(self) -> int:
+        """The lanes whose inputs one thread can keep."""
+        narrowest = VECTOR_BYTES // self.vector
+        return floor(min(HELD_BYTES, HELD_ELEMENTS * narrowest) / self.loaded)
+
+    @property
+    def fewest(self) -> int:
+        """Tiles start at a limited rate: those that move 2 KB take 1.30, and of 4 KB 1.04."""
+        moved = round(self.loaded + self.stored)
+        return ceiling(max(1, self._target.stream_tile * PLAIN_BYTES // moved))
+
+    def scattered(self, axes: Sequence[Var]) -> int:
+        """The loads that vary along a dimension of these axes, and are not vector loads."""
+        varying = (load for load in self._kernel.loads if not load.axes.isdisjoint(axes))
+        return sum(not is_vectorised(load_of(load), axes) for load in varying)
+
+    def spread(self, share: int, least: int) -> int:
+        """A smaller share, where that is needed to give the whole machine work."""
+        tiles = self.count * PLAIN_SHARE // self._target.stream_tile
+        return min(share, max(least, floor(tiles / self._target.parallel_tiles / 4)))
+
+
+def is_vectorised(touch: Touch, axes: Sequence[Var]) -> bool:
+    """Whether neighbours along these axes, flattened, lie in aligned runs of half a vector."""
+    strides, offset = linear(touch.at)
+    steps = {monomial: hint(step) for monomial, step in strides.items()}
+    run = 1
+    for axis in reversed(axes):
+        if steps.get((axis,)) != run:
+            steps[()] = run
+            break
+        run *= hint(axis.size)
+        del steps[axis,]
+    inner = axes[-1] if axes else None
+    if any(inner in variables(atom.expr) for monomial in steps for atom in monomial):
+        return False
+    width = max(2, VECTOR_BYTES // 2 // touch.itemsize)
+    return not any(step % width for step in (hint(offset), *steps.values()))
+
+
+def ceiling(size: int) -> int:
+    """The next power of two."""
+    return 1 << (size - 1).bit_length()
+
+
+def floor(size: float) -> int:
+    """The last power of two, and at least 1."""
+    return 1 << max(int(size).bit_length() - 1, 0)
+
+
+def dim(axes: Sequence[Var], block: int) -> Dim:
+    size = extent(axes)
+    return Dim(tuple(axes), max(1, min(block, ceiling(size)) if isinstance(size, int) else block))
+
+
+def even_block(size: Int, most: int) -> int | None:
+    """The largest block that leaves at most an eighth of its lanes idle."""
+    blocks = (most >> shift for shift in range(most.bit_length()))
+    return next((b for b in blocks if isinstance(size, int) and -size % b * 8 <= size), None)

@@ -1,0 +1,116 @@
+"""Tiles for kernels that reduce nothing: streams, stencils, outer products and transposes."""
+
+from ruda_fusion.ir.graph import Kernel
+from ruda_fusion.ir.target import SECTOR_BYTES, Target
+from ruda_fusion.passes.analysis.cost import elements
+from ruda_fusion.passes.analysis.memory import Touch, load_of
+from ruda_fusion.passes.tiles.lanes import (
+    PLAIN_SHARE,
+    Lane,
+    Schedule,
+    dim,
+    even_block,
+    floor,
+    is_vectorised,
+)
+from ruda_fusion.symbolic import Var, hint, linear
+
+# A run of this many bytes streams as well as any longer one.
+RUN_BYTES = 256
+# With this many nodes that are the same for each row, a tile takes several rows.
+PER_COLUMN, OUTER_PRODUCT_ROWS = 5, 8
+# A five-point stencil takes 1.20 by single rows, and 1.06 by four.
+STENCIL_ROWS = 4
+
+
+def schedule(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
+    if len(kernel.axes) < 2:
+        return _flat(kernel, lane, target)
+    *outer, inner = kernel.axes
+    for touch in lane.heavy:
+        steps = touch.strides
+        if touch.inner and steps[touch.inner] < SECTOR_BYTES <= steps.get(inner, 0) < 2**62:
+            return _transposed(kernel, touch, lane, target)
+    # With a dimension of its own the inner axis needs no division, and whatever is the same along
+    # either dimension is computed once.
+    lanes, share = _size(lane, [inner], target)
+    rows = 1
+    if sum(node.axes == {inner} for node in kernel.nodes) >= PER_COLUMN:
+        rows = OUTER_PRODUCT_ROWS
+    elif _rows_overlap(kernel, outer[-1]):
+        rows = STENCIL_ROWS
+    if rows > 1 and target.has_threads:
+        lanes, share = max(lanes, 2 * target.stream_tile), max(share, 2 * rows)
+    block = even_block(inner.size, max(1, lanes // rows))
+    long = block and (block == inner.size or block * lane.heavy[0].itemsize >= RUN_BYTES)
+    if not block or not long or (target.has_threads and _is_better_flat(kernel, lane)):
+        return _flat(kernel, lane, target)
+    return [dim(outer, lanes // block), dim([inner], block)], share
+
+
+def _is_better_flat(kernel: Kernel, lane: Lane) -> bool:
+    """Runs beside broadcasts meet through shared memory. Odd rows, end to end, are aligned."""
+    if lane.is_interleaved:
+        return all(len(touch.strides) > 1 or touch.is_store for touch in lane.heavy) and (
+            lane.loaded > lane.stored / 8
+        )
+    stores = [touch for touch in lane.heavy if touch.is_store]
+    gains = (is_vectorised(t, kernel.axes) > is_vectorised(t, kernel.axes[-1:]) for t in stores)
+    return any(gains) and not any(load.inputs for load in kernel.loads)
+
+
+def _rows_overlap(kernel: Kernel, row: Var) -> bool:
+    """Whether one row of the tile reads what the next one does."""
+    loads = [load_of(node) for node in kernel.loads if row in node.axes]
+    starts = {(touch.value, touch.at) for touch in loads}
+    return any((t.value, t.at + linear(t.at)[0].get((row,), -t.at)) in starts for t in loads)
+
+
+def _flat(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
+    lanes, share = _size(lane, list(kernel.axes), target)
+    return [dim(kernel.axes, lanes)], share
+
+
+def _size(lane: Lane, inner: list[Var], target: Target) -> tuple[int, int]:
+    """The lanes of a tile whose last dimension has these axes, and those of a thread."""
+    if not target.has_threads:
+        return max(2, target.stream_tile // (lane.copies if lane.is_interleaved else 1)), 1
+    threads, share = max(2, target.stream_tile // PLAIN_SHARE), lane.vector
+    if lane.is_interleaved:
+        share = 2
+    elif (scattered := lane.scattered(inner)) >= 4:
+        # Neighbouring threads then load neighbours.
+        share = min(share, 4)
+    elif lane.operations >= target.byte_cost * (lane.loaded + lane.stored) and lane.loaded <= 4:
+        # What a thread does once counts, where arithmetic sets the pace.
+        threads, share = threads // 2, (2 if scattered else 4) * min(share, PLAIN_SHARE)
+    share = lane.spread(max(share, lane.fewest // threads), min(share, PLAIN_SHARE))
+    return max(threads * share, min(lane.fewest, target.stream_tile)), share
+
+
+def _transposed(kernel: Kernel, other: Touch, lane: Lane, target: Target) -> Schedule:
+    """One side of the tile runs along the kernel's inner axes, and one along the other access's."""
+    narrowest = min(touch.itemsize for touch in lane.heavy)
+    area = max(4, target.square_tile * 4 // narrowest // lane.copies)
+    area = area if target.has_threads else min(area, target.square_tile)
+    side = floor(area**0.5)
+    across: list[Var] = []
+    for axis in reversed(kernel.axes):
+        if axis == other.inner or (across and elements(across) >= side):
+            break
+        across.insert(0, axis)
+    steps = other.strides
+    rest = sorted((a for a in kernel.axes if a not in across), key=lambda a: -steps.get(a, 2**63))
+
+    # A stored run that starts inside a sector shares two with other tiles, so it must be long.
+    unaligned = elements(across) * narrowest % SECTOR_BYTES != 0
+    second = dim(across, area // side if unaligned else side)
+    if second.block <= 4:
+        area = max(target.stream_tile, second.block)
+    share = lane.spread(2 * lane.vector, min(lane.vector, PLAIN_SHARE))
+    first = dim(rest[-1:], area // second.block)
+    whole = even_block(first.size, first.block) == first.block
+    if whole and hint(first.size) >= min(side // 2, 16):
+        return [dim(rest[:-1], area // (first.block * second.block)), first, second], share
+    first = dim(rest, area // second.block)
+    return [first, dim(across, area // first.block)], share

@@ -1,0 +1,131 @@
+"""Tiles for kernels that reduce rows, columns, or both."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ruda_fusion.ir.graph import Dim, Kernel, extent
+from ruda_fusion.ir.target import SECTOR_BYTES, WARP, Target
+from ruda_fusion.passes.analysis.cost import elements
+from ruda_fusion.passes.analysis.memory import column_of
+from ruda_fusion.passes.tiles.lanes import (
+    PLAIN_SHARE,
+    Lane,
+    Schedule,
+    ceiling,
+    dim,
+    even_block,
+)
+from ruda_fusion.symbolic import Var, decide, hint
+
+# A length that changes gets one of few blocks, so that it needs few kernels.
+SYMBOLIC_ROWS = (128, 1024)
+# Each thread pays for each reduction across threads, so it takes many lanes.
+MOST_SHARE = 32
+# A lane with this many operations needs its thread's registers.
+HEAVY_LANE = 64
+# Threads that share a short odd row. A whole warp would take 4.6.
+SHORT_ROW, SHORT_ROW_THREADS = 128, 8
+
+
+def schedule(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
+    if len(kernel.reduced) == 2:
+        return _rows_and_columns(kernel, lane, target)
+    (reduced,) = kernel.reduced
+    inner = [axis for axis in kernel.axes if axis in reduced]
+    outer = [axis for axis in kernel.axes if axis not in reduced]
+    if column := column_of(lane.heavy[0], outer):
+        return _columns(inner, sorted(outer, key=lambda axis: axis == column), lane, target)
+    return _rows(inner, outer, _is_read_again(kernel), lane, target)
+
+
+def _is_read_again(kernel: Kernel) -> bool:
+    """Whether a row's elements meet its result, and so must be held or loaded twice."""
+    (reduced,) = kernel.reduced
+    later = set(kernel.reductions)
+    later.update(node for node in kernel.nodes if not later.isdisjoint(node.inputs))
+    return any(not reduced.isdisjoint(node.axes) for node in later)
+
+
+def _whole(axes: Sequence[Var], longest: int) -> Dim | None:
+    """A reduced dimension in one block, if it is no longer than `longest`."""
+    size = extent(axes)
+    blocks = [ceiling(size)] if isinstance(size, int) else SYMBOLIC_ROWS
+    fitting = (block for block in blocks if block <= longest and decide(size, block))
+    return next((Dim(tuple(axes), block, "whole") for block in fitting), None)
+
+
+def _rows(inner: list[Var], outer: list[Var], held: bool, lane: Lane, target: Target) -> Schedule:
+    threads, share = max(2, target.stream_tile // 2), min(lane.vector, MOST_SHARE)
+    scattered = lane.scattered(inner)
+    if lane.is_interleaved or lane.operations > HEAVY_LANE:
+        threads, share = max(2, threads // 2), min(share, 2 if lane.is_interleaved else 4)
+    elif scattered and not held:
+        share = min(share, 4)
+    size, longest = extent(inner), max(2, target.longest_row // lane.copies)
+    if target.has_threads and not held:
+        longest = min(longest, 2 * threads * share)
+        short = isinstance(size, int) and SHORT_ROW_THREADS < size <= SHORT_ROW
+        if short and scattered and size % 4 and elements(outer) > target.stream_tile:
+            steps = Dim(tuple(inner), SHORT_ROW_THREADS, "loop")
+            return [dim(outer, target.stream_tile // SHORT_ROW_THREADS), steps], PLAIN_SHARE
+    if row := _whole(inner, longest):
+        lanes = lane.fewest if target.has_threads else 2 * target.stream_tile // lane.copies
+        most = min(lane.held, MOST_SHARE * (1 if lane.stored >= 1 else 2))
+        share = lane.spread(most, min(most, PLAIN_SHARE))
+        if target.has_threads and row.block > WARP * PLAIN_SHARE:
+            # A second warp would share the first one's rows, and wait for it at each reduction.
+            lanes = min(lanes, WARP * share)
+        block = _busy(max(1, lanes // row.block), 1, row.block, outer, target)
+        return [dim(outer, block), row], share
+    step = threads * share if target.has_threads else 2 * target.stream_tile
+    if held and lane.stored < 1:
+        # A running maximum is reduced at each step.
+        share = min(lane.held, MOST_SHARE)
+    return [dim(outer, 1), Dim(tuple(inner), min(step, ceiling(hint(size))), "loop")], share
+
+
+def _busy(block: int, least: int, across: int, outer: list[Var], target: Target) -> int:
+    """A block that leaves enough tiles for the whole machine, unless they would be tiny."""
+    while block > least and elements(outer) < block * target.parallel_tiles:
+        if block * across <= target.stream_tile // 4:
+            break
+        block //= 2
+    return block
+
+
+def _columns(inner: list[Var], outer: list[Var], lane: Lane, target: Target) -> Schedule:
+    """The tile must be wide enough to use the sectors that it reads."""
+    leader = lane.heavy[0]
+    area, is_broadcast = max(4, target.square_tile // lane.copies), outer[-1] not in leader.strides
+    sector = SECTOR_BYTES // (2 if is_broadcast else leader.itemsize)
+    narrow, wide = (dim(outer, min(n * sector, area // 4)).block for n in (2, 4))
+    if row := _whole(inner, 2 * area // narrow):
+        block = max(wide if row.block * wide <= 2 * area else narrow, area // row.block)
+        block = _busy(block, min(narrow, sector), row.block, outer, target)
+    else:
+        block = _busy(wide, min(narrow, sector), area, outer, target)
+        row = Dim(tuple(inner), max(2, area // block), "loop")
+    # A broadcast is the same along a dimension only if that holds no other axis.
+    apart = is_broadcast and even_block(outer[-1].size, block)
+    columns = [dim(outer[:-1], 1), dim(outer[-1:], apart)] if apart else [dim(outer, block)]
+    share = lane.held if row.mode == "whole" else min(lane.held, 2 * PLAIN_SHARE)
+    share = lane.spread(share, min(share, PLAIN_SHARE))
+    # Where it sees no runs, Triton lays neighbouring threads along the first dimension.
+    return [*columns, row], min(share, MOST_SHARE) if lane.scattered(outer) else share
+
+
+def _rows_and_columns(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
+    """Rows are whole, since their results are used. Column sums grow as the tile steps on."""
+    used = {source for node in kernel.nodes for source in node.inputs}
+    uses = [frozenset(node.detail.axes) for node in kernel.reductions if node in used]
+    rows = uses[0] if uses else min(kernel.reduced, key=elements)
+    (columns,) = (axes for axes in kernel.reduced if axes != rows)
+    row, steps = (tuple(a for a in kernel.axes if a in part) for part in (rows, columns))
+    block = ceiling(hint(extent(row)))
+    decide(extent(row), block)
+    dims = [
+        Dim(tuple(axis for axis in kernel.axes if axis not in rows | columns), 1),
+        replace(dim(steps, target.square_tile // block), mode="loop"),
+        Dim(row, block, "whole"),
+    ]
+    return dims, min(lane.held, MOST_SHARE)
