@@ -4,6 +4,7 @@ By default a few samples of each. `--opinfo-samples 0` runs them all.
 """
 
 import random
+import re
 import warnings
 from collections import Counter
 
@@ -30,6 +31,12 @@ UNDEFINED = {
 }
 # Other overloads of these have one.
 WITHOUT_A_ROW = {"linspace_tensor_overload"}
+WITH_A_BACKWARD_ROW = (
+    r"^(tanh|sigmoid|logit|select|narrow|(log_)?softmax(_with_dtype)?|nn_functional_("
+    r"\w+lu6?|hard\w+|logsigmoid|softshrink|mish|softplus|threshold|pad_(reflect|replicate)"
+    r"|cross_entropy|(nll|mse|smooth_l1|huber)_loss|(layer|group|batch|rms|instance)_norm"
+    r"|(adaptive_)?(avg|max)_pool\dd))$"
+)
 LOWERED = {name.partition(".")[0] for name in ROWS}
 
 
@@ -130,6 +137,15 @@ def check(function, sample, backend, numerics, fused):
     for step in describe(context._journal)["steps"]:
         fused.update(op.partition(" = ")[2].partition("(")[0] for op in step["ops"])
     fused.update({name: 0 for name, _ in context.stats.eager_reasons if name not in fused})
+    return want
+
+
+def some_samples(op, where, dtype, request, **options):
+    limit = request.config.getoption("--opinfo-samples")
+    samples = list(op.sample_inputs(where, dtype, **options))
+    if 0 < limit < len(samples):
+        return random.Random(f"{op.name} {dtype}").sample(samples, limit)
+    return samples
 
 
 @pytest.mark.parametrize(("op", "where", "backend_name"), list(cases()))
@@ -138,10 +154,7 @@ def test_operator_equals_eager(op, where, backend_name, request):
     warnings.simplefilter("ignore")
     fused = Counter()
     for dtype in (dtype for dtype in DTYPES if op.supports_dtype(dtype, where)):
-        samples = list(op.sample_inputs(where, dtype))
-        if 0 < limit < len(samples):
-            samples = random.Random(f"{op.name} {dtype}").sample(samples, limit)
-        for sample in samples:
+        for sample in some_samples(op, where, dtype, request):
             check(op, sample, backend_name, "eager", fused)
             if not is_lowered(op):
                 continue
@@ -153,6 +166,34 @@ def test_operator_equals_eager(op, where, backend_name, request):
     if not 0 < limit < 10 and op.formatted_name not in WITHOUT_A_ROW:
         never = {name for name, count in fused.items() if not count and name in LOWERED}
         assert row_name(op) not in never, "it never ran in a generated kernel"
+
+
+def with_gradients(op):
+    """Only the backward pass is fused, so that it has the same operands as eager's."""
+
+    def call(*args, **kwargs):
+        with ruda_fusion.fuse(enabled=False):
+            x = args[0].requires_grad_()
+            others = [t for t in tree_leaves((args[1:], kwargs)) if getattr(t, "requires_grad", 0)]
+            y = tree_leaves(op(*args, **kwargs))[0]
+            grad = torch.randint(-99, 99, y.shape).to(y) / 32
+        return torch.autograd.grad(y, [x, *others], grad, allow_unused=True)
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("op", "where", "backend_name"),
+    [case for case in cases() if re.search(WITH_A_BACKWARD_ROW, case.values[0].formatted_name)],
+)
+def test_gradients_equal_eager(op, where, backend_name, request):
+    warnings.simplefilter("ignore")
+    fused, outcomes = Counter(), []
+    for dtype in op.supported_backward_dtypes(where) & {torch.float32, torch.bfloat16}:
+        for sample in some_samples(op, where, dtype, request, requires_grad=True):
+            for numerics in ("eager", "exact"):
+                outcomes.append(check(with_gradients(op), sample, backend_name, numerics, fused))
+    assert any(isinstance(first, torch.Tensor) for first, *_ in outcomes), outcomes
 
 
 @pytest.mark.parametrize(

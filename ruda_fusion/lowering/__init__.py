@@ -9,6 +9,7 @@ from ruda_fusion.lowering.rows import (  # noqa: F401
     foreach,
     functions,
     geometry,
+    gradients,
     indexing,
     layout,
     logic,

@@ -164,7 +164,7 @@ class _Builder:
         returned = [named[argument].position for argument in overload.destinations] or made
         places = [views[at] for at in returned]
         call = Call(entry.op.form, name, [p.dtype for p in places], [p.shape for p in places])
-        writes = list(zip(returned, overload.build(call, named), strict=True))
+        writes = list(zip(returned, overload.build(call, named, entry.op.undefined), strict=True))
         writes += [(operand.position, array) for operand, array in call.updates]
 
         self.stages += call.stages

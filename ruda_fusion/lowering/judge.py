@@ -107,7 +107,16 @@ class Judge:
         require(
             not any(_may_overlap(operands[at]) for at in written), "the destination overlaps itself"
         )
-        return Op(form, sizes, operands, results, written, row.elementwise, outline.checks)
+        return Op(
+            form,
+            sizes,
+            operands,
+            results,
+            written,
+            row.elementwise,
+            outline.checks,
+            probe.undefined,
+        )
 
 
 def _lower(
@@ -135,7 +144,8 @@ def _lower(
     ]
     named = bind(overload, form, views.__getitem__, sizes, scalars)
     call = Call(form, "probe", [from_torch(result.dtype) for result in probe.results])
-    arrays = [r.base if isinstance(r, Scatter) else r for r in overload.build(call, named)]
+    built = overload.build(call, named, probe.undefined)
+    arrays = [result.base if isinstance(result, Scatter) else result for result in built]
     destinations = tuple(named[name].position for name in overload.destinations)
     if overload.row.elementwise:
         # The probe has the last word on promotion.

@@ -59,8 +59,10 @@ class Probe:
             results = overload.run(form.func, named)
         except (RuntimeError, IndexError, ValueError, TypeError, OverflowError) as error:
             raise Unfusible("PyTorch refuses these arguments") from error
+        self.undefined = tuple(at for at, result in enumerate(results) if result is None)
+        results = tuple(result for result in results if result is not None)
+        require(results, "the result is undefined")
         for result in results:
-            require(result is not None, "a result is undefined")
             require(result.device == form.device, "copy between devices")
             require(result.layout == torch.strided, "not a strided tensor")
         self.results = [Layout(tuple(t.shape), t.stride(), t.dtype) for t in results]

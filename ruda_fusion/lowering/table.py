@@ -130,10 +130,13 @@ class Overload:
             argument.name: named[argument.name] for argument in used if argument.kwarg_only
         }
 
-    def build(self, call: Call, named: dict[str, Any]) -> tuple[Array | Scatter, ...]:
+    def build(
+        self, call: Call, named: dict[str, Any], undefined: tuple[int, ...]
+    ) -> tuple[Array | Scatter, ...]:
         args, kwargs = self.split(named)
         built = self.row.build(call, *args, **kwargs)
         results = (built,) if isinstance(built, Array | Scatter) else tuple(built)
+        results = tuple(result for at, result in enumerate(results) if at not in undefined)
         dtypes = [*call.dtypes, *(a.dtype for a in args if isinstance(a, Array | Scalar))]
         if not self.row.exact and any(dtype.is_float for dtype in dtypes):
             call.approximate()

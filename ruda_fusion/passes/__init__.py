@@ -19,6 +19,7 @@ from ruda_fusion.passes.inlining import inline_producers
 from ruda_fusion.passes.loops import order_loops
 from ruda_fusion.passes.masks import loosen_masks
 from ruda_fusion.passes.narrowing import narrow_arithmetic
+from ruda_fusion.passes.one_hot import sum_one_hot_rows
 from ruda_fusion.passes.overlay import overlay_partial_writes
 from ruda_fusion.passes.packing import pack_narrow_accesses
 from ruda_fusion.passes.splitting import split_reductions
@@ -36,6 +37,7 @@ PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
     remove_dead_code,
     inline_producers,
     fold_constants,
+    sum_one_hot_rows,
     remove_dead_code,
     approximate,
     simplify_indices,

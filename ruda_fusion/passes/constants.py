@@ -27,10 +27,10 @@ _EVALUATE: dict[str, Callable[..., Number]] = {
 
 
 def fold_constants(graph: Graph, target: Target) -> Graph:
-    return graph.rewrite(Rewriter(_fold))
+    return graph.rewrite(Rewriter(fold))
 
 
-def _fold(node: Node) -> Node | None:
+def fold(node: Node) -> Node | None:
     rules = (_of_constants, _neutral_operand, _cast_of_exact_cast, _cast_of_selection)
     return next((new for rule in rules if (new := rule(node)) is not None), None)
 
@@ -74,5 +74,5 @@ def _cast_of_selection(node: Node) -> Node | None:
     if node.op != "cast" or node.args[0].op != "where":
         return None
     condition, *choices = node.args[0].args
-    yes, no = (_fold(Node("cast", node.dtype, (choice,))) for choice in choices)
+    yes, no = (fold(Node("cast", node.dtype, (choice,))) for choice in choices)
     return None if yes is None or no is None else where(condition, yes, no)

@@ -114,6 +114,8 @@ class Op:
     elementwise: bool = False
     # Operands whose values can make it raise, each with a test that they will not.
     checks: tuple[tuple[int, Callable[[torch.Tensor], bool]], ...] = ()
+    # Where among its returned values there is no tensor, as for a gradient that is not wanted.
+    undefined: tuple[int, ...] = ()
     id: int = field(default_factory=_ids.__next__, init=False)
 
     @cached_property

@@ -107,6 +107,7 @@ def _call(entry: Entry, storages: list[Any]) -> None:
     finally:
         torch.set_default_dtype(previous)
     results = returned if isinstance(returned, tuple | list) else (returned,)
+    results = [result for result in results if result is not None]
     for slot, layout, result in zip(
         entry.slots[len(op.operands) :], op.results, results, strict=False
     ):

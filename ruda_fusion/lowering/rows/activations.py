@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ruda_fusion.ir.dtypes import DType
 from ruda_fusion.ir.node import Node, Operand, apply, where
 from ruda_fusion.lowering.array import Array, Scalar, replaced, require
 from ruda_fusion.lowering.call import Call
@@ -13,29 +14,34 @@ from ruda_fusion.lowering.table import lowers, pointwise
 from ruda_fusion.symbolic import divide, is_zero
 
 
-def _logistic(call: Call, numerator: Callable[..., Operand], x: Array, *others: Array) -> Array:
-    """`numerator(x, *others) / (1 + exp(-x))`. Rounding to 16 bits hides a few ulp of fp32."""
-    dtype = call.floating(x)
+def logistic(numerator: Operand, x: Node, dtype: DType) -> Node:
+    """`numerator / (1 + exp(-x))`. Rounding to a `dtype` of 16 bits hides a few ulp of fp32."""
     quick = "quick_" if dtype.is_half else ""
+    return apply(f"{quick}div", numerator, 1 + apply(f"{quick}exp", -x))
 
-    def formula(value: Node, *rest: Node) -> Node:
-        return apply(f"{quick}div", numerator(value, *rest), 1 + apply(f"{quick}exp", -value))
 
-    return call.map(formula, dtype, x, *others)
+def _logistic(call: Call, numerator: Callable[..., Operand], x: Array, *others: Array) -> Array:
+    dtype = call.floating(x)
+    return call.map(lambda a, *rest: logistic(numerator(a, *rest), a, dtype), dtype, x, *others)
 
 
 lowers("sigmoid", elementwise=True)(lambda call, x: _logistic(call, lambda _: 1, x))
 lowers("silu", elementwise=True)(lambda call, x: _logistic(call, lambda value: value, x))
 
 
-@lowers("glu")
-def glu(call: Call, x: Array, dim: int) -> Array:
+def halves(x: Array, dim: int) -> tuple[Array, Array]:
     dim = x.axis(dim)
     half, odd = divide(x.shape[dim], 2)
     require(is_zero(odd))
     shape = replaced(x.shape, dim, half)
-    gate = Array.of(shape, lambda at: x[replaced(at, dim, at[dim] + half)])
-    return _logistic(call, lambda _, value: value, gate, Array.of(shape, x.__getitem__))
+    second = Array.of(shape, lambda at: x[replaced(at, dim, at[dim] + half)])
+    return Array.of(shape, x.__getitem__), second
+
+
+@lowers("glu")
+def glu(call: Call, x: Array, dim: int) -> Array:
+    values, gate = halves(x, dim)
+    return _logistic(call, lambda _, value: value, gate, values)
 
 
 @lowers("relu", exact=True, elementwise=True)

@@ -73,7 +73,7 @@ def stack(call: Call, tensors: Sequence[Array], dim: int) -> Array:
     return cat(call, [x.unsqueeze(dim) for x in tensors], dim)
 
 
-def _padding(x: Array, pad: Shape) -> tuple[Shape, Shape]:
+def padding(x: Array, pad: Shape) -> tuple[Shape, Shape]:
     """What is added before each axis, and the padded shape."""
     missing = (0,) * (x.rank - len(pad) // 2)
     before, after = (missing + tuple(pad[side::2][::-1]) for side in (0, 1))
@@ -91,7 +91,7 @@ def _small_padding(named: dict[str, Any]) -> None:
 
 @lowers("constant_pad_nd", exact=True, shrink=_small_padding)
 def constant_pad(call: Call, x: Array, pad: Shape, value: Any) -> Array:
-    before, shape = _padding(x, pad)
+    before, shape = padding(x, pad)
     # Eager crops by cloning a view, and the strides of its unit axes depend on what is cut.
     if not call.shapes and all(decide(amount, 0) for amount in pad) and not is_zero(sum(pad)):
         require(all(decide(2, size) for size in shape), "stride order")
@@ -105,7 +105,7 @@ def constant_pad(call: Call, x: Array, pad: Shape, value: Any) -> Array:
 
 
 def _edge_pad(x: Array, pad: Shape, reflect: bool) -> Array:
-    before, shape = _padding(x, pad)
+    before, shape = padding(x, pad)
     require(all(decide(0, amount) for amount in pad), "negative padding")
     for amount, size in zip(pad, (n for n in x.shape[::-1] for _ in range(2)), strict=False):
         require(not reflect or decide(amount, size - 1))
@@ -142,7 +142,7 @@ def _small_shifts(named: dict[str, Any]) -> None:
     named["shifts"] = [int(shift != 0) for shift in named["shifts"]]
 
 
-def _may_be_channels_last(x: Array) -> bool:
+def may_be_channels_last(x: Array) -> bool:
     if not isinstance(x, Operand) or x.rank not in (4, 5):
         return False
     return hint(x.strides[1]) <= hint(x.strides[-1])
@@ -157,7 +157,7 @@ def roll(call: Call, x: Array, shifts: Shape, dims: Sequence[int]) -> Array:
     for shift, dim in zip(shifts, dims, strict=True):
         moved[x.axis(dim)] += shift
         # A whole turn or a unit axis can lose a channels-last layout where the probe keeps it.
-        if not call.shapes and _may_be_channels_last(x):
+        if not call.shapes and may_be_channels_last(x):
             turns = not is_zero(shift) and is_zero(mod(shift, x.shape[dim]))
             require(not turns and 1 not in x.shape[1:], "stride order")
     return Array.of(

@@ -20,6 +20,7 @@ from ruda_fusion.lowering.call import Call, count, lookup
 from ruda_fusion.lowering.probe import zeroed
 from ruda_fusion.lowering.rows.arithmetic import fma
 from ruda_fusion.lowering.rows.functions import log
+from ruda_fusion.lowering.rows.layout import may_be_channels_last
 from ruda_fusion.lowering.rows.reductions import average, moments, total
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, decide, divide, equal, hint, is_zero, product
@@ -31,11 +32,11 @@ def _moments(call: Call, x: Array, dims: Sequence[int]) -> tuple[Array, Array]:
     return mean, each(lambda s: s / count(x, dims, s.dtype), squares)
 
 
-def _inverse_root(variance: Array, eps: Any) -> Array:
+def inverse_root(variance: Array, eps: Any) -> Array:
     return each(lambda v: apply("rsqrt", v + number(eps, v.dtype)), variance)
 
 
-def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
+def affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
     if weight is not None and bias is not None:
         return each(fma, x, weight.to(x.dtype), bias.to(x.dtype))
     if weight is not None:
@@ -43,69 +44,79 @@ def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
     return x if bias is None else each(lambda a, b: a + b, x, bias.to(x.dtype))
 
 
-def _standardise(x: Array, mean: Array, scale: Array) -> Array:
+def standardise(x: Array, mean: Array, scale: Array) -> Array:
     return each(lambda a, m, s: (a - m) * s, x, mean, scale)
 
 
-def _trailing(x: Array, shape: Shape, *parameters: Array | None) -> list[int]:
+def trailing(x: Array, shape: Shape, *parameters: Array | None) -> list[int]:
     shapes = [x.shape[-len(shape) :], *(p.shape for p in parameters if p is not None)]
     require(all(same_shape(own, shape) for own in shapes))
     return list(range(x.rank - len(shape), x.rank))
 
 
-def _small_normalized_shape(named: dict[str, Any]) -> None:
+def small_normalized_shape(named: dict[str, Any]) -> None:
     named["normalized_shape"] = list(named["input"].shape[-len(named["normalized_shape"]) :])
 
 
-@lowers("native_layer_norm", shrink=_small_normalized_shape)
+@lowers("native_layer_norm", shrink=small_normalized_shape)
 def layer_norm(call: Call, x: Array, shape: Shape, weight: Any, bias: Any, eps: Any) -> list[Array]:
     x = x.widened()
-    mean, variance = _moments(call, x, _trailing(x, shape, weight, bias))
-    scale = _inverse_root(variance, eps)
-    return [_affine(_standardise(x, mean, scale), weight, bias), mean, scale]
+    mean, variance = _moments(call, x, trailing(x, shape, weight, bias))
+    scale = inverse_root(variance, eps)
+    return [affine(standardise(x, mean, scale), weight, bias), mean, scale]
 
 
-@lowers("_fused_rms_norm", shrink=_small_normalized_shape)
+@lowers("_fused_rms_norm", shrink=small_normalized_shape)
 def rms_norm(call: Call, x: Array, shape: Shape, weight: Any, eps: Any) -> list[Array]:
     x = x.widened()
-    squares = average(call, each(lambda a: a * a, x), _trailing(x, shape, weight))
+    squares = average(call, each(lambda a: a * a, x), trailing(x, shape, weight))
     machine_epsilon = 2.0 ** (-23 if x.dtype.itemsize == 4 else -52)
-    scale = _inverse_root(squares, machine_epsilon if eps is None else eps)
-    return [_affine(each(lambda a, s: a * s, x, scale), weight, None), scale]
+    scale = inverse_root(squares, machine_epsilon if eps is None else eps)
+    return [affine(each(lambda a, s: a * s, x, scale), weight, None), scale]
 
 
-def _per_channel(x: Array, values: Array | None) -> Any:
+def per_channel(x: Array, values: Array | None) -> Any:
     if values is None:
         return None
     require(same_shape(values.shape, x.shape[1:2]))
     return values.to(x.dtype).unsqueeze(1, x.rank - 2)
 
 
-def _small_groups(named: dict[str, Any]) -> None:
+def small_groups(named: dict[str, Any]) -> None:
     batch, channels, *rest = named["input"].shape
     named.update(
         N=batch, C=channels, HxW=math.prod(rest), group=channels if named["group"] > 1 else 1
     )
 
 
-@lowers("native_group_norm", shrink=_small_groups)
-def group_norm(
-    call: Call, x: Array, weight: Any, bias: Any, n: Int, c: Int, area: Int, groups: int, eps: Any
-) -> list[Array]:
+def in_groups(x: Array, sizes: Sequence[Int], groups: int) -> Array:
+    """With an axis for the groups and one for their channels. `sizes` are N, C and HxW."""
     require(groups > 0 and 0 not in x.shape)
-    require(same_shape((n, c, area), (*x.shape[:2], product(x.shape[2:]))))
-    x = x.widened()
+    require(same_shape(sizes, (*x.shape[:2], product(x.shape[2:]))))
     batch, channels, *rest = x.shape
     members, left = divide(channels, groups)
     require(is_zero(left))
     shape = (batch, groups, members, *rest)
-    grouped = Array.of(shape, lambda at: x[(at[0], at[1] * members + at[2], *at[3:])])
+    return Array.of(shape, lambda at: x[(at[0], at[1] * members + at[2], *at[3:])])
+
+
+def out_of_groups(x: Array) -> Array:
+    batch, groups, members, *rest = x.shape
+    shape = (batch, groups * members, *rest)
+    return Array.of(shape, lambda at: x[(at[0], *divide(at[1], members), *at[2:])])
+
+
+@lowers("native_group_norm", shrink=small_groups)
+def group_norm(
+    call: Call, x: Array, weight: Any, bias: Any, n: Int, c: Int, area: Int, groups: int, eps: Any
+) -> list[Array]:
+    x = x.widened()
+    grouped = in_groups(x, (n, c, area), groups)
     dims = range(2, grouped.rank)
     mean, variance = _moments(call, grouped, dims)
-    scale = _inverse_root(variance, eps)
-    normal = _standardise(grouped, mean, scale)
-    result = Array.of(x.shape, lambda at: normal[(at[0], *divide(at[1], members), *at[2:])])
-    result = _affine(result, _per_channel(x, weight), _per_channel(x, bias))
+    scale = inverse_root(variance, eps)
+    result = out_of_groups(standardise(grouped, mean, scale))
+    result = affine(result, per_channel(x, weight), per_channel(x, bias))
     return [result, mean.squeeze(dims), scale.squeeze(dims)]
 
 
@@ -123,7 +134,7 @@ def batch_norm(
 ) -> list[Array]:
     x = x.widened()
     dims = [0, *range(2, x.rank)]
-    mean, variance = _per_channel(x, running_mean), _per_channel(x, running_variance)
+    mean, variance = per_channel(x, running_mean), per_channel(x, running_variance)
     if training:
         require(decide(2, product(x.shape[d] for d in dims)), "too few elements")
         mean, variance = _moments(call, x, dims)
@@ -135,14 +146,15 @@ def batch_norm(
                 call.updates.append(
                     (running, each(lambda a, b: a * (1 - rate) + b * rate, old, new))
                 )
-    scale = _inverse_root(variance, eps)
-    result = _affine(_standardise(x, mean, scale), _per_channel(x, weight), _per_channel(x, bias))
+    scale = inverse_root(variance, eps)
+    result = affine(standardise(x, mean, scale), per_channel(x, weight), per_channel(x, bias))
     return [result, mean.reshape(x.shape[1:2]), scale.reshape(x.shape[1:2])]
 
 
 @lowers("cudnn_batch_norm.default")
 def cudnn_batch_norm(call: Call, *args: Any) -> list[Array]:
-    require(not args[5], "cuDNN's backward needs its own reserve")
+    # Only its kernel for channels last leaves a reserve, which its backward pass then needs.
+    require(not (args[5] and may_be_channels_last(args[0])), "cuDNN keeps a reserve")
     return [*batch_norm(call, *args), Array((0,), const(0, call.dtypes[3]))]
 
 
@@ -174,28 +186,42 @@ def log_softmax(call: Call, x: Array, dim: int, half_to_float: bool) -> Array:
     return each(lambda a, s: a - log(s), shifted, sums)
 
 
+class Labels:
+    """The class that each row of `x` should have, checked, and the row's weight in the loss."""
+
+    def __init__(
+        self, call: Call, x: Array, target: Operand, weight: Array | None, ignored: Int
+    ) -> None:
+        self.dim = dim = min(1, x.rank - 1)
+        self._target, self._weight, self._ignored = target, weight, ignored
+        self._classes, self._dtype = x.shape[dim], x.dtype.compute
+        require(same_shape(target.shape, x.shape[:dim] + x.shape[dim + 1 :]) and 0 not in x.shape)
+        require(weight is None or (weight.rank == 1 and equal(weight.shape[0], self._classes)))
+        stop, skipped = hint(self._classes), hint(ignored)
+        call.expect(target, lambda t: (t.long() == skipped) | ((t.long() >= 0) & (t.long() < stop)))
+
+    def counts(self, at: Index) -> Node:
+        return self._target[at].to(INT64).ne(index(self._ignored))
+
+    def label(self, at: Index) -> Int:
+        position = where(self.counts(at), self._target[at].to(INT64), 0)
+        return lookup(check(position, self._classes), self._classes)
+
+    def share(self, at: Index) -> Node:
+        if self._weight is None:
+            return const(1, self._dtype)
+        return self._weight[[self.label(at)]].to(self._dtype)
+
+
 @lowers("nll_loss_forward", "nll_loss2d_forward", shrink=zeroed("target"))
 def nll_loss(
     call: Call, x: Array, target: Operand, weight: Any, reduction: int, ignored: Int
 ) -> list[Array]:
-    x, dim = x.widened(), min(1, x.rank - 1)
-    classes = x.shape[dim]
-    require(same_shape(target.shape, x.shape[:dim] + x.shape[dim + 1 :]) and 0 not in x.shape)
-    require(weight is None or (weight.rank == 1 and equal(weight.shape[0], classes)))
-    stop, skipped = hint(classes), hint(ignored)
-    call.expect(target, lambda t: (t.long() == skipped) | ((t.long() >= 0) & (t.long() < stop)))
-
-    def counts(at: Index) -> Node:
-        return target[at].to(INT64).ne(index(ignored))
-
-    def label(at: Index) -> Int:
-        return lookup(check(where(counts(at), target[at].to(INT64), 0), classes), classes)
-
-    def share(at: Index) -> Node:
-        return const(1, x.dtype) if weight is None else weight[[label(at)]].to(x.dtype)
+    x, labels = x.widened(), Labels(call, x, target, weight, ignored)
+    counts, share, dim = labels.counts, labels.share, labels.dim
 
     def loss(at: Index) -> Node:
-        return where(counts(at), -x[(*at[:dim], label(at), *at[dim:])] * share(at), 0)
+        return where(counts(at), -x[(*at[:dim], labels.label(at), *at[dim:])] * share(at), 0)
 
     losses = Array.of(target.shape, loss)
     if reduction == 0 and target.rank:

@@ -25,10 +25,13 @@ class Window(NamedTuple):
     step: int
     # From the position of a window to its start and its end, padding included.
     ends: Callable[[Int], tuple[Int, Int]]
+    # The last window that starts at or before an element, and how many windows can hold one.
+    last: Callable[[Int], Int]
+    overlap: int
     padding: int = 0
 
 
-def _fixed(x: Array, rank: int, ceil_mode: bool, *settings: Sequence[int]) -> list[Window]:
+def fixed(x: Array, rank: int, ceil_mode: bool, *settings: Sequence[int]) -> list[Window]:
     require(all(len(setting) in (1, rank) for setting in settings))
 
     def window(size: Int, width: int, stride: int, padding: int, step: int) -> Window:
@@ -44,22 +47,36 @@ def _fixed(x: Array, rank: int, ceil_mode: bool, *settings: Sequence[int]) -> li
             width,
             step,
             lambda i: (i * stride - padding, i * stride - padding + reach),
+            lambda i: floordiv(i + padding, stride),
+            -(-reach // stride),
             padding,
         )
 
     return list(map(window, x.shape[-rank:], *(list(s) * (rank // len(s)) for s in settings)))
 
 
-def _adaptive(x: Array, counts: Shape) -> list[Window]:
+def adaptive(x: Array, counts: Shape) -> list[Window]:
     def window(size: Int, count: Int) -> Window:
         require(size != 0 and decide(1, count), "the result is empty")
         if (width := quotient(size, count)) is not None:
-            return Window(size, count, width, 1, lambda i: (i * width, (i + 1) * width))
+            return Window(
+                size,
+                count,
+                width,
+                1,
+                lambda i: (i * width, (i + 1) * width),
+                lambda i: floordiv(i, width),
+                1,
+            )
 
         def ends(i: Int) -> tuple[Int, Int]:
             return floordiv(i * size, count), floordiv((i + 1) * size + count - 1, count)
 
-        return Window(size, count, floordiv(size, count) + 2, 1, ends)
+        def last(i: Int) -> Int:
+            return floordiv((i + 1) * count - 1, size)
+
+        # Two at most hold an element, if there are fewer windows than elements.
+        return Window(size, count, floordiv(size, count) + 2, 1, ends, last, 2)
 
     return list(map(window, x.shape[-len(counts) :], counts))
 
@@ -110,7 +127,11 @@ def _average(call: Call, x: Array, windows: list[Window], padded: bool, divisor:
     require(x.dtype.is_float, "integer pooling")
     x = x.widened()
     _, sums, dims = _pool(call, "add", x, windows)
-    sums = sums.squeeze(dims)
+    return by_area(each(lambda s: s + 0, sums.squeeze(dims)), windows, padded, divisor)
+
+
+def by_area(x: Array, windows: list[Window], padded: bool, divisor: Any) -> Array:
+    """Each element divided by the area of its window."""
 
     def element(at: Index) -> Node:
         area = const(1, INT64)
@@ -123,9 +144,9 @@ def _average(call: Call, x: Array, windows: list[Window], padded: bool, divisor:
             )
             whole = low is index(start) and high is index(end)
             area = area * (index(end - start) if whole else apply("sub", high, low))
-        return (sums[at] + 0) / (area.to(x.dtype) if divisor is None else divisor)
+        return x[at] / (area.to(x.dtype) if divisor is None else divisor)
 
-    return Array.of(sums.shape, element)
+    return Array.of(x.shape, element)
 
 
 def _small_window(named: dict[str, Any]) -> None:
@@ -139,21 +160,21 @@ def _add_rows(rank: int) -> None:
     ) -> list[Array]:
         require(set(dilation) == {1} or set(padding) == {0}, "a window may hold only padding")
         return _maximum(
-            call, x, _fixed(x, rank, ceil_mode, width, stride or width, padding, dilation)
+            call, x, fixed(x, rank, ceil_mode, width, stride or width, padding, dilation)
         )
 
     @lowers(f"avg_pool{rank}d", shrink=_small_window)
     def avg_pool(
         call: Call, x: Array, width: Any, stride: Any, padding: Any, ceil_mode: bool, *options: Any
     ) -> Array:
-        windows = _fixed(x, rank, ceil_mode, width, stride or width, padding, [1])
+        windows = fixed(x, rank, ceil_mode, width, stride or width, padding, [1])
         return _average(call, x, windows, *options)
 
     lowers(f"adaptive_max_pool{rank}d", shrink=capped("output_size"))(
-        lambda call, x, counts: _maximum(call, x, _adaptive(x, counts))
+        lambda call, x, counts: _maximum(call, x, adaptive(x, counts))
     )
     lowers(f"_adaptive_avg_pool{rank}d", shrink=capped("output_size"))(
-        lambda call, x, counts: _average(call, x, _adaptive(x, counts), False, None)
+        lambda call, x, counts: _average(call, x, adaptive(x, counts), False, None)
     )
 
 

@@ -12,15 +12,15 @@ from ruda_fusion.lowering.call import Call, lookup
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, floordiv, is_zero
 
-_SCALES = ("scales", "scales_d", "scales_h", "scales_w")
+SCALES = ("scales", "scales_d", "scales_h", "scales_w")
 
 
 def _small_output(named: dict[str, Any]) -> None:
     named["output_size"] = [min(size, 2) for size in named["output_size"]]
-    named.update({name: None for name in _SCALES if name in named})
+    named.update({name: None for name in SCALES if name in named})
 
 
-_OPTIONS: Any = {"literal": _SCALES, "shrink": _small_output}
+_OPTIONS: Any = {"literal": SCALES, "shrink": _small_output}
 
 
 def _step(size: Int, count: Int, scale: Any, dtype: DType) -> Node:
@@ -49,7 +49,7 @@ def _nearest(x: Array, counts: Shape, scales: Sequence[Any], centre: float) -> A
     )
 
 
-def _position(i: Node, size: Int, count: Int, align_corners: bool, scale: Any) -> Node:
+def position_of(i: Node, size: Int, count: Int, align_corners: bool, scale: Any) -> Node:
     """Where in the input an element of the output lies."""
     if not align_corners:
         return apply("fma", _step(size, count, scale, i.dtype), i + 0.5, -0.5)
@@ -67,7 +67,7 @@ def _linear(call: Call, x: Array, dim: int, count: Int, align_corners: bool, sca
         if unchanged:
             return x[at] + 0 * x[at]
         last = index(size - 1)
-        position = _position(index(at[dim]).to(dtype), size, count, align_corners, scale)
+        position = position_of(index(at[dim]).to(dtype), size, count, align_corners, scale)
         position = position if align_corners else apply("max", position, 0)
         low = apply("min", position.to(INT64), last)
         share = apply("min", position - low.to(dtype), 1)
@@ -88,7 +88,7 @@ def _cubic(call: Call, x: Array, dim: int, count: Int, align_corners: bool, scal
         return ((3.75 - 0.75 * d) * d - 6) * d + 3
 
     def element(at: Index) -> Node:
-        position = _position(index(at[dim]).to(x.dtype), size, count, align_corners, scale)
+        position = position_of(index(at[dim]).to(x.dtype), size, count, align_corners, scale)
         low = apply("floor", position)
         t = position - low
         terms = []

@@ -65,7 +65,8 @@ class Host {
     py::object object, layouts;
     size_t scalars;
     unpack(answer, object, op->id, op->device, layouts, op->operands, scalars, op->written,
-           op->outputs, op->checked, op->elementwise, op->urgent, op->snapshot_bytes);
+           op->outputs, op->undefined, op->checked, op->elementwise, op->urgent,
+           op->snapshot_bytes);
     op->object = hold(object);
     op->name = traits.name;
     op->allocator = at::empty({0}, at::TensorOptions(op->device)).storage().allocator();

@@ -38,6 +38,7 @@ class CallAnswer(NamedTuple):
     scalars: int
     written: tuple[int, ...]
     outputs: tuple[int, ...]
+    undefined: tuple[int, ...]
     checked: list[int]
     elementwise: bool
     urgent: bool
@@ -111,6 +112,7 @@ class Host:
             len(call.scalars),
             op.written,
             op.outputs,
+            op.undefined,
             [position for position, _ in op.checks],
             op.elementwise,
             limits.is_urgent(op),

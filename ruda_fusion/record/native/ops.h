@@ -42,7 +42,7 @@ struct Op {
   c10::Allocator* allocator;
   std::vector<Layout> layouts;
   size_t operands;
-  std::vector<size_t> written, outputs, checked;
+  std::vector<size_t> written, outputs, checked, undefined;
   bool elementwise, urgent;
   int64_t snapshot_bytes;
 };

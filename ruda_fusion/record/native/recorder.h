@@ -144,6 +144,7 @@ class Recorder {
     }
     if (returned.empty())
       for (size_t at : op.written) returned.push_back(*call.operands[at]);
+    for (size_t at : op.undefined) returned.insert(returned.begin() + at, at::Tensor());
     torch::jit::drop(stack, values.size());
     hand_back(schema, returned, stack);
     return nullptr;

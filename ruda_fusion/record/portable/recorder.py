@@ -223,7 +223,7 @@ class PortableRecorder:
             hurry = hurry or "a small integer tensor"
         if hurry:
             flusher.before(hurry, [*fresh, *(storages[at] for at in op.written)])
-        return _as_declared(op.form.func, results or [call.operands[at] for at in op.written])
+        return _as_declared(op, results or [call.operands[at] for at in op.written])
 
     def _other_thread(self) -> str | None:
         name = self.threads.other()
@@ -235,8 +235,10 @@ class PortableRecorder:
         return "another thread is alive"
 
 
-def _as_declared(func: Any, tensors: list[Tensor]) -> Any:
-    returns = func._schema.returns
+def _as_declared(op: Op, tensors: list[Any]) -> Any:
+    returns = op.form.func._schema.returns
+    for at in op.undefined:
+        tensors.insert(at, None)
     if not returns:
         # Autograd leaves it to the kernel of such an op to count its writes.
         torch.autograd.graph.increment_version(tensors)
