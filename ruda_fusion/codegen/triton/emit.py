@@ -82,6 +82,8 @@ class _Emitter:
         self._loop = next((dim for dim in kernel.tile if dim.mode == "loop"), None)
         # Running totals of the scans in the loop that is being written.
         self._carries: dict[Node, str] = {}
+        # Each assertion makes the threads wait for one another, so they come after the loads.
+        self._assertions: list[str] = []
 
     def multiples(self) -> dict[str, int]:
         return self._memory.alignments() | self.indexer.multiples()
@@ -130,6 +132,7 @@ class _Emitter:
         roots += [root for stage in stores for root in (stage.expr, *stage.lookups)]
         nodes = walk(roots, body.names.__contains__)
         self._compute([node for node in nodes if not self._steps(node.axes)])
+        self._assert()
         totals = {
             node: self._start(node, self.indexer.spanned(node.axes) + [loop] * (node not in online))
             for node in reductions
@@ -259,12 +262,18 @@ class _Emitter:
         valid = self._body.assign(f"({position} >= 0) & ({position} < {self.indexer.index(size)})")
         inside = self.indexer.conditions(self.indexer.spanned(node.axes), mask)
         excused = f" | ~({inside})" if inside else ""
-        self._body.add(f'tl.device_assert({valid}{excused}, "index out of bounds")')
+        self._assertions.append(valid + excused)
         return f"tl.where({valid}, {position}, 0)"
+
+    def _assert(self) -> None:
+        for condition in self._assertions:
+            self._body.add(f'tl.device_assert({condition}, "index out of bounds")')
+        self._assertions.clear()
 
     def _store(self, stages: list[Stage]) -> None:
         self._compute([root for stage in stages for root in (*stage.lookups, stage.expr)])
         self._memory.store(stages)
+        self._assert()
 
 
 def _softmax_maximum(node: Node) -> Node | None:

@@ -23,6 +23,7 @@ class Lane:
         self._kernel, self._target = kernel, target
         self.count = elements(kernel.axes)
         self.heavy = heavy_touches(kernel.stages)
+        self.stores = [touch for touch in self.heavy if touch.is_store]
         self.is_interleaved = is_interleaved(kernel.stages)
         self.loaded = max(1, loaded_bytes(kernel.loads) / self.count)
         self.stored = sum(map(stored_bytes, kernel.stages)) / self.count

@@ -5,6 +5,7 @@ from ruda_fusion.ir.target import SECTOR_BYTES, Target
 from ruda_fusion.passes.analysis.cost import elements
 from ruda_fusion.passes.analysis.memory import Touch, load_of
 from ruda_fusion.passes.tiles.lanes import (
+    HELD_BYTES,
     PLAIN_SHARE,
     Lane,
     Schedule,
@@ -33,7 +34,7 @@ def schedule(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
             return _transposed(kernel, touch, lane, target)
     # With a dimension of its own the inner axis needs no division, and whatever is the same along
     # either dimension is computed once.
-    lanes, share = _size(lane, [inner], target)
+    lanes, share = _size(kernel, lane, [inner], target)
     rows = 1
     if sum(node.axes == {inner} for node in kernel.nodes) >= PER_COLUMN:
         rows = OUTER_PRODUCT_ROWS
@@ -43,20 +44,21 @@ def schedule(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
         lanes, share = max(lanes, 2 * target.stream_tile), max(share, 2 * rows)
     block = even_block(inner.size, max(1, lanes // rows))
     long = block and (block == inner.size or block * lane.heavy[0].itemsize >= RUN_BYTES)
-    if not block or not long or (target.has_threads and _is_better_flat(kernel, lane)):
+    if not block or not long or (target.has_threads and _is_better_flat(kernel, lane, rows)):
         return _flat(kernel, lane, target)
     return [dim(outer, lanes // block), dim([inner], block)], share
 
 
-def _is_better_flat(kernel: Kernel, lane: Lane) -> bool:
-    """Runs beside broadcasts meet through shared memory. Odd rows, end to end, are aligned."""
+def _is_better_flat(kernel: Kernel, lane: Lane, rows: int) -> bool:
+    """In two dimensions, loads of different widths meet through shared memory.
+
+    Also, rows of an odd length are aligned when they are taken end to end.
+    """
+    inner = kernel.axes[-1:]
     if lane.is_interleaved:
-        return all(len(touch.strides) > 1 or touch.is_store for touch in lane.heavy) and (
-            lane.loaded > lane.stored / 8
-        )
-    stores = [touch for touch in lane.heavy if touch.is_store]
-    gains = (is_vectorised(t, kernel.axes) > is_vectorised(t, kernel.axes[-1:]) for t in stores)
-    return any(gains) and not any(load.inputs for load in kernel.loads)
+        return lane.loaded > lane.stored / OUTER_PRODUCT_ROWS
+    odd = lane.scattered(inner) or not all(is_vectorised(touch, inner) for touch in lane.stores)
+    return bool(odd) and rows == 1 and not any(load.inputs for load in kernel.loads)
 
 
 def _rows_overlap(kernel: Kernel, row: Var) -> bool:
@@ -67,24 +69,28 @@ def _rows_overlap(kernel: Kernel, row: Var) -> bool:
 
 
 def _flat(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
-    lanes, share = _size(lane, list(kernel.axes), target)
+    lanes, share = _size(kernel, lane, list(kernel.axes), target)
     return [dim(kernel.axes, lanes)], share
 
 
-def _size(lane: Lane, inner: list[Var], target: Target) -> tuple[int, int]:
+def _size(kernel: Kernel, lane: Lane, inner: list[Var], target: Target) -> tuple[int, int]:
     """The lanes of a tile whose last dimension has these axes, and those of a thread."""
     if not target.has_threads:
         return max(2, target.stream_tile // (lane.copies if lane.is_interleaved else 1)), 1
     threads, share = max(2, target.stream_tile // PLAIN_SHARE), lane.vector
+    scattered = lane.scattered(inner)
     if lane.is_interleaved:
-        share = 2
-    elif (scattered := lane.scattered(inner)) >= 4:
+        share = 1 if sum(load.dtype.itemsize for load in kernel.loads) >= HELD_BYTES // 2 else 2
+        threads //= share
+    elif scattered >= 4:
         # Neighbouring threads then load neighbours.
         share = min(share, 4)
     elif lane.operations >= target.byte_cost * (lane.loaded + lane.stored) and lane.loaded <= 4:
         # What a thread does once counts, where arithmetic sets the pace.
         threads, share = threads // 2, (2 if scattered else 4) * min(share, PLAIN_SHARE)
-    share = lane.spread(max(share, lane.fewest // threads), min(share, PLAIN_SHARE))
+    else:
+        share = max(share, lane.fewest // threads)
+    share = lane.spread(share, min(share, PLAIN_SHARE))
     return max(threads * share, min(lane.fewest, target.stream_tile)), share
 
 
@@ -92,7 +98,8 @@ def _transposed(kernel: Kernel, other: Touch, lane: Lane, target: Target) -> Sch
     """One side of the tile runs along the kernel's inner axes, and one along the other access's."""
     narrowest = min(touch.itemsize for touch in lane.heavy)
     area = max(4, target.square_tile * 4 // narrowest // lane.copies)
-    area = area if target.has_threads else min(area, target.square_tile)
+    if not target.has_threads or lane.count < area * target.parallel_tiles:
+        area = min(area, target.square_tile)
     side = floor(area**0.5)
     across: list[Var] = []
     for axis in reversed(kernel.axes):
@@ -107,7 +114,10 @@ def _transposed(kernel: Kernel, other: Touch, lane: Lane, target: Target) -> Sch
     second = dim(across, area // side if unaligned else side)
     if second.block <= 4:
         area = max(target.stream_tile, second.block)
-    share = lane.spread(2 * lane.vector, min(lane.vector, PLAIN_SHARE))
+    share = lane.spread((2 if unaligned else 4) * lane.vector, min(lane.vector, PLAIN_SHARE))
+    if target.has_threads and sum(bool(load.detail.mask) for load in kernel.loads) > 2:
+        # The pieces of a `cat` each take registers, and a trip through shared memory.
+        area, share = max(area // 4, second.block), 4 * lane.vector
     first = dim(rest[-1:], area // second.block)
     whole = even_block(first.size, first.block) == first.block
     if whole and hint(first.size) >= min(side // 2, 16):

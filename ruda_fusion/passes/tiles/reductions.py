@@ -35,7 +35,7 @@ def schedule(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
     outer = [axis for axis in kernel.axes if axis not in reduced]
     if column := column_of(lane.heavy[0], outer):
         return _columns(inner, sorted(outer, key=lambda axis: axis == column), lane, target)
-    return _rows(inner, outer, _is_read_again(kernel), lane, target)
+    return _rows(kernel, inner, outer, lane, target)
 
 
 def _is_read_again(kernel: Kernel) -> bool:
@@ -54,34 +54,48 @@ def _whole(axes: Sequence[Var], longest: int) -> Dim | None:
     return next((Dim(tuple(axes), block, "whole") for block in fitting), None)
 
 
-def _rows(inner: list[Var], outer: list[Var], held: bool, lane: Lane, target: Target) -> Schedule:
-    threads, share = max(2, target.stream_tile // 2), min(lane.vector, MOST_SHARE)
-    scattered = lane.scattered(inner)
-    if lane.is_interleaved or lane.operations > HEAVY_LANE:
-        threads, share = max(2, threads // 2), min(share, 2 if lane.is_interleaved else 4)
-    elif scattered and not held:
-        share = min(share, 4)
-    size, longest = extent(inner), max(2, target.longest_row // lane.copies)
+def _rows(
+    kernel: Kernel, inner: list[Var], outer: list[Var], lane: Lane, target: Target
+) -> Schedule:
+    held, size = _is_read_again(kernel), extent(inner)
+    step, share = _step(inner, elements(outer), held, lane, target)
+    longest = max(2, target.longest_row // lane.copies)
     if target.has_threads and not held:
-        longest = min(longest, 2 * threads * share)
-        short = isinstance(size, int) and SHORT_ROW_THREADS < size <= SHORT_ROW
-        if short and scattered and size % 4 and elements(outer) > target.stream_tile:
+        longest = min(longest, 4 * step)
+        short = isinstance(size, int) and SHORT_ROW_THREADS < size <= SHORT_ROW and size % 4
+        if short and lane.scattered(inner) and elements(outer) > target.stream_tile:
             steps = Dim(tuple(inner), SHORT_ROW_THREADS, "loop")
-            return [dim(outer, target.stream_tile // SHORT_ROW_THREADS), steps], PLAIN_SHARE
-    if row := _whole(inner, longest):
-        lanes = lane.fewest if target.has_threads else 2 * target.stream_tile // lane.copies
-        most = min(lane.held, MOST_SHARE * (1 if lane.stored >= 1 else 2))
-        share = lane.spread(most, min(most, PLAIN_SHARE))
-        if target.has_threads and row.block > WARP * PLAIN_SHARE:
-            # A second warp would share the first one's rows, and wait for it at each reduction.
-            lanes = min(lanes, WARP * share)
-        block = _busy(max(1, lanes // row.block), 1, row.block, outer, target)
-        return [dim(outer, block), row], share
-    step = threads * share if target.has_threads else 2 * target.stream_tile
-    if held and lane.stored < 1:
+            return [dim(outer, target.stream_tile // SHORT_ROW_THREADS), steps], share
+    if (row := _whole(inner, longest)) is None:
+        return [dim(outer, 1), replace(dim(inner, step), mode="loop")], share
+    lanes = lane.fewest if target.has_threads else 2 * target.stream_tile // lane.copies
+    mostly_reduces = lane.stored < 1 or len(kernel.reductions) > 3
+    most = min(lane.held, MOST_SHARE * (2 if mostly_reduces else 1))
+    share = lane.spread(most, min(most, PLAIN_SHARE))
+    if target.has_threads and row.block > WARP * PLAIN_SHARE:
+        # A second warp would share the first one's rows, and wait for it at each reduction.
+        lanes = min(lanes, WARP * share)
+    return [dim(outer, _busy(max(1, lanes // row.block), 1, row.block, outer, target)), row], share
+
+
+def _step(inner: list[Var], rows: int, held: bool, lane: Lane, target: Target) -> tuple[int, int]:
+    """The block of a loop through a long row, and a thread's share of it."""
+    if not target.has_threads:
+        return 2 * target.stream_tile, 1
+    threads, share = max(2, target.stream_tile // 4), lane.vector
+    if lane.is_interleaved or lane.operations > HEAVY_LANE:
+        share = min(share, 2 if lane.is_interleaved else 4)
+    elif held and lane.stored < 1:
         # A running maximum is reduced at each step.
-        share = min(lane.held, MOST_SHARE)
-    return [dim(outer, 1), Dim(tuple(inner), min(step, ceiling(hint(size))), "loop")], share
+        threads, share = threads // 2, min(lane.held, MOST_SHARE)
+    elif held:
+        # With few rows in flight, the second pass finds its own still in the cache.
+        threads *= 4
+    elif lane.scattered(inner):
+        threads, share = 2 * threads, min(share, 4)
+    elif rows < 4 * target.parallel_tiles:
+        threads *= 2
+    return threads * share, share
 
 
 def _busy(block: int, least: int, across: int, outer: list[Var], target: Target) -> int:
@@ -108,10 +122,10 @@ def _columns(inner: list[Var], outer: list[Var], lane: Lane, target: Target) -> 
     # A broadcast is the same along a dimension only if that holds no other axis.
     apart = is_broadcast and even_block(outer[-1].size, block)
     columns = [dim(outer[:-1], 1), dim(outer[-1:], apart)] if apart else [dim(outer, block)]
-    share = lane.held if row.mode == "whole" else min(lane.held, 2 * PLAIN_SHARE)
+    share = lane.held if row.mode == "whole" else min(lane.held, PLAIN_SHARE)
     share = lane.spread(share, min(share, PLAIN_SHARE))
     # Where it sees no runs, Triton lays neighbouring threads along the first dimension.
-    return [*columns, row], min(share, MOST_SHARE) if lane.scattered(outer) else share
+    return [*columns, row], min(share, 2 * PLAIN_SHARE) if lane.scattered(outer) else share
 
 
 def _rows_and_columns(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
