@@ -10,10 +10,9 @@ from dataclasses import dataclass
 import torch
 
 from benchmarks.processes import start_method
-from ruda_fusion import compiler, context
+from ruda_fusion import context
 from ruda_fusion.bench import timing
 from ruda_fusion.bench.workload import choose_device, one_line
-from ruda_fusion.runtime.plans import PlanCache
 
 
 @dataclass(frozen=True)
@@ -52,11 +51,7 @@ class Worker:
 
 
 def forget_sizes():
-    """As in a new process: after an earlier workload's, this one's sizes would become symbols."""
-    choice = context._scopes.choice
-    vars(choice.oracle.plans).update(vars(PlanCache(compiler.compile_trace)))
-    if choice.native:
-        choice.native.forget()
+    context._scopes.choice.forget_plans()
 
 
 def _begin(device):

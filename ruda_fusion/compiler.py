@@ -3,13 +3,13 @@
 import functools
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 
 from ruda_fusion.codegen import BACKENDS
-from ruda_fusion.codegen.backend import Arguments, Backend
+from ruda_fusion.codegen.backend import Arguments, Backend, Source
 from ruda_fusion.ir.graph import Kernel
 from ruda_fusion.lowering import judge as lowering
 from ruda_fusion.lowering.array import Unfusible
@@ -21,7 +21,7 @@ from ruda_fusion.planning.template import Built, make_template
 from ruda_fusion.program.plan import Compiled, Template
 from ruda_fusion.program.request import TOO_SMALL, Request, TensorKey
 from ruda_fusion.program.trace import Number, Op, Trace
-from ruda_fusion.symbolic import Guards, Int
+from ruda_fusion.symbolic import Guards
 from ruda_fusion.symbolic.fitting import fit
 
 # Records, and replays through PyTorch.
@@ -33,48 +33,77 @@ _judge = lowering.Judge()
 signature_of = lowering.signature_of
 
 
-def compile_trace(trace: Trace, samples: Sequence[Sequence[int]]) -> Compiled:
+class Compilation:
+    """A trace on its way to a template. A tuner builds its kernels with other tiles too."""
+
+    def __init__(self, trace: Trace, samples: Sequence[Sequence[int]]) -> None:
+        self.trace, self._guards = trace, Guards()
+        self._pattern = fit(samples, self._guards)
+        # How many of the kernels built were in no cache.
+        self.new_kernels = 0
+
+    def optimise(self, backend: Backend) -> bool:
+        """Returns whether the kernels are worth building."""
+        trace, options = self.trace, self.trace.form.options
+        self._backend, self._carried = backend, carried_entries(trace)
+        self.target = replace(backend.target, rounds_as_eager=options.numerics != "fast")
+        graph = optimise(lower(trace, self._pattern, self._carried), self.target)
+        self._graph = overwrite_dying_inputs(graph, trace.dying())
+        self.kernels = self._graph.kernels
+        return options.backend is not None or backend.pays(self._graph, _eager_writes(trace))
+
+    def emit(self, kernel: Kernel) -> Source:
+        return self._backend.emit(_name(kernel, self.trace), kernel, Arguments(self._graph.home))
+
+    def build(self, kernels: Sequence[Kernel]) -> list[Built]:
+        sources = [self.emit(kernel) for kernel in kernels]
+        codes, new_kernels = self._backend.build(sources, self.trace.form.device)
+        self.new_kernels += new_kernels
+        return [
+            Built(
+                kernel,
+                code,
+                [value for value, _ in source.arguments.buffers],
+                list(source.arguments.numbers),
+                [node.detail for node in source.arguments.scalars],
+                source.grid,
+            )
+            for kernel, source, code in zip(kernels, sources, codes, strict=True)
+        ]
+
+    def template(self, built: Sequence[Built]) -> Template:
+        trace, graph = self.trace, self._graph
+        return make_template(trace, graph, built, self._carried, self._guards, self._pattern)
+
+    def unfused(self, reason: str) -> Template:
+        return Template(self._guards.evaluator(self._pattern, ()), replay=reason)
+
+
+def untuned(compilation: Compilation) -> Template:
+    return compilation.template(compilation.build(compilation.kernels))
+
+
+def compile_trace(
+    trace: Trace,
+    samples: Sequence[Sequence[int]],
+    tuned: Callable[[Compilation], Template] = untuned,
+) -> Compiled:
     """`samples` are the numbers of like traces, this one's last. What differs becomes a symbol."""
-    guards = Guards()
-    pattern = fit(samples, guards)
-    form = trace.form
-    backend = backend_for(form.device.type, form.options.backend)
+    compilation, options = Compilation(trace, samples), trace.form.options
+    backend = backend_for(trace.form.device.type, options.backend)
     try:
         if backend is None:
-            return _replay(guards, pattern, "the backend is torch")
-        return _generate(trace, backend, guards, pattern)
+            template = compilation.unfused("the backend is torch")
+        elif compilation.optimise(backend):
+            template = (tuned if options.autotune else untuned)(compilation)
+        else:
+            template = compilation.unfused("fusing would not pay")
     except Exception as error:
-        if form.options.backend is not None:
+        if options.backend is not None:
             raise
         warnings.warn(f"ruda_fusion runs ops unfused, as compiling failed: {error!r}", stacklevel=2)
-        return _replay(guards, pattern, "compiling failed")
-
-
-def _generate(trace: Trace, backend: Backend, guards: Guards, pattern: list[Int]) -> Compiled:
-    carried = carried_entries(trace)
-    target = replace(backend.target, rounds_as_eager=trace.form.options.numerics != "fast")
-    graph = optimise(lower(trace, pattern, carried), target)
-    graph = overwrite_dying_inputs(graph, trace.dying())
-    if trace.form.options.backend is None and not backend.pays(graph, _eager_writes(trace)):
-        return _replay(guards, pattern, "fusing would not pay")
-    sources = [backend.emit(_name(k, trace), k, Arguments(graph.home)) for k in graph.kernels]
-    codes, new_kernels = backend.build(sources, trace.form.device)
-    kernels = [
-        Built(
-            kernel,
-            code,
-            [value for value, _ in source.arguments.buffers],
-            list(source.arguments.numbers),
-            [node.detail for node in source.arguments.scalars],
-            source.grid,
-        )
-        for kernel, source, code in zip(graph.kernels, sources, codes, strict=True)
-    ]
-    return Compiled(make_template(trace, graph, kernels, carried, guards, pattern), new_kernels)
-
-
-def _replay(guards: Guards, pattern: Sequence[Int], reason: str) -> Compiled:
-    return Compiled(Template(guards.evaluator(pattern, ()), replay=reason))
+        template = compilation.unfused("compiling failed")
+    return Compiled(template, compilation.new_kernels)
 
 
 def _eager_writes(trace: Trace) -> list[tuple[int, bool]]:

@@ -18,11 +18,13 @@ from ruda_fusion.record.scopes import Scopes
 from ruda_fusion.report.dump import dump
 from ruda_fusion.report.journal import Journal, Stats
 from ruda_fusion.runtime.plans import PlanCache
+from ruda_fusion.tuning.tuner import tuned
 
 Target = TypeVar("Target")
 NUMERICS = ("eager", "exact", "fast")
 
-_scopes = Scopes(Oracle(compiler.signature_of, compiler.judge, PlanCache(compiler.compile_trace)))
+_plans = PlanCache(functools.partial(compiler.compile_trace, tuned=tuned))
+_scopes = Scopes(Oracle(compiler.signature_of, compiler.judge, _plans))
 atexit.register(_scopes.disable)
 _options = functools.cache(Options)
 
@@ -67,13 +69,19 @@ def _is_disabled() -> bool:
     return is_on(raw_disable())
 
 
-def fuse(*, enabled: bool = True, backend: str | None = None, numerics: str = "eager") -> Context:
+def fuse(
+    *,
+    enabled: bool = True,
+    backend: str | None = None,
+    numerics: str = "eager",
+    autotune: bool = False,
+) -> Context:
     """Record tensor ops lazily, and run them as fused kernels.
 
     With no `backend`, each device gets the best there is, and ops run in PyTorch where fusing
     would not pay. A named backend generates a kernel for every op that it can.
     `numerics="exact"` fuses only what matches eager bit for bit, and `"fast"` trades rounding
-    for speed.
+    for speed. With `autotune`, kernels that repeat are timed in several forms, and the best kept.
     """
     if backend is not None and backend not in (*BACKENDS, compiler.REPLAY):
         raise ValueError(f"unknown backend {backend!r}; use one of: {', '.join(backends())}")
@@ -84,15 +92,17 @@ def fuse(*, enabled: bool = True, backend: str | None = None, numerics: str = "e
     if backend in BACKENDS and not _is_disabled() and (why := BACKENDS[backend].unavailable()):
         working = ", ".join(name for name, problem in backends().items() if problem is None)
         raise ValueError(f"backend {backend!r} does not work here ({why}); use one of: {working}")
-    return Context(_options(backend, numerics))
+    return Context(_options(backend, numerics, bool(autotune)))
 
 
-def enable(*, backend: str | None = None, numerics: str = "eager") -> Context:
+def enable(
+    *, backend: str | None = None, numerics: str = "eager", autotune: bool = False
+) -> Context:
     """Fuse in every thread and notebook cell, until `disable()`. Returns a context, for its stats.
 
     Only the native recorder sees other threads, so the first call ever waits for its build.
     """
-    context = fuse(backend=backend, numerics=numerics)
+    context = fuse(backend=backend, numerics=numerics, autotune=autotune)
     if not _is_disabled():
         _scopes.enable(context._scope)
     return context

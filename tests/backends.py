@@ -39,7 +39,8 @@ class Interpreter(TritonBackend):
 
     def emit(self, name, kernel, arguments):
         source = super().emit(name, kernel, arguments)
-        arguments.numbers[_Grid(source.grid)] = "grid"
+        # A Python entry is told no grid, so it comes as one of the numbers.
+        arguments.variable(source.grid)
         return source
 
     def build(self, sources, device):
@@ -55,21 +56,13 @@ class Interpreter(TritonBackend):
             torch.empty(0, dtype=getattr(torch, dtype)).set_(storage)
             for dtype, storage in zip(dtypes, storages, strict=True)
         ]
-        *numbers, grid = numbers
+        named = dict(zip(source.arguments.numbers.values(), numbers, strict=True))
+        grid = named[source.arguments.numbers[source.grid]]
+        numbers = [number for name, number in named.items() if name in source.options["types"]]
         kinds = list(source.options["types"].values())[len(buffers) :]
         values = map(_typed, [*numbers, *scalars], kinds)
         with np.errstate(all="ignore"):
             _interpreted(source.name, portable(source.text))[(grid,)](*buffers, *values)
-
-
-class _Grid:
-    """The grid as one more number, also where it is a constant or equals another."""
-
-    def __init__(self, size):
-        self.size = size
-
-    def __repr__(self):
-        return repr(self.size)
 
 
 def _typed(value, kind):

@@ -12,7 +12,6 @@ from hypothesis import HealthCheck, settings
 from ruda_fusion import compiler, context
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.record.native.build import Build, Unavailable
-from ruda_fusion.runtime.plans import PlanCache
 from tests import backends
 
 ROOT = Path(__file__).parent.parent
@@ -117,13 +116,9 @@ def device(backend):
 
 
 @pytest.fixture
-def fresh_plans(monkeypatch):
+def fresh_plans():
     """A size that another test has used would become a symbol, and change the kernels."""
-    choice = context._scopes.choice
-    for name, empty in vars(PlanCache(compiler.compile_trace)).items():
-        monkeypatch.setattr(choice.oracle.plans, name, empty)
-    if choice.native:
-        choice.native.forget()
+    context._scopes.choice.forget_plans()
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from ruda_fusion import compiler
 from ruda_fusion.codegen import cache
 from ruda_fusion.codegen.backend import Source
 from ruda_fusion.context import _scopes
+from ruda_fusion.program import store
 from ruda_fusion.program.lru import Lru
 from ruda_fusion.program.plan import Compiled
 from tests.compare import check_against_eager, compare
@@ -86,7 +87,7 @@ def test_a_cache_that_cannot_be_written_only_costs_time(folder):
 
 
 def test_the_disk_cache_is_bounded(folder, monkeypatch):
-    monkeypatch.setattr(cache, "FILES_PER_FOLDER", 1)
+    monkeypatch.setattr(store, "FILES_PER_FOLDER", 1)
     assert build(*map(str, range(600))) == 600
     assert 0 < len(files(folder)) <= 256
 

@@ -126,3 +126,14 @@ def test_cropping_gives_eager_strides(backend, device, pad):
     with ruda_fusion.fuse(backend=backend):
         y = torch.nn.functional.pad(x, pad)
     assert y.stride() == torch.nn.functional.pad(x, pad).stride()
+
+
+@pytest.mark.parametrize("backend", ["numpy-small", "interpreter-small"], indirect=True)
+def test_a_pass_that_stops_short_loses_no_kernel(backend, monkeypatch):
+    def exhausted(*_):
+        return next(iter(()))
+
+    monkeypatch.setattr("ruda_fusion.passes.loops._order", exhausted)
+    x = torch.randn(7, 11, 13)
+    with pytest.raises((StopIteration, RuntimeError)), ruda_fusion.fuse(backend=backend):
+        ruda_fusion.sync(x.sinh().cosh())

@@ -45,19 +45,16 @@ def test_figures_are_measured_once_for_each_torch(measured, monkeypatch):
 @pytest.mark.parametrize(
     "spoil",
     [
-        pytest.param(lambda text: text[:20], id="cut short"),
-        pytest.param(lambda text: "[1]", id="no object"),
-        pytest.param(lambda text: text.replace("fp32", "fp64"), id="other fields"),
-        pytest.param(lambda text: text.replace("6.0", "0"), id="zero"),
-        pytest.param(lambda text: text.replace("6.0", "NaN"), id="nan"),
-        pytest.param(lambda text: text.replace("3.0", '"3"'), id="text"),
-        pytest.param(lambda text: text.replace("3000", "30"), id="out of order"),
+        pytest.param(lambda data: data[:50], id="cut short"),
+        pytest.param(lambda data: b"[1]", id="no object"),
+        pytest.param(lambda data: data.replace(b"fp32", b"fp64"), id="other fields"),
+        pytest.param(lambda data: data.replace(b"6.0", b"NaN"), id="other figures"),
     ],
 )
 def test_broken_file_is_a_miss(spoil, cache, measured):
     throughput.remember("cpu", FIGURES)
-    [path] = cache.glob("throughput/*")
-    path.write_text(spoil(path.read_text()))
+    [path] = cache.glob("throughput/*/*")
+    path.write_bytes(spoil(path.read_bytes()))
     assert [throughput.remembered("cpu") for _ in range(2)] == [FIGURES, FIGURES]
     assert len(measured) == 1
 

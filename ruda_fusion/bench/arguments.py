@@ -31,6 +31,7 @@ def add_fusion_options(parser: argparse.ArgumentParser) -> None:
     add_device_option(parser)
     parser.add_argument("--backend", help="as for fuse(); default: the best for the device")
     parser.add_argument("--numerics", default="eager", help="as for fuse(); default: eager")
+    parser.add_argument("--autotune", action="store_true", help="as for fuse()")
 
 
 def add_timing_options(parser: argparse.ArgumentParser, rounds: int) -> None:
@@ -58,6 +59,7 @@ def settings_from(options: argparse.Namespace) -> Settings:
         options.rounds,
         options.calls,
         options.max_autotune,
+        autotune=options.autotune,
     )
     settings.validate()
     return settings

@@ -37,6 +37,7 @@ class Settings:
     # For many small workloads whose builds share no tensors: no peak memory, no copies for the
     # check, and no wall time where there is GPU time.
     brief: bool = False
+    autotune: bool = False
 
     @property
     def peers(self) -> list[str]:
@@ -47,7 +48,7 @@ class Settings:
         """A new fusing context."""
         options: dict[str, Any] = {"backend": self.backend, "numerics": self.numerics}
         try:
-            return ruda_fusion.fuse(**options)
+            return ruda_fusion.fuse(**options, autotune=self.autotune)
         except ValueError as error:
             raise UsageError(str(error)) from error
 

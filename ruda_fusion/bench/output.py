@@ -53,6 +53,7 @@ def describe(head: dict[str, Any]) -> str:
     return (
         f"{head['device']} ({head['hardware']}), torch {head['torch']}, "
         f"backend {settings['backend'] or 'auto'}, numerics {settings['numerics']}, "
+        f"{'autotuned, ' * settings['autotune']}"
         f"{head['recorder']} recorder"
     )
 

@@ -43,7 +43,7 @@ def dump(options: argparse.Namespace) -> int:
         raise UsageError(str(error)) from error
     if not path.parent.is_dir():
         raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
-    settings = Settings(options.backend, options.numerics)
+    settings = Settings(options.backend, options.numerics, autotune=options.autotune)
     settings.validate()
 
     fn, args = _workload(options).fresh()

@@ -69,6 +69,7 @@ class Options(NamedTuple):
 
     backend: str | None = None
     numerics: str = "eager"
+    autotune: bool = False
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,12 @@ class Choice:
         self._build: Build | None = None
         self._given_up = False
 
+    def forget_plans(self) -> None:
+        """As in a new process. After earlier sizes, new ones would become symbols."""
+        self.oracle.plans.forget()
+        if self.native:
+            self.native.forget()
+
     def recorder(self, wait: bool) -> Recorder:
         chosen = recorder_named(raw_recorder())
         if chosen == "python" or (chosen == "auto" and self._given_up and self.native is None):

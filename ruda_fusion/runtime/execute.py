@@ -4,13 +4,14 @@
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import UntypedStorage
 
-from ruda_fusion.program.plan import CudaEntry, Plan
-from ruda_fusion.program.trace import Entry, ScalarArg, SizeArg, State, TensorArg, Trace
+from ruda_fusion.program.plan import CudaEntry, Launch, Plan
+from ruda_fusion.program.trace import Entry, Number, ScalarArg, SizeArg, State, TensorArg, Trace
 from ruda_fusion.runtime import cuda, memory
 
 Storages = list[UntypedStorage | None]
@@ -26,10 +27,12 @@ def run(
     reason = "an operand was never computed" if plan is None else plan.template.replay
     if plan is not None and reason is None:
         if (buffers := _allocate(plan, trace, storages)) is not None:
-            _launch(plan, trace, buffers)
+            scalars, device = trace.scalars(), trace.form.device
+            for step in plan.template.launches:
+                launch(step, plan.numbers, scalars, buffers, device)
             return None
         reason = "too little memory for the fused plan"
-    _replay(trace, storages, errors)
+    replay(trace, storages, errors)
     return reason
 
 
@@ -53,25 +56,29 @@ def _allocate(plan: Plan, trace: Trace, storages: Storages) -> dict[int, Any] | 
     return buffers
 
 
-def _launch(plan: Plan, trace: Trace, buffers: dict[int, Any]) -> None:
-    scalars, numbers, device = trace.scalars(), plan.numbers, trace.form.device
-    for step in plan.template.launches:
-        entry = step.code.entry
-        used = [buffers[buffer] for buffer in step.buffers]
-        sizes = [numbers[at] for at in step.numbers]
-        values = [_inverse(scalars[at]) if invert else scalars[at] for at, invert in step.scalars]
-        if isinstance(entry, CudaEntry):
-            arguments = [*[storage.data_ptr() for storage in used], *sizes, *values]
-            cuda.launch(entry, device.index, numbers[step.grid], arguments)
-        else:
-            entry(used, sizes, values)
+def launch(
+    step: Launch,
+    numbers: Sequence[int],
+    scalars: Sequence[Number],
+    buffers: dict[int, Any],
+    device: torch.device,
+) -> None:
+    entry = step.code.entry
+    used = [buffers[buffer] for buffer in step.buffers]
+    sizes = [numbers[at] for at in step.numbers]
+    values = [_inverse(scalars[at]) if invert else scalars[at] for at, invert in step.scalars]
+    if isinstance(entry, CudaEntry):
+        arguments = [*[storage.data_ptr() for storage in used], *sizes, *values]
+        cuda.launch(entry, device.index, numbers[step.grid], arguments)
+    else:
+        entry(used, sizes, values)
 
 
 def _inverse(value: float) -> float:
     return 1 / float(value) if value else math.copysign(math.inf, value)
 
 
-def _replay(trace: Trace, storages: Storages, errors: dict[int, BaseException]) -> None:
+def replay(trace: Trace, storages: Storages, errors: dict[int, BaseException]) -> None:
     """An op that fails, or reads a slot in `errors`, puts its outputs there. The rest go on."""
     last_use = {slot: entry for entry in trace.entries for slot in entry.slots}
     for entry in trace.entries:

@@ -17,6 +17,9 @@ MOST_FAMILIES = 2048
 class PlanCache:
     def __init__(self, compile_: Compile) -> None:
         self._compile = compile_
+        self.forget()
+
+    def forget(self) -> None:
         self._plans: Lru[Hashable, tuple[list[tuple[int, ...]], Plan]] = Lru(MOST_PLANS)
         self._families: Lru[Hashable, Family[Template]] = Lru(MOST_FAMILIES)
 

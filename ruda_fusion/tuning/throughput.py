@@ -1,24 +1,21 @@
 """What a device can do at best: copying, arithmetic and launching. Remembered on disk."""
 
-import contextlib
 import functools
-import hashlib
 import json
 import math
 import os
 import platform
-import tempfile
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
 
-from ruda_fusion.program.folders import cache_folder
+from ruda_fusion.program import store
 from ruda_fusion.tuning.clock import device_seconds, host_seconds
 
 # Goes up when a figure is measured in another way.
 _VERSION = 1
+_SHELF = "throughput"
 # Bytes of the tensors copied. A GPU's sizes double, to find where its cache ends.
 _GPU_COPIES = tuple(2**power for power in range(16, 31))
 _CPU_COPIES = tuple(2**power for power in range(16, 29, 2))
@@ -54,21 +51,16 @@ class Throughput:
 
 def remembered(device: torch.device | str) -> Throughput:
     """The figures on disk for this kind of device. Without any, it measures and stores them."""
-    figures = _read(_path(torch.device(device)))
-    if figures is None:
-        figures = measure(device)
-        remember(device, figures)
+    if stored := store.read(_SHELF, key_of(torch.device(device))):
+        fields = json.loads(stored)
+        return Throughput(tuple(map(tuple, fields.pop("copies"))), **fields)
+    figures = measure(device)
+    remember(device, figures)
     return figures
 
 
 def remember(device: torch.device | str, figures: Throughput) -> None:
-    path = _path(torch.device(device))
-    # A cache that cannot be written costs the next process time, and nothing else.
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump(asdict(figures), file)
-        os.replace(file.name, path)
+    store.write(_SHELF, key_of(torch.device(device)), json.dumps(asdict(figures)).encode())
 
 
 def measure(device: torch.device | str) -> Throughput:
@@ -122,8 +114,8 @@ def _random(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tenso
     return torch.rand(count, dtype=dtype, device=device, generator=torch.Generator(device))
 
 
-def _path(device: torch.device) -> Path:
-    """Named by all that the figures depend on, so that a stale file is never looked at."""
+def key_of(device: torch.device) -> str:
+    """All that a timing depends on, so that a stale one is never looked at."""
     hardware: tuple[object, ...]
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
@@ -131,19 +123,4 @@ def _path(device: torch.device) -> Path:
         hardware = (gpu.name, gpu.multi_processor_count, gpu.total_memory, precision)
     else:
         hardware = (platform.node(), platform.machine(), torch.get_num_threads())
-    key = repr((_VERSION, str(torch.__version__), hardware))
-    digest = hashlib.sha256(key.encode()).hexdigest()[:16]
-    return cache_folder() / "throughput" / f"{device.type}-{digest}.json"
-
-
-def _read(path: Path) -> Throughput | None:
-    try:
-        fields = dict(json.loads(path.read_text()))
-        copies = tuple((moved, seconds) for moved, seconds in fields.pop("copies"))
-        sizes = [moved for moved, _ in copies]
-        numbers = [*fields.values(), *sizes, *(seconds for _, seconds in copies)]
-        if sizes and sizes == sorted(sizes) and all(0 < n < math.inf for n in numbers):
-            return Throughput(copies, **fields)
-    except (OSError, ValueError, TypeError, KeyError):
-        pass
-    return None
+    return store.key_of(_VERSION, str(torch.__version__), device.type, hardware)

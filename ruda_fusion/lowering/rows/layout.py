@@ -23,7 +23,7 @@ from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, decide, divide, hint, is_zero, mod, within
 
 # Every element of a concatenation tests each piece, so eager's kernel wins for many of them.
-PIECES_THAT_PAY = 8
+PIECES_THAT_PAY = 9
 MOST_PIECES = 64
 
 lowers("clone", "_to_copy", exact=True)(lambda call, x, **_: x.to(call.dtype))

@@ -5,17 +5,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ruda_fusion.ir.graph import Dim, Kernel
+from ruda_fusion.ir.target import WARP, Target
 from ruda_fusion.symbolic import hint
 
 # More of either would take long to compile, and spill.
-MOST_SHARE, MOST_LANES = 128, 2**15
-FEWEST_THREADS, MOST_THREADS = 32, 1024
+MOST_SHARE, MOST_SQUARES = 128, 8
+MOST_THREADS = 1024
 
 
-def neighbours(kernel: Kernel) -> list[Kernel]:
-    found = dict.fromkeys(_steps(kernel)) if kernel.tile else {}
-    variants = (replace(kernel, tile=tile, share=share) for tile, share in found if share)
-    return [variant for variant in variants if _is_sound(variant, kernel)]
+def neighbours(kernel: Kernel, target: Target) -> list[Kernel]:
+    found = dict.fromkeys(
+        (tile, share if target.has_threads else kernel.share) for tile, share in _steps(kernel)
+    )
+    found.pop((kernel.tile, kernel.share), None)
+    variants = (replace(kernel, tile=tile, share=share) for tile, share in found if tile and share)
+    return [variant for variant in variants if _is_sound(variant, kernel, target)]
 
 
 def _steps(kernel: Kernel) -> Iterator[tuple[tuple[Dim, ...], int]]:
@@ -35,12 +39,14 @@ def _steps(kernel: Kernel) -> Iterator[tuple[tuple[Dim, ...], int]]:
         yield (Dim(kernel.axes, kernel.lanes),), share
 
 
-def _is_sound(new: Kernel, old: Kernel) -> bool:
+def _is_sound(new: Kernel, old: Kernel, target: Target) -> bool:
     scans = any(node.op == "scan" for node in new.reductions)
     blocks = (
         1 + (scans and dim.mode == "loop") <= dim.block < 2 * hint(dim.size)
         for dim in new.tile
         if dim not in old.tile
     )
-    fits = new.share <= MOST_SHARE and new.lanes <= MOST_LANES
-    return all(blocks) and fits and FEWEST_THREADS <= new.lanes // new.share <= MOST_THREADS
+    fewest = min(WARP, old.lanes // old.share)
+    shared = new.share <= MOST_SHARE and fewest <= new.lanes // new.share <= MOST_THREADS
+    fits = new.lanes <= MOST_SQUARES * target.square_tile
+    return all(blocks) and fits and (shared or not target.has_threads)

@@ -80,7 +80,7 @@ def _size(kernel: Kernel, lane: Lane, inner: list[Var], target: Target) -> tuple
     threads, share = max(2, target.stream_tile // PLAIN_SHARE), lane.vector
     scattered = lane.scattered(inner)
     if lane.is_interleaved:
-        share = 1 if sum(load.dtype.itemsize for load in kernel.loads) >= HELD_BYTES // 2 else 2
+        share = 1 if sum(load.dtype.itemsize for load in kernel.loads) >= HELD_BYTES / 3 else 2
         threads //= share
     elif scattered >= 4:
         # Neighbouring threads then load neighbours.

@@ -1,0 +1,75 @@
+"""Timing a plan's launches, and its ops in PyTorch, without touching the program's memory."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from ruda_fusion.program.plan import Launch, Plan
+from ruda_fusion.program.trace import State, Trace
+from ruda_fusion.runtime import execute
+from ruda_fusion.tuning.clock import device_seconds, host_seconds
+
+CALLS, ROUNDS = 4, 3
+
+
+class Scratch:
+    """A plan's buffers: new ones for what it allocates, and copies of the inputs that it writes."""
+
+    def __init__(self, plan: Plan, trace: Trace, storages: Sequence[UntypedStorage | None]) -> None:
+        self._trace, self._device = trace, trace.form.device
+        real = (slot for slot, state in enumerate(trace.states) if state & State.REAL)
+        self._inputs: dict[int, Any] = {slot: storages[slot] for slot in real}
+        written = {buffer for step in plan.template.launches for buffer in step.written}
+        self._buffers = self._inputs | _copies(self._inputs, written)
+        for buffer, size in plan.template.allocations:
+            self._buffers[buffer] = UntypedStorage(plan.numbers[size], device=self._device)
+
+    def run(self, step: Launch, numbers: Sequence[int]) -> None:
+        execute.launch(step, numbers, self._trace.scalars(), self._buffers, self._device)
+
+    def seconds(self, step: Launch, numbers: Sequence[int]) -> float:
+        """Of one launch. Its inputs are left as they were."""
+        updated = set(step.read) & set(step.written)
+        return self._timed(lambda: self.run(step, numbers), self._buffers, updated, device_seconds)
+
+    def seconds_unfused(self) -> float:
+        """Of the ops in PyTorch, on the device or on the host, whichever takes longer."""
+        trace = self._trace
+        written = {entry.slots[at] for entry in trace.entries for at in entry.op.written}
+        own = self._inputs | _copies(self._inputs, written)
+
+        def replay() -> None:
+            errors: dict[int, BaseException] = {}
+            execute.replay(trace, [own.get(slot) for slot in range(len(trace.states))], errors)
+            for error in errors.values():
+                raise error
+
+        clocks = (device_seconds, host_seconds)
+        return max(self._timed(replay, own, written, clock) for clock in clocks)
+
+    def _timed(
+        self, call: Callable[[], None], buffers: dict[int, Any], updated: set[int], clock: Any
+    ) -> float:
+        """Each call starts from the same values: an index that grew would leave its tensor."""
+        saved = _copies(buffers, updated)
+
+        def restore() -> None:
+            for buffer, before in saved.items():
+                _bytes(buffers[buffer]).copy_(_bytes(before))
+
+        def both() -> None:
+            call()
+            restore()
+
+        seconds: float = clock(both, self._device, CALLS, ROUNDS)
+        return seconds - (clock(restore, self._device, CALLS, ROUNDS) if saved else 0)
+
+
+def _copies(buffers: dict[int, Any], wanted: Iterable[int]) -> dict[int, UntypedStorage]:
+    return {at: _bytes(buffers[at]).clone().untyped_storage() for at in wanted if at in buffers}
+
+
+def _bytes(storage: UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

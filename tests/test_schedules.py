@@ -1,0 +1,192 @@
+"""Each rule of the scheduler, by its mark on the generated code, on a program that equals eager."""
+
+import math
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ruda_fusion
+from ruda_fusion.codegen.triton.toolchain import compile_for_rocm
+from ruda_fusion.lowering.rows import reductions
+from tests.compare import compare
+from tests.test_triton import widths
+
+pytestmark = pytest.mark.usefixtures("fresh_plans")
+
+pytest.importorskip("triton")
+
+# Enough elements to be worth scheduling.
+MANY = 2**14 + 2**10
+
+
+@pytest.fixture
+def kernels_of(stand_ins, monkeypatch):
+    """A function that checks `fn()` against eager. Each source that it returns has its `ptx`."""
+    interpreter, built = stand_ins["interpreter"], []
+    build = interpreter.build
+    monkeypatch.setattr(interpreter, "build", lambda s, device: built.extend(s) or build(s, device))
+
+    def run(fn, tolerance=None, **options):
+        built.clear()
+        with ruda_fusion.fuse(backend="interpreter", **options):
+            got = fn()
+        compare(got, fn(), tolerance)
+        for source in built:
+            object.__setattr__(source, "ptx", interpreter.ptx[source.text])
+            assert compile_for_rocm(source, "gfx942").startswith(b"\x7fELF")
+        return list(built)
+
+    return run
+
+
+def pixels(*shape):
+    return torch.randint(0, 256, shape, dtype=torch.uint8)
+
+
+def test_16_bit_arithmetic_is_not_widened(kernels_of):
+    a, b = torch.randn(2, 2048).bfloat16()
+    (kernel,) = kernels_of(lambda: a * b + a, tolerance=0)
+    assert "bf16x2" in kernel.ptx
+    assert ".f32" not in kernel.ptx
+
+
+def test_a_stack_of_formulas_leaves_no_selection(kernels_of):
+    x = torch.randn(MANY, 3)
+    (kernel,) = kernels_of(lambda: torch.stack([x[:, 0] + x[:, 1], -x[:, 2], x.sum(1)], 1))
+    assert "tl.where" not in kernel.text
+    assert kernel.text.count("tl.store") == 1
+
+
+def test_a_tiny_row_is_computed_once_and_moved_as_a_vector(kernels_of):
+    x = torch.randn(MANY, 8).bfloat16()
+    (kernel,) = kernels_of(lambda: x.softmax(1))
+    assert kernel.text.count("= quick_exp(") == 8
+    assert widths(kernel.ptx, "ld") == widths(kernel.ptx, "st") == {128}
+
+
+def test_interleaved_bytes_are_loaded_as_words(kernels_of):
+    image = pixels(2, 96, 96, 3)
+    (kernel,) = kernels_of(lambda: image.permute(0, 3, 1, 2).half().contiguous(), tolerance=0)
+    assert min(widths(kernel.ptx, "ld") | widths(kernel.ptx, "st")) >= 32
+    assert not re.search(r"cvt\.rn\.f32\.[us]", kernel.ptx)
+
+
+def test_interleaved_bytes_are_stored_as_words(kernels_of):
+    image = pixels(4 * MANY, 3)
+    (kernel,) = kernels_of(lambda: image.flip(1) + 1)
+    assert min(widths(kernel.ptx, "ld") | widths(kernel.ptx, "st")) >= 32
+
+
+def test_a_stencil_keeps_vector_loads_and_shares_rows(kernels_of):
+    def step():
+        out = u.clone()
+        out[1:-1, 1:-1] = u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 1:-1]
+        return out
+
+    u = torch.randn(24, 1024)
+    (kernel,) = kernels_of(step, tolerance=0)
+    assert widths(kernel.ptx, "ld") == {128}
+    assert "tl.arange(0, 4)[:, None]" in kernel.text
+
+
+def test_an_outer_product_loads_its_columns_once_for_many_rows(kernels_of):
+    a, b = torch.rand(64, 1), torch.rand(1024)
+    (kernel,) = kernels_of(lambda: a * (b * 2 + 1).abs().sqrt())
+    assert "tl.arange(0, 8)[:, None]" in kernel.text
+
+
+@pytest.mark.parametrize("shape", [(2**18 + 3,), (257, 1021)], ids=str)
+def test_only_the_last_tile_of_an_odd_stream_is_masked(kernels_of, shape):
+    x = torch.randn(shape).bfloat16()
+    row = x[-1].clone()
+    (kernel,) = kernels_of(lambda: x + row, tolerance=0)
+    assert 128 in widths(kernel.ptx, "ld") & widths(kernel.ptx, "st")
+
+
+def test_a_row_of_96_is_three_of_32(kernels_of):
+    x = torch.randn(256, 96)
+    (kernel,) = kernels_of(lambda: F.layer_norm(x, [96]))
+    assert kernel.text.count("tl.load") == 3
+    assert "_inside" not in kernel.text
+
+
+@pytest.mark.parametrize("shape", [(3, 127, 131), (127, 521)], ids=str)
+def test_threads_lie_along_odd_columns(kernels_of, shape):
+    x = torch.randn(shape).bfloat16()
+    (kernel,) = kernels_of(lambda: x.amax(-2))
+    # Along the reduced axis, each result would take five.
+    assert kernel.ptx.count("shfl.sync") <= 5
+
+
+def test_column_sums_grow_beside_whole_rows(kernels_of):
+    x = torch.rand(8192, 64)
+    first, _ = kernels_of(lambda: ((y := x - x.amax(1, keepdim=True)), y.sum(0)))
+    assert "num_stages=3" in first.text
+
+
+def test_the_variance_of_a_long_row_reads_it_once(kernels_of, monkeypatch):
+    monkeypatch.setattr(reductions, "LEAST_TO_CHUNK", 1)
+    x = torch.randn(2, 5 * 2**13) + 1000
+    kernels = kernels_of(lambda: x.var(1))
+    assert [kernel.text.count("tl.load") for kernel in kernels][0] == 1
+    assert "tl.range" not in kernels[0].text
+
+
+def test_a_broadcast_divisor_has_one_reciprocal(kernels_of):
+    x, scale = torch.randn(8, 1024), torch.rand(8, 1)
+    (kernel,) = kernels_of(lambda: x / scale, tolerance=0)
+    assert kernel.ptx.count("rcp.approx") == 1
+
+
+def test_indices_are_asserted_after_the_loads(kernels_of):
+    table, rows = torch.randn(50, 256), torch.randint(0, 50, (2, 16))
+    (kernel,) = kernels_of(lambda: table[rows[0]] + table[rows[1]], tolerance=0)
+    assert kernel.text.rindex("tl.load") < kernel.text.index("tl.device_assert")
+
+
+def test_unrelated_small_kernels_share_a_launch(kernels_of):
+    a, b, c = torch.randn(5), torch.randn(33, 70), torch.randn(9, 40)
+    (kernel,) = kernels_of(lambda: (a * 2, b.t().contiguous(), c.softmax(1)))
+    assert kernel.text.count("if (tl.program_id(0) >=") == 3
+
+
+def test_a_kernel_that_needs_another_has_its_own_launch(kernels_of):
+    x = torch.randn(40, 70)
+    assert len(kernels_of(lambda: x.sum(0).sum() + x)) > 1
+
+
+def test_fast_numerics_contract_and_approximate(kernels_of):
+    a, b = torch.rand(2, 2048) + 1
+    (kernel,) = kernels_of(lambda: (a * b + a).log().exp() / b, numerics="fast")
+    assert {"fma.rn.f32", "lg2.approx.f32"} <= set(kernel.ptx.split())
+    assert "div.rn" not in kernel.ptx
+
+
+def test_fast_numerics_round_a_chain_once(backend, device):
+    a, b = torch.randn(2, 4096, device=device).bfloat16()
+    with ruda_fusion.fuse(backend=backend, numerics="fast"):
+        got = (a + b) - a
+    compare(got, ((a.float() + b.float()) - a.float()).bfloat16(), tolerance=0)
+    assert not torch.equal(got, (a + b) - a)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("fn", "low", "high", "relative", "absolute"),
+    [
+        (lambda x: x.flip(0) / x, 1e-6, 1e6, 2**-21, 0),
+        (torch.exp, -80, 80, 2**-16, 0),
+        (torch.log, 1e-6, 1e6, 2**-21, 2**-21),
+        (torch.tanh, -10, 10, 2**-10, 0),
+    ],
+    ids=["div", "exp", "log", "tanh"],
+)
+def test_fast_functions_err_as_documented(fn, low, high, relative, absolute):
+    x = torch.linspace(low, high, 2**22, device="cuda")
+    if low > 0:
+        x = torch.logspace(math.log10(low), math.log10(high), 2**22, device="cuda")
+    with ruda_fusion.fuse(backend="triton", numerics="fast"):
+        got = fn(x)
+    torch.testing.assert_close(got.double(), fn(x.double()), rtol=relative, atol=absolute)
