@@ -20,3 +20,4 @@ def test_random_programs_equal_eager(backend, device, count):
     totals = fuzz(count, device, backend, seed=count + len(backend))
     assert totals["programs"] == count
     assert totals["fused_ops"] > max(count, totals["eager_ops"])
+    assert totals["gradients"] >= count // 10

@@ -1,7 +1,7 @@
 """From random bytes to the lines of a program. Each line is run as it is made, to learn its shapes.
 
 Only what matches eager bit for bit feeds comparisons, rounding and indices, and nothing is asked
-that eager leaves undefined.
+that eager leaves undefined. Gradients are sums, so they need either float64 or exact numerics.
 """
 
 import math
@@ -21,6 +21,9 @@ DTYPES = ["float32"] * 4 + [
     "int8",
     "bool",
 ]
+WIDE_DTYPES = ["float64"] * 8 + ["int64", "bool"]
+# Whether a program takes gradients, and the types of its inputs.
+KINDS = {"values": (False, DTYPES), "gradients": (True, DTYPES), "wide": (True, WIDE_DTYPES)}
 SIZES = [1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 12, 17]
 SCALARS = ["2", "0.5", "-3", "0.1", "1", "0", "-0.0", "7.25", "True", "300", "1e4"]
 MOST_ELEMENTS = 4000
@@ -37,6 +40,7 @@ EXACT_UNARY = [
     "clone",
 ]
 CLOSE_UNARY = ["sigmoid", "tanh", "cos", "erf", "atan"]
+ACTIVATIONS = ["gelu", "silu", "softplus", "elu", "mish", "logsigmoid", "leaky_relu"]
 BINARY = ["+", "-", "*", "/", "+", "*", "<", "==", ">="]
 INTEGER_BINARY = ["&", "|", "^", "//", "%", ">>"]
 
@@ -74,13 +78,16 @@ class Program:
     lines: list[str] = field(default_factory=list)
     # Variables that need only be close to eager's.
     close: set[str] = field(default_factory=set)
+    numerics: str = "eager"
 
     def __str__(self):
-        return "\n".join([*self.inputs, "with fuse():", *(f"    {line}" for line in self.lines)])
+        start = f"with fuse(numerics={self.numerics!r}):"
+        return "\n".join([*self.inputs, start, *(f"    {line}" for line in self.lines)])
 
 
 class Writer:
-    def __init__(self, device):
+    def __init__(self, device, kind):
+        self.differentiable, self.dtypes = KINDS[kind]
         self.program, self.device = Program(), device
         self.scope = namespace(device)
         self.names = []
@@ -98,6 +105,8 @@ class Writer:
         makers += [self.unary, self.reduce] * 2 + [self.index, self.composite, self.host, self.cast]
         if name in self.program.close:
             makers = [self.view, self.layout, self.host]
+        if self.scope[name].requires_grad:
+            makers += [self.backward] * 2 + [self.composite] * 4 * (name not in self.program.close)
         self.pick(makers)(name, self.scope[name])
 
     def shape(self):
@@ -109,8 +118,11 @@ class Writer:
 
     def input(self, shape, dtype=None):
         name, seed = self.fresh(), self.random.randrange(1000)
-        dtype = dtype or f"torch.{self.pick(DTYPES)}"
+        dtype = dtype or f"torch.{self.pick(self.dtypes)}"
         line = f"{name} = sample({seed}, {list(shape)}, {dtype}, device)"
+        if self.differentiable and "float" in str(dtype):
+            # A leaf cannot be written to.
+            line = f"leaf_{line}.requires_grad_(); {name} = leaf_{name}.clone()"
         exec(line, self.scope)
         self.program.inputs.append(line)
         self.names.append(name)
@@ -123,7 +135,16 @@ class Writer:
             exec(line, self.scope)
         except (RuntimeError, TypeError, IndexError, ValueError):
             return False
+        finally:
+            tracked = (t for t in self.scope.values() if getattr(t, "requires_grad", False) is True)
+            if any(t.dtype is not torch.float64 for t in tracked):
+                self.program.numerics = "exact"
         return True
+
+    def backward(self, name, x):
+        seed = self.random.randrange(100) * 8
+        grad = f"sample({seed}, {list(x.shape)}, {x.dtype}, device)"
+        self.run(f"{name}.backward({grad}, retain_graph=True)")
 
     def assign(self, expression, close=False):
         name = self.fresh()
@@ -185,7 +206,7 @@ class Writer:
             self.assign(f"{name}.{self.pick(EXACT_UNARY)}()")
 
     def cast(self, name, x):
-        dtype = getattr(torch, self.pick(DTYPES))
+        dtype = getattr(torch, self.pick(self.dtypes))
         if dtype.itemsize == x.element_size() and torch.bool not in (dtype, x.dtype):
             if not x.isnan().any() and not (x.dim() and x.stride(-1) != 1):
                 self.assign(f"{name}.view({dtype})")
@@ -272,6 +293,11 @@ class Writer:
                 f"{name}.{op}({dim})" for op in ("softmax", "log_softmax", "logsumexp", "mean")
             ]
             forms += [f"{name}.var({dim}, correction=0)", f"{name}.norm(dim={dim})"]
+            forms += [f"F.{self.pick(ACTIVATIONS)}({name})"] * 2
+            if x.dim() == 3:
+                window = f"{name}, {self.pick([2, 3])}, {self.pick([1, 2])}, 1"
+                forms += [f"F.avg_pool1d({window})", f"F.pad({name}, (1, 2), 'replicate')"]
+                forms += [f"F.max_pool1d({window})", f"F.group_norm({name}, 1, eps=1.0)"]
             self.assign(
                 self.pick([*forms, f"F.layer_norm({name}, {x.shape[-1:]}, eps=1.0)"]), close=True
             )
@@ -330,8 +356,10 @@ def is_disjoint(x):
     return True
 
 
-def write_program(seeds, device):
-    writer = Writer(device)
+def write_program(seeds, device, kind):
+    writer = Writer(device, kind)
     for seed in seeds:
         writer.step(seed)
+    for name in [name for name in writer.names if writer.scope[name].requires_grad][-3:]:
+        writer.backward(name, writer.scope[name])
     return writer.program
