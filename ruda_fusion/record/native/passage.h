@@ -47,6 +47,8 @@ class Passage {
     }
     flusher.before(traits_.name, read_, written_);
     recorder_.in_flight.push_back(&read_);
+    // A collective hands this thread's mode on to a worker, which reads its own results directly.
+    if (traits_.kind == Kind::Opaque) outer_mode_ = turn_recording_off();
     return inside = running_ = true;
   }
 
@@ -76,6 +78,7 @@ class Passage {
   void land() {
     if (!std::exchange(running_, false)) return;
     inside = false;
+    if (traits_.kind == Kind::Opaque) ThreadObjects::set(kModeName, std::move(outer_mode_));
     std::lock_guard guard(recorder_.flusher.lock);
     std::erase(recorder_.in_flight, &read_);
   }
@@ -83,6 +86,7 @@ class Passage {
   Recorder& recorder_;
   const Traits& traits_;
   std::shared_ptr<Scope> scope_;
+  std::shared_ptr<c10::SafePyObject> outer_mode_;
   Event event_{.type = Event::RanInPyTorch, .name = traits_.name, .reason = "no lowering"};
   Storages &read_ = event_.storages, written_;
   Storing worst_ = Storing::Plain;

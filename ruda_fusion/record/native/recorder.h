@@ -30,6 +30,18 @@ inline Mode* thread_mode() {
   return found == objects.end() ? nullptr : static_cast<Mode*>(found->second.get());
 }
 
+// Returns the mode that this thread had.
+inline std::shared_ptr<c10::SafePyObject> turn_recording_off() {
+  static const auto* off = [] {
+    auto mode = std::make_shared<Mode>(Py_None, getPyInterpreter());
+    mode->scope = std::make_shared<Scope>(Scope{.options = -1});
+    return new std::shared_ptr<Mode>(mode);
+  }();
+  auto before = thread_mode() ? ThreadObjects::get(kModeName) : nullptr;
+  ThreadObjects::set(kModeName, *off);
+  return before;
+}
+
 class Recorder {
  public:
   Host host;
