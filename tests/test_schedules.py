@@ -129,9 +129,9 @@ def test_column_sums_grow_beside_whole_rows(kernels_of):
 def test_the_variance_of_a_long_row_reads_it_once(kernels_of, monkeypatch):
     monkeypatch.setattr(reductions, "LEAST_TO_CHUNK", 1)
     x = torch.randn(2, 5 * 2**13) + 1000
-    kernels = kernels_of(lambda: x.var(1))
-    assert [kernel.text.count("tl.load") for kernel in kernels][0] == 1
-    assert "tl.range" not in kernels[0].text
+    first, _ = kernels_of(lambda: x.var(1))
+    assert first.text.count("tl.load") == 1
+    assert "tl.range" not in first.text
 
 
 def test_a_broadcast_divisor_has_one_reciprocal(kernels_of):
