@@ -20,6 +20,7 @@ from ruda_fusion.codegen.triton import TritonBackend
 from ruda_fusion.codegen.triton.helpers import portable
 from ruda_fusion.codegen.triton.toolchain import compile_for_cuda
 from ruda_fusion.program.plan import Code
+from tests.driver import Driver
 
 _UFUNCS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
 _TORCH_NAMES = {"rint": "round"}
@@ -171,6 +172,7 @@ def _with_small_tiles(backend):
 
 
 def register():
+    BACKENDS.setdefault("driver", Driver())
     BACKENDS.setdefault("interpreter", Interpreter())
     BACKENDS.setdefault("interpreter-small", _with_small_tiles(Interpreter(compile_too=False)))
     BACKENDS.setdefault("numpy-small", _with_small_tiles(NumpyBackend()))

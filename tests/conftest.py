@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from ruda_fusion import compiler, context
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.record.native.build import Build, Unavailable
+from ruda_fusion.runtime import cuda
 from tests import backends
 
 ROOT = Path(__file__).parent.parent
@@ -100,6 +101,14 @@ def stand_ins(_stand_ins):
     compiler.backend_for.cache_clear()
 
 
+@pytest.fixture
+def _driver_in_place(stand_ins, monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("the real driver is tested")
+    monkeypatch.setattr(cuda, "_driver", lambda: stand_ins["driver"])
+    monkeypatch.setattr(cuda, "current_stream", lambda device: 0)
+
+
 @pytest.fixture(params=["numpy", pytest.param("triton", marks=pytest.mark.gpu)])
 def backend(request):
     """A test may name others, with `parametrize("backend", names, indirect=True)`."""
@@ -107,6 +116,8 @@ def backend(request):
         pytest.importorskip("triton")
     if request.param not in BACKENDS:
         request.getfixturevalue("stand_ins")
+    if request.param == "driver":
+        request.getfixturevalue("_driver_in_place")
     return request.param
 
 

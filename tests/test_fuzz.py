@@ -10,6 +10,7 @@ from tests.fuzz.check import fuzz
     [
         ("numpy", 100),
         ("numpy-small", 100),
+        ("driver", 40),
         ("interpreter", 12),
         ("interpreter-small", 40),
         pytest.param("triton", 25, marks=pytest.mark.gpu),

@@ -50,6 +50,7 @@ IN_PLACE = {
 }
 
 
+@pytest.mark.parametrize("backend", ["numpy", "driver", GPU], indirect=True)
 @pytest.mark.parametrize("case", IN_PLACE)
 @pytest.mark.usefixtures("reusing")
 def test_a_result_takes_the_memory_of_a_dying_input(backend, device, x, w, case):
@@ -145,7 +146,7 @@ def test_reuse_under_each_schedule(backend, device, monkeypatch, case):
     assert ((got[0] if isinstance(got, tuple) else got).data_ptr() == address) == reused
 
 
-@pytest.mark.parametrize("backend", ["numpy-small"], indirect=True)
+@pytest.mark.parametrize("backend", ["numpy-small", "driver"], indirect=True)
 @pytest.mark.usefixtures("reusing")
 def test_random_programs_that_reuse_all_they_can(backend, monkeypatch):
     monkeypatch.setattr(limits, "LEAST_REUSED_BYTES", 1)

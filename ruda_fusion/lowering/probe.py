@@ -19,12 +19,17 @@ _MOST_ELEMENTS = 2**20
 
 def miniatures(operands: Sequence[Layout], grain: int) -> tuple[Layout, ...]:
     """Sizes keep their order, their equalities, and their 0s and 1s."""
-    larger = sorted({size for layout in operands for size in layout.shape if size > 1})
+    shapes = [list(layout.shape) for layout in operands]
+    places = [(size, shape, d) for shape in shapes for d, size in enumerate(shape)]
     # From 4 on, which leaves room between two dense strides for those of axes of one element.
-    small = {0: 0, 1: 1} | dict(zip(larger, itertools.count(max(4, 2 * grain), grain)))
-    return tuple(
-        [_shrink(layout, tuple(map(small.__getitem__, layout.shape))) for layout in operands]
-    )
+    counter = itertools.count(max(4, 2 * grain), grain)
+    last = small = 0
+    # Sizes are only compared, never hashed, so that a `Tape` of this serves others.
+    for size, shape, d in sorted(places, key=operator.itemgetter(0)):
+        if size != last:
+            last, small = size, next(counter) if size > 1 else 1
+        shape[d] = small
+    return tuple(map(_shrink, operands, map(tuple, shapes)))
 
 
 class Probe:

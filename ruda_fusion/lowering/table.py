@@ -97,7 +97,9 @@ class Overload:
             )
         ]
         return Signature(
-            frozenset(key for pair in numbers for key in pair), self.row.shaped_by_scalars
+            frozenset(key for pair in numbers for key in pair),
+            self.row.shaped_by_scalars,
+            self.sizes,
         )
 
     def items(self, args: tuple[Any, ...]) -> list[tuple[Any, ...]]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from enum import IntFlag
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -135,6 +135,17 @@ class Op:
     @cached_property
     def numbers(self) -> tuple[int, ...]:
         return (*self.sizes, *(n for shape, strides, _ in self.layouts for n in shape + strides))
+
+    def with_numbers(self, numbers: Iterable[int]) -> Op:
+        """Another op of its family."""
+        source = iter(numbers)
+
+        def take(like: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(itertools.islice(source, len(like)))
+
+        sizes, split = take(self.sizes), len(self.operands)
+        layouts = tuple(Layout(take(a), take(b), dtype) for a, b, dtype in self.layouts)
+        return replace(self, sizes=sizes, operands=layouts[:split], results=layouts[split:])
 
     @cached_property
     def family(self) -> tuple[Any, ...]:

@@ -18,10 +18,12 @@ LEAST_REUSED_BYTES = 2**20
 # Remembered answers about calls.
 MOST_ANSWERS = 2**15
 KERNEL_ALIGNMENT = 16
+# Of calls that differ only in their sizes, one in this many is judged for other sizes too.
+ASKS_PER_TAPE = 4
 
 _SMALL_SNAPSHOT_BYTES = 2**20
 _BOOKKEEPING_INTEGERS = 64
-_GENERATOR_STATE_SHAPES = {(16,), tuple(torch.Generator().get_state().shape)}
+_GENERATOR_STATE_SHAPES = (16,), tuple(torch.Generator().get_state().shape)
 
 
 def snapshot_bytes(op: Op) -> int:

@@ -18,6 +18,8 @@ _TYPES = {
     "f": ctypes.c_float,
     "d": ctypes.c_double,
 }
+# As `Driver` in plans.h.
+ENTRY_POINTS = "cuLaunchKernel", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuStreamIsCapturing"
 LONGEST_GRID = 2**31 - 1
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _PARAMETER_BUFFER, _PARAMETER_BUFFER_SIZE = 1, 2
@@ -63,9 +65,8 @@ def bind(step: Launch, device: int) -> Bound:
 
 
 def entry_points() -> list[int]:
-    """The addresses of the driver's functions that native code calls."""
-    names = "cuLaunchKernel", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuStreamIsCapturing"
-    return [ctypes.cast(getattr(_driver(), name), ctypes.c_void_p).value or 0 for name in names]
+    functions = (getattr(_driver(), name) for name in ENTRY_POINTS)
+    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
 
 
 def _function(entry: CudaEntry, device: int) -> "_Function":

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-# As `Step` in plans.h, after its constant (0) and its input (1).
-_STEPS = {ast.Add: 2, ast.Sub: 3, ast.Mult: 4, ast.FloorDiv: 5, ast.Mod: 6}
-_CHECKS = {ast.Eq: 7, ast.NotEq: 8, ast.GtE: 9}
+from ruda_fusion.symbolic.postfix import Program, Step
+
+_OPERATORS = (ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod, ast.Eq, ast.NotEq, ast.GtE)
+_STEPS = {op: (Step(at), 0) for at, op in enumerate(_OPERATORS, Step.ADD)}
 
 
 class Evaluator:
@@ -17,13 +18,13 @@ class Evaluator:
     """
 
     def __init__(
-        self, symbols: Mapping[str, int], pattern: str, guards: Sequence[str], wanted: str
+        self, symbols: Mapping[str, int], pattern: Sequence[str], guards: Sequence[str], wanted: str
     ) -> None:
         self.symbols = symbols
         self._pattern, self._guards, self._wanted = pattern, guards, wanted
         lines = [f"{symbol} = numbers[{at}]" for symbol, at in symbols.items()]
         # The pattern first, then the guards in order: each may keep a later divisor from zero.
-        lines.append(f"if tuple(numbers) != {pattern}: return None")
+        lines.append(f"if list(numbers) != [{', '.join(pattern)}]: return None")
         lines += [f"if not ({guard}): return None" for guard in guards]
         scope: dict[str, Any] = {}
         exec("\n    ".join(["def evaluate(numbers):", *lines, f"return {wanted}"]), scope)
@@ -33,26 +34,29 @@ class Evaluator:
         return self._evaluate(numbers)
 
     @cached_property
-    def postfix(self) -> list[tuple[int, int]]:
-        """The same for a stack machine, as steps with their operands. It ends holding `wanted`."""
-        steps = []
-        for at, expected in enumerate(_parse(self._pattern).elts):
-            steps += [(1, at), *self._steps(expected), (_CHECKS[ast.Eq], 0)]
+    def postfix(self) -> Program:
+        """The same for the stack machine."""
+        places: dict[str, list[int]] = {}
+        for at, expected in enumerate(self._pattern):
+            places.setdefault(expected, []).append(at)
+        steps: Program = []
+        for expected, (first, *others) in places.items():
+            steps += self._steps(_parse(expected))
+            steps += [*((Step.MATCH, at) for at in others), (Step.INPUT, first), _STEPS[ast.Eq]]
         for node in (*map(_parse, self._guards), *_parse(self._wanted).elts):
             steps += self._steps(node)
         return steps
 
-    def _steps(self, node: Any) -> Iterator[tuple[int, int]]:
+    def _steps(self, node: Any) -> Iterator[tuple[Step, int]]:
         match node:
             case ast.Constant() | ast.UnaryOp(operand=ast.Constant()):
-                yield 0, ast.literal_eval(node)
+                yield Step.CONSTANT, ast.literal_eval(node)
             case ast.Name(name):
-                yield 1, self.symbols[name]
+                yield Step.INPUT, self.symbols[name]
             case ast.UnaryOp(operand=operand):
-                yield from [(0, 0), *self._steps(operand), (_STEPS[ast.Sub], 0)]
+                yield from [(Step.CONSTANT, 0), *self._steps(operand), _STEPS[ast.Sub]]
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
-                known: dict[Any, int] = _STEPS | _CHECKS
-                yield from [*self._steps(left), *self._steps(right), (known[type(op)], 0)]
+                yield from [*self._steps(left), *self._steps(right), _STEPS[type(op)]]
             case _:
                 raise ValueError(f"not a size: {ast.unparse(node)}")
 

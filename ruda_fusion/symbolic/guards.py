@@ -37,7 +37,9 @@ class Guards:
 
     def evaluator(self, pattern: Sequence[Int], wanted: Sequence[Int]) -> Evaluator:
         symbols = {symbol.name: at for symbol, at in self.positions.items()}
-        return Evaluator(symbols, str(tuple(pattern)), list(self.conditions), str(tuple(wanted)))
+        return Evaluator(
+            symbols, list(map(repr, pattern)), list(self.conditions), str(tuple(wanted))
+        )
 
 
 def hint(size: Int) -> int:

@@ -3,7 +3,6 @@
 It takes the warm path only: whatever it has not seen before, it asks of `host.py`.
 """
 
-import itertools
 import operator
 from collections import Counter
 from collections.abc import Sequence
@@ -30,7 +29,7 @@ from ruda_fusion.record.native.host import Host
 # In the order of `Limits` in pending.h.
 _limits = operator.attrgetter(
     *("WINDOW", "LONGEST_WINDOW", "SLACK", "ORPHANS", "ORPHAN_BYTES", "MOST_ORPHAN_BYTES"),
-    *("LEAST_REUSED_BYTES", "MOST_ANSWERS", "KERNEL_ALIGNMENT"),
+    *("LEAST_REUSED_BYTES", "MOST_ANSWERS", "KERNEL_ALIGNMENT", "ASKS_PER_TAPE"),
 )
 
 
@@ -95,6 +94,7 @@ class NativeRecorder:
                 self._considered.add(full_name)
 
     def forget(self) -> None:
+        self._host.forget()
         self.module.forget()
 
     def before_fork(self) -> None:
@@ -129,12 +129,5 @@ def _event(kind: int, name: str, reason: Any, storages: list[int], read: int, fl
         return RanInPyTorch(name, reason, tuple(storages[:read]), tuple(storages[read:]))
     if kind == 2:
         return Discarded((name,))
-    # The plan's trace has the scalars of the flush that it was made for.
-    trace, plan, scalars, *counts = flush
-    own = iter(scalars)
-    entries = (
-        e._replace(scalars=tuple(itertools.islice(own, len(e.scalars)))) for e in trace.entries
-    )
-    compiled, fused, discarded = counts
-    trace = trace._replace(entries=tuple(entries))
-    return Flushed(trace, plan.template, name, compiled, fused, discarded, tuple(storages))
+    trace, template, compiled, fused, discarded = flush
+    return Flushed(trace, template, name, compiled, fused, discarded, tuple(storages))

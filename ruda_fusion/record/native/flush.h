@@ -70,11 +70,10 @@ class Flusher {
     c10::Stream stream = current(device);
     if (!raw_streams_.count(stream))
       host_.slowly([&] { raw_streams_[stream] = host_.raw_stream(device); });
-    void* raw = raw_streams_[stream];
-    int capturing = 0;
-    if (raw) driver.is_capturing(raw, &capturing);
-    if (!capturing) recorded_.insert_or_assign(device, Recorded{stream, raw});
-    return !capturing;
+    const RawStream& raw = raw_streams_[stream];
+    if (raw.is_capturing()) return false;
+    recorded_.insert_or_assign(device, Recorded{stream, raw.handle});
+    return true;
   }
 
  private:
@@ -87,9 +86,7 @@ class Flusher {
   struct Batch {
     c10::SmallVector<Item*, 16> items;
     c10::SmallVector<Slot*, 32> slots;
-    c10::SmallVector<int64_t, 32> states, offsets;
-    c10::SmallVector<c10::Scalar, 0> scalars;
-    Key key;
+    std::shared_ptr<Flush> flush = std::make_shared<Flush>();
   };
 
   static c10::Stream current(c10::Device device) {
@@ -132,30 +129,51 @@ class Flusher {
       batch.items.push_back(&item);
       for (Slot* slot : item.slots) slot->number = -1;
     }
+    Flush& flush = *batch.flush;
     for (Item* item : batch.items) {
-      batch.key.push_back(item->op->id);
-      batch.offsets.append(item->offsets);
-      batch.scalars.append(item->scalars);
+      flush.ops.push_back(item->op);
+      flush.offsets.append(item->offsets);
+      flush.scalars.append(item->scalars);
       for (size_t at = 0; at < item->slots.size(); ++at) {
         Slot* slot = item->slots[at];
         if (slot->number < 0) {
           slot->number = batch.slots.size();
           batch.slots.push_back(slot);
-          batch.states.push_back(state(*slot, item->op->layouts[at]));
+          flush.states.push_back(state(*slot, item->op->layouts[at]));
         }
-        batch.key.push_back(slot->number);
+        flush.slots.push_back(slot->number);
       }
     }
-    batch.key.append(batch.states);
     return batch;
   }
 
-  std::shared_ptr<Plan> find_plan(const Batch& batch) {
-    if (auto known = plans_.find(batch.key); known != plans_.end()) {
-      for (const auto& plan : known->second)
-        if (plan->fill_in(batch.offsets)) return plan;
+  // As `PlanCache`: the oldest template of the trace's family whose guards pass. It has no steps
+  // if that is for Python to say, and Python may not be called.
+  Plan find_plan(Flush& flush) {
+    Key key{static_cast<int64_t>(flush.ops.size())};
+    c10::SmallVector<int64_t, 512> inputs;
+    const int64_t* offsets = flush.offsets.begin();
+    for (const auto& op : flush.ops) {
+      key.push_back(op->family);
+      inputs.append(op->numbers.begin(), op->numbers.end());
+      inputs.append(offsets, offsets + op->operands);
+      offsets += op->operands;
     }
-    return nullptr;
+    key.append(flush.slots);
+    key.append(flush.states);
+    Plan plan;
+    if (auto known = families_.find(key); known != families_.end()) {
+      for (const auto& steps : known->second)
+        if (evaluate(steps->program, inputs, plan.numbers)) return plan.steps = steps, plan;
+    }
+    if (!uninterrupted) return plan;
+    plan = host_.plan(flush);
+    if (plan.steps->provisional) return plan;
+    if (families_.size() >= limits.most_answers) families_.clear();
+    auto& family = families_[key];
+    if (family.size() == kMostTemplates) family.erase(family.begin());
+    family.push_back(plan.steps);
+    return plan;
   }
 
   // False, with nothing done, if it needs Python and may not call it.
@@ -163,17 +181,9 @@ class Flusher {
     const Op& op = *batch.items[0]->op;
     bool sound = !replay && std::none_of(batch.slots.begin(), batch.slots.end(),
                                          [](Slot* s) { return s->error; });
-    std::shared_ptr<Plan> plan = sound ? find_plan(batch) : nullptr;
-    if (!uninterrupted && !(plan && plan->direct)) return false;
-    int64_t compiled = 0;
-    if (sound && !plan) {
-      std::tie(plan, compiled) = host_.plan(host_.trace(batch.items, batch.states));
-      if (plans_.size() >= limits.most_answers) plans_.clear();
-      plan->offsets.assign(batch.offsets.begin(), batch.offsets.end());
-      auto& variants = plans_[batch.key];
-      if (!plan->provisional) variants.insert(variants.begin(), plan);
-      if (variants.size() > kMostVariants) variants.pop_back();
-    }
+    Plan plan = sound ? find_plan(*batch.flush) : Plan();
+    bool bound = plan.steps && plan.steps->direct;
+    if (!uninterrupted && !bound) return false;
 
     c10::SmallVector<Strong, 32> buffers;
     for (Slot* slot : batch.slots) buffers.push_back(slot->storage());
@@ -181,7 +191,7 @@ class Flusher {
     c10::OptionalStreamGuard on;
     if (recorded != recorded_.end() && current(op.device) != recorded->second.stream)
       on.reset_stream(recorded->second.stream);
-    bool direct = plan && plan->direct && allocate(*plan, op.device, op.allocator, buffers);
+    bool direct = bound && allocate(plan, op.device, op.allocator, buffers);
     if (!direct) buffers.resize(batch.slots.size());
     if (!direct && !uninterrupted) return false;
 
@@ -189,11 +199,12 @@ class Flusher {
       if (storage) allow(*storage);
     try {
       if (direct) {
-        for (const Launch& step : plan->launches)
-          launch(step, plan->numbers, buffers, batch.scalars, recorded->second.raw);
+        void* stream = recorded == recorded_.end() ? nullptr : recorded->second.raw;
+        for (const Launch& step : plan.steps->launches)
+          launch(step, plan, buffers, batch.flush->scalars, stream);
       } else {
-        if (plan && plan->direct) replay = "too little memory for the fused plan";
-        replay = run_in_python(batch, replay ? nullptr : plan, replay, buffers);
+        if (bound) replay = "too little memory for the fused plan";
+        replay = run_in_python(batch, replay ? Plan() : plan, replay, buffers);
       }
     } catch (const std::exception& error) {
       // It may have begun to overwrite what it reads, so it cannot be run again.
@@ -207,14 +218,14 @@ class Flusher {
       done.record(recorded->second.stream);
       done.block(*waiting);
     }
-    if (!replay) hand_over(*plan, buffers);
-    replay ? tell_of_replay(batch, replay) : tell_of_kernels(batch, cause, plan, compiled);
-    settle(batch, buffers, replay ? nullptr : plan.get());
+    if (!replay) hand_over(plan, buffers);
+    replay ? tell_of_replay(batch, replay) : tell_of_kernels(batch, cause, plan.steps);
+    settle(batch, buffers, replay ? nullptr : plan.steps.get());
     return true;
   }
 
   // Returns why the ops ran in PyTorch, if they did.
-  Text run_in_python(Batch& batch, const std::shared_ptr<Plan>& plan, Text replay,
+  Text run_in_python(Batch& batch, const Plan& plan, Text replay,
                      c10::SmallVectorImpl<Strong>& buffers) {
     py::list storages;
     py::dict errors;
@@ -223,9 +234,9 @@ class Flusher {
       storages.append(storage ? py::cast(c10::Storage(storage)) : py::none());
       if (slot->error) errors[py::int_(slot->number)] = object_of(slot->error);
     }
-    py::object trace = host_.trace(batch.items, batch.states);
     py::object reason =
-        host_.call("run", plan ? object_of(plan->object) : py::none(), trace, storages, errors);
+        host_.call("run", object_of(plan.steps ? plan.steps->object : nullptr),
+                   Host::list(plan.numbers), host_.trace(*batch.flush), storages, errors);
     for (Slot* slot : batch.slots) {
       py::object storage = storages[slot->number];
       if (!storage.is_none())
@@ -243,12 +254,12 @@ class Flusher {
   }
 
   // Whatever has failed, or still has a write pending, is forbidden again.
-  void settle(Batch& batch, c10::ArrayRef<Strong> buffers, const Plan* plan) {
+  void settle(Batch& batch, c10::ArrayRef<Strong> buffers, const Template* steps) {
     c10::SmallVector<size_t, 32> writers;
     for (Slot* slot : batch.slots) writers.push_back(slot->writers);
     for (size_t at = 0; at < batch.items.size(); ++at) {
       Item& item = *batch.items[at];
-      item.fate = plan && plan->carried[at] ? Item::Stays : Item::Gone;
+      item.fate = steps && steps->carried[at] ? Item::Stays : Item::Gone;
       for (size_t output : item.fate == Item::Gone ? item.op->outputs : kNone) {
         Slot& slot = *item.slots[output];
         --writers[slot.number];
@@ -271,17 +282,17 @@ class Flusher {
     pending.remove_gone();
   }
 
-  static void tell_of_kernels(Batch& batch, Text cause, std::shared_ptr<Plan> plan,
-                              int64_t compiled) {
-    auto flush = std::make_shared<Flush>(Flush{plan, std::move(batch.scalars), compiled});
+  static void tell_of_kernels(Batch& batch, Text cause, const std::shared_ptr<Template>& steps) {
+    Flush& flush = *batch.flush;
+    flush.steps = steps;
     for (size_t at = 0; at < batch.items.size(); ++at) {
       bool& counted = batch.items[at]->counted;
       if (counted) continue;
-      counted = !plan->unused[at];
-      flush->fused_ops += counted;
-      flush->discarded_ops += !counted && !plan->carried[at];
+      counted = !steps->unused[at];
+      flush.fused_ops += counted;
+      flush.discarded_ops += !counted && !steps->carried[at];
     }
-    Event event{.type = Event::Flushed, .name = cause, .flush = std::move(flush)};
+    Event event{.type = Event::Flushed, .name = cause, .flush = std::move(batch.flush)};
     for (Slot* slot : batch.slots) event.storages.push_back(slot->name());
     batch.items[0]->scope->tell(event);
   }
@@ -299,11 +310,11 @@ class Flusher {
   const Host& host_;
   // The compiler and the kernels pass barriers too, which must not flush in their turn.
   bool flushing_ = false;
-  // The plans of one trace differ in the offsets that they serve.
-  static constexpr size_t kMostVariants = 16;
-  std::unordered_map<Key, std::vector<std::shared_ptr<Plan>>, KeyHash> plans_;
+  // As `MOST_ANSWERS` in family.py.
+  static constexpr size_t kMostTemplates = 64;
+  std::unordered_map<Key, std::vector<std::shared_ptr<Template>>, KeyHash> families_;
   std::unordered_map<c10::Device, Recorded> recorded_;
-  std::unordered_map<c10::Stream, void*> raw_streams_;
+  std::unordered_map<c10::Stream, RawStream> raw_streams_;
 };
 
 }  // namespace ruda

@@ -47,75 +47,77 @@ class Host {
     std::string text;
     int kind;
     unpack(call("traits", name.name, name.overload_name), func, kind, text, traits.written,
-           traits.scalar, traits.fusible, traits.shaped_by_scalars);
+           traits.scalar, traits.size, traits.fusible, traits.shaped_by_scalars);
     std::tie(traits.func, traits.kind, traits.name) =
         std::tuple(hold(func), Kind(kind), intern(text));
     return traits;
   }
 
+  // If there is a `resizer`, it may get a program that gives the op's figures for other sizes.
   Verdict judge(const Traits& traits, const c10::FunctionSchema& schema, const Call& call_,
-                c10::ArrayRef<c10::IValue> values, int64_t options) const {
+                c10::ArrayRef<c10::IValue> values, int64_t options, Program* resizer) const {
     py::dict given;
     for (size_t at : call_.given)
       given[py::int_(at)] = argument(schema.arguments()[at], values[at]);
-    py::object answer = call("judge", object_of(traits.func), given, options);
+    py::object answer = call("judge", object_of(traits.func), given, options,
+                             resizer ? list(call_.sizes) : std::vector<int64_t>());
     if (py::isinstance<py::str>(answer)) return {nullptr, intern(answer.cast<std::string>())};
 
     auto op = std::make_shared<Op>();
-    py::object object, layouts;
-    size_t scalars;
-    unpack(answer, object, op->id, op->device, layouts, op->operands, scalars, op->written,
-           op->outputs, op->undefined, op->checked, op->elementwise, op->urgent,
-           op->snapshot_bytes);
+    py::object object;
+    std::vector<int64_t> figures;
+    std::vector<std::pair<size_t, c10::ScalarType>> kinds;
+    Program unwanted;
+    unpack(answer, object, figures, resizer ? *resizer : unwanted, op->family, op->device, kinds,
+           op->sizes, op->operands, op->scalars, op->written, op->outputs, op->undefined,
+           op->checked, op->elementwise);
     op->object = hold(object);
     op->name = traits.name;
     op->allocator = at::empty({0}, at::TensorOptions(op->device)).storage().allocator();
-    for (py::handle given : layouts) {
-      Layout& layout = op->layouts.emplace_back();
-      unpack(given, layout.shape, layout.strides, layout.dtype, layout.span);
-    }
-    TORCH_INTERNAL_ASSERT(op->operands == call_.operands.size() && scalars == call_.scalars.size());
+    for (auto [rank, dtype] : kinds) op->layouts.push_back({rank, dtype});
+    op->resize(figures);
+    TORCH_INTERNAL_ASSERT(op->operands == call_.operands.size() &&
+                          op->scalars == call_.scalars.size());
     return {op, nullptr};
   }
 
-  // The slots of the items must have their numbers.
-  py::object trace(c10::ArrayRef<Item*> items, c10::ArrayRef<int64_t> states) const {
-    py::list entries;
-    for (const Item* item : items) {
-      py::list slots, scalars;
-      for (const Slot* slot : item->slots) slots.append(slot->number);
-      for (const c10::Scalar& scalar : item->scalars) scalars.append(toPyObject(scalar));
-      std::vector<int64_t> offsets(item->offsets.begin(), item->offsets.end());
-      entries.append(py::make_tuple(object_of(item->op->object), slots, offsets, scalars));
+  py::object trace(const Flush& flush) const {
+    py::list ops, scalars;
+    for (const auto& op : flush.ops) {
+      if (op->stand_in) op->object = hold(call("resize", object_of(op->object), op->numbers));
+      op->stand_in = false;
+      ops.append(py::make_tuple(object_of(op->object), op->scalars));
     }
-    return call("trace", entries, states.vec());
+    for (const c10::Scalar& scalar : flush.scalars) scalars.append(toPyObject(scalar));
+    return call("trace", ops, list(flush.slots), list(flush.offsets), scalars, list(flush.states));
   }
 
-  // Also how many kernels had to be compiled.
-  std::pair<std::shared_ptr<Plan>, int64_t> plan(const py::object& trace) const {
-    auto plan = std::make_shared<Plan>();
+  Plan plan(Flush& flush) const {
+    auto steps = std::make_shared<Template>();
     py::object object, launches;
-    int64_t compiled;
-    unpack(call("plan", trace), object, compiled, plan->provisional, plan->direct, launches,
-           plan->kernels, plan->allocations, plan->moves, plan->carried, plan->unused,
-           plan->numbers, plan->program, plan->inputs, plan->places);
-    plan->trace = hold(trace);
-    plan->object = hold(object);
+    std::vector<int64_t> numbers;
+    Addresses driver;
+    unpack(call("plan", trace(flush)), object, numbers, flush.compiled, steps->program,
+           steps->provisional, steps->direct, driver, launches, steps->kernels, steps->allocations,
+           steps->moves, steps->carried, steps->unused);
+    steps->object = hold(object);
+    steps->driver = std::bit_cast<Driver>(driver);
     for (py::handle bound : launches) {
-      Launch& step = plan->launches.emplace_back();
+      Launch& step = steps->launches.emplace_back();
       unpack(bound, step.function, step.context, step.grid, step.threads, step.shared_bytes,
              step.parameter_bytes, step.buffers, step.numbers, step.scalars);
     }
-    return {plan, compiled};
+    return {steps, Numbers(numbers)};
   }
 
   // Also loads the driver, which only a process that uses CUDA has.
-  void* raw_stream(c10::Device device) const {
-    auto [stream, entries] =
-        call("stream", device.index()).cast<std::pair<size_t, std::vector<size_t>>>();
-    TORCH_INTERNAL_ASSERT(entries.size() * sizeof(size_t) == sizeof driver);
-    std::memcpy(&driver, entries.data(), sizeof driver);
-    return reinterpret_cast<void*>(stream);
+  RawStream raw_stream(c10::Device device) const {
+    auto [handle, driver] = call("stream", device.index()).cast<std::pair<size_t, Addresses>>();
+    return {reinterpret_cast<void*>(handle), std::bit_cast<Driver>(driver)};
+  }
+
+  static std::vector<int64_t> list(const Numbers& numbers) {
+    return {numbers.begin(), numbers.end()};
   }
 
  private:

@@ -3,11 +3,14 @@
 host.h reads the fields of each answer in order.
 """
 
+from collections.abc import Hashable
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ruda_fusion.program.lru import Lru
 from ruda_fusion.program.plan import CudaEntry, Plan, Template
 from ruda_fusion.program.trace import Entry, Op, Options, Trace
 from ruda_fusion.record import dispatcher, limits
@@ -15,7 +18,9 @@ from ruda_fusion.record.calls import Call, host_scalars, tensors_in
 from ruda_fusion.record.engine import Oracle
 from ruda_fusion.record.interrupts import uninterrupted
 from ruda_fusion.record.kinds import Kind, traits_of
+from ruda_fusion.record.native.resizing import figures, resizer
 from ruda_fusion.runtime import cuda, execute
+from ruda_fusion.symbolic.postfix import Program
 
 
 class OpAnswer(NamedTuple):
@@ -24,16 +29,20 @@ class OpAnswer(NamedTuple):
     name: str
     written: list[bool]
     scalar: list[bool]
+    size: list[bool]
     fusible: bool
     shaped_by_scalars: bool
 
 
 class CallAnswer(NamedTuple):
     op: Op
-    id: int
+    figures: list[int]
+    resizer: Program
+    family: int
     device: torch.device
-    # Each with its span.
-    layouts: list[tuple[Any, ...]]
+    # The rank and type of each layout, and how many numbers come before the first.
+    kinds: list[tuple[int, torch.dtype]]
+    sizes: int
     operands: int
     scalars: int
     written: tuple[int, ...]
@@ -41,33 +50,34 @@ class CallAnswer(NamedTuple):
     undefined: tuple[int, ...]
     checked: list[int]
     elementwise: bool
-    urgent: bool
-    snapshot_bytes: int
 
 
 class PlanAnswer(NamedTuple):
-    plan: Plan
+    template: Template
+    numbers: tuple[int, ...]
     new_kernels: int
+    program: Program
     provisional: bool
     # Whether C++ can run it, and if so how.
     direct: bool
+    driver: list[int]
     launches: list[cuda.Bound]
     kernels: int
     allocations: tuple[tuple[int, int], ...]
     moves: tuple[tuple[int, int], ...]
     carried: list[bool]
     unused: list[bool]
-    numbers: tuple[int, ...]
-    # If other offsets can fill it in: how, the numbers of the trace, and the offsets among them.
-    program: list[tuple[int, int]]
-    inputs: list[int]
-    places: list[int]
 
 
 class Host:
     def __init__(self, oracle: Oracle) -> None:
         self._oracle = oracle
         self.options: list[Options] = []
+        self.forget()
+
+    def forget(self) -> None:
+        """Templates are found by the families of their ops, so they go out of use."""
+        self._families: Lru[Hashable, int] = Lru(limits.MOST_ANSWERS)
 
     def uninterrupted(self, work: Any) -> None:
         def bare() -> None:
@@ -89,11 +99,15 @@ class Host:
             traits.name,
             [at in traits.written for at in places],
             [signature is not None and at in signature.scalars for at in places],
+            [signature is not None and a.name in signature.sizes for a in func._schema.arguments],
             signature is not None,
             signature is not None and signature.shaped_by_scalars,
         )
 
-    def judge(self, func: Any, given: dict[int, Any], options: int) -> CallAnswer | str:
+    def judge(
+        self, func: Any, given: dict[int, Any], options: int, sizes: list[int]
+    ) -> CallAnswer | str:
+        """With the call's `sizes`, the answer may serve others."""
         declared, signature = func._schema.arguments, self._oracle.signature_of(func)
         assert signature is not None
         args = tuple(value for at, value in given.items() if not declared[at].kwarg_only)
@@ -105,9 +119,12 @@ class Host:
             return op
         return CallAnswer(
             op,
-            op.id,
+            figures(op),
+            resizer(self._oracle, call.request, call.scalars, op, sizes) if sizes else [],
+            self._family(op),
             op.form.device,
-            [(*layout, layout.span) for layout in op.layouts],
+            [(len(shape), dtype) for shape, _, dtype in op.layouts],
+            len(op.sizes),
             len(op.operands),
             len(call.scalars),
             op.written,
@@ -115,40 +132,60 @@ class Host:
             op.undefined,
             [position for position, _ in op.checks],
             op.elementwise,
-            limits.is_urgent(op),
-            limits.snapshot_bytes(op),
         )
+
+    def resize(self, op: Op, numbers: list[int]) -> Op:
+        return op.with_numbers(numbers)
+
+    def _family(self, op: Op) -> int:
+        """The id of its first op."""
+        if (number := self._families.get(op.family)) is None:
+            number = self._families[op.family] = op.id
+        return number
 
     def is_valid(self, op: Op, check: int, operand: Tensor) -> bool:
         return op.checks[check][1](operand)
 
-    def trace(self, entries: list[Any], states: list[int]) -> Trace:
-        return Trace(tuple(Entry(op, *map(tuple, rest)) for op, *rest in entries), tuple(states))
+    def trace(self, ops: list[tuple[Op, int]], *parts: list[Any]) -> Trace:
+        """Each op comes with the count of its scalars, and the entries' other parts end to end."""
+        slots, offsets, scalars, states = map(iter, parts)
+        entries = [
+            Entry(
+                op,
+                tuple(islice(slots, len(op.layouts))),
+                tuple(islice(offsets, len(op.operands))),
+                tuple(islice(scalars, count)),
+            )
+            for op, count in ops
+        ]
+        return Trace(tuple(entries), tuple(states))
 
     def plan(self, trace: Trace) -> PlanAnswer:
-        plan, new_kernels = self._oracle.plans.plan(trace)
-        template, device = plan.template, trace.form.device
-        direct = device.type == "cuda" and template.replay is None and template.tune is None
-        direct &= all(
-            isinstance(step.code.entry, CudaEntry) and plan.numbers[step.grid] <= cuda.LONGEST_GRID
-            for step in template.launches
-        )
+        (template, numbers), new_kernels = self._oracle.plans.plan(trace)
+        launches, device = template.launches, trace.form.device
+        direct = template.replay is None and template.tune is None
+        direct &= all(isinstance(step.code.entry, CudaEntry) for step in launches)
+        bound = [cuda.bind(step, device.index) for step in launches] if direct else []
         return PlanAnswer(
-            plan,
+            template,
+            numbers,
             new_kernels,
+            [] if template.tune else template.evaluate.postfix,
             template.tune is not None,
             direct,
-            [cuda.bind(step, device.index) for step in template.launches] if direct else [],
-            len(template.launches),
+            cuda.entry_points() if bound else [0] * len(cuda.ENTRY_POINTS),
+            bound,
+            len(launches),
             template.allocations,
             template.moves,
             [at in template.carried for at in range(len(trace.entries))],
             [at in template.unused for at in range(len(trace.entries))],
-            plan.numbers,
-            *(_refill(trace, template) if direct else ([], [], [])),
         )
 
-    def run(self, plan: Plan | None, trace: Trace, storages: Any, errors: Any) -> str | None:
+    def run(
+        self, template: Template | None, numbers: Any, trace: Trace, storages: Any, errors: Any
+    ) -> str | None:
+        plan = Plan(template, tuple(numbers)) if template else None
         return self._oracle.plans.run(plan, trace, storages, errors)
 
     def stream(self, device: int) -> tuple[int, list[int]]:
@@ -156,18 +193,6 @@ class Host:
 
     def raise_again(self, error: BaseException) -> None:
         raise execute.raised_again(error)
-
-
-def _refill(trace: Trace, template: Template) -> tuple[list[tuple[int, int]], list[int], list[int]]:
-    """A loop that writes a new row at each step would otherwise ask for a plan at each."""
-    places: list[int] = []
-    end = 0
-    for op, _, offsets, _ in trace.entries:
-        end += len(op.numbers) + len(offsets)
-        places += range(end - len(offsets), end)
-    if set(places).isdisjoint(template.evaluate.symbols.values()):
-        return [], [], []
-    return template.evaluate.postfix, trace.numbers(), places
 
 
 dispatcher.hide_from_torch_compile(Host.uninterrupted)

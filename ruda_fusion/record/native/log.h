@@ -4,13 +4,17 @@
 #include <deque>
 #include <map>
 
+#include "ops.h"
 #include "plans.h"
 
 namespace ruda {
 
+// A trace, with the parts of its entries end to end, and what became of it.
 struct Flush {
-  std::shared_ptr<Plan> plan;
-  c10::SmallVector<c10::Scalar, 0> scalars;
+  c10::SmallVector<std::shared_ptr<Op>, 8> ops;
+  Numbers slots, offsets, states;
+  c10::SmallVector<c10::Scalar, 4> scalars;
+  std::shared_ptr<Template> steps;
   int64_t compiled = 0, fused_ops = 0, discarded_ops = 0;
 };
 
@@ -44,7 +48,7 @@ struct Log {
       if (at->type == Event::RanInPyTorch) ++ran[{at->name, at->reason}];
       totals[3] += at->flush ? at->flush->discarded_ops : at->type == Event::Discarded;
       if (!at->flush) continue;
-      totals[0] += at->flush->plan->kernels;
+      totals[0] += at->flush->steps->kernels;
       totals[1] += at->flush->compiled;
       totals[2] += at->flush->fused_ops;
     }

@@ -220,13 +220,12 @@ py::tuple take(py::capsule backlog, bool with_events) {
   log.ran.clear();
   py::list events;
   for (const Event& event : with_events ? std::exchange(log.events, {}) : std::deque<Event>()) {
-    py::list storages, scalars;
+    py::list storages;
     for (StorageImpl* storage : event.storages) storages.append(reinterpret_cast<size_t>(storage));
     py::object details = py::none();
     if (const auto& flush = event.flush) {
-      for (const c10::Scalar& scalar : flush->scalars) scalars.append(toPyObject(scalar));
-      details = py::make_tuple(object_of(flush->plan->trace), object_of(flush->plan->object),
-                               scalars, flush->compiled, flush->fused_ops, flush->discarded_ops);
+      details = py::make_tuple(recorder->host.trace(*flush), object_of(flush->steps->object),
+                               flush->compiled, flush->fused_ops, flush->discarded_ops);
     }
     events.append(
         py::make_tuple(int(event.type), event.name, event.reason, storages, event.read, details));
@@ -261,8 +260,8 @@ PYBIND11_MODULE(_ruda_fusion_recorder, module) {
   module.def("registrations", [] { return registrations.load(); });
   module.def("hook", &hook);
   module.def("evaluate", [](const Program& program, const std::vector<int64_t>& inputs) {
-    std::vector<int64_t> results;
-    return evaluate(program, inputs, results) ? std::optional(results) : std::nullopt;
+    Numbers results;
+    return evaluate(program, inputs, results) ? std::optional(Host::list(results)) : std::nullopt;
   });
   module.def("make_log", [](size_t capacity) { return wrap(Log{capacity}); });
   module.def("make_scope", [](int64_t options, py::list logs) {

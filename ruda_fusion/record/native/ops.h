@@ -19,14 +19,15 @@ struct Traits {
   Kind kind;
   Text name;
   Held func;
-  // For each argument: whether it may be written, and whether a number there is a scalar.
-  std::vector<bool> written, scalar;
+  // For each argument: whether it may be written, and whether a number there is a scalar or a size.
+  std::vector<bool> written, scalar, size;
   bool fusible, shaped_by_scalars;
 };
 
 struct Layout {
-  std::vector<int64_t> shape, strides;
+  size_t rank;
   c10::ScalarType dtype;
+  c10::IntArrayRef shape, strides;
   int64_t span;
 
   int64_t itemsize() const { return c10::elementSize(dtype); }
@@ -35,16 +36,34 @@ struct Layout {
 
 // As `Op` in trace.py.
 struct Op {
-  int64_t id;
+  // Ops that differ only in their numbers have one family.
+  int64_t family;
+  // A stand-in is another op of the family. It serves until Python needs this one.
   Held object;
+  bool stand_in = false;
   Text name;
   c10::Device device = c10::kCPU;
   c10::Allocator* allocator;
-  std::vector<Layout> layouts;
-  size_t operands;
-  std::vector<size_t> written, outputs, checked, undefined;
+  c10::SmallVector<Layout, 3> layouts;
+  size_t sizes, operands, scalars;
+  std::vector<size_t> written, outputs, undefined, checked;
   bool elementwise, urgent;
   int64_t snapshot_bytes;
+  std::vector<int64_t> numbers;
+
+  // From `figures` in resizing.py. The layouts point into `numbers`, so a copy needs this too.
+  void resize(c10::ArrayRef<int64_t> figures) {
+    numbers.assign(figures.begin(), figures.end() - layouts.size() - 2);
+    const int64_t *next = numbers.data() + sizes, *rest = figures.begin() + numbers.size();
+    for (Layout& layout : layouts) {
+      layout.shape = {next, layout.rank};
+      layout.strides = {next + layout.rank, layout.rank};
+      layout.span = *rest++;
+      next += 2 * layout.rank;
+    }
+    urgent = rest[0];
+    snapshot_bytes = rest[1];
+  }
 };
 
 // An op, or else why the call runs at once.
@@ -95,7 +114,9 @@ void for_each_tensor(const T& value, Visit&& visit) {
 // As `Call` in calls.py: the operands, the scalars, and a key for everything else.
 class Call {
  public:
+  // It ends with the call's sizes and strides, which are also in `sizes`.
   Key key;
+  Numbers sizes;
   c10::SmallVector<const at::Tensor*, 4> operands;
   c10::SmallVector<c10::Scalar, 2> scalars;
   // The arguments that do not have their default values, as a dispatch mode would be given them.
@@ -114,11 +135,12 @@ class Call {
       trailing &= omitted || arguments[at].kwarg_only();
     }
     auto dtype = static_cast<int64_t>(c10::get_default_dtype_as_scalartype());
-    key.append({reinterpret_cast<int64_t>(&traits), options, dtype});
+    key.append({reinterpret_cast<int64_t>(&traits), options, dtype, int64_t(given.size())});
     for (size_t at : given) {
       key.push_back(at);
-      read(values[at], traits.scalar[at]);
+      read(values[at], at);
     }
+    key.append(sizes);
   }
 
   static bool is_host_scalar(const at::Tensor& tensor) {
@@ -126,7 +148,7 @@ class Call {
   }
 
  private:
-  enum Tag : int64_t { None = -100, Tensor, Scalar, Integer, List, Device, String };
+  enum Tag : int64_t { None = -100, Tensor, Scalar, Size, Integer, List, Device, String };
 
   static bool is_default(const c10::Argument& argument, const c10::IValue& value) {
     const auto& preset = argument.default_value();
@@ -136,18 +158,21 @@ class Call {
     return !value.isTensor() && *preset == value;
   }
 
-  void read(const c10::IValue& value, bool scalar) {
+  void read(const c10::IValue& value, size_t at) {
     if (value.isTensor()) {
       read(value.toTensor());
     } else if (value.isNone()) {
       key.push_back(None);
-    } else if (scalar && (value.isInt() || value.isDouble() || value.isBool())) {
+    } else if (traits_.scalar[at] && (value.isInt() || value.isDouble() || value.isBool())) {
       read(value.toScalar(), -1);
+    } else if (value.isInt() && traits_.size[at]) {
+      key.push_back(Size);
+      sizes.push_back(value.toInt());
     } else if (value.isInt() || value.isBool()) {
       key.append({Integer, value.isInt() ? value.toInt() : value.toBool()});
     } else if (value.isList()) {
       key.append({List, static_cast<int64_t>(value.toListRef().size())});
-      for (const c10::IValue& item : value.toListRef()) read(item, scalar);
+      for (const c10::IValue& item : value.toListRef()) read(item, at);
     } else if (value.isDevice()) {
       c10::Device device = value.toDevice();
       if (device.is_cuda() && !device.has_index())
@@ -169,8 +194,8 @@ class Call {
     operands.push_back(&tensor);
     c10::Device device = tensor.device();
     key.append({Tensor, dtype, static_cast<int64_t>(device.type()), device.index(), tensor.dim()});
-    key.append(tensor.sizes().begin(), tensor.sizes().end());
-    key.append(tensor.strides().begin(), tensor.strides().end());
+    sizes.append(tensor.sizes().begin(), tensor.sizes().end());
+    sizes.append(tensor.strides().begin(), tensor.strides().end());
   }
 
   void read(const c10::Scalar& number, int64_t dtype) {

@@ -12,6 +12,7 @@ namespace ruda {
 struct Limits {
   size_t window, longest_window, slack;
   size_t orphans, orphan_bytes, most_orphan_bytes, least_reused_bytes, most_answers, alignment;
+  size_t asks_per_tape;
 };
 inline Limits limits;
 

@@ -1,4 +1,4 @@
-// A plan as flat data, and running one on a CUDA device.
+// A template as flat data, and running one on a CUDA device.
 #pragma once
 
 #include <c10/core/DeviceGuard.h>
@@ -18,7 +18,19 @@ struct Driver {
   int (*pop_context)(void**);
   int (*is_capturing)(void*, int*);
 };
-inline Driver driver;
+using Addresses = std::array<uintptr_t, sizeof(Driver) / sizeof(uintptr_t)>;
+
+struct RawStream {
+  void* handle;
+  Driver driver;
+
+  // The default stream cannot be captured.
+  bool is_capturing() const {
+    int status = 0;
+    if (handle) driver.is_capturing(handle, &status);
+    return status;
+  }
+};
 
 // As `Bound` in cuda.py.
 struct Launch {
@@ -32,54 +44,50 @@ struct Launch {
   std::vector<Parameter> numbers, scalars;
 };
 
-// As `Evaluator.postfix` in evaluator.py. False if a guard fails.
+// As in postfix.py. False if a guard fails, or a number does not fit.
 using Program = std::vector<std::pair<int, int64_t>>;
-inline bool evaluate(const Program& program, const std::vector<int64_t>& inputs,
-                     std::vector<int64_t>& results) {
-  enum Step { Constant, Input, Add, Subtract, Multiply, Divide, Modulo, Equal, Unequal, AtLeast };
-  c10::SmallVector<__int128, 64> stack;
+inline bool evaluate(const Program& program, c10::ArrayRef<int64_t> inputs, Numbers& results) {
+  enum Step { Match, Constant, Input, Add, Subtract, Multiply, Divide, Modulo, Equal, Unequal };
+  c10::SmallVector<int64_t, 64> stack;
   for (auto [step, operand] : program) {
-    if (step == Constant || step == Input) {
+    if (step == Match) {
+      if (stack.back() != inputs[operand]) return false;
+    } else if (step <= Input) {
       stack.push_back(step == Input ? inputs[operand] : operand);
-      continue;
-    }
-    __int128 b = stack.pop_back_val(), a = stack.pop_back_val();
-    if (step >= Equal) {
+    } else if (int64_t b = stack.pop_back_val(), a = stack.pop_back_val(); step >= Equal) {
       if (!(step == Equal ? a == b : step == Unequal ? a != b : a >= b)) return false;
     } else if (step >= Divide) {
       if (b <= 0) return false;
-      __int128 rest = (a % b + b) % b;
-      stack.push_back(step == Modulo ? rest : (a - rest) / b);
+      int64_t below = a % b < 0;
+      stack.push_back(step == Modulo ? a % b + below * b : a / b - below);
     } else {
-      stack.push_back(step == Add ? a + b : step == Subtract ? a - b : a * b);
+      if (step == Add        ? __builtin_add_overflow(a, b, &a)
+          : step == Subtract ? __builtin_sub_overflow(a, b, &a)
+                             : __builtin_mul_overflow(a, b, &a))
+        return false;
+      stack.push_back(a);
     }
   }
   results.assign(stack.begin(), stack.end());
   return true;
 }
 
-struct Plan {
-  // The `Trace` that it was made for, and its `Plan`.
-  Held trace, object;
+// As `Template` in plan.py.
+struct Template {
+  Held object;
+  Program program;
   // Whether `launches` is all that it does. If not, Python runs it.
   bool direct, provisional;
+  Driver driver;
   std::vector<std::pair<size_t, size_t>> allocations, moves;
   std::vector<Launch> launches;
   int64_t kernels;
   std::vector<bool> carried, unused;
-  // Its numbers, the offsets that they are for, and how to get them for other offsets.
-  std::vector<int64_t> numbers, offsets, inputs;
-  std::vector<size_t> places;
-  Program program;
+};
 
-  bool fill_in(c10::ArrayRef<int64_t> wanted) {
-    if (wanted.equals(offsets)) return true;
-    if (program.empty()) return false;
-    for (size_t at = 0; at < places.size(); ++at) inputs[places[at]] = wanted[at];
-    if (!evaluate(program, inputs, numbers)) return false;
-    offsets.assign(wanted.begin(), wanted.end());
-    return true;
-  }
+struct Plan {
+  std::shared_ptr<Template> steps;
+  Numbers numbers;
 };
 
 // Gives each buffer its memory, and a storage if it has none. False if memory ran out.
@@ -87,7 +95,7 @@ inline bool allocate(const Plan& plan, c10::Device device, c10::Allocator* alloc
                      c10::SmallVectorImpl<Strong>& buffers) {
   c10::DeviceGuard on(device);
   try {
-    for (auto [buffer, size] : plan.allocations) {
+    for (auto [buffer, size] : plan.steps->allocations) {
       size_t nbytes = plan.numbers[size];
       if (buffer >= buffers.size()) buffers.resize(buffer + 1);
       if (buffers[buffer]) {
@@ -105,7 +113,7 @@ inline bool allocate(const Plan& plan, c10::Device device, c10::Allocator* alloc
 
 // Results that were written over inputs take that memory with them.
 inline void hand_over(const Plan& plan, c10::SmallVectorImpl<Strong>& buffers) {
-  for (auto [from, to] : plan.moves) {
+  for (auto [from, to] : plan.steps->moves) {
     if (buffers[to])
       std::swap(buffers[to]->data_ptr_, buffers[from]->data_ptr_);
     else
@@ -118,9 +126,12 @@ void put(char* place, T value) {
   std::memcpy(place, &value, sizeof value);
 }
 
-inline void launch(const Launch& step, const std::vector<int64_t>& numbers,
-                   c10::ArrayRef<Strong> buffers, c10::ArrayRef<c10::Scalar> scalars,
-                   void* stream) {
+inline void launch(const Launch& step, const Plan& plan, c10::ArrayRef<Strong> buffers,
+                   c10::ArrayRef<c10::Scalar> scalars, void* stream) {
+  const Numbers& numbers = plan.numbers;
+  const Driver& driver = plan.steps->driver;
+  TORCH_CHECK(numbers[step.grid] <= INT32_MAX, "a fused kernel needs ", numbers[step.grid],
+              " blocks, more than CUDA can launch");
   c10::SmallVector<char, 256> bytes(step.parameter_bytes, 0);
   for (size_t at = 0; at < step.buffers.size(); ++at)
     put(&bytes[at * sizeof(void*)], buffers[step.buffers[at]]->mutable_data());

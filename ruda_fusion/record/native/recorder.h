@@ -59,9 +59,9 @@ class Recorder {
 
   Recorder(py::object object, Text reason) : host(std::move(object)), too_small(reason) {}
 
-  // Plans are found by the ids of ops, so they go out of use too.
   void forget() {
     verdicts_.clear();
+    alike_.clear();
     small_below_.clear();
   }
 
@@ -179,9 +179,29 @@ class Recorder {
   Verdict verdict_on(const Traits& traits, const c10::FunctionSchema& schema, const Call& call,
                      Arguments values, int64_t options) {
     if (auto known = verdicts_.find(call.key); known != verdicts_.end()) return known->second;
+    if (verdicts_.size() >= limits.most_answers) verdicts_.clear();
+    if (alike_.size() >= limits.most_answers) alike_.clear();
+    Key sizeless(call.key.begin(), call.key.end() - call.sizes.size());
+    Alike& alike = alike_[sizeless];
+    for (const auto& [resizer, model] : alike.resizers) {
+      Numbers figures;
+      if (!evaluate(resizer, call.sizes, figures)) continue;
+      auto op = std::make_shared<Op>(*model);
+      op->resize(figures);
+      op->stand_in = true;
+      return verdicts_[call.key] = {op, nullptr};
+    }
+    bool often = ++alike.asked % limits.asks_per_tape == 0;
     Verdict verdict;
-    host.slowly([&] { verdict = host.judge(traits, schema, call, values, options); });
-    if (verdicts_.size() >= limits.most_answers) forget();
+    Program resizer;
+    host.slowly([&] {
+      verdict = host.judge(traits, schema, call, values, options, often ? &resizer : nullptr);
+    });
+    if (!resizer.empty()) {
+      auto& resizers = alike_[sizeless].resizers;
+      if (resizers.size() == kMostResizers) resizers.pop_back();
+      resizers.emplace(resizers.begin(), std::move(resizer), verdict.op);
+    }
     return verdicts_[call.key] = verdict;
   }
 
@@ -250,13 +270,19 @@ class Recorder {
     c10::DispatchKeySet keys(c10::computeDispatchKey(layout.dtype, c10::kStrided, op.device));
     auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
                                                            c10::scalarTypeToTypeMeta(layout.dtype));
-    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef(layout.shape),
-                                                        c10::IntArrayRef(layout.strides));
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(layout.shape, layout.strides);
     return tensor;
   }
 
   c10::SmallVector<size_t, 4> small_below_;
   std::unordered_map<Key, Verdict, KeyHash> verdicts_;
+  // Calls that differ only in their sizes: how many went to Python, and what serves the others.
+  struct Alike {
+    size_t asked = 0;
+    std::vector<std::pair<Program, std::shared_ptr<Op>>> resizers;
+  };
+  static constexpr size_t kMostResizers = 32;
+  std::unordered_map<Key, Alike, KeyHash> alike_;
 };
 
 }  // namespace ruda

@@ -18,6 +18,7 @@ using c10::StorageImpl;
 using Strong = c10::intrusive_ptr<StorageImpl>;
 using Weak = c10::weak_intrusive_ptr<StorageImpl>;
 using Storages = c10::SmallVector<StorageImpl*, 6>;
+using Numbers = c10::SmallVector<int64_t, 24>;
 using Key = c10::SmallVector<int64_t, 64>;
 
 struct KeyHash {

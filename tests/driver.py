@@ -1,0 +1,92 @@
+"""A stand-in for CUDA's driver, so that a CPU tests how plans are bound and launched.
+
+Its backend wraps numpy's kernels as CUDA entries. They get nothing but the bytes of their
+parameters, from Python or from the native recorder.
+"""
+
+import ctypes
+import struct
+from typing import NamedTuple
+
+from ruda_fusion.codegen.numpy import NumpyBackend
+from ruda_fusion.program.plan import Code, CudaEntry
+
+_POINTER = ctypes.c_void_p
+_LAUNCH = ctypes.CFUNCTYPE(
+    ctypes.c_int, _POINTER, *[ctypes.c_uint] * 7, _POINTER, _POINTER, ctypes.POINTER(_POINTER)
+)
+_SUCCEED = ctypes.CFUNCTYPE(ctypes.c_int, _POINTER)(lambda _: 0)
+_FAILED = 719
+_LETTERS = {"float32": "f", "float64": "d"}
+
+
+class _Memory(NamedTuple):
+    address: int
+    size: int
+
+    def data_ptr(self):
+        return self.address
+
+    def nbytes(self):
+        return self.size
+
+
+class _Size:
+    """A buffer's bytes as one more number, since numpy checks what a GPU does not."""
+
+    def __init__(self, nbytes):
+        self.nbytes = nbytes
+
+    def __repr__(self):
+        return repr(self.nbytes)
+
+
+class Driver(NumpyBackend):
+    cuCtxPushCurrent_v2 = cuCtxPopCurrent_v2 = cuStreamIsCapturing = _SUCCEED
+
+    def __init__(self):
+        super().__init__()
+        self.cuLaunchKernel = _LAUNCH(self._launch)
+        # By their handles, which start at 1.
+        self._kernels = [None]
+        self._entries = {}
+
+    def __getattr__(self, name):
+        """The rest of the driver has nothing to do."""
+        if not name.startswith("cu"):
+            raise AttributeError(name)
+        return lambda *_: 0
+
+    def cuModuleGetFunction(self, handle, module, symbol):
+        handle._obj.value = int(symbol)
+        return 0
+
+    def emit(self, name, kernel, arguments):
+        source = super().emit(name, kernel, arguments)
+        arguments.numbers.update({_Size(value.nbytes): "" for value, _ in arguments.buffers})
+        return source
+
+    def build(self, sources, device):
+        codes, compiled = super().build(sources, device)
+        return list(map(self._wrap, sources, codes)), compiled
+
+    def _wrap(self, source, code):
+        if code not in self._entries:
+            arguments = source.arguments
+            buffers, numbers = len(arguments.buffers), len(arguments.numbers)
+            scalars = "".join(_LETTERS.get(node.dtype.name, "q") for node in arguments.scalars)
+            layout = "P" * buffers + ("iq" * numbers)[:numbers] + scalars
+            entry = CudaEntry(b"", str(len(self._kernels)), layout, 1, 0)
+            self._kernels.append((code.entry, layout, buffers, buffers + numbers))
+            self._entries[code] = Code(code.name, code.source, entry)
+        return self._entries[code]
+
+    def _launch(self, handle, *others):
+        try:
+            run, layout, buffers, scalars = self._kernels[handle]
+            values = struct.unpack(layout, ctypes.string_at(others[-1][1], struct.calcsize(layout)))
+            storages = list(map(_Memory, values[:buffers], values[scalars - buffers : scalars]))
+            run(storages, values[buffers:scalars], values[scalars:])
+        except Exception:
+            return _FAILED
+        return 0

@@ -1,0 +1,175 @@
+"""New sizes and offsets fill in old answers, and the native recorder does that without Python."""
+
+import copy
+import itertools
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+import ruda_fusion as rf
+from ruda_fusion.record import limits
+from ruda_fusion.record.native.build import Build
+from ruda_fusion.record.native.host import Host
+from ruda_fusion.symbolic import Guards, at_most, floordiv, is_zero, mod
+from ruda_fusion.symbolic.postfix import Tape
+from tests.compare import check_against_eager
+
+GPU = pytest.param("triton", marks=pytest.mark.gpu)
+native_only = pytest.mark.parametrize("recorder", ["native"], indirect=True)
+
+
+@pytest.fixture
+def evaluate_natively(why_not_native):
+    if why_not_native:
+        pytest.skip(why_not_native)
+    return Build().load(wait=True).evaluate
+
+
+def test_native_code_evaluates_a_template_as_python_does(evaluate_natively):
+    guards = Guards()
+    a, b = guards.symbol(0, 8, 1), guards.symbol(1, -3, -(2**63))
+    assert at_most(b, a) and is_zero(mod(a, 2)) and not is_zero(a + b)
+    evaluate = guards.evaluator([a, b, 2 * a, 5], [floordiv(b, a), mod(b, 4), 7 - a * b, -a, 3])
+    served = 0
+    for x, y, extra in itertools.product(range(-1, 9), range(-9, 9), (0, 1)):
+        numbers = [x, y, 2 * x + extra, 5]
+        want = evaluate(numbers)
+        assert evaluate_natively(evaluate.postfix, numbers) == (want and list(want))
+        served += want is not None
+    assert 20 < served < 100
+
+
+TAPED = {
+    "arithmetic": lambda a, b: [7 - a * b, -a, b - 1, 9 // (a * a + 1), b // 4, b % 3, 2 + a],
+    "order": lambda a, b: [*sorted([a, 3, b]), int(a <= 1), int(b > 2)],
+    "truth": lambda a, b: [a or b, int(0 in (a, b))],
+    "a table": lambda a, b: [{1: 5, 2: 6}.get(a, b)],
+    "text": lambda a, b: [len(f"{a}"), b],
+}
+
+
+@pytest.mark.parametrize("case", TAPED)
+def test_a_tape_serves_only_numbers_that_take_its_path(evaluate_natively, case):
+    pairs, served = list(itertools.product(range(-3, 6), repeat=2)), 0
+    for sample in pairs:
+        tape = Tape(sample)
+        program = tape.program(TAPED[case](*tape.inputs))
+        assert evaluate_natively(program, sample) is not None
+        for numbers in pairs:
+            got = evaluate_natively(program, numbers)
+            assert got in (None, TAPED[case](*numbers))
+            served += got is not None
+    assert served > 4 * len(pairs)
+
+
+def test_a_program_fails_where_a_number_would_wrap(evaluate_natively):
+    tape = Tape([2, 3])
+    program = tape.program([tape.inputs[0] * tape.inputs[1]])
+    assert evaluate_natively(program, [2**31, 2**31]) == [2**62]
+    assert evaluate_natively(program, [2**32, 2**32]) is None
+
+
+@pytest.fixture
+def questions(monkeypatch):
+    """How often the native recorder has asked Python about a call, and for a plan."""
+    counts = Counter()
+
+    def counted(name, method):
+        return lambda *args: counts.update([name]) or method(*args)
+
+    for name in ("judge", "plan"):
+        monkeypatch.setattr(Host, name, counted(name, getattr(Host, name)))
+    return counts
+
+
+@pytest.mark.parametrize("backend", ["driver", GPU], indirect=True)
+@native_only
+def test_a_decoding_loop_stops_asking_python(backend, device, recorder, questions, document):
+    def decode(lengths):
+        cache, total = torch.randn(2, lengths[0], 8, device=device), 0
+        for length in lengths:
+            cache = torch.cat([cache, torch.randn(2, 1, 8, device=device)], 1)
+            total = total + (cache.transpose(0, 1) * cache.new_ones(length + 1, 1, 1))[-1]
+            rf.sync(total, cache)
+        return total, cache
+
+    check_against_eager(lambda: decode(range(20, 60)), backend, tolerance=0)
+    questions.clear()
+    with rf.fuse(backend=backend) as context:
+        decode(range(60, 100))
+    assert questions.total() <= 4, "only the first step, which has a trace of its own, is new"
+    assert "float32[2, 100, 8] = cat(" in str(document(context)["steps"][-2:])
+    check_against_eager(lambda: decode(range(100, 120)), backend, tolerance=0)
+
+
+RESIZED = {
+    "broadcast": lambda a, b: a * b,
+    "in place": lambda a, b: a.add_(b),
+    "copy": lambda a, b: a.clone(),
+    "cat": lambda a, b: torch.cat([a, b], 1),
+    "reduction": lambda a, b: a.amax(1, keepdim=True),
+    "size arguments": lambda a, b: torch.nn.functional.pad(a, (len(b) - 2, b.shape[1] - 3)),
+}
+
+
+@pytest.mark.parametrize("case", RESIZED)
+@native_only
+def test_calls_judged_by_a_tape_have_eagers_layouts_and_errors(
+    recorder, monkeypatch, questions, case
+):
+    monkeypatch.setattr(limits, "ASKS_PER_TAPE", 1)
+    pick = random.Random(0).choice
+
+    def operand(shape, choose):
+        shape = [choose([size] * 8 + [1, 3]) for size in shape]
+        order, step = choose([(0, 1), (1, 0)]), choose([1, 1, 2])
+        whole = torch.randn([shape[d] * step for d in order]).permute(order)[::step, ::step]
+        return choose([whole, whole, whole, whole[:1].expand(shape) if len(whole) else whole])
+
+    def outcome(context, operands):
+        try:
+            with context:
+                result = RESIZED[case](*copy.deepcopy(operands))
+        except (RuntimeError, IndexError) as error:
+            return str(error)
+        return result.stride(), result.shape, result.tolist()
+
+    context, sizes = rf.fuse(backend="torch"), [0, 1, 1, *range(2, 40)]
+    for turn in range(600):
+        # Each kind of layout comes at thirty sizes in a row.
+        shape, choose = (pick(sizes), pick(sizes)), random.Random(turn // 30).choice
+        operands = operand(shape, choose), operand(shape, choose)
+        assert outcome(context, operands) == outcome(rf.fuse(enabled=False), operands)
+    assert questions["judge"] < 500
+
+
+def logging_rows(table, width, steps):
+    def run():
+        history, state = torch.zeros_like(table), table[0, :width]
+        for step in steps:
+            state = state * 0.5 + table[step, step % 3 :][:width]
+            history[step, step % 5 :][:width] = state
+            state = state + torch.rand_like(state)
+        return history, state
+
+    return run
+
+
+@pytest.mark.parametrize("width", [32, 37])
+def test_rows_at_moving_offsets_equal_eagers(backend, device, recorder, width):
+    run = logging_rows(torch.randn(60, 48, device=device), width, range(60))
+    assert check_against_eager(run, backend, tolerance=0).kernels >= 60
+
+
+@pytest.mark.parametrize("backend", ["driver", GPU], indirect=True)
+@native_only
+def test_new_offsets_ask_python_for_no_plan(backend, device, recorder, questions):
+    table = torch.randn(400, 48, device=device)
+    check_against_eager(logging_rows(table, 32, range(100)), backend, tolerance=0)
+    questions.clear()
+    stats = check_against_eager(logging_rows(table, 32, range(100, 400)), backend, tolerance=0)
+    assert stats.kernels >= 300
+    # The first and the last step have traces of their own, whose offsets had not moved before.
+    assert questions["plan"] <= 3
