@@ -154,6 +154,23 @@ def test_bad_arguments_raise_at_once(bad, backend, device):
     assert str(ours.value) == str(eager.value)
 
 
+@pytest.mark.parametrize("op", [torch.softmax, torch.log_softmax])
+def test_softmax_from_fp16_to_fp32(op, backend, device):
+    """CUDA has one op for this, where a CPU casts first."""
+    backward = backward_of(lambda x, c, w: op(x, -1, torch.float32), device, torch.float16)
+    stats = check_against_eager(backward, backend)
+    assert (stats.kernels, stats.eager_ops) == (1, 0)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm_backward_after_the_context(training, backend, device):
+    """On CUDA, cuDNN's backward pass then gets what our forward pass saved."""
+    with ruda_fusion.fuse(backend=backend) as context:
+        backward = backward_of(batch_norm(training), device)
+    assert not [name for name, _ in context.stats.eager_reasons if "batch_norm" in name]
+    compare(backward(), backward_of(batch_norm(training), device)())
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_cross_entropy_sums_no_row_of_zeros(dtype, backend, device, document):
     backward = backward_of(

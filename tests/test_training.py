@@ -117,7 +117,7 @@ def hooks(net, x):
     net[1].register_full_backward_hook(lambda _, grads, given: (grads[0] * 2,))
     net[0].weight.register_hook(lambda grad: seen.append(grad.norm().item()) or grad.clamp(-1, 1))
     net[0].bias.register_post_accumulate_grad_hook(lambda bias: seen.append(bias.grad.cpu() + 1))
-    with torch.autograd.graph.save_on_cpu():
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
         loss = net(x).square().mean()
     loss.backward()
     return seen

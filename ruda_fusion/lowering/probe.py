@@ -77,7 +77,7 @@ class Probe:
         small = self.results[position]
         if 0 in small.shape:
             return small
-        require(len(shape) == len(small.shape), "unexpected rank")
+        require(len(shape) == len(small.shape) and 0 not in shape, "unexpected shape")
         require(
             all(a > 1 or b == 1 for a, b in zip(small.shape, shape, strict=True)), "stride order"
         )
