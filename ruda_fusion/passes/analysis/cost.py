@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from ruda_fusion.ir.graph import Kernel, Stage
+from ruda_fusion.ir.graph import Kernel, Stage, extent
 from ruda_fusion.ir.node import PRIMITIVES, Node, Value
 from ruda_fusion.ir.target import Target
 from ruda_fusion.symbolic import FloorDiv, Mod, Var, atoms, hint
@@ -20,7 +20,9 @@ def elements(axes: Iterable[Var]) -> int:
 
 
 def is_negligible(axes: Iterable[Var], target: Target) -> bool:
-    return elements(axes) < NEGLIGIBLE * target.launch_cost
+    """A size that changes may grow, so it never is."""
+    size = extent(axes)
+    return isinstance(size, int) and size < NEGLIGIBLE * target.launch_cost
 
 
 def operations(node: Node) -> int:

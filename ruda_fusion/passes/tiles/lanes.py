@@ -16,6 +16,8 @@ Schedule = tuple[list[Dim], int]
 PLAIN_BYTES, PLAIN_SHARE = 4, 8
 # What a thread can keep of its inputs, and still have registers to compute with.
 HELD_BYTES, HELD_ELEMENTS = 256, 128
+# A thread takes few lanes of this many operations: each costs registers, and time to compile.
+HEAVY_LANE = 56
 
 
 class Lane:

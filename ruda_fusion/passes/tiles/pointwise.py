@@ -5,6 +5,7 @@ from ruda_fusion.ir.target import SECTOR_BYTES, Target
 from ruda_fusion.passes.analysis.cost import elements
 from ruda_fusion.passes.analysis.memory import Touch, load_of
 from ruda_fusion.passes.tiles.lanes import (
+    HEAVY_LANE,
     HELD_BYTES,
     PLAIN_SHARE,
     Lane,
@@ -57,8 +58,10 @@ def _is_better_flat(kernel: Kernel, lane: Lane, rows: int) -> bool:
     inner = kernel.axes[-1:]
     if lane.is_interleaved:
         return lane.loaded > lane.stored / OUTER_PRODUCT_ROWS
-    odd = lane.scattered(inner) or not all(is_vectorised(touch, inner) for touch in lane.stores)
-    return bool(odd) and rows == 1 and not any(load.inputs for load in kernel.loads)
+    if rows == OUTER_PRODUCT_ROWS or any(load.inputs for load in kernel.loads):
+        return False
+    odd = not all(is_vectorised(touch, inner) for touch in lane.stores)
+    return odd or (rows == 1 and lane.scattered(inner) > 0)
 
 
 def _rows_overlap(kernel: Kernel, row: Var) -> bool:
@@ -82,6 +85,8 @@ def _size(kernel: Kernel, lane: Lane, inner: list[Var], target: Target) -> tuple
     if lane.is_interleaved:
         share = 1 if sum(load.dtype.itemsize for load in kernel.loads) >= HELD_BYTES / 3 else 2
         threads //= share
+    elif lane.operations > HEAVY_LANE and lane.loaded + lane.stored <= 16 and not scattered:
+        share = min(share, 2)
     elif scattered >= 4:
         # Neighbouring threads then load neighbours.
         share = min(share, 4)
@@ -117,7 +122,7 @@ def _transposed(kernel: Kernel, other: Touch, lane: Lane, target: Target) -> Sch
     share = lane.spread((2 if unaligned else 4) * lane.vector, min(lane.vector, PLAIN_SHARE))
     if target.has_threads and sum(bool(load.detail.mask) for load in kernel.loads) > 2:
         # The pieces of a `cat` each take registers, and a trip through shared memory.
-        area, share = max(area // 4, second.block), 4 * lane.vector
+        area, share = max(area // 4, second.block), 8 * lane.vector
     first = dim(rest[-1:], area // second.block)
     whole = even_block(first.size, first.block) == first.block
     if whole and hint(first.size) >= min(side // 2, 16):

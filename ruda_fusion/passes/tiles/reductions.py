@@ -8,6 +8,7 @@ from ruda_fusion.ir.target import SECTOR_BYTES, WARP, Target
 from ruda_fusion.passes.analysis.cost import elements
 from ruda_fusion.passes.analysis.memory import column_of
 from ruda_fusion.passes.tiles.lanes import (
+    HEAVY_LANE,
     PLAIN_SHARE,
     Lane,
     Schedule,
@@ -17,12 +18,11 @@ from ruda_fusion.passes.tiles.lanes import (
 )
 from ruda_fusion.symbolic import Var, decide, hint
 
-# A length that changes gets one of few blocks, so that it needs few kernels.
+# A length that changes gets one of few blocks, so that it needs few kernels. A lone row loses
+# nothing by the longer.
 SYMBOLIC_ROWS = (128, 1024)
 # Each thread pays for each reduction across threads, so it takes many lanes.
 MOST_SHARE = 32
-# A lane with this many operations needs its thread's registers.
-HEAVY_LANE = 64
 # Threads that share a short odd row. A whole warp would take 4.6.
 SHORT_ROW, SHORT_ROW_THREADS = 128, 8
 
@@ -46,10 +46,10 @@ def _is_read_again(kernel: Kernel) -> bool:
     return any(not reduced.isdisjoint(node.axes) for node in later)
 
 
-def _whole(axes: Sequence[Var], longest: int) -> Dim | None:
+def _whole(axes: Sequence[Var], longest: int, alone: bool = False) -> Dim | None:
     """A reduced dimension in one block, if it is no longer than `longest`."""
     size = extent(axes)
-    blocks = [ceiling(size)] if isinstance(size, int) else SYMBOLIC_ROWS
+    blocks = [ceiling(size)] if isinstance(size, int) else SYMBOLIC_ROWS[alone:]
     fitting = (block for block in blocks if block <= longest and decide(size, block))
     return next((Dim(tuple(axes), block, "whole") for block in fitting), None)
 
@@ -66,7 +66,7 @@ def _rows(
         if short and lane.scattered(inner) and elements(outer) > target.stream_tile:
             steps = Dim(tuple(inner), SHORT_ROW_THREADS, "loop")
             return [dim(outer, target.stream_tile // SHORT_ROW_THREADS), steps], share
-    if (row := _whole(inner, longest)) is None:
+    if (row := _whole(inner, longest, alone=not outer)) is None:
         return [dim(outer, 1), replace(dim(inner, step), mode="loop")], share
     lanes = lane.fewest if target.has_threads else 2 * target.stream_tile // lane.copies
     mostly_reduces = lane.stored < 1 or len(kernel.reductions) > 3
