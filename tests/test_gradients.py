@@ -45,6 +45,7 @@ ELEMENTWISE = {
     "max_pool": lambda x, c, w: F.max_pool2d(x, 3, 2, 1),
     "dilated_max_pool": lambda x, c, w: F.max_pool2d(x, 2, (1, 3), dilation=2, ceil_mode=True),
     "avg_pool": lambda x, c, w: F.avg_pool2d(x, 3, 2, 1, True, count_include_pad=False),
+    "unpadded_avg_pool": lambda x, c, w: F.avg_pool2d(x, 3, 2, ceil_mode=True),
     "adaptive_avg_pool": lambda x, c, w: F.adaptive_avg_pool2d(x, (3, 2)),
     "adaptive_max_pool": lambda x, c, w: F.adaptive_max_pool2d(x, (2, 4)),
     "nearest": upsample("nearest"),
@@ -107,7 +108,9 @@ def test_bf16_gradients_err_at_most_twice_as_much_as_eagers(name, backend, devic
     )
     with ruda_fusion.fuse(backend=backend) as context:
         got = narrow()
-    assert not context.stats.eager_ops, context.stats.eager_reasons
+    # With padding, CUDA's kernel for channels last gives gradients that are out of place.
+    left = ["avg_pool2d_backward"] * (name == "avg_pool" and device == "cuda")
+    assert [op for op, _ in context.stats.eager_reasons] == left, context.stats.eager_reasons
     for ours, eagers, truth in zip(got, narrow(), wide(), strict=True):
         try:
             compare(ours, eagers)

@@ -146,8 +146,9 @@ def scaled_and_clipped(net, x):
 
 
 def small_net(device):
-    layers = nn.Linear(12, 20), nn.LayerNorm(20), nn.GELU(), nn.Dropout(0.25), nn.Linear(20, 12)
-    return nn.Sequential(*layers).to(device)
+    with torch.device(device):
+        layers = nn.Linear(12, 20), nn.LayerNorm(20), nn.GELU(), nn.Dropout(0.25), nn.Linear(20, 12)
+    return nn.Sequential(*layers)
 
 
 @pytest.mark.parametrize(

@@ -41,10 +41,10 @@ def _scalars(args: Sequence[Any]) -> list[ScalarArg]:
 
 
 def _take_one_route(overload: Overload, items: dict[tuple[Any, ...], Op]) -> bool:
-    """One odd item sends a whole CUDA call through the single ops, which differ in rounding and
-    strides. An item that is judged alone cannot tell."""
+    """One odd item sends a whole CUDA call through the single ops, which differ in rounding,
+    strides and versions. An item that is judged alone cannot tell."""
     first = next(iter(items.values()))
-    if first.name in ("_foreach_copy_", "_foreach_zero_"):
+    if first.name == "_foreach_copy_":
         return True
     types: set[Any] = set()
     for keys, op in items.items():
@@ -52,7 +52,9 @@ def _take_one_route(overload: Overload, items: dict[tuple[Any, ...], Op]) -> boo
         if len({_dense_order(key) for key in tensors}) > 1 or _dense_order(tensors[0]) is None:
             return False
         types.update(key.dtype for key in tensors)
-        if [r.dtype for r in op.results] != [r.dtype for r in first.results]:
+        # A number of its own can promote one item and not the others.
+        promoted = [r.dtype for r in op.results] != [r.dtype for r in first.results]
+        if promoted and len(tensors) < len(overload.lists):
             return False
     return len(types) == 1
 

@@ -212,8 +212,13 @@ def addcdiv(x: Node, a: Node, b: Node, value: Operand) -> Node:
     return fma(value, a / b, x)
 
 
-@pointwise("lerp")
-def lerp(start: Node, end: Node, weight: Node) -> Node:
-    # From the nearer end, so that weights of 0 and 1 are exact.
-    near = abs(weight) < 0.5
-    return fma(where(near, weight, weight - 1), end - start, where(near, start, end))
+@lowers("lerp", elementwise=True)
+def lerp(call: Call, *args: Any) -> Array:
+    def formula(start: Node, end: Node, weight: Node) -> Node:
+        # From the nearer end, so that weights of 0 and 1 are exact.
+        near = abs(weight) < 0.5
+        # At a weight of 1 these are zeros of opposite signs.
+        back = weight - 1 if call.on_cpu else -(1 - weight)
+        return fma(where(near, weight, back), end - start, where(near, start, end))
+
+    return call.map(formula, call.promoted(*args), *args)

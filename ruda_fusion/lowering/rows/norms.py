@@ -155,6 +155,7 @@ def batch_norm(
 def cudnn_batch_norm(call: Call, *args: Any) -> list[Array]:
     # Only its kernel for channels last leaves a reserve, which its backward pass then needs.
     require(not (args[5] and may_be_channels_last(args[0])), "cuDNN keeps a reserve")
+    require(0 <= args[6].sample <= 1, "unusual momentum")
     return [*batch_norm(call, *args), Array((0,), const(0, call.dtypes[3]))]
 
 

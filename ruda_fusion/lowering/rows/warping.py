@@ -47,6 +47,8 @@ def grid_sample(
     require(not x.dtype.is_half, "eager rounds 16-bit positions in its own way")
     require(equal(grid.shape[3], 2))
     sizes = x.shape[2:]
+    # So at a position that is not finite these give NaN, where PyTorch's own CUDA kernel gives 0.
+    weighs_padding = call.on_cpu or "cudnn" in call.overload
 
     def taps(at: Index, axis: int) -> list[tuple[Int, Node, Node]]:
         size = sizes[axis]
@@ -62,9 +64,8 @@ def grid_sample(
         terms = []
         for (i, in_i, a), (j, in_j, b) in itertools.product(taps(at, 0), taps(at, 1)):
             value, valid = x[(*at[:2], i, j)], in_i & in_j
-            # At a position that is not finite, a CPU gives NaN and CUDA gives 0.
-            on_cpu, on_cuda = where(valid, value, 0) * (a * b), where(valid, value * (a * b), 0)
-            terms.append(on_cpu if call.on_cpu else on_cuda)
+            weighed, skipped = where(valid, value, 0) * (a * b), where(valid, value * (a * b), 0)
+            terms.append(weighed if weighs_padding else skipped)
         return functools.reduce(operator.add, terms)
 
     require(all(decide(size, 2**24) for size in sizes), "too many pixels for a float to count")
