@@ -1,6 +1,11 @@
 """Whole models with random weights. Each builder takes a device and returns `(fn, args)`."""
 
+import functools
+import random
+
 import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.sizes import float_type, is_small, randn, sized
 
@@ -31,13 +36,57 @@ def _training(net, device):
         optimizer.zero_grad()
         return loss.detach()
 
-    def observe():
-        """The loss says nothing of backward or the update. Adam's means hold the gradients."""
-        weights = list(net.parameters())
-        return _sample(weights), _sample(optimizer.state[weight]["exp_avg"] for weight in weights)
-
-    fn.observe = observe
+    fn.observe = lambda: _learned(optimizer)
     return fn
+
+
+class _Adapted(nn.Module):
+    """A frozen projection plus a low-rank one in fp32."""
+
+    def __init__(self, base, rank=16):
+        super().__init__()
+        self.base = base
+        self.dropout = nn.Dropout(0.05)
+        self.down = nn.Linear(base.in_features, rank, bias=False, device=base.weight.device)
+        self.up = nn.Linear(rank, base.out_features, bias=False, device=base.weight.device)
+        # As in mid-training: from zeros, `down` would have no gradient to check.
+        nn.init.normal_(self.up.weight, std=0.01)
+
+    def forward(self, x):
+        result = self.base(x)
+        return (result + self.up(self.down(self.dropout(x.float()))) * 2).to(result.dtype)
+
+
+def lora_training(net, lengths):
+    """A call takes a step at each length, so that every contender meets the same ones."""
+    net.train().requires_grad_(False)
+    for layer in net.model.layers:
+        for block in (layer.self_attn, layer.mlp):
+            for name, part in list(block.named_children()):
+                if isinstance(part, nn.Linear):
+                    setattr(block, name, _Adapted(part))
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    optimizer = torch.optim.AdamW([p for p in net.parameters() if p.requires_grad], lr=1e-5)
+
+    def fn(batches):
+        losses = []
+        for batch, length in zip(batches, lengths, strict=True):
+            tokens = batch[:, :length].contiguous()
+            loss = net(tokens, labels=tokens, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.detach())
+        return losses
+
+    fn.observe = lambda: _learned(optimizer)
+    return fn
+
+
+def _learned(optimizer):
+    """The loss says nothing of backward or the update. Adam's means hold the gradients."""
+    weights = optimizer.param_groups[0]["params"]
+    return _sample(weights), _sample(optimizer.state[weight]["exp_avg"] for weight in weights)
 
 
 def _sample(tensors):
@@ -127,6 +176,13 @@ def llama_train(device):
     return _training(llama(device), device), _tokens(device, (8, 1024), cpu=(2, 128))
 
 
+def lora_train(device):
+    steps, batch, longest = sized(device, (4, 8, 1024), cpu=(4, 2, 128))
+    lengths = random.Random(0).sample(range(longest // 4, longest), steps)
+    fn = lora_training(llama(device).to(float_type(device)), lengths)
+    return fn, (torch.randint(0, 30000, (steps, batch, longest), device=device),)
+
+
 INFERENCE = [
     llama_prefill,
     llama_short,
@@ -137,5 +193,5 @@ INFERENCE = [
     convnext,
     resnet50,
 ]
-TRAINING = [gpt2_train, llama_train]
+TRAINING = [gpt2_train, llama_train, lora_train]
 MODELS = {build.__name__: build for build in (*INFERENCE, *TRAINING)}
