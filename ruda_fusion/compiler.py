@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ from ruda_fusion.lowering.array import Unfusible
 from ruda_fusion.lowering.build import lower
 from ruda_fusion.passes import optimise
 from ruda_fusion.passes.overwriting import overwrite_dying_inputs
-from ruda_fusion.planning.carry import carried_entries
+from ruda_fusion.planning.carry import carried_entries, with_operands_alive
 from ruda_fusion.planning.template import Built, make_template
 from ruda_fusion.program.plan import Compiled, Template
 from ruda_fusion.program.request import TOO_SMALL, Request, TensorKey
@@ -44,9 +45,12 @@ class Compilation:
 
     def optimise(self, backend: Backend) -> bool:
         """Returns whether the kernels are worth building."""
-        trace, options = self.trace, self.trace.form.options
-        self._backend, self._carried = backend, carried_entries(trace)
+        self._backend, options = backend, self.trace.form.options
         self.target = replace(backend.target, rounds_as_eager=options.numerics != "fast")
+        # Unless each op is rounded, a value computed again might differ from the first.
+        least = self.target.recomputed_bytes if self.target.rounds_as_eager else math.inf
+        self._carried = carried_entries(self.trace, least)
+        trace = self.trace = with_operands_alive(self.trace, self._carried)
         graph = optimise(lower(trace, self._pattern, self._carried), self.target)
         self._graph = overwrite_dying_inputs(graph, trace.dying())
         self.kernels = self._graph.kernels

@@ -167,6 +167,7 @@ def _with_small_tiles(backend):
         square_tile=16,
         longest_row=8,
         parallel_tiles=2,
+        recomputed_bytes=0,
     )
     return backend
 

@@ -1,5 +1,6 @@
 """What the passes know of the machine that they compile for."""
 
+import math
 from dataclasses import dataclass
 
 # The widest load or store. Every storage starts on a multiple of it.
@@ -28,5 +29,7 @@ class Target:
     half_arithmetic: bool
     # Whether threads share the lanes of a tile, each with registers of its own.
     has_threads: bool
+    # The bytes from which a cheap value is better computed again than stored, if there are any.
+    recomputed_bytes: float = math.inf
     # Whether each op's result is rounded as eager rounds it.
     rounds_as_eager: bool = True

@@ -1,25 +1,59 @@
-"""Choose the live values that stay pending after a flush."""
+"""Choose the live values that stay pending after a flush, to be computed again where they are read.
 
-from ruda_fusion.program.trace import State, Trace
+Until something demands such a value it needs no memory. Much of what autograd saves is such.
+"""
+
+from typing import NamedTuple
+
+from ruda_fusion.program.trace import Entry, State, Trace
 
 # Each later flush that needs such a value lowers its entries again.
-LONGEST_CHAIN = 4
+LONGEST_FREE_CHAIN, LONGEST_CHAIN = 4, 12
 
 
-def carried_entries(trace: Trace) -> frozenset[int]:
-    """Those that read no memory, such as `arange` or a mask made from it, unless demanded.
+class _Recipe(NamedTuple):
+    entries: frozenset[int]
+    # The bytes of each slot that must be in memory.
+    roots: dict[int, int]
 
-    Recomputing them is cheaper than loading them, and until they are demanded they need no memory.
+
+def carried_entries(trace: Trace, least_bytes: float) -> frozenset[int]:
+    """Those that read no memory, such as a mask made from `arange`.
+
+    Also elementwise chains that would write `least_bytes` or more, and read no more than that.
+    Other ops might give other bits in another kernel, and the program would see two values.
     """
     overwritten = {entry.slots[at] for entry in trace.entries for at in entry.op.written}
-    chains: dict[int, frozenset[int]] = {}
+    recipes: dict[int, _Recipe] = {}
     for position, entry in enumerate(trace.entries):
         *operands, slot = entry.slots
-        if len(entry.op.results) != 1 or entry.op.written or slot in overwritten:
+        if len(entry.op.results) != 1 or not overwritten.isdisjoint(entry.slots):
             continue
-        if not trace.states[slot] & State.DEMANDED and all(o in chains for o in operands):
-            chain = frozenset([position]).union(*(chains[operand] for operand in operands))
-            if len(chain) <= LONGEST_CHAIN:
-                chains[slot] = chain
-    alive = (chain for slot, chain in chains.items() if trace.states[slot] & State.ALIVE)
+        parts = [
+            recipes.get(operand) or _Recipe(frozenset(), {operand: layout.span})
+            for operand, layout in zip(operands, entry.op.operands, strict=True)
+        ]
+        recipe = _Recipe(
+            frozenset([position]).union(*(part.entries for part in parts)),
+            {root: nbytes for part in parts for root, nbytes in part.roots.items()},
+        )
+        if not trace.states[slot] & State.DEMANDED and _pays(entry, recipe, least_bytes):
+            recipes[slot] = recipe
+    alive = (recipe.entries for slot, recipe in recipes.items() if trace.states[slot] & State.ALIVE)
     return frozenset().union(*alive)
+
+
+def _pays(entry: Entry, recipe: _Recipe, least_bytes: float) -> bool:
+    if not recipe.roots:
+        return len(recipe.entries) <= LONGEST_FREE_CHAIN
+    written = entry.op.results[0].span
+    # The margin is for a weight, or a statistic of each row.
+    smaller = written >= least_bytes and sum(recipe.roots.values()) <= written * 9 / 8
+    return entry.op.elementwise and smaller and len(recipe.entries) <= LONGEST_CHAIN
+
+
+def with_operands_alive(trace: Trace, carried: frozenset[int]) -> Trace:
+    """What a carried entry reads must outlast the plan."""
+    read = {slot for position in carried for slot in trace.entries[position].slots}
+    states = (state | State.ALIVE * (slot in read) for slot, state in enumerate(trace.states))
+    return trace._replace(states=tuple(states))

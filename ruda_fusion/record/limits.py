@@ -10,9 +10,12 @@ WINDOW = 128
 LONGEST_WINDOW = 256
 # Ops with several outputs may run over by this many, so that an optimizer's step is not cut.
 SLACK = 24
-# It is also flushed once it alone keeps alive this many storages with this many bytes, or any
-# number with far more.
-ORPHANS, ORPHAN_BYTES, MOST_ORPHAN_BYTES = 3, 2**25, 2**32
+# It is also flushed for the storages that it alone keeps alive, once they have this many bytes: if
+# they are few but far outweigh the results that have no memory yet, if they are many, or if huge.
+ORPHAN_BYTES, ORPHANS, MOST_ORPHANS, MOST_ORPHAN_BYTES = 2**25, 3, 12, 2**32
+# An op that a flush has used, and left to be computed again, is kept out of those counts. So is
+# what it reads, unless that has more than this many times the bytes of its result.
+MOST_KEPT, KEPT_RATIO = 1024, 4
 # A result may take over the memory of a dying input of this size. Less is not worth more plans.
 LEAST_REUSED_BYTES = 2**20
 # Remembered answers about calls.

@@ -33,6 +33,7 @@ class TritonBackend:
         loops=True,
         half_arithmetic=True,
         has_threads=True,
+        recomputed_bytes=2**22,
     )
 
     def __init__(self) -> None:

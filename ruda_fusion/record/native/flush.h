@@ -29,13 +29,17 @@ class Flusher {
     auto in_use = [&](StorageImpl* storage) { return pending.find(storage) != nullptr; };
     while (!flushing_ && (std::any_of(read.begin(), read.end(), stale) ||
                           std::any_of(written.begin(), written.end(), in_use)))
-      flush(cause, read, written, false, nullptr);
+      flush(cause, read, written, Reach::Nothing, nullptr);
     check(read);
   }
 
   // With a `replay` reason, the ops run in PyTorch.
   void everything(Text cause, Text replay = nullptr) {
-    while (!flushing_ && !pending.items.empty()) flush(cause, {}, {}, true, replay);
+    while (!flushing_ && !pending.items.empty()) flush(cause, {}, {}, Reach::All, replay);
+  }
+
+  void make_room(Text cause) {
+    while (!flushing_ && flush(cause, {}, {}, Reach::AllButKept, nullptr)) continue;
   }
 
   void check(const Storages& storages) {
@@ -93,22 +97,25 @@ class Flusher {
     return c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
   }
 
-  // Runs one batch, or drops what is dead.
-  [[gnu::noinline]] void flush(Text cause, const Storages& read, const Storages& written, bool all,
-                               Text replay) {
+  // Drops what is dead, and runs one batch. Returns whether there was one.
+  [[gnu::noinline]] bool flush(Text cause, const Storages& read, const Storages& written,
+                               Reach reach, Text replay) {
+    bool ran = false;
     auto attempt = [&] {
       Raised busy(flushing_);
-      pending.split(read, written, all);
+      pending.split(read, written, reach);
       for (Item& item : pending.items) {
         if (item.fate != Item::Gone || item.counted) continue;
         item.scope->tell({.type = Event::Discarded, .name = item.op->name});
       }
       pending.remove_gone();
       Batch batch = first_batch();
-      return batch.items.empty() || run(batch, cause, replay);
+      ran = !batch.items.empty();
+      return !ran || run(batch, cause, replay);
     };
     if (!attempt()) host_.slowly(attempt);
     std::exchange(pending.released, {});
+    return ran;
   }
 
   // As `State`: real 1, alive 2, demanded 4. `first` is how the trace first sees the storage.

@@ -13,6 +13,7 @@ struct Limits {
   size_t window, longest_window, slack;
   size_t orphans, orphan_bytes, most_orphan_bytes, least_reused_bytes, most_answers, alignment;
   size_t asks_per_tape;
+  size_t most_orphans, most_kept, kept_ratio;
 };
 inline Limits limits;
 
@@ -26,8 +27,10 @@ struct Slot {
   // Once it has memory it is held, since pending ops need what is in it.
   Strong real;
   const Scope* scope;
+  size_t nbytes;
   Held error;
   size_t uses = 0, writers = 0;
+  bool kept = false;
   // Working marks of one flush.
   bool needed = false, overwritten = false, demanded = false, used_later = false;
   int64_t number = -1;
@@ -43,7 +46,7 @@ struct Item {
   c10::SmallVector<Slot*, 4> slots;
   c10::SmallVector<int64_t, 4> offsets;
   c10::SmallVector<c10::Scalar, 2> scalars;
-  bool counted = false;
+  bool counted = false, kept = false;
   enum Fate { Stays, Due, Gone } fate = Stays;
 
   template <typename Test>
@@ -52,6 +55,9 @@ struct Item {
                        [&](size_t at) { return test(*slots[at]); });
   }
 };
+
+// What a flush computes, besides what is about to be read or written.
+enum class Reach { Nothing, AllButKept, All };
 
 class Pending {
  public:
@@ -68,7 +74,7 @@ class Pending {
     if (Slot* known = find(storage)) return known;
     Strong strong = share(storage);
     if (real) held_bytes_ += storage->nbytes();
-    Slot slot{Weak(strong), real ? strong : Strong(), scope};
+    Slot slot{Weak(strong), real ? strong : Strong(), scope, storage->nbytes()};
     return &slots_.emplace(storage, std::move(slot)).first->second;
   }
 
@@ -79,27 +85,38 @@ class Pending {
     items.push_back(std::move(item));
   }
 
-  // Why everything should be flushed before this op is added, if it should.
+  // Why all but the kept items should be flushed before this op is added, if they should.
   Text overflow(const Op& next) const {
-    size_t window = items[0].op.get() == &next ? limits.window : limits.longest_window;
-    if (items.size() >= window + (next.outputs.size() > 1 ? limits.slack : 0))
-      return "many pending ops";
+    size_t length = items.size() - kept_, slack = next.outputs.size() > 1 ? limits.slack : 0;
+    if (length >= limits.window + slack) {
+      auto first = std::ranges::find(items, false, &Item::kept);
+      if (first->op.get() == &next || length >= limits.longest_window + slack)
+        return "many pending ops";
+    }
     if (held_bytes_ <= limits.orphan_bytes) return nullptr;
-    size_t count = 0, bytes = 0;
+    size_t count = 0, held = 0, largest = 0, saved = 0;
     for (const auto& [_, slot] : slots_) {
+      if (slot.kept) continue;
+      if (!slot.real && slot.alive()) saved += slot.nbytes;
       if (!slot.real || !is_orphan(slot.real)) continue;
       ++count;
-      bytes += slot.real->nbytes();
+      held += slot.nbytes;
+      largest = std::max(largest, slot.nbytes);
     }
-    size_t limit = count >= limits.orphans ? limits.orphan_bytes : limits.most_orphan_bytes;
-    return bytes > limit ? "much memory held by pending ops" : nullptr;
+    bool outweigh = count >= limits.orphans && held >= saved + 2 * largest;
+    bool many = outweigh || count >= limits.most_orphans;
+    size_t limit = many ? limits.orphan_bytes : limits.most_orphan_bytes;
+    return held > limit ? "much memory held by pending ops" : nullptr;
   }
 
   // Marks what must run before these storages are read and written, and what can never matter.
-  void split(const Storages& read, const Storages& written, bool everything) {
-    for (auto& [_, slot] : slots_) {
-      slot.needed = slot.demanded = everything && slot.writers && slot.alive();
-      slot.overwritten = slot.used_later = false;
+  void split(const Storages& read, const Storages& written, Reach reach) {
+    for (auto& [_, slot] : slots_)
+      slot.needed = slot.demanded = slot.overwritten = slot.used_later = false;
+    for (Item& item : items) {
+      if (reach == Reach::Nothing || (reach == Reach::AllButKept && item.kept)) continue;
+      for (size_t at : item.op->outputs)
+        item.slots[at]->needed = item.slots[at]->demanded = item.slots[at]->alive();
     }
     for (StorageImpl* storage : read)
       if (Slot* slot = find(storage)) slot->needed = slot->demanded = true;
@@ -108,13 +125,17 @@ class Pending {
 
     for (auto item = items.rbegin(); item != items.rend(); ++item) {
       auto& slots = item->slots;
+      bool forced = std::ranges::any_of(slots, &Slot::overwritten);
       if (!item->any_output([](Slot& s) { return s.needed || s.used_later || s.alive(); })) {
         item->fate = Item::Gone;
-      } else if (item->any_output([](Slot& s) { return s.needed; }) ||
-                 std::any_of(slots.begin(), slots.end(), [](Slot* s) { return s->overwritten; })) {
+      } else if (forced || item->any_output([](Slot& s) { return s.needed; })) {
         item->fate = Item::Due;
         for (Slot* slot : slots) slot->needed = true;
-        for (size_t at : item->op->outputs) slots[at]->overwritten = true;
+        for (size_t at : item->op->outputs) {
+          Slot& slot = *slots[at];
+          slot.demanded |= ((forced || item->kept) && slot.alive()) || (forced && slot.used_later);
+          slot.overwritten = true;
+        }
       } else {
         item->fate = Item::Stays;
         for (Slot* slot : slots) slot->used_later = true;
@@ -129,10 +150,11 @@ class Pending {
       for (size_t at : item.op->outputs) --item.slots[at]->writers;
       return true;
     });
+    mark_kept();
     held_bytes_ = 0;
     for (auto at = slots_.begin(); at != slots_.end();) {
       Slot& slot = at->second;
-      if (slot.uses && slot.real) held_bytes_ += slot.real->nbytes();
+      if (slot.uses && slot.real && !slot.kept) held_bytes_ += slot.nbytes;
       if (!slot.uses && slot.real) released.push_back(std::move(slot.real));
       at = slot.uses ? std::next(at) : slots_.erase(at);
     }
@@ -140,7 +162,24 @@ class Pending {
 
  private:
   std::unordered_map<StorageImpl*, Slot> slots_;
-  size_t held_bytes_ = 0;
+  size_t held_bytes_ = 0, kept_ = 0;
+
+  void mark_kept() {
+    if (std::exchange(kept_, 0))
+      for (auto& [_, slot] : slots_) slot.kept = false;
+    for (Item& item : items) {
+      auto operands = c10::ArrayRef<Slot*>(item.slots).slice(0, item.op->operands);
+      auto cheap = [&](Slot* slot) {
+        return slot->kept ||
+               (slot->real && slot->nbytes <= limits.kept_ratio * item.slots.back()->nbytes);
+      };
+      item.kept = item.counted && kept_ < limits.most_kept && !operands.empty() &&
+                  std::ranges::all_of(operands, cheap);
+      if (!item.kept) continue;
+      ++kept_;
+      for (Slot* slot : item.slots) slot->kept = true;
+    }
+  }
 };
 
 // Notes on storages that outlive no storage.

@@ -108,6 +108,7 @@ class Recorder {
     if (overlaps(op, storages, item.offsets)) return "the result overlaps an operand";
     if (!is_valid(op, call, storages)) return "an invalid index or divisor";
     if (Text cause = must_flush(op, storages, own.get())) flusher.everything(cause);
+    if (Text cause = flusher.pending.overflow(op)) flusher.make_room(cause);
     if (!flusher.note_stream(op.device)) return "a CUDA graph is being captured";
 
     for (const Storages* used : in_flight)
@@ -224,7 +225,7 @@ class Recorder {
     for (StorageImpl* storage : storages)
       if (Slot* slot = pending.find(storage); slot && slot->scope != own)
         return "another thread's context";
-    return pending.overflow(op);
+    return nullptr;
   }
 
   // Whether a result may depend on the order of the writes. Eager refuses most such calls.

@@ -41,12 +41,19 @@ class Flusher:
                 self.everything("a change of stream")
             elif stale or in_use:
                 self._flush(cause, stale, in_use)
+                # What was carried may still read them.
+                if in_use := [slot for storage in written if (slot := find(storage))]:
+                    self._flush(cause, (), in_use)
             self.failures.check(read)
 
     def everything(self, cause: str) -> None:
         with self.lock:
             if self.pending.items:
                 self._flush(cause, self.pending.results(), ())
+
+    def make_room(self, cause: str) -> None:
+        with self.lock:
+            self._flush(cause, self.pending.results(kept=False), ())
 
     def abandon(self) -> None:
         with self.lock:
@@ -62,7 +69,7 @@ class Flusher:
     def _flush_now(
         self, cause: str, read: Sequence[Slot], written: Sequence[Slot], replay: str | None
     ) -> None:
-        due, dead, used_later = self.pending.split(read, written)
+        due, dead, demanded, used_later = self.pending.split(read, written)
         if dead:
             self.pending.remove(set(dead))
             tell(
@@ -73,13 +80,15 @@ class Flusher:
         for item in due:
             groups.setdefault((item.op.form.device, item.op.form.options), []).append(item)
         if len({options for _, options in groups}) > 1:
-            self.reusable.forget()  # a later group may read what an earlier one is done with
+            # A later group may read what an earlier one is done with, or write what it has read.
+            self.reusable.forget()
+            demanded.update(slot for item in due for slot in item.outputs if slot.alive)
         self._flushing = True
         try:
             with dispatcher.without_torch_function(), dispatcher.bare():
                 for (device, _), items in groups.items():
                     with self.streams.as_recorded(device):
-                        self._run(items, {*read, *written}, used_later, cause, replay)
+                        self._run(items, demanded, used_later, cause, replay)
         finally:
             self._flushing = False
 
@@ -109,13 +118,13 @@ class Flusher:
         for giver, taker in plan.template.moves:
             storages[taker] = memory.hand_over(storages[giver], storages[taker])
         carried = plan.template.carried
-        self._settle(items, slots, storages, errors, carried)
         unused = plan.template.unused
         fresh = [at for at, item in enumerate(items) if not item.counted]
         fused = [at for at in fresh if at not in unused]
         dropped = sum(at in unused and at not in carried for at in fresh)
         for at in fused:
             items[at].counted = True
+        self._settle(items, slots, storages, errors, carried)
         tell(
             items[0].listeners,
             Flushed(trace, plan.template, cause, new_kernels, len(fused), dropped, names),

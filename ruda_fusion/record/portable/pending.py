@@ -15,13 +15,16 @@ from ruda_fusion.runtime.memory import is_orphan
 class Slot:
     """A storage. Once it is real it is held, since pending ops need what is in it."""
 
-    __slots__ = ("error", "real", "storage", "written")
+    __slots__ = ("error", "kept", "nbytes", "real", "storage", "written")
 
     def __init__(self, storage: UntypedStorage, real: bool) -> None:
         self.storage: Callable[[], UntypedStorage | None] = weakref.ref(storage)
         self.real = storage if real else None
         # Whether a pending op writes to it.
         self.written = False
+        # Whether a kept item reads or writes it.
+        self.kept = False
+        self.nbytes = storage.nbytes()
         self.error: BaseException | None = None
 
     @property
@@ -38,6 +41,8 @@ class Item:
     listeners: Sequence[Listener]
     # A carried entry takes part in several flushes, and is counted in the first that uses it.
     counted: bool = False
+    # Whether it was carried to save memory. See `limits.MOST_KEPT`.
+    kept: bool = False
 
     @property
     def outputs(self) -> list[Slot]:
@@ -48,7 +53,7 @@ class Pending:
     def __init__(self) -> None:
         self.items: list[Item] = []
         self._slots: dict[int, Slot] = {}
-        self._held_bytes = 0
+        self._held_bytes = self._kept = 0
 
     def find(self, storage: UntypedStorage) -> Slot | None:
         slot = self._slots.get(id(storage))
@@ -58,7 +63,7 @@ class Pending:
         slot = self.find(storage)
         if slot is None:
             slot = self._slots[id(storage)] = Slot(storage, real)
-            self._held_bytes += storage.nbytes() * real
+            self._held_bytes += slot.nbytes * real
         return slot
 
     def add(self, item: Item) -> None:
@@ -67,30 +72,38 @@ class Pending:
         self.items.append(item)
 
     def overflow(self, following: Op) -> str | None:
-        """Why everything should be flushed before this op is added, if it should."""
-        window = limits.WINDOW if self.items[0].op is following else limits.LONGEST_WINDOW
-        if len(self.items) >= window + limits.SLACK * (len(following.outputs) > 1):
-            return "many pending ops"
-        if self._held_bytes > limits.ORPHAN_BYTES:
-            held = (slot.real for slot in self._slots.values() if slot.real is not None)
-            sizes = [storage.nbytes() for storage in held if is_orphan(storage)]
-            many = len(sizes) >= limits.ORPHANS
-            if sum(sizes) > (limits.ORPHAN_BYTES if many else limits.MOST_ORPHAN_BYTES):
-                return "much memory held by pending ops"
+        """Why all but the kept items should be flushed before this op is added, if they should."""
+        length = len(self.items) - self._kept - limits.SLACK * (len(following.outputs) > 1)
+        if length >= limits.WINDOW:
+            first = next(item for item in self.items if not item.kept)
+            if first.op is following or length >= limits.LONGEST_WINDOW:
+                return "many pending ops"
+        if self._held_bytes > limits.ORPHAN_BYTES and self._holds_too_much():
+            return "much memory held by pending ops"
         return None
 
-    def results(self) -> list[Slot]:
-        return [slot for slot in self._slots.values() if slot.written and slot.alive]
+    def _holds_too_much(self) -> bool:
+        slots = [slot for slot in self._slots.values() if not slot.kept]
+        sizes = [slot.nbytes for slot in slots if slot.real is not None and is_orphan(slot.real)]
+        held, saved = sum(sizes), sum(s.nbytes for s in slots if s.real is None and s.alive)
+        outweigh = len(sizes) >= limits.ORPHANS and held - saved >= 2 * max(sizes)
+        many = outweigh or len(sizes) >= limits.MOST_ORPHANS
+        return held > (limits.ORPHAN_BYTES if many else limits.MOST_ORPHAN_BYTES)
+
+    def results(self, kept: bool = True) -> list[Slot]:
+        items = (item for item in self.items if kept or not item.kept)
+        return [slot for item in items for slot in item.outputs if slot.alive]
 
     def split(
         self, read: Iterable[Slot], written: Iterable[Slot]
-    ) -> tuple[list[Item], list[Item], set[Slot]]:
+    ) -> tuple[list[Item], list[Item], set[Slot], set[Slot]]:
         """What must run before these slots are read and written, and what can never matter.
 
-        Also the slots that the items in neither list use.
+        Also the slots that must have memory then, and those that the items in neither list use.
         """
         overwritten = set(written)
-        needed, used_later = overwritten | set(read), set()
+        demanded = overwritten | set(read)
+        needed, used_later = set(demanded), set()
         due, dead = [], []
         for item in reversed(self.items):
             outputs = item.outputs
@@ -100,20 +113,37 @@ class Pending:
                 used_later.update(item.slots)
             else:
                 due.append(item)
+                # It cannot wait past a write. And what is read again is likely to be read often.
+                if not overwritten.isdisjoint(item.slots):
+                    demanded.update(slot for slot in outputs if slot.alive or slot in used_later)
+                elif item.kept:
+                    demanded.update(slot for slot in outputs if slot.alive)
                 needed.update(item.slots)
                 overwritten.update(outputs)
-        return due[::-1], dead[::-1], used_later
+        return due[::-1], dead[::-1], demanded, used_later
 
     def remove(self, items: Collection[Item]) -> None:
-        kept = [item for item in self.items if item not in items]
-        slots = {slot for item in kept for slot in item.slots}
-        self.items = []
+        left = [item for item in self.items if item not in items]
+        slots = {slot for item in left for slot in item.slots}
+        self.items, self._kept = [], 0
         self._slots = {key: slot for key, slot in self._slots.items() if slot in slots}
-        self._held_bytes = sum(slot.real.nbytes() for slot in slots if slot.real is not None)
         for slot in slots:
-            slot.written = False
-        for item in kept:
+            slot.written = slot.kept = False
+        for item in left:
             self.add(item)
+            item.kept = item.counted and self._kept < limits.MOST_KEPT and _saves_memory(item)
+            self._kept += item.kept
+            for slot in item.slots if item.kept else ():
+                slot.kept = True
+        self._held_bytes = sum(s.nbytes for s in slots if s.real is not None and not s.kept)
+
+
+def _saves_memory(carried: Item) -> bool:
+    *operands, result = carried.slots
+    most = limits.KEPT_RATIO * result.nbytes
+    return bool(operands) and all(
+        s.kept or (s.real is not None and s.nbytes <= most) for s in operands
+    )
 
 
 def make_trace(

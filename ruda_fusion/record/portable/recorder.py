@@ -184,10 +184,10 @@ class PortableRecorder:
         flusher.failures.check(storages)
         if op.written and _overlaps(op, storages, offsets):
             return "the result overlaps an operand"
-        if pending.items and (
-            cause := "a change of stream" * flusher.streams.changed() or pending.overflow(op)
-        ):
-            flusher.everything(cause)
+        if pending.items and flusher.streams.changed():
+            flusher.everything("a change of stream")
+        if cause := pending.overflow(op):
+            flusher.make_room(cause)
         if not flusher.streams.note(op.form.device):
             return "a CUDA graph is being captured"
         for position, is_valid in op.checks:
