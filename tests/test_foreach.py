@@ -73,6 +73,27 @@ def test_form_equals_eager(case, dtype, backend, device):
     fused(fn, backend, tolerance=0 if case in EXACT else None)
 
 
+@pytest.mark.parametrize("inference", [False, True])
+def test_versions_advance_as_in_eager(inference, backend, device, recorder):
+    """It is up to each kernel, whether the op stays pending or not."""
+
+    def fn():
+        x, y, z = ([torch.ones(4, 6, device=device) for _ in range(2)] for _ in range(3))
+        with torch.inference_mode(inference):
+            torch._foreach_zero_(x)
+            torch._foreach_lerp_(y, x, 0.25)
+            torch._foreach_mul_(y, 2)
+            torch._foreach_zero_([z[0], z[1][:, ::2]])
+            torch._foreach_lgamma_(y)
+            options = {"weight_decay": 0, "momentum": 0, "lr": 0.1, "dampening": 0}
+            torch._fused_sgd_(
+                x, y, [], **options, nesterov=False, maximize=False, is_first_step=True
+            )
+        return [t._version for t in (*x, *y, *z)]
+
+    assert check_against_eager(fn, backend).kernels
+
+
 def test_alpha_and_a_scalar_base(backend, device):
     x, y = tensors(device), tensors(device)
 

@@ -73,7 +73,9 @@ class Judge:
         results = tuple(result for item in items for result in item.results)
         # The list that it writes comes first.
         written = tuple(range(len(items) if overload.destinations else 0))
-        return Op(form, (), tuple(reader.operands), results, written, overload.row.elementwise)
+        operands, elementwise = tuple(reader.operands), overload.row.elementwise
+        counts = items[0].counts_writes
+        return Op(form, (), operands, results, written, elementwise, counts_writes=counts)
 
     def _single(self, overload: Overload, request: Request, scalars: Sequence[Number]) -> Op:
         row = overload.row
@@ -116,6 +118,7 @@ class Judge:
             row.elementwise,
             outline.checks,
             probe.undefined,
+            probe.counts_writes,
         )
 
 

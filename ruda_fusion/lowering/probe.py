@@ -62,6 +62,7 @@ class Probe:
                 if name != "self":
                     named[name] = named[name].new_empty(0)
             results = overload.run(form.func, named)
+            self.counts_writes = not form.func._schema.returns and _counts(overload, form, named)
         except (RuntimeError, IndexError, ValueError, TypeError, OverflowError) as error:
             raise Unfusible("PyTorch refuses these arguments") from error
         self.undefined = tuple(at for at, result in enumerate(results) if result is None)
@@ -90,6 +91,17 @@ class Probe:
             if (mini.shape, mini.strides, real.shape) == (small.shape, small.strides, shape):
                 known = dict(zip(mini.strides, real.strides, strict=True)) | known
         return Layout(shape, tuple(known.get(s, steps[1][-1]) for s in small.strides), small.dtype)
+
+
+def _counts(overload: Overload, form: Form, named: dict[str, Any]) -> bool:
+    """Whether the kernel advances the version of what it writes. Some of CUDA's do not."""
+    counter = torch._C.DispatchKey.ADInplaceOrView
+    with torch.inference_mode(False), torch._C._SetExcludeDispatchKeyGuard(counter, False):
+        small = named["self"]
+        target = _ones(Layout(tuple(small.shape), small.stride(), small.dtype), form.device)
+        before = target._version
+        overload.run(form.func, named | {"self": target})
+        return target._version > before
 
 
 def _shrink(layout: Layout, shape: tuple[int, ...]) -> Layout:

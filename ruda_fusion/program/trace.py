@@ -117,6 +117,8 @@ class Op:
     checks: tuple[tuple[int, Callable[[torch.Tensor], bool]], ...] = ()
     # Where among its returned values there is no tensor, as for a gradient that is not wanted.
     undefined: tuple[int, ...] = ()
+    # For an op that returns nothing: whether its kernel advances the versions of what it writes.
+    counts_writes: bool = False
     id: int = field(default_factory=_ids.__next__, init=False)
 
     @cached_property

@@ -35,9 +35,14 @@ def bare() -> Any:
     return _C._ForceDispatchKeyGuard(_INCLUDED, _ABOVE)
 
 
-def as_in_eager() -> Any:
-    """For a handler: a guard under which an op's kernel behaves as it would without a mode."""
+def as_in_eager(counting_writes: bool = False) -> Any:
+    """For a handler: a guard under which an op's kernel behaves as it would without a mode.
+
+    Autograd leaves it to the kernel of an op that returns nothing to count its writes.
+    """
     excluded = _C._dispatch_tls_local_exclude_set() - _LAZY_VIEWS
+    if counting_writes:
+        excluded = excluded.remove(DispatchKey.ADInplaceOrView)
     return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
 
 

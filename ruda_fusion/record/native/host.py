@@ -50,6 +50,7 @@ class CallAnswer(NamedTuple):
     undefined: tuple[int, ...]
     checked: list[int]
     elementwise: bool
+    counts_writes: bool
 
 
 class PlanAnswer(NamedTuple):
@@ -132,6 +133,7 @@ class Host:
             op.undefined,
             [position for position, _ in op.checks],
             op.elementwise,
+            op.counts_writes,
         )
 
     def resize(self, op: Op, numbers: list[int]) -> Op:

@@ -47,7 +47,7 @@ struct Op {
   c10::SmallVector<Layout, 3> layouts;
   size_t sizes, operands, scalars;
   std::vector<size_t> written, outputs, undefined, checked;
-  bool elementwise, urgent;
+  bool elementwise, counts_writes, urgent;
   int64_t snapshot_bytes;
   std::vector<int64_t> numbers;
 

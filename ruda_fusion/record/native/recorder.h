@@ -159,7 +159,7 @@ class Recorder {
       for (size_t at : op.written) returned.push_back(*call.operands[at]);
     for (size_t at : op.undefined) returned.insert(returned.begin() + at, at::Tensor());
     torch::jit::drop(stack, values.size());
-    hand_back(schema, returned, stack);
+    if (op.counts_writes || !schema.returns().empty()) hand_back(schema, returned, stack);
     return nullptr;
   }
 

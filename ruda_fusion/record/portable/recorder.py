@@ -134,13 +134,11 @@ class PortableRecorder:
         changed = [arg for at, arg in arguments(args, kwargs) if at in traits.written]
         written = list(map(storage_of, tensors_in(changed)))
         self.flusher.before(traits.name, read, written)
-        with dispatcher.as_in_eager():
+        with dispatcher.as_in_eager(counting_writes=not func._schema.returns):
             result = func(*args, **kwargs)
         made = [tensor for tensor in tensors_in(result) if storing(tensor) is not Storing.HIDDEN]
         if not written:
             self.flusher.reusable.note_made(s for s in map(storage_of, made) if s not in read)
-        elif not func._schema.returns:
-            torch.autograd.graph.increment_version(tensors_in(changed))  # as in `_as_declared`
         idle = made and all(tensor.is_meta or not tensor.numel() for tensor in made)
         if traits.kind is not Kind.UNCOUNTED and not idle:
             outputs = tuple(map(id, (*written, *map(storage_of, made))))
@@ -240,8 +238,8 @@ def _as_declared(op: Op, tensors: list[Any]) -> Any:
     for at in op.undefined:
         tensors.insert(at, None)
     if not returns:
-        # Autograd leaves it to the kernel of such an op to count its writes.
-        torch.autograd.graph.increment_version(tensors)
+        if op.counts_writes:
+            torch.autograd.graph.increment_version(tensors)
         return None
     if isinstance(returns[0].type, torch.ListType):
         return tensors
