@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import ruda_fusion
+from ruda_fusion import context
 from ruda_fusion.codegen.triton.toolchain import compile_for_rocm
 from ruda_fusion.lowering.rows import reductions
 from tests.compare import compare
@@ -150,6 +151,15 @@ def test_unrelated_small_kernels_share_a_launch(kernels_of):
     a, b, c = torch.randn(5), torch.randn(33, 70), torch.randn(9, 40)
     (kernel,) = kernels_of(lambda: (a * 2, b.t().contiguous(), c.softmax(1)))
     assert kernel.text.count("if (tl.program_id(0) >=") == 3
+
+
+def test_views_of_a_flat_buffer_share_their_code(kernels_of):
+    flat = torch.randn(2**18)
+    (first,) = kernels_of(lambda: flat[2**16 :][:2048].neg(), tolerance=0)
+    context._scopes.choice.forget_plans()
+    (second,) = kernels_of(lambda: flat[2**17 + 16 :][:2048].neg(), tolerance=0)
+    assert (first.text, first.options) == (second.text, second.options)
+    assert widths(first.ptx, "ld") == {128}
 
 
 def test_a_kernel_that_needs_another_has_its_own_launch(kernels_of):

@@ -28,7 +28,9 @@ def split_into_components(graph: Graph, target: Target) -> Graph:
     computed = {stage.value for stage in graph.stages}
     for stage in graph.stages:
         stage = _read_components(stage, selections)
-        whole = stage.lookups or is_negligible(stage.loops, target)
+        # Without threads, each component is one more pass over a tile, however short.
+        short = not target.has_threads and elements(stage.loops) < target.stream_tile
+        whole = stage.lookups or short or is_negligible(stage.loops, target)
         axes = [] if whole else _axes_to_split(stage, computed)
         for axis in (axis for axis in axes if axis not in stage.axes):
             (stage,) = stage.unrolled(axis)

@@ -38,6 +38,8 @@ INT32_LIMIT = 2**31 - 2**20
 LOADS_AHEAD = 3
 # Peeling doubles the code to compile.
 FEWEST_TILES_TO_PEEL = 256
+# Views of one flat buffer share their code, if such offsets are parameters.
+FAR_OFFSET = 2**16
 
 
 class Indexer:
@@ -54,6 +56,8 @@ class Indexer:
         # While an unmasked part is written: its dimension, and the index that it aligns.
         self._unmasked: Dim | None = None
         self._aligned: Int | None = None
+        # What each offset that is a parameter is a multiple of.
+        self._offsets: dict[str, int] = {}
 
     def spanned(self, axes: Iterable[Var]) -> list[Dim]:
         used = set(axes)
@@ -184,10 +188,14 @@ class Indexer:
         """An index that is a tensor with at least these dimensions."""
         if substitute(index, self._digits) == self._aligned:
             return f"tl.multiple_of({self.index(index)}, {VECTOR_BYTES})"
-        shape = self.shape(dims)
+        shape, text = self.shape(dims), self.index(index)
+        if isinstance(offset := linear(index)[1], int) and offset >= FAR_OFFSET:
+            name = self._arguments.variable(offset)
+            self._offsets[name] = math.gcd(offset, VECTOR_BYTES)
+            text = f"{self.index(index - offset)} + {name}"
         if not shape or self.shape(self.spanned(variables(index))) == shape != self.shape(()):
-            return self.index(index)
-        return f"{self.index(index)} + tl.full({shape}, 0, tl.int{64 if self.wide else 32})"
+            return text
+        return f"{text} + tl.full({shape}, 0, tl.int{64 if self.wide else 32})"
 
     def conditions(self, dims: Iterable[Dim], mask: Mask = ()) -> str:
         """That a lane lies inside these dimensions and the mask. Empty if every lane does."""
@@ -236,7 +244,8 @@ class Indexer:
         doubtful = [n for n in dict.fromkeys(relevant) if known.get(n, width) < width]
         if is_zero(sum(mod(number, width) for number in doubtful)):
             known.update(dict.fromkeys(doubtful, width))
-        return {numbers[number]: factor for number, factor in known.items() if factor > 1}
+        named = self._offsets | {numbers[number]: factor for number, factor in known.items()}
+        return {name: factor for name, factor in named.items() if factor > 1}
 
 
 def _blocks(dim: Dim) -> Int:
