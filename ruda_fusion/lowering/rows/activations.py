@@ -9,6 +9,7 @@ from ruda_fusion.ir.node import Node, Operand, apply, where
 from ruda_fusion.lowering.array import Array, Scalar, replaced, require
 from ruda_fusion.lowering.call import Call
 from ruda_fusion.lowering.rows.functions import exp, log1p, tanh
+from ruda_fusion.lowering.rows.gaussian import quick_cdf
 from ruda_fusion.lowering.rows.logic import clamp
 from ruda_fusion.lowering.table import lowers, pointwise
 from ruda_fusion.symbolic import divide, is_zero
@@ -58,11 +59,16 @@ def _scalar(value: Any) -> Scalar:
     return value if isinstance(value, Scalar) else Scalar(0, value, literal=value)
 
 
-@pointwise("gelu")
-def gelu(x: Node, approximate: str) -> Node:
-    if approximate == "tanh":
-        return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
-    return x * 0.5 * (1 + apply("erf", x * math.sqrt(0.5)))
+@lowers("gelu", elementwise=True)
+def gelu(call: Call, x: Array, approximate: str) -> Array:
+    def formula(a: Node) -> Node:
+        if approximate == "tanh":
+            return 0.5 * a * (1 + tanh(math.sqrt(2 / math.pi) * (a + 0.044715 * (a * a * a))))
+        if x.dtype.is_half and not call.on_cpu:
+            return a * quick_cdf(a)
+        return a * 0.5 * (1 + apply("erf", a * math.sqrt(0.5)))
+
+    return call.map(formula, x.dtype, x)
 
 
 @pointwise("leaky_relu", exact=True)

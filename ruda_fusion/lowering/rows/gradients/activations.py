@@ -9,6 +9,7 @@ from ruda_fusion.lowering.array import Array, Scalar, require, same_shape
 from ruda_fusion.lowering.call import Call
 from ruda_fusion.lowering.rows.activations import halves, logistic
 from ruda_fusion.lowering.rows.functions import exp, log1p, tanh
+from ruda_fusion.lowering.rows.gaussian import quick_gelu_slope
 from ruda_fusion.lowering.rows.layout import cat
 from ruda_fusion.lowering.table import lowers, pointwise
 
@@ -57,15 +58,22 @@ def glu_backward(call: Call, grad: Array, x: Array, dim: int) -> Array:
     return cat(call, parts, dim)
 
 
-@pointwise("gelu_backward")
-def gelu_backward(grad: Node, x: Node, approximate: str) -> Node:
-    if approximate == "tanh":
-        rate, square = math.sqrt(2 / math.pi), x * x
-        t = tanh(rate * (x + 0.044715 * (square * x)))
-        slope = rate * (1 + 3 * 0.044715 * square)
-        return grad * (0.5 * (1 + t) + 0.5 * x * (1 - t * t) * slope)
-    density = apply("quick_exp", -0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
-    return grad * (0.5 * (1 + apply("erf", x * math.sqrt(0.5))) + x * density)
+@lowers("gelu_backward", elementwise=True)
+def gelu_backward(call: Call, grad: Array, x: Array, approximate: str) -> Array:
+    dtype = call.promoted(grad, x)
+
+    def slope(a: Node) -> Node:
+        if approximate == "tanh":
+            rate, square = math.sqrt(2 / math.pi), a * a
+            t = tanh(rate * (a + 0.044715 * (square * a)))
+            inner = rate * (1 + 3 * 0.044715 * square)
+            return 0.5 * (1 + t) + 0.5 * a * (1 - t * t) * inner
+        if dtype.is_half and not call.on_cpu:
+            return quick_gelu_slope(a)
+        density = apply("quick_exp", -0.5 * a * a) * (1 / math.sqrt(2 * math.pi))
+        return 0.5 * (1 + apply("erf", a * math.sqrt(0.5))) + a * density
+
+    return call.map(lambda g, a: g * slope(a), dtype, grad, x)
 
 
 @lowers("threshold_backward", exact=True, elementwise=True)
