@@ -13,6 +13,7 @@ from typing import Any
 from ruda_fusion.record import dispatcher
 from ruda_fusion.record.calls import tensors_in
 from ruda_fusion.record.engine import Exposure, Recorder
+from ruda_fusion.record.imports import ImportWatcher
 
 
 class Remedy(Enum):
@@ -104,16 +105,16 @@ class Barriers:
 
     def __init__(self) -> None:
         self.recorder: Recorder | None = None
-        self._waiting = list(TABLE)
-        self._modules_seen = 0
+        self._imports: ImportWatcher | None = None
         self._watched: weakref.WeakSet[Any] = weakref.WeakSet()
         # For each module: its names, and the built-in functions among them, bare and wrapped.
         self._builtins: dict[ModuleType, tuple[dict[str, Any], ...]] = {}
 
     def open(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        if self._modules_seen != len(sys.modules):
-            self.follow_imports()
+        if self._imports is None:
+            modules = [path.partition(":")[0] for _, path, _ in TABLE]
+            self._imports = ImportWatcher(modules, self._install)
         for names, _, wrappers in self._builtins.values():
             names |= wrappers
 
@@ -122,29 +123,10 @@ class Barriers:
         for names, originals, _ in self._builtins.values():
             names |= originals
 
-    def follow_imports(self) -> None:
-        """The finder misses the last module imported, which was not finished when it looked."""
-        if self._modules_seen != len(sys.modules):
-            self._modules_seen = len(sys.modules)
-            if self not in sys.meta_path:
-                sys.meta_path.insert(0, self)
-            self._install()
-
-    def find_spec(self, *_: Any) -> None:
-        """As a finder that finds nothing, it learns of imports in the middle of a context."""
-        if self.recorder:
-            self._install()
-
-    def _install(self) -> None:
-        """Rows wait until the program has imported their modules."""
-        for row in list(self._waiting):
-            remedy, path, names = row
+    def _install(self, module: ModuleType, imported_as: str) -> None:
+        for remedy, path, names in TABLE:
             module_name, _, member = path.partition(":")
-            module = sys.modules.get(module_name)
-            if module is None or getattr(module.__spec__, "_initializing", False):
-                continue
-            if row in self._waiting:
-                self._waiting.remove(row)
+            if module_name == imported_as:
                 owner = getattr(module, member, None) if member else module
                 for name in filter(functools.partial(hasattr, owner), names.split()):
                     self._guard(remedy, owner, name)
@@ -178,7 +160,6 @@ class Barriers:
             recorder = self.recorder
             if recorder is None:
                 return original(*args, **kwargs)
-            self.follow_imports()
             if remedy is Remedy.REDUCES:
                 self._watch_gradients(args[0])
             return _pass(recorder, remedy, name, original, args, kwargs)

@@ -93,7 +93,6 @@ class Scopes:
         """Whether this is the outermost context of the process."""
         if self._barriers.recorder:
             self.recorder.everything("the start of a context")
-            self._barriers.follow_imports()
             return False
         self.recorder = self.choice.recorder(wait)
         self.recorder.open()
