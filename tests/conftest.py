@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from ruda_fusion import compiler, context
 from ruda_fusion.codegen import BACKENDS
+from ruda_fusion.record import limits
 from ruda_fusion.record.native.build import Build, Unavailable
 from ruda_fusion.runtime import cuda
 from tests import backends
@@ -129,6 +130,19 @@ def device(backend):
 @pytest.fixture
 def fresh_plans():
     """A size that another test has used would become a symbol, and change the kernels."""
+    context._scopes.choice.forget_plans()
+
+
+@pytest.fixture
+def set_limit(monkeypatch):
+    """A function that changes one of `limits` for this test."""
+
+    def change(name, value):
+        monkeypatch.setattr(limits, name, value)
+        context._scopes.choice.forget_plans()
+
+    yield change
+    monkeypatch.undo()
     context._scopes.choice.forget_plans()
 
 

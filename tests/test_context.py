@@ -145,6 +145,7 @@ def test_a_decorated_module_stays_the_same_module(backend, device, x):
     assert context(module) is module
     assert (type(module), list(module.state_dict())) == (Scale, ["weight"])
     assert inspect.signature(module.forward) == signature
+    assert (module.forward.__name__, module.forward.__qualname__) == ("forward", "Scale.forward")
     compare(module(x, shift=2), want)
     assert counts(context) == {"kernels": 1, "fused_ops": 2}
 

@@ -5,13 +5,12 @@ import weakref
 import torch
 
 import ruda_fusion
-from ruda_fusion.record import limits
 from ruda_fusion.report import journal
 from tests.compare import compare
 
 
-def test_pending_ops_are_bounded(backend, device, recorder, monkeypatch):
-    monkeypatch.setattr(limits, "WINDOW", 16)
+def test_pending_ops_are_bounded(backend, device, recorder, set_limit):
+    set_limit("WINDOW", 16)
     y = torch.zeros(8, device=device)
     with ruda_fusion.fuse(backend=backend) as context:
         for recorded in range(1, 101):
@@ -21,8 +20,8 @@ def test_pending_ops_are_bounded(backend, device, recorder, monkeypatch):
     assert context.stats.kernels == 7
 
 
-def test_memory_held_by_pending_ops_is_bounded(backend, device, recorder, monkeypatch):
-    monkeypatch.setattr(limits, "ORPHAN_BYTES", 5 * 4096)
+def test_memory_held_by_pending_ops_is_bounded(backend, device, recorder, set_limit):
+    set_limit("ORPHAN_BYTES", 5 * 4096)
     total, batches = torch.zeros(1024, device=device), []
     with ruda_fusion.fuse(backend=backend) as context:
         for _ in range(40):

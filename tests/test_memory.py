@@ -8,7 +8,6 @@ from torch.nn.functional import pad
 
 import ruda_fusion as rf
 from ruda_fusion.bench.timing import peak_bytes
-from ruda_fusion.record import limits
 from ruda_fusion.runtime import memory
 from tests.compare import check_against_eager, compare
 from tests.fuzz.check import fuzz
@@ -130,9 +129,9 @@ SCHEDULED = {
 @pytest.mark.parametrize("backend", ["interpreter", GPU], indirect=True)
 @pytest.mark.parametrize("recorder", ["native"], indirect=True)
 @pytest.mark.parametrize("case", SCHEDULED)
-@pytest.mark.usefixtures("reusing", "fresh_plans")
-def test_reuse_under_each_schedule(backend, device, monkeypatch, case):
-    monkeypatch.setattr(limits, "LEAST_REUSED_BYTES", 2**17)
+@pytest.mark.usefixtures("reusing")
+def test_reuse_under_each_schedule(backend, device, set_limit, case):
+    set_limit("LEAST_REUSED_BYTES", 2**17)
     fn, dtype, reused = SCHEDULED[case]
     x = (torch.rand(2**17, 3) * 100).to(device, dtype)
     torch.manual_seed(0)
@@ -148,8 +147,8 @@ def test_reuse_under_each_schedule(backend, device, monkeypatch, case):
 
 @pytest.mark.parametrize("backend", ["numpy-small", "driver"], indirect=True)
 @pytest.mark.usefixtures("reusing")
-def test_random_programs_that_reuse_all_they_can(backend, monkeypatch):
-    monkeypatch.setattr(limits, "LEAST_REUSED_BYTES", 1)
+def test_random_programs_that_reuse_all_they_can(backend, set_limit):
+    set_limit("LEAST_REUSED_BYTES", 1)
     assert fuzz(40, "cpu", backend, seed=1)["programs"] == 40
 
 

@@ -7,7 +7,6 @@ import torch
 
 import ruda_fusion
 from ruda_fusion.codegen import BACKENDS
-from ruda_fusion.record import limits
 from tests.compare import check_against_eager, compare
 
 pytestmark = [
@@ -42,10 +41,10 @@ def activation(h):
     return 0.5 * h * (1 + torch.tanh(h + 0.04 * h.pow(3)))
 
 
-def test_what_autograd_saves_is_never_stored(backend, x, document, monkeypatch):
-    monkeypatch.setattr(limits, "ORPHAN_BYTES", 0)
-    monkeypatch.setattr(limits, "WINDOW", 16)
-    monkeypatch.setattr(limits, "LONGEST_WINDOW", 24)
+def test_what_autograd_saves_is_never_stored(backend, x, document, set_limit):
+    set_limit("ORPHAN_BYTES", 0)
+    set_limit("WINDOW", 16)
+    set_limit("LONGEST_WINDOW", 24)
     weight = torch.randn(8, 8, device=x.device) / 3
 
     def gradient():
@@ -98,8 +97,8 @@ def test_a_write_that_causes_the_flush_is_waited_for(backend, x):
     check_against_eager(program, backend, tolerance=0)
 
 
-def test_what_it_reads_is_not_reused(backend, x, monkeypatch):
-    monkeypatch.setattr(limits, "LEAST_REUSED_BYTES", 0)
+def test_what_it_reads_is_not_reused(backend, x, set_limit):
+    set_limit("LEAST_REUSED_BYTES", 0)
 
     def program():
         saved = (x @ x.T).relu()
@@ -127,9 +126,9 @@ def test_other_values_are_stored_at_once(backend, x, name):
     assert check_against_eager(program, backend).kernels == 1
 
 
-def test_carried_values_are_bounded(backend, x, monkeypatch):
+def test_carried_values_are_bounded(backend, x, set_limit):
     for name, limit in {"MOST_KEPT": 4, "WINDOW": 8, "LONGEST_WINDOW": 8}.items():
-        monkeypatch.setattr(limits, name, limit)
+        set_limit(name, limit)
     with ruda_fusion.fuse(backend=backend) as context:
         values = []
         for _ in range(30):

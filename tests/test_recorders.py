@@ -10,7 +10,7 @@ import subprocess
 import sysconfig
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -181,21 +181,37 @@ EXTENSION = """
 #include <torch/csrc/utils/pybind.h>
 #include <torch/library.h>
 
+#include <thread>
+
 static double first(const at::Tensor& tensor) { return *tensor.const_data_ptr<float>(); }
 
+// 1 once the kernel has begun, and 2 to let it go on.
+static std::atomic<int> stage;
+
+static double doubled_later(const at::Tensor& tensor) {
+  for (stage = 1; stage != 2;) std::this_thread::yield();
+  return first(tensor.mul(2));
+}
+
 TORCH_LIBRARY(peek, library) {
+  library.def("doubled_later(Tensor tensor) -> float");
+  library.impl("doubled_later", c10::DispatchKey::CPU, doubled_later);
   library.def("kernel(Tensor tensor) -> float");
   library.impl("kernel", c10::DispatchKey::CPU, first);
   library.def("composite", first);
 }
 
-PYBIND11_MODULE(peek, module) { module.def("plain", first); }
+PYBIND11_MODULE(peek, module) {
+  module.def("plain", first);
+  module.def("has_begun", [] { return stage == 1; });
+  module.def("go_on", [] { stage = 2; });
+}
 """
 
 
 @pytest.fixture(scope="session")
 def extension(tmp_path_factory, why_not_native):
-    """Its readers by name, and what its kernel read in the context that loaded it."""
+    """Its readers by name, what its kernel read in the context that loaded it, and itself."""
     if why_not_native:
         pytest.skip(why_not_native)
     source = tmp_path_factory.mktemp("extension") / "peek.cpp"
@@ -218,7 +234,7 @@ def extension(tmp_path_factory, why_not_native):
             spec.loader.exec_module(module)
             at_loading = torch.ops.peek.kernel(pending)
     readers = {name: getattr(torch.ops.peek, name) for name in ("kernel", "composite")}
-    return readers | {"plain": module.plain}, (at_loading, context.stats.fused_ops)
+    return readers | {"plain": module.plain}, (at_loading, context.stats.fused_ops), module
 
 
 STALE = {"pending": lambda x: x * 2, "write pending": lambda x: x.mul_(2)}
@@ -253,6 +269,22 @@ def test_an_extension_gets_right_values_after_sync(extension, x, reader, state):
         stale = STALE[state](x)
         rf.sync(stale)
         assert extension[0][reader](stale) == want
+    assert context.stats.fused_ops == 1
+
+
+@native_only
+def test_enable_spares_a_thread_until_its_kernel_is_over(extension, x):
+    def work():
+        return torch.ops.peek.doubled_later(x), x * 3
+
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(work)
+        while not extension[2].has_begun():
+            assert not wait([future], timeout=0.01).done
+        with enabled() as context:
+            extension[2].go_on()
+            got = future.result(timeout=60)
+    compare(got, (x[0, 0].item() * 2, x * 3))
     assert context.stats.fused_ops == 1
 
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import ruda_fusion as rf
-from ruda_fusion.record import limits
 from ruda_fusion.record.native.build import Build
 from ruda_fusion.record.native.host import Host
 from ruda_fusion.symbolic import Guards, at_most, floordiv, is_zero, mod
@@ -117,9 +116,9 @@ RESIZED = {
 @pytest.mark.parametrize("case", RESIZED)
 @native_only
 def test_calls_judged_by_a_tape_have_eagers_layouts_and_errors(
-    recorder, monkeypatch, questions, case
+    recorder, set_limit, questions, case
 ):
-    monkeypatch.setattr(limits, "ASKS_PER_TAPE", 1)
+    set_limit("ASKS_PER_TAPE", 1)
     pick = random.Random(0).choice
 
     def operand(shape, choose):

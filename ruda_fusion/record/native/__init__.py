@@ -26,7 +26,7 @@ from ruda_fusion.record.engine import Exposure, Oracle
 from ruda_fusion.record.kinds import is_free_by_name
 from ruda_fusion.record.native.host import Host
 
-# In the order of `Limits` in pending.h.
+# In the order of `Limits` in support.h, which ends with `MOST_EVENTS`.
 _limits = operator.attrgetter(
     *("WINDOW", "LONGEST_WINDOW", "SLACK", "ORPHANS", "ORPHAN_BYTES", "MOST_ORPHAN_BYTES"),
     *("LEAST_REUSED_BYTES", "MOST_ANSWERS", "KERNEL_ALIGNMENT", "ASKS_PER_TAPE"),
@@ -53,24 +53,20 @@ class NativeRecorder:
         # Every context calls these, and one around a small model feels each Python frame.
         self.close, self.swap_mode = module.close, module.swap_mode
         module.start(self._host, SCALAR_EDGES, TOO_SMALL)
+        self.forget()
 
     def open(self) -> None:
-        if self.module.open(_limits(limits)) != self._registrations:
+        if self.module.open() != self._registrations:
             self.look_around()
 
     def make_mode(self, options: Options | None, listeners: Sequence[Listener]) -> _Mode:
-        logs = []
-        for listener in listeners:
-            listener.backlog = listener.backlog or self.module.make_log(MOST_EVENTS)
-            logs.append(listener.backlog)
-        known = self._host.options
-        if options is not None and options not in known:
-            known.append(options)
-        return _Mode(
-            self.module.make_scope(known.index(options) if options else -1, logs), listeners
-        )
+        number = self._host.option_numbers.get(options)
+        if number is None:
+            number = self._host.number_options(options)
+        return _Mode(self.module.make_scope(number, listeners), listeners)
 
     def set_everywhere(self, mode: _Mode | None) -> None:
+        self._host.note_calls()
         self.module.set_everywhere(mode.scope if mode else None)
 
     def compute(
@@ -95,8 +91,9 @@ class NativeRecorder:
                 self._considered.add(full_name)
 
     def forget(self) -> None:
+        """It also reads the limits anew."""
         self._host.forget()
-        self.module.forget()
+        self.module.start_afresh([*_limits(limits), MOST_EVENTS])
 
     def before_fork(self) -> None:
         self.module.lock()

@@ -20,21 +20,12 @@ class Flusher {
 
   // Makes it safe to read and write these storages.
   void before(Text cause, const Storages& read, const Storages& written = {}) {
-    if (pending.items.empty()) return check(read);
-    if (stream_changed()) everything("a change of stream");
-    auto stale = [&](StorageImpl* storage) {
-      Slot* slot = pending.find(storage);
-      return slot && slot->writers;
-    };
-    auto in_use = [&](StorageImpl* storage) { return pending.find(storage) != nullptr; };
-    while (!flushing_ && (std::any_of(read.begin(), read.end(), stale) ||
-                          std::any_of(written.begin(), written.end(), in_use)))
-      flush(cause, read, written, Reach::Nothing, nullptr);
+    if (!pending.items.empty()) flush_for(cause, read, written);
     check(read);
   }
 
   // With a `replay` reason, the ops run in PyTorch.
-  void everything(Text cause, Text replay = nullptr) {
+  [[gnu::noinline]] void everything(Text cause, Text replay = nullptr) {
     while (!flushing_ && !pending.items.empty()) flush(cause, {}, {}, Reach::All, replay);
   }
 
@@ -43,21 +34,17 @@ class Flusher {
   }
 
   void check(const Storages& storages) {
-    if (failures.empty()) return;
-    for (StorageImpl* storage : storages) {
-      if (const Held* error = failures.find(storage)) {
-        py::gil_scoped_acquire gil;
-        host_.call("raise_again", object_of(*error));
-      }
-    }
+    if (!failures.empty()) raise_failure(storages);
   }
 
   bool is_large(StorageImpl* storage) const {
     return storage->nbytes() >= limits.least_reused_bytes;
   }
-  void note_made(StorageImpl* storage) { reusable.set(storage, current(storage->device())); }
+  [[gnu::noinline]] void note_made(StorageImpl* storage) {
+    reusable.set(storage, current(storage->device()));
+  }
 
-  void note_used(const Storages& storages) {
+  [[gnu::noinline]] void note_used(const Storages& storages) {
     for (StorageImpl* storage : storages)
       if (auto* home = reusable.find(storage); home && *home != current(home->device()))
         reusable.erase(storage);
@@ -95,6 +82,26 @@ class Flusher {
 
   static c10::Stream current(c10::Device device) {
     return c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
+  }
+
+  [[gnu::noinline]] void raise_failure(const Storages& storages) {
+    for (StorageImpl* storage : storages) {
+      if (const Held* error = failures.find(storage)) {
+        py::gil_scoped_acquire gil;
+        host_.call("raise_again", object_of(*error));
+      }
+    }
+  }
+
+  [[gnu::noinline]] void flush_for(Text cause, const Storages& read, const Storages& written) {
+    if (stream_changed()) everything("a change of stream");
+    auto stale = [&](StorageImpl* storage) {
+      Slot* slot = pending.find(storage);
+      return slot && slot->writers;
+    };
+    auto in_use = [&](StorageImpl* storage) { return pending.find(storage) != nullptr; };
+    while (!flushing_ && (std::ranges::any_of(read, stale) || std::ranges::any_of(written, in_use)))
+      flush(cause, read, written, Reach::Nothing, nullptr);
   }
 
   // Drops what is dead, and runs one batch. Returns whether there was one.

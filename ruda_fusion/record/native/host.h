@@ -27,7 +27,7 @@ class Host {
   // Runs `work`, which may call the methods below. Before and after it, any Python code may run
   // and issue ops, so the caller's state must be whole, and is to be looked at again.
   template <typename Work>
-  void slowly(Work&& work) const {
+  [[gnu::cold, gnu::noinline]] void slowly(Work&& work) const {
     if (uninterrupted) return static_cast<void>(work());
     py::gil_scoped_acquire gil;
     call("uninterrupted", py::cpp_function([&] {

@@ -3,6 +3,9 @@
 host.h reads the fields of each answer in order.
 """
 
+import sys
+import threading
+import traceback
 from collections.abc import Hashable
 from itertools import islice
 from typing import Any, NamedTuple
@@ -73,8 +76,14 @@ class PlanAnswer(NamedTuple):
 class Host:
     def __init__(self, oracle: Oracle) -> None:
         self._oracle = oracle
-        self.options: list[Options] = []
+        self.option_numbers: dict[Options | None, int] = {None: -1}
+        self._options: list[Options] = []
+        self._calls: set[tuple[int, int]] = set()
         self.forget()
+
+    def number_options(self, options: Any) -> int:
+        self._options.append(options)
+        return self.option_numbers.setdefault(options, self._options.index(options))
 
     def forget(self) -> None:
         """Templates are found by the families of their ops, so they go out of use."""
@@ -86,6 +95,16 @@ class Host:
                 work()
 
         uninterrupted(bare)
+
+    def note_calls(self) -> None:
+        """Where the other threads are. Each may be inside a kernel that no hook saw begin."""
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]
+        self._calls = {(id(frame), frame.f_lasti) for frame in frames.values()}
+
+    def is_in_older_call(self) -> bool:
+        stack = traceback.walk_stack(sys._getframe())
+        return any((id(frame), frame.f_lasti) in self._calls for frame, _ in stack)
 
     def traits(self, name: str, overload: str) -> OpAnswer:
         namespace, _, packet = name.partition("::")
@@ -114,7 +133,7 @@ class Host:
         args = tuple(value for at, value in given.items() if not declared[at].kwarg_only)
         kwargs = {declared[at].name: given[at] for at in given if declared[at].kwarg_only}
         numbers = host_scalars(tensors_in(list(given.values())))
-        call = Call(func, args, kwargs, signature, self.options[options], numbers)
+        call = Call(func, args, kwargs, signature, self._options[options], numbers)
         op = self._oracle.judge(call.request, call.scalars)
         if isinstance(op, str):
             return op

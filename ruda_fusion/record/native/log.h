@@ -30,15 +30,15 @@ struct Event {
 
 // Events are counted only when they are asked for or forgotten, which most never are.
 struct Log {
-  size_t capacity, uncounted = 0, forgotten = 0;
+  size_t uncounted = 0, forgotten = 0;
   std::deque<Event> events;
   // As `Counts`: kernels, compiled, fused and discarded. Then other ops, by name and reason.
   std::array<int64_t, 4> totals{};
   std::map<std::pair<Text, Text>, int64_t> ran;
 
   void add(const Event& event) {
-    if (uncounted == capacity) count();
-    if (events.size() == capacity) events.pop_front(), ++forgotten;
+    if (uncounted == limits.most_events) count();
+    if (events.size() == limits.most_events) events.pop_front(), ++forgotten;
     events.push_back(event);
     ++uncounted;
   }

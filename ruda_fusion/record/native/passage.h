@@ -8,10 +8,16 @@ namespace ruda {
 // It is shown the arguments, then begun, and if the op then runs it is shown the results.
 class Passage {
  public:
-  Passage(Recorder& recorder, const Traits& traits) : recorder_(recorder), traits_(traits) {}
-  [[gnu::noinline]] ~Passage() { land(); }
+  Results results;
 
-  [[gnu::noinline]] void argument(size_t at, const at::Tensor& tensor) {
+  Passage(Recorder& recorder, const Traits& traits) : recorder_(recorder), traits_(traits) {}
+  EVERY_OP ~Passage() {
+    if (!running_) return;
+    std::lock_guard guard(recorder_.flusher.lock);
+    land();
+  }
+
+  EVERY_OP void argument(size_t at, const at::Tensor& tensor) {
     Storing kind = storing(tensor);
     worst_ = std::max(worst_, kind);
     if (kind == Storing::Hidden) return;
@@ -21,9 +27,10 @@ class Passage {
     if (traits_.written[at]) written_.push_back(read_.back());
   }
 
-  // False if the op must not run: it was recorded, or it might be if its arguments were boxed.
-  [[gnu::noinline]] bool begin(const c10::OperatorHandle& op, Stack* stack, bool leaves_cpu) {
-    if (!stack && traits_.fusible && elsewhere_) return false;
+  void argument(c10::Device device) { leaves_cpu_ |= !device.is_cpu(); }
+
+  // False if the op was recorded, and must not run.
+  EVERY_OP bool begin(const c10::OperatorHandle& op, c10::function_ref<Arguments()> boxed) {
     Flusher& flusher = recorder_.flusher;
     std::lock_guard guard(flusher.lock);
     if (recorder_.active) scope_ = recorder_.scope();
@@ -35,11 +42,11 @@ class Passage {
     } else if (worst_ == Storing::Encoded) {
       event_.reason = "a negated, conjugated or quantized tensor";
     } else if (scope_ && traits_.fusible) {
-      bool on_cpu = !elsewhere_ && !leaves_cpu;
+      bool on_cpu = !elsewhere_ && !leaves_cpu_;
       event_.reason = recorder_.too_small;
       if (!on_cpu || largest_ >= recorder_.small_below(*scope_)) {
-        if (!stack) return false;
-        event_.reason = recorder_.record(traits_, op.schema(), *stack, scope_, elsewhere_);
+        event_.reason =
+            recorder_.record(traits_, op.schema(), boxed(), scope_, elsewhere_, results);
         if (!event_.reason) return false;
         if (on_cpu && event_.reason == recorder_.too_small)
           recorder_.small_below(*scope_) = largest_ + 1;
@@ -52,13 +59,13 @@ class Passage {
     return inside = running_ = true;
   }
 
-  [[gnu::noinline]] void result(const at::Tensor& tensor) {
+  EVERY_OP void result(const at::Tensor& tensor) {
     if (storing(tensor) == Storing::Hidden) return;
     computed_ = computed_.value_or(false) || (!tensor.is_meta() && tensor.numel());
     written_.push_back(storage_of(tensor));
   }
 
-  [[gnu::noinline]] void end() {
+  EVERY_OP void end() {
     std::lock_guard guard(recorder_.flusher.lock);
     land();
     if (!scope_) return;
@@ -76,10 +83,7 @@ class Passage {
   bool is_opaque() const { return traits_.kind == Kind::Opaque || worst_ == Storing::Hidden; }
 
   void land() {
-    if (!std::exchange(running_, false)) return;
-    inside = false;
-    if (traits_.kind == Kind::Opaque) ThreadObjects::set(kModeName, std::move(outer_mode_));
-    std::lock_guard guard(recorder_.flusher.lock);
+    inside = running_ = false;
     std::erase(recorder_.in_flight, &read_);
   }
 
@@ -91,7 +95,7 @@ class Passage {
   Storages &read_ = event_.storages, written_;
   Storing worst_ = Storing::Plain;
   size_t largest_ = 0;
-  bool elsewhere_ = false, running_ = false;
+  bool elsewhere_ = false, leaves_cpu_ = false, running_ = false;
   // Whether a result has elements, if there is a result.
   std::optional<bool> computed_;
 };

@@ -8,15 +8,6 @@
 
 namespace ruda {
 
-// As limits.py.
-struct Limits {
-  size_t window, longest_window, slack;
-  size_t orphans, orphan_bytes, most_orphan_bytes, least_reused_bytes, most_answers, alignment;
-  size_t asks_per_tape;
-  size_t most_orphans, most_kept, kept_ratio;
-};
-inline Limits limits;
-
 inline const std::string kPendingMessage =
     "This tensor's contents are pending inside ruda_fusion.fuse(), and C++ code asked for their "
     "address. Call ruda_fusion.sync() first, or run that code under fuse(enabled=False).";
@@ -75,13 +66,21 @@ class Pending {
     Strong strong = share(storage);
     if (real) held_bytes_ += storage->nbytes();
     Slot slot{Weak(strong), real ? strong : Strong(), scope, storage->nbytes()};
-    return &slots_.emplace(storage, std::move(slot)).first->second;
+    if (spare_slots_.empty()) return &slots_.emplace(storage, std::move(slot)).first->second;
+    auto node = spare_slots_.pop_back_val();
+    node.key() = storage;
+    node.mapped() = std::move(slot);
+    return &slots_.insert(std::move(node)).position->second;
   }
 
-  void add(Item item, c10::ArrayRef<StorageImpl*> storages) {
+  void add(Item&& item, c10::ArrayRef<StorageImpl*> storages) {
     for (Slot* slot : item.slots) ++slot->uses;
-    for (size_t at : item.op->outputs)
-      if (item.slots[at]->writers++ == 0) forbid(*storages[at], kPendingMessage);
+    for (size_t at : item.op->outputs) {
+      if (item.slots[at]->writers++) continue;
+      auto& message = storages[at]->extra_meta_;
+      if (!message && !spare_messages_.empty()) message = spare_messages_.pop_back_val();
+      forbid(*storages[at], kPendingMessage);
+    }
     items.push_back(std::move(item));
   }
 
@@ -156,13 +155,21 @@ class Pending {
       Slot& slot = at->second;
       if (slot.uses && slot.real && !slot.kept) held_bytes_ += slot.nbytes;
       if (!slot.uses && slot.real) released.push_back(std::move(slot.real));
-      at = slot.uses ? std::next(at) : slots_.erase(at);
+      slot.uses ? void(++at) : retire(slots_.extract(at++));
     }
   }
 
  private:
-  std::unordered_map<StorageImpl*, Slot> slots_;
-  size_t held_bytes_ = 0, kept_ = 0;
+  using Slots = std::unordered_map<StorageImpl*, Slot>;
+
+  // Most of what an op allocates is used again. A dead storage lasts as long as its weak reference.
+  void retire(Slots::node_type node) {
+    Slot slot = std::move(node.mapped());
+    if (spare_slots_.size() < limits.longest_window) spare_slots_.push_back(std::move(node));
+    if (slot.weak.expired() && slot.name()->extra_meta_ &&
+        spare_messages_.size() < limits.longest_window)
+      spare_messages_.push_back(std::move(slot.name()->extra_meta_));
+  }
 
   void mark_kept() {
     if (std::exchange(kept_, 0))
@@ -180,6 +187,11 @@ class Pending {
       for (Slot* slot : item.slots) slot->kept = true;
     }
   }
+
+  Slots slots_;
+  c10::SmallVector<Slots::node_type, 0> spare_slots_;
+  c10::SmallVector<std::unique_ptr<c10::StorageExtraMeta>, 0> spare_messages_;
+  size_t held_bytes_ = 0, kept_ = 0;
 };
 
 // Notes on storages that outlive no storage.

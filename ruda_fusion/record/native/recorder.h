@@ -2,7 +2,6 @@
 #pragma once
 
 #include <ATen/ThreadLocalPythonObjects.h>
-#include <ATen/core/stack.h>
 #include <ATen/record_function.h>
 #include <torch/csrc/PyInterpreter.h>
 
@@ -12,7 +11,6 @@
 
 namespace ruda {
 
-using torch::jit::Stack;
 using Arguments = c10::ArrayRef<c10::IValue>;
 
 // PyTorch hands the thread-local object of this name on to autograd's threads.
@@ -42,14 +40,18 @@ inline std::shared_ptr<c10::SafePyObject> turn_recording_off() {
   return before;
 }
 
+// What a recorded op returns: new tensors, or if it makes none, the operands that it writes.
+struct Results {
+  c10::SmallVector<at::Tensor, 3> made;
+  c10::SmallVector<const at::Tensor*, 2> written;
+};
+
 class Recorder {
  public:
   Host host;
   Flusher flusher{host};
   // Whether any context is open, in any thread.
   std::atomic<bool> active = false;
-  // For threads that have no scope of their own.
-  std::shared_ptr<Scope> everywhere;
   // Memory that another library holds, and memory whose address was handed out in a context.
   WeakTable<bool> shared, addressed;
   // While an op runs, the lock is free, and no other thread may forbid the op's storages.
@@ -65,10 +67,23 @@ class Recorder {
     small_below_.clear();
   }
 
+  void set_everywhere(std::shared_ptr<Scope> scope) {
+    everywhere_ = std::move(scope);
+    ++enablings_;
+  }
+
   // Null where nothing is recorded.
-  std::shared_ptr<Scope> scope() const {
-    Mode* mode = thread_mode();
-    return !mode ? everywhere : mode->scope->options < 0 ? nullptr : mode->scope;
+  std::shared_ptr<Scope> scope() {
+    if (Mode* mode = thread_mode()) return mode->scope->options < 0 ? nullptr : mode->scope;
+    // A kernel that began unseen calls ops of its own, and expects their results at once.
+    static thread_local size_t joined = 0;
+    if (everywhere_ && joined != enablings_) {
+      bool waits = false;
+      host.slowly([&] { waits = host.call("is_in_older_call").cast<bool>(); });
+      if (waits) return nullptr;
+      joined = enablings_;
+    }
+    return everywhere_;
   }
 
   // Python has called an op of nearly this many bytes too small, so smaller ones need no key.
@@ -77,11 +92,10 @@ class Recorder {
     return small_below_[scope.options];
   }
 
-  // Replaces the arguments on the stack by pending results, or returns why the op must run now.
+  // Null if the op is now pending, and else why it must run now.
   [[gnu::noinline]] Text record(const Traits& traits, const c10::FunctionSchema& schema,
-                                Stack& stack, const std::shared_ptr<Scope>& own,
-                                bool host_scalars) {
-    Arguments values = torch::jit::last(stack, schema.arguments().size());
+                                Arguments values, const std::shared_ptr<Scope>& own,
+                                bool host_scalars, Results& results) {
     for (const c10::IValue& value : host_scalars ? values : Arguments()) {
       for_each_tensor(value, [&](const at::Tensor& tensor) {
         if (Call::is_host_scalar(tensor)) flusher.before(traits.name, {storage_of(tensor)});
@@ -117,7 +131,7 @@ class Recorder {
           return "another thread is using the destination";
 
     Text hurry = op.urgent ? "a small integer tensor" : nullptr;
-    c10::SmallVector<at::Tensor, 2> snapshots, returned;
+    c10::SmallVector<at::Tensor, 2> snapshots;
     for (size_t at = 0; at < op.operands; ++at) {
       const Layout& layout = op.layouts[at];
       StorageImpl* storage = storages[at];
@@ -141,8 +155,8 @@ class Recorder {
     }
 
     for (size_t at = op.operands; at < op.layouts.size(); ++at) {
-      returned.push_back(pending_tensor(op, op.layouts[at]));
-      storages.push_back(storage_of(returned.back()));
+      results.made.push_back(pending_tensor(op, op.layouts[at]));
+      storages.push_back(storage_of(results.made.back()));
     }
     for (size_t at = 0; at < storages.size(); ++at) {
       bool real = at < op.operands || !op.layouts[at].span;
@@ -155,28 +169,13 @@ class Recorder {
       for (size_t at : op.outputs) outputs.push_back(storages[at]);
       flusher.before(hurry, outputs);
     }
-    if (returned.empty())
-      for (size_t at : op.written) returned.push_back(*call.operands[at]);
-    for (size_t at : op.undefined) returned.insert(returned.begin() + at, at::Tensor());
-    torch::jit::drop(stack, values.size());
-    if (op.counts_writes || !schema.returns().empty()) hand_back(schema, returned, stack);
+    if (op.counts_writes || !schema.returns().empty())
+      for (size_t at : op.written) results.written.push_back(call.operands[at]);
+    for (size_t at : op.undefined) results.made.insert(results.made.begin() + at, at::Tensor());
     return nullptr;
   }
 
  private:
-  static void hand_back(const c10::FunctionSchema& schema,
-                        c10::SmallVectorImpl<at::Tensor>& tensors, Stack& stack) {
-    if (schema.returns().empty()) {
-      // Autograd leaves it to the kernel of such an op to count its writes.
-      for (at::Tensor& tensor : tensors)
-        if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
-    } else if (schema.returns()[0].type()->kind() == c10::TypeKind::ListType) {
-      stack.emplace_back(c10::List<at::Tensor>(c10::ArrayRef<at::Tensor>(tensors)));
-    } else {
-      for (at::Tensor& tensor : tensors) stack.emplace_back(std::move(tensor));
-    }
-  }
-
   Verdict verdict_on(const Traits& traits, const c10::FunctionSchema& schema, const Call& call,
                      Arguments values, int64_t options) {
     if (auto known = verdicts_.find(call.key); known != verdicts_.end()) return known->second;
@@ -275,6 +274,9 @@ class Recorder {
     return tensor;
   }
 
+  // For threads that have no scope of their own.
+  std::shared_ptr<Scope> everywhere_;
+  size_t enablings_ = 0;
   c10::SmallVector<size_t, 4> small_below_;
   std::unordered_map<Key, Verdict, KeyHash> verdicts_;
   // Calls that differ only in their sizes: how many went to Python, and what serves the others.

@@ -12,6 +12,9 @@
 #include <unordered_set>
 #include <vector>
 
+// Small ops run with cold caches, so what each one passes through lies together, in one piece.
+#define EVERY_OP [[gnu::hot, gnu::noinline, gnu::flatten]]
+
 namespace ruda {
 
 using c10::StorageImpl;
@@ -20,6 +23,14 @@ using Weak = c10::weak_intrusive_ptr<StorageImpl>;
 using Storages = c10::SmallVector<StorageImpl*, 6>;
 using Numbers = c10::SmallVector<int64_t, 24>;
 using Key = c10::SmallVector<int64_t, 64>;
+
+// As limits.py.
+struct Limits {
+  size_t window, longest_window, slack;
+  size_t orphans, orphan_bytes, most_orphan_bytes, least_reused_bytes, most_answers, alignment;
+  size_t asks_per_tape, most_orphans, most_kept, kept_ratio, most_events;
+};
+inline Limits limits;
 
 struct KeyHash {
   size_t operator()(const Key& key) const {
@@ -63,14 +74,17 @@ inline Text intern(const std::string& text) {
 class Lock {
  public:
   void lock() {
-    if (mutex_.try_lock()) return;
-    std::optional<py::gil_scoped_release> released;
-    if (PyGILState_Check()) released.emplace();
-    mutex_.lock();
+    if (!mutex_.try_lock()) wait();
   }
   void unlock() { mutex_.unlock(); }
 
  private:
+  [[gnu::cold, gnu::noinline]] void wait() {
+    std::optional<py::gil_scoped_release> released;
+    if (PyGILState_Check()) released.emplace();
+    mutex_.lock();
+  }
+
   std::recursive_mutex mutex_;
 };
 
