@@ -129,9 +129,18 @@ class _Run:
         self._progress = progress
         self._first_call: dict[str, float] = {}
         self.seen: dict[str, list[torch.Tensor | str]] = {}
-        self.stats: Any = None  # of the latest fused call
-        self.compiled = self.calls = self.bytes_moved = 0
+        # Of the first calls, and the latest. Reading their stats would add to the time of each.
+        self._contexts: list[Any] = []
+        self.calls = self.bytes_moved = 0
         self.errors: dict[str, str] = {}
+
+    @property
+    def stats(self) -> Any:
+        return self._contexts[-1].stats
+
+    @property
+    def compiled(self) -> int:
+        return sum(context.stats.compiled for context in self._contexts)
 
     def time(self) -> dict[str, Times]:
         fn, args = built = self._first_calls()
@@ -201,8 +210,7 @@ class _Run:
         with self._settings.context() as context:
             # Bound to a name past the context's end, since a dropped result is never computed.
             result = fn(*args)
-        self.stats = context.stats
-        self.compiled += self.stats.compiled
+        self._contexts[1 + WARM_UP_CALLS :] = [context]
         return result
 
     def _times(
