@@ -88,7 +88,9 @@ def work(device, cache, *recorders):
     for os.environ["RUDA_FUSION_RECORDER"] in recorders:
         for wrap in (replicated, in_buckets, sharded):
             stats = check_against_eager(lambda wrap=wrap: train(wrap, device), backend)
-            assert stats.fused_ops > stats.kernels > 0, f"{wrap.__name__}: {stats}"
+            # On a GPU, FSDP's changes of stream may cut these short chains apart.
+            least = stats.kernels if device == "cpu" else stats.eager_ops
+            assert stats.kernels and stats.fused_ops > least, f"{wrap.__name__}: {stats}"
         if device == "cpu":
             check_against_eager(gather_transposed, backend, tolerance=0)
     if device == "cpu":
