@@ -152,6 +152,19 @@ def test_nan_infinities_and_ties(backend, device, fn):
     assert stats.eager_ops == 0
 
 
+@pytest.mark.parametrize("name", ["max", "min"])
+def test_the_extreme_of_a_long_row_takes_one_pass(backend, device, name, document):
+    tiny = 2.0**-140
+    kinds = [[0.0, -0.0], [-0.0, 0.0, -1], [0.0, -0.0, 1], [tiny, -tiny, 0.0], [1, 2, 3], [-3, -2]]
+    kinds += [[math.inf, 1], [-math.inf], [math.inf, -math.inf, math.nan], [-math.nan, 5]]
+    rows = [torch.tensor(k, dtype=torch.float32)[torch.randint(len(k), (20_001,))] for k in kinds]
+    x = torch.stack([*rows, torch.randn(20_001)]).to(device)
+    with ruda_fusion.fuse(backend=backend) as context:
+        got = getattr(x, name)(1)
+    compare(tuple(got), tuple(getattr(x, name)(1)), tolerance=0)
+    assert document(context)["kernels"][0]["source"].count(".load(") == 1
+
+
 def test_empty_axes(backend, device):
     x = torch.ones(3, 0, device=device)
 

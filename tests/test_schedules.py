@@ -1,5 +1,6 @@
 """Each rule of the scheduler, by its mark on the generated code, on a program that equals eager."""
 
+import dataclasses
 import math
 import re
 
@@ -119,6 +120,14 @@ def test_threads_lie_along_odd_columns(kernels_of, shape):
     (kernel,) = kernels_of(lambda: x.amax(-2))
     # Along the reduced axis, each result would take five.
     assert kernel.ptx.count("shfl.sync") <= 5
+
+
+def test_large_windows_are_summed_within_a_thread(kernels_of, stand_ins, monkeypatch):
+    backend = stand_ins["interpreter"]
+    monkeypatch.setattr(backend, "target", dataclasses.replace(backend.target, parallel_tiles=1))
+    x = torch.randn(1, 1, 33, 40)
+    (kernel,) = kernels_of(lambda: F.avg_pool2d(x, 7, 1, 3))
+    assert "tl.reduce" not in kernel.text
 
 
 def test_column_sums_grow_beside_whole_rows(kernels_of):

@@ -11,13 +11,11 @@ from ruda_fusion.ir.graph import Graph, Stage, extent
 from ruda_fusion.ir.node import Node, Value, inside, load, where
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.analysis.cost import elements, is_negligible
+from ruda_fusion.passes.analysis.cost import TINY, elements, is_negligible
 from ruda_fusion.passes.analysis.memory import heavy_touches, recompute, steps_as_one, store_of
 from ruda_fusion.passes.indices import without_divisions
 from ruda_fusion.symbolic import Int, Var, flatten, variables
 
-# The nine directions of a lattice, or a 3 x 3 matrix.
-TINY = 9
 MOST_COMPONENTS = 12
 
 

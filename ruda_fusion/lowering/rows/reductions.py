@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ruda_fusion.ir.dtypes import BOOL, FLOAT64, INT32, INT64, DType
+from ruda_fusion.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from ruda_fusion.ir.graph import make_axes
 from ruda_fusion.ir.node import Node, apply, index, where
 from ruda_fusion.ir.rewrite import walk
 from ruda_fusion.lowering.array import Array, each, literal, number, replaced, require
-from ruda_fusion.lowering.call import Call, count
+from ruda_fusion.lowering.call import UNROLLED_REDUCTION, Call, count
 from ruda_fusion.lowering.rows.functions import log
 from ruda_fusion.lowering.rows.logic import isnan, signbit
 from ruda_fusion.lowering.table import lowers
@@ -21,6 +21,8 @@ LONG_SCAN = 2**14
 FEW_CHOICES = 9
 # Elements that a tile holds with ease, and the fewest that take longer to read than a launch.
 CHUNK, LEAST_TO_CHUNK = 2**13, 2**22
+# So many rows fill a GPU with one program each, whose later passes find this length in the cache.
+MANY_ROWS, CACHED_ROW = 256, 2**15
 
 
 def axes_of(x: Array, dims: Dims) -> list[int]:
@@ -32,9 +34,9 @@ def _finish(x: Array, dims: Sequence[int], keepdim: bool) -> Array:
     return x if keepdim else x.squeeze(dims)
 
 
-def total(call: Call, x: Array, dims: Sequence[int]) -> Array:
+def total(call: Call, x: Array, dims: Sequence[int], unroll: int = UNROLLED_REDUCTION) -> Array:
     # A sum starts from +0, so it is never -0.
-    return each(lambda s: s + 0, call.reduce("add", x, dims))
+    return each(lambda s: s + 0, call.reduce("add", x, dims, unroll))
 
 
 def average(call: Call, x: Array, dims: Sequence[int]) -> Array:
@@ -75,21 +77,36 @@ def _first_extreme(call: Call, combine: str, x: Array, dim: Dims, keepdim: bool)
     """The first extreme element, or the first NaN, and its position."""
     dims = [d for d in axes_of(x, dim) if d < x.rank]
     x, sizes = x.widened(), [x.shape[d] for d in dims]
-    best = call.reduce(combine, x, dims)
     keys = INT32 if decide(product(sizes), 2**30 - 1) else INT64
     places = Array.of(x.shape, lambda at: index(flatten([at[d] for d in dims], sizes)).to(keys))
-
-    def key(value: Node, best: Node, place: Node) -> Node:
-        # The lowest bit carries the sign, which tells equal zeros apart.
-        return where(
-            value.eq(best) | isnan(value), place * 2 + signbit(value).to(keys), keys.highest
-        )
-
-    first = call.reduce("min", each(key, x, best, places), dims)
+    # The lowest bit carries the sign, which tells equal zeros apart.
+    marks = each(lambda value, place: place * 2 + signbit(value).to(keys), x, places)
+    if x.dtype is FLOAT32 and keys is INT32 and hint(product(sizes)) > CHUNK:
+        best, first = _in_one_pass(call, combine, x, marks, dims)
+    else:
+        best = call.reduce(combine, x, dims)
+        found = each(lambda v, b, m: where(v.eq(b) | isnan(v), m, keys.highest), x, best, marks)
+        first = call.reduce("min", found, dims)
     if x.dtype.is_float:
         best = each(lambda b, k: where((k & 1).eq(1), -abs(b), abs(b)), best, first)
     positions = each(lambda k: apply("shr", k, 1).to(INT64), first)
     return [_finish(result, dims, keepdim) for result in (best, positions)]
+
+
+def _in_one_pass(
+    call: Call, combine: str, x: Array, marks: Array, dims: Sequence[int]
+) -> tuple[Array, Array]:
+    """The best element's size and its mark, from the least key: a rank, and below it the mark."""
+
+    def key(value: Node, mark: Node) -> Node:
+        size = abs(value).bitcast(INT32)
+        rank = where(value < 0 if combine == "min" else value > 0, -size, size)
+        rank = where(isnan(value), -INT32.highest, rank)
+        return apply("shl", rank.to(INT64), 32) | mark.to(INT64)
+
+    least = call.reduce("min", each(key, x, marks), dims)
+    sizes = each(lambda k: abs(apply("shr", k, 32).to(INT32)).bitcast(FLOAT32), least)
+    return sizes, least.to(INT32)
 
 
 def _add_extremes(combine: str, truth: str) -> None:
@@ -132,11 +149,12 @@ def moments(call: Call, x: Array, dims: Sequence[int]) -> tuple[Array, Array, Ar
         return centre, squares, drift
     n = count(parts, within, x.dtype)
     centre, squares, drift = (y.squeeze([x.rank]) for y in (centre, squares, drift))
-    mean = average(call, centre, dims)
+    # Written out, these few sums would be repeated for each element that is normalised.
+    mean = each(lambda s: s / count(centre, dims, s.dtype), total(call, centre, dims, unroll=1))
     gaps = each(lambda c, m: c - m, centre, mean)
     squares = each(lambda s, d, gap: s + gap * (2 * d + n * gap), squares, drift, gaps)
     drift = each(lambda d, gap: d + n * gap, drift, gaps)
-    return mean, total(call, squares, dims), total(call, drift, dims)
+    return mean, total(call, squares, dims, unroll=1), total(call, drift, dims, unroll=1)
 
 
 def _in_chunks(x: Array, dims: Sequence[int]) -> tuple[Array, list[int]] | None:
@@ -151,7 +169,9 @@ def _in_chunks(x: Array, dims: Sequence[int]) -> tuple[Array, list[int]] | None:
     across = [d for _, d in order if d in dims]
     # Columns are read side by side.
     room = CHUNK // min(32, math.prod(hint(x.shape[d]) for _, d in order[:1] if d not in dims))
-    if hint(product(x.shape[d] for d in across)) <= 2 * room:
+    length = hint(product(x.shape[d] for d in across))
+    stays_cached = room == CHUNK and length <= min(CACHED_ROW, hint(x.numel) // MANY_ROWS)
+    if length <= 2 * room or stays_cached:
         return None
     within: list[int] = []
     while hint(x.shape[d := across.pop(0)]) <= room:

@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from ruda_fusion.ir.graph import Kernel, Stage, extent
 from ruda_fusion.ir.node import PRIMITIVES, Node, Value
 from ruda_fusion.ir.target import Target
-from ruda_fusion.symbolic import FloorDiv, Mod, Var, atoms, hint
+from ruda_fusion.symbolic import FloorDiv, Mod, Var, affine, atoms, hint
 
 # What a tile repeats of a value that is the same along one of its dimensions.
 BROADCAST_SHARE = 1 / 16
 DIVISION_COST = 4
+# An axis this short is written out: the nine directions of a lattice, or a 3 x 3 matrix.
+TINY = 9
 # Loops this much shorter than a launch have nothing to gain, and compile faster as they are.
 NEGLIGIBLE = 1 / 4096
 
@@ -56,8 +58,12 @@ def cost(stage: Stage, target: Target) -> float:
     for node in stage.nodes:
         by_axes[node.axes] = by_axes.get(node.axes, 0) + operations(node)
     everything = elements(stage.loops)
+    # A short odd inner axis gets no dimension of its own, and a tile then repeats everything.
+    steps = affine(stage.at)
+    run = elements(axis for axis in stage.axes if hint(steps.get(axis, 0)) == 1)
+    share = 1 if TINY < run < 1 / BROADCAST_SHARE and run % 8 else BROADCAST_SHARE
     work = sum(
-        count * max(elements(axes), everything * BROADCAST_SHARE if axes else 0)
+        count * max(elements(axes), everything * share if axes else 0)
         for axes, count in by_axes.items()
     )
     return work + (loaded_bytes(stage.loads) + stored_bytes(stage)) * target.byte_cost

@@ -92,7 +92,8 @@ def _size(kernel: Kernel, lane: Lane, inner: list[Var], target: Target) -> tuple
         share = min(share, 4)
     elif lane.operations >= target.byte_cost * (lane.loaded + lane.stored) and lane.loaded <= 4:
         # What a thread does once counts, where arithmetic sets the pace.
-        threads, share = threads // 2, (2 if scattered else 4) * min(share, PLAIN_SHARE)
+        more = 2 if scattered else 4 if lane.operations < HEAVY_LANE / 2 else 1
+        threads, share = threads // 2, more * min(share, PLAIN_SHARE)
     else:
         share = max(share, lane.fewest // threads)
     share = lane.spread(share, min(share, PLAIN_SHARE))

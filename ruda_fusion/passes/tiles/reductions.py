@@ -33,9 +33,20 @@ def schedule(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
     (reduced,) = kernel.reduced
     inner = [axis for axis in kernel.axes if axis in reduced]
     outer = [axis for axis in kernel.axes if axis not in reduced]
+    if target.loops and _has_windows(kernel, outer, lane, target):
+        # Each thread steps through windows of its own, and finds its neighbours' in the cache.
+        return [dim(outer, target.stream_tile // 2), Dim(tuple(inner), 1, "loop")], 4
     if column := column_of(lane.heavy[0], outer):
         return _columns(inner, sorted(outer, key=lambda axis: axis == column), lane, target)
     return _rows(kernel, inner, outer, lane, target)
+
+
+def _has_windows(kernel: Kernel, outer: list[Var], lane: Lane, target: Target) -> bool:
+    """Whether many outputs reduce what mostly overlaps."""
+    leader = lane.heavy[0]
+    overlaps = leader.nbytes >= 4 * hint(leader.value.nbytes) and set(outer) <= set(leader.strides)
+    many = elements(outer) >= target.parallel_tiles * target.stream_tile
+    return overlaps and many and not _is_read_again(kernel)
 
 
 def _is_read_again(kernel: Kernel) -> bool:
