@@ -97,6 +97,19 @@ def test_a_write_that_causes_the_flush_is_waited_for(backend, x):
     check_against_eager(program, backend, tolerance=0)
 
 
+def test_a_write_waits_for_values_that_are_carried_twice(backend, x):
+    def program():
+        # A small part of a large storage is not worth keeping, so its readers can be carried again.
+        root = (x.repeat(10, 1) @ x.T)[:6]
+        first = (root + 1) * 2
+        second = (first * root).abs()
+        last = second + root
+        root.uniform_()
+        return first, second, last
+
+    check_against_eager(program, backend, tolerance=0)
+
+
 def test_what_it_reads_is_not_reused(backend, x, set_limit):
     set_limit("LEAST_REUSED_BYTES", 0)
 

@@ -42,7 +42,7 @@ class Flusher:
             elif stale or in_use:
                 self._flush(cause, stale, in_use)
                 # What was carried may still read them.
-                if in_use := [slot for storage in written if (slot := find(storage))]:
+                while not self._flushing and (in_use := list(filter(None, map(find, written)))):
                     self._flush(cause, (), in_use)
             self.failures.check(read)
 
