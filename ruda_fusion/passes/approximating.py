@@ -13,15 +13,19 @@ def approximate(graph: Graph, target: Target) -> Graph:
 
 
 def _quicker(node: Node) -> Node | None:
+    # A quotient just short of a whole number would lose a whole one.
+    if _drops_the_fraction(node) and node.args[0].op == "quick_div":
+        return Node(node.op, node.dtype, (apply("div", *node.args[0].args),))
     if node.dtype is not FLOAT32:
         return None
     if node.op in ("div", "exp", "log", "tanh"):
         return apply(f"quick_{node.op}", *node.args)
-    # A quotient just short of a whole number would lose a whole one.
-    if node.op in ("floor", "ceil", "trunc") and node.args[0].op == "quick_div":
-        return apply(node.op, apply("div", *node.args[0].args))
     # Not a difference: softmax needs a product less its own rounded maximum to be zero.
     for product, other in (node.args, node.args[::-1]) if node.op == "add" else ():
         if product.op == "mul":
             return apply("fma", *product.args, other)
     return None
+
+
+def _drops_the_fraction(node: Node) -> bool:
+    return node.op in ("floor", "ceil", "trunc") or (node.op == "cast" and not node.dtype.is_float)

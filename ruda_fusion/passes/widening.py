@@ -3,9 +3,10 @@
 A whole value is widened or not, so that all of its readers see the same numbers.
 """
 
+from collections import defaultdict
 from dataclasses import replace
 
-from ruda_fusion.ir.dtypes import FLOAT32
+from ruda_fusion.ir.dtypes import FLOAT32, DType
 from ruda_fusion.ir.graph import Graph
 from ruda_fusion.ir.node import Node, Value, load
 from ruda_fusion.ir.rewrite import Rewriter
@@ -16,7 +17,9 @@ def widen_intermediates(graph: Graph, target: Target) -> Graph:
     if target.rounds_as_eager:
         return graph
     kept = {*graph.outputs.values(), *(stage.base for stage in graph.stages)}
-    reads = {(node.detail.value, node.dtype) for stage in graph.stages for node in stage.loads}
+    read_as: defaultdict[Value, set[DType]] = defaultdict(set)
+    for node in (node for stage in graph.stages for node in stage.loads):
+        read_as[node.detail.value].add(node.dtype)
     wide: dict[Value, Value] = {}
 
     def rule(node: Node) -> Node | None:
@@ -26,14 +29,13 @@ def widen_intermediates(graph: Graph, target: Target) -> Graph:
         return unrounded(node.args[0]) if node.op == "cast" and node.dtype is FLOAT32 else None
 
     def unrounded(narrow: Node) -> Node | None:
-        source = narrow.args[0] if narrow.op == "cast" else narrow
+        source = narrow.args[0] if narrow.op == "cast" and narrow.dtype.is_half else narrow
         return source if source.op == "load" and source.detail.value in wide.values() else None
 
     stages = []
     for stage in graph.stages:
         stage, value, dtype = stage.rewrite(Rewriter(rule)), stage.value, stage.expr.dtype
-        reinterpreted = any(other is value and read is not dtype for other, read in reads)
-        private = value not in kept and stage.base is None and not reinterpreted
+        private = value not in kept and stage.base is None and read_as[value] <= {dtype}
         if private and dtype.is_half and stage.expr.op == "cast":
             wide[value] = Value(value.name, 2 * value.nbytes)
             stage = replace(stage, value=wide[value], expr=stage.expr.args[0])
