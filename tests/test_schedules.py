@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import types
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ import torch.nn.functional as F
 
 import ruda_fusion
 from ruda_fusion import context
-from ruda_fusion.codegen.triton.toolchain import compile_for_rocm
+from ruda_fusion.codegen.triton import TritonBackend
+from ruda_fusion.codegen.triton.toolchain import compile_for_cuda, compile_for_rocm
 from ruda_fusion.lowering.rows import reductions
 from tests.compare import compare
 from tests.test_triton import widths
@@ -21,6 +23,8 @@ pytest.importorskip("triton")
 
 # Enough elements to be worth scheduling.
 MANY = 2**14 + 2**10
+# Of the GPUs that have least.
+SHARED_BYTES = 99 * 1024
 
 
 @pytest.fixture
@@ -136,6 +140,42 @@ def test_column_sums_grow_beside_whole_rows(kernels_of):
     assert "num_stages=3" in first.text
 
 
+@pytest.fixture
+def few_tiles_are_enough(stand_ins, monkeypatch):
+    target = dataclasses.replace(stand_ins["interpreter"].target, parallel_tiles=16)
+    monkeypatch.setattr(stand_ins["interpreter"], "target", target)
+
+
+@pytest.mark.usefixtures("few_tiles_are_enough")
+def test_loads_ahead_fit_in_shared_memory(kernels_of):
+    def rows_and_columns():
+        x = a + b + c + d
+        return (y := x - x.amax(1, keepdim=True)), y.amin(0)
+
+    a, b, c, d = (torch.rand(512, 512) for _ in range(4))
+    first, *_ = kernels_of(rows_and_columns, tolerance=0)
+    assert "num_stages" in first.text
+    assert compile_for_cuda(first, 86).shared_bytes <= SHARED_BYTES
+
+
+@pytest.mark.usefixtures("few_tiles_are_enough")
+def test_a_transpose_of_mixed_widths_fits_in_shared_memory(kernels_of):
+    narrow, wide = pixels(512, 512), torch.randn(512, 512).double()
+    (kernel,) = kernels_of(lambda: narrow + wide.t(), tolerance=0)
+    assert compile_for_cuda(kernel, 86).shared_bytes <= SHARED_BYTES
+
+
+def test_a_kernel_that_the_gpu_cannot_hold_is_refused_before_its_launch(kernels_of, monkeypatch):
+    x = torch.randn(128, 128)
+    (kernel,) = kernels_of(lambda: x.t().contiguous())
+    gpu = types.SimpleNamespace(major=9, minor=0, shared_memory_per_block_optin=SHARED_BYTES)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    TritonBackend().build([kernel], x.device)
+    gpu.shared_memory_per_block_optin = 64
+    with pytest.raises(RuntimeError, match="shared memory"):
+        TritonBackend().build([kernel], x.device)
+
+
 def test_the_variance_of_a_long_row_reads_it_once(kernels_of, monkeypatch):
     monkeypatch.setattr(reductions, "LEAST_TO_CHUNK", 1)
     x = torch.randn(2, 5 * 2**13) + 1000
@@ -181,6 +221,14 @@ def test_fast_numerics_contract_and_approximate(kernels_of):
     (kernel,) = kernels_of(lambda: (a * b + a).log().exp() / b, numerics="fast")
     assert {"fma.rn.f32", "lg2.approx.f32"} <= set(kernel.ptx.split())
     assert "div.rn" not in kernel.ptx
+
+
+@pytest.mark.parametrize("whole", [torch.floor, torch.Tensor.int, torch.Tensor.byte])
+def test_fast_numerics_divide_exactly_before_a_fraction_is_dropped(kernels_of, whole):
+    b = torch.arange(1.0, 2049)
+    a = b * 3
+    (kernel,) = kernels_of(lambda: whole(a / b), tolerance=0, numerics="fast")
+    assert "quick_div" not in kernel.text
 
 
 def test_fast_numerics_round_a_chain_once(backend, device):

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 VECTOR_BYTES = 16
 # Memory moves in sectors. An access that steps farther wastes most of each.
 SECTOR_BYTES = 32
+# What a tile may stage in shared memory. Some GPUs have only 99 KB, and reductions need a part.
+STAGED_BYTES = 2**16
 # The threads that run in step, and exchange values without shared memory.
 WARP = 32
 

@@ -58,10 +58,17 @@ class TritonBackend:
         return emit(name, kernel, arguments)
 
     def build(self, sources: Sequence[Source], device: torch.device) -> tuple[list[Code], int]:
-        major, minor = torch.cuda.get_device_capability(device)
+        properties = torch.cuda.get_device_properties(device)
+        major, minor = properties.major, properties.minor
         environment = f"triton {_triton_version()} {OPTIONS} sm_{major}{minor}"
         compile_ = functools.partial(_compile, 10 * major + minor)
-        return self._cache.build(sources, environment, compile_, _load)
+        codes, compiled = self._cache.build(sources, environment, compile_, _load)
+        # Now the ops can still run in PyTorch. After a failed launch their results are lost.
+        most = properties.shared_memory_per_block_optin
+        for code in codes:
+            if isinstance(code.entry, CudaEntry) and code.entry.shared_bytes > most:
+                raise RuntimeError(f"{code.name} needs more shared memory than this GPU has")
+        return codes, compiled
 
 
 @functools.cache

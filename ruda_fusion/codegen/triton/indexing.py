@@ -7,7 +7,7 @@ from typing import Any
 from ruda_fusion.codegen.backend import Arguments
 from ruda_fusion.codegen.triton.body import Body
 from ruda_fusion.ir.graph import Dim, Kernel
-from ruda_fusion.ir.target import VECTOR_BYTES
+from ruda_fusion.ir.target import STAGED_BYTES, VECTOR_BYTES
 from ruda_fusion.symbolic import (
     Atom,
     Expr,
@@ -35,7 +35,7 @@ from ruda_fusion.symbolic import (
 
 # Below 2**31 by more than any block, so that the idle lanes of a last tile do not wrap.
 INT32_LIMIT = 2**31 - 2**20
-LOADS_AHEAD = 3
+MOST_STEPS_AHEAD = 2
 # Peeling doubles the code to compile.
 FEWEST_TILES_TO_PEEL = 256
 # Views of one flat buffer share their code, if such offsets are parameters.
@@ -125,9 +125,9 @@ class Indexer:
         body, size = self._body, self._arguments.number(dim.size)
         row = None if in_order else self._unaligned_row(dim)
         if row is None:
-            # Between steps a tile of one row waits for its reductions, so it loads ahead.
-            ahead = f", num_stages={LOADS_AHEAD}" * any(d.mode == "whole" for d in self.dims)
-            with body.block(f"for start in tl.range(0, {size}, {dim.block}{ahead}):"):
+            ahead = self._steps_ahead(dim)
+            stages = f", num_stages={ahead + 1}" if ahead else ""
+            with body.block(f"for start in tl.range(0, {size}, {dim.block}{stages}):"):
                 self._define(dim, "start")
                 yield
             return
@@ -145,6 +145,14 @@ class Indexer:
                 dim, f"tl.where(start + {self._lanes(dim)} < {head}, start, start + {middle})"
             )
             yield
+
+    def _steps_ahead(self, loop: Dim) -> int:
+        """A tile of whole rows waits for its reductions, so it loads ahead into shared memory."""
+        if all(dim.mode != "whole" for dim in self.dims):
+            return 0
+        loads = (node for node in self._kernel.loads if loop in self.spanned(node.axes))
+        nbytes = sum(math.prod(self.shape(self.spanned(n.axes))) * n.dtype.itemsize for n in loads)
+        return min(MOST_STEPS_AHEAD, STAGED_BYTES // max(nbytes, 1))
 
     def _unaligned_row(self, dim: Dim) -> Int | None:
         """The index of the largest load, if the tile is one row of it that no hint can align."""

@@ -1,7 +1,7 @@
 """Tiles for kernels that reduce nothing: streams, stencils, outer products and transposes."""
 
 from ruda_fusion.ir.graph import Kernel
-from ruda_fusion.ir.target import SECTOR_BYTES, Target
+from ruda_fusion.ir.target import SECTOR_BYTES, STAGED_BYTES, Target
 from ruda_fusion.passes.analysis.cost import elements
 from ruda_fusion.passes.analysis.memory import Touch, load_of
 from ruda_fusion.passes.tiles.lanes import (
@@ -106,6 +106,8 @@ def _transposed(kernel: Kernel, other: Touch, lane: Lane, target: Target) -> Sch
     area = max(4, target.square_tile * 4 // narrowest // lane.copies)
     if not target.has_threads or lane.count < area * target.parallel_tiles:
         area = min(area, target.square_tile)
+    if target.has_threads:
+        area = min(area, STAGED_BYTES // max(touch.itemsize for touch in lane.heavy))
     side = floor(area**0.5)
     across: list[Var] = []
     for axis in reversed(kernel.axes):
