@@ -85,6 +85,8 @@ def outcome(function, sample, dtype=None):
     args, kwargs = copies(sample, dtype)
     if dtype and getattr(kwargs.get("dtype"), "is_floating_point", False):
         kwargs["dtype"] = dtype
+    if dtype:
+        args = [dtype if isinstance(a, torch.dtype) and a.is_floating_point else a for a in args]
     torch.manual_seed(0)
     try:
         return tree_leaves((function(*args, **kwargs), args, kwargs))
@@ -126,10 +128,12 @@ def check(function, sample, backend, numerics, fused):
     with ruda_fusion.fuse(backend=backend, numerics=numerics) as context:
         got = outcome(function, sample)
     want = outcome(function, sample)
+    # Some of CUDA's own backward kernels add atomically, and do not repeat their bits.
+    unfused = (name for name, _ in context.stats.eager_reasons)
+    repeats = backend != "triton" or not any(name.endswith("_backward") for name in unfused)
     try:
-        assert_same(
-            got, want, numerics == "exact", lambda: outcome(function, sample, torch.float64)
-        )
+        exact = numerics == "exact" and repeats
+        assert_same(got, want, exact, lambda: outcome(function, sample, torch.float64))
     except AssertionError as error:
         raise AssertionError(f"{numerics}, {function}, {sample.summary()}: {error}") from None
     assert not [reason for _, reason in context.stats.eager_reasons if "failed" in reason], sample

@@ -176,10 +176,11 @@ def test_a_kernel_that_the_gpu_cannot_hold_is_refused_before_its_launch(kernels_
         TritonBackend().build([kernel], x.device)
 
 
-def test_the_variance_of_a_long_row_reads_it_once(kernels_of, monkeypatch):
+@pytest.mark.parametrize("shape", [(2, 5 * 2**13), (2, 20_011), (2, 601, 37)], ids=str)
+def test_the_variance_of_a_long_row_reads_it_once(kernels_of, monkeypatch, shape):
     monkeypatch.setattr(reductions, "LEAST_TO_CHUNK", 1)
-    x = torch.randn(2, 5 * 2**13) + 1000
-    first, _ = kernels_of(lambda: x.var(1))
+    x = torch.randn(shape) + torch.linspace(1000, 1005, shape[-1])
+    first, _ = kernels_of(lambda: torch.var_mean(x, list(range(1, x.ndim))))
     assert first.text.count("tl.load") == 1
     assert "tl.range" not in first.text
 
@@ -209,6 +210,21 @@ def test_views_of_a_flat_buffer_share_their_code(kernels_of):
     (second,) = kernels_of(lambda: flat[2**17 + 16 :][:2048].neg(), tolerance=0)
     assert (first.text, first.options) == (second.text, second.options)
     assert widths(first.ptx, "ld") == {128}
+
+
+def test_the_pieces_of_a_large_cat_test_no_other(kernels_of, stand_ins, monkeypatch):
+    backend = stand_ins["interpreter"]
+    monkeypatch.setattr(backend, "target", dataclasses.replace(backend.target, launch_cost=1e5))
+    pieces = [torch.randn(2, rows, 256) for rows in (7, 1, 12, 3, 5)]
+    (kernel,) = kernels_of(lambda: torch.cat(pieces, 1).neg(), tolerance=0)
+    assert kernel.text.count("tl.load") == kernel.text.count("tl.store") == 5
+    assert "tl.where" not in kernel.text
+
+
+def test_a_gather_along_rows_is_flat(kernels_of):
+    x = torch.randn(2, 3, 40, 64)
+    (kernel,) = kernels_of(lambda: F.interpolate(x, (61, 128), mode="bilinear"))
+    assert "None" not in kernel.text
 
 
 def test_a_kernel_that_needs_another_has_its_own_launch(kernels_of):

@@ -141,6 +141,13 @@ class Kernel(_Computation):
     # If it has parts, it is only the launch that they share, and its stages are theirs.
     parts: tuple[Kernel, ...] = ()
 
+    @staticmethod
+    def of_parts(parts: Sequence[Kernel]) -> Kernel:
+        first, *others = parts
+        stages = tuple(stage for part in parts for stage in part.stages)
+        origins = first.origins.union(*(part.origins for part in others))
+        return Kernel((), stages, origins, first.boundary, parts=tuple(parts)) if others else first
+
     @cached_property
     def nodes(self) -> list[Node]:
         return walk(root for stage in self.stages for root in (*stage.lookups, stage.expr))

@@ -12,6 +12,7 @@ from ruda_fusion.passes.common import share_common_stages
 from ruda_fusion.passes.components import split_into_components
 from ruda_fusion.passes.constants import fold_constants
 from ruda_fusion.passes.copies import remove_self_copies
+from ruda_fusion.passes.cutting import cut_at_seams
 from ruda_fusion.passes.dead_code import remove_dead_code
 from ruda_fusion.passes.grouping import group_into_kernels
 from ruda_fusion.passes.indices import simplify_indices
@@ -50,6 +51,7 @@ PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
     loosen_masks,
     pack_narrow_accesses,
     choose_tiles,
+    cut_at_seams,
     bundle_small_kernels,
 )
 

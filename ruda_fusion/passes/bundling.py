@@ -27,12 +27,12 @@ def bundle_small_kernels(graph: Graph, target: Target) -> Graph:
             host.add(new)
         else:
             launches.append(new)
-    return graph.with_kernels(launch.kernel() for launch in launches)
+    return graph.with_kernels(Kernel.of_parts(launch.parts) for launch in launches)
 
 
 class _Launch:
     def __init__(self, kernel: Kernel, graph: Graph, target: Target) -> None:
-        self.parts = [kernel]
+        self.parts = list(kernel.parts or [kernel])
         self.is_small = moved_bytes(kernel) * target.byte_cost <= target.launch_cost
         self.touched: dict[Value, list[Touch]] = {}
         for touch in touches(kernel.stages):
@@ -55,11 +55,3 @@ class _Launch:
         self.parts += other.parts
         for home, accesses in other.touched.items():
             self.touched.setdefault(home, []).extend(accesses)
-
-    def kernel(self) -> Kernel:
-        first, *others = self.parts
-        stages = tuple(stage for part in self.parts for stage in part.stages)
-        origins = first.origins.union(*(part.origins for part in others))
-        return (
-            Kernel((), stages, origins, first.boundary, parts=(first, *others)) if others else first
-        )

@@ -7,8 +7,8 @@ Each copy then has its own branch of a selection, and the copies share their loa
 from ruda_fusion.ir.graph import Graph, Kernel, extent, splitting
 from ruda_fusion.ir.target import Target
 from ruda_fusion.passes.analysis.cost import elements, is_negligible
-from ruda_fusion.passes.analysis.memory import is_interleaved, touches
-from ruda_fusion.symbolic import Var, linear, variables
+from ruda_fusion.passes.analysis.memory import is_interleaved, seams, touches
+from ruda_fusion.symbolic import Var
 
 TINY = 4
 MOST_NODES = 400
@@ -49,22 +49,11 @@ def _unroll(kernel: Kernel) -> Kernel:
     return _unroll(split.unrolled(axis))
 
 
-def _seams(kernel: Kernel) -> dict[Var, list[int]]:
-    """The positions on an axis at which a selection changes its branch."""
-    found: dict[Var, list[int]] = {}
-    for condition in (c for node in kernel.nodes if node.op == "inside" for c in node.detail):
-        parts, offset = linear(condition)
-        for axis in variables(condition):
-            if isinstance(offset, int) and parts in ({(axis,): 1}, {(axis,): -1}):
-                found.setdefault(axis, []).append(-offset if offset < 0 else offset + 1)
-    return found
-
-
 def _split_at_seam(kernel: Kernel) -> Kernel:
-    for axis, seams in _seams(kernel).items():
+    for axis, places in seams(kernel).items():
         for pieces in range(2, TINY + 1) if isinstance(axis.size, int) else ():
             run, rest = divmod(axis.size, pieces)  # type: ignore[operator]
-            if not rest and run >= SHORTEST_RUN and all(seam % run == 0 for seam in seams):
+            if not rest and run >= SHORTEST_RUN and all(seam % run == 0 for seam in places):
                 return kernel.rewrite(splitting(axis, pieces, run)[0])
     return kernel
 
@@ -75,7 +64,7 @@ def _tiny_axis(kernel: Kernel) -> Var | None:
     interleaved = [t.inner for t in accesses if not t.is_store and 8 * t.nbytes >= largest]
     # Unrolling the inner axis of a store would scatter it.
     stored = {touch.inner for touch in accesses if touch.is_store}
-    for axis in (*_seams(kernel), *interleaved):
+    for axis in (*seams(kernel), *interleaved):
         if axis and axis not in stored and isinstance(axis.size, int) and axis.size <= TINY:
             return axis
     return None

@@ -1,19 +1,31 @@
 """Reductions and scans, all made of four: sum, product, maximum and minimum."""
 
 import math
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ruda_fusion.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from ruda_fusion.ir.graph import make_axes
-from ruda_fusion.ir.node import Node, apply, index, where
-from ruda_fusion.ir.rewrite import walk
-from ruda_fusion.lowering.array import Array, each, literal, number, replaced, require
+from ruda_fusion.ir.node import Node, apply, const, index, inside, where
+from ruda_fusion.ir.rewrite import choose, walk
+from ruda_fusion.lowering.array import Array, Index, each, literal, number, replaced, require
 from ruda_fusion.lowering.call import UNROLLED_REDUCTION, Call, count
 from ruda_fusion.lowering.rows.functions import log
 from ruda_fusion.lowering.rows.logic import isnan, signbit
 from ruda_fusion.lowering.table import lowers
-from ruda_fusion.symbolic import affine, decide, even_chunk, flatten, floordiv, hint, product
+from ruda_fusion.symbolic import (
+    Int,
+    affine,
+    at_most,
+    bounds,
+    decide,
+    even_chunk,
+    flatten,
+    floordiv,
+    hint,
+    product,
+)
 
 Dims = int | Sequence[int] | None
 # One program scans a row from end to end, so eager's kernel wins when few rows are this long.
@@ -140,25 +152,38 @@ def moments(call: Call, x: Array, dims: Sequence[int]) -> tuple[Array, Array, Ar
     Two passes stay accurate for data far from zero. Over a long row they go chunk by chunk, so
     that memory is read once.
     """
-    chunked = _in_chunks(x, dims)
-    parts, within = chunked or (x, dims)
-    centre = average(call, parts, within)
-    offsets = each(lambda a, b: a - b, parts, centre)
-    squares, drift = (total(call, y, within) for y in (each(lambda d: d * d, offsets), offsets))
-    if chunked is None:
-        return centre, squares, drift
-    n = count(parts, within, x.dtype)
-    centre, squares, drift = (y.squeeze([x.rank]) for y in (centre, squares, drift))
+    if (chunks := _in_chunks(x, dims)) is None:
+        centre = average(call, x, dims)
+        return centre, *_distances(call, each(operator.sub, x, centre), dims)
+    parts, exists, counts, within = chunks
+    sums = total(call, parts, within)
+    centre = each(operator.truediv, sums, counts)
+    offsets = each(lambda a, c, exists: where(exists, a - c, 0), parts, centre, exists)
+    per_chunk = sums, centre, counts, *_distances(call, offsets, within)
+    sums, centre, counts, squares, drift = (y.squeeze([x.rank]) for y in per_chunk)
     # Written out, these few sums would be repeated for each element that is normalised.
-    mean = each(lambda s: s / count(centre, dims, s.dtype), total(call, centre, dims, unroll=1))
-    gaps = each(lambda c, m: c - m, centre, mean)
-    squares = each(lambda s, d, gap: s + gap * (2 * d + n * gap), squares, drift, gaps)
-    drift = each(lambda d, gap: d + n * gap, drift, gaps)
+    mean = each(lambda s: s / count(x, dims, s.dtype), total(call, sums, dims, unroll=1))
+    gaps = each(operator.sub, centre, mean)
+    squares = each(lambda s, d, n, gap: s + gap * (2 * d + n * gap), squares, drift, counts, gaps)
+    drift = each(lambda d, n, gap: d + n * gap, drift, counts, gaps)
     return mean, total(call, squares, dims, unroll=1), total(call, drift, dims, unroll=1)
 
 
-def _in_chunks(x: Array, dims: Sequence[int]) -> tuple[Array, list[int]] | None:
-    """`x` with one more axis, cut from a reduced one, and the dimensions that make up a chunk."""
+def _distances(call: Call, offsets: Array, dims: Sequence[int]) -> tuple[Array, Array]:
+    return total(call, each(operator.mul, offsets, offsets), dims), total(call, offsets, dims)
+
+
+class _Chunks(NamedTuple):
+    """An array with one more axis, cut from a reduced one. The last chunk may end in zeros."""
+
+    parts: Array
+    exists: Array
+    counts: Array
+    # The dimensions that make up a chunk.
+    within: list[int]
+
+
+def _in_chunks(x: Array, dims: Sequence[int]) -> _Chunks | None:
     if hint(x.numel) < LEAST_TO_CHUNK:
         return None
     (load,) = (node for node in walk([x.element]) if node.op == "load")
@@ -177,13 +202,27 @@ def _in_chunks(x: Array, dims: Sequence[int]) -> tuple[Array, list[int]] | None:
     while hint(x.shape[d := across.pop(0)]) <= room:
         within.append(d)
         room //= hint(x.shape[d])
-    step = even_chunk(x.shape[d], room, 1 if within else 16)
-    if step is None and not within:
-        return None
-    step = step or 1
-    shape = (*replaced(x.shape, d, floordiv(x.shape[d], step)), step)
-    parts = Array.of(shape, lambda at: x[replaced(at[:-1], d, at[d] * step + at[-1])])
-    return parts, [*within, x.rank]
+    size = x.shape[d]
+    step = even_chunk(size, room, 1 if within else 16) or 1 << room.bit_length() - 1
+    shape = (*replaced(x.shape, d, floordiv(size + step - 1, step)), step)
+
+    def before_end(at: Index) -> list[Int]:
+        return [size - 1 - at[d] * step - at[-1]]
+
+    def part(at: Index) -> Node:
+        element = x[replaced(at[:-1], d, at[d] * step + at[-1])]
+        return choose(before_end(at), element, const(0, x.dtype))
+
+    def counted(at: Index) -> Node:
+        left = size - at[d] * step
+        own = index(step) if at_most(step, bounds(left)[0]) else apply("min", index(left), step)
+        return own.to(x.dtype) * count(x, within, x.dtype)
+
+    chunks = [size if axis == d else 1 for axis, size in enumerate(shape)]
+    exists = Array.of(shape, lambda at: inside(before_end(at)))
+    return _Chunks(
+        Array.of(shape, part), exists, Array.of(tuple(chunks), counted), [*within, x.rank]
+    )
 
 
 def _spread(call: Call, x: Array, dim: Dims, correction: Any, keepdim: bool) -> list[Array]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ruda_fusion.ir.graph import Stage
+from ruda_fusion.ir.graph import Kernel, Stage
 from ruda_fusion.ir.node import Node, Value
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.passes.analysis.cost import elements
@@ -104,6 +104,17 @@ def is_interleaved(stages: Iterable[Stage]) -> bool:
     strided = [t for t in heavy_touches(stages) if min(t.strides.values(), default=0) > t.itemsize]
     starts = {(t.is_store or t.value, t.at) for t in strided}
     return any((side, at + 1) in starts for side, at in starts)
+
+
+def seams(kernel: Kernel) -> dict[Var, list[int]]:
+    """The positions on an axis at which a selection changes its branch."""
+    found: dict[Var, list[int]] = {}
+    for condition in (c for node in kernel.nodes if node.op == "inside" for c in node.detail):
+        parts, offset = linear(condition)
+        for axis in variables(condition):
+            if isinstance(offset, int) and parts in ({(axis,): 1}, {(axis,): -1}):
+                found.setdefault(axis, []).append(-offset if offset < 0 else offset + 1)
+    return found
 
 
 def steps_as_one(stages: Sequence[Stage], outer: Var, inner: Var) -> bool:

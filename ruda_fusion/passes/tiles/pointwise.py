@@ -1,5 +1,7 @@
 """Tiles for kernels that reduce nothing: streams, stencils, outer products and transposes."""
 
+from collections.abc import Sequence
+
 from ruda_fusion.ir.graph import Kernel
 from ruda_fusion.ir.target import SECTOR_BYTES, STAGED_BYTES, Target
 from ruda_fusion.passes.analysis.cost import elements
@@ -42,7 +44,9 @@ def schedule(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
     elif _rows_overlap(kernel, outer[-1]):
         rows = STENCIL_ROWS
     if rows > 1 and target.has_threads:
-        lanes, share = max(lanes, 2 * target.stream_tile), max(share, 2 * rows)
+        lanes = max(lanes, 2 * target.stream_tile)
+        spanning = sum(len(load.axes) > 1 for load in kernel.loads)
+        share = share if min(spanning, lane.scattered([inner])) >= 4 else max(share, 2 * rows)
     block = even_block(inner.size, max(1, lanes // rows))
     long = block and (block == inner.size or block * lane.heavy[0].itemsize >= RUN_BYTES)
     if not block or not long or (target.has_threads and _is_better_flat(kernel, lane, rows)):
@@ -51,17 +55,25 @@ def schedule(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
 
 
 def _is_better_flat(kernel: Kernel, lane: Lane, rows: int) -> bool:
-    """In two dimensions, loads of different widths meet through shared memory.
+    """In two dimensions, loads of different widths meet through shared memory, and the
+    threads of a gather lie along the first.
 
     Also, rows of an odd length are aligned when they are taken end to end.
     """
     inner = kernel.axes[-1:]
     if lane.is_interleaved:
         return lane.loaded > lane.stored / OUTER_PRODUCT_ROWS
+    if _gathers_along(kernel, inner):
+        return True
     if rows == OUTER_PRODUCT_ROWS or any(load.inputs for load in kernel.loads):
         return False
     odd = not all(is_vectorised(touch, inner) for touch in lane.stores)
     return odd or (rows == 1 and lane.scattered(inner) > 0)
+
+
+def _gathers_along(kernel: Kernel, axes: Sequence[Var]) -> bool:
+    lookups = (source for load in kernel.loads for source in load.inputs)
+    return any(not source.axes.isdisjoint(axes) for source in lookups)
 
 
 def _rows_overlap(kernel: Kernel, row: Var) -> bool:
@@ -82,7 +94,10 @@ def _size(kernel: Kernel, lane: Lane, inner: list[Var], target: Target) -> tuple
         return max(2, target.stream_tile // (lane.copies if lane.is_interleaved else 1)), 1
     threads, share = max(2, target.stream_tile // PLAIN_SHARE), lane.vector
     scattered = lane.scattered(inner)
-    if lane.is_interleaved:
+    if _gathers_along(kernel, inner[-1:]) and not lane.is_interleaved:
+        # A larger tile finds more of what it gathers in the cache.
+        threads, share = 2 * threads, min(share, 4)
+    elif lane.is_interleaved:
         share = 1 if sum(load.dtype.itemsize for load in kernel.loads) >= HELD_BYTES / 3 else 2
         threads //= share
     elif lane.operations > HEAVY_LANE and lane.loaded + lane.stored <= 16 and not scattered:

@@ -35,7 +35,7 @@ def schedule(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
     outer = [axis for axis in kernel.axes if axis not in reduced]
     if target.loops and _has_windows(kernel, outer, lane, target):
         # Each thread steps through windows of its own, and finds its neighbours' in the cache.
-        return [dim(outer, target.stream_tile // 2), Dim(tuple(inner), 1, "loop")], 4
+        return [dim(outer, target.stream_tile // 4), Dim(tuple(inner), 1, "loop")], 2
     if column := column_of(lane.heavy[0], outer):
         return _columns(inner, sorted(outer, key=lambda axis: axis == column), lane, target)
     return _rows(kernel, inner, outer, lane, target)

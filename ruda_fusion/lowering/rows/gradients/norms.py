@@ -145,9 +145,15 @@ def cudnn_batch_norm_backward(call: Call, x: Array, grad: Array, *rest: Any) -> 
 
 @lowers("_softmax_backward_data.default")
 def softmax_backward(call: Call, grad: Array, y: Array, dim: int, input_dtype: Any) -> Array:
+    own = grad.dtype
     grad, y = _like(grad, y)
-    sums = call.reduce("add", _times(grad, y), [y.axis(dim)])
-    return each(lambda g, p, s: (g - s) * p, grad, y, sums)
+    if call.on_cpu:
+        sums = call.reduce("add", _times(grad, y), [y.axis(dim)])
+        return each(lambda g, p, s: (g - s) * p, grad, y, sums)
+    # CUDA rounds the products first.
+    products = _times(grad, y).to(own).widened()
+    sums = call.reduce("add", products, [y.axis(dim)])
+    return each(lambda t, p, s: apply("fma", -p, s, t), products, y, sums)
 
 
 @lowers("_log_softmax_backward_data.default")
