@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -58,7 +59,7 @@ class TritonBackend:
         return emit(name, kernel, arguments)
 
     def build(self, sources: Sequence[Source], device: torch.device) -> tuple[list[Code], int]:
-        properties = torch.cuda.get_device_properties(device)
+        properties: Any = torch.cuda.get_device_properties(device)
         major, minor = properties.major, properties.minor
         environment = f"triton {_triton_version()} {OPTIONS} sm_{major}{minor}"
         compile_ = functools.partial(_compile, 10 * major + minor)
