@@ -6,24 +6,31 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ruda_fusion.context import backends, disable, enable, fuse, sync
     from ruda_fusion.contiguous import into_contiguous, into_contiguous_aligned
+    from ruda_fusion.quantization import Quantized, quantize
 
 __version__ = "0.1.0"
 __all__ = [
+    "Quantized",
     "backends",
     "disable",
     "enable",
     "fuse",
     "into_contiguous",
     "into_contiguous_aligned",
+    "quantize",
     "sync",
 ]
+_MODULES = {
+    **dict.fromkeys(("into_contiguous", "into_contiguous_aligned"), "contiguous"),
+    **dict.fromkeys(("Quantized", "quantize"), "quantization"),
+}
 
 
 def __getattr__(name: str) -> Any:
     """Importing the package loads nothing else, not even PyTorch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "contiguous" if name.startswith("into_") else "context"
+    module = _MODULES.get(name, "context")
     globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
     return globals()[name]
 

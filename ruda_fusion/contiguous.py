@@ -1,24 +1,33 @@
 """Row-major copies. They are ordinary ops, so inside a context they fuse with their neighbours."""
 
 import itertools
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from ruda_fusion.quantization import Quantized
+
 LEAST_ALIGNMENT, MOST_ALIGNMENT = 16, 512
 
+Data = TypeVar("Data", Tensor, Quantized)
 
-def into_contiguous(tensor: Tensor) -> Tensor:
+
+def into_contiguous(tensor: Data) -> Data:
     """The tensor itself if it is contiguous, and else a contiguous copy."""
+    if isinstance(tensor, Quantized):
+        return tensor._map(into_contiguous)
     return _strided(tensor).contiguous()
 
 
-def into_contiguous_aligned(tensor: Tensor) -> Tensor:
+def into_contiguous_aligned(tensor: Data) -> Data:
     """The tensor itself if it is row-major, with or without padded rows. Else a copy with them.
 
     A padded row's bytes are rounded up to a multiple of the next power of two, held within
     16 to 512. Tensors of rank 0 or 1, and rows of one element, get no padding.
     """
+    if isinstance(tensor, Quantized):
+        return tensor._map(into_contiguous_aligned)
     if _is_row_major(_strided(tensor)):
         return tensor
     if tensor.dim() < 2 or tensor.shape[-1] == 1:

@@ -42,6 +42,24 @@ def test_greedy_tokens_equal_eagers(name, model):
     assert stats.fused_ops > stats.kernels
 
 
+def test_int8_weights_keep_the_perplexity():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    text = (
+        "A lighthouse keeper climbed the stairs each evening to trim the wick and wind the clock. "
+        "In winter the supply boat came only once a month, so he kept hens, grew onions behind a "
+        "stone wall, and read the same twelve books until he knew them by heart. When the lamp was "
+        "electrified he moved to the mainland, where he found that he could not sleep without the "
+        "sound of the sea. His daughter bought him a radio, for the shipping forecast."
+    )
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    with torch.no_grad():
+        before = model(tokens, labels=tokens).loss.exp()
+        after = ruda_fusion.quantize(model, "int8", block=64)(tokens, labels=tokens).loss.exp()
+    assert before != after
+    assert abs(after / before - 1) < 0.02
+
+
 @pytest.mark.parametrize("rank", [1, 2])
 def test_ops_on_loaded_weights_fuse(model, rank):
     weight = [p for p in model.parameters() if p.dim() == rank][-1].detach()

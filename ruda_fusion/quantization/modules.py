@@ -1,0 +1,82 @@
+"""Linear layers with quantized weights."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ruda_fusion.quantization.tensor import Quantized, check
+
+
+class QuantizedLinear(nn.Module):
+    """What an `nn.Linear` becomes. It stays the same object, with its bias and its hooks."""
+
+    in_features: int
+    out_features: int
+    bias: Tensor | None
+    quantized: Quantized
+
+    @property
+    def weight(self) -> Tensor:
+        """For code that reads it, as attention does. Writing to it changes nothing."""
+        return self.quantized.dequantize()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{self.quantized}, bias={self.bias is not None}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """A cast changes the type that is dequantized to, and neither values nor scales."""
+        old = self.quantized
+        moved = fn(torch.empty(0, dtype=old.dtype, device=old.device))
+        self.quantized = replace(old.to(moved.device), dtype=moved.dtype)
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, part in self.quantized.state_dict().items():
+            destination[f"{prefix}weight.{name}"] = part
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        *_, missing, _, errors = args
+        keys = {name: f"{prefix}weight.{name}" for name in ("values", "scales", "format")}
+        parts = {name: state_dict.pop(key) for name, key in keys.items() if key in state_dict}
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        if not parts:
+            missing += keys.values()
+            return
+        old = self.quantized
+        try:
+            new = Quantized.from_state_dict(parts)
+            if new.shape != old.shape:
+                raise ValueError(f"its shape is {list(new.shape)}, not {list(old.shape)}")
+        except ValueError as error:
+            errors.append(f"{prefix}weight: {error}")
+            return
+        own = new._map(lambda part: part.to(old.device, copy=True))
+        self.quantized = replace(own, dtype=old.dtype)
+
+
+def swap_linears(model: nn.Module, kind: str, block: int | None) -> nn.Module:
+    """A subclass may compute something else, so only `nn.Linear` itself is swapped."""
+    layers = {name: layer for name, layer in model.named_modules() if type(layer) is nn.Linear}
+    if not layers:
+        raise ValueError(f"{type(model).__name__} has no nn.Linear to quantize")
+    # All are checked first, so that an error leaves the model as it was.
+    for name, layer in layers.items():
+        try:
+            check(layer.weight, kind, block)
+            if not isinstance(layer.weight, nn.Parameter):
+                raise TypeError("its weight is computed by a hook")
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{name or 'the layer'}: {error}") from None
+    for layer in layers.values():
+        quantized = Quantized._of(layer.weight, kind, block)
+        del layer.weight
+        layer.__class__ = QuantizedLinear  # type: ignore[assignment]
+        vars(layer)["quantized"] = quantized
+    return model
