@@ -62,8 +62,12 @@ class Interpreter(TritonBackend):
         numbers = [number for name, number in named.items() if name in source.options["types"]]
         kinds = list(source.options["types"].values())[len(buffers) :]
         values = map(_typed, [*numbers, *scalars], kinds)
+        text = portable(source.text)
+        # In their own order, the parts of a launch would hide a race. A scatter needs that order.
+        if "tl.program_id(0) >=" in text and not source.options["asserts"]:
+            text = text.replace("tl.program_id(0)", "(tl.num_programs(0) - 1 - tl.program_id(0))")
         with np.errstate(all="ignore"):
-            _interpreted(source.name, portable(source.text))[(grid,)](*buffers, *values)
+            _interpreted(source.name, text)[(grid,)](*buffers, *values)
 
 
 def _typed(value, kind):

@@ -91,6 +91,8 @@ class Writer:
         self.program, self.device = Program(), device
         self.scope = namespace(device)
         self.names = []
+        # The storages that are seen as two types.
+        self.reinterpreted = set()
         self.count = 0
         self.random = random.Random()
 
@@ -210,6 +212,7 @@ class Writer:
         if dtype.itemsize == x.element_size() and torch.bool not in (dtype, x.dtype):
             if not x.isnan().any() and not (x.dim() and x.stride(-1) != 1):
                 self.assign(f"{name}.view({dtype})")
+                self.reinterpreted.add(x.untyped_storage())
         elif converts(x, dtype):
             self.assign(f"{name}.to({dtype})")
 
@@ -238,6 +241,10 @@ class Writer:
         if any(n > 1 and step == 0 for n, step in zip(x.shape, x.stride(), strict=True)):
             return
         if not is_disjoint(x) or not converts(y, x.dtype):
+            return
+        # The other type would show the payload of a NaN, which need not be eager's.
+        finite = x.isfinite().all() and y.to(x.dtype).isfinite().all()
+        if x.untyped_storage() in self.reinterpreted and not finite:
             return
         if y.untyped_storage() is x.untyped_storage():
             source = self.pick([f"{source}.clone()", f"({source} * 1)"])
