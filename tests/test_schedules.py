@@ -14,6 +14,7 @@ from ruda_fusion import context
 from ruda_fusion.codegen.triton import TritonBackend
 from ruda_fusion.codegen.triton.toolchain import compile_for_cuda, compile_for_rocm
 from ruda_fusion.lowering.rows import reductions
+from ruda_fusion.passes.tiles.neighbours import neighbours
 from tests.compare import compare
 from tests.test_triton import widths
 
@@ -159,10 +160,14 @@ def test_loads_ahead_fit_in_shared_memory(kernels_of):
 
 
 @pytest.mark.usefixtures("few_tiles_are_enough")
-def test_a_transpose_of_mixed_widths_fits_in_shared_memory(kernels_of):
+def test_a_transpose_of_mixed_widths_fits_in_shared_memory(kernels_of, stand_ins, monkeypatch):
+    interpreter, seen = stand_ins["interpreter"], []
+    emit = interpreter.emit
+    monkeypatch.setattr(interpreter, "emit", lambda *args: seen.append(args[1]) or emit(*args))
     narrow, wide = pixels(512, 512), torch.randn(512, 512).double()
     (kernel,) = kernels_of(lambda: narrow + wide.t(), tolerance=0)
     assert compile_for_cuda(kernel, 86).shared_bytes <= SHARED_BYTES
+    assert max(near.lanes for near in neighbours(*seen, interpreter.target)) * 8 <= SHARED_BYTES
 
 
 def test_a_kernel_that_the_gpu_cannot_hold_is_refused_before_its_launch(kernels_of, monkeypatch):

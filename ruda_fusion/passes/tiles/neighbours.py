@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ruda_fusion.ir.graph import Dim, Kernel
-from ruda_fusion.ir.target import WARP, Target
+from ruda_fusion.ir.target import STAGED_BYTES, WARP, Target
+from ruda_fusion.passes.analysis.memory import heavy_touches
 from ruda_fusion.symbolic import hint
 
 # More of either would take long to compile, and spill.
@@ -49,4 +50,8 @@ def _is_sound(new: Kernel, old: Kernel, target: Target) -> bool:
     fewest = min(WARP, old.lanes // old.share)
     shared = new.share <= MOST_SHARE and fewest <= new.lanes // new.share <= MOST_THREADS
     fits = new.lanes <= MOST_SQUARES * target.square_tile
-    return all(blocks) and fits and (shared or not target.has_threads)
+    # A transpose passes through shared memory, and a kernel that needs too much ends the search.
+    widest = max(touch.itemsize for touch in heavy_touches(new.stages))
+    grown = len(new.tile) > 1 and not new.reductions and new.lanes > old.lanes
+    overflows = grown and new.lanes * widest > STAGED_BYTES
+    return all(blocks) and fits and ((shared and not overflows) or not target.has_threads)
