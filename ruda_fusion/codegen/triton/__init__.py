@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,7 +66,7 @@ class TritonBackend:
         compile_ = functools.partial(_compile, 10 * major + minor)
         codes, compiled = self._cache.build(sources, environment, compile_, _load)
         # Now the ops can still run in PyTorch. After a failed launch their results are lost.
-        most = properties.shared_memory_per_block_optin
+        most = getattr(properties, "shared_memory_per_block_optin", math.inf)
         for code in codes:
             if isinstance(code.entry, CudaEntry) and code.entry.shared_bytes > most:
                 raise RuntimeError(f"{code.name} needs more shared memory than this GPU has")
