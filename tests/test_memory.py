@@ -199,13 +199,14 @@ def test_memory_from_before_the_context_is_left_alone(backend, x):
 
 
 @pytest.mark.gpu
-def test_memory_of_another_stream_is_left_alone():
+@pytest.mark.parametrize("pending", [False, True])
+def test_memory_of_another_stream_is_left_alone(pending):
     x, side = torch.randn(ROWS, COLUMNS, device="cuda"), torch.cuda.Stream()
     w = torch.randn(COLUMNS, COLUMNS, device="cuda")
 
     def fn():
         with torch.cuda.stream(side):
-            y = x @ w
+            y = x + 1 if pending else x @ w
         # Not through `torch.cuda.Stream`'s own method, which is a barrier.
         torch.Stream.wait_stream(torch.cuda.current_stream(), side)
         return y * 2

@@ -235,6 +235,8 @@ class Flusher {
     if (!replay) hand_over(plan, buffers);
     replay ? tell_of_replay(batch, replay) : tell_of_kernels(batch, cause, plan.steps);
     settle(batch, buffers, replay ? nullptr : plan.steps.get());
+    // The op that is about to use these results is on another stream than their memory.
+    if (on.original_stream()) reusable.clear();
     return true;
   }
 

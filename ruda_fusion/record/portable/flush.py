@@ -89,6 +89,9 @@ class Flusher:
                 for (device, _), items in groups.items():
                     with self.streams.as_recorded(device):
                         self._run(items, demanded, used_later, cause, replay)
+            if self.streams.changed():
+                # The op that is about to use these results is on another stream than their memory.
+                self.reusable.forget()
         finally:
             self._flushing = False
 
