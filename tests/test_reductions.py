@@ -194,6 +194,12 @@ def test_chunks_serve_lengths_that_change(backend, device, monkeypatch):
         check_against_eager(lambda x=x: (torch.std_mean(x, 1), x.T.var(0), x.var()), backend)
 
 
+@with_small_tiles
+def test_a_prime_length_is_cut_into_chunks_of_more_than_one(backend, device):
+    x = torch.rand(17, device=device)
+    check_against_eager(lambda: (x.argmin(0, True), x.softmax(0), x.var()), backend)
+
+
 def test_each_run_gives_the_same_bits(backend, device):
     x = normal(device, 30_011, 48)
     runs = []

@@ -63,7 +63,8 @@ def _in_two_stages(stage: Stage, inner_first: list[Var], chunk: int, columns: bo
     while len(across) > 1 and elements([*within, across[0]]) <= chunk:
         within.append(across.pop(0))
     step = chunk // elements(within)
-    step = even_chunk(across[0].size, step, 1 if columns or within else VECTOR_BYTES) or step
+    even = even_chunk(across[0].size, step, 1 if columns or within else VECTOR_BYTES)
+    step = even if even and (within or even > 1) else step
     if step > 1:
         size = across[0].size
         count = quotient(size, step)

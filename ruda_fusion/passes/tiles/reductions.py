@@ -132,10 +132,12 @@ def _columns(inner: list[Var], outer: list[Var], lane: Lane, target: Target) -> 
         row = Dim(tuple(inner), max(2, area // block), "loop")
     # A broadcast is the same along a dimension only if that holds no other axis.
     apart = is_broadcast and even_block(outer[-1].size, block)
+    # Triton lays threads along the runs that it sees, and it sees none through a division.
+    if lane.scattered(outer) and len(outer) > 1 and hint(outer[-1].size) >= 2 * WARP:
+        apart = min(block, max(even_block(outer[-1].size, block) or 0, WARP))
     columns = [dim(outer[:-1], 1), dim(outer[-1:], apart)] if apart else [dim(outer, block)]
     share = lane.held if row.mode == "whole" else min(lane.held, PLAIN_SHARE)
     share = lane.spread(share, min(share, PLAIN_SHARE))
-    # Where it sees no runs, Triton lays neighbouring threads along the first dimension.
     return [*columns, row], min(share, 2 * PLAIN_SHARE) if lane.scattered(outer) else share
 
 
