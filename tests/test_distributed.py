@@ -91,6 +91,8 @@ def work(device, cache, *recorders):
             # On a GPU, FSDP's changes of stream may cut these short chains apart.
             least = stats.kernels if device == "cpu" else stats.eager_ops
             assert stats.kernels and stats.fused_ops > least, f"{wrap.__name__}: {stats}"
+            # Every matmul of the three steps, so recording went on after each collective.
+            assert stats.library_ops == 15, f"{wrap.__name__}: {stats}"
         if device == "cpu":
             check_against_eager(gather_transposed, backend, tolerance=0)
     if device == "cpu":

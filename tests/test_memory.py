@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 import ruda_fusion as rf
+from ruda_fusion import compiler
 from ruda_fusion.bench.timing import peak_bytes
 from ruda_fusion.runtime import memory
 from tests.compare import check_against_eager, compare
@@ -27,6 +28,11 @@ def x(device):
 @pytest.fixture
 def w(device):
     return torch.randn(COLUMNS, COLUMNS, device=device)
+
+
+@pytest.fixture(autouse=True)
+def _activations_are_worth_reusing(set_limit):
+    set_limit("LEAST_REUSED_BYTES", ACTIVATION)
 
 
 @pytest.fixture
@@ -213,3 +219,14 @@ def test_memory_of_another_stream_is_left_alone(pending):
 
     torch.cuda.synchronize()
     assert peak(fn, "triton", "cuda") == 2
+
+
+@pytest.mark.usefixtures("fresh_plans", "reusing")
+def test_sizes_too_small_to_reuse_count_toward_a_symbol(backend, device, set_limit, monkeypatch):
+    set_limit("LEAST_REUSED_BYTES", 4096)
+    runs, optimise = [], compiler.optimise
+    monkeypatch.setattr(compiler, "optimise", lambda *args: runs.append(args) or optimise(*args))
+    for length in (512, 2048, 3072, 4096):
+        x = torch.randn(length, device=device)
+        check_against_eager(lambda x=x: x.sort().values * 2, backend)
+    assert len(runs) == 2

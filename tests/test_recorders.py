@@ -288,6 +288,18 @@ def test_enable_spares_a_thread_until_its_kernel_is_over(extension, x):
     assert context.stats.fused_ops == 1
 
 
+@torch.library.custom_op("ruda_fusion_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+def test_recording_goes_on_after_an_op_of_another_library(x, recorder):
+    with rf.fuse(backend="numpy") as context:
+        y = (doubled(x + 1) - 3).abs()
+    compare(y, ((x + 1) * 2 - 3).abs())
+    assert (context.stats.kernels, context.stats.fused_ops) == (2, 3)
+
+
 @native_only
 def test_a_compiled_function_stays_compiled(x):
     graphs, runs = [], []

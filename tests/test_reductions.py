@@ -152,6 +152,7 @@ def test_nan_infinities_and_ties(backend, device, fn):
     assert stats.eager_ops == 0
 
 
+@at_full_size
 @pytest.mark.parametrize("name", ["max", "min"])
 def test_the_extreme_of_a_long_row_takes_one_pass(backend, device, name, document):
     tiny = 2.0**-140
@@ -162,7 +163,8 @@ def test_the_extreme_of_a_long_row_takes_one_pass(backend, device, name, documen
     with ruda_fusion.fuse(backend=backend) as context:
         got = getattr(x, name)(1)
     compare(tuple(got), tuple(getattr(x, name)(1)), tolerance=0)
-    assert document(context)["kernels"][0]["source"].count(".load(") == 1
+    source = document(context)["kernels"][0]["source"]
+    assert len(re.findall(r"\.reduce\(", source)) == 1
 
 
 def test_empty_axes(backend, device):

@@ -232,6 +232,13 @@ def test_a_gather_along_rows_is_flat(kernels_of):
     assert "None" not in kernel.text
 
 
+def test_a_lone_short_row_has_one_kernel_for_any_length(kernels_of):
+    masks = [torch.randint(0, 2, (1, length)) for length in (16, 144, 77, 1024)]
+    built = [kernel for mask in masks for kernel in kernels_of(lambda m=mask: m.cumsum(1) - 1)]
+    assert len(built) == 2
+    assert (built[0].text, built[0].options) == (built[1].text, built[1].options)
+
+
 def test_a_kernel_that_needs_another_has_its_own_launch(kernels_of):
     x = torch.randn(40, 70)
     assert len(kernels_of(lambda: x.sum(0).sum() + x)) > 1

@@ -120,6 +120,8 @@ class Dim:
     axes: tuple[Var, ...]
     block: int
     mode: Literal["grid", "loop", "whole"] = "grid"
+    # Whether the code should assume nothing of its size, even of a constant one.
+    any_size: bool = False
 
     @property
     def size(self) -> Int:

@@ -13,9 +13,12 @@ MOST_SAMPLES = 16
 
 
 class Family(Generic[Answer]):
-    def __init__(self) -> None:
+    def __init__(self, kin: "Family[Answer] | None" = None) -> None:
+        """It shares its samples with `kin`, and no answers."""
         self._answers: deque[tuple[Evaluator, Answer]] = deque(maxlen=MOST_ANSWERS)
-        self._misses: deque[tuple[Hashable, Sequence[int]]] = deque(maxlen=MOST_ANSWERS)
+        self._misses: deque[tuple[Hashable, Sequence[int]]] = (
+            kin._misses if kin else deque(maxlen=MOST_ANSWERS)
+        )
 
     def find(self, numbers: Sequence[int]) -> tuple[Answer, tuple[int, ...]] | None:
         """The oldest answer whose guards pass, and its own numbers."""

@@ -17,7 +17,7 @@ ORPHAN_BYTES, ORPHANS, MOST_ORPHANS, MOST_ORPHAN_BYTES = 2**25, 3, 12, 2**32
 # what it reads, unless that has more than this many times the bytes of its result.
 MOST_KEPT, KEPT_RATIO = 1024, 4
 # A result may take over the memory of a dying input of this size. Less is not worth more plans.
-LEAST_REUSED_BYTES = 2**20
+LEAST_REUSED_BYTES = 2**23
 # Remembered answers about calls.
 MOST_ANSWERS = 2**15
 KERNEL_ALIGNMENT = 16

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from ruda_fusion.program.family import Family
 from ruda_fusion.program.lru import Lru
 from ruda_fusion.program.plan import Compiled, Plan, Template
-from ruda_fusion.program.trace import Trace
+from ruda_fusion.program.trace import State, Trace
 from ruda_fusion.runtime import execute
 
 Compile = Callable[[Trace, Sequence[Sequence[int]]], Compiled]
@@ -48,10 +48,12 @@ class PlanCache:
         return execute.run(plan, trace, storages, errors)
 
     def _family(self, trace: Trace) -> Family[Template]:
-        key = trace.states, *[(entry.op.family, entry.slots) for entry in trace.entries]
-        family = self._families.get(key)
+        ops = tuple((entry.op.family, entry.slots) for entry in trace.entries)
+        family = self._families.get((trace.states, ops))
         if family is None:
-            family = self._families[key] = Family()
+            # An input counts as dying only from some size on. The sizes before that still tell.
+            alive = tuple(s | State.ALIVE if s == State.REAL else s for s in trace.states)
+            family = self._families[trace.states, ops] = Family(self._families.get((alive, ops)))
         return family
 
     def _fill_in(self, trace: Trace) -> tuple[Plan, int]:

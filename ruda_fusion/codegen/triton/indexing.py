@@ -174,7 +174,7 @@ class Indexer:
     def _is_ragged(self, dim: Dim) -> bool:
         whole = dim.size % dim.block == 0 if isinstance(dim.size, int) else dim.block == 1
         peeled = dim.mode == "loop" and self._unaligned_row(dim) is not None
-        return (peeled or not whole) and dim is not self._unmasked
+        return (peeled or dim.any_size or not whole) and dim is not self._unmasked
 
     def _define(self, dim: Dim, start: str | None) -> None:
         # A loop counts in 32 bits if its own bounds fit, whatever its counter is multiplied by.
@@ -187,7 +187,8 @@ class Indexer:
         position = self._position[dim]
         self._body.add(f"{position} = {' + '.join(filter(None, (start, lanes)))}")
         if self._is_ragged(dim):
-            self._body.add(f"{position}_inside = {position} < {self._arguments.number(dim.size)}")
+            name = self._arguments.variable if dim.any_size else self._arguments.number
+            self._body.add(f"{position}_inside = {position} < {name(dim.size)}")
 
     def index(self, index: Int) -> str:
         return self._arguments.polynomial(substitute(index, self._digits), self._atom)
@@ -238,6 +239,8 @@ class Indexer:
 
         One guard covers all the numbers that matter, so a kernel has just two variants.
         """
+        if any(dim.any_size for dim in self.dims):
+            return {}
         numbers = self._arguments.numbers
         known: dict[Int, int] = {
             n: math.gcd(16, divisor(n)) for n in numbers if isinstance(n, Expr)

@@ -18,8 +18,7 @@ from ruda_fusion.passes.tiles.lanes import (
 )
 from ruda_fusion.symbolic import Var, decide, hint
 
-# A length that changes gets one of few blocks, so that it needs few kernels. A lone row loses
-# nothing by the longer.
+# A length that changes gets one of few blocks, so that it needs few kernels.
 SYMBOLIC_ROWS = (128, 1024)
 # Each thread pays for each reduction across threads, so it takes many lanes.
 MOST_SHARE = 32
@@ -57,10 +56,10 @@ def _is_read_again(kernel: Kernel) -> bool:
     return any(not reduced.isdisjoint(node.axes) for node in later)
 
 
-def _whole(axes: Sequence[Var], longest: int, alone: bool = False) -> Dim | None:
+def _whole(axes: Sequence[Var], longest: int) -> Dim | None:
     """A reduced dimension in one block, if it is no longer than `longest`."""
     size = extent(axes)
-    blocks = [ceiling(size)] if isinstance(size, int) else SYMBOLIC_ROWS[alone:]
+    blocks = [ceiling(size)] if isinstance(size, int) else SYMBOLIC_ROWS
     fitting = (block for block in blocks if block <= longest and decide(size, block))
     return next((Dim(tuple(axes), block, "whole") for block in fitting), None)
 
@@ -69,6 +68,9 @@ def _rows(
     kernel: Kernel, inner: list[Var], outer: list[Var], lane: Lane, target: Target
 ) -> Schedule:
     held, size = _is_read_again(kernel), extent(inner)
+    if not outer and target.has_threads and decide(size, target.stream_tile):
+        # Such as a mask of one prompt. Its time is the launch's, so one kernel serves any length.
+        return [Dim(tuple(inner), target.stream_tile, "whole", any_size=True)], PLAIN_SHARE
     step, share = _step(inner, elements(outer), held, lane, target)
     longest = max(2, target.longest_row // lane.copies)
     if target.has_threads and not held:
@@ -77,7 +79,7 @@ def _rows(
         if short and lane.scattered(inner) and elements(outer) > target.stream_tile:
             steps = Dim(tuple(inner), SHORT_ROW_THREADS, "loop")
             return [dim(outer, target.stream_tile // SHORT_ROW_THREADS), steps], share
-    if (row := _whole(inner, longest, alone=not outer)) is None:
+    if (row := _whole(inner, longest)) is None:
         return [dim(outer, 1), replace(dim(inner, step), mode="loop")], share
     lanes = lane.fewest if target.has_threads else 2 * target.stream_tile // lane.copies
     mostly_reduces = lane.stored < 1 or len(kernel.reductions) > 3

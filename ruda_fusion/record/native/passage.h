@@ -84,6 +84,7 @@ class Passage {
 
   void land() {
     inside = running_ = false;
+    if (traits_.kind == Kind::Opaque) ThreadObjects::set(kModeName, std::move(outer_mode_));
     std::erase(recorder_.in_flight, &read_);
   }
 
