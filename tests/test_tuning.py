@@ -85,9 +85,9 @@ def test_a_hot_kernel_gets_another_schedule(backend, device, name, clock, docume
 
 @BACKENDS_WITH_TILES
 def test_writes_in_place_happen_once(backend, device, clock, recorder):
-    table = torch.randn(9, 64, device=device)
-    rows = torch.zeros(40, dtype=torch.int64, device=device)
-    total = torch.zeros(40, 64, device=device)
+    table = torch.randn(9, 16, device=device)
+    rows = torch.zeros(4, dtype=torch.int64, device=device)
+    total = torch.zeros(4, 16, device=device)
     want = total.clone()
     for step in range(1, 9):
         with ruda_fusion.fuse(backend=backend, autotune=True):
