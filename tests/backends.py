@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from ruda_fusion.codegen import BACKENDS
+from ruda_fusion.codegen.llvm import LlvmBackend
 from ruda_fusion.codegen.numpy import NumpyBackend
 from ruda_fusion.codegen.numpy.scalar import from_bfloat16, to_bfloat16
 from ruda_fusion.codegen.triton import TritonBackend
@@ -180,4 +181,5 @@ def register():
     BACKENDS.setdefault("driver", Driver())
     BACKENDS.setdefault("interpreter", Interpreter())
     BACKENDS.setdefault("interpreter-small", _with_small_tiles(Interpreter(compile_too=False)))
+    BACKENDS.setdefault("llvm-small", _with_small_tiles(LlvmBackend()))
     BACKENDS.setdefault("numpy-small", _with_small_tiles(NumpyBackend()))

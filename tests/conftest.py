@@ -35,6 +35,7 @@ def pytest_addoption(parser):
         default=2,
         help="OpInfo samples for each op and type; 0 for all",
     )
+    parser.addoption("--opinfo-backend", default="numpy", help="the backend for OpInfo on a CPU")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -115,6 +116,8 @@ def backend(request):
     """A test may name others, with `parametrize("backend", names, indirect=True)`."""
     if request.param.startswith("interpreter"):
         pytest.importorskip("triton")
+    if request.param.startswith("llvm") and (why := BACKENDS["llvm"].unavailable()):
+        pytest.skip(why)
     if request.param not in BACKENDS:
         request.getfixturevalue("stand_ins")
     if request.param == "driver":

@@ -108,6 +108,7 @@ def parameters(files, device, backend, *marks):
     ("case", "where", "backend_name"),
     [
         *parameters(CPU_FILES, "cpu", "numpy"),
+        *parameters(CPU_FILES, "cpu", "llvm"),
         *parameters(CPU_FILES, "cpu", None),
         *parameters(CPU_FILES, "cpu", "torch"),
         *parameters(CUDA_FILES, "cuda", "triton", pytest.mark.gpu),
@@ -116,6 +117,8 @@ def parameters(files, device, backend, *marks):
 def test_case_equals_eager(case, where, backend_name, recorder, count_file):
     if (case.__name__, recorder) == (BEYOND_THE_PYTHON_RECORDER, "python"):
         pytest.skip("the Python recorder needs sync() before a signal handler runs")
+    if backend_name == "llvm" and (recorder == "python" or ruda_fusion.backends()["llvm"]):
+        pytest.skip("needs llvmlite, and one recorder is enough")
     kernels, failure = run_isolated(case, where, backend_name, recorder)
     count_file(case, where, backend_name, recorder).write_text(str(kernels))
     if failure:

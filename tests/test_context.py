@@ -198,7 +198,7 @@ def test_views_and_allocations_count_nowhere(backend, device, x):
 
 def test_backends_say_why_they_do_not_work():
     found = ruda_fusion.backends()
-    assert list(found) == ["triton", "numpy", "torch"]
+    assert list(found) == ["triton", "numpy", "llvm", "torch"]
     assert (found["numpy"], found["torch"]) == (None, None)
     if not torch.cuda.is_available():
         assert found["triton"] in ("Triton is not installed", "PyTorch sees no NVIDIA GPU")

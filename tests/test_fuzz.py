@@ -11,6 +11,8 @@ from tests.fuzz.check import fuzz
         ("numpy", 100),
         ("numpy-small", 100),
         ("driver", 40),
+        ("llvm", 40),
+        ("llvm-small", 40),
         ("interpreter", 12),
         ("interpreter-small", 40),
         pytest.param("triton", 25, marks=pytest.mark.gpu),

@@ -55,13 +55,18 @@ def is_lowered(op):
     return row_name(op) in LOWERED or op.name.startswith(("nn.functional", "_softmax"))
 
 
+@pytest.fixture
+def backend_name(where, request):
+    return "triton" if where == "cuda" else request.config.getoption("--opinfo-backend")
+
+
 def cases():
     for op in op_db:
         if op.name not in UNDEFINED:
-            yield pytest.param(op, "cpu", "numpy", id=f"numpy-{op.formatted_name}")
+            yield pytest.param(op, "cpu", id=f"cpu-{op.formatted_name}")
             if is_lowered(op):
-                name = f"triton-{op.formatted_name}"
-                yield pytest.param(op, "cuda", "triton", id=name, marks=pytest.mark.gpu)
+                name = f"cuda-{op.formatted_name}"
+                yield pytest.param(op, "cuda", id=name, marks=pytest.mark.gpu)
 
 
 def copies(sample, dtype=None):
@@ -152,7 +157,7 @@ def some_samples(op, where, dtype, request, **options):
     return samples
 
 
-@pytest.mark.parametrize(("op", "where", "backend_name"), list(cases()))
+@pytest.mark.parametrize(("op", "where"), list(cases()))
 def test_operator_equals_eager(op, where, backend_name, request):
     limit = request.config.getoption("--opinfo-samples")
     warnings.simplefilter("ignore")
@@ -187,7 +192,7 @@ def with_gradients(op):
 
 
 @pytest.mark.parametrize(
-    ("op", "where", "backend_name"),
+    ("op", "where"),
     [case for case in cases() if re.search(WITH_A_BACKWARD_ROW, case.values[0].formatted_name)],
 )
 def test_gradients_equal_eager(op, where, backend_name, request):

@@ -1,16 +1,16 @@
 """Runs a generated kernel tile by tile, and gives each tile its window on memory."""
 
 import ctypes
-import functools
 import itertools
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from typing import Any
 
 import numpy as np
 import torch
+
+from ruda_fusion.codegen.threads import pool
 
 Shape = Sequence[int]
 # With fewer tiles each, a thread is done before it has woken.
@@ -131,7 +131,7 @@ def run(
                 ends = zip(starts, blocks, sizes, strict=True)
                 compute(Tile(starts, [min(block, size - at) for at, block, size in ends]))
 
-    others = [_pool(os.getpid()).submit(work, share) for share in range(1, threads)]
+    others = [pool().submit(work, share) for share in range(1, threads)]
     try:
         work(0)
     finally:
@@ -148,9 +148,3 @@ def _blocks(sizes: Shape, whole: Shape, dims: Sequence[tuple[Shape, int]], budge
             room = min(wanted // math.prod(blocks[a] for a in axes), budget // math.prod(blocks))
             blocks[axis] = min(sizes[axis], blocks[axis] * max(room, 1))
     return blocks
-
-
-@functools.lru_cache(maxsize=1)
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since a fork copies no threads."""
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="ruda_fusion")

@@ -1,0 +1,110 @@
+"""The text of an LLVM function as it is written: its registers, loops and branches."""
+
+import contextlib
+import itertools
+from collections import ChainMap
+from collections.abc import Hashable, Iterator
+
+# No iteration of a marked loop depends on another, whatever its pointers may alias.
+_GROUP = "!0"
+
+
+class Function:
+    def __init__(self) -> None:
+        self.names: ChainMap[Hashable, str] = ChainMap()
+        self.declarations: set[str] = set()
+        self._numbers = itertools.count()
+        self._setup: list[str] = []
+        self._lines: list[str] = []
+        self._metadata = [f"{_GROUP} = distinct !{{}}"]
+        self._label = "start"
+
+    def add(self, line: str) -> None:
+        self._lines.append("  " * len(self.names.maps) + line)
+
+    def assign(self, text: str, prefix: str = "t") -> str:
+        name = f"%{prefix}.{next(self._numbers)}"
+        self.add(f"{name} = {text}")
+        return name
+
+    def shared(self, text: str, prefix: str = "i") -> str:
+        """A name for the expression, which is written out once in each scope."""
+        if text not in self.names:
+            self.names[text] = self.assign(text, prefix)
+        return self.names[text]
+
+    def variable(self, kind: str) -> str:
+        name = f"%total.{next(self._numbers)}"
+        self._setup.append(f"  {name} = alloca {kind}")
+        return name
+
+    def load(self, kind: str, address: str) -> str:
+        return self.assign(f"load {kind}, ptr {address}, !llvm.access.group {_GROUP}")
+
+    def store(self, kind: str, value: str, address: str) -> None:
+        self.add(f"store {kind} {value}, ptr {address}, !llvm.access.group {_GROUP}")
+
+    def call(self, name: str, kind: str, *args: str) -> str:
+        self.declarations.add(f"declare {kind} @{name}({', '.join([kind] * len(args))})")
+        return self.assign(f"call {kind} @{name}({', '.join(f'{kind} {arg}' for arg in args)})")
+
+    @contextlib.contextmanager
+    def loop(self, name: str, start: str, stop: str, independent: bool = False) -> Iterator[str]:
+        """It runs at least once."""
+        head, before = f"{name}.loop.{next(self._numbers)}", self._label
+        counter, following = f"%{head}.at", f"%{head}.next"
+        self.add(f"br label %{head}")
+        with self._block(head):
+            self.add(f"{counter} = phi i64 [{start}, %{before}], [{following}, %{head}.end]")
+            yield counter
+            self.add(f"br label %{head}.end")
+            self._begin(f"{head}.end")
+            self.add(f"{following} = add nsw i64 {counter}, 1")
+            more = self.assign(f"icmp slt i64 {following}, {stop}", "more")
+            note = f", !llvm.loop {self._independence()}" if independent else ""
+            self.add(f"br i1 {more}, label %{head}, label %{head}.done{note}")
+        self._begin(f"{head}.done")
+
+    @contextlib.contextmanager
+    def repeating(self) -> Iterator[None]:
+        """Until `leave_if`."""
+        self.add("br label %again")
+        with self._block("again"):
+            yield
+            self.add("br label %again")
+
+    def leave_if(self, condition: str) -> None:
+        self.add(f"br i1 {condition}, label %leave, label %stay")
+        self._begin("stay")
+
+    def load_if(self, condition: str, kind: str, address: str) -> str:
+        """Zero where the condition fails. A vector loop makes a masked load of it."""
+        label, before = f"inside.{next(self._numbers)}", self._label
+        self.add(f"br i1 {condition}, label %{label}, label %{label}.done")
+        with self._block(label):
+            value = self.load(kind, address)
+            self.add(f"br label %{label}.done")
+        self._begin(f"{label}.done")
+        return self.assign(f"phi {kind} [{value}, %{label}], [zeroinitializer, %{before}]")
+
+    def text(self, name: str, first: list[str]) -> str:
+        head = [f"define void @{name}(ptr %record) nounwind {{", "start:", *first, *self._setup]
+        tail = ["leave:", "  ret void", "}", "", *sorted(self.declarations), *self._metadata]
+        return "\n".join([*head, *self._lines, *tail, ""])
+
+    def _independence(self) -> str:
+        name = f"!{len(self._metadata)}"
+        note = f'!{{!"llvm.loop.parallel_accesses", {_GROUP}}}'
+        self._metadata.append(f"{name} = distinct !{{{name}, {note}}}")
+        return name
+
+    def _begin(self, label: str) -> None:
+        self._label = label
+        self._lines.append("  " * (len(self.names.maps) - 1) + f"{label}:")
+
+    @contextlib.contextmanager
+    def _block(self, label: str) -> Iterator[None]:
+        self.names = self.names.new_child()
+        self._begin(label)
+        yield
+        self.names = self.names.parents

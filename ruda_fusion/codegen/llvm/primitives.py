@@ -1,0 +1,130 @@
+"""Each scalar primitive as LLVM instructions. A 16-bit float is held as its bits.
+
+Masked lanes compute on junk, so nothing here may trap or give a value that poisons others.
+"""
+
+import struct
+from typing import Any
+
+from ruda_fusion.codegen.llvm.function import Function
+from ruda_fusion.codegen.llvm.mathematics import FUNCTIONS
+from ruda_fusion.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT16, INT32, DType
+from ruda_fusion.ir.node import COMPARISONS, PRIMITIVES, Node, apply, where
+
+_FLOAT_INSTRUCTIONS = {
+    **{op: f"f{op}" for op in ("add", "sub", "mul", "div", "neg")},
+    **{"quick_div": "fdiv", "lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une"},
+}
+_INTRINSICS = {
+    **{op: op for op in ("floor", "ceil", "trunc", "rint", "fma", "sqrt", "copysign")},
+    "abs": "fabs",
+}
+_INLINE = {*_FLOAT_INSTRUCTIONS, *_INTRINSICS, "max", "min", "rsqrt", "where", "cast", "bitcast"}
+
+
+def type_name(dtype: DType) -> str:
+    return {FLOAT32: "float", FLOAT64: "double", BOOL: "i1"}.get(dtype, f"i{8 * dtype.itemsize}")
+
+
+def stored_name(dtype: DType) -> str:
+    return "i8" if dtype is BOOL else type_name(dtype)
+
+
+def constant(value: Any, dtype: DType) -> str:
+    if dtype.is_half:
+        packed = struct.pack("<e", value) if dtype is FLOAT16 else struct.pack("<f", value)[2:]
+        return str(int.from_bytes(packed, "little", signed=True))
+    return f"0x{struct.pack('>d', value).hex()}" if dtype.is_float else str(int(value))
+
+
+def is_scalar_call(node: Node) -> bool:
+    inline = node.op in _INLINE or (node.op in FUNCTIONS and node.dtype is FLOAT32)
+    return node.op in PRIMITIVES and node.args[-1].dtype.is_float and not inline
+
+
+def expansion(node: Node) -> Node | None:
+    """The same from simpler primitives, for those that LLVM lacks."""
+    op, dtype, (a, *rest) = node.op, node.dtype, node.args
+    if op in FUNCTIONS and dtype is FLOAT32:
+        return FUNCTIONS[op](a)
+    if op == "rsqrt":
+        return 1 / apply("sqrt", a)
+    if op in ("max", "min"):
+        keeps = a > rest[0] if op == "max" else a < rest[0]
+        return where(keeps | a.ne(a) if dtype.is_float else keeps, a, rest[0])
+    if op in ("neg", "abs") and not dtype.is_float:
+        return 0 - a if op == "neg" else where(a < 0, 0 - a, a)
+    if op == "cast" and a.dtype is BFLOAT16:
+        return apply("shl", a.bitcast(INT16).to(INT32), 16).bitcast(FLOAT32)
+    if op == "cast" and dtype is BFLOAT16:
+        bits = a.bitcast(INT32)
+        rounded = apply("shr", bits + 0x7FFF + (apply("shr", bits, 16) & 1), 16)
+        return where(a.ne(a), 0x7FC0, rounded).to(INT16).bitcast(BFLOAT16)
+    return None
+
+
+def primitive(code: Function, node: Node, args: list[str]) -> str:
+    op, operand = node.op, node.args[-1].dtype
+    kind, listed = type_name(operand), ", ".join(args)
+    if op == "where":
+        return code.assign(f"select i1 {args[0]}, {kind} {args[1]}, {kind} {args[2]}")
+    if op == "cast" or (op == "bitcast" and BOOL in (operand, node.dtype)):
+        return convert(code, args[0], operand, node.dtype)
+    if op == "bitcast":
+        return code.assign(f"bitcast {kind} {args[0]} to {type_name(node.dtype)}")
+    if not operand.is_float:
+        return _of_integers(code, op, operand, *args)
+    if op in _FLOAT_INSTRUCTIONS:
+        return code.assign(f"{_FLOAT_INSTRUCTIONS[op]} {kind} {listed}")
+    if op in _INTRINSICS:
+        return code.call(f"llvm.{_INTRINSICS[op]}.f{8 * operand.itemsize}", kind, *args)
+    name = "fmod" if op == "rem" else op.removeprefix("quick_")
+    return code.call(name + "f" * (operand is FLOAT32), kind, *args)
+
+
+def _of_integers(code: Function, op: str, dtype: DType, a: str, b: str) -> str:
+    kind, sign = type_name(dtype), "s" if dtype.lowest else "u"
+    if op in COMPARISONS:
+        return code.assign(f"icmp {sign * (op in ('lt', 'le'))}{op} {kind} {a}, {b}")
+    if op in ("shl", "shr"):
+        count = code.assign(f"and {kind} {b}, {8 * dtype.itemsize - 1}")
+        shift = "shl" if op == "shl" else "ashr" if dtype.lowest else "lshr"
+        return code.assign(f"{shift} {kind} {a}, {count}")
+    if op not in ("quot", "rem"):
+        return code.assign(f"{op} {kind} {a}, {b}")
+    # Dividing by 0 traps, and so does dividing the lowest number by -1. Both become products.
+    above = code.assign(f"add {kind} {b}, {int(sign == 's')}")
+    special = code.assign(f"icmp ule {kind} {above}, {int(sign == 's')}")
+    safe = code.assign(f"select i1 {special}, {kind} 1, {kind} {b}")
+    if op == "rem":
+        return code.assign(f"{sign}rem {kind} {a}, {safe}")
+    quotient, product = (
+        code.assign(f"{o} {kind} {a}, {x}") for o, x in ((f"{sign}div", safe), ("mul", b))
+    )
+    return code.assign(f"select i1 {special}, {kind} {product}, {kind} {quotient}")
+
+
+def convert(code: Function, value: str, source: DType, dtype: DType) -> str:
+    old, new = type_name(source), type_name(dtype)
+    if source is FLOAT16:
+        return code.assign(f"fpext half {code.assign(f'bitcast i16 {value} to half')} to {new}")
+    if dtype is FLOAT16:
+        return code.assign(f"bitcast half {code.assign(f'fptrunc {old} {value} to half')} to i16")
+    if dtype is BOOL:
+        test = "fcmp une" if source.is_float else "icmp ne"
+        return code.assign(f"{test} {old} {value}, zeroinitializer")
+    if source.is_float and not dtype.is_float:
+        # Through 32 bits at least, as a C compiler does.
+        wide = dtype if dtype.itemsize >= 4 else INT32
+        whole = code.assign(f"fptosi {old} {value} to {type_name(wide)}")
+        return convert(code, code.assign(f"freeze {type_name(wide)} {whole}"), wide, dtype)
+    if old == new:
+        return value
+    grows = source is BOOL or dtype.itemsize > source.itemsize
+    if source.is_float:
+        instruction = "fpext" if grows else "fptrunc"
+    elif dtype.is_float:
+        instruction = "sitofp" if source.lowest else "uitofp"
+    else:
+        instruction = "trunc" if not grows else "sext" if source.lowest else "zext"
+    return code.assign(f"{instruction} {old} {value} to {new}")

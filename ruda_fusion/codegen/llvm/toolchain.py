@@ -1,0 +1,89 @@
+"""Every use of llvmlite. It is imported when first needed."""
+
+import functools
+import threading
+from typing import Any, NamedTuple
+
+from ruda_fusion.codegen.backend import Source
+
+OLDEST_LLVM = 20
+# Without these, an FMA or a cast to fp16 would call a runtime library.
+_NEEDED_ON_X86 = ("avx2", "fma", "f16c")
+# Its modules share one context.
+_lock = threading.Lock()
+
+
+class Machine(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+
+
+@functools.cache
+def _llvm() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding
+
+
+def version() -> str:
+    return f"LLVM {_llvm().llvm_version_info}"
+
+
+@functools.cache
+def host() -> Machine:
+    llvm = _llvm()
+    features = llvm.get_host_cpu_features().flatten()
+    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def unsupported() -> str | None:
+    if _llvm().llvm_version_info[0] < OLDEST_LLVM:
+        return "it needs llvmlite 0.45 or later"
+    triple, _, features = host()
+    if triple.startswith("x86_64"):
+        lacking = [name for name in _NEEDED_ON_X86 if f"+{name}" not in features.split(",")]
+        return f"this processor lacks {', '.join(lacking)}" if lacking else None
+    return None if triple.startswith(("aarch64", "arm64")) else "it needs x86-64 or AArch64"
+
+
+def compile_for(machine: Machine, source: Source) -> bytes:
+    with _lock:
+        target = _target(machine)
+        return target.emit_object(_optimised(source, target))
+
+
+def assembly(machine: Machine, source: Source) -> str:
+    with _lock:
+        target = _target(machine)
+        return target.emit_assembly(_optimised(source, target))
+
+
+def load(image: bytes, symbol: str) -> tuple[object, int]:
+    """A function's address, and what keeps it in memory."""
+    llvm = _llvm()
+    with _lock:
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target(host()))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(image))
+        engine.finalize_object()
+        return engine, engine.get_function_address(symbol)
+
+
+def _target(machine: Machine) -> Any:
+    target = _llvm().Target.from_triple(machine.triple)
+    return target.create_target_machine(machine.cpu, machine.features, opt=2, jit=True)
+
+
+def _optimised(source: Source, target: Any) -> Any:
+    llvm = _llvm()
+    module = llvm.parse_assembly(source.text)
+    module.triple, module.data_layout = target.triple, str(target.target_data)
+    module.verify()
+    # Only this level moves a mask that does not change out of a loop.
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    options.loop_vectorization = options.loop_interleaving = True
+    passes = llvm.create_pass_builder(target, options)
+    passes.getModulePassManager().run(module, passes)
+    return module
