@@ -198,7 +198,7 @@ def test_views_and_allocations_count_nowhere(backend, device, x):
 
 def test_backends_say_why_they_do_not_work():
     found = ruda_fusion.backends()
-    assert list(found) == ["triton", "numpy", "llvm", "torch"]
+    assert list(found) == ["triton", "llvm", "numpy", "torch"]
     assert (found["numpy"], found["torch"]) == (None, None)
     if not torch.cuda.is_available():
         assert found["triton"] in ("Triton is not installed", "PyTorch sees no NVIDIA GPU")
@@ -361,8 +361,8 @@ def test_by_default_a_cpu_leaves_to_pytorch_what_would_not_pay():
     small, large = torch.ones(100), torch.ones(2**23)
     stats = check_against_eager(lambda: chain(small), None)
     assert stats.eager_reasons == {(op, "too small to gain"): 1 for op in ("mul", "add", "relu")}
-    stats = check_against_eager(lambda: large + 1, None)
-    assert stats.eager_reasons == {("add", "fusing would not pay"): 1}
+    stats = check_against_eager(large.sin, None)
+    assert stats.eager_reasons == {("sin", "fusing would not pay"): 1}
 
 
 def test_the_torch_backend_defers_and_replays(device, x):

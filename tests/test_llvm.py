@@ -10,8 +10,9 @@ import torch.nn.functional as F
 import ruda_fusion
 from benchmarks import kernels
 from ruda_fusion.codegen import BACKENDS
-from ruda_fusion.codegen.llvm import launch, toolchain
+from ruda_fusion.codegen.llvm import toolchain
 from ruda_fusion.codegen.llvm.toolchain import Machine
+from ruda_fusion.runtime import cpu
 from tests.compare import check_against_eager, compare
 
 pytestmark = [
@@ -71,9 +72,9 @@ def test_kernels_are_vector_code_on_each_machine(backend, name, monkeypatch):
 
 
 @pytest.mark.parametrize("openmp", [True, False])
-def test_threads_change_no_bit(backend, monkeypatch, openmp):
+def test_threads_change_no_bit(backend, monkeypatch, recorder, openmp):
     if not openmp:
-        monkeypatch.setattr(launch, "_openmp", lambda: None)
+        monkeypatch.setattr(cpu, "openmp", lambda: None)
     x, before, results = torch.randn(1031, 517), torch.get_num_threads(), []
     try:
         for threads in (1, 3):
@@ -103,3 +104,19 @@ def test_a_second_process_and_a_fork_of_it_compile_nothing(backend, python, tmp_
     """
     runs = [python(code, RUDA_FUSION_CACHE=tmp_path).split() for _ in range(2)]
     assert runs == [["1", "0"], ["0", "0"]]
+
+
+def test_it_is_the_default_for_large_tensors(backend, document):
+    x = torch.rand(2**23)
+    with ruda_fusion.fuse() as context:
+        y = (x * 2 + 1).relu()
+    compare(y, (x * 2 + 1).relu(), tolerance=0)
+    assert [kernel["source"][:11] for kernel in document(context)["kernels"]] == ["define void"]
+
+
+def test_scalars_and_sizes_reach_the_kernel(backend, recorder):
+    for length, rate, step in [(40_000, 0.1, 3), (70_001, -2.5, 2**40), (9, 1e30, -7)]:
+        x, n = torch.randn(length), torch.arange(length)
+        check_against_eager(
+            lambda a=(x, rate, n, step): (a[0] * a[1], a[2] + a[3]), backend, tolerance=0
+        )

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import ruda_fusion
-from ruda_fusion import context
-from ruda_fusion.codegen import BACKENDS
+from ruda_fusion import compiler, context
 from ruda_fusion.tuning import scratch, throughput, tuner
 from tests.compare import compare
 
@@ -118,8 +117,9 @@ def test_a_kernel_at_the_floor_is_left_alone(stand_ins, clock):
 
 @pytest.mark.parametrize("named", [False, True])
 def test_ops_run_in_pytorch_where_that_is_faster(clock, monkeypatch, named):
-    monkeypatch.setattr(BACKENDS["numpy"], "pays", lambda *_: True)
-    monkeypatch.setattr(BACKENDS["numpy"], "pays_to_record", lambda *_: True)
+    best = compiler.backend_for("cpu", None)
+    monkeypatch.setattr(best, "pays", lambda *_: True)
+    monkeypatch.setattr(best, "pays_to_record", lambda *_: True)
     x = torch.zeros(2**20)
     for step in range(1, 2 * tuner.HOT_RUNS):
         with ruda_fusion.fuse(backend="numpy" if named else None, autotune=True) as finished:

@@ -8,6 +8,6 @@ from ruda_fusion.codegen.triton import TritonBackend
 # For each type of device, the first that works is the default.
 BACKENDS: dict[str, Backend] = {
     "triton": TritonBackend(),
-    "numpy": NumpyBackend(),
     "llvm": LlvmBackend(),
+    "numpy": NumpyBackend(),
 }

@@ -22,12 +22,25 @@ class CudaEntry:
 
 
 @dataclass(frozen=True, eq=False)
+class CpuEntry:
+    """A C function that each of some threads calls with one record. Its grid is how many can help.
+
+    The record has its parameters, as `layout` says, then a zero to count up, and their number.
+    """
+
+    address: int
+    layout: str
+    # What keeps its code in memory.
+    owner: object
+
+
+@dataclass(frozen=True, eq=False)
 class Code:
     """A generated kernel. A Python entry takes storages, numbers and scalars, each as a list."""
 
     name: str
     source: str
-    entry: CudaEntry | Callable[..., None]
+    entry: CudaEntry | CpuEntry | Callable[..., None]
 
 
 class Launch(NamedTuple):

@@ -2,6 +2,7 @@
 
 import torch
 
+from ruda_fusion.program.trace import FRESH_BYTES as FRESH_BYTES
 from ruda_fusion.program.trace import Layout, Op
 
 # So that the device works while the host records, pending work is flushed once it is this long and

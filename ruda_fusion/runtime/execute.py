@@ -12,7 +12,7 @@ from torch import UntypedStorage
 
 from ruda_fusion.program.plan import CudaEntry, Launch, Plan
 from ruda_fusion.program.trace import Entry, Number, ScalarArg, SizeArg, State, TensorArg, Trace
-from ruda_fusion.runtime import cuda, memory
+from ruda_fusion.runtime import cpu, cuda, memory
 
 Storages = list[UntypedStorage | None]
 
@@ -67,11 +67,14 @@ def launch(
     used = [buffers[buffer] for buffer in step.buffers]
     sizes = [numbers[at] for at in step.numbers]
     values = [_inverse(scalars[at]) if invert else scalars[at] for at, invert in step.scalars]
+    if callable(entry):
+        entry(used, sizes, values)
+        return
+    arguments = [*[storage.data_ptr() for storage in used], *sizes, *values]
     if isinstance(entry, CudaEntry):
-        arguments = [*[storage.data_ptr() for storage in used], *sizes, *values]
         cuda.launch(entry, device.index, numbers[step.grid], arguments)
     else:
-        entry(used, sizes, values)
+        cpu.launch(entry, numbers[step.grid], arguments)
 
 
 def _inverse(value: float) -> float:

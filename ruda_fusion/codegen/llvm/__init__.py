@@ -10,15 +10,11 @@ from ruda_fusion.codegen.backend import Arguments, Source
 from ruda_fusion.codegen.cache import KernelCache
 from ruda_fusion.codegen.llvm import toolchain
 from ruda_fusion.codegen.llvm.emit import emit
-from ruda_fusion.codegen.llvm.launch import Entry
-from ruda_fusion.codegen.llvm.primitives import is_scalar_call
+from ruda_fusion.codegen.llvm.estimate import beats_eager
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
-from ruda_fusion.program.plan import Code
+from ruda_fusion.program.plan import Code, CpuEntry
 from ruda_fusion.program.trace import FRESH_BYTES
-
-# A flush costs the host what writing this many bytes does.
-FLUSH_BYTES = 2**20
 
 
 class LlvmBackend:
@@ -45,15 +41,11 @@ class LlvmBackend:
         return toolchain.unsupported()
 
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
-        """If it spares eager's passes over memory, or its faults on new pages."""
-        if any(is_scalar_call(node) for kernel in graph.kernels for node in kernel.nodes):
-            return False
-        sizes = sorted(nbytes for nbytes, _ in eager_writes)
-        spared = sum(sizes[: -len(graph.kernels) or None])
-        return spared >= FLUSH_BYTES or any(new and n >= FRESH_BYTES for n, new in eager_writes)
+        return beats_eager(graph, eager_writes)
 
     def pays_to_record(self, nbytes: int) -> bool:
-        return nbytes >= FLUSH_BYTES
+        """In the cache a lone op may lose to eager's kernel, and replaying it costs more still."""
+        return nbytes >= FRESH_BYTES
 
     def emit(self, name: str, kernel: Kernel, arguments: Arguments) -> Source:
         return emit(name, kernel, arguments, self.target)
@@ -66,4 +58,4 @@ class LlvmBackend:
 
 def _load(source: Source, data: bytes) -> Code:
     owner, address = toolchain.load(data, source.name)
-    return Code(source.name, source.text, Entry(owner, address, source.options))
+    return Code(source.name, source.text, CpuEntry(address, source.options, owner))

@@ -18,7 +18,7 @@ from ruda_fusion.codegen.llvm.primitives import (
 )
 from ruda_fusion.codegen.llvm.schedule import Sweep
 from ruda_fusion.ir.dtypes import BOOL, FLOAT64, INT8, INT64, DType
-from ruda_fusion.ir.graph import Kernel, Stage
+from ruda_fusion.ir.graph import Kernel, Stage, extent
 from ruda_fusion.ir.node import Node, Value, identity, index, where
 from ruda_fusion.ir.rewrite import walk
 from ruda_fusion.ir.target import Target
@@ -26,32 +26,27 @@ from ruda_fusion.symbolic import FloorDiv, Int, Lookup, Mask, Var, floordiv, lin
 
 # A thread takes its tiles in this many turns, so that a slow one holds up no other for long.
 TURNS = 8
+# With fewer, a thread is done before it has woken.
+ELEMENTS_PER_THREAD = 2**14
 
 
 def emit(name: str, kernel: Kernel, arguments: Arguments, target: Target) -> Source:
     kernel = schedule.with_vector_reductions(kernel)
     code = Function()
     _Emitter(kernel, arguments, code, target).write()
-    sizes = [axis.size for axis in kernel.axes]
-    factors = [arguments.variable(size) for size in sizes if not isinstance(size, int)]
     fields = [
         *((text, "P") for text in arguments.buffers.values()),
         *((text, "q") for text in arguments.numbers.values()),
         *((text, "d" if node.dtype.is_float else "q") for node, text in arguments.scalars.items()),
     ]
-    first = []
-    for at, (text, letter) in enumerate([("threads", "q"), *fields], 1):
+    first = [f"  %next = getelementptr i64, ptr %record, i64 {len(fields)}"]
+    for at, (text, letter) in [*enumerate(fields), (len(fields) + 1, ("threads", "q"))]:
         kind = {"P": "ptr", "q": "i64", "d": "double"}[letter]
         first.append(f"  %{text}.at = getelementptr i64, ptr %record, i64 {at}")
         first.append(f"  %{text} = load {kind}, ptr %{text}.at")
-    options = {
-        "layout": "".join(letter for _, letter in fields),
-        "elements": [
-            product(size for size in sizes if isinstance(size, int)),
-            list(map(list(arguments.numbers.values()).index, factors)),
-        ],
-    }
-    return Source(name, code.text(name, first), arguments, options=options)
+    threads = floordiv(extent(kernel.axes), ELEMENTS_PER_THREAD)
+    layout = "".join(letter for _, letter in fields)
+    return Source(name, code.text(name, first), arguments, threads, layout)
 
 
 class _Array(NamedTuple):
@@ -104,7 +99,7 @@ class _Emitter:
         turns = code.assign(f"mul i64 %threads, {TURNS}")
         step = code.assign(f"add i64 {code.assign(f'udiv i64 {tiles}, {turns}')}, 1", "step")
         with code.repeating():
-            first = code.assign(f"atomicrmw add ptr %record, i64 {step} monotonic", "first")
+            first = code.assign(f"atomicrmw add ptr %next, i64 {step} monotonic", "first")
             code.leave_if(code.assign(f"icmp sge i64 {first}, {tiles}"))
             with code.loop("tile", first, self._end(first, step, tiles)) as tile:
                 for axis in self._kernel.axes:

@@ -3,6 +3,7 @@
 host.h reads the fields of each answer in order.
 """
 
+import functools
 import sys
 import threading
 import traceback
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ruda_fusion.program.lru import Lru
-from ruda_fusion.program.plan import CudaEntry, Plan, Template
+from ruda_fusion.program.plan import CpuEntry, CudaEntry, Plan, Template
 from ruda_fusion.program.trace import Entry, Op, Options, Trace
 from ruda_fusion.record import dispatcher, limits
 from ruda_fusion.record.calls import Call, host_scalars, tensors_in
@@ -22,7 +23,7 @@ from ruda_fusion.record.engine import Oracle
 from ruda_fusion.record.interrupts import uninterrupted
 from ruda_fusion.record.kinds import Kind, traits_of
 from ruda_fusion.record.native.resizing import figures, resizer
-from ruda_fusion.runtime import cuda, execute
+from ruda_fusion.runtime import cpu, cuda, execute
 from ruda_fusion.symbolic.postfix import Program
 
 
@@ -185,8 +186,11 @@ class Host:
         (template, numbers), new_kernels = self._oracle.plans.plan(trace)
         launches, device = template.launches, trace.form.device
         direct = template.replay is None and template.tune is None
-        direct &= all(isinstance(step.code.entry, CudaEntry) for step in launches)
-        bound = [cuda.bind(step, device.index) for step in launches] if direct else []
+        kinds = {type(step.code.entry) for step in launches}
+        on_cpu = kinds == {CpuEntry} and cpu.openmp() is not None
+        direct &= on_cpu or kinds <= {CudaEntry}
+        bind = cpu.bind if on_cpu else functools.partial(cuda.bind, device=device.index)
+        bound = [bind(step) for step in launches] if direct else []
         return PlanAnswer(
             template,
             numbers,
@@ -194,7 +198,7 @@ class Host:
             [] if template.tune else template.evaluate.postfix,
             template.tune is not None,
             direct,
-            cuda.entry_points() if bound else [0] * len(cuda.ENTRY_POINTS),
+            cuda.entry_points() if bound and not on_cpu else [0] * len(cuda.ENTRY_POINTS),
             bound,
             len(launches),
             template.allocations,

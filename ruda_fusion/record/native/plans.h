@@ -1,8 +1,11 @@
-// A template as flat data, and running one on a CUDA device.
+// A template as flat data, and running one.
 #pragma once
 
+#include <ATen/Parallel.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Scalar.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstring>
 
@@ -90,6 +93,12 @@ struct Plan {
   Numbers numbers;
 };
 
+// As in memory.py.
+inline void use_huge_pages(StorageImpl& storage, size_t nbytes) {
+  auto start = reinterpret_cast<uintptr_t>(storage.data_ptr_.get()) & -uintptr_t(getpagesize());
+  madvise(reinterpret_cast<void*>(start), nbytes, MADV_HUGEPAGE);
+}
+
 // Gives each buffer its memory, and a storage if it has none. False if memory ran out.
 inline bool allocate(const Plan& plan, c10::Device device, c10::Allocator* allocator,
                      c10::SmallVectorImpl<Strong>& buffers) {
@@ -104,8 +113,13 @@ inline bool allocate(const Plan& plan, c10::Device device, c10::Allocator* alloc
         buffers[buffer] = c10::make_intrusive<StorageImpl>(
             StorageImpl::use_byte_size_t(), static_cast<int64_t>(nbytes), allocator, true);
       }
+      if (device.is_cpu() && nbytes >= limits.fresh_bytes) use_huge_pages(*buffers[buffer], nbytes);
     }
   } catch (const c10::OutOfMemoryError&) {
+    return false;
+  } catch (const c10::Error&) {
+    // The CPU's allocator has no error of its own.
+    if (!device.is_cpu()) throw;
     return false;
   }
   return true;
@@ -124,6 +138,18 @@ inline void hand_over(const Plan& plan, c10::SmallVectorImpl<Strong>& buffers) {
 template <typename T>
 void put(char* place, T value) {
   std::memcpy(place, &value, sizeof value);
+}
+
+// As in cpu.py.
+inline void launch_on_cpu(const Launch& step, int64_t useful, c10::ArrayRef<char> parameters) {
+  using Function = void (*)(void*);
+  int64_t team = at::get_num_threads(), threads = std::clamp<int64_t>(useful, 1, team);
+  c10::SmallVector<int64_t, 32> record(parameters.size() / sizeof(int64_t));
+  std::memcpy(record.data(), parameters.data(), parameters.size());
+  record.append({0, threads});
+  auto function = reinterpret_cast<Function>(step.function);
+  auto parallel = reinterpret_cast<void (*)(Function, void*, unsigned, unsigned)>(step.context);
+  threads == 1 ? function(record.data()) : parallel(function, record.data(), team, 0);
 }
 
 inline void launch(const Launch& step, const Plan& plan, c10::ArrayRef<Strong> buffers,
@@ -146,6 +172,7 @@ inline void launch(const Launch& step, const Plan& plan, c10::ArrayRef<Strong> b
     if (letter == 'd') put(&bytes[offset], value);
     if (letter == 'f') put(&bytes[offset], static_cast<float>(value));
   }
+  if (!step.threads) return launch_on_cpu(step, numbers[step.grid], bytes);
   size_t size = bytes.size();
   void* extra[] = {reinterpret_cast<void*>(1), bytes.data(), reinterpret_cast<void*>(2), &size,
                    nullptr};

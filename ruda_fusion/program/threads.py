@@ -1,4 +1,4 @@
-"""The threads that CPU backends run on, where they cannot use PyTorch's."""
+"""The threads that kernels run on, where they cannot use PyTorch's."""
 
 import functools
 import os

@@ -1,0 +1,57 @@
+"""Run a compiled kernel on as many threads as PyTorch uses."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Sequence
+from concurrent.futures import wait
+from typing import Any
+
+import torch
+
+from ruda_fusion.program.plan import CpuEntry, Launch
+from ruda_fusion.program.threads import pool
+from ruda_fusion.runtime.cuda import Bound
+
+_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_FIELD_BYTES = 8
+
+
+def launch(entry: CpuEntry, useful_threads: int, arguments: Sequence[Any]) -> None:
+    team = torch.get_num_threads()
+    threads = max(1, min(team, useful_threads))
+    record = ctypes.create_string_buffer(struct.pack(f"{entry.layout}qq", *arguments, 0, threads))
+    function = _FUNCTION(entry.address)
+    if threads == 1:
+        function(record)
+    elif parallel := openmp():
+        # All of it, since the team would be made anew for each change of its size.
+        parallel(function, record, team, 0)
+    else:
+        others = [pool().submit(function, record) for _ in range(1, threads)]
+        try:
+            function(record)
+        finally:
+            wait(others)
+
+
+@functools.cache
+def openmp() -> Any:
+    """The entry to PyTorch's own threads, if it has this one. They would spin beside any others."""
+    if not torch.backends.openmp.is_available():
+        return None
+    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+
+
+def bind(step: Launch) -> Bound:
+    """With no threads of its own, and `openmp()` in the place of a context."""
+    entry: Any = step.code.entry
+    sources = [*((at, False) for at in step.numbers), *step.scalars]
+    places = [
+        (at * _FIELD_BYTES, entry.layout[at], *source)
+        for at, source in enumerate(sources, len(step.buffers))
+    ]
+    handles = entry.address, ctypes.cast(openmp(), ctypes.c_void_p).value or 0
+    sizes = step.grid, 0, 0, len(entry.layout) * _FIELD_BYTES
+    split = len(step.numbers)
+    return Bound(*handles, *sizes, step.buffers, places[:split], places[split:])
