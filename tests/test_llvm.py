@@ -12,7 +12,7 @@ from benchmarks import kernels
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.codegen.llvm import toolchain
 from ruda_fusion.codegen.llvm.toolchain import Machine
-from ruda_fusion.runtime import cpu
+from ruda_fusion.runtime import cpu, execute
 from tests.compare import check_against_eager, compare
 
 pytestmark = [
@@ -120,3 +120,41 @@ def test_scalars_and_sizes_reach_the_kernel(backend, recorder):
         check_against_eager(
             lambda a=(x, rate, n, step): (a[0] * a[1], a[2] + a[3]), backend, tolerance=0
         )
+
+
+def test_the_last_write_to_a_place_wins(backend):
+    rows, values = torch.randint(0, 3, (4096,)), torch.randn(4096, 64)
+
+    def program():
+        return torch.zeros(3, 64).index_copy_(0, rows, values - values.amax(1, keepdim=True))
+
+    with ruda_fusion.fuse(backend=backend):
+        got = program()
+    last = values[[int((rows == row).nonzero()[-1]) for row in range(3)]]
+    compare(got, last - last.amax(1, keepdim=True), tolerance=0)
+
+
+def test_the_results_of_very_many_rows_stay_off_the_stack(backend):
+    x = torch.rand(1, 2**21, 10).expand(256, -1, -1)
+    sources = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(execute, "run", lambda plan, *_: sources.extend(plan.template.launches))
+        patch.setenv("RUDA_FUSION_RECORDER", "python")
+        with ruda_fusion.fuse(backend=backend):
+            results = [(x - x.amax(2, keepdim=True)).sum(1)]
+        results.clear()
+    sizes = [
+        int(n) for step in sources for n in re.findall(r"alloca \w+, i64 (\d+)", step.code.source)
+    ]
+    assert 0 < max(sizes) <= 2**17
+
+
+def test_without_llvmlite_numpy_serves(backend, python):
+    code = """
+        import sys
+        sys.modules["llvmlite"] = None
+        import ruda_fusion
+        from ruda_fusion import compiler
+        print(ruda_fusion.backends()["llvm"], type(compiler.backend_for("cpu", None)).__name__)
+    """
+    assert python(code) == "llvmlite is not installed NumpyBackend"

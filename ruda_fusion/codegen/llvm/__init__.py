@@ -1,7 +1,6 @@
 """The compiled CPU backend. llvmlite brings LLVM with it, so no compiler need be installed."""
 
 import functools
-import importlib.util
 from collections.abc import Sequence
 
 import torch
@@ -36,8 +35,6 @@ class LlvmBackend:
         self._cache = KernelCache()
 
     def unavailable(self) -> str | None:
-        if importlib.util.find_spec("llvmlite") is None:
-            return "llvmlite is not installed"
         return toolchain.unsupported()
 
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:

@@ -44,7 +44,9 @@ def emit(name: str, kernel: Kernel, arguments: Arguments, target: Target) -> Sou
         kind = {"P": "ptr", "q": "i64", "d": "double"}[letter]
         first.append(f"  %{text}.at = getelementptr i64, ptr %record, i64 {at}")
         first.append(f"  %{text} = load {kind}, ptr %{text}.at")
-    threads = floordiv(extent(kernel.axes), ELEMENTS_PER_THREAD)
+    # Where two elements go to one place, eager keeps the later.
+    in_order = any(stage.lookups for stage in kernel.stages)
+    threads = 1 if in_order else floordiv(extent(kernel.axes), ELEMENTS_PER_THREAD)
     layout = "".join(letter for _, letter in fields)
     return Source(name, code.text(name, first), arguments, threads, layout)
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ruda_fusion.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
-from ruda_fusion.ir.graph import Kernel, Stage
+from ruda_fusion.ir.graph import Kernel, Stage, extent
 from ruda_fusion.ir.node import Node, apply, where
 from ruda_fusion.ir.rewrite import Rewriter, walk
 from ruda_fusion.ir.target import Target
@@ -12,6 +12,8 @@ from ruda_fusion.symbolic import Var, affine, hint, product
 # Columns that are reduced side by side: enough for vectors, and few enough for the cache.
 FEWEST_COLUMNS, MOST_COLUMNS = 64, 1024
 FAR_BYTES = 512
+# Each value that is held takes a tile's worth of the stack.
+MOST_HELD = 4
 
 
 class Sweep(NamedTuple):
@@ -54,16 +56,14 @@ def _ordered(bits: Node) -> Node:
 
 
 def blocks(kernel: Kernel, target: Target) -> dict[Var, int]:
-    """For each axis that is cut. Reduced axes are not, nor a scatter's, which has an order."""
+    """For each axis that is cut. Reduced axes are not, nor a plain scatter's."""
     if any(stage.lookups for stage in kernel.stages) and not kernel.reductions:
         return {}
     groups = [(dim.axes, dim.block) for dim in kernel.tile]
     if kernel.reductions:
         order = _in_memory_order(list(kernel.axes), kernel.loads)
         kept = tuple(axis for axis in order if not any(axis in part for part in kernel.reduced))
-        length = 1
-        for axis in set(order) - set(kept):
-            length *= hint(axis.size)
+        length = hint(extent(set(order) - set(kept)))
         wanted = max(1, target.stream_tile // length)
         if kept and kept[-1] == order[-1]:
             wanted = min(max(FEWEST_COLUMNS, 4 * wanted), MOST_COLUMNS)
@@ -107,10 +107,11 @@ def _with_exponentials_held(found: list[Sweep]) -> list[Sweep]:
     def own(sweep: Sweep) -> list[Node]:
         return walk(sweep.roots, lambda node: node.op == "reduce")
 
-    wanted = {node for sweep in found if sweep.stages for node in own(sweep)}
+    stored = (node for sweep in found if sweep.stages for node in own(sweep))
+    wanted = set([node for node in stored if node.op in ("exp", "quick_exp")][:MOST_HELD])
     for sweep in (sweep for sweep in found if sweep.reductions):
         spanning = (node for node in own(sweep) if node.axes == set(sweep.axes))
-        sweep.held.extend(n for n in spanning if n in wanted and n.op in ("exp", "quick_exp"))
+        sweep.held.extend(node for node in spanning if node in wanted)
         wanted.difference_update(sweep.held)
     return found
 
@@ -121,7 +122,8 @@ def _with_transposes(found: list[Sweep], kernel: Kernel) -> list[Sweep]:
     for load in kernel.loads if kernel.axes else ():
         steps = {axis: abs(hint(step)) for axis, step in affine(load.detail.at).items()}
         far = steps.get(kernel.axes[-1], 0) * load.dtype.itemsize >= FAR_BYTES
-        if far and 1 in steps.values() and not load.inputs:
+        room = sum(map(len, first.values())) < MOST_HELD
+        if far and room and 1 in steps.values() and not load.inputs:
             order = _in_memory_order([axis for axis in kernel.axes if axis in load.axes], [load])
             first.setdefault(tuple(order), []).append(load)
     return [Sweep(list(axes), [], [], loads) for axes, loads in first.items()] + found

@@ -39,8 +39,15 @@ def host() -> Machine:
     return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
+@functools.cache
 def unsupported() -> str | None:
-    if _llvm().llvm_version_info[0] < OLDEST_LLVM:
+    try:
+        llvm = _llvm()
+    except ModuleNotFoundError:
+        return "llvmlite is not installed"
+    except (ImportError, OSError) as error:
+        return f"llvmlite does not load: {error}"
+    if llvm.llvm_version_info[0] < OLDEST_LLVM:
         return "it needs llvmlite 0.45 or later"
     triple, _, features = host()
     if triple.startswith("x86_64"):

@@ -120,6 +120,8 @@ def _rows_beside_columns(nest: Nest, target: Target) -> frozenset[Var]:
         (columns,) = nest.reduced - used
         apart: Sequence[Var] = [axis for axis in nest.axes if axis not in rows | columns]
         busy = not target.loops or elements(apart) >= target.parallel_tiles // 2
-        if not rows & columns and busy and decide(extent(rows), target.longest_row // 2):
+        # Without threads, a tile keeps the results of all its rows at once.
+        fits = target.has_threads or decide(extent(columns), 2 * target.longest_row)
+        if not rows & columns and busy and fits and decide(extent(rows), target.longest_row // 2):
             return rows
     raise Apart("they reduce over different axes")
