@@ -207,7 +207,11 @@ def test_backends_say_why_they_do_not_work():
 @pytest.mark.parametrize(
     ("mistake", "kind", "words"),
     [
-        (lambda: ruda_fusion.fuse(backend="cuda"), ValueError, "'cuda'.*triton, numpy, torch$"),
+        (
+            lambda: ruda_fusion.fuse(backend="cuda"),
+            ValueError,
+            "'cuda'.*triton, llvm, numpy, torch$",
+        ),
         (lambda: ruda_fusion.fuse(numerics="loose"), ValueError, "'loose'.*eager, exact"),
         (lambda: ruda_fusion.fuse(chain), TypeError, "positional"),
         (lambda: ruda_fusion.fuse()(Scale), TypeError, "module instances.*Scale"),

@@ -69,7 +69,7 @@ def test_it_works_where_triton_is_missing(python):
     printed = python(
         """
         import sys
-        sys.modules["triton"] = None
+        sys.modules["triton"] = sys.modules["llvmlite"] = None
         import torch, ruda_fusion
         with ruda_fusion.fuse(backend="numpy") as context:
             y = torch.ones(2) * 2 + 1
