@@ -11,7 +11,17 @@ from ruda_fusion.ir.rewrite import choose
 from ruda_fusion.ir.target import VECTOR_BYTES, Target
 from ruda_fusion.passes.analysis.cost import elements
 from ruda_fusion.passes.analysis.memory import column_of, load_of
-from ruda_fusion.symbolic import Int, Var, decide, even_chunk, flatten, floordiv, hint, quotient
+from ruda_fusion.symbolic import (
+    Int,
+    Var,
+    decide,
+    even_chunk,
+    flatten,
+    floordiv,
+    hint,
+    power_below,
+    quotient,
+)
 
 # Fewer elements than a launch's cost over this are done before a second kernel could start.
 COST_OF_A_SERIAL_ELEMENT = 256
@@ -39,7 +49,7 @@ def _chunk_length(outputs: Int, length: Int, columns: bool, target: Target) -> i
     lanes = min(512, target.stream_tile // 2) if columns else 1
     if not target.loops:
         longest = max(2, target.longest_row // min(lanes, hint(outputs)))
-        return None if decide(length, 2 * longest) else _power_of_two_below(longest)
+        return None if decide(length, 2 * longest) else power_below(longest)
     shortest = max(2, target.stream_tile // 16 if columns else target.longest_row // 4)
     if (
         decide(outputs * length, int(target.launch_cost) // COST_OF_A_SERIAL_ELEMENT)
@@ -48,11 +58,7 @@ def _chunk_length(outputs: Int, length: Int, columns: bool, target: Target) -> i
     ):
         return None
     chunks = max(2, 4 * target.parallel_tiles * lanes // max(hint(outputs), lanes))
-    return max(shortest, _power_of_two_below(hint(length) // chunks))
-
-
-def _power_of_two_below(number: int) -> int:
-    return 1 << max(number.bit_length() - 1, 0)
+    return max(shortest, power_below(hint(length) // chunks))
 
 
 def _in_two_stages(stage: Stage, inner_first: list[Var], chunk: int, columns: bool) -> list[Stage]:

@@ -31,6 +31,7 @@ from ruda_fusion.symbolic.indexing import (
     unflatten,
     within,
 )
+from ruda_fusion.symbolic.powers import power_above, power_below
 
 __all__ = [
     "Atom",
@@ -61,6 +62,8 @@ __all__ = [
     "linear",
     "mod",
     "nesting",
+    "power_above",
+    "power_below",
     "product",
     "quotient",
     "split_constant",

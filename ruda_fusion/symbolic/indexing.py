@@ -20,6 +20,7 @@ from ruda_fusion.symbolic.expr import (
     varies,
 )
 from ruda_fusion.symbolic.guards import at_most, decide
+from ruda_fusion.symbolic.powers import power_below
 
 # Holds where none of its expressions is negative. The empty mask always holds.
 Mask: TypeAlias = tuple[Expr, ...]
@@ -49,7 +50,7 @@ def even_chunk(size: Int, most: int, grain: int = 1) -> int | None:
     """
     if not isinstance(size, int):
         return None
-    if size > most and size % (power := 1 << most.bit_length() - 1) == 0 and power % grain == 0:
+    if size > most and size % (power := power_below(most)) == 0 and power % grain == 0:
         return power
     fewest, grain = -(-size // most), math.gcd(size, grain)
     counts = range(fewest, min(3 * fewest, size) + 1)

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import torch
 
-from ruda_fusion.ir.graph import Graph, extent
+from ruda_fusion.codegen.costs import Pages, cost
+from ruda_fusion.ir.graph import Graph
 from ruda_fusion.ir.node import PRIMITIVES, Node
-from ruda_fusion.program.trace import FRESH_BYTES
-from ruda_fusion.symbolic import affine, hint, linear
+from ruda_fusion.symbolic import affine, linear
 
 # The threads share the interpreter's lock, so beyond these only eager gains from more cores.
 USEFUL_THREADS = 4
-# In passes over a cached tile of floats, for each byte: writing to new pages, and to used ones.
-FRESH_PASSES, USED_PASSES = 3.0, 0.25
+# In passes over a cached tile of floats.
+PAGES = Pages(fresh=3.0, used=0.25)
 # The estimate is rough, so it must promise a clear gain.
 MARGIN = 0.9
 # numpy has no vector code for these on most processors, or we compose them.
@@ -24,20 +24,8 @@ _SLOW = {
 
 
 def beats_eager(graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
-    ours = 0.0
-    for kernel in graph.kernels:
-        for node in kernel.nodes:
-            spans = node.args[0].axes if node.op == "reduce" else node.axes
-            ours += _passes(node) * hint(extent(spans))
-        for stage in kernel.stages:
-            count = hint(extent(stage.axes))
-            ours += _writing(count * stage.expr.dtype.itemsize, stage.base is None)
-    ours *= max(1, torch.get_num_threads() / USEFUL_THREADS)
-    return ours < MARGIN * sum(_writing(*write) for write in eager_writes)
-
-
-def _writing(nbytes: int, new: bool) -> float:
-    return nbytes * (FRESH_PASSES if new and nbytes >= FRESH_BYTES else USED_PASSES)
+    ours = cost(graph, _passes, PAGES) * max(1, torch.get_num_threads() / USEFUL_THREADS)
+    return ours < MARGIN * sum(PAGES.writing(*write) for write in eager_writes)
 
 
 def _passes(node: Node) -> float:

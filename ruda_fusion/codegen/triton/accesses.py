@@ -15,7 +15,7 @@ from ruda_fusion.ir.dtypes import BOOL, DType
 from ruda_fusion.ir.graph import Kernel, Stage
 from ruda_fusion.ir.node import Access, Node
 from ruda_fusion.ir.target import VECTOR_BYTES
-from ruda_fusion.symbolic import Var, affine, divisor, split_constant
+from ruda_fusion.symbolic import Var, affine, divisor, power_above, split_constant
 
 LONGEST_RUN = 16
 
@@ -105,7 +105,7 @@ class Accesses:
         offsets = f"({self._indexer.address(access.at, dims)})"
         masks = [inside] if (inside := self._indexer.conditions(dims, access.mask)) else []
         if count > 1:
-            length, shape = _ceiling(count), self._indexer.shape(dims)
+            length, shape = power_above(count), self._indexer.shape(dims)
             self._runs[buffer] = max(self._runs.get(buffer, 0), length * dtype.itemsize)
             self._tile_has_runs |= math.prod(shape) == self._kernel.lanes
             places = f"tl.arange(0, {length})"
@@ -130,7 +130,7 @@ class Accesses:
         """The inverse of `_split`. The places past the last value hold junk."""
         if len(values) == 1:
             return values[0]
-        length, shape = _ceiling(len(values)), self._indexer.shape(self._indexer.spanned(axes))
+        length, shape = power_above(len(values)), self._indexer.shape(self._indexer.spanned(axes))
         parts = [self._body.assign(f"tl.broadcast_to({value}, {shape})") for value in values]
         parts += parts[-1:] * (length - len(parts))
         while half := len(parts) // 2:
@@ -145,7 +145,3 @@ def _vector_of(node: Node) -> tuple[tuple[Access, DType, int], int]:
     length = math.gcd(divisor(moving), VECTOR_BYTES // node.dtype.itemsize) if node.axes else 1
     start = node.detail._replace(at=node.detail.at - offset % length)
     return (start, node.dtype, length), offset % length
-
-
-def _ceiling(count: int) -> int:
-    return 1 << (count - 1).bit_length()

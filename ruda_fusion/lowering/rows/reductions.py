@@ -24,6 +24,7 @@ from ruda_fusion.symbolic import (
     flatten,
     floordiv,
     hint,
+    power_below,
     product,
 )
 
@@ -203,7 +204,7 @@ def _in_chunks(x: Array, dims: Sequence[int]) -> _Chunks | None:
         within.append(d)
         room //= hint(x.shape[d])
     size = x.shape[d]
-    step = even_chunk(size, room, 1 if within else 16) or 1 << room.bit_length() - 1
+    step = even_chunk(size, room, 1 if within else 16) or power_below(room)
     shape = (*replaced(x.shape, d, floordiv(size + step - 1, step)), step)
 
     def before_end(at: Index) -> list[Int]:

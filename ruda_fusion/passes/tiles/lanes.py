@@ -7,7 +7,7 @@ from ruda_fusion.ir.node import Node, Value
 from ruda_fusion.ir.target import VECTOR_BYTES, Target
 from ruda_fusion.passes.analysis.cost import elements, loaded_bytes, operations, stored_bytes
 from ruda_fusion.passes.analysis.memory import Touch, heavy_touches, is_interleaved, load_of
-from ruda_fusion.symbolic import Int, Var, hint, linear, variables
+from ruda_fusion.symbolic import Int, Var, hint, linear, power_above, power_below, variables
 
 # The dimensions of a tile, and the lanes that one thread takes.
 Schedule = tuple[list[Dim], int]
@@ -45,19 +45,19 @@ class Lane:
         for node in self._kernel.loads:
             loads.setdefault(node.detail.value, []).append(node)
         counts = (loaded_bytes(own) // own[0].dtype.itemsize for own in loads.values())
-        return max(ceiling(max([self.count, *counts]) // self.count), 4 * self.is_interleaved)
+        return max(power_above(max([self.count, *counts]) // self.count), 4 * self.is_interleaved)
 
     @property
     def held(self) -> int:
         """The lanes whose inputs one thread can keep."""
         narrowest = VECTOR_BYTES // self.vector
-        return floor(min(HELD_BYTES, HELD_ELEMENTS * narrowest) / self.loaded)
+        return power_below(min(HELD_BYTES, HELD_ELEMENTS * narrowest) / self.loaded)
 
     @property
     def fewest(self) -> int:
         """Tiles start at a limited rate: those that move 2 KB take 1.30, and of 4 KB 1.04."""
         moved = round(self.loaded + self.stored)
-        return ceiling(max(1, self._target.stream_tile * PLAIN_BYTES // moved))
+        return power_above(max(1, self._target.stream_tile * PLAIN_BYTES // moved))
 
     def scattered(self, axes: Sequence[Var]) -> int:
         """The loads that vary along a dimension of these axes, and are not vector loads."""
@@ -67,7 +67,7 @@ class Lane:
     def spread(self, share: int, least: int) -> int:
         """A smaller share, where that is needed to give the whole machine work."""
         tiles = self.count * PLAIN_SHARE // self._target.stream_tile
-        return min(share, max(least, floor(tiles / self._target.parallel_tiles / 4)))
+        return min(share, max(least, power_below(tiles / self._target.parallel_tiles / 4)))
 
 
 def is_vectorised(touch: Touch, axes: Sequence[Var]) -> bool:
@@ -88,19 +88,11 @@ def is_vectorised(touch: Touch, axes: Sequence[Var]) -> bool:
     return not any(step % width for step in (hint(offset), *steps.values()))
 
 
-def ceiling(size: int) -> int:
-    """The next power of two."""
-    return 1 << (size - 1).bit_length()
-
-
-def floor(size: float) -> int:
-    """The last power of two, and at least 1."""
-    return 1 << max(int(size).bit_length() - 1, 0)
-
-
 def dim(axes: Sequence[Var], block: int) -> Dim:
     size = extent(axes)
-    return Dim(tuple(axes), max(1, min(block, ceiling(size)) if isinstance(size, int) else block))
+    return Dim(
+        tuple(axes), max(1, min(block, power_above(size)) if isinstance(size, int) else block)
+    )
 
 
 def even_block(size: Int, most: int) -> int | None:

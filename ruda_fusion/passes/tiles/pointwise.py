@@ -14,10 +14,9 @@ from ruda_fusion.passes.tiles.lanes import (
     Schedule,
     dim,
     even_block,
-    floor,
     is_vectorised,
 )
-from ruda_fusion.symbolic import Var, hint, linear
+from ruda_fusion.symbolic import Var, hint, linear, power_below
 
 # A run of this many bytes streams as well as any longer one.
 RUN_BYTES = 256
@@ -123,7 +122,7 @@ def _transposed(kernel: Kernel, other: Touch, lane: Lane, target: Target) -> Sch
         area = min(area, target.square_tile)
     if target.has_threads:
         area = min(area, STAGED_BYTES // max(touch.itemsize for touch in lane.heavy))
-    side = floor(area**0.5)
+    side = power_below(area**0.5)
     across: list[Var] = []
     for axis in reversed(kernel.axes):
         if axis == other.inner or (across and elements(across) >= side):

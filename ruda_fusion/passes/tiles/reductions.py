@@ -12,11 +12,10 @@ from ruda_fusion.passes.tiles.lanes import (
     PLAIN_SHARE,
     Lane,
     Schedule,
-    ceiling,
     dim,
     even_block,
 )
-from ruda_fusion.symbolic import Var, decide, hint
+from ruda_fusion.symbolic import Var, decide, hint, power_above
 
 # A length that changes gets one of few blocks, so that it needs few kernels.
 SYMBOLIC_ROWS = (128, 1024)
@@ -59,7 +58,7 @@ def _is_read_again(kernel: Kernel) -> bool:
 def _whole(axes: Sequence[Var], longest: int) -> Dim | None:
     """A reduced dimension in one block, if it is no longer than `longest`."""
     size = extent(axes)
-    blocks = [ceiling(size)] if isinstance(size, int) else SYMBOLIC_ROWS
+    blocks = [power_above(size)] if isinstance(size, int) else SYMBOLIC_ROWS
     fitting = (block for block in blocks if block <= longest and decide(size, block))
     return next((Dim(tuple(axes), block, "whole") for block in fitting), None)
 
@@ -150,7 +149,7 @@ def _rows_and_columns(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
     rows = uses[0] if uses else min(kernel.reduced, key=elements)
     (columns,) = (axes for axes in kernel.reduced if axes != rows)
     row, steps = (tuple(a for a in kernel.axes if a in part) for part in (rows, columns))
-    block = ceiling(hint(extent(row)))
+    block = power_above(hint(extent(row)))
     decide(extent(row), block)
     dims = [
         Dim(tuple(axis for axis in kernel.axes if axis not in rows | columns), 1),
