@@ -1,6 +1,10 @@
 """Full sizes are for an 80 GB GPU, in bf16. A CPU gets smaller ones, in fp32."""
 
+import contextvars
+
 import torch
+
+_in_cache = contextvars.ContextVar("in_cache", default=False)
 
 
 def is_small(device):
@@ -8,8 +12,19 @@ def is_small(device):
     return device in ("cpu", "mps")
 
 
-def sized(device, full, *, cpu):
+def sized(device, full, *, cpu, cached=None):
+    if cached and _in_cache.get():
+        return cached
     return cpu if is_small(device) else full
+
+
+def in_cache(build, device):
+    """At its `cached` size: a few MB a tensor, which the last-level cache holds."""
+    token = _in_cache.set(True)
+    try:
+        return build(device)
+    finally:
+        _in_cache.reset(token)
 
 
 def float_type(device):
