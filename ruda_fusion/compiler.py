@@ -20,8 +20,8 @@ from ruda_fusion.passes.overwriting import overwrite_dying_inputs
 from ruda_fusion.planning.carry import carried_entries, with_operands_alive
 from ruda_fusion.planning.template import Built, make_template
 from ruda_fusion.program.plan import Compiled, Template
-from ruda_fusion.program.request import TOO_SMALL, Request, TensorKey
-from ruda_fusion.program.trace import Number, Op, Trace
+from ruda_fusion.program.request import Request
+from ruda_fusion.program.trace import Number, Op, Options, Trace
 from ruda_fusion.symbolic import Guards
 from ruda_fusion.symbolic.fitting import fit
 
@@ -147,10 +147,10 @@ def _refusal(request: Request) -> str | None:
     device: torch.device = lowering.device_of(request)
     if name == REPLAY and device.type in {backend.device_type for backend in BACKENDS.values()}:
         return None
-    backend = backend_for(device.type, name)
-    if backend is None:
-        return f"no backend for {device.type}"
-    sizes = [key.nbytes for key in request.leaves() if isinstance(key, TensorKey)]
-    if name is None and not backend.pays_to_record(max(sizes, default=0)):
-        return TOO_SMALL
-    return None
+    return None if backend_for(device.type, name) else f"no backend for {device.type}"
+
+
+def least_bytes(options: Options) -> int:
+    """On a CPU, a smaller op runs at once, unless it continues pending work."""
+    backend = None if options.backend else backend_for("cpu", None)
+    return backend.least_bytes if backend else 0

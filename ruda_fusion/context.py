@@ -24,7 +24,7 @@ Target = TypeVar("Target")
 NUMERICS = ("eager", "exact", "fast")
 
 _plans = PlanCache(functools.partial(compiler.compile_trace, tuned=tuned))
-_scopes = Scopes(Oracle(compiler.signature_of, compiler.judge, _plans))
+_scopes = Scopes(Oracle(compiler.signature_of, compiler.judge, compiler.least_bytes, _plans))
 atexit.register(_scopes.disable)
 _options = functools.cache(Options)
 

@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ruda_fusion
+from ruda_fusion import compiler
 from tests.compare import check_against_eager, compare
 
 
@@ -367,6 +368,18 @@ def test_by_default_a_cpu_leaves_to_pytorch_what_would_not_pay():
     assert stats.eager_reasons == {(op, "too small to gain"): 1 for op in ("mul", "add", "relu")}
     stats = check_against_eager(large.sin, None)
     assert stats.eager_reasons == {("sin", "fusing would not pay"): 1}
+
+
+def test_a_cpu_goes_by_what_an_op_moves_and_cuts_no_chain(recorder):
+    rows = compiler.backend_for("cpu", None).least_bytes // 1024
+    x, picks = torch.rand(rows, 256), torch.tensor([[3, 1]])
+    for program, too_small in [
+        (lambda: x * (x.square().mean(1, keepdim=True) + 1).rsqrt(), []),
+        (lambda: (x[:, :1].clone() - x[0]).abs().sqrt(), ["clone"]),
+        (lambda: torch.embedding(x, picks), ["embedding"]),
+    ]:
+        reasons = check_against_eager(program, None).eager_reasons
+        assert [op for op, why in reasons if why == "too small to gain"] == too_small
 
 
 def test_the_torch_backend_defers_and_replays(device, x):

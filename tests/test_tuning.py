@@ -119,8 +119,7 @@ def test_a_kernel_at_the_floor_is_left_alone(stand_ins, clock):
 def test_ops_run_in_pytorch_where_that_is_faster(clock, monkeypatch, named):
     best = compiler.backend_for("cpu", None)
     monkeypatch.setattr(best, "pays", lambda *_: True)
-    monkeypatch.setattr(best, "pays_to_record", lambda *_: True)
-    x = torch.zeros(2**20)
+    x = torch.zeros(max(2**20, best.least_bytes // 4))
     for step in range(1, 2 * tuner.HOT_RUNS):
         with ruda_fusion.fuse(backend="numpy" if named else None, autotune=True) as finished:
             x.add_(1).abs_()

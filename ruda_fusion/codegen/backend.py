@@ -62,15 +62,14 @@ class Source:
 class Backend(Protocol):
     device_type: str
     target: Target
+    # On a CPU, an op on fewer bytes gains too little to begin a graph.
+    least_bytes: int
 
     def unavailable(self) -> str | None:
         """Why it cannot run here, if it cannot."""
 
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
         """Whether the kernels beat eager, which writes these bytes, to new memory or not."""
-
-    def pays_to_record(self, nbytes: int) -> bool:
-        """Whether an op that touches so many bytes might be part of such a graph."""
 
     def emit(self, name: str, kernel: Kernel, arguments: Arguments) -> Source: ...
 

@@ -8,8 +8,6 @@ import torch
 
 from ruda_fusion.program.trace import Number, Options
 
-# Said of one call on a CPU, it is taken to hold for every call there with no larger operand.
-TOO_SMALL = "too small to gain"
 # Values that a lowering may single out.
 SPECIAL_SCALARS = (-math.inf, -2, -1, -0.5, 0, 0.5, 1, 2, 3, math.inf)
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -30,10 +28,6 @@ class TensorKey(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class ScalarKey(NamedTuple):

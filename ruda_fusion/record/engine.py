@@ -17,6 +17,7 @@ class Oracle(NamedTuple):
 
     signature_of: Callable[[Any], Signature | None]
     judge: Callable[[Request, Sequence[Number]], Op | str]
+    least_bytes: Callable[[Options], int]
     plans: PlanCache
 
 

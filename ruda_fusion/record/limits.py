@@ -1,5 +1,9 @@
 """When work can wait no longer. Both recorders go by these."""
 
+import itertools
+import math
+from collections.abc import Sequence
+
 import torch
 
 from ruda_fusion.program.trace import FRESH_BYTES as FRESH_BYTES
@@ -24,6 +28,7 @@ MOST_ANSWERS = 2**15
 KERNEL_ALIGNMENT = 16
 # Of calls that differ only in their sizes, one in this many is judged for other sizes too.
 ASKS_PER_TAPE = 4
+TOO_SMALL = "too small to gain"
 
 _SMALL_SNAPSHOT_BYTES = 2**20
 _BOOKKEEPING_INTEGERS = 64
@@ -33,6 +38,18 @@ _GENERATOR_STATE_SHAPES = (16,), tuple(torch.Generator().get_state().shape)
 def snapshot_bytes(op: Op) -> int:
     """An operand that others can change is copied, if that costs less than cutting the chain."""
     return max([_SMALL_SNAPSHOT_BYTES, *(result.span for result in op.results)])
+
+
+def broadcast_bytes(operands: Sequence[torch.Tensor]) -> int:
+    """The size of a call, as far as it shows before the call is judged."""
+    sizes = itertools.zip_longest(*(reversed(tensor.shape) for tensor in operands), fillvalue=1)
+    return math.prod(map(max, sizes)) * max((tensor.itemsize for tensor in operands), default=0)
+
+
+def moved_bytes(op: Op) -> int:
+    """And once it is. A lookup touches little of its table."""
+    operands = [op.operands[at] for at, _ in op.checks] or op.operands
+    return max(layout.span for layout in (*operands, *op.results))
 
 
 def is_urgent(op: Op) -> bool:

@@ -18,6 +18,7 @@ from ruda_fusion.program.trace import FRESH_BYTES
 
 class LlvmBackend:
     device_type = "cpu"
+    least_bytes = FRESH_BYTES
     # A stream's tile fits the second-level cache, and a transpose's the first.
     target = Target(
         byte_cost=3,
@@ -39,10 +40,6 @@ class LlvmBackend:
 
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
         return beats_eager(graph, eager_writes)
-
-    def pays_to_record(self, nbytes: int) -> bool:
-        """In the cache a lone op may lose to eager's kernel, and replaying it costs more still."""
-        return nbytes >= FRESH_BYTES
 
     def emit(self, name: str, kernel: Kernel, arguments: Arguments) -> Source:
         return emit(name, kernel, arguments, self.target)

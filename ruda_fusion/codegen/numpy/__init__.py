@@ -19,6 +19,8 @@ from ruda_fusion.program.trace import FRESH_BYTES
 
 class NumpyBackend:
     device_type = "cpu"
+    # Smaller results stay in the allocator's hands, where eager is the faster.
+    least_bytes = FRESH_BYTES
     # An operation is a pass over a tile in the second-level cache, about as dear as a byte
     # from memory. A tile of 2**16 floats leaves room there for a few temporaries.
     target = Target(
@@ -41,10 +43,6 @@ class NumpyBackend:
 
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
         return beats_eager(graph, eager_writes)
-
-    def pays_to_record(self, nbytes: int) -> bool:
-        """Smaller results stay in the allocator's hands, where eager is the faster."""
-        return nbytes >= FRESH_BYTES
 
     def emit(self, name: str, kernel: Kernel, arguments: Arguments) -> Source:
         return Source(name, emit(name, kernel, arguments, self.target.stream_tile), arguments)

@@ -23,6 +23,7 @@ _LETTERS = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
 
 class TritonBackend:
     device_type = "cuda"
+    least_bytes = 0
     # On an H100 about twenty instructions hide behind four bytes, and a launch costs what
     # 12 MB do. Tiles of 1,024 elements copy fastest.
     target = Target(
@@ -51,9 +52,6 @@ class TritonBackend:
         return None
 
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
-        return True
-
-    def pays_to_record(self, nbytes: int) -> bool:
         return True
 
     def emit(self, name: str, kernel: Kernel, arguments: Arguments) -> Source:

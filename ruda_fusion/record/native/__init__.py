@@ -19,7 +19,7 @@ from ruda_fusion.program.events import (
     Listener,
     RanInPyTorch,
 )
-from ruda_fusion.program.request import SCALAR_EDGES, TOO_SMALL
+from ruda_fusion.program.request import SCALAR_EDGES
 from ruda_fusion.program.trace import Options
 from ruda_fusion.record import dispatcher, limits
 from ruda_fusion.record.engine import Exposure, Oracle
@@ -52,7 +52,7 @@ class NativeRecorder:
         }
         # Every context calls these, and one around a small model feels each Python frame.
         self.close, self.swap_mode = module.close, module.swap_mode
-        module.start(self._host, SCALAR_EDGES, TOO_SMALL)
+        module.start(self._host, SCALAR_EDGES, limits.TOO_SMALL)
         self.forget()
 
     def open(self) -> None:

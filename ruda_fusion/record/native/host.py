@@ -86,6 +86,9 @@ class Host:
         self._options.append(options)
         return self.option_numbers.setdefault(options, self._options.index(options))
 
+    def least_bytes(self, options: int) -> int:
+        return self._oracle.least_bytes(self._options[options])
+
     def forget(self) -> None:
         """Templates are found by the families of their ops, so they go out of use."""
         self._families: Lru[Hashable, int] = Lru(limits.MOST_ANSWERS)

@@ -64,6 +64,15 @@ struct Op {
     urgent = rest[0];
     snapshot_bytes = rest[1];
   }
+
+  // As in limits.py.
+  int64_t moved_bytes() const {
+    int64_t most = 0;
+    for (size_t at = 0; at < layouts.size(); ++at)
+      if (at >= operands || checked.empty() || std::ranges::count(checked, at))
+        most = std::max(most, layouts[at].span);
+    return most;
+  }
 };
 
 // An op, or else why the call runs at once.

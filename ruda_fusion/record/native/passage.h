@@ -5,6 +5,30 @@
 
 namespace ruda {
 
+// As `broadcast_bytes` in limits.py.
+class Broadcast {
+ public:
+  void add(const c10::TensorImpl& tensor) {
+    c10::IntArrayRef shape = tensor.sizes_and_strides_.sizes_arrayref();
+    for (size_t at = 0; at < shape.size(); ++at) {
+      int64_t size = shape[shape.size() - 1 - at];
+      at < sizes_.size() ? void(sizes_[at] = std::max(sizes_[at], size)) : sizes_.push_back(size);
+    }
+    itemsize_ = std::max<int64_t>(itemsize_, tensor.data_type_.itemsize());
+  }
+
+  double bytes() const {
+    double total = itemsize_;
+    for (int64_t size : sizes_) total *= size;
+    return total;
+  }
+
+ private:
+  // The last axis first.
+  c10::SmallVector<int64_t, 6> sizes_;
+  int64_t itemsize_ = 0;
+};
+
 // It is shown the arguments, then begun, and if the op then runs it is shown the results.
 class Passage {
  public:
@@ -22,7 +46,7 @@ class Passage {
     worst_ = std::max(worst_, kind);
     if (kind == Storing::Hidden) return;
     elsewhere_ |= !tensor.is_cpu();
-    largest_ = std::max(largest_, tensor.unsafeGetTensorImpl()->numel_ * tensor.itemsize());
+    if (traits_.fusible && !elsewhere_) broadcast_.add(*tensor.unsafeGetTensorImpl());
     read_.push_back(storage_of(tensor));
     if (traits_.written[at]) written_.push_back(read_.back());
   }
@@ -43,13 +67,12 @@ class Passage {
       event_.reason = "a negated, conjugated or quantized tensor";
     } else if (scope_ && traits_.fusible) {
       bool on_cpu = !elsewhere_ && !leaves_cpu_;
+      int64_t least = on_cpu ? recorder_.least_worth_recording(*scope_, read_) : 0;
       event_.reason = recorder_.too_small;
-      if (!on_cpu || largest_ >= recorder_.small_below(*scope_)) {
+      if (broadcast_.bytes() >= least) {
         event_.reason =
-            recorder_.record(traits_, op.schema(), boxed(), scope_, elsewhere_, results);
+            recorder_.record(traits_, op.schema(), boxed(), scope_, elsewhere_, least, results);
         if (!event_.reason) return false;
-        if (on_cpu && event_.reason == recorder_.too_small)
-          recorder_.small_below(*scope_) = largest_ + 1;
       }
     }
     flusher.before(traits_.name, read_, written_);
@@ -95,7 +118,7 @@ class Passage {
   Event event_{.type = Event::RanInPyTorch, .name = traits_.name, .reason = "no lowering"};
   Storages &read_ = event_.storages, written_;
   Storing worst_ = Storing::Plain;
-  size_t largest_ = 0;
+  Broadcast broadcast_;
   bool elsewhere_ = false, leaves_cpu_ = false, running_ = false;
   // Whether a result has elements, if there is a result.
   std::optional<bool> computed_;

@@ -56,7 +56,7 @@ class Recorder {
   WeakTable<bool> shared, addressed;
   // While an op runs, the lock is free, and no other thread may forbid the op's storages.
   std::vector<const Storages*> in_flight;
-  // As `TOO_SMALL` in request.py.
+  // As `TOO_SMALL` in limits.py.
   Text too_small;
 
   Recorder(py::object object, Text reason) : host(std::move(object)), too_small(reason) {}
@@ -64,7 +64,7 @@ class Recorder {
   void forget() {
     verdicts_.clear();
     alike_.clear();
-    small_below_.clear();
+    least_bytes_.clear();
   }
 
   void set_everywhere(std::shared_ptr<Scope> scope) {
@@ -86,16 +86,24 @@ class Recorder {
     return everywhere_;
   }
 
-  // Python has called an op of nearly this many bytes too small, so smaller ones need no key.
-  size_t& small_below(const Scope& scope) {
-    if (small_below_.size() <= size_t(scope.options)) small_below_.resize(scope.options + 1);
-    return small_below_[scope.options];
+  // In bytes, for an op on a CPU.
+  int64_t least_worth_recording(const Scope& scope, const Storages& operands) {
+    if (!flusher.pending.items.empty()) {
+      for (StorageImpl* storage : operands)
+        if (Slot* slot = flusher.pending.find(storage); slot && slot->writers) return 0;
+    }
+    if (size_t at = scope.options; at < least_bytes_.size() && least_bytes_[at])
+      return *least_bytes_[at];
+    int64_t least = 0;
+    host.slowly([&] { least = host.call("least_bytes", scope.options).cast<int64_t>(); });
+    least_bytes_.resize(std::max<size_t>(least_bytes_.size(), scope.options + 1));
+    return least_bytes_[scope.options].emplace(least);
   }
 
   // Null if the op is now pending, and else why it must run now.
   [[gnu::noinline]] Text record(const Traits& traits, const c10::FunctionSchema& schema,
                                 Arguments values, const std::shared_ptr<Scope>& own,
-                                bool host_scalars, Results& results) {
+                                bool host_scalars, int64_t least_bytes, Results& results) {
     for (const c10::IValue& value : host_scalars ? values : Arguments()) {
       for_each_tensor(value, [&](const at::Tensor& tensor) {
         if (Call::is_host_scalar(tensor)) flusher.before(traits.name, {storage_of(tensor)});
@@ -108,6 +116,7 @@ class Recorder {
     Verdict verdict = verdict_on(traits, schema, call, values, own->options);
     if (!verdict.op) return verdict.reason;
     const Op& op = *verdict.op;
+    if (least_bytes && op.moved_bytes() < least_bytes) return too_small;
     // Such a profiler asks for every operand's address, before any hook sees the op.
     auto observers = at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
     if (observers && observers->needs_inputs_) return "a profiler records shapes";
@@ -277,7 +286,7 @@ class Recorder {
   // For threads that have no scope of their own.
   std::shared_ptr<Scope> everywhere_;
   size_t enablings_ = 0;
-  c10::SmallVector<size_t, 4> small_below_;
+  c10::SmallVector<std::optional<int64_t>, 4> least_bytes_;
   std::unordered_map<Key, Verdict, KeyHash> verdicts_;
   // Calls that differ only in their sizes: how many went to Python, and what serves the others.
   struct Alike {

@@ -32,6 +32,7 @@ class PortableRecorder:
         self.exposed = Exposed()
         self.threads = Threads()
         self._signature_of, self._judge = oracle.signature_of, oracle.judge
+        self._least_bytes = oracle.least_bytes
         self._known: dict[Any, tuple[Traits, Signature | None]] = {}
         self._ops: Lru[Request, Op | str] = Lru(limits.MOST_ANSWERS)
 
@@ -167,12 +168,17 @@ class PortableRecorder:
 
     def _record(self, mode: "RecordingMode", call: Call) -> Any:
         """The pending results, or why the op must run now."""
+        least = self._least_worth_recording(call, mode.options)
+        if least and limits.broadcast_bytes(call.operands) < least:
+            return limits.TOO_SMALL
         op = self._ops.get(call.request)
         if op is None:
             with dispatcher.bare():
                 op = self._ops[call.request] = self._judge(call.request, call.scalars)
         if isinstance(op, str):
             return op
+        if least and limits.moved_bytes(op) < least:
+            return limits.TOO_SMALL
         flusher, pending = self.flusher, self.flusher.pending
         hurry = self._other_thread()
         if hurry and mode.options.backend is None:
@@ -222,6 +228,14 @@ class PortableRecorder:
         if hurry:
             flusher.before(hurry, [*fresh, *(storages[at] for at in op.written)])
         return _as_declared(op, results or [call.operands[at] for at in op.written])
+
+    def _least_worth_recording(self, call: Call, options: Options) -> int:
+        """In bytes. However small, an op on a pending value is recorded, lest it cut a chain."""
+        devices = [leaf for leaf in call.request.leaves() if isinstance(leaf, torch.device)]
+        if any(device.type != "cpu" for device in (*devices, *(t.device for t in call.operands))):
+            return 0
+        slots = (self.flusher.pending.find(storage_of(tensor)) for tensor in call.operands)
+        return 0 if any(slot and slot.written for slot in slots) else self._least_bytes(options)
 
     def _other_thread(self) -> str | None:
         name = self.threads.other()
