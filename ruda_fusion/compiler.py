@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -30,6 +31,7 @@ REPLAY = "torch"
 OPS_IN_A_NAME = 6
 
 _log = logging.getLogger(__name__)
+_warned_of: set[type] = set()
 _judge = lowering.Judge()
 signature_of = lowering.signature_of
 
@@ -95,6 +97,7 @@ def compile_trace(
     """`samples` are the numbers of like traces, this one's last. What differs becomes a symbol."""
     compilation, options = Compilation(trace, samples), trace.form.options
     backend = backend_for(trace.form.device.type, options.backend)
+    start = time.perf_counter()
     try:
         if backend is None:
             template = compilation.unfused("the backend is torch")
@@ -105,9 +108,20 @@ def compile_trace(
     except Exception as error:
         if options.backend is not None:
             raise
-        warnings.warn(f"ruda_fusion runs ops unfused, as compiling failed: {error!r}", stacklevel=2)
+        _log.info("compiling failed", exc_info=True)
+        _warn_of(error)
         template = compilation.unfused("compiling failed")
+    outcome = template.replay or ", ".join(step.code.name for step in template.launches)
+    counts = len(trace.entries), time.perf_counter() - start, compilation.new_kernels
+    _log.info("compiled %d ops in %.3f s, with %d new kernels: %s", *counts, outcome)
     return Compiled(template, compilation.new_kernels)
+
+
+def _warn_of(error: Exception) -> None:
+    """Once for each type of error: a broken toolchain fails on every kernel, in other words."""
+    if type(error) not in _warned_of:
+        _warned_of.add(type(error))
+        warnings.warn(f"ruda_fusion runs ops unfused, as compiling failed: {error!r}", stacklevel=3)
 
 
 def _eager_writes(trace: Trace) -> list[tuple[int, bool]]:

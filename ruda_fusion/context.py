@@ -18,15 +18,14 @@ from ruda_fusion.record.scopes import Scopes
 from ruda_fusion.report.dump import dump
 from ruda_fusion.report.journal import Journal, Stats
 from ruda_fusion.runtime.plans import PlanCache
+from ruda_fusion.settings import options_from
 from ruda_fusion.tuning.tuner import tuned
 
 Target = TypeVar("Target")
-NUMERICS = ("eager", "exact", "fast")
 
 _plans = PlanCache(functools.partial(compiler.compile_trace, tuned=tuned))
 _scopes = Scopes(Oracle(compiler.signature_of, compiler.judge, compiler.least_bytes, _plans))
 atexit.register(_scopes.disable)
-_options = functools.cache(Options)
 
 
 class Context:
@@ -73,8 +72,8 @@ def fuse(
     *,
     enabled: bool = True,
     backend: str | None = None,
-    numerics: str = "eager",
-    autotune: bool = False,
+    numerics: str | None = None,
+    autotune: bool | None = None,
 ) -> Context:
     """Record tensor ops lazily, and run them as fused kernels.
 
@@ -82,27 +81,26 @@ def fuse(
     would not pay. A named backend generates a kernel for every op that it can.
     `numerics="exact"` fuses only what matches eager bit for bit, and `"fast"` trades rounding
     for speed. With `autotune`, kernels that repeat are timed in several forms, and the best kept.
+
+    An option that is not given comes from its `RUDA_FUSION_*` variable, if that is set.
     """
-    if backend is not None and backend not in (*BACKENDS, compiler.REPLAY):
-        raise ValueError(f"unknown backend {backend!r}; use one of: {', '.join(backends())}")
-    if numerics not in NUMERICS:
-        raise ValueError(f"unknown numerics {numerics!r}; use one of: {', '.join(NUMERICS)}")
+    options = options_from(backend, numerics, autotune)
+    backend = options.backend
     if not enabled:
         return Context(None)
     if backend in BACKENDS and not _is_disabled() and (why := BACKENDS[backend].unavailable()):
         working = ", ".join(name for name, problem in backends().items() if problem is None)
         raise ValueError(f"backend {backend!r} does not work here ({why}); use one of: {working}")
-    return Context(_options(backend, numerics, bool(autotune)))
+    return Context(options)
 
 
-def enable(
-    *, backend: str | None = None, numerics: str = "eager", autotune: bool = False
-) -> Context:
+def enable(**options: Any) -> Context:
     """Fuse in every thread and notebook cell, until `disable()`. Returns a context, for its stats.
 
-    Only the native recorder sees other threads, so the first call ever waits for its build.
+    It takes the options of `fuse()`. Only the native recorder sees other threads, so the first
+    call ever waits for its build.
     """
-    context = fuse(backend=backend, numerics=numerics, autotune=autotune)
+    context = fuse(enabled=True, **options)
     if not _is_disabled():
         _scopes.enable(context._scope)
     return context

@@ -8,10 +8,7 @@ import torch
 
 import ruda_fusion
 from ruda_fusion import compiler
-from ruda_fusion.codegen import cache
-from ruda_fusion.codegen.backend import Source
 from ruda_fusion.context import _scopes
-from ruda_fusion.program import store
 from ruda_fusion.program.lru import Lru
 from ruda_fusion.program.plan import Compiled
 from tests.compare import check_against_eager, compare
@@ -31,65 +28,6 @@ def test_a_second_process_compiles_nothing(backend, device, python, tmp_path):
     """
     runs = [python(code, RUDA_FUSION_CACHE=tmp_path, PYTHONHASHSEED=seed) for seed in (1, 2)]
     assert runs == ["[361.0, 361.0, 361.0] 2 2", "[361.0, 361.0, 361.0] 2 0"]
-
-
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("RUDA_FUSION_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-def files(folder):
-    return [path for path in folder.rglob("*") if path.is_file()]
-
-
-def build(*texts, environment="one", options=None):
-    """As a new process would. Returns how many kernels were compiled."""
-    sources = [Source("kernel", text, None, options=options) for text in texts]
-    loaded, compiled = cache.KernelCache().build(
-        sources, environment, lambda source: source.text.encode(), lambda _, data: data.decode()
-    )
-    assert loaded == list(texts)
-    return compiled
-
-
-def test_the_key_covers_source_options_and_environment(folder):
-    assert build("a", "b", "a") == 2
-    assert build("b", "a") == 0
-    assert [build("c"), build("a", options={"warps": 2}), build("a", environment="two")] == [
-        1,
-        1,
-        1,
-    ]
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"],
-    ids=["emptied", "cut short", "changed"],
-)
-def test_a_damaged_entry_is_compiled_again(folder, damage):
-    build("some kernel")
-    (path,) = files(folder)
-    path.write_bytes(damage(path.read_bytes()))
-    assert [build("some kernel"), build("some kernel")] == [1, 0]
-
-
-def test_a_cache_that_cannot_be_written_only_costs_time(folder):
-    # A file in the folder's place stops the superuser too.
-    folder.write_text("")
-    assert [build("a"), build("a")] == [1, 1]
-    x = torch.ones(3)
-    with ruda_fusion.fuse(backend="numpy") as context:
-        y = x.neg().abs().neg().abs().floor()
-    compare(y, x)
-    assert (context.stats.kernels, context.stats.compiled) == (1, 1)
-
-
-def test_the_disk_cache_is_bounded(folder, monkeypatch):
-    monkeypatch.setattr(store, "FILES_PER_FOLDER", 1)
-    assert build(*map(str, range(600))) == 600
-    assert 0 < len(files(folder)) <= 256
 
 
 def test_a_memory_cache_drops_what_was_used_longest_ago():

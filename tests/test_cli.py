@@ -11,7 +11,7 @@ import torch
 import ruda_fusion
 from ruda_fusion.bench.examples import EXAMPLES
 from ruda_fusion.cli import main
-from ruda_fusion.context import NUMERICS
+from ruda_fusion.settings import NUMERICS
 
 QUICK = ["--device", "cpu", "--backend", "numpy", "--rounds", "1", "--calls", "1"]
 
@@ -183,6 +183,10 @@ def test_dump_names_the_kernel(folder, suffix):
         ("bench rope --rounds 0", ["--rounds", "1 or more"]),
         ("bench rope --batch 2", ["--batch", "hf:MODEL"]),
         ("dump rope -o graph.png", [".txt", ".json", ".dot"]),
+        ("run missing.py", ["no file missing.py"]),
+        ("run -o graph.png broken.py", [".txt", ".json", ".dot"]),
+        ("run --backend cuda broken.py", ["triton", "numpy", "torch"]),
+        ("cache", ["info", "clear"]),
         ("dump rope -o missing/graph.txt", ["no folder missing"]),
     ],
 )

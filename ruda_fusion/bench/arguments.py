@@ -29,6 +29,10 @@ def add_device_option(parser: argparse.ArgumentParser) -> None:
 
 def add_fusion_options(parser: argparse.ArgumentParser) -> None:
     add_device_option(parser)
+    add_context_options(parser)
+
+
+def add_context_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", help="as for fuse(); default: the best for the device")
     parser.add_argument("--numerics", default="eager", help="as for fuse(); default: eager")
     parser.add_argument("--autotune", action="store_true", help="as for fuse()")

@@ -9,7 +9,7 @@ from ruda_fusion.bench import arguments
 from ruda_fusion.bench.hub import HubOptions
 from ruda_fusion.bench.targets import FUNCTIONS, TARGETS
 from ruda_fusion.bench.workload import UsageError
-from ruda_fusion.cli import commands
+from ruda_fusion.cli import commands, script, upkeep
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,10 +25,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> arguments.Parser:
     parser = arguments.Parser(
-        prog="ruda-fusion", description="Time PyTorch code under fuse(), or see what was fused."
+        prog="ruda-fusion", description="Run or time PyTorch code fused, and see what fused."
     )
     parser.add_argument("--version", action="version", version=ruda_fusion.__version__)
-    subparsers = parser.add_subparsers(required=True, metavar="{bench,dump,throughput,doctor}")
+    subparsers = parser.add_subparsers(
+        required=True, metavar="{run,bench,dump,throughput,doctor,cache}"
+    )
+
+    run = subparsers.add_parser("run", help="run a script fused, and print a summary")
+    arguments.add_context_options(run)
+    run.add_argument("-o", "--output", type=Path, metavar="FILE", help="write a dump too")
+    run.add_argument("script", metavar="SCRIPT")
+    run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's")
+    run.set_defaults(run=script.run, numerics=None)
 
     bench = subparsers.add_parser("bench", help="check TARGET against eager, and time both")
     _add_target(bench)
@@ -51,7 +60,12 @@ def _parser() -> arguments.Parser:
     doctor = subparsers.add_parser(
         "doctor", help="build the native recorder, and say what is in use"
     )
-    doctor.set_defaults(run=commands.doctor)
+    doctor.set_defaults(run=upkeep.doctor)
+
+    cache = subparsers.add_parser("cache", help="look at the disk cache, or empty it")
+    actions = cache.add_subparsers(required=True, metavar="{info,clear}")
+    actions.add_parser("info", help="what it holds").set_defaults(run=upkeep.cache_info)
+    actions.add_parser("clear", help="remove all of it").set_defaults(run=upkeep.cache_clear)
     return parser
 
 

@@ -5,18 +5,15 @@ import contextlib
 import json
 import sys
 from dataclasses import asdict
+from pathlib import Path
 
-import torch
-
-import ruda_fusion
 from ruda_fusion.bench import output
 from ruda_fusion.bench.arguments import DTYPES, settings_from
 from ruda_fusion.bench.hub import HubOptions
 from ruda_fusion.bench.measure import Settings, measure
 from ruda_fusion.bench.targets import load_target
 from ruda_fusion.bench.workload import UsageError, Workload, choose_device
-from ruda_fusion.program.folders import cache_folder
-from ruda_fusion.record import choice
+from ruda_fusion.context import Context
 from ruda_fusion.report.dump import check_suffix
 from ruda_fusion.tuning import throughput as limits
 
@@ -36,13 +33,7 @@ def bench(options: argparse.Namespace) -> int:
 
 
 def dump(options: argparse.Namespace) -> int:
-    path = options.output
-    try:
-        check_suffix(path)
-    except ValueError as error:
-        raise UsageError(str(error)) from error
-    if not path.parent.is_dir():
-        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
+    path = check_output(options.output)
     settings = Settings(options.backend, options.numerics, autotune=options.autotune)
     settings.validate()
 
@@ -50,10 +41,7 @@ def dump(options: argparse.Namespace) -> int:
     _progress(f"running {options.target}")
     with settings.context() as context:
         _result = fn(*args)  # a dropped result would never be computed
-    try:
-        context.dump(path)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from error
+    write_dump(context, path)
     stats = context.stats
     print(
         f"wrote {path}: kernels {stats.kernels}, fused_ops {stats.fused_ops}, "
@@ -75,15 +63,21 @@ def throughput(options: argparse.Namespace) -> int:
     return 0
 
 
-def doctor(options: argparse.Namespace) -> int:
-    """The exit status is 1 if the native recorder is wanted and cannot be had."""
-    print(f"ruda-fusion {ruda_fusion.__version__}, torch {torch.__version__}")
-    for name, problem in ruda_fusion.backends().items():
-        print(f"backend {name}: {problem or 'works'}")
-    print(f"cache: {cache_folder()}")
-    recorder, why = output.prepare_recorder()
-    print(f"recorder: {recorder}, {why}")
-    return int(recorder == "python" and choice.setting() != "python")
+def check_output(path: Path) -> Path:
+    try:
+        check_suffix(path)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    if not path.parent.is_dir():
+        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
+    return path
+
+
+def write_dump(context: Context, path: Path) -> None:
+    try:
+        context.dump(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error
 
 
 def _workload(options: argparse.Namespace) -> Workload:

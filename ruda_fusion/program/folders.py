@@ -1,10 +1,28 @@
-"""Where built things are kept."""
+"""Where built things are kept. They are code, so nobody else may be able to have written them."""
 
 import os
+import stat
 from pathlib import Path
+
+# The two parts of the cache folder. Whatever else is in there is not ours.
+STORE, RECORDER = "store", "recorder"
 
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("RUDA_FUSION_CACHE"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "ruda-fusion"
+
+
+def make_private(folder: Path) -> None:
+    """Make a folder of the cache, and those above it. Existing ones keep their permissions."""
+    if folder != cache_folder() and not folder.parent.is_dir():
+        make_private(folder.parent)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def is_trusted(file: os.stat_result) -> bool:
+    """Whether only this user, or the superuser, can write to it. Windows has no such bits."""
+    if not hasattr(os, "geteuid"):
+        return True
+    return file.st_uid in (os.geteuid(), 0) and not file.st_mode & (stat.S_IWGRP | stat.S_IWOTH)

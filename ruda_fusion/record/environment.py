@@ -14,6 +14,13 @@ def _reader(name: str) -> Callable[[], Any]:
     return functools.partial(environment._data.get, environment.encodekey(name))
 
 
+def reader(*names: str) -> Callable[[], tuple[Any, ...]]:
+    """The same for several variables."""
+    environment: Any = os.environ
+    get, keys = environment._data.get, list(map(environment.encodekey, names))
+    return lambda: tuple(map(get, keys))
+
+
 raw_disable, raw_recorder = _reader("RUDA_FUSION_DISABLE"), _reader("RUDA_FUSION_RECORDER")
 
 

@@ -15,6 +15,8 @@ from ruda_fusion.runtime.cuda import Bound
 
 _FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _FIELD_BYTES = 8
+# Shows a kernel to `torch.profiler` as an op. On a GPU the profiler finds its name by itself.
+profiled = torch._C._profiler._RecordFunctionFast
 
 
 def launch(entry: CpuEntry, useful_threads: int, arguments: Sequence[Any]) -> None:
@@ -54,4 +56,4 @@ def bind(step: Launch) -> Bound:
     handles = entry.address, ctypes.cast(openmp(), ctypes.c_void_p).value or 0
     sizes = step.grid, 0, 0, len(entry.layout) * _FIELD_BYTES
     split = len(step.numbers)
-    return Bound(*handles, *sizes, step.buffers, places[:split], places[split:])
+    return Bound(*handles, *sizes, step.buffers, places[:split], places[split:], step.code.name)

@@ -48,6 +48,7 @@ class Bound(NamedTuple):
     # Each with its offset among the parameters and its letter, then its position and inversion.
     numbers: list[tuple[int, str, int, bool]]
     scalars: list[tuple[int, str, int, bool]]
+    name: str
 
 
 def bind(step: Launch, device: int) -> Bound:
@@ -61,7 +62,7 @@ def bind(step: Launch, device: int) -> Bound:
     handles = function.handle.value or 0, function.context.value or 0
     sizes = step.grid, entry.threads, entry.shared_bytes, ctypes.sizeof(function.record)
     split = len(step.numbers)
-    return Bound(*handles, *sizes, step.buffers, places[:split], places[split:])
+    return Bound(*handles, *sizes, step.buffers, places[:split], places[split:], step.code.name)
 
 
 def entry_points() -> list[int]:

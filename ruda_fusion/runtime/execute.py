@@ -68,13 +68,15 @@ def launch(
     sizes = [numbers[at] for at in step.numbers]
     values = [_inverse(scalars[at]) if invert else scalars[at] for at, invert in step.scalars]
     if callable(entry):
-        entry(used, sizes, values)
+        with cpu.profiled(step.code.name):
+            entry(used, sizes, values)
         return
     arguments = [*[storage.data_ptr() for storage in used], *sizes, *values]
     if isinstance(entry, CudaEntry):
         cuda.launch(entry, device.index, numbers[step.grid], arguments)
     else:
-        cpu.launch(entry, numbers[step.grid], arguments)
+        with cpu.profiled(step.code.name):
+            cpu.launch(entry, numbers[step.grid], arguments)
 
 
 def _inverse(value: float) -> float:

@@ -14,12 +14,14 @@ from types import ModuleType
 
 import torch
 
-from ruda_fusion.program.folders import cache_folder
+from ruda_fusion.program.folders import RECORDER, cache_folder, is_trusted, make_private
 from ruda_fusion.record.native import builder
 
 # It relies on PyTorch's internals, which a release may change in ways that still compile.
 TESTED = ("2.11", "2.13", "2.14")
 MODULE = "_ruda_fusion_recorder"
+# One is needed for each version of torch, of Python and of this package that is in use.
+MOST_BUILDS = 16
 _SOURCES = Path(__file__).parent
 _FLAGS = (
     *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fno-plt", "-shared"),
@@ -45,7 +47,7 @@ class Build:
         ]
         digest = hashlib.sha256(b"".join(made_from)).hexdigest()[:16]
         name = f"torch-{torch.__version__}-{sysconfig.get_config_var('SOABI')}-{digest}"
-        self.path = cache_folder() / "recorder" / name / f"{MODULE}.so"
+        self.path = cache_folder() / RECORDER / name / f"{MODULE}.so"
         self.log = self.path.with_suffix(".log")
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -70,7 +72,9 @@ class Build:
             return
         command = _command()
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            make_private(self.path.parent)
+            for old in sorted(folders(), key=os.path.getmtime)[:-MOST_BUILDS]:
+                shutil.rmtree(old, ignore_errors=True)
             if wait:
                 builder.build(self.path, command)
                 return
@@ -85,6 +89,10 @@ class Build:
             raise Unavailable(f"the build cannot run: {error}") from None
 
     def _import(self) -> ModuleType:
+        if not all(is_trusted(path.stat()) for path in (self.path, self.path.parent)):
+            raise Unavailable(f"others can write to {self.path}; run `ruda-fusion cache clear`")
+        with contextlib.suppress(OSError):
+            os.utime(self.path.parent)  # what was used longest ago goes first
         spec = importlib.util.spec_from_file_location(MODULE, self.path)
         assert spec is not None and spec.loader is not None
         try:
@@ -93,6 +101,15 @@ class Build:
         except ImportError as error:
             raise Unavailable(f"{error}; delete that file to build it again") from None
         return module
+
+
+def folders() -> list[Path]:
+    """One for each build that was begun."""
+    return list((cache_folder() / RECORDER).glob("torch-*"))
+
+
+def all_built() -> list[Path]:
+    return [path for folder in folders() for path in folder.glob(f"{MODULE}.so")]
 
 
 def _command() -> list[str]:

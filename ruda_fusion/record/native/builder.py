@@ -24,6 +24,7 @@ def build(target: Path, command: Sequence[str]) -> None:
         output = Path(scratch, target.name)
         done = subprocess.run([*command, "-o", output], capture_output=True, check=False)
         if done.returncode == 0:
+            output.chmod(0o755)
             Path(shutil.copy(output, target.with_suffix(".part"))).replace(target)
         elif done.returncode > 0:  # one that was killed may succeed next time
             log.write_bytes(done.stdout + done.stderr)

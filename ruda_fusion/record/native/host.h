@@ -105,7 +105,7 @@ class Host {
     for (py::handle bound : launches) {
       Launch& step = steps->launches.emplace_back();
       unpack(bound, step.function, step.context, step.grid, step.threads, step.shared_bytes,
-             step.parameter_bytes, step.buffers, step.numbers, step.scalars);
+             step.parameter_bytes, step.buffers, step.numbers, step.scalars, step.name);
     }
     return {steps, Numbers(numbers)};
   }

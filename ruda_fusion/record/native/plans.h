@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/Parallel.h>
+#include <ATen/record_function.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Scalar.h>
 #include <sys/mman.h>
@@ -45,6 +46,7 @@ struct Launch {
   size_t parameter_bytes;
   std::vector<size_t> buffers;
   std::vector<Parameter> numbers, scalars;
+  std::string name;
 };
 
 // As in postfix.py. False if a guard fails, or a number does not fit.
@@ -143,6 +145,7 @@ void put(char* place, T value) {
 // As in cpu.py.
 inline void launch_on_cpu(const Launch& step, int64_t useful, c10::ArrayRef<char> parameters) {
   using Function = void (*)(void*);
+  RECORD_FUNCTION(step.name.c_str(), c10::ArrayRef<const c10::IValue>());
   int64_t team = at::get_num_threads(), threads = std::clamp<int64_t>(useful, 1, team);
   c10::SmallVector<int64_t, 32> record(parameters.size() / sizeof(int64_t));
   std::memcpy(record.data(), parameters.data(), parameters.size());

@@ -1,0 +1,38 @@
+"""A context's options: from its arguments, then from `RUDA_FUSION_*` variables, then defaults."""
+
+import functools
+import os
+from typing import Any
+
+from ruda_fusion import compiler
+from ruda_fusion.codegen import BACKENDS
+from ruda_fusion.program import store
+from ruda_fusion.program.trace import Options
+from ruda_fusion.record.environment import is_on, reader
+
+NUMERICS = ("eager", "exact", "fast")
+VARIABLES = {name: f"RUDA_FUSION_{name.upper()}" for name in Options._fields}
+
+_read_variables = reader(*VARIABLES.values())
+
+
+def options_from(*arguments: Any) -> Options:
+    """There is an argument for each of the options, None where it was not given."""
+    return _settle(arguments, _read_variables())
+
+
+@functools.cache
+def _settle(arguments: tuple[Any, ...], variables: tuple[Any, ...]) -> Options:
+    store.most_bytes()  # a mistake there is better raised now than in a flush
+    choices = {"backend": (*BACKENDS, compiler.REPLAY), "numerics": NUMERICS}
+    chosen: dict[str, Any] = {}
+    for (name, variable), given, raw in zip(VARIABLES.items(), arguments, variables, strict=True):
+        if name not in choices:
+            chosen[name] = is_on(raw) if given is None else bool(given)
+        elif given is not None or raw:
+            value = chosen[name] = os.fsdecode(raw) if given is None else given
+            if value not in choices[name]:
+                where = f" in {variable}" if given is None else ""
+                known = ", ".join(choices[name])
+                raise ValueError(f"unknown {name} {value!r}{where}; use one of: {known}")
+    return Options(**chosen)
