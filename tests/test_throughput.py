@@ -53,7 +53,7 @@ def test_figures_are_measured_once_for_each_torch(measured, monkeypatch):
 )
 def test_broken_file_is_a_miss(spoil, cache, measured):
     throughput.remember("cpu", FIGURES)
-    [path] = cache.glob("throughput/*/*")
+    [path] = cache.glob("store/*/*.throughput")
     path.write_bytes(spoil(path.read_bytes()))
     assert [throughput.remembered("cpu") for _ in range(2)] == [FIGURES, FIGURES]
     assert len(measured) == 1
