@@ -144,4 +144,4 @@ def test_tuning_by_the_real_clock(monkeypatch, tmp_path):
     for _ in range(tuner.HOT_RUNS + 1):
         run(lambda x: (x * 2 + 1).t().contiguous(), [x], None)
     # The kernel's schedule, unless it is at the floor, and the verdict on the plan.
-    assert len(list(tmp_path.glob("tuning/*/*"))) in (1, 2)
+    assert len(list(tmp_path.glob("store/*/*.tuning"))) in (1, 2)
