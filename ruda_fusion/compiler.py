@@ -22,12 +22,10 @@ from ruda_fusion.planning.carry import carried_entries, with_operands_alive
 from ruda_fusion.planning.template import Built, make_template
 from ruda_fusion.program.plan import Compiled, Template
 from ruda_fusion.program.request import Request
-from ruda_fusion.program.trace import Number, Op, Options, Trace
+from ruda_fusion.program.trace import REPLAY, Number, Op, Options, Trace
 from ruda_fusion.symbolic import Guards
 from ruda_fusion.symbolic.fitting import fit
 
-# Records, and replays through PyTorch.
-REPLAY = "torch"
 OPS_IN_A_NAME = 6
 
 _log = logging.getLogger(__name__)
@@ -55,7 +53,7 @@ class Compilation:
         trace = self.trace = with_operands_alive(self.trace, self._carried)
         graph = optimise(lower(trace, self._pattern, self._carried), self.target)
         self._graph = overwrite_dying_inputs(graph, trace.dying())
-        self.kernels = self._graph.kernels
+        self.kernels = [kernel for kernel in self._graph.kernels if not kernel.call]
         return options.backend is not None or backend.pays(self._graph, _eager_writes(trace))
 
     def emit(self, kernel: Kernel) -> Source:

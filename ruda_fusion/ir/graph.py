@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
 from typing import Literal
 
+from ruda_fusion.ir.library import LibraryCall
 from ruda_fusion.ir.node import Node, Reduction, Value, apply
 from ruda_fusion.ir.rewrite import Rewriter, walk
 from ruda_fusion.symbolic import Int, Lookup, Var, atoms, product
@@ -142,6 +143,8 @@ class Kernel(_Computation):
     share: int = 1
     # If it has parts, it is only the launch that they share, and its stages are theirs.
     parts: tuple[Kernel, ...] = ()
+    # If it is a library's, it has no stages.
+    call: LibraryCall | None = None
 
     @staticmethod
     def of_parts(parts: Sequence[Kernel]) -> Kernel:
@@ -192,26 +195,41 @@ class Graph:
     stages: Sequence[Stage] = ()
     # Grouping moves the stages here.
     kernels: Sequence[Kernel] = ()
+    # Grouping puts these among the kernels too. Until then their values say when they run.
+    calls: Sequence[LibraryCall] = ()
     # What each value that is written in place ultimately takes its memory from.
     homes: Mapping[Value, Value] = field(default_factory=dict)
 
     def home(self, value: Value) -> Value:
         return self.homes.get(value, value)
 
+    @property
+    def observed(self) -> set[Value]:
+        """The values that must be in memory as they are: the outputs, and what calls read."""
+        return {*self.outputs.values(), *(value for call in self.calls for value in call.read)}
+
+    @property
+    def updated_by_calls(self) -> set[Value]:
+        return {old for call in self.calls for old in call.updates.values()}
+
     def with_stages(self, stages: Iterable[Stage]) -> Graph:
         ordered = tuple(stages)
-        homes: dict[Value, Value] = {}
-        for stage in ordered:
-            if stage.base is not None:
-                homes[stage.value] = homes.get(stage.base, stage.base)
+        homes = {stage.value: stage.base for stage in ordered if stage.base is not None}
+        homes.update(update for call in self.calls for update in call.updates.items())
+        for value in homes:
+            while homes[value] in homes:
+                homes[value] = homes[homes[value]]
         return replace(self, stages=ordered, homes=homes)
+
+    def with_calls_reading(self, same: Mapping[Value, Value]) -> Graph:
+        return replace(self, calls=[call.redirect(same) for call in self.calls])
 
     def with_kernels(self, kernels: Iterable[Kernel]) -> Graph:
         return replace(self, stages=(), kernels=tuple(kernels))
 
     def each_kernel(self, change: Callable[[Kernel], Kernel]) -> Graph:
         # Not by `map`, which would take a stray StopIteration for the end, and drop the rest.
-        return self.with_kernels([change(kernel) for kernel in self.kernels])
+        return self.with_kernels([k if k.call else change(k) for k in self.kernels])
 
     def rewrite(self, rewriter: Rewriter) -> Graph:
         stages = tuple(stage.rewrite(rewriter) for stage in self.stages)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from textwrap import indent
 
 from ruda_fusion.ir.graph import Graph, Kernel, Stage
+from ruda_fusion.ir.library import LibraryCall
 from ruda_fusion.ir.node import Node
 from ruda_fusion.ir.rewrite import walk
 from ruda_fusion.symbolic import Int, Mask, Var
@@ -13,16 +14,23 @@ def show(graph: Graph) -> str:
     lines = [f"inputs {', '.join(value.name for value in graph.inputs.values())}"]
     for stage in graph.stages:
         lines += [f"for {_axes(stage.axes)}:", *_body([stage])]
-    lines += map(show_kernel, graph.kernels)
+    lines += map(show_kernel, graph.kernels) if graph.kernels else map(_call, graph.calls)
     lines.append(f"outputs {', '.join(value.name for value in graph.outputs.values())}")
     return "\n".join(lines)
 
 
 def show_kernel(kernel: Kernel) -> str:
+    if kernel.call:
+        return _call(kernel.call)
     if kernel.parts:
         return "\n".join(["in one launch:", *(indent(show_kernel(p), "  ") for p in kernel.parts)])
     dims = (f"{dim.mode} {_axes(dim.axes)} by {dim.block}" for dim in kernel.tile)
     return "\n".join([f"kernel {'; '.join(dims) or _axes(kernel.axes)}:", *_body(kernel.stages)])
+
+
+def _call(call: LibraryCall) -> str:
+    operands = (f"{x.value}{list(x.shape)} by {list(x.strides)}" for x in call.operands)
+    return f"{', '.join(map(str, call.written))} = {call.form.func}({', '.join(operands)})"
 
 
 def _axes(axes: Iterable[Var]) -> str:

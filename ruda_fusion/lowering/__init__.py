@@ -12,6 +12,7 @@ from ruda_fusion.lowering.rows import (  # noqa: F401
     gradients,
     indexing,
     layout,
+    libraries,
     logic,
     losses,
     norms,

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ruda_fusion.ir.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT64, DType, Number
+from ruda_fusion.ir.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT64, DType, Kind, Number
 from ruda_fusion.ir.graph import make_axes
-from ruda_fusion.ir.node import Node, Parameter, Value, const, load
+from ruda_fusion.ir.library import View
+from ruda_fusion.ir.node import Node, Parameter, const, load
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.symbolic import Int, equal, flatten, product, unflatten
 
@@ -32,6 +33,12 @@ def require(condition: object, reason: str = "invalid arguments") -> None:
 def from_torch(dtype: torch.dtype) -> DType:
     require(dtype in _FROM_TORCH, f"{dtype} is not supported")
     return _FROM_TORCH[dtype]
+
+
+def stored_as(dtype: torch.dtype) -> DType:
+    """Of a type that only opaque ops touch, the size is all that matters."""
+    name = str(dtype).removeprefix("torch.")
+    return _FROM_TORCH.get(dtype) or DType(name, Kind.INT, dtype.itemsize)
 
 
 def every_index(shape: Sequence[Int]) -> Index:
@@ -131,14 +138,19 @@ class Operand(Array):
     """A tensor argument: a strided view of a value."""
 
     position: int
-    strides: Shape
+    place: View
+
+    @property
+    def strides(self) -> Shape:
+        return self.place.strides
 
 
 def address(index: Sequence[Int], strides: Sequence[Int], offset: Int = 0) -> Int:
     return sum((at * stride for at, stride in zip(index, strides, strict=True)), offset)
 
 
-def view(value: Value, dtype: DType, shape: Shape, strides: Shape, offset: Int = 0) -> Array:
+def view(place: View) -> Array:
+    value, shape, strides, offset, dtype = place
     return Array.of(shape, lambda at: load(value, dtype, address(at, strides, offset)))
 
 

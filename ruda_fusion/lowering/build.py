@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from ruda_fusion.ir.dtypes import DType
 from ruda_fusion.ir.graph import Graph, Stage, make_axes
+from ruda_fusion.ir.library import LibraryCall, View
 from ruda_fusion.ir.node import Value
 from ruda_fusion.lowering.array import (
     Array,
@@ -18,6 +18,8 @@ from ruda_fusion.lowering.array import (
     convert,
     every_index,
     from_torch,
+    same_shape,
+    stored_as,
     view,
 )
 from ruda_fusion.lowering.call import Call
@@ -32,29 +34,7 @@ from ruda_fusion.program.trace import (
     TensorArg,
     Trace,
 )
-from ruda_fusion.symbolic import Int, equal, hint, product
-
-
-class View(NamedTuple):
-    """A tensor's place in a value. Strides and offset count elements of its own type."""
-
-    value: Value
-    shape: Shape
-    strides: Shape
-    offset: Int
-    dtype: DType
-
-    @property
-    def end(self) -> Int:
-        """In bytes."""
-        if 0 in self.shape:
-            return 0
-        last = address([size - 1 for size in self.shape], self.strides, self.offset)
-        return (last + 1) * self.dtype.itemsize
-
-    @property
-    def nbytes(self) -> Int:
-        return product(self.shape) * self.dtype.itemsize
+from ruda_fusion.symbolic import Int, equal, hint
 
 
 def bind(
@@ -73,10 +53,8 @@ def bind(
         if isinstance(arg, ScalarArg):
             dtype = from_torch(arg.dtype) if arg.dtype else None
             return Scalar(first_scalar + arg.position, scalars[arg.position], dtype, arg.literal)
-        value, shape, strides, offset, own = operand(arg.position)
-        return Operand(
-            shape, view(value, own, shape, strides, offset).element, arg.position, strides
-        )
+        place = operand(arg.position)
+        return Operand(place.shape, view(place).element, arg.position, place)
 
     return overload.named(*form.bind(fill))
 
@@ -91,7 +69,7 @@ def lower(trace: Trace, numbers: Sequence[Int], carried: frozenset[int]) -> Grap
         for slot, place in zip(entry.slots, views, strict=True):
             ends[slot] = max(ends.get(slot, 0), place.end, key=hint)
     real = (slot for slot, state in enumerate(trace.states) if state & State.REAL)
-    builder = _Builder({slot: Value(f"x{slot}", ends[slot]) for slot in real})
+    builder = _Builder({slot: Value(f"x{slot}", ends[slot]) for slot in real}, trace.states)
     inputs = dict(builder.current)
     for position, (entry, (sizes, views)) in enumerate(zip(trace.entries, calls, strict=True)):
         builder.add(position, entry, sizes, views)
@@ -103,7 +81,7 @@ def lower(trace: Trace, numbers: Sequence[Int], carried: frozenset[int]) -> Grap
         and value is not inputs.get(slot)
         and slot not in pending
     }
-    return Graph(inputs, outputs).with_stages(builder.stages)
+    return Graph(inputs, outputs, calls=builder.calls).with_stages(builder.stages)
 
 
 _UNKNOWN = Value("unknown", 0)
@@ -115,7 +93,7 @@ def _read_numbers(entry: Entry, source: Iterator[Int]) -> tuple[Shape, list[View
 
     sizes = take(entry.op.sizes)
     views = [
-        View(_UNKNOWN, take(shape), take(strides), 0, from_torch(dtype))
+        View(_UNKNOWN, take(shape), take(strides), 0, stored_as(dtype))
         for shape, strides, dtype in entry.op.layouts
     ]
     for position, offset in enumerate(take(entry.offsets)):
@@ -123,23 +101,34 @@ def _read_numbers(entry: Entry, source: Iterator[Int]) -> tuple[Shape, list[View
     return sizes, views
 
 
+def _is_all_of(array: Array, made: View, wanted: View) -> bool:
+    """Whether the array is what a call made, and lies as it should. It then needs no copy."""
+    if array.element is not view(made).element:
+        return False
+    steps = zip(made.shape, made.strides, wanted.strides, strict=True)
+    return same_shape(made.shape, wanted.shape) and all(n == 1 or equal(a, b) for n, a, b in steps)
+
+
 class _Builder:
-    def __init__(self, inputs: dict[int, Value]) -> None:
+    def __init__(self, inputs: dict[int, Value], states: Sequence[int]) -> None:
         self.current = inputs
         self.stages: list[Stage] = []
-        self._real = frozenset(inputs)
+        self.calls: list[LibraryCall] = []
+        self._states = states
         self._scalars = 0
 
     def add(self, position: int, entry: Entry, sizes: Shape, views: list[View]) -> None:
         op = entry.op
-        overload = overload_of(op.form.func)
-        assert overload is not None
 
         def operand(at: int) -> View:
             return views[at]._replace(value=self.current[entry.slots[at]])
 
         name, made = f"{op.name.strip('_')}{position}", range(len(op.operands), len(views))
-        first = len(self.stages)
+        if op.opaque:
+            return self._add_opaque(name, position, entry, views)
+        overload = overload_of(op.form.func)
+        assert overload is not None
+        first, first_call = len(self.stages), len(self.calls)
         # Items may share a storage, so each reads the version that the one before it left.
         for item, args in enumerate(overload.items(op.form.args)):
             form = replace(op.form, args=args)
@@ -151,6 +140,22 @@ class _Builder:
         self._scalars += len(entry.scalars)
         origins = frozenset([position])
         self.stages[first:] = [replace(stage, origins=origins) for stage in self.stages[first:]]
+        self.calls[first_call:] = [replace(c, origin=position) for c in self.calls[first_call:]]
+
+    def _add_opaque(self, name: str, position: int, entry: Entry, views: list[View]) -> None:
+        op, slots = entry.op, entry.slots
+        count = len(op.operands)
+        operands = [views[at]._replace(value=self.current[slots[at]]) for at in range(count)]
+        updates: dict[Value, Value] = {}
+        for slot in dict.fromkeys(slots[at] for at in op.written):
+            old = self.current[slot]
+            self.current[slot] = Value(f"{name}.{len(updates)}", old.nbytes)
+            updates[self.current[slot]] = old
+        results = [
+            x._replace(value=Value(f"{name}_{n}", x.end)) for n, x in enumerate(views[count:])
+        ]
+        self.current.update(zip(slots[count:], (x.value for x in results), strict=True))
+        self.calls.append(LibraryCall(op.form, tuple(operands), tuple(results), position, updates))
 
     def _add_item(
         self,
@@ -163,17 +168,21 @@ class _Builder:
     ) -> None:
         returned = [named[argument].position for argument in overload.destinations] or made
         places = [views[at] for at in returned]
-        call = Call(entry.op.form, name, [p.dtype for p in places], [p.shape for p in places])
+        private = {at for at, slot in enumerate(entry.slots) if not self._states[slot]}
+        call = Call(entry.op.form, name, [p.dtype for p in places], places, private, returned)
         writes = list(zip(returned, overload.build(call, named, entry.op.undefined), strict=True))
         writes += [(operand.position, array) for operand, array in call.updates]
 
         self.stages += call.stages
+        self.calls += call.calls
         for number, (at, result) in enumerate(writes):
             label = f"{name}_{number}" if number else name
             if isinstance(result, Scatter):
                 if not (isinstance(result.base, Operand) and result.base.position == at):
                     self._write(f"{label}.base", entry.slots[at], views[at], result.base)
                 self._scatter(label, entry.slots[at], views[at], result)
+            elif call.calls and _is_all_of(result, call.calls[-1].results[0], views[at]):
+                self.current[entry.slots[at]] = call.calls[-1].results[0].value
             elif 0 not in views[at].shape:
                 self._write(label, entry.slots[at], views[at], result)
 
@@ -181,7 +190,7 @@ class _Builder:
         base = self.current.get(slot)
         nbytes = base.nbytes if base else place.nbytes
         # Overwriting all of a pending storage needs nothing of its old memory.
-        if slot not in self._real and equal(place.nbytes, nbytes):
+        if not self._states[slot] & State.REAL and equal(place.nbytes, nbytes):
             base = None
         index = every_index(place.shape)
         at = address(index, place.strides, place.offset)

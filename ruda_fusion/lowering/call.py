@@ -3,13 +3,15 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ruda_fusion.ir.dtypes import BOOL, INT64, DType, Kind, promote
 from ruda_fusion.ir.graph import Stage, make_axes
+from ruda_fusion.ir.library import LibraryCall, View
 from ruda_fusion.ir.node import Node, Reduction, Value, apply, check, where
 from ruda_fusion.ir.node import index as index_node
 from ruda_fusion.lowering.array import (
@@ -18,6 +20,7 @@ from ruda_fusion.lowering.array import (
     Operand,
     Scalar,
     Shape,
+    address,
     broadcast_shapes,
     convert,
     dense_strides,
@@ -26,8 +29,8 @@ from ruda_fusion.lowering.array import (
     require,
     view,
 )
-from ruda_fusion.program.trace import Form
-from ruda_fusion.symbolic import Int, Lookup, flatten, hint, product
+from ruda_fusion.program.trace import Form, TensorArg
+from ruda_fusion.symbolic import Int, Lookup, hint, product
 
 # A reduction of this few elements is written out, and then fuses like any elementwise op.
 UNROLLED_REDUCTION = 9
@@ -35,16 +38,28 @@ UNROLLED_REDUCTION = 9
 
 class Call:
     def __init__(
-        self, form: Form, name: str, dtypes: Sequence[DType], shapes: Sequence[Shape] = ()
+        self,
+        form: Form,
+        name: str,
+        dtypes: Sequence[DType],
+        places: Sequence[View] = (),
+        private: Iterable[int] = (),
+        returned: Sequence[int] = (),
     ) -> None:
+        """The last two are positions among the op's layouts."""
         self._form = form
         self._name = name
-        self.on_cpu = form.device.type == "cpu"
+        self._private, self._returned = frozenset(private), returned
+        self.device_type = form.device.type
+        self.on_cpu = self.device_type == "cpu"
         self.default_dtype = from_torch(form.default_dtype)
-        # Of what the op returns. The shapes are unknown when a call is first judged.
+        # Of what the op returns. Their layouts are unknown when a call is first judged.
         self.dtypes = dtypes
-        self.shapes = shapes
+        self.shapes = [place.shape for place in places]
+        self.strides = places[0].strides if places else None
         self.stages: list[Stage] = []
+        self.calls: list[LibraryCall] = []
+        self.unpacked: int | None = None
         self.updates: list[tuple[Operand, Array]] = []
         self.checks: list[tuple[int, Callable[[torch.Tensor], bool]]] = []
 
@@ -139,11 +154,40 @@ class Call:
         return self._keep(Array(x.shape, Node("scan", x.dtype, (x.element,), over)))
 
     def _keep(self, x: Array) -> Array:
-        """Give an array a stage of its own."""
+        return view(self.stored(x, dense_strides(x.shape)))
+
+    def stored(self, x: Array, strides: Shape) -> View:
+        """Give an array a stage of its own. The strides must be dense."""
         value = Value(f"{self._name}.{len(self.stages)}", x.numel * x.dtype.itemsize)
         axes = tuple(axis for axis in make_axes(x.shape) if axis.size != 1)
-        self.stages.append(Stage(value, axes, flatten(every_index(x.shape), x.shape), x.element))
-        return view(value, x.dtype, x.shape, dense_strides(x.shape))
+        self.stages.append(Stage(value, axes, address(every_index(x.shape), strides), x.element))
+        return View(value, x.shape, strides, 0, x.dtype)
+
+    def library(
+        self,
+        func: Any,
+        args: Sequence[Any],
+        shape: Shape,
+        strides: Shape | None = None,
+        is_matmul: bool = False,
+    ) -> Array:
+        """Call an op of PyTorch's, on views and constants. Its result is expected to be dense."""
+        positions = itertools.count()
+        stand_ins = tuple(TensorArg(next(positions)) if isinstance(a, View) else a for a in args)
+        form = replace(self._form, func=func, args=stand_ins, kwargs=())
+        value = Value(f"{self._name}.result", product(shape) * self.dtype.itemsize)
+        result = View(value, shape, strides or dense_strides(shape), 0, self.dtype)
+        operands = tuple(arg for arg in args if isinstance(arg, View))
+        self.calls.append(LibraryCall(form, operands, (result,), is_matmul=is_matmul))
+        return view(result)
+
+    def is_private(self, operand: Operand | None = None) -> bool:
+        """Whether only this trace sees the operand, or else the result. Then it may lie any way."""
+        return self._private.issuperset([operand.position] if operand else self._returned)
+
+    def only_if_unpacked(self, operand: Operand) -> None:
+        """The call gains from waiting only if the operand is pending, and made of fewer bytes."""
+        self.unpacked = operand.position
 
     def expect(self, operand: Operand, valid: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """On a CPU, eager raises at once for a bad element, so the recorder looks at once."""

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ruda_fusion.ir.library import View
 from ruda_fusion.ir.node import Value
 from ruda_fusion.lowering.array import Scatter, from_torch, require
-from ruda_fusion.lowering.build import View, bind
+from ruda_fusion.lowering.build import bind
 from ruda_fusion.lowering.call import Call
 from ruda_fusion.lowering.lists import judge_items
 from ruda_fusion.lowering.probe import Probe, miniatures
@@ -24,7 +25,16 @@ from ruda_fusion.program.request import (
     TensorKey,
     scalar_range,
 )
-from ruda_fusion.program.trace import Form, Layout, Number, Op, ScalarArg, SizeArg, TensorArg
+from ruda_fusion.program.trace import (
+    REPLAY,
+    Form,
+    Layout,
+    Number,
+    Op,
+    ScalarArg,
+    SizeArg,
+    TensorArg,
+)
 from ruda_fusion.symbolic import Guards, hint
 from ruda_fusion.symbolic.fitting import fit
 
@@ -52,6 +62,7 @@ class _Outline(NamedTuple):
     destinations: tuple[int, ...]
     updated: tuple[int, ...]
     checks: tuple[Any, ...]
+    unpacked: int | None
 
 
 class Judge:
@@ -80,6 +91,8 @@ class Judge:
     def _single(self, overload: Overload, request: Request, scalars: Sequence[Number]) -> Op:
         row = overload.row
         require(not dict(request.kwargs).get("pin_memory"), "pinned memory")
+        if row.library:
+            require(request.cudnn and request.options.backend != REPLAY, "nothing to gain")
         require(all(abs(s) < 2**63 for s in scalars if isinstance(s, int)), "scalar out of range")
         reader = _Reader(overload, scalars)
         form = reader.form(request)
@@ -119,6 +132,8 @@ class Judge:
             outline.checks,
             probe.undefined,
             probe.counts_writes,
+            row.library,
+            outline.unpacked,
         )
 
 
@@ -156,7 +171,8 @@ def _lower(
         require(got.kind <= wanted.kind if destinations else got is wanted, "unusual promotion")
 
     updated = tuple(operand.position for operand, _ in call.updates)
-    outline = _Outline(tuple(a.rank for a in arrays), destinations, updated, tuple(call.checks))
+    ranks = tuple(array.rank for array in arrays)
+    outline = _Outline(ranks, destinations, updated, tuple(call.checks), call.unpacked)
     flat = [size for array in arrays for size in array.shape]
     # These have this call's numbers built in.
     if call.checks or overload.row.shaped_by_scalars:

@@ -36,6 +36,8 @@ class Row:
     shrink: Callable[[dict[str, Any]], None] | None = None
     # Each miniature size above 1 is a multiple of this.
     grain: int = 1
+    # Whether a library does its work, whenever that runs.
+    library: bool = False
 
 
 ROWS: dict[str, Row] = {}
@@ -167,7 +169,7 @@ def overload_of(func: Any) -> Overload | None:
         usual = (written, returns) in ((("self",), []), ((), ["List[Tensor]"]))
     else:
         usual = set(returns) == {"Tensor"} and len(written) in (0, len(returns))
-    if row is None or not usual:
+    if row is None or not usual or (row.library and written):
         return None
     sizes = frozenset(re.findall(r"SymInt\S* (\w+)", str(schema))).union(row.sizes)
     overload = Overload(row, arguments, written, sizes, lists)

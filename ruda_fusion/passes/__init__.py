@@ -65,6 +65,7 @@ def optimise(graph: Graph, target: Target) -> Graph:
         graph = step(graph, target)
         _print(step.__name__, graph)
     written = {stage.value for kernel in graph.kernels for stage in kernel.stages}
+    written.update(value for call in graph.calls for value in call.written)
     assert written.union(graph.inputs.values()).issuperset(graph.outputs.values()), "a lost output"
     return graph
 

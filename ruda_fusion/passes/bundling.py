@@ -33,13 +33,15 @@ def bundle_small_kernels(graph: Graph, target: Target) -> Graph:
 class _Launch:
     def __init__(self, kernel: Kernel, graph: Graph, target: Target) -> None:
         self.parts = list(kernel.parts or [kernel])
+        self.is_call = kernel.call is not None
         self.is_small = moved_bytes(kernel) * target.byte_cost <= target.launch_cost
+        self.is_small &= not self.is_call
         self.touched: dict[Value, list[Touch]] = {}
         for touch in touches(kernel.stages):
             self.touched.setdefault(graph.home(touch.value), []).append(touch)
 
     def must_follow(self, other: "_Launch") -> bool:
-        return any(
+        return other.is_call or any(
             (a.is_store or b.is_store) and not a.avoids(b)
             for home in self.touched.keys() & other.touched.keys()
             for a in self.touched[home]

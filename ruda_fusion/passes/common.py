@@ -10,7 +10,7 @@ from ruda_fusion.ir.target import Target
 
 
 def share_common_stages(graph: Graph, target: Target) -> Graph:
-    overwritten = {stage.base for stage in graph.stages}
+    overwritten = {stage.base for stage in graph.stages} | graph.updated_by_calls
     outputs = set(graph.outputs.values())
     first: dict[Any, int] = {}
     same: dict[Value, Value] = {}
@@ -26,4 +26,4 @@ def share_common_stages(graph: Graph, target: Target) -> Graph:
                     kept[at] = replace(kept[at], origins=kept[at].origins | stage.origins)
                     continue
         kept.append(stage)
-    return graph.with_stages(kept)
+    return graph.with_calls_reading(same).with_stages(kept)

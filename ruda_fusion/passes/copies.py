@@ -25,4 +25,4 @@ def remove_self_copies(graph: Graph, target: Target) -> Graph:
         else:
             kept.append(stage)
     outputs = {slot: same.get(value, value) for slot, value in graph.outputs.items()}
-    return replace(graph, outputs=outputs).with_stages(kept)
+    return replace(graph, outputs=outputs).with_calls_reading(same).with_stages(kept)

@@ -9,7 +9,7 @@ from ruda_fusion.passes.analysis.memory import covers
 
 
 def remove_dead_code(graph: Graph, target: Target) -> Graph:
-    read = set(graph.outputs.values())
+    read = graph.observed
     kept: list[Stage] = []
     # For each value that a kept stage overwrites, where in `kept` that stage is.
     overwriters: dict[Value | None, int] = {}

@@ -1,7 +1,8 @@
 """Group stages into kernels: first those that share memory, then small ones that share a shape."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import networkx as nx
 
@@ -23,40 +24,69 @@ def group_into_kernels(graph: Graph, target: Target) -> Graph:
     grouper = _Grouper(graph, target)
     for position in range(len(graph.stages)):
         grouper.add(position)
+    grouper.add_calls(len(graph.calls), len(graph.stages))
     for position in list(grouper.nests):
         grouper.absorb(position, grouper.look_alikes)
     order = nx.lexicographical_topological_sort(grouper.order)
     needed = grouper.crossing_values()
     return graph.with_kernels(
-        _kernel(grouper.nests[key], graph, needed, grouper.boundaries.get(key, "")) for key in order
+        grouper.calls.get(key)
+        or _kernel(grouper.nests[key], graph, needed, grouper.boundaries.get(key, ""))
+        for key in order
     )
 
 
 class _Grouper:
-    """A nest is known by the position of its last stage."""
+    """A nest is known by the position of its last stage, and a call by a fraction between two."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self._graph, self._target = graph, target
         self.nests: dict[int, Nest] = {}
-        self.order: nx.DiGraph[int] = nx.DiGraph()
+        self.calls: dict[Any, Kernel] = {}
+        self.order: nx.DiGraph[Any] = nx.DiGraph()
         self.boundaries: dict[int, str] = {}
         # Lists of tensors bring thousands of stages, so no step may look at every nest.
         self._users: defaultdict[Value, set[int]] = defaultdict(set)
         self._alike: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
-        self._writers: dict[Value, int] = {}
+        self._writers: dict[Value, Any] = {}
         self._costs: dict[int, float] = {}
+        # For each value, the number of the call that writes it, and of the last one that reads it.
+        self._made = {value: at for at, call in enumerate(graph.calls) for value in call.written}
+        self._last_read = {value: at for at, call in enumerate(graph.calls) for value in call.read}
+        self._call_keys: list[float] = []
 
     def add(self, position: int) -> None:
         stage = self._graph.stages[position]
         read = {load.detail.value for load in stage.loads}
-        self.order.add_node(position)
-        writers = {self._writers[value] for value in read if value in self._writers}
-        for key in self._users[self._graph.home(stage.value)]:
-            if any(touch.value is stage.base for touch in self.nests[key].touches):
-                writers.add(key)
-        self.order.add_edges_from((key, position) for key in sorted(writers))
+        calls = [self._made.get(value, -1) for value in read]
+        if stage.base:
+            calls += [self._made.get(stage.base, -1), self._last_read.get(stage.base, -1)]
+        count = max(calls, default=-1) + 1
+        self.add_calls(count, position)
+        self._follow(position, read, [stage.base] if stage.base else [], count)
         self._enter(position, Nest({position: stage}), cost(stage, self._target))
         self.absorb(position, self.neighbours)
+
+    def add_calls(self, count: int, before: int) -> None:
+        """A call is added once a stage must follow it. By then all that it follows is here."""
+        for at, call in enumerate(self._graph.calls[len(self.calls) : count], len(self.calls)):
+            key = before - 1 / (at + 2)
+            self._follow(key, call.read, call.updates.values(), at)
+            self.calls[key] = Kernel((), (), frozenset([call.origin]), call=call)
+            self._call_keys.append(key)
+
+    def _follow(
+        self, key: float, read: Iterable[Value], overwritten: Iterable[Value], calls: int
+    ) -> None:
+        """Order it after the writers of what it reads, the users of what it overwrites, and
+        the first so many calls."""
+        earlier = {self._writers[value] for value in read if value in self._writers}
+        earlier.update(self._call_keys[:calls][-1:])
+        for value in overwritten:
+            users = self._users[self._graph.home(value)]
+            earlier.update(k for k in users if any(t.value is value for t in self.nests[k].touches))
+        self.order.add_node(key)
+        self.order.add_edges_from((other, key) for other in sorted(earlier))
 
     def neighbours(self, key: int) -> Iterator[int]:
         """Earlier nests that touch the same memory, those that would save the most first."""
@@ -84,7 +114,7 @@ class _Grouper:
 
     def crossing_values(self) -> set[Value | None]:
         """Those that are needed outside the nest that writes them."""
-        needed: set[Value | None] = set(self._graph.outputs.values())
+        needed: set[Value | None] = set(self._graph.observed)
         for nest in self.nests.values():
             used = {touch.value for touch in nest.touches} | {stage.base for stage in nest.stages}
             needed |= used - {stage.value for stage in nest.stages}

@@ -33,7 +33,7 @@ class _Inliner:
     def __init__(self, graph: Graph, target: Target) -> None:
         self.stages = dict(enumerate(graph.stages))
         self._target = target
-        self._outputs = set(graph.outputs.values())
+        self._observed, self._fleeting = graph.observed, graph.updated_by_calls
         self._overwriter = {stage.base: at for at, stage in self.stages.items() if stage.base}
         self._readers: dict[Value, dict[int, None]] = {}
         for at, stage in self.stages.items():
@@ -51,7 +51,7 @@ class _Inliner:
             for at, new in inlined.items()
         }
         later = self._overwriter.get(stage.value)
-        needed = stage.value in self._outputs or len(inlined) < len(readers)
+        needed = stage.value in self._observed or len(inlined) < len(readers)
         needed |= later is not None and not covers(self.stages[later], stage)
         if (
             not needed
@@ -72,7 +72,7 @@ class _Inliner:
     ) -> bool:
         for value in {load.detail.value for load in stage.loads}:
             overwritten_at = moved.get(value, self._overwriter.get(value, at + 1))
-            if overwritten_at < at:
+            if overwritten_at < at or value in self._fleeting:
                 return False
             loads = (load_of(load) for load in reader.loads if load.detail.value is value)
             if overwritten_at == at and not all(map(store_of(reader).coincides, loads)):

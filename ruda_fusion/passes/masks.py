@@ -17,9 +17,7 @@ LEAST_USED = 0.75
 
 
 def loosen_masks(graph: Graph, target: Target) -> Graph:
-    return graph.with_kernels(
-        kernel.rewrite(Rewriter(functools.partial(_loosen, kernel))) for kernel in graph.kernels
-    )
+    return graph.each_kernel(lambda k: k.rewrite(Rewriter(functools.partial(_loosen, k))))
 
 
 def _loosen(kernel: Kernel, node: Node) -> Node | None:

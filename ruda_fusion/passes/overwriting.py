@@ -25,7 +25,7 @@ def overwrite_dying_inputs(graph: Graph, dying: Sequence[int]) -> Graph:
 
 def _can_overwrite(graph: Graph, position: int, old: Value, new: Value) -> bool:
     """Each element must be read only at the point of the loops that overwrites it."""
-    launch = graph.kernels[position]
+    launch, *later = graph.kernels[position:]
     # The parts of a launch run in any order, so only one may have to do with the two.
     parts = [
         part
@@ -43,7 +43,8 @@ def _can_overwrite(graph: Graph, position: int, old: Value, new: Value) -> bool:
     return (
         all(any(write.coincides(read) for write in writes) for read in reads)
         and not _touches(graph, graph.kernels[:position], new)
-        and not _touches(graph, graph.kernels[position + 1 :], old)
+        and not _touches(graph, later, old)
+        and not any(graph.home(value) is old for k in later if k.call for value in k.call.read)
         and old not in map(graph.home, graph.outputs.values())
         and equal(old.nbytes, new.nbytes)
     )

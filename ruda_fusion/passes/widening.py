@@ -16,7 +16,7 @@ from ruda_fusion.ir.target import Target
 def widen_intermediates(graph: Graph, target: Target) -> Graph:
     if target.rounds_as_eager:
         return graph
-    kept = {*graph.outputs.values(), *(stage.base for stage in graph.stages)}
+    kept = {*graph.observed, *(stage.base for stage in graph.stages)}
     read_as: defaultdict[Value, set[DType]] = defaultdict(set)
     for node in (node for stage in graph.stages for node in stage.loads):
         read_as[node.detail.value].add(node.dtype)

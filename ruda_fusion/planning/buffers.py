@@ -1,5 +1,9 @@
-"""Give each value a buffer. All are allocated before the first launch, so values take turns."""
+"""Give each value a buffer. All are allocated before the first launch, so values take turns.
 
+Only the result of a library call brings its own memory.
+"""
+
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -28,16 +32,18 @@ class _Memory:
 
 
 def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) -> Assignment:
-    """`used` has the homes that each kernel touches."""
+    """`used` has the homes that each kernel or call touches."""
     lives = _lifetimes(graph, used)
     buffers = {value: slot for slot, value in graph.inputs.items()}
     buffers |= {graph.home(v): slot for slot, v in graph.outputs.items() if slot in graph.inputs}
     dying = {slot: graph.inputs[slot] for slot in trace.dying()}
     pool = [_Memory(slot, value.nbytes, lives.get(value, set())) for slot, value in dying.items()]
     sizes: dict[int, Int] = {}
+    numbers = itertools.count(len(trace.states))
 
-    def place(value: Value, memory: _Memory | None, new: int) -> None:
+    def place(value: Value, memory: _Memory | None, slot: int | None = None) -> None:
         if memory is None:
+            new = next(numbers) if slot is None else slot
             memory, sizes[new] = _Memory(new, value.nbytes, set()), value.nbytes
             pool.append(memory)
         buffers[value] = memory.buffer
@@ -48,6 +54,9 @@ def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) 
 
     # A result keeps its memory, so it takes none that is larger than it needs.
     results = {slot: graph.home(v) for slot, v in graph.outputs.items() if slot not in graph.inputs}
+    owners = {value: slot for slot, value in results.items()}
+    for made in (result.value for call in graph.calls for result in call.results):
+        buffers[made] = owners[made] if made in owners else next(numbers)
     for slot, value in results.items():
         if value not in buffers:
             alike = (m for m in idle(value) if m.buffer in dying and equal(m.nbytes, value.nbytes))
@@ -56,7 +65,7 @@ def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) 
     for value in sorted(scratch, key=lambda value: -hint(value.nbytes)):
         roomy = [memory for memory in idle(value) if never_negative(memory.nbytes - value.nbytes)]
         snuggest = min(roomy, key=lambda memory: hint(memory.nbytes), default=None)
-        place(value, snuggest, len(trace.states) + len(sizes))
+        place(value, snuggest)
     moves = ((buffers[value], slot) for slot, value in results.items() if buffers[value] != slot)
     return Assignment(buffers, sizes, tuple(moves))
 

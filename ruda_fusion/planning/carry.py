@@ -27,7 +27,8 @@ def carried_entries(trace: Trace, least_bytes: float) -> frozenset[int]:
     recipes: dict[int, _Recipe] = {}
     for position, entry in enumerate(trace.entries):
         *operands, slot = entry.slots
-        if len(entry.op.results) != 1 or not overwritten.isdisjoint(entry.slots):
+        called = entry.op.library or entry.op.opaque
+        if called or len(entry.op.results) != 1 or not overwritten.isdisjoint(entry.slots):
             continue
         parts = [
             recipes.get(operand) or _Recipe(frozenset(), {operand: layout.span})

@@ -3,10 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import torch
+
 from ruda_fusion.ir.graph import Graph, Kernel
+from ruda_fusion.ir.library import View
 from ruda_fusion.ir.node import Value
 from ruda_fusion.planning.buffers import assign_buffers
-from ruda_fusion.program.plan import Code, Launch, Template
+from ruda_fusion.program.plan import Code, Invocation, Launch, Place, Template
 from ruda_fusion.program.trace import Trace
 from ruda_fusion.symbolic import Guards, Int
 
@@ -35,13 +38,19 @@ def make_template(
     def number(size: Int) -> int:
         return table.setdefault(size, len(table))
 
-    buffers, sizes, moves = assign_buffers(trace, graph, [built.values for built in kernels])
+    generated = iter(kernels)
+    steps = [kernel.call or next(generated) for kernel in graph.kernels]
+    touched = [
+        step.values if isinstance(step, Built) else list(map(graph.home, step.read + step.written))
+        for step in steps
+    ]
+    buffers, sizes, moves = assign_buffers(trace, graph, touched)
 
     def homes(values: Iterable[Value]) -> tuple[int, ...]:
         return tuple(dict.fromkeys(buffers[graph.home(value)] for value in values))
 
-    launches = tuple(
-        Launch(
+    def launch(built: Built) -> Launch:
+        return Launch(
             built.code,
             tuple(buffers[value] for value in built.values),
             tuple(map(number, built.numbers)),
@@ -52,10 +61,36 @@ def make_template(
             homes(stage.value for stage in built.kernel.stages),
             built.kernel.boundary,
         )
-        for built in kernels
-    )
+
+    def place(view: View) -> Place:
+        shape, strides = tuple(map(number, view.shape)), tuple(map(number, view.strides))
+        dtype = getattr(torch, view.dtype.name)
+        return Place(buffers[graph.home(view.value)], dtype, shape, strides, number(view.offset))
+
+    last_use = {buffers[value]: at for at, values in enumerate(touched) for value in values}
+    scratch = {buffer for buffer in last_use if buffer >= len(trace.states)}
+    launches: list[Launch] = []
+    calls: list[Invocation] = []
+    intact = True
+    for at, step in enumerate(steps):
+        if isinstance(step, Built):
+            launches.append(launch(step))
+            intact &= graph.inputs.keys().isdisjoint(launches[-1].written)
+            continue
+        frees = tuple(buffer for buffer in scratch if last_use[buffer] < at)
+        scratch.difference_update(frees)
+        # An opaque op may draw random numbers, or write.
+        intact &= not trace.entries[step.origin].op.opaque
+        places = tuple(map(place, step.operands)), tuple(map(place, step.results))
+        written = homes(step.written)
+        calls.append(
+            Invocation(step.form, *places, len(launches), frees, intact, step.origin, written)
+        )
+
     allocations = tuple((buffer, number(size)) for buffer, size in sizes.items())
-    used = frozenset().union(*(built.kernel.origins for built in kernels))
+    used = frozenset().union(*(kernel.origins for kernel in graph.kernels))
     unused = frozenset(range(len(trace.entries))) - used
     evaluate = guards.evaluator(pattern, list(table))
-    return Template(evaluate, allocations, launches, carried, unused, moves=moves)
+    return Template(
+        evaluate, allocations, tuple(launches), carried, unused, moves=moves, calls=tuple(calls)
+    )

@@ -54,8 +54,8 @@ class Counts(NamedTuple):
     @staticmethod
     def of(event: Event) -> "Counts":
         if isinstance(event, Flushed):
-            kernels = len(event.template.launches)
-            return Counts(kernels, event.new_kernels, event.fused_ops, event.discarded_ops)
+            kernels, calls = len(event.template.launches), len(event.template.calls)
+            return Counts(kernels, event.new_kernels, event.fused_ops, event.discarded_ops, calls)
         if isinstance(event, Discarded):
             return Counts(discarded_ops=len(event.names))
         if event.reason is None:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import UntypedStorage
 
-from ruda_fusion.program.trace import Trace
+from ruda_fusion.program.trace import Form, Trace
 from ruda_fusion.symbolic.evaluator import Evaluator
 
 
@@ -60,6 +62,32 @@ class Launch(NamedTuple):
     boundary: str
 
 
+class Place(NamedTuple):
+    """A tensor in a buffer. Its sizes, strides and offset are positions among a plan's numbers."""
+
+    buffer: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+class Invocation(NamedTuple):
+    """One call of PyTorch's. It allocates its results, whose buffers then take that memory."""
+
+    form: Form
+    operands: tuple[Place, ...]
+    results: tuple[Place, ...]
+    # How many launches come before it, and the scratch buffers that are of no more use by then.
+    after: int
+    frees: tuple[int, ...]
+    # Whether no step before it has changed an input, so that the trace can still be replayed.
+    restartable: bool
+    # The entry that it computes, and the buffers that it writes.
+    origin: int
+    written: tuple[int, ...]
+
+
 # Called before each run of a provisional plan, with a storage or None for each slot. It must write
 # to none of them; only real slots have memory. It returns the final template, or None for not yet.
 Tune = Callable[["Plan", Trace, Sequence[UntypedStorage | None]], "Template | None"]
@@ -87,6 +115,19 @@ class Template:
     moves: tuple[tuple[int, int], ...] = ()
     # If set, the template is provisional: its plans are not remembered, and Python runs them.
     tune: Tune | None = None
+    calls: tuple[Invocation, ...] = ()
+
+    @cached_property
+    def called(self) -> frozenset[int]:
+        return frozenset(call.origin for call in self.calls)
+
+    @cached_property
+    def steps(self) -> list[Launch | Invocation]:
+        """In the order that they run."""
+        steps: list[Launch | Invocation] = list(self.launches)
+        for earlier, call in enumerate(self.calls):
+            steps.insert(earlier + call.after, call)
+        return steps
 
 
 class Plan(NamedTuple):

@@ -45,6 +45,8 @@ class Request(NamedTuple):
     kwargs: tuple[tuple[str, Any], ...]
     default_dtype: torch.dtype
     options: Options
+    # Without cuDNN, a convolution's result has other strides.
+    cudnn: bool = True
 
     def leaves(self) -> list[Any]:
         values = [*self.args, *(value for _, value in self.kwargs)]

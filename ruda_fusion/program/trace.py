@@ -14,6 +14,8 @@ import torch
 Number = bool | int | float
 # From this size on, the C library maps new pages for each allocation, and every one of them faults.
 FRESH_BYTES = 2**25
+# The backend that records, and replays through PyTorch.
+REPLAY = "torch"
 _ids = itertools.count()
 
 
@@ -119,6 +121,12 @@ class Op:
     undefined: tuple[int, ...] = ()
     # For an op that returns nothing: whether its kernel advances the versions of what it writes.
     counts_writes: bool = False
+    # Whether it is a library's, such as a matmul.
+    library: bool = False
+    # If set, it stays pending only if that operand is pending too, and made of far fewer bytes.
+    unpacked: int | None = None
+    # Whether it has no lowering. A plan then calls it, with all but its tensors as constants.
+    opaque: bool = False
     id: int = field(default_factory=_ids.__next__, init=False)
 
     @cached_property

@@ -39,6 +39,14 @@ _CONVERSIONS = "item __bool__ __int__ __index__ __float__ __complex__"
 _SPARSE = " ".join(
     f"sparse_{kind}_tensor" for kind in ("coo", "csr", "csc", "bsr", "bsc", "compressed")
 )
+# A pending matmul or convolution runs under the settings that it was recorded under.
+_LIBRARY_SETTINGS = (
+    "_set_cudnn_enabled _set_cudnn_allow_tf32 _set_cudnn_benchmark _set_cudnn_deterministic "
+    "_set_cublas_allow_tf32 _set_cublas_allow_fp16_accumulation _set_blas_preferred_backend "
+    "_set_cublas_allow_bf16_reduced_precision_reduction _set_float32_matmul_precision "
+    "_set_cublas_allow_fp16_reduced_precision_reduction _set_fp32_precision_setter "
+    "_set_deterministic_algorithms _set_mkldnn_enabled"
+)
 
 # "module" or "module:class", and its attributes. Those that this version lacks are skipped.
 TABLE: list[tuple[Remedy, str, str]] = [
@@ -54,6 +62,8 @@ TABLE: list[tuple[Remedy, str, str]] = [
     (Remedy.SHARES, "torch:Tensor", "__dlpack__ __cuda_array_interface__"),
     (Remedy.SHARES, "torch._C", "_to_dlpack _to_dlpack_versioned"),
     (Remedy.ORDERS, "torch", "set_flush_denormal"),
+    (Remedy.ORDERS, "torch._C", _LIBRARY_SETTINGS),
+    (Remedy.ORDERS, "torch.backends:ContextProp", "__set__"),
     (Remedy.ORDERS, "torch._C:_DisableTorchDispatch", "__enter__"),
     (Remedy.ORDERS, "torch.utils._python_dispatch", "_pop_mode"),
     (Remedy.ORDERS, "torch:UntypedStorage", "resize_ share_memory_"),

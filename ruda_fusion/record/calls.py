@@ -55,6 +55,7 @@ class Call:
             tuple([(name, self._key(name, arg)) for name, arg in kwargs.items()]),
             torch.get_default_dtype(),
             options,
+            torch.backends.cudnn.enabled,
         )
 
     def _key(self, place: int | str, arg: Any) -> Any:

@@ -29,6 +29,10 @@ class Traits(NamedTuple):
     # Positions and names of the arguments that it may write to, and of those that it returns.
     written: frozenset[int | str] = frozenset()
 
+    @property
+    def may_wait(self) -> bool:
+        return self.kind in (Kind.COMPUTES, Kind.LIBRARY)
+
 
 _FREE_NAMESPACES = ("profiler", "prim")
 _FREE = re.compile(

@@ -15,6 +15,8 @@ WINDOW = 128
 LONGEST_WINDOW = 256
 # Ops with several outputs may run over by this many, so that an optimizer's step is not cut.
 SLACK = 24
+# Library calls keep a device busy for longer, so it is also flushed once it has this many.
+MOST_CALLS = 24
 # It is also flushed for the storages that it alone keeps alive, once they have this many bytes: if
 # they are few but far outweigh the results that have no memory yet, if they are many, or if huge.
 ORPHAN_BYTES, ORPHANS, MOST_ORPHANS, MOST_ORPHAN_BYTES = 2**25, 3, 12, 2**32

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ruda_fusion.program.events import Discarded, Flushed, RanInPyTorch
-from ruda_fusion.program.plan import Code
+from ruda_fusion.program.plan import Code, Invocation
 from ruda_fusion.program.trace import Entry, Layout, ScalarArg, SizeArg, TensorArg
 from ruda_fusion.report.journal import Journal
 
@@ -62,7 +62,12 @@ class _Steps:
         def storage(buffer: int) -> Any:
             return event.storages[buffer] if buffer < len(event.storages) else (id(event), buffer)
 
-        for launch in template.launches:
+        for launch in template.steps:
+            if isinstance(launch, Invocation):
+                entry, read = entries[launch.origin], (x.buffer for x in launch.operands)
+                details = {"name": entry.op.name, "reason": "a library call", "ops": [_op(entry)]}
+                self._add("library", map(storage, read), map(storage, launch.written), **details)
+                continue
             reason = f"ends at: {event.cause}"
             self._add(
                 "kernel",

@@ -4,14 +4,24 @@
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import UntypedStorage
 
-from ruda_fusion.program.plan import CudaEntry, Launch, Plan
-from ruda_fusion.program.trace import Entry, Number, ScalarArg, SizeArg, State, TensorArg, Trace
+from ruda_fusion.program.plan import CudaEntry, Invocation, Launch, Place, Plan
+from ruda_fusion.program.trace import (
+    Entry,
+    Form,
+    Layout,
+    Number,
+    ScalarArg,
+    SizeArg,
+    State,
+    TensorArg,
+    Trace,
+)
 from ruda_fusion.runtime import cpu, cuda, memory
 
 Storages = list[UntypedStorage | None]
@@ -26,10 +36,7 @@ def run(
     """
     reason = "an operand was never computed" if plan is None else plan.template.replay
     if plan is not None and reason is None:
-        if (buffers := _allocate(plan, trace, storages)) is not None:
-            scalars, device = trace.scalars(), trace.form.device
-            for step in plan.template.launches:
-                launch(step, plan.numbers, scalars, buffers, device)
+        if _run_steps(plan, trace, storages):
             return None
         reason = "too little memory for the fused plan"
     replay(trace, storages, errors)
@@ -43,17 +50,42 @@ def raised_again(error: BaseException) -> BaseException:
     return RuntimeError(f"this tensor was never computed: {type(error).__name__}: {error}")
 
 
-def _allocate(plan: Plan, trace: Trace, storages: Storages) -> dict[int, Any] | None:
-    """Every buffer of the plan, or None if memory ran out. Nothing has been written then."""
-    buffers = dict(enumerate(storages))
-    device = trace.form.device
+def _run_steps(plan: Plan, trace: Trace, storages: Storages) -> bool:
+    """False if memory ran out, with the inputs as they were."""
+    buffers: dict[int, Any] = dict(enumerate(storages))
+    scalars, device = trace.scalars(), trace.form.device
     try:
         for buffer, size in plan.template.allocations:
             buffers[buffer] = memory.allocate(buffers.get(buffer), plan.numbers[size], device)
     except RuntimeError:
-        return None
+        return False
+    for step in plan.template.steps:
+        if isinstance(step, Launch):
+            launch(step, plan.numbers, scalars, buffers, device)
+            continue
+        try:
+            invoke(step, plan.numbers, buffers)
+        except torch.OutOfMemoryError:
+            if not step.restartable:
+                raise
+            return False
     storages[:] = [buffers[slot] for slot in range(len(storages))]
-    return buffers
+    return True
+
+
+def invoke(step: Invocation, numbers: Sequence[int], buffers: dict[int, Any]) -> None:
+    def layout(place: Place) -> Layout:
+        shape, strides = ([numbers[at] for at in own] for own in (place.shape, place.strides))
+        return Layout(tuple(shape), tuple(strides), place.dtype)
+
+    def operand(arg: TensorArg) -> torch.Tensor:
+        place = step.operands[arg.position]
+        return memory.tensor_on(buffers[place.buffer], layout(place), numbers[place.offset])
+
+    for buffer in step.frees:
+        buffers.pop(buffer, None)
+    for place, result in zip(step.results, _apply(step.form, operand), strict=False):
+        buffers[place.buffer] = memory.adopt(buffers.get(place.buffer), layout(place), result)
 
 
 def launch(
@@ -100,8 +132,21 @@ def replay(trace: Trace, storages: Storages, errors: dict[int, BaseException]) -
                 storages[slot] = None
 
 
+def _apply(form: Form, fill: Callable[[Any], Any]) -> list[torch.Tensor]:
+    """The tensors that the op returns."""
+    args, kwargs = form.bind(fill)
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(form.default_dtype)
+    try:
+        returned = form.func(*args, **kwargs)
+    finally:
+        torch.set_default_dtype(previous)
+    results = returned if isinstance(returned, tuple | list) else (returned,)
+    return [result for result in results if isinstance(result, torch.Tensor)]
+
+
 def _call(entry: Entry, storages: list[Any]) -> None:
-    op, form = entry.op, entry.op.form
+    op = entry.op
 
     def fill(arg: TensorArg | ScalarArg | SizeArg) -> Any:
         at = arg.position
@@ -111,15 +156,7 @@ def _call(entry: Entry, storages: list[Any]) -> None:
             return op.sizes[at]
         return torch.tensor(entry.scalars[at], dtype=arg.dtype) if arg.dtype else entry.scalars[at]
 
-    args, kwargs = form.bind(fill)
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(form.default_dtype)
-    try:
-        returned = form.func(*args, **kwargs)
-    finally:
-        torch.set_default_dtype(previous)
-    results = returned if isinstance(returned, tuple | list) else (returned,)
-    results = [result for result in results if result is not None]
+    results = _apply(op.form, fill)
     for slot, layout, result in zip(
         entry.slots[len(op.operands) :], op.results, results, strict=False
     ):

@@ -50,7 +50,9 @@ def allocate(storage: UntypedStorage | None, nbytes: int, device: torch.device) 
 def adopt(storage: UntypedStorage | None, layout: Layout, result: Tensor) -> UntypedStorage:
     """Make a pending storage hold a result that PyTorch computed."""
     own = storage_of(result)
-    if (result.stride(), result.storage_offset(), own.nbytes()) == (layout.strides, 0, layout.span):
+    axes = zip(layout.shape, layout.strides, result.stride(), strict=True)
+    alike = all(wanted == stride for size, wanted, stride in axes if size > 1)
+    if alike and (result.storage_offset(), own.nbytes()) == (0, layout.span):
         if storage is None:
             return own
         if _swap:

@@ -18,16 +18,22 @@ class Scratch:
     """A plan's buffers: new ones for what it allocates, and copies of the inputs that it writes."""
 
     def __init__(self, plan: Plan, trace: Trace, storages: Sequence[UntypedStorage | None]) -> None:
-        self._trace, self._device = trace, trace.form.device
+        self._plan, self._trace, self._device = plan, trace, trace.form.device
         real = (slot for slot, state in enumerate(trace.states) if state & State.REAL)
         self._inputs: dict[int, Any] = {slot: storages[slot] for slot in real}
-        written = {buffer for step in plan.template.launches for buffer in step.written}
+        written = {buffer for step in plan.template.steps for buffer in step.written}
         self._buffers = self._inputs | _copies(self._inputs, written)
         for buffer, size in plan.template.allocations:
             self._buffers[buffer] = UntypedStorage(plan.numbers[size], device=self._device)
 
     def run(self, step: Launch, numbers: Sequence[int]) -> None:
         execute.launch(step, numbers, self._trace.scalars(), self._buffers, self._device)
+
+    def run_calls(self, after: int) -> None:
+        """Those that follow so many launches."""
+        for call in self._plan.template.calls:
+            if call.after == after:
+                execute.invoke(call, self._plan.numbers, self._buffers)
 
     def seconds(self, step: Launch, numbers: Sequence[int]) -> float:
         """Of one launch. Its inputs are left as they were."""

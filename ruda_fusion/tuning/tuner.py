@@ -89,6 +89,7 @@ class _Tuner:
         """Improve each kernel in turn. Returns whether PyTorch is faster all the same."""
         figures, total = throughput.remembered(trace.form.device), 0.0
         for at, key in enumerate(self._keys):
+            scratch.run_calls(at)
             known = store.read(_SHELF, key) is not None
             if known:
                 # A like kernel, of this plan or another, may have been tuned since.
@@ -100,7 +101,9 @@ class _Tuner:
                 seconds = self._descend(at, seconds, scratch, trace)
             total += seconds
             scratch.run(*self._launch(at, self._built[at], trace))
-        unfused = trace.form.options.backend is None and MARGIN * scratch.seconds_unfused() < total
+        # The total leaves out library calls, which fusing is there to speed up.
+        free = trace.form.options.backend is None and not any(e.op.library for e in trace.entries)
+        unfused = free and MARGIN * scratch.seconds_unfused() < total
         store.write(_SHELF, self._key, (UNFUSED if unfused else "fused").encode())
         return unfused
 

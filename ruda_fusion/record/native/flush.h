@@ -206,17 +206,15 @@ class Flusher {
     if (recorded != recorded_.end() && current(op.device) != recorded->second.stream)
       on.reset_stream(recorded->second.stream);
     bool direct = bound && allocate(plan, op.device, op.allocator, buffers);
-    if (!direct) buffers.resize(batch.slots.size());
     if (!direct && !uninterrupted) return false;
 
     for (Strong& storage : buffers)
       if (storage) allow(*storage);
     try {
-      if (direct) {
-        void* stream = recorded == recorded_.end() ? nullptr : recorded->second.raw;
-        for (const Launch& step : plan.steps->launches)
-          launch(step, plan, buffers, batch.flush->scalars, stream);
-      } else {
+      void* stream = recorded == recorded_.end() ? nullptr : recorded->second.raw;
+      if (!direct || !run_steps(plan, buffers, batch.flush->scalars, stream)) {
+        buffers.resize(batch.slots.size());
+        if (!uninterrupted) return false;
         if (bound) replay = "too little memory for the fused plan";
         replay = run_in_python(batch, replay ? Plan() : plan, replay, buffers);
       }
@@ -305,7 +303,7 @@ class Flusher {
       bool& counted = batch.items[at]->counted;
       if (counted) continue;
       counted = !steps->unused[at];
-      flush.fused_ops += counted;
+      flush.fused_ops += counted && !steps->called[at];
       flush.discarded_ops += !counted && !steps->carried[at];
     }
     Event event{.type = Event::Flushed, .name = cause, .flush = std::move(batch.flush)};
@@ -315,7 +313,9 @@ class Flusher {
 
   static void tell_of_replay(Batch& batch, Text reason) {
     for (Item* item : batch.items) {
-      Event event{Event::RanInPyTorch, unsigned(item->op->operands), item->op->name, reason};
+      const Op& op = *item->op;
+      Event event{Event::RanInPyTorch, unsigned(op.operands), op.name,
+                  op.library ? nullptr : reason};
       for (size_t at = 0; at < event.read; ++at) event.storages.push_back(item->slots[at]->name());
       for (size_t at : item->op->outputs) event.storages.push_back(item->slots[at]->name());
       item->scope->tell(event);

@@ -9,12 +9,11 @@
 // Its header would double the time of the build.
 namespace torch::jit {
 TORCH_PYTHON_API py::object toPyObject(c10::IValue value);
-}
+TORCH_PYTHON_API c10::IValue toIValue(py::handle, const c10::TypePtr&, std::optional<int32_t>);
+}  // namespace torch::jit
 
 namespace ruda {
 
-// Ops that this thread issues go straight to their kernels: it is inside one, or inside us.
-inline thread_local bool inside = false;
 // This thread may call Python, and no signal handler or finalizer will run meanwhile.
 inline thread_local bool uninterrupted = false;
 
@@ -70,7 +69,7 @@ class Host {
     Program unwanted;
     unpack(answer, object, figures, resizer ? *resizer : unwanted, op->family, op->device, kinds,
            op->sizes, op->operands, op->scalars, op->written, op->outputs, op->undefined,
-           op->checked, op->elementwise, op->counts_writes);
+           op->checked, op->elementwise, op->counts_writes, op->library, op->unpacked);
     op->object = hold(object);
     op->name = traits.name;
     op->allocator = at::empty({0}, at::TensorOptions(op->device)).storage().allocator();
@@ -94,12 +93,12 @@ class Host {
 
   Plan plan(Flush& flush) const {
     auto steps = std::make_shared<Template>();
-    py::object object, launches;
+    py::object object, launches, calls;
     std::vector<int64_t> numbers;
     Addresses driver;
     unpack(call("plan", trace(flush)), object, numbers, flush.compiled, steps->program,
            steps->provisional, steps->direct, driver, launches, steps->kernels, steps->allocations,
-           steps->moves, steps->carried, steps->unused);
+           steps->moves, steps->carried, steps->unused, steps->called, calls);
     steps->object = hold(object);
     steps->driver = std::bit_cast<Driver>(driver);
     for (py::handle bound : launches) {
@@ -107,6 +106,7 @@ class Host {
       unpack(bound, step.function, step.context, step.grid, step.threads, step.shared_bytes,
              step.parameter_bytes, step.buffers, step.numbers, step.scalars, step.name);
     }
+    for (py::handle bound : calls) steps->calls.push_back(invocation(bound));
     return {steps, Numbers(numbers)};
   }
 
@@ -121,6 +121,22 @@ class Host {
   }
 
  private:
+  static Invocation invocation(py::handle bound) {
+    std::string name, overload;
+    py::dict constants;
+    unpack(bound, name, overload, constants);
+    Invocation step{c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str())};
+    unpack(bound, name, overload, constants, step.operands, step.result, step.after, step.frees,
+           step.restartable);
+    const auto& declared = step.op.schema().arguments();
+    step.arguments.resize(declared.size());
+    for (auto [key, value] : constants) {
+      size_t at = key.cast<size_t>();
+      step.arguments[at] = torch::jit::toIValue(value, declared[at].real_type(), declared[at].N());
+    }
+    return step;
+  }
+
   // The dispatcher passes these three kinds as plain integers.
   static py::object argument(const c10::Argument& declared, const c10::IValue& value) {
     c10::TypePtr type = declared.real_type();

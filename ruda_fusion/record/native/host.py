@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from ruda_fusion.program.lru import Lru
-from ruda_fusion.program.plan import CpuEntry, CudaEntry, Plan, Template
-from ruda_fusion.program.trace import Entry, Op, Options, Trace
+from ruda_fusion.program.plan import CpuEntry, CudaEntry, Invocation, Place, Plan, Template
+from ruda_fusion.program.trace import Entry, Op, Options, TensorArg, Trace
 from ruda_fusion.record import dispatcher, limits
 from ruda_fusion.record.calls import Call, host_scalars, tensors_in
 from ruda_fusion.record.engine import Oracle
@@ -55,6 +55,21 @@ class CallAnswer(NamedTuple):
     checked: list[int]
     elementwise: bool
     counts_writes: bool
+    library: bool
+    unpacked: int | None
+
+
+class BoundCall(NamedTuple):
+    """An `Invocation`. Constants and operands come with their positions among the arguments."""
+
+    name: str
+    overload: str
+    constants: dict[int, Any]
+    operands: list[tuple[int, Place]]
+    result: Place
+    after: int
+    frees: tuple[int, ...]
+    restartable: bool
 
 
 class PlanAnswer(NamedTuple):
@@ -72,6 +87,8 @@ class PlanAnswer(NamedTuple):
     moves: tuple[tuple[int, int], ...]
     carried: list[bool]
     unused: list[bool]
+    called: list[bool]
+    calls: list[BoundCall]
 
 
 class Host:
@@ -116,7 +133,7 @@ class Host:
         traits, places = traits_of(func), range(len(func._schema.arguments))
         # Another library's composite op may be C++ that reads memory itself.
         foreign = traits.kind is Kind.COMPOSITE and namespace != "aten"
-        signature = self._oracle.signature_of(func) if traits.kind is Kind.COMPUTES else None
+        signature = self._oracle.signature_of(func) if traits.may_wait else None
         return OpAnswer(
             func,
             (Kind.OPAQUE if foreign else traits.kind).value,
@@ -157,6 +174,8 @@ class Host:
             [position for position, _ in op.checks],
             op.elementwise,
             op.counts_writes,
+            op.library,
+            op.unpacked,
         )
 
     def resize(self, op: Op, numbers: list[int]) -> Op:
@@ -208,6 +227,8 @@ class Host:
             template.moves,
             [at in template.carried for at in range(len(trace.entries))],
             [at in template.unused for at in range(len(trace.entries))],
+            [at in template.called for at in range(len(trace.entries))],
+            list(map(_bind_call, template.calls)) if direct else [],
         )
 
     def run(
@@ -221,6 +242,17 @@ class Host:
 
     def raise_again(self, error: BaseException) -> None:
         raise execute.raised_again(error)
+
+
+def _bind_call(step: Invocation) -> BoundCall:
+    schema = step.form.func._schema
+    given = dict(enumerate(step.form.args))
+    operands = [(at, step.operands[a.position]) for at, a in given.items() if type(a) is TensorArg]
+    constants = {at: given.get(at, own.default_value) for at, own in enumerate(schema.arguments)}
+    for at, _ in operands:
+        del constants[at]
+    rest = step.results[0], step.after, step.frees, step.restartable
+    return BoundCall(schema.name, schema.overload_name, constants, operands, *rest)
 
 
 dispatcher.hide_from_torch_compile(Host.uninterrupted)

@@ -49,6 +49,7 @@ struct Log {
       totals[3] += at->flush ? at->flush->discarded_ops : at->type == Event::Discarded;
       if (!at->flush) continue;
       totals[0] += at->flush->steps->kernels;
+      ran[{"", nullptr}] += std::ranges::count(at->flush->steps->called, true);
       totals[1] += at->flush->compiled;
       totals[2] += at->flush->fused_ops;
     }

@@ -1,6 +1,7 @@
 // What Python has said about ops and calls, and the key that a call is looked up by.
 #pragma once
 
+#include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
@@ -47,7 +48,8 @@ struct Op {
   c10::SmallVector<Layout, 3> layouts;
   size_t sizes, operands, scalars;
   std::vector<size_t> written, outputs, undefined, checked;
-  bool elementwise, counts_writes, urgent;
+  bool elementwise, counts_writes, library, urgent;
+  std::optional<size_t> unpacked;
   int64_t snapshot_bytes;
   std::vector<int64_t> numbers;
 
@@ -145,6 +147,7 @@ class Call {
     }
     auto dtype = static_cast<int64_t>(c10::get_default_dtype_as_scalartype());
     key.append({reinterpret_cast<int64_t>(&traits), options, dtype, int64_t(given.size())});
+    if (traits.kind == Kind::Library) key.push_back(at::globalContext().userEnabledCuDNN());
     for (size_t at : given) {
       key.push_back(at);
       read(values[at], at);

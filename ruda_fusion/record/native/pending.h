@@ -21,6 +21,8 @@ struct Slot {
   size_t nbytes;
   Held error;
   size_t uses = 0, writers = 0;
+  // For a pending result, the bytes of the largest tensor in memory that it is computed from.
+  size_t source_bytes = 0;
   bool kept = false;
   // Working marks of one flush.
   bool needed = false, overwritten = false, demanded = false, used_later = false;
@@ -74,7 +76,13 @@ class Pending {
   }
 
   void add(Item&& item, c10::ArrayRef<StorageImpl*> storages) {
-    for (Slot* slot : item.slots) ++slot->uses;
+    size_t source = 0;
+    for (size_t at = 0; at < item.slots.size(); ++at) {
+      Slot& slot = *item.slots[at];
+      ++slot.uses;
+      if (at >= item.op->operands) slot.source_bytes = source;
+      source = std::max<size_t>(source, slot.real ? item.op->layouts[at].span : slot.source_bytes);
+    }
     for (size_t at : item.op->outputs) {
       if (item.slots[at]->writers++) continue;
       auto& message = storages[at]->extra_meta_;
@@ -82,6 +90,11 @@ class Pending {
       forbid(*storages[at], kPendingMessage);
     }
     items.push_back(std::move(item));
+  }
+
+  bool is_unpacked(StorageImpl* storage) {
+    const Slot* slot = find(storage);
+    return slot && !slot->real && slot->source_bytes && 3 * slot->source_bytes <= 2 * slot->nbytes;
   }
 
   // Why all but the kept items should be flushed before this op is added, if they should.
@@ -92,6 +105,9 @@ class Pending {
       if (first->op.get() == &next || length >= limits.longest_window + slack)
         return "many pending ops";
     }
+    auto is_call = [](const Item& item) { return item.op->library; };
+    if (next.library && size_t(std::ranges::count_if(items, is_call)) >= limits.most_calls)
+      return "many pending ops";
     if (held_bytes_ <= limits.orphan_bytes) return nullptr;
     size_t count = 0, held = 0, largest = 0, saved = 0;
     for (const auto& [_, slot] : slots_) {

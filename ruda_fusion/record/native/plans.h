@@ -10,7 +10,7 @@
 
 #include <cstring>
 
-#include "support.h"
+#include "calls.h"
 
 namespace ruda {
 
@@ -81,13 +81,15 @@ inline bool evaluate(const Program& program, c10::ArrayRef<int64_t> inputs, Numb
 struct Template {
   Held object;
   Program program;
-  // Whether `launches` is all that it does. If not, Python runs it.
+  // Whether `launches` and `calls` are all that it does. If not, Python runs it.
   bool direct, provisional;
   Driver driver;
   std::vector<std::pair<size_t, size_t>> allocations, moves;
   std::vector<Launch> launches;
+  std::vector<Invocation> calls;
   int64_t kernels;
-  std::vector<bool> carried, unused;
+  // For each entry.
+  std::vector<bool> carried, unused, called;
 };
 
 struct Plan {
@@ -185,6 +187,24 @@ inline void launch(const Launch& step, const Plan& plan, c10::ArrayRef<Strong> b
                              step.shared_bytes, stream, nullptr, extra);
   driver.pop_context(nullptr);
   TORCH_CHECK(status == 0, "CUDA error ", status, " when launching a fused kernel");
+}
+
+// False if memory ran out, with the inputs as they were.
+inline bool run_steps(const Plan& plan, c10::SmallVectorImpl<Strong>& buffers,
+                      c10::ArrayRef<c10::Scalar> scalars, void* stream) {
+  const auto& launches = plan.steps->launches;
+  size_t next = 0;
+  for (const Invocation& call : plan.steps->calls) {
+    while (next < call.after) launch(launches[next++], plan, buffers, scalars, stream);
+    try {
+      invoke(call, plan.numbers, buffers);
+    } catch (const c10::OutOfMemoryError&) {
+      if (!call.restartable) throw;
+      return false;
+    }
+  }
+  while (next < launches.size()) launch(launches[next++], plan, buffers, scalars, stream);
+  return true;
 }
 
 }  // namespace ruda

@@ -117,6 +117,8 @@ class Recorder {
     if (!verdict.op) return verdict.reason;
     const Op& op = *verdict.op;
     if (least_bytes && op.moved_bytes() < least_bytes) return too_small;
+    if (op.unpacked && !flusher.pending.is_unpacked(storage_of(*call.operands[*op.unpacked])))
+      return "nothing to gain";
     // Such a profiler asks for every operand's address, before any hook sees the op.
     auto observers = at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
     if (observers && observers->needs_inputs_) return "a profiler records shapes";
@@ -264,11 +266,7 @@ class Recorder {
   }
 
   static at::Tensor snapshot(const at::Tensor& tensor, const Layout& layout) {
-    Raised unseen(inside);
-    c10::impl::ForceDispatchKeyGuard bare(
-        c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
-        c10::DispatchKeySet(c10::DispatchKeySet::FULL) -
-            c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python));
+    Bare unseen;
     return tensor.as_strided({layout.span / layout.itemsize()}, {1}).clone();
   }
 
@@ -276,9 +274,7 @@ class Recorder {
   static at::Tensor pending_tensor(const Op& op, const Layout& layout) {
     c10::Storage storage(c10::Storage::use_byte_size_t(), static_cast<size_t>(layout.span),
                          at::DataPtr(nullptr, op.device), op.allocator, true);
-    c10::DispatchKeySet keys(c10::computeDispatchKey(layout.dtype, c10::kStrided, op.device));
-    auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
-                                                           c10::scalarTypeToTypeMeta(layout.dtype));
+    at::Tensor tensor = tensor_on(std::move(storage), layout.dtype);
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(layout.shape, layout.strides);
     return tensor;
   }

@@ -28,7 +28,7 @@ using Key = c10::SmallVector<int64_t, 64>;
 struct Limits {
   size_t window, longest_window, slack;
   size_t orphans, orphan_bytes, most_orphan_bytes, least_reused_bytes, most_answers, alignment;
-  size_t asks_per_tape, most_orphans, most_kept, kept_ratio, fresh_bytes, most_events;
+  size_t asks_per_tape, most_orphans, most_kept, kept_ratio, fresh_bytes, most_calls, most_events;
 };
 inline Limits limits;
 
@@ -98,6 +98,25 @@ class Raised {
   bool& flag_;
   bool before_;
 };
+
+// Ops that this thread issues go straight to their kernels: it is inside one, or inside us.
+inline thread_local bool inside = false;
+
+// Neither we nor a mode, autograd or autocast see the ops of this scope.
+struct Bare {
+  Raised unseen{inside};
+  c10::impl::ForceDispatchKeyGuard keys{
+      c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
+      c10::DispatchKeySet(c10::DispatchKeySet::FULL) -
+          c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python)};
+};
+
+// Without a shape yet.
+inline at::Tensor tensor_on(c10::Storage&& storage, c10::ScalarType dtype) {
+  c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, c10::kStrided, storage.device()));
+  return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
+                                                  c10::scalarTypeToTypeMeta(dtype));
+}
 
 // While a storage is forbidden, asking for its address raises. PyTorch's public call for this
 // would also free the memory, so the build turns access control off.

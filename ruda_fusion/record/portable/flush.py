@@ -128,9 +128,10 @@ class Flusher:
         for at in fused:
             items[at].counted = True
         self._settle(items, slots, storages, errors, carried)
+        count = len(fused) - len(plan.template.calls)
         tell(
             items[0].listeners,
-            Flushed(trace, plan.template, cause, new_kernels, len(fused), dropped, names),
+            Flushed(trace, plan.template, cause, new_kernels, count, dropped, names),
         )
 
     def _settle(
@@ -166,4 +167,4 @@ def _tell_of_replay(items: list[Item], trace: Trace, names: tuple[int, ...], rea
     for item, (op, slots, _, _) in zip(items, trace.entries, strict=True):
         read = tuple(names[slot] for slot in slots[: len(op.operands)])
         written = tuple(names[slots[at]] for at in op.outputs)
-        tell(item.listeners, RanInPyTorch(op.name, reason, read, written))
+        tell(item.listeners, RanInPyTorch(op.name, None if op.library else reason, read, written))

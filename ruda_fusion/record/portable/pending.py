@@ -15,7 +15,7 @@ from ruda_fusion.runtime.memory import is_orphan
 class Slot:
     """A storage. Once it is real it is held, since pending ops need what is in it."""
 
-    __slots__ = ("error", "kept", "nbytes", "real", "storage", "written")
+    __slots__ = ("error", "kept", "nbytes", "real", "source_bytes", "storage", "written")
 
     def __init__(self, storage: UntypedStorage, real: bool) -> None:
         self.storage: Callable[[], UntypedStorage | None] = weakref.ref(storage)
@@ -25,6 +25,8 @@ class Slot:
         # Whether a kept item reads or writes it.
         self.kept = False
         self.nbytes = storage.nbytes()
+        # For a pending result, the bytes of the largest tensor in memory that it is computed from.
+        self.source_bytes = 0
         self.error: BaseException | None = None
 
     @property
@@ -71,6 +73,18 @@ class Pending:
             slot.written = True
         self.items.append(item)
 
+    def note_source(self, op: Op, slots: Sequence[Slot]) -> None:
+        read = zip(slots, op.operands, strict=False)
+        source = max((s.source_bytes if s.real is None else x.span for s, x in read), default=0)
+        for slot in slots[len(op.operands) :]:
+            slot.source_bytes = source
+
+    def is_unpacked(self, storage: UntypedStorage) -> bool:
+        slot = self.find(storage)
+        return (
+            slot is not None and slot.real is None and 0 < 3 * slot.source_bytes <= 2 * slot.nbytes
+        )
+
     def overflow(self, following: Op) -> str | None:
         """Why all but the kept items should be flushed before this op is added, if they should."""
         length = len(self.items) - self._kept - limits.SLACK * (len(following.outputs) > 1)
@@ -78,6 +92,8 @@ class Pending:
             first = next(item for item in self.items if not item.kept)
             if first.op is following or length >= limits.LONGEST_WINDOW:
                 return "many pending ops"
+        if following.library and sum(item.op.library for item in self.items) >= limits.MOST_CALLS:
+            return "many pending ops"
         if self._held_bytes > limits.ORPHAN_BYTES and self._holds_too_much():
             return "much memory held by pending ops"
         return None

@@ -92,7 +92,7 @@ class PortableRecorder:
     def handle(self, mode: "RecordingMode", func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if func not in self._known:
             traits = traits_of(func)
-            signature = self._signature_of(func) if traits.kind is Kind.COMPUTES else None
+            signature = self._signature_of(func) if traits.may_wait else None
             self._known[func] = traits, signature
         traits, signature = self._known[func]
         if traits.kind is Kind.FREE and (not types or types == (Tensor,)):
@@ -180,6 +180,10 @@ class PortableRecorder:
         if least and limits.moved_bytes(op) < least:
             return limits.TOO_SMALL
         flusher, pending = self.flusher, self.flusher.pending
+        if op.unpacked is not None and not pending.is_unpacked(
+            storage_of(call.operands[op.unpacked])
+        ):
+            return "nothing to gain"
         hurry = self._other_thread()
         if hurry and mode.options.backend is None:
             return hurry
@@ -222,6 +226,7 @@ class PortableRecorder:
         fresh = list(map(storage_of, results))
         slots = [pending.slot(storage, real=True) for storage in storages]
         slots += [pending.slot(storage, real=not storage.nbytes()) for storage in fresh]
+        pending.note_source(op, slots)
         pending.add(Item(op, slots, tuple(offsets), tuple(call.scalars), mode.listeners))
         if limits.is_urgent(op):
             hurry = hurry or "a small integer tensor"

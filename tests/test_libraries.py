@@ -1,0 +1,273 @@
+"""Matmul and convolution as nodes of the graph: their layouts, and the kernels around them."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ruda_fusion
+from ruda_fusion import context
+from ruda_fusion.lowering import judge
+from ruda_fusion.lowering.rows import libraries
+from ruda_fusion.runtime import execute
+from tests.compare import check_against_eager, compare
+
+everywhere = pytest.mark.parametrize(
+    "backend", ["numpy", "driver", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+@pytest.fixture(autouse=True)
+def _at_any_size(monkeypatch):
+    """And on a CPU too."""
+    monkeypatch.setattr(libraries, "DEVICES", ("cpu", "cuda"))
+    for name in ("FEWEST_OPERATIONS", "ODD_ROWS", "EVEN_ROWS", "LEAST_CONVOLVED_BYTES"):
+        monkeypatch.setattr(libraries, name, 0)
+    monkeypatch.setattr("ruda_fusion.compiler._judge", judge.Judge())
+    context._scopes.choice.forget_plans()
+    yield
+    context._scopes.choice.forget_plans()
+
+
+@pytest.fixture
+def whole(device):
+    """Small whole numbers, whose sums are exact in any order."""
+    return lambda *shape, dtype=torch.bfloat16: torch.randint(-2, 3, shape, device=device).to(dtype)
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """The operands that plans give to the library. Only the Python recorder shows them."""
+    monkeypatch.setenv("RUDA_FUSION_RECORDER", "python")
+    calls, invoke = [], execute.invoke
+
+    def spy(step, numbers, buffers):
+        calls.append([[numbers[at] for at in place.strides] for place in step.operands])
+        invoke(step, numbers, buffers)
+
+    monkeypatch.setattr(execute, "invoke", spy)
+    return calls
+
+
+def transposed(t):
+    return t.mT.contiguous().mT
+
+
+@everywhere
+@pytest.mark.parametrize("sizes", [(16, 24, 35), (16, 21, 32), (19, 24, 32), (7, 10, 13)], ids=str)
+def test_a_product_of_any_layout_equals_eagers(backend, recorder, whole, sizes):
+    m, k, n = sizes
+    for left, right in itertools.product([torch.clone, transposed], repeat=2):
+        a, b, bias = left(whole(m, k)), right(whole(k, n)), whole(n)
+        stats = check_against_eager(
+            lambda a=a, b=b, bias=bias: [a @ b + 0, torch.addmm(bias, a + 1, b) + 0],
+            backend,
+            tolerance=0,
+        )
+        assert (stats.library_ops, stats.eager_ops) == (2, 0)
+
+
+def test_the_library_gets_aligned_rows_and_no_copy_is_left(backend, whole, seen, document):
+    x, weight = whole(2, 16, 21), whole(2, 21, 35)
+    with ruda_fusion.fuse(backend=backend) as fused:
+        got = ((x + 1) @ (weight * 2)).float().sum(-1)
+    compare(got, ((x + 1) @ (weight * 2)).float().sum(-1), 0)
+    assert seen == [[[16 * 24, 24, 1], [24 * 40, 40, 1]]]
+    steps = [step["name"] for step in document(fused)["steps"]]
+    assert steps[-2:] == ["bmm", "fused_bmm_to_copy_sum"]
+    assert all("add" in name or "mul" in name for name in steps[:-2])
+
+
+def test_an_aligned_product_runs_at_once(backend, whole, seen):
+    a, b = whole(16, 24), whole(24, 32)
+    assert check_against_eager(lambda: (a + 1) @ b + 0, backend, tolerance=0).library_ops == 1
+    assert not seen
+
+
+def test_padding_spreads_no_infinity(backend, whole):
+    a, b = whole(9, 13), whole(13, 11)
+    a[2, -1] = b[0, 3] = torch.inf
+    check_against_eager(lambda: a @ b + 0, backend, tolerance=0)
+
+
+def test_new_sizes_reuse_the_plan(backend, whole):
+    compiled = []
+    for rows in (16, 48, 80, 112, 144):
+        a, b = whole(rows, 24), whole(24, 35)
+        stats = check_against_eager(lambda a=a, b=b: (a @ b).relu() + 0, backend, tolerance=0)
+        compiled.append(stats.compiled)
+    assert compiled[-2:] == [0, 0]
+
+
+CONVOLUTIONS = {
+    "plain": ((2, 8, 9, 10), (16, 8, 3, 3), {"padding": 1}),
+    "strided": ((2, 3, 12, 11), (8, 3, 5, 3), {"stride": (2, 3), "padding": (2, 0)}),
+    "dilated": ((1, 4, 9, 9), (4, 4, 3, 3), {"dilation": 2}),
+    "pointwise": ((2, 8, 5, 6), (12, 8, 1, 1), {}),
+    "depthwise": ((2, 8, 7, 7), (8, 1, 3, 3), {"groups": 8}),
+    "grouped": ((2, 8, 7, 7), (12, 4, 3, 3), {"groups": 2}),
+    "to one pixel": ((3, 8, 3, 3), (4, 8, 3, 3), {}),
+    "to one channel": ((2, 8, 5, 5), (1, 8, 3, 3), {}),
+    "from one channel": ((2, 1, 6, 6), (8, 1, 3, 3), {}),
+    "volume": ((2, 4, 5, 6, 7), (8, 4, 3, 3, 3), {"padding": 1}),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_a_convolution_keeps_eagers_values_and_strides(backend, whole, name):
+    shape, window, options = CONVOLUTIONS[name]
+    convolve = F.conv2d if len(shape) == 4 else F.conv3d
+    last = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+    formats = [torch.contiguous_format, last]
+    for own, weights, biased in itertools.product(formats, formats, [False, True]):
+        x, weight = whole(*shape).to(memory_format=own), whole(*window).to(memory_format=weights)
+        args = weight, whole(window[0]) if biased else None
+        stats = check_against_eager(
+            lambda x=x, args=args: convolve(x + 1, *args, **options) + 0, backend, tolerance=0
+        )
+        assert (stats.library_ops, stats.eager_ops) == (1, 0)
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        sizes = [(width, 8, 1), (8, 8, 3), (8, width, 1)]
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(a, b, k, padding=k // 2), nn.BatchNorm2d(b))
+            for a, b, k in sizes
+        )
+
+    def forward(self, x):
+        first, second, third = self.layers
+        y = third(second(first(x).relu()).relu())
+        y += x
+        return y.relu_()
+
+
+@everywhere
+def test_one_kernel_follows_each_convolution_of_a_residual_network(
+    backend, device, recorder, document
+):
+    net = nn.Sequential(nn.Conv2d(4, 16, 3), nn.ReLU(), *(Bottleneck(16) for _ in range(3)))
+    net = net.to(device, torch.float16).eval()
+    x = torch.randn(4, 4, 14, 14, device=device).half()
+    with torch.no_grad():
+        with ruda_fusion.fuse(backend=backend) as fused:
+            got = net(x)
+        compare(got, net(x), 5e-3)
+    assert (fused.stats.library_ops, fused.stats.eager_ops) == (10, 0)
+    steps = document(fused)["steps"]
+    calls = [at for at, step in enumerate(steps) if step["kind"] == "library"]
+    assert len([step for step in steps if set(step["inputs"]) & set(calls)]) == 10
+    # The rest repack the image and the four weights that have windows.
+    assert fused.stats.kernels <= 15
+
+
+def test_every_convolution_of_a_chain_gets_channels_last(backend, whole, seen):
+    x, wide, narrow = whole(2, 8, 6, 6), whole(16, 8, 3, 3), whole(8, 16, 1, 1)
+    check_against_eager(
+        lambda: F.conv2d(F.conv2d(x, wide).sign(), narrow) + 0, backend, tolerance=0
+    )
+    assert [image[1] for image, _ in seen] == [1, 1]
+
+
+def test_a_lone_pointwise_convolution_is_not_transposed(backend, whole):
+    x, weight = whole(2, 8, 6, 6), whole(16, 8, 1, 1)
+    assert check_against_eager(lambda: F.conv2d(x, weight), backend).kernels == 0
+
+
+@everywhere
+def test_writes_keep_their_order_around_a_pending_call(backend, recorder, whole):
+    a, b = whole(16, 24), whole(24, 35)
+
+    def program():
+        x, weight = a.clone(), b.clone()
+        ruda_fusion.sync()
+        x[:4] += 1
+        first = x @ weight
+        x[2:6].neg_()
+        weight.mul_(2)
+        first[0] = 7
+        return first + 0, x @ weight + 0, x, weight
+
+    assert check_against_eager(program, backend, tolerance=0).eager_ops == 0
+
+
+def test_gradients_pass_through_pending_calls(backend, whole):
+    x, kernel, weight = whole(2, 4, 6, 6), whole(8, 4, 3, 3), whole(11, 16)
+
+    def program():
+        leaves = [t.clone().requires_grad_() for t in (x, kernel, weight)]
+        hidden = F.conv2d(*leaves[:2]).clamp(-1, 1).flatten(2)
+        return [g + 0 for g in torch.autograd.grad(F.linear(hidden, leaves[2]).sum(), leaves)]
+
+    check_against_eager(program, backend, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda r: r(9, 13) @ r(11, 13),
+        lambda r: r(9, 13) @ r(13, 11).float(),
+        lambda r: torch.addmm(r(5), r(9, 13), r(13, 11)),
+        lambda r: F.conv2d(r(2, 8, 6, 6), r(4, 7, 3, 3)),
+        lambda r: F.conv2d(r(2, 8, 2, 6), r(4, 8, 3, 3)),
+        lambda r: F.conv2d(r(2, 8, 6, 6), r(4, 8, 3, 3), r(5)),
+        lambda r: F.conv2d(r(2, 8, 6, 6), r(4, 8, 3, 3), stride=0),
+        lambda r: F.conv2d(r(2, 8, 6, 6), r(5, 4, 3, 3), groups=2),
+    ],
+)
+def test_a_bad_call_raises_at_its_line(backend, whole, call):
+    with pytest.raises(RuntimeError) as eager:
+        call(whole)
+    with ruda_fusion.fuse(backend=backend):
+        with pytest.raises(RuntimeError) as fused:
+            call(whole)
+        assert str(fused.value) == str(eager.value)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda: setattr(torch.backends.cudnn, "deterministic", False),
+        lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False),
+        lambda: torch.use_deterministic_algorithms(False),
+    ],
+)
+def test_a_call_runs_before_the_librarys_settings_change(backend, whole, change):
+    a, b = whole(16, 24), whole(24, 35)
+    with ruda_fusion.fuse(backend=backend) as fused:
+        product = a @ b
+        assert fused.stats.library_ops == 0
+        change()
+        assert fused.stats.library_ops == 1
+    assert torch.equal(product, a @ b)
+
+
+def test_exact_numerics_leave_the_library_its_operands(backend, whole):
+    a, b = whole(16, 24), whole(24, 35)
+    assert check_against_eager(lambda: a @ b, backend, numerics="exact").kernels == 0
+
+
+def test_a_call_that_runs_out_of_memory_is_replayed(backend, whole, seen, monkeypatch):
+    def refuse(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(execute, "invoke", refuse)
+    a, b = whole(16, 24), whole(24, 35)
+    stats = check_against_eager(lambda: (a + 1) @ b + 0, backend, tolerance=0)
+    assert stats.eager_reasons == {("add", "too little memory for the fused plan"): 2}
+    assert stats.library_ops == 1
+
+
+def test_a_long_chain_of_calls_is_flushed_on_the_way(backend, recorder, whole, set_limit):
+    set_limit("MOST_CALLS", 3)
+    x, identity = whole(9, 13), torch.eye(13).to(whole(1))
+    with ruda_fusion.fuse(backend=backend) as fused:
+        y = x
+        for _ in range(7):
+            y = y @ identity
+        assert fused.stats.library_ops == 6
+    assert torch.equal(y, x)
