@@ -191,6 +191,9 @@ class Barriers:
 def _pass(
     recorder: Recorder, remedy: Remedy, name: str, original: Any, args: Any, kwargs: Any
 ) -> Any:
+    if dispatcher.modes_beneath():
+        for onlooker in dispatcher.onlookers():
+            onlooker.passes(remedy, name, tensors_in([*args, *kwargs.values()]))
     if remedy in (Remedy.ORDERS, Remedy.PAUSES, Remedy.SPAWNS):
         recorder.everything(name)
     if remedy in (Remedy.ORDERS, Remedy.DEFINES, Remedy.SPAWNS, Remedy.REDUCES):

@@ -1,13 +1,13 @@
 """Take a call's arguments apart: its tensors, its scalars, and the key that stands for the rest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ruda_fusion.program.request import Request, ScalarKey, Signature, TensorKey, scalar_range
-from ruda_fusion.program.trace import Number, Options
+from ruda_fusion.program.trace import Number, Op, Options
 
 _item = torch._C.TensorBase.item
 _NUMBERS = (bool, int, float)
@@ -32,6 +32,29 @@ def host_scalars(tensors: list[Tensor]) -> list[Tensor]:
     if len(on_host) == len(tensors):
         return []
     return [tensor for tensor in on_host if not tensor.dim() and not tensor.is_complex()]
+
+
+def overlaps(op: Op, storages: Iterable[int], offsets: Iterable[int]) -> bool:
+    """Whether a result may depend on the order of the writes. Eager refuses most such calls."""
+    places = list(zip(storages, offsets, op.operands, strict=True))
+    targets = set(op.written)
+    twin = places[op.written[0]] if op.elementwise and len(targets) == 1 else None
+    spans = sorted(
+        (storage, offset * layout.dtype.itemsize, layout.span, at in targets)
+        for at, (storage, offset, layout) in enumerate(places)
+        if at in targets or places[at] != twin
+    )
+    last = used_to = written_to = 0
+    for storage, start, span, written in spans:
+        if storage != last:
+            last, used_to, written_to = storage, 0, 0
+        if not span:
+            continue
+        if start < (used_to if written else written_to):
+            return True
+        used_to = max(used_to, start + span)
+        written_to = start + span if written else written_to
+    return False
 
 
 class Call:

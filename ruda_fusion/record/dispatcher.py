@@ -86,7 +86,7 @@ def composite_ops() -> set[str]:
     return set(having("CompositeImplicitAutograd")).difference(*map(having, _OWN_KERNELS))
 
 
-def decompose(mode: "Mode", func: Any, args: Any, kwargs: Any) -> Any:
+def decompose(mode: TorchDispatchMode, func: Any, args: Any, kwargs: Any) -> Any:
     """Through the C++ kernel: `func.decompose` may pick a Python version that differs."""
     _C._push_on_torch_dispatch_stack(mode)
     try:
@@ -123,7 +123,7 @@ def storing(tensor: torch.Tensor) -> Storing:
     return found
 
 
-class Mode(TorchDispatchMode):
+class _Unobtrusive(TorchDispatchMode):
     """A mode that leaves `torch.compile` and higher-order ops working."""
 
     supports_higher_order_operators = True
@@ -136,6 +136,30 @@ class Mode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         """PyTorch's way of hiding a handler imports the compiler, which takes seconds."""
         return False
+
+
+class Mode(_Unobtrusive):
+    """A recorder's. A thread has one at most."""
+
+
+class Onlooker(_Unobtrusive):
+    """A mode that is also told of the calls that go around the dispatcher."""
+
+    def passes(self, remedy: Any, name: str, tensors: list[torch.Tensor]) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Any:
+        """PyTorch's own way in and out passes a barrier."""
+        _C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        _C._pop_torch_dispatch_stack(None)
+
+
+def onlookers() -> list[Onlooker]:
+    modes = map(_C._get_dispatch_stack_at, range(modes_beneath()))
+    return [mode for mode in modes if isinstance(mode, Onlooker)]
 
 
 def hide_from_torch_compile(function: Callable[..., Any]) -> None:

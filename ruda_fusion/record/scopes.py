@@ -35,6 +35,11 @@ class Scopes:
                 after_in_child=functools.partial(self._after_fork, in_child=True),
             )
 
+    @property
+    def is_open(self) -> bool:
+        """Whether any thread is inside a context."""
+        return self._barriers.recorder is not None
+
     def enter(self, scope: Scope) -> None:
         thread = threading.get_ident()
         with self._lock:

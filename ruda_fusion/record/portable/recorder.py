@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from ruda_fusion.program.events import Listener, RanInPyTorch, tell
 from ruda_fusion.program.lru import Lru
 from ruda_fusion.program.request import Request, Signature
 from ruda_fusion.program.trace import Op, Options
 from ruda_fusion.record import dispatcher, limits
-from ruda_fusion.record.calls import Call, arguments, host_scalars, tensors_in
+from ruda_fusion.record.calls import Call, arguments, host_scalars, overlaps, tensors_in
 from ruda_fusion.record.dispatcher import Storing, storing
 from ruda_fusion.record.engine import Exposure, Oracle
 from ruda_fusion.record.kinds import Kind, Traits, traits_of
@@ -190,7 +190,7 @@ class PortableRecorder:
         storages = list(map(storage_of, call.operands))
         offsets: list[Any] = [tensor.storage_offset() for tensor in call.operands]
         flusher.failures.check(storages)
-        if op.written and _overlaps(op, storages, offsets):
+        if op.written and overlaps(op, map(id, storages), offsets):
             return "the result overlaps an operand"
         if pending.items and flusher.streams.changed():
             flusher.everything("a change of stream")
@@ -263,29 +263,6 @@ def _as_declared(op: Op, tensors: list[Any]) -> Any:
     if isinstance(returns[0].type, torch.ListType):
         return tensors
     return tensors[0] if len(tensors) == 1 else tuple(tensors)
-
-
-def _overlaps(op: Op, storages: list[UntypedStorage], offsets: list[int]) -> bool:
-    """Whether a result may depend on the order of the writes. Eager refuses most such calls."""
-    places = list(zip(map(id, storages), offsets, op.operands, strict=True))
-    targets = set(op.written)
-    twin = places[op.written[0]] if op.elementwise and len(targets) == 1 else None
-    spans = sorted(
-        (storage, offset * layout.dtype.itemsize, layout.span, at in targets)
-        for at, (storage, offset, layout) in enumerate(places)
-        if at in targets or places[at] != twin
-    )
-    last = used_to = written_to = 0
-    for storage, start, span, written in spans:
-        if storage != last:
-            last, used_to, written_to = storage, 0, 0
-        if not span:
-            continue
-        if start < (used_to if written else written_to):
-            return True
-        used_to = max(used_to, start + span)
-        written_to = start + span if written else written_to
-    return False
 
 
 class RecordingMode(dispatcher.Mode):
