@@ -17,6 +17,7 @@ from ruda_fusion.lowering import judge as lowering
 from ruda_fusion.lowering.array import Unfusible
 from ruda_fusion.lowering.build import lower
 from ruda_fusion.passes import optimise
+from ruda_fusion.passes.analysis.cost import moved_bytes
 from ruda_fusion.passes.overwriting import overwrite_dying_inputs
 from ruda_fusion.planning.carry import carried_entries, with_operands_alive
 from ruda_fusion.planning.template import Built, make_template
@@ -71,6 +72,7 @@ class Compilation:
                 list(source.arguments.numbers),
                 [node.detail for node in source.arguments.scalars],
                 source.grid,
+                moved_bytes(kernel),
             )
             for kernel, source, code in zip(kernels, sources, codes, strict=True)
         ]

@@ -74,6 +74,7 @@ def fuse(
     backend: str | None = None,
     numerics: str | None = None,
     autotune: bool | None = None,
+    lines: bool | None = None,
 ) -> Context:
     """Record tensor ops lazily, and run them as fused kernels.
 
@@ -81,10 +82,11 @@ def fuse(
     would not pay. A named backend generates a kernel for every op that it can.
     `numerics="exact"` fuses only what matches eager bit for bit, and `"fast"` trades rounding
     for speed. With `autotune`, kernels that repeat are timed in several forms, and the best kept.
+    With `lines`, dumps and errors name the source line of each op, which slows recording.
 
     An option that is not given comes from its `RUDA_FUSION_*` variable, if that is set.
     """
-    options = options_from(backend, numerics, autotune)
+    options = options_from(backend, numerics, autotune, lines)
     backend = options.backend
     if not enabled:
         return Context(None)

@@ -23,6 +23,7 @@ class Built(NamedTuple):
     numbers: Sequence[Int]
     scalars: Sequence[tuple[int, bool]]
     grid: Int
+    moved_bytes: int
 
 
 def make_template(
@@ -49,6 +50,8 @@ def make_template(
     def homes(values: Iterable[Value]) -> tuple[int, ...]:
         return tuple(dict.fromkeys(buffers[graph.home(value)] for value in values))
 
+    traffic = [entry.op.traffic for entry in trace.entries]
+
     def launch(built: Built) -> Launch:
         return Launch(
             built.code,
@@ -60,6 +63,7 @@ def make_template(
             homes(load.detail.value for load in built.kernel.loads),
             homes(stage.value for stage in built.kernel.stages),
             built.kernel.boundary,
+            built.moved_bytes / max(1, sum(traffic[at] for at in built.kernel.origins)),
         )
 
     def place(view: View) -> Place:

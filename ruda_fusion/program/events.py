@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from ruda_fusion.program.lines import Line
 from ruda_fusion.program.plan import Template
 from ruda_fusion.program.trace import Trace
 
@@ -22,6 +23,8 @@ class Flushed(NamedTuple):
     discarded_ops: int
     # For each slot, a number that no other live storage has.
     storages: tuple[int, ...]
+    # Where the program was, if the context asks.
+    line: Line | None = None
 
 
 class RanInPyTorch(NamedTuple):
@@ -31,6 +34,7 @@ class RanInPyTorch(NamedTuple):
     # Storages, numbered as for a flush.
     read: tuple[int, ...]
     written: tuple[int, ...]
+    line: Line | None = None
 
 
 class Discarded(NamedTuple):

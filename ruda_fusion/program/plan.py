@@ -60,6 +60,8 @@ class Launch(NamedTuple):
     read: tuple[int, ...]
     written: tuple[int, ...]
     boundary: str
+    # The bytes that it moves, as a share of its entries' `traffic`.
+    traffic_share: float = 1.0
 
 
 class Place(NamedTuple):
@@ -86,6 +88,14 @@ class Invocation(NamedTuple):
     # The entry that it computes, and the buffers that it writes.
     origin: int
     written: tuple[int, ...]
+
+    @property
+    def origins(self) -> tuple[int]:
+        return (self.origin,)
+
+    @property
+    def read(self) -> tuple[int, ...]:
+        return tuple(place.buffer for place in self.operands)
 
 
 # Called before each run of a provisional plan, with a storage or None for each slot. It must write

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from enum import IntFlag
@@ -11,11 +12,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ruda_fusion.program.lines import Line
+
 Number = bool | int | float
 # From this size on, the C library maps new pages for each allocation, and every one of them faults.
 FRESH_BYTES = 2**25
 # The backend that records, and replays through PyTorch.
 REPLAY = "torch"
+# These write all of their first operand, and read none of it.
+OVERWRITING = ("copy_", "fill_", "zero_", "normal_", "uniform_", "random_")
+# These touch no more of an operand than they write.
+_LOOKUPS = ("embedding", "gather", "index", "index_select", "take")
 _ids = itertools.count()
 
 
@@ -72,6 +79,7 @@ class Options(NamedTuple):
     backend: str | None = None
     numerics: str = "eager"
     autotune: bool = False
+    lines: bool = False
 
 
 @dataclass(frozen=True)
@@ -143,6 +151,14 @@ class Op:
         return self.written + tuple(range(len(self.operands), len(self.layouts)))
 
     @cached_property
+    def traffic(self) -> int:
+        """About how many bytes it reads and writes when it runs alone."""
+        sizes = [min(x.span, math.prod(x.shape) * x.dtype.itemsize) for x in self.layouts]
+        written = sum(sizes[at] for at in self.outputs)
+        read = sizes[self.name in OVERWRITING : len(self.operands)]
+        return written + sum(min(size, written) if self.name in _LOOKUPS else size for size in read)
+
+    @cached_property
     def numbers(self) -> tuple[int, ...]:
         return (*self.sizes, *(n for shape, strides, _ in self.layouts for n in shape + strides))
 
@@ -191,10 +207,15 @@ class Trace(NamedTuple):
 
     entries: tuple[Entry, ...]
     states: tuple[int, ...]
+    # Where each entry was recorded, if the context asks.
+    lines: tuple[Line | None, ...] = ()
 
     @property
     def form(self) -> Form:
         return self.entries[0].op.form
+
+    def line(self, position: int) -> Line | None:
+        return self.lines[position] if self.lines else None
 
     def dying(self) -> list[int]:
         return [slot for slot, state in enumerate(self.states) if state == State.REAL]

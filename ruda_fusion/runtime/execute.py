@@ -12,6 +12,7 @@ from torch import UntypedStorage
 
 from ruda_fusion.program.plan import CudaEntry, Invocation, Launch, Place, Plan
 from ruda_fusion.program.trace import (
+    OVERWRITING,
     Entry,
     Form,
     Layout,
@@ -23,53 +24,78 @@ from ruda_fusion.program.trace import (
     Trace,
 )
 from ruda_fusion.runtime import cpu, cuda, memory
+from ruda_fusion.runtime.failures import blamed, covers_its_storage
 
 Storages = list[UntypedStorage | None]
 
 
 def run(
-    plan: Plan | None, trace: Trace, storages: Storages, errors: dict[int, BaseException]
+    plan: Plan | None,
+    trace: Trace,
+    storages: Storages,
+    errors: dict[int, BaseException],
+    failed: tuple[int, BaseException] | None = None,
 ) -> str | None:
     """Returns why the ops ran in PyTorch, if they did. `errors` holds the failed slots.
 
-    The template's `moves` are left to the recorder: Python cannot make them in every version.
+    A caller that has run the plan up to a step that `failed` gives its position and its error, and
+    all the buffers. The template's `moves` are left to the recorder: Python cannot make them in
+    every version.
     """
     reason = "an operand was never computed" if plan is None else plan.template.replay
     if plan is not None and reason is None:
-        if _run_steps(plan, trace, storages):
+        buffers = dict(enumerate(storages))
+        ready = failed or _allocate(plan, buffers, trace.form.device)
+        if ready and _run_steps(plan, trace, buffers, errors, *failed or (0, None)):
+            storages[:] = map(buffers.get, range(len(storages)))
             return None
         reason = "too little memory for the fused plan"
     replay(trace, storages, errors)
     return reason
 
 
-def raised_again(error: BaseException) -> BaseException:
-    """For whoever reads a failed result. A traceback on the stored one would hold tensors."""
-    if isinstance(error, torch.OutOfMemoryError):
-        return torch.OutOfMemoryError(*error.args)
-    return RuntimeError(f"this tensor was never computed: {type(error).__name__}: {error}")
-
-
-def _run_steps(plan: Plan, trace: Trace, storages: Storages) -> bool:
-    """False if memory ran out, with the inputs as they were."""
-    buffers: dict[int, Any] = dict(enumerate(storages))
-    scalars, device = trace.scalars(), trace.form.device
+def _allocate(plan: Plan, buffers: dict[int, Any], device: torch.device) -> bool:
     try:
         for buffer, size in plan.template.allocations:
             buffers[buffer] = memory.allocate(buffers.get(buffer), plan.numbers[size], device)
     except RuntimeError:
         return False
-    for step in plan.template.steps:
-        if isinstance(step, Launch):
-            launch(step, plan.numbers, scalars, buffers, device)
-            continue
+    return True
+
+
+def _run_steps(
+    plan: Plan,
+    trace: Trace,
+    buffers: dict[int, Any],
+    errors: dict[int, BaseException],
+    first: int,
+    failure: BaseException | None,
+) -> bool:
+    """False if memory ran out, with the inputs as they were.
+
+    A step that fails spoils what it writes, as do those that touch that. The rest go on.
+    """
+    scalars, device, spoiled = trace.scalars(), trace.form.device, dict[int, BaseException]()
+    for step in plan.template.steps[first:]:
+        touched = (*step.read, *step.written) if spoiled else ()
+        error = next((spoiled[buffer] for buffer in touched if buffer in spoiled), None)
         try:
-            invoke(step, plan.numbers, buffers)
-        except torch.OutOfMemoryError:
-            if not step.restartable:
-                raise
-            return False
-    storages[:] = [buffers[slot] for slot in range(len(storages))]
+            if error is None and failure is None:
+                if isinstance(step, Launch):
+                    launch(step, plan.numbers, scalars, buffers, device)
+                else:
+                    invoke(step, plan.numbers, buffers)
+        except Exception as raised:
+            failure = raised.with_traceback(None)
+        if failure is not None:
+            restartable = isinstance(step, Invocation) and step.restartable
+            if restartable and isinstance(failure, torch.OutOfMemoryError):
+                return False
+            error, failure = blamed(failure, trace, max(step.origins, default=-1)), None
+        if error is not None:
+            spoiled = dict.fromkeys(step.written, error) | spoiled
+    spoiled |= {taker: spoiled[giver] for giver, taker in plan.template.moves if giver in spoiled}
+    errors |= {slot: error for slot, error in spoiled.items() if slot < len(trace.states)}
     return True
 
 
@@ -118,13 +144,15 @@ def _inverse(value: float) -> float:
 def replay(trace: Trace, storages: Storages, errors: dict[int, BaseException]) -> None:
     """An op that fails, or reads a slot in `errors`, puts its outputs there. The rest go on."""
     last_use = {slot: entry for entry in trace.entries for slot in entry.slots}
-    for entry in trace.entries:
+    for position, entry in enumerate(trace.entries):
+        if errors and _clears_a_failure(entry, trace, storages):
+            errors.pop(entry.slots[0], None)
         error = next((errors[slot] for slot in entry.slots if slot in errors), None)
         if error is None:
             try:
                 _call(entry, storages)
             except Exception as failure:
-                error = failure.with_traceback(None)
+                error = blamed(failure, trace, position)
         if error is not None:
             errors.update({entry.slots[at]: error for at in entry.op.outputs})
         for slot in entry.slots:
@@ -143,6 +171,13 @@ def _apply(form: Form, fill: Callable[[Any], Any]) -> list[torch.Tensor]:
         torch.set_default_dtype(previous)
     results = returned if isinstance(returned, tuple | list) else (returned,)
     return [result for result in results if isinstance(result, torch.Tensor)]
+
+
+def _clears_a_failure(entry: Entry, trace: Trace, storages: list[Any]) -> bool:
+    if entry.op.name not in OVERWRITING or not trace.states[slot := entry.slots[0]] & State.REAL:
+        return False
+    written = memory.tensor_on(storages[slot], entry.op.operands[0], entry.offsets[0])
+    return slot not in entry.slots[1:] and covers_its_storage(written)
 
 
 def _call(entry: Entry, storages: list[Any]) -> None:

@@ -71,6 +71,13 @@ def hand_over(giver: UntypedStorage | None, taker: UntypedStorage | None) -> Unt
     return taker
 
 
+def has_memory(storage: UntypedStorage) -> bool:
+    try:
+        return bool(storage.data_ptr())
+    except RuntimeError:
+        return False
+
+
 def is_orphan(storage: UntypedStorage) -> bool:
     """Whether no tensor uses it any more."""
     return torch._C._storage_Use_Count(storage._cdata) == 1

@@ -63,7 +63,8 @@ class NativeRecorder:
         number = self._host.option_numbers.get(options)
         if number is None:
             number = self._host.number_options(options)
-        return _Mode(self.module.make_scope(number, listeners), listeners)
+        lines = options is not None and options.lines
+        return _Mode(self.module.make_scope(number, lines, listeners), listeners)
 
     def set_everywhere(self, mode: _Mode | None) -> None:
         self._host.note_calls()
@@ -122,10 +123,12 @@ def collect(listener: Listener, events: bool) -> None:
         listener.keep([_event(*parts) for parts in kept], forgotten)
 
 
-def _event(kind: int, name: str, reason: Any, storages: list[int], read: int, flush: Any) -> Event:
+def _event(
+    kind: int, name: str, reason: Any, storages: list[int], read: int, flush: Any, line: Any
+) -> Event:
     if kind == 1:
-        return RanInPyTorch(name, reason, tuple(storages[:read]), tuple(storages[read:]))
+        return RanInPyTorch(name, reason, tuple(storages[:read]), tuple(storages[read:]), line)
     if kind == 2:
         return Discarded((name,))
     trace, template, compiled, fused, discarded = flush
-    return Flushed(trace, template, name, compiled, fused, discarded, tuple(storages))
+    return Flushed(trace, template, name, compiled, fused, discarded, tuple(storages), line)

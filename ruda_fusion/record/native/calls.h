@@ -20,7 +20,6 @@ struct Invocation {
   Place result;
   size_t after;
   Positions frees;
-  bool restartable;
 };
 
 inline at::Tensor tensor_at(const Place& place, const Numbers& numbers, Strong storage) {

@@ -37,6 +37,22 @@ class Flusher {
     if (!failures.empty()) raise_failure(storages);
   }
 
+  [[gnu::cold, gnu::noinline]] void mark_failed(StorageImpl& storage, const Held& error) {
+    failures.set(&storage, error);
+    py::gil_scoped_acquire gil;
+    forbid(storage, "this tensor was never computed: " + std::string(py::str(object_of(error))));
+  }
+
+  // Gives it memory to be overwritten, and returns its error.
+  [[gnu::cold, gnu::noinline]] Held clear_failure(StorageImpl& storage) {
+    c10::DeviceGuard on(storage.device());
+    if (!storage.data_ptr_) storage.data_ptr_ = storage.allocator()->allocate(storage.nbytes());
+    allow(storage);
+    Held error = *failures.find(&storage);
+    failures.erase(&storage);
+    return error;
+  }
+
   bool is_large(StorageImpl* storage) const {
     return storage->nbytes() >= limits.least_reused_bytes;
   }
@@ -148,6 +164,7 @@ class Flusher {
       flush.ops.push_back(item->op);
       flush.offsets.append(item->offsets);
       flush.scalars.append(item->scalars);
+      if (item->line) flush.lines.push_back(item->line);
       for (size_t at = 0; at < item->slots.size(); ++at) {
         Slot* slot = item->slots[at];
         if (slot->number < 0) {
@@ -197,7 +214,7 @@ class Flusher {
                                          [](Slot* s) { return s->error; });
     Plan plan = sound ? find_plan(*batch.flush) : Plan();
     bool bound = plan.steps && plan.steps->direct;
-    if (!uninterrupted && !bound) return false;
+    if (!uninterrupted && (!bound || batch.items[0]->scope->lines)) return false;
 
     c10::SmallVector<Strong, 32> buffers;
     for (Slot* slot : batch.slots) buffers.push_back(slot->storage());
@@ -212,9 +229,12 @@ class Flusher {
       if (storage) allow(*storage);
     try {
       void* stream = recorded == recorded_.end() ? nullptr : recorded->second.raw;
-      if (!direct || !run_steps(plan, buffers, batch.flush->scalars, stream)) {
+      std::optional<Failed> failed;
+      if (direct) failed = run_steps(plan, buffers, batch.flush->scalars, stream);
+      if (failed) {
+        host_.slowly([&] { replay = run_in_python(batch, plan, nullptr, buffers, failed); });
+      } else if (!direct) {
         buffers.resize(batch.slots.size());
-        if (!uninterrupted) return false;
         if (bound) replay = "too little memory for the fused plan";
         replay = run_in_python(batch, replay ? Plan() : plan, replay, buffers);
       }
@@ -240,17 +260,15 @@ class Flusher {
 
   // Returns why the ops ran in PyTorch, if they did.
   Text run_in_python(Batch& batch, const Plan& plan, Text replay,
-                     c10::SmallVectorImpl<Strong>& buffers) {
-    py::list storages;
+                     c10::SmallVectorImpl<Strong>& buffers,
+                     const std::optional<Failed>& failed = {}) {
+    py::list storages = Host::list(buffers);
     py::dict errors;
-    for (Slot* slot : batch.slots) {
-      const Strong& storage = buffers[slot->number];
-      storages.append(storage ? py::cast(c10::Storage(storage)) : py::none());
+    for (Slot* slot : batch.slots)
       if (slot->error) errors[py::int_(slot->number)] = object_of(slot->error);
-    }
     py::object reason =
         host_.call("run", object_of(plan.steps ? plan.steps->object : nullptr),
-                   Host::list(plan.numbers), host_.trace(*batch.flush), storages, errors);
+                   Host::list(plan.numbers), host_.trace(*batch.flush), storages, errors, failed);
     for (Slot* slot : batch.slots) {
       py::object storage = storages[slot->number];
       if (!storage.is_none())
@@ -285,10 +303,7 @@ class Flusher {
     for (Slot* slot : batch.slots) {
       const Strong& storage = buffers[slot->number];
       if (storage && slot->error) {
-        failures.set(storage.get(), slot->error);
-        py::gil_scoped_acquire gil;
-        forbid(*storage,
-               "this tensor was never computed: " + std::string(py::str(object_of(slot->error))));
+        mark_failed(*storage, slot->error);
       } else if (storage && writers[slot->number]) {
         forbid(*storage, kPendingMessage);
       }
@@ -296,7 +311,7 @@ class Flusher {
     pending.remove_gone();
   }
 
-  static void tell_of_kernels(Batch& batch, Text cause, const std::shared_ptr<Template>& steps) {
+  void tell_of_kernels(Batch& batch, Text cause, const std::shared_ptr<Template>& steps) {
     Flush& flush = *batch.flush;
     flush.steps = steps;
     for (size_t at = 0; at < batch.items.size(); ++at) {
@@ -307,6 +322,7 @@ class Flusher {
       flush.discarded_ops += !counted && !steps->carried[at];
     }
     Event event{.type = Event::Flushed, .name = cause, .flush = std::move(batch.flush)};
+    if (batch.items[0]->scope->lines) event.line = host_.line();
     for (Slot* slot : batch.slots) event.storages.push_back(slot->name());
     batch.items[0]->scope->tell(event);
   }
@@ -316,6 +332,7 @@ class Flusher {
       const Op& op = *item->op;
       Event event{Event::RanInPyTorch, unsigned(op.operands), op.name,
                   op.library ? nullptr : reason};
+      event.line = item->line;
       for (size_t at = 0; at < event.read; ++at) event.storages.push_back(item->slots[at]->name());
       for (size_t at : item->op->outputs) event.storages.push_back(item->slots[at]->name());
       item->scope->tell(event);

@@ -46,7 +46,7 @@ class Host {
     std::string text;
     int kind;
     unpack(call("traits", name.name, name.overload_name), func, kind, text, traits.written,
-           traits.scalar, traits.size, traits.fusible, traits.shaped_by_scalars);
+           traits.scalar, traits.size, traits.fusible, traits.shaped_by_scalars, traits.overwrites);
     std::tie(traits.func, traits.kind, traits.name) =
         std::tuple(hold(func), Kind(kind), intern(text));
     return traits;
@@ -81,14 +81,22 @@ class Host {
   }
 
   py::object trace(const Flush& flush) const {
-    py::list ops, scalars;
+    py::list ops, scalars, lines;
     for (const auto& op : flush.ops) {
       if (op->stand_in) op->object = hold(call("resize", object_of(op->object), op->numbers));
       op->stand_in = false;
       ops.append(py::make_tuple(object_of(op->object), op->scalars));
     }
     for (const c10::Scalar& scalar : flush.scalars) scalars.append(toPyObject(scalar));
-    return call("trace", ops, list(flush.slots), list(flush.offsets), scalars, list(flush.states));
+    for (const Held& line : flush.lines) lines.append(object_of(line));
+    return call("trace", ops, list(flush.slots), list(flush.offsets), scalars, list(flush.states),
+                lines);
+  }
+
+  Held line() const {
+    Held found;
+    slowly([&] { found = hold(call("line")); });
+    return found;
   }
 
   Plan plan(Flush& flush) const {
@@ -120,14 +128,20 @@ class Host {
     return {numbers.begin(), numbers.end()};
   }
 
+  static py::list list(c10::ArrayRef<Strong> buffers) {
+    py::list storages;
+    for (const Strong& storage : buffers)
+      storages.append(storage ? py::cast(c10::Storage(storage)) : py::none());
+    return storages;
+  }
+
  private:
   static Invocation invocation(py::handle bound) {
     std::string name, overload;
     py::dict constants;
     unpack(bound, name, overload, constants);
     Invocation step{c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str())};
-    unpack(bound, name, overload, constants, step.operands, step.result, step.after, step.frees,
-           step.restartable);
+    unpack(bound, name, overload, constants, step.operands, step.result, step.after, step.frees);
     const auto& declared = step.op.schema().arguments();
     step.arguments.resize(declared.size());
     for (auto [key, value] : constants) {

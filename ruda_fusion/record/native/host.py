@@ -14,16 +14,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ruda_fusion.program.lines import current_line
 from ruda_fusion.program.lru import Lru
 from ruda_fusion.program.plan import CpuEntry, CudaEntry, Invocation, Place, Plan, Template
-from ruda_fusion.program.trace import Entry, Op, Options, TensorArg, Trace
+from ruda_fusion.program.trace import OVERWRITING, Entry, Op, Options, TensorArg, Trace
 from ruda_fusion.record import dispatcher, limits
 from ruda_fusion.record.calls import Call, host_scalars, tensors_in
 from ruda_fusion.record.engine import Oracle
 from ruda_fusion.record.interrupts import uninterrupted
 from ruda_fusion.record.kinds import Kind, traits_of
 from ruda_fusion.record.native.resizing import figures, resizer
-from ruda_fusion.runtime import cpu, cuda, execute
+from ruda_fusion.runtime import cpu, cuda, execute, failures
 from ruda_fusion.symbolic.postfix import Program
 
 
@@ -36,6 +37,7 @@ class OpAnswer(NamedTuple):
     size: list[bool]
     fusible: bool
     shaped_by_scalars: bool
+    overwrites: bool
 
 
 class CallAnswer(NamedTuple):
@@ -69,7 +71,6 @@ class BoundCall(NamedTuple):
     result: Place
     after: int
     frees: tuple[int, ...]
-    restartable: bool
 
 
 class PlanAnswer(NamedTuple):
@@ -92,6 +93,8 @@ class PlanAnswer(NamedTuple):
 
 
 class Host:
+    line = staticmethod(current_line)
+
     def __init__(self, oracle: Oracle) -> None:
         self._oracle = oracle
         self.option_numbers: dict[Options | None, int] = {None: -1}
@@ -143,6 +146,7 @@ class Host:
             [signature is not None and a.name in signature.sizes for a in func._schema.arguments],
             signature is not None,
             signature is not None and signature.shaped_by_scalars,
+            namespace == "aten" and traits.name in OVERWRITING,
         )
 
     def judge(
@@ -192,7 +196,7 @@ class Host:
 
     def trace(self, ops: list[tuple[Op, int]], *parts: list[Any]) -> Trace:
         """Each op comes with the count of its scalars, and the entries' other parts end to end."""
-        slots, offsets, scalars, states = map(iter, parts)
+        slots, offsets, scalars, states, lines = map(iter, parts)
         entries = [
             Entry(
                 op,
@@ -202,7 +206,7 @@ class Host:
             )
             for op, count in ops
         ]
-        return Trace(tuple(entries), tuple(states))
+        return Trace(tuple(entries), tuple(states), tuple(lines))
 
     def plan(self, trace: Trace) -> PlanAnswer:
         (template, numbers), new_kernels = self._oracle.plans.plan(trace)
@@ -232,16 +236,27 @@ class Host:
         )
 
     def run(
-        self, template: Template | None, numbers: Any, trace: Trace, storages: Any, errors: Any
+        self,
+        template: Template | None,
+        numbers: Any,
+        trace: Trace,
+        storages: Any,
+        errors: Any,
+        failed: tuple[int, str, bool] | None,
     ) -> str | None:
+        """If a step `failed` in C++: its position, why, and whether for want of memory."""
         plan = Plan(template, tuple(numbers)) if template else None
-        return self._oracle.plans.run(plan, trace, storages, errors)
+        if failed is None:
+            return self._oracle.plans.run(plan, trace, storages, errors)
+        at, why, out_of_memory = failed
+        error = (torch.OutOfMemoryError if out_of_memory else RuntimeError)(why)
+        return execute.run(plan, trace, storages, errors, (at, error))
 
     def stream(self, device: int) -> tuple[int, list[int]]:
         return cuda.current_stream(device), cuda.entry_points()
 
     def raise_again(self, error: BaseException) -> None:
-        raise execute.raised_again(error)
+        raise failures.raised_again(error)
 
 
 def _bind_call(step: Invocation) -> BoundCall:
@@ -251,7 +266,7 @@ def _bind_call(step: Invocation) -> BoundCall:
     constants = {at: given.get(at, own.default_value) for at, own in enumerate(schema.arguments)}
     for at, _ in operands:
         del constants[at]
-    rest = step.results[0], step.after, step.frees, step.restartable
+    rest = step.results[0], step.after, step.frees
     return BoundCall(schema.name, schema.overload_name, constants, operands, *rest)
 
 

@@ -14,6 +14,7 @@ struct Flush {
   c10::SmallVector<std::shared_ptr<Op>, 8> ops;
   Numbers slots, offsets, states;
   c10::SmallVector<c10::Scalar, 4> scalars;
+  c10::SmallVector<Held, 0> lines;
   std::shared_ptr<Template> steps;
   int64_t compiled = 0, fused_ops = 0, discarded_ops = 0;
 };
@@ -26,6 +27,7 @@ struct Event {
   // A flush's slots, or what an op read and then what it wrote.
   Storages storages;
   std::shared_ptr<Flush> flush;
+  Held line;
 };
 
 // Events are counted only when they are asked for or forgotten, which most never are.
@@ -60,6 +62,8 @@ struct Log {
 struct Scope {
   // Which `Options`, by Python's numbering. Negative where recording is turned off.
   int64_t options;
+  // Whether each op and event notes the line of the program.
+  bool lines = false;
   c10::SmallVector<std::shared_ptr<Log>, 2> logs;
 
   void tell(const Event& event) const {

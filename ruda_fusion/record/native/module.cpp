@@ -58,8 +58,8 @@ py::tuple take(py::capsule backlog, bool with_events) {
       details = py::make_tuple(recorder->host.trace(*flush), object_of(flush->steps->object),
                                flush->compiled, flush->fused_ops, flush->discarded_ops);
     }
-    events.append(
-        py::make_tuple(int(event.type), event.name, event.reason, storages, event.read, details));
+    events.append(py::make_tuple(int(event.type), event.name, event.reason, storages, event.read,
+                                 details, object_of(event.line)));
   }
   return py::make_tuple(totals, ran, events, with_events ? std::exchange(log.forgotten, 0) : 0);
 }
@@ -94,9 +94,9 @@ PYBIND11_MODULE(_ruda_fusion_recorder, module) {
     Numbers results;
     return evaluate(program, inputs, results) ? std::optional(Host::list(results)) : std::nullopt;
   });
-  module.def("make_scope", [](int64_t options, py::sequence listeners) {
+  module.def("make_scope", [](int64_t options, bool lines, py::sequence listeners) {
     static PyObject* backlog = PyUnicode_InternFromString("backlog");
-    Scope scope{options};
+    Scope scope{options, lines};
     for (py::handle listener : listeners) {
       py::object log = listener.attr(backlog);
       if (log.is_none()) listener.attr(backlog) = log = wrap(Log());
@@ -122,6 +122,8 @@ PYBIND11_MODULE(_ruda_fusion_recorder, module) {
     recorder->addressed.clear();
     recorder->flusher.reusable.clear();
     recorder->flusher.failures.sweep();
+    // The hooks stay awake for the op that overwrites a failed result.
+    if (!recorder->flusher.failures.empty()) activate();
   });
   locked("set_everywhere", [](py::handle scope) {
     recorder->set_everywhere(scope.is_none() ? nullptr : unwrap<Scope>(scope));

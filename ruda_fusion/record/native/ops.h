@@ -22,7 +22,7 @@ struct Traits {
   Held func;
   // For each argument: whether it may be written, and whether a number there is a scalar or a size.
   std::vector<bool> written, scalar, size;
-  bool fusible, shaped_by_scalars;
+  bool fusible, shaped_by_scalars, overwrites;
 };
 
 struct Layout {

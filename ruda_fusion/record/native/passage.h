@@ -39,6 +39,7 @@ class Passage {
     if (!running_) return;
     std::lock_guard guard(recorder_.flusher.lock);
     land();
+    if (cleared_) recorder_.flusher.mark_failed(*written_[0], cleared_);
   }
 
   EVERY_OP void argument(size_t at, const at::Tensor& tensor) {
@@ -48,7 +49,9 @@ class Passage {
     elsewhere_ |= !tensor.is_cpu();
     if (traits_.fusible && !elsewhere_) broadcast_.add(*tensor.unsafeGetTensorImpl());
     read_.push_back(storage_of(tensor));
-    if (traits_.written[at]) written_.push_back(read_.back());
+    if (!traits_.written[at]) return;
+    written_.push_back(read_.back());
+    destination_ = tensor.unsafeGetTensorImpl();
   }
 
   void argument(c10::Device device) { leaves_cpu_ |= !device.is_cpu(); }
@@ -58,6 +61,7 @@ class Passage {
     Flusher& flusher = recorder_.flusher;
     std::lock_guard guard(flusher.lock);
     if (recorder_.active) scope_ = recorder_.scope();
+    if (scope_ && scope_->lines) event_.line = recorder_.host.line();
     if (!flusher.reusable.empty()) flusher.note_used(read_);
     if (is_opaque()) {
       event_.reason = worst_ == Storing::Hidden ? "not a plain tensor" : "not an ATen op";
@@ -65,13 +69,15 @@ class Passage {
       flusher.reusable.clear();
     } else if (worst_ == Storing::Encoded) {
       event_.reason = "a negated, conjugated or quantized tensor";
+    } else if (!flusher.failures.empty() && clears_a_failure()) {
+      event_.reason = "it clears a failure";
     } else if (scope_ && traits_.fusible) {
       bool on_cpu = !elsewhere_ && !leaves_cpu_;
       int64_t least = on_cpu ? recorder_.least_worth_recording(*scope_, read_) : 0;
       event_.reason = recorder_.too_small;
       if (broadcast_.bytes() >= least) {
-        event_.reason =
-            recorder_.record(traits_, op.schema(), boxed(), scope_, elsewhere_, least, results);
+        event_.reason = recorder_.record(traits_, op.schema(), boxed(), scope_, elsewhere_, least,
+                                         event_.line, results);
         if (!event_.reason) return false;
       }
     }
@@ -105,6 +111,18 @@ class Passage {
  private:
   bool is_opaque() const { return traits_.kind == Kind::Opaque || worst_ == Storing::Hidden; }
 
+  // As `is_cleared_by` and `cleared` in failures.py. If the op then raises, the failure stands.
+  [[gnu::cold, gnu::noinline]] bool clears_a_failure() {
+    Flusher& flusher = recorder_.flusher;
+    if (!traits_.overwrites || !flusher.failures.find(read_[0]) ||
+        !destination_->is_non_overlapping_and_dense() ||
+        destination_->numel() * destination_->itemsize() != read_[0]->nbytes())
+      return false;
+    flusher.before(traits_.name, Storages(read_.begin() + 1, read_.end()), written_);
+    cleared_ = flusher.clear_failure(*read_[0]);
+    return true;
+  }
+
   void land() {
     inside = running_ = false;
     if (traits_.kind == Kind::Opaque) ThreadObjects::set(kModeName, std::move(outer_mode_));
@@ -117,6 +135,8 @@ class Passage {
   std::shared_ptr<c10::SafePyObject> outer_mode_;
   Event event_{.type = Event::RanInPyTorch, .name = traits_.name, .reason = "no lowering"};
   Storages &read_ = event_.storages, written_;
+  const c10::TensorImpl* destination_ = nullptr;
+  Held cleared_;
   Storing worst_ = Storing::Plain;
   Broadcast broadcast_;
   bool elsewhere_ = false, leaves_cpu_ = false, running_ = false;

@@ -36,6 +36,7 @@ struct Slot {
 struct Item {
   std::shared_ptr<Op> op;
   std::shared_ptr<Scope> scope;
+  Held line;
   c10::SmallVector<Slot*, 4> slots;
   c10::SmallVector<int64_t, 4> offsets;
   c10::SmallVector<c10::Scalar, 2> scalars;

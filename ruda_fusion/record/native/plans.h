@@ -189,22 +189,28 @@ inline void launch(const Launch& step, const Plan& plan, c10::ArrayRef<Strong> b
   TORCH_CHECK(status == 0, "CUDA error ", status, " when launching a fused kernel");
 }
 
-// False if memory ran out, with the inputs as they were.
-inline bool run_steps(const Plan& plan, c10::SmallVectorImpl<Strong>& buffers,
-                      c10::ArrayRef<c10::Scalar> scalars, void* stream) {
+// A step's position, why it failed, and whether for want of memory. Python goes on from there.
+using Failed = std::tuple<size_t, std::string, bool>;
+
+inline std::optional<Failed> run_steps(const Plan& plan, c10::SmallVectorImpl<Strong>& buffers,
+                                       c10::ArrayRef<c10::Scalar> scalars, void* stream) {
   const auto& launches = plan.steps->launches;
-  size_t next = 0;
-  for (const Invocation& call : plan.steps->calls) {
-    while (next < call.after) launch(launches[next++], plan, buffers, scalars, stream);
-    try {
+  size_t launched = 0, called = 0;
+  auto launch_up_to = [&](size_t end) {
+    for (; launched < end; ++launched) launch(launches[launched], plan, buffers, scalars, stream);
+  };
+  try {
+    for (const Invocation& call : plan.steps->calls) {
+      launch_up_to(call.after);
       invoke(call, plan.numbers, buffers);
-    } catch (const c10::OutOfMemoryError&) {
-      if (!call.restartable) throw;
-      return false;
+      ++called;
     }
+    launch_up_to(launches.size());
+  } catch (const c10::Error& error) {
+    bool out_of_memory = dynamic_cast<const c10::OutOfMemoryError*>(&error);
+    return Failed(launched + called, error.what_without_backtrace(), out_of_memory);
   }
-  while (next < launches.size()) launch(launches[next++], plan, buffers, scalars, stream);
-  return true;
+  return std::nullopt;
 }
 
 }  // namespace ruda

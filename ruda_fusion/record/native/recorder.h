@@ -50,7 +50,7 @@ class Recorder {
  public:
   Host host;
   Flusher flusher{host};
-  // Whether any context is open, in any thread.
+  // Whether any context is open, in any thread, or the last one left a failed result.
   std::atomic<bool> active = false;
   // Memory that another library holds, and memory whose address was handed out in a context.
   WeakTable<bool> shared, addressed;
@@ -103,7 +103,8 @@ class Recorder {
   // Null if the op is now pending, and else why it must run now.
   [[gnu::noinline]] Text record(const Traits& traits, const c10::FunctionSchema& schema,
                                 Arguments values, const std::shared_ptr<Scope>& own,
-                                bool host_scalars, int64_t least_bytes, Results& results) {
+                                bool host_scalars, int64_t least_bytes, const Held& line,
+                                Results& results) {
     for (const c10::IValue& value : host_scalars ? values : Arguments()) {
       for_each_tensor(value, [&](const at::Tensor& tensor) {
         if (Call::is_host_scalar(tensor)) flusher.before(traits.name, {storage_of(tensor)});
@@ -123,7 +124,7 @@ class Recorder {
     auto observers = at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
     if (observers && observers->needs_inputs_) return "a profiler records shapes";
 
-    Item item{verdict.op, own};
+    Item item{verdict.op, own, line};
     Storages storages;
     for (const at::Tensor* tensor : call.operands) {
       storages.push_back(storage_of(*tensor));

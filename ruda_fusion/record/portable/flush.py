@@ -7,6 +7,7 @@ from typing import Any
 from torch import UntypedStorage
 
 from ruda_fusion.program.events import Discarded, Flushed, RanInPyTorch, tell
+from ruda_fusion.program.lines import current_line
 from ruda_fusion.program.trace import Trace
 from ruda_fusion.record import dispatcher
 from ruda_fusion.record.interrupts import uninterrupted
@@ -129,9 +130,10 @@ class Flusher:
             items[at].counted = True
         self._settle(items, slots, storages, errors, carried)
         count = len(fused) - len(plan.template.calls)
+        line = current_line() if trace.form.options.lines else None
         tell(
             items[0].listeners,
-            Flushed(trace, plan.template, cause, new_kernels, count, dropped, names),
+            Flushed(trace, plan.template, cause, new_kernels, count, dropped, names, line),
         )
 
     def _settle(
@@ -167,4 +169,5 @@ def _tell_of_replay(items: list[Item], trace: Trace, names: tuple[int, ...], rea
     for item, (op, slots, _, _) in zip(items, trace.entries, strict=True):
         read = tuple(names[slot] for slot in slots[: len(op.operands)])
         written = tuple(names[slots[at]] for at in op.outputs)
-        tell(item.listeners, RanInPyTorch(op.name, None if op.library else reason, read, written))
+        why = None if op.library else reason
+        tell(item.listeners, RanInPyTorch(op.name, why, read, written, item.line))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import UntypedStorage
 
 from ruda_fusion.program.events import Listener
+from ruda_fusion.program.lines import Line
 from ruda_fusion.program.trace import Entry, Number, Op, State, Trace
 from ruda_fusion.record import limits
 from ruda_fusion.runtime.memory import is_orphan
@@ -41,6 +42,7 @@ class Item:
     offsets: tuple[int, ...]
     scalars: tuple[Number, ...]
     listeners: Sequence[Listener]
+    line: Line | None
     # A carried entry takes part in several flushes, and is counted in the first that uses it.
     counted: bool = False
     # Whether it was carried to save memory. See `limits.MOST_KEPT`.
@@ -186,7 +188,7 @@ def make_trace(
         Entry(item.op, tuple([numbers[slot] for slot in item.slots]), item.offsets, item.scalars)
         for item in items
     )
-    return Trace(entries, tuple(states)), list(numbers)
+    return Trace(entries, tuple(states), tuple(item.line for item in items)), list(numbers)
 
 
 _ALIVE, _DYING = int(State.ALIVE), int(State.REAL)

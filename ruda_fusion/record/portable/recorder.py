@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ruda_fusion.program.events import Listener, RanInPyTorch, tell
+from ruda_fusion.program.lines import Line, current_line
 from ruda_fusion.program.lru import Lru
 from ruda_fusion.program.request import Request, Signature
 from ruda_fusion.program.trace import Op, Options
@@ -106,6 +107,11 @@ class PortableRecorder:
         if traits.kind is Kind.COMPOSITE:
             return dispatcher.decompose(mode, func, args, kwargs)
         self.flusher.reusable.note_used(map(storage_of, tensors))
+        if self.flusher.failures.is_cleared_by(traits.name, tensors):
+            # What was recorded before it fails all the same.
+            self.flusher.before(traits.name, (), [storage_of(tensors[0])])
+            with self.flusher.failures.cleared(storage_of(tensors[0])):
+                return self._run(mode, traits, "it clears a failure", func, args, kwargs, tensors)
         reason = "no lowering"
         if Storing.ENCODED in kinds:
             reason = "a negated, conjugated or quantized tensor"
@@ -144,7 +150,8 @@ class PortableRecorder:
         if traits.kind is not Kind.UNCOUNTED and not idle:
             outputs = tuple(map(id, (*written, *map(storage_of, made))))
             why = None if traits.kind is Kind.LIBRARY else reason
-            tell(mode.listeners, RanInPyTorch(traits.name, why, tuple(map(id, read)), outputs))
+            inputs = tuple(map(id, read))
+            tell(mode.listeners, RanInPyTorch(traits.name, why, inputs, outputs, mode.line()))
         return result
 
     def _run_opaque(
@@ -160,10 +167,8 @@ class PortableRecorder:
             reason = (
                 "not an ATen op" if traits.kind is Kind.OPAQUE else "traced, or not a plain tensor"
             )
-            tell(
-                mode.listeners,
-                RanInPyTorch(traits.name, None if traits.kind is Kind.LIBRARY else reason, (), ()),
-            )
+            why = None if traits.kind is Kind.LIBRARY else reason
+            tell(mode.listeners, RanInPyTorch(traits.name, why, (), (), mode.line()))
         return result
 
     def _record(self, mode: "RecordingMode", call: Call) -> Any:
@@ -227,7 +232,9 @@ class PortableRecorder:
         slots = [pending.slot(storage, real=True) for storage in storages]
         slots += [pending.slot(storage, real=not storage.nbytes()) for storage in fresh]
         pending.note_source(op, slots)
-        pending.add(Item(op, slots, tuple(offsets), tuple(call.scalars), mode.listeners))
+        pending.add(
+            Item(op, slots, tuple(offsets), tuple(call.scalars), mode.listeners, mode.line())
+        )
         if limits.is_urgent(op):
             hurry = hurry or "a small integer tensor"
         if hurry:
@@ -272,6 +279,9 @@ class RecordingMode(dispatcher.Mode):
         self, recorder: PortableRecorder, options: Options, listeners: Sequence[Listener]
     ) -> None:
         self._recorder, self.options, self.listeners = recorder, options, listeners
+
+    def line(self) -> Line | None:
+        return current_line() if self.options.lines else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with dispatcher.without_torch_function():

@@ -1,0 +1,178 @@
+"""Each failure ends in eager's result or a clear error, and spares the work beside it."""
+
+import dataclasses
+import os
+import signal
+import sys
+import warnings
+
+import pytest
+import torch
+
+import ruda_fusion as rf
+from ruda_fusion import compiler
+from ruda_fusion.codegen import BACKENDS
+from ruda_fusion.runtime import execute, memory
+from tests.compare import check_against_eager, compare
+
+pytestmark = pytest.mark.usefixtures("recorder", "fresh_plans")
+
+
+def next_line():
+    return f"{__file__}:{sys._getframe(1).f_lineno + 1}"
+
+
+@pytest.fixture
+def failing_sin(backend, monkeypatch, request):
+    """Every launch of a kernel that has `sin` in it fails, from Python or through the driver."""
+
+    def fail(*arguments):
+        raise RuntimeError("the launch failed")
+
+    def build(self, sources, device):
+        codes, count = original(self, sources, device)
+        return [dataclasses.replace(c, entry=fail) if "sin" in c.name else c for c in codes], count
+
+    kind = type(BACKENDS["numpy"])
+    original = kind.build
+    monkeypatch.setattr(kind, "build", build)
+    yield "the launch failed" if backend == "numpy" else "CUDA error"
+    rf.context._scopes.choice.forget_plans()
+
+
+launching = pytest.mark.parametrize("backend", ["numpy", "driver"], indirect=True)
+
+
+@launching
+def test_a_failed_launch_spoils_only_what_depends_on_it(backend, failing_sin):
+    x, other = torch.randn(20, 20), torch.randn(7)
+    with rf.fuse(backend=backend, lines=True):
+        before = other * 2
+        line = next_line()
+        failed = x.cumsum(0).sin()
+        derived, after = failed.cumsum(1), before.cumsum(0)
+    compare((before, after), (other * 2, (other * 2).cumsum(0)))
+    for tensor in (failed, derived):
+        for read in (tensor.tolist, tensor.sum, tensor.numpy, tensor.__repr__):
+            with pytest.raises(RuntimeError, match=f"never computed: {failing_sin}") as raised:
+                read()
+            assert f"The op was sin, recorded at {line}" in str(raised.value)
+
+
+@launching
+@pytest.mark.parametrize("where", ["inside", "outside", "in a later context"])
+def test_overwriting_clears_a_failure(backend, failing_sin, where):
+    x = torch.nn.Parameter(torch.randn(4, 6))
+    fresh, view = torch.randn(4, 6), x.detach()[1]
+
+    @torch.no_grad()
+    def repair():
+        for harmless in (lambda: x[1:].copy_(fresh[1:]), lambda: x.add_(1), lambda: x.copy_(x)):
+            with pytest.raises(RuntimeError, match="never computed"):
+                harmless()
+        with pytest.raises(RuntimeError, match="must match"):
+            x.copy_(fresh.t())
+        with pytest.raises(RuntimeError, match="never computed"):
+            view.tolist()
+        x.copy_(fresh)
+
+    with rf.fuse(backend=backend), torch.no_grad():
+        x.sin_()
+        rf.sync()
+        if where == "inside":
+            repair()
+    if where != "inside":
+        assert x.shape == (4, 6)
+        rf.fuse(backend=backend, enabled=where != "outside")(repair)()
+    assert (x.tolist(), view.tolist()) == (fresh.tolist(), fresh[1].tolist())
+    assert type(x) is torch.nn.Parameter
+
+
+@pytest.fixture
+def small_memory(monkeypatch):
+    """Anything of 1,000 elements or more raises as a GPU's allocator does."""
+
+    def limited(function, elements):
+        def call(*arguments):
+            if elements(*arguments) >= 1000:
+                raise torch.OutOfMemoryError("out of memory")
+            return function(*arguments)
+
+        return call
+
+    monkeypatch.setattr(memory, "allocate", limited(memory.allocate, lambda _, n, __: n // 4))
+    replayed = limited(execute._call, lambda entry, _: entry.op.layouts[-1].span // 4)
+    monkeypatch.setattr(execute, "_call", replayed)
+
+
+@pytest.mark.usefixtures("small_memory")
+def test_out_of_memory_is_followed_by_a_smaller_batch():
+    x, tried = torch.randn(64, 50), []
+    with rf.fuse(backend="numpy"):
+        for batch in (64, 32, 16):
+            tried.append(batch)
+            try:
+                y = x[:batch] * 2 + 1
+                y[0, 0].item()
+                break
+            except torch.OutOfMemoryError as error:
+                assert "The op was mul, recorded on a line that fuse(lines=True)" in str(error)
+    assert tried == [64, 32, 16]
+    compare(y, x[:16] * 2 + 1)
+
+
+@pytest.mark.gpu
+def test_a_gpu_runs_out_of_memory_and_goes_on():
+    x = torch.ones(1, device="cuda")
+    with rf.fuse():
+        with pytest.raises(torch.OutOfMemoryError):
+            y = x.expand(2**40) + 1
+            y[0].item()
+        y = x.expand(4) + 1
+    assert y.tolist() == [2] * 4
+
+
+@pytest.mark.usefixtures("small_memory")
+def test_a_result_that_never_had_memory_can_be_overwritten(monkeypatch):
+    x, buffer = torch.randn(2000), torch.ones(4)
+    with rf.fuse(backend="numpy"):
+        y = x + 1
+        buffer.copy_(y[:4])
+        buffer.fill_(3)
+    assert buffer.tolist() == [3] * 4
+    with pytest.raises(RuntimeError, match="out of memory"):
+        y.sum()
+    monkeypatch.undo()
+    compare(y.copy_(x), x)
+
+
+def test_a_broken_compiler_gives_eager_results_and_one_warning(monkeypatch):
+    def broken(graph, target):
+        raise OSError(f"no assembler for {id(graph)}")
+
+    monkeypatch.setattr(compiler, "optimise", broken)
+    monkeypatch.setattr(compiler, "_warned_of", set())
+    x = torch.randn(2**23)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        stats = check_against_eager(lambda: [(x * 2).sum().item(), x + 1], None)
+    assert stats.eager_reasons["add", "compiling failed"] == 1 and stats.kernels == 0
+    assert ["no assembler" in str(warning.message) for warning in caught] == [True]
+    with pytest.raises(OSError, match="no assembler"), rf.fuse(backend="numpy"):
+        y = x + 1
+    compare(y, x + 1)
+
+
+@pytest.mark.parametrize("stage", [(compiler, "optimise"), (execute, "launch")], ids=lambda s: s[1])
+def test_ctrl_c_leaves_results_right_and_pytorch_usable(stage, monkeypatch):
+    def interrupted(*arguments):
+        os.kill(os.getpid(), signal.SIGINT)
+        return original(*arguments)
+
+    original, x = getattr(*stage), torch.ones(4)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt), rf.fuse(backend="numpy"):
+        patch.setattr(*stage, interrupted)
+        y, z = x.mul_(3) + 1, torch.arange(9.0) * 2
+        y.tolist()
+    compare((x, y, z), (torch.full([4], 3.0), torch.full([4], 4.0), torch.arange(9.0) * 2))
+    assert check_against_eager(lambda: y * 2, "numpy").kernels == 1
