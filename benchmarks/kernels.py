@@ -182,7 +182,7 @@ def adam_loop(device):
             p.mul_(1 - 1e-5).addcdiv_(m, v.sqrt().add_(1e-8), value=-1e-3)
         return params, means, variances
 
-    width = sized(device, 2048, cpu=512, cached=64)
+    width = sized(device, 2048, cpu=512, cached=128)
     shapes = [(width, width), (width,), (4 * width, width), (4 * width,)] * 6
     return fn, tuple([torch.rand(s, device=device) for s in shapes] for _ in range(4))
 

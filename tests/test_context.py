@@ -366,8 +366,8 @@ def test_by_default_a_cpu_leaves_to_pytorch_what_would_not_pay():
     small, large = torch.ones(100), torch.ones(2**23)
     stats = check_against_eager(lambda: chain(small), None)
     assert stats.eager_reasons == {(op, "too small to gain"): 1 for op in ("mul", "add", "relu")}
-    stats = check_against_eager(large.sin, None)
-    assert stats.eager_reasons == {("sin", "fusing would not pay"): 1}
+    stats = check_against_eager(large.asinh, None)
+    assert stats.eager_reasons == {("asinh", "fusing would not pay"): 1}
 
 
 def test_a_cpu_goes_by_what_an_op_moves_and_cuts_no_chain(recorder):

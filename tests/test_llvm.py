@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import ruda_fusion
 from benchmarks import kernels
 from ruda_fusion.codegen import BACKENDS
-from ruda_fusion.codegen.llvm import toolchain
+from ruda_fusion.codegen.llvm import library, toolchain
 from ruda_fusion.codegen.llvm.toolchain import Machine
 from ruda_fusion.runtime import cpu, execute
 from tests.compare import check_against_eager, compare
@@ -29,6 +29,14 @@ MACHINES = {
 }
 
 
+@pytest.fixture
+def sources(backend, monkeypatch):
+    """Those that the backend is asked to build."""
+    found, build = [], BACKENDS[backend].build
+    monkeypatch.setattr(BACKENDS[backend], "build", lambda s, d: found.extend(s) or build(s, d))
+    return found
+
+
 @pytest.mark.parametrize("name", ["exp", "expm1", "tanh", "log", "log2", "log10", "log1p", "erf"])
 def test_functions_are_within_a_few_ulp(backend, name):
     anything = torch.randint(-(2**31), 2**31, (2**18,)).int().view(torch.float32)
@@ -41,6 +49,83 @@ def test_functions_are_within_a_few_ulp(backend, name):
     want = getattr(torch, name)(x.double()).float()
     torch.testing.assert_close(got, want, rtol=3 * 2**-23, atol=2**-148, equal_nan=True)
     assert torch.equal(got[want == 0].signbit(), want[want == 0].signbit())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("exported", [True, False])
+def test_called_functions_equal_eager_wherever_they_stand(backend, monkeypatch, dtype, exported):
+    if not exported:
+        monkeypatch.setattr(library, "symbols", dict)
+    anything = torch.randint(0, 256, (2**15,), dtype=torch.uint8).view(dtype)
+    x = torch.cat(
+        [anything, torch.randn(999, dtype=dtype), torch.tensor(EDGES), -torch.tensor(EDGES)]
+    )
+    names = [
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "atanh",
+        "exp",
+        "exp2",
+        "expm1",
+        "log",
+        "log2",
+        "log10",
+        "tanh",
+        "erf",
+    ]
+
+    def functions(a):
+        b = a.flip(0)
+        return [*(getattr(torch, name)(a) for name in names), a.pow(b), a.atan2(b)]
+
+    with ruda_fusion.fuse(backend=backend) as context:
+        got = functions(x)
+        ruda_fusion.sync()
+        # Vectors and the loop's tail now take other elements.
+        backwards = [y.flip(0) for y in functions(x.flip(0))]
+    assert context.stats.eager_ops == 0
+    compare(backwards, got, tolerance=0)
+    want = [y.to(dtype) for y in functions(x.double())]
+    close = {"rtol": 8 * torch.finfo(dtype).eps, "atol": torch.finfo(dtype).tiny}
+    torch.testing.assert_close(got, want, equal_nan=True, **close)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_nan_of_either_sign_is_the_extreme(backend, dtype):
+    x = torch.randn(16, 16, dtype=dtype)
+    x[0], x[:, 1], x[2, 2], x[3, 3] = -math.inf, math.inf, math.nan, -math.nan
+    x[4].view(torch.int8)[-8:] = -1
+    check_against_eager(
+        lambda: [f(d) for f in (x.amax, x.amin) for d in (0, 1)], backend, tolerance=0
+    )
+
+
+SEAMS = {
+    "cat": lambda x: torch.cat([x[:, :11], x * 2, x[:, 5:]], 1),
+    "pad": lambda x: F.pad(x, (1, 2, 3, 0), value=5),
+    "roll": lambda x: x.roll((3, 5), (0, 1)),
+    "band": lambda x: F.pad(x.tril(7).triu(-2), (0, 1)),
+}
+
+
+@pytest.mark.parametrize("name", SEAMS)
+def test_loops_are_cut_where_a_condition_changes(backend, name, sources):
+    # The later sizes are symbols, and the longest row is several tiles.
+    for shape in (40, 200), (21, 77), (12, 20_001):
+        x = torch.randn(shape).bfloat16()
+        check_against_eager(lambda x=x: SEAMS[name](x), backend, tolerance=0)
+    assert not re.search(r"select i1 \S+, ptr", sources[0].text)
+
+
+def test_what_rows_share_is_computed_once(backend, sources):
+    x, scales = torch.randn(64, 96), torch.rand(96)
+    check_against_eager(lambda: x * scales.sqrt(), backend)
+    (source,) = sources
+    assert source.text.index("llvm.sqrt") < source.text.index("i0.loop")
 
 
 def test_powers_have_whole_logarithms(backend):
@@ -56,12 +141,10 @@ def test_a_division_in_a_masked_lane_does_not_trap(backend):
 
 
 @pytest.mark.parametrize("name", ["bias_gelu", "heat_step", "masked_softmax", "add_rmsnorm"])
-def test_kernels_are_vector_code_on_each_machine(backend, name, monkeypatch):
+def test_kernels_are_vector_code_on_each_machine(backend, name, monkeypatch, sources):
     sizes = {"bias_gelu": (8, 512), "heat_step": 200, "masked_softmax": (1, 1)}
     monkeypatch.setattr(kernels, "sized", lambda *_, **__: sizes.get(name, 4))
     monkeypatch.setattr(kernels, "randn", lambda _, *shape, **__: torch.randn(shape))
-    sources, build = [], BACKENDS[backend].build
-    monkeypatch.setattr(BACKENDS[backend], "build", lambda s, d: sources.extend(s) or build(s, d))
     fn, args = kernels.KERNELS[name]("cpu")
     check_against_eager(lambda: fn(*args), backend)
     (source,) = sources
@@ -106,8 +189,8 @@ def test_a_second_process_and_a_fork_of_it_compile_nothing(backend, python, tmp_
     assert runs == [["1", "0"], ["0", "0"]]
 
 
-def test_it_is_the_default_for_large_tensors(backend, document):
-    x = torch.rand(2**23)
+def test_it_is_the_default_inside_the_cache_too(backend, document):
+    x = torch.rand(2**14)
     with ruda_fusion.fuse() as context:
         y = (x * 2 + 1).relu()
     compare(y, (x * 2 + 1).relu(), tolerance=0)

@@ -189,21 +189,26 @@ class Call:
         """The call gains from waiting only if the operand is pending, and made of fewer bytes."""
         self.unpacked = operand.position
 
-    def expect(self, operand: Operand, valid: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def expect(self, operand: Operand, valid: Callable[[torch.Tensor], object]) -> None:
         """On a CPU, eager raises at once for a bad element, so the recorder looks at once."""
         if self.on_cpu:
-            self.checks.append((operand.position, lambda tensor: bool(valid(tensor).all())))
+            self.checks.append((operand.position, lambda tensor: bool(valid(tensor))))
 
     def positions(self, indices: Operand, size: Int, negative: bool = False) -> Array:
         """Indices into an axis, checked. With `negative`, they may count from its end."""
         require(indices.dtype.kind is Kind.INT and indices.dtype.itemsize >= 4, "mask index")
         require(size != 0, "an axis is empty")
         stop = hint(size)
-        self.expect(indices, lambda t: (t.long() >= (-stop if negative else 0)) & (t.long() < stop))
+        self.expect(indices, lambda t: lie_in(t, -stop if negative else 0, stop))
         position = indices.element.to(INT64)
         if negative:
             position = where(position < 0, position + index_node(size), position)
         return Array(indices.shape, check(position, size))
+
+
+def lie_in(indices: torch.Tensor, start: int, stop: int) -> bool:
+    ends = indices.aminmax() if indices.numel() else ()
+    return all(start <= end.item() < stop for end in ends)
 
 
 def lookup(position: Node, size: Int) -> Int:

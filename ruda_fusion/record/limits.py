@@ -48,10 +48,11 @@ def broadcast_bytes(operands: Sequence[torch.Tensor]) -> int:
     return math.prod(map(max, sizes)) * max((tensor.itemsize for tensor in operands), default=0)
 
 
-def moved_bytes(op: Op) -> int:
-    """And once it is. A lookup touches little of its table."""
+def is_too_small(op: Op, least_bytes: int) -> bool:
+    """A lookup touches little of its table, and only fresh pages cost more than its check."""
     operands = [op.operands[at] for at, _ in op.checks] or op.operands
-    return max(layout.span for layout in (*operands, *op.results))
+    moved = max(layout.span for layout in (*operands, *op.results))
+    return moved < (FRESH_BYTES if op.checks else least_bytes)
 
 
 def is_urgent(op: Op) -> bool:

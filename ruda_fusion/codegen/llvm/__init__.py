@@ -13,12 +13,11 @@ from ruda_fusion.codegen.llvm.estimate import beats_eager
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
 from ruda_fusion.program.plan import Code, CpuEntry
-from ruda_fusion.program.trace import FRESH_BYTES
 
 
 class LlvmBackend:
     device_type = "cpu"
-    least_bytes = FRESH_BYTES
+    least_bytes = 2**16
     # A stream's tile fits the second-level cache, and a transpose's the first.
     target = Target(
         byte_cost=3,
@@ -39,7 +38,7 @@ class LlvmBackend:
         return toolchain.unsupported()
 
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
-        return beats_eager(graph, eager_writes)
+        return beats_eager(graph, eager_writes, self.target)
 
     def emit(self, name: str, kernel: Kernel, arguments: Arguments) -> Source:
         return emit(name, kernel, arguments, self.target)

@@ -3,10 +3,17 @@
 import contextlib
 import itertools
 from collections import ChainMap
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
-# No iteration of a marked loop depends on another, whatever its pointers may alias.
 _GROUP = "!0"
+# Hints for a loop. No iteration depends on another, whatever its pointers may alias.
+INDEPENDENT = f'!"llvm.loop.parallel_accesses", {_GROUP}'
+# LLVM would write out even a loop of a hundred steps, and then make no vectors of it.
+ROLLED = '!"llvm.loop.unroll.disable"'
+
+
+def side_by_side(vectors: int) -> str:
+    return f'!"llvm.loop.interleave.count", i32 {vectors}'
 
 
 class Function:
@@ -33,9 +40,9 @@ class Function:
             self.names[text] = self.assign(text, prefix)
         return self.names[text]
 
-    def variable(self, kind: str) -> str:
-        name = f"%total.{next(self._numbers)}"
-        self._setup.append(f"  {name} = alloca {kind}")
+    def variable(self, kind: str, count: str = "1") -> str:
+        name = f"%local.{next(self._numbers)}"
+        self._setup.append(f"  {name} = alloca {kind}, i64 {count}, align 64")
         return name
 
     def load(self, kind: str, address: str) -> str:
@@ -44,12 +51,13 @@ class Function:
     def store(self, kind: str, value: str, address: str) -> None:
         self.add(f"store {kind} {value}, ptr {address}, !llvm.access.group {_GROUP}")
 
-    def call(self, name: str, kind: str, *args: str) -> str:
-        self.declarations.add(f"declare {kind} @{name}({', '.join([kind] * len(args))})")
+    def call(self, name: str, kind: str, *args: str, text: str = "") -> str:
+        """Without the function's `text`, it is declared."""
+        self.declarations.add(text or f"declare {kind} @{name}({', '.join([kind] * len(args))})")
         return self.assign(f"call {kind} @{name}({', '.join(f'{kind} {arg}' for arg in args)})")
 
     @contextlib.contextmanager
-    def loop(self, name: str, start: str, stop: str, independent: bool = False) -> Iterator[str]:
+    def loop(self, name: str, start: str, stop: str, *hints: str) -> Iterator[str]:
         """It runs at least once."""
         head, before = f"{name}.loop.{next(self._numbers)}", self._label
         counter, following = f"%{head}.at", f"%{head}.next"
@@ -61,7 +69,7 @@ class Function:
             self._begin(f"{head}.end")
             self.add(f"{following} = add nsw i64 {counter}, 1")
             more = self.assign(f"icmp slt i64 {following}, {stop}", "more")
-            note = f", !llvm.loop {self._independence()}" if independent else ""
+            note = f", !llvm.loop {self._note(hints)}" if hints else ""
             self.add(f"br i1 {more}, label %{head}, label %{head}.done{note}")
         self._begin(f"{head}.done")
 
@@ -77,14 +85,20 @@ class Function:
         self.add(f"br i1 {condition}, label %leave, label %stay")
         self._begin("stay")
 
-    def load_if(self, condition: str, kind: str, address: str) -> str:
-        """Zero where the condition fails. A vector loop makes a masked load of it."""
-        label, before = f"inside.{next(self._numbers)}", self._label
+    @contextlib.contextmanager
+    def when(self, condition: str) -> Iterator[str]:
+        label = f"then.{next(self._numbers)}"
         self.add(f"br i1 {condition}, label %{label}, label %{label}.done")
         with self._block(label):
-            value = self.load(kind, address)
+            yield label
             self.add(f"br label %{label}.done")
         self._begin(f"{label}.done")
+
+    def load_if(self, condition: str, kind: str, address: str) -> str:
+        """Zero where the condition fails. A vector loop makes a masked load of it."""
+        before = self._label
+        with self.when(condition) as label:
+            value = self.load(kind, address)
         return self.assign(f"phi {kind} [{value}, %{label}], [zeroinitializer, %{before}]")
 
     def text(self, name: str, first: list[str]) -> str:
@@ -92,10 +106,10 @@ class Function:
         tail = ["leave:", "  ret void", "}", "", *sorted(self.declarations), *self._metadata]
         return "\n".join([*head, *self._lines, *tail, ""])
 
-    def _independence(self) -> str:
+    def _note(self, hints: Sequence[str]) -> str:
         name = f"!{len(self._metadata)}"
-        note = f'!{{!"llvm.loop.parallel_accesses", {_GROUP}}}'
-        self._metadata.append(f"{name} = distinct !{{{name}, {note}}}")
+        parts = "".join(f", !{{{hint}}}" for hint in hints)
+        self._metadata.append(f"{name} = distinct !{{{name}{parts}}}")
         return name
 
     def _begin(self, label: str) -> None:

@@ -1,13 +1,11 @@
 """fp32 functions without branches or calls, so that loops over them become vector code.
 
-Each is within a few ulp. Other functions, and fp64, call the C library for each element.
+Each is within a few ulp. Other functions, and fp64, are calls: see `library`.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-
-import numpy as np
 
 from ruda_fusion.ir.dtypes import FLOAT32, FLOAT64, INT32
 from ruda_fusion.ir.node import Node, apply, const, where
@@ -16,6 +14,14 @@ _LN2_HIGH = FLOAT32.convert(math.log(2))
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Added to a small number, it leaves the nearest whole one in the low bits.
 _ROUNDER = 1.5 * 2**23
+_BIAS = 127
+# Minimax fits. This is (expm1(x) - x) / x**2, as far from zero as half of log(2).
+_EXPM1 = 0.49999997, 0.16666546, 0.041667435, 0.008366272, 0.0013870696
+# And this log(erfc(x)) / x up to 4, for the least relative error in erf.
+_LOG_OF_ERFC = (
+    *(-1.1283792, -0.63661516, -0.10282924, 0.019379932),
+    *(-0.00030922046, -0.0011614541, 0.00034351385, -3.4819637e-05),
+)
 
 
 def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
@@ -32,30 +38,32 @@ def _clamped(x: Node, low: float, high: float) -> Node:
     return where(x > high, high, x)
 
 
-def _power_of_two(exponent: Node) -> Node:
-    return apply("shl", exponent + 127, 23).bitcast(FLOAT32)
+def _power_of_two(biased_exponent: Node) -> Node:
+    """Only the low bits count."""
+    return apply("shl", biased_exponent, 23).bitcast(FLOAT32)
 
 
-def _reduced(x: Node) -> tuple[Node, Node]:
-    """`n` and `m`, where `exp(x)` is `2**n * (1 + m)`."""
-    shifted = apply("fma", x, 1 / math.log(2), _ROUNDER)
-    whole = shifted - _ROUNDER
+def _reduced(x: Node, bias: int) -> tuple[Node, Node]:
+    """`n + bias` in the low bits of an integer, and `r`, where `exp(x)` is `2**n * exp(r)`."""
+    shifted = apply("fma", x, 1 / math.log(2), _ROUNDER + bias)
+    whole = shifted - (_ROUNDER + bias)
     rest = apply("fma", whole, -_LN2_LOW, apply("fma", whole, -_LN2_HIGH, x))
-    series = _polynomial(rest, [1 / math.factorial(order) for order in range(2, 8)])
-    return shifted.bitcast(INT32) - 0x4B400000, apply("fma", rest * rest, series, rest)
+    return shifted.bitcast(INT32), rest
 
 
 def exp(x: Node) -> Node:
-    # Masked scores are common, and arithmetic that underflows is slow.
-    vanishes = x < -104
-    exponent, excess = _reduced(where(vanishes, 0, where(x > 89, 89, x)))
-    # In two steps, which reach subnormal results and infinity.
+    """Scales in two steps, which reach subnormal results and infinity.
+
+    At the lower bound the first is by zero: masked scores are common, and underflow is slow.
+    """
+    exponent, rest = _reduced(_clamped(x, -253 * math.log(2), 89), 2 * _BIAS)
     half = apply("shr", exponent, 1)
-    return where(vanishes, 0, (1 + excess) * _power_of_two(half) * _power_of_two(exponent - half))
+    return _polynomial(rest, (1, 1, *_EXPM1)) * _power_of_two(half) * _power_of_two(exponent - half)
 
 
 def _expm1_of_small(x: Node) -> Node:
-    exponent, excess = _reduced(x)
+    exponent, rest = _reduced(x, _BIAS)
+    excess = apply("fma", rest * rest, _polynomial(rest, _EXPM1), rest)
     scale = _power_of_two(exponent)
     return apply("fma", excess, scale, scale - 1)
 
@@ -107,21 +115,9 @@ def log1p(x: Node) -> Node:
 
 
 def erf(x: Node) -> Node:
-    orders = range(10)
-    series = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in orders]
     size = abs(x)
-    exponent, excess = _reduced(_polynomial(where(size > 4, 4, size) - 1, _log_of_erfc()))
-    far = 1 - (1 + excess) * _power_of_two(exponent)
-    return where(size < 1, x * _polynomial(x * x, series), apply("copysign", far, x))
-
-
-@functools.cache
-def _log_of_erfc() -> list[float]:
-    """From 1 to 4, as a polynomial in the distance from 1."""
-    points = np.linspace(0, 3, 200)
-    values = np.array([math.erfc(1 + point) for point in points])
-    fitted = np.polynomial.polynomial.polyfit(points, np.log(values), 6, w=values + 1e-5)
-    return [FLOAT32.convert(float(coefficient)) for coefficient in fitted]
+    size = where(size > 4, 4, size)
+    return apply("copysign", _expm1_of_small(size * _polynomial(size, _LOG_OF_ERFC)), x)
 
 
 FUNCTIONS: dict[str, Callable[[Node], Node]] = {

@@ -6,6 +6,7 @@ Masked lanes compute on junk, so nothing here may trap or give a value that pois
 import struct
 from typing import Any
 
+from ruda_fusion.codegen.llvm import library
 from ruda_fusion.codegen.llvm.function import Function
 from ruda_fusion.codegen.llvm.mathematics import FUNCTIONS
 from ruda_fusion.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT16, INT32, DType
@@ -38,8 +39,14 @@ def constant(value: Any, dtype: DType) -> str:
 
 
 def is_scalar_call(node: Node) -> bool:
-    inline = node.op in _INLINE or (node.op in FUNCTIONS and node.dtype is FLOAT32)
-    return node.op in PRIMITIVES and node.args[-1].dtype.is_float and not inline
+    if node.op not in PRIMITIVES or node.op in _INLINE or not node.dtype.is_float:
+        return False
+    ours = node.op in FUNCTIONS and node.dtype is FLOAT32
+    return not ours and not library.vector_forms(_library_name(node), node.dtype)
+
+
+def _library_name(node: Node) -> str:
+    return "fmod" if node.op == "rem" else node.op.removeprefix("quick_")
 
 
 def expansion(node: Node) -> Node | None:
@@ -78,7 +85,10 @@ def primitive(code: Function, node: Node, args: list[str]) -> str:
         return code.assign(f"{_FLOAT_INSTRUCTIONS[op]} {kind} {listed}")
     if op in _INTRINSICS:
         return code.call(f"llvm.{_INTRINSICS[op]}.f{8 * operand.itemsize}", kind, *args)
-    name = "fmod" if op == "rem" else op.removeprefix("quick_")
+    name = _library_name(node)
+    if forms := library.vector_forms(name, operand):
+        own = f"{name}.{kind}"
+        return code.call(own, kind, *args, text=library.definition(own, kind, len(args), forms))
     return code.call(name + "f" * (operand is FLOAT32), kind, *args)
 
 

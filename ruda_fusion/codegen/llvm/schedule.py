@@ -1,72 +1,63 @@
-"""How a kernel runs on a CPU: the box of loops that is a tile, and its passes over that box."""
+"""How a kernel runs on a CPU: the box of loops that is a tile, and its sweeps over that box."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-from ruda_fusion.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
+import networkx as nx
+
+from ruda_fusion.codegen.llvm.reductions import in_memory_order, with_vector_reductions
+from ruda_fusion.codegen.llvm.sweep import (
+    Sweep,
+    with_columns_held,
+    with_exponentials_held,
+    with_transposes_held,
+)
 from ruda_fusion.ir.graph import Kernel, Stage, extent
-from ruda_fusion.ir.node import Node, apply, where
-from ruda_fusion.ir.rewrite import Rewriter, walk
+from ruda_fusion.ir.node import Node, Value
+from ruda_fusion.ir.rewrite import walk
 from ruda_fusion.ir.target import Target
-from ruda_fusion.symbolic import Var, affine, hint, product
+from ruda_fusion.symbolic import Var, hint, power_below, product
 
 # Columns that are reduced side by side: enough for vectors, and few enough for the cache.
 FEWEST_COLUMNS, MOST_COLUMNS = 64, 1024
-FAR_BYTES = 512
-# Each value that is held takes a tile's worth of the stack.
-MOST_HELD = 4
+
+# The memory that a value is in.
+Home = Callable[[Value], Value]
 
 
-class Sweep(NamedTuple):
-    """One nest of loops over a tile, outermost first."""
-
-    axes: list[Var]
-    reductions: list[Node]
-    stages: list[Stage]
-    # What it leaves on the stack for a later sweep.
-    held: list[Node]
-
-    @property
-    def roots(self) -> list[Node]:
-        stored = (root for stage in self.stages for root in (*stage.lookups, stage.expr))
-        return [*(node.args[0] for node in self.reductions), *self.held, *stored]
+class Schedule(NamedTuple):
+    axes: tuple[Var, ...]
+    # For each axis that is cut into tiles. Reduced axes are not, nor a plain scatter's.
+    blocks: dict[Var, int]
+    sweeps: list[Sweep]
 
 
-def with_vector_reductions(kernel: Kernel) -> Kernel:
-    """Sums are taken in fp64, where their order hardly matters, and extremes among integers."""
-
-    def rule(node: Node) -> Node | None:
-        if node.op != "reduce" or not node.dtype.is_float:
-            return None
-        (x,) = node.args
-        if node.detail.combine in ("add", "mul"):
-            wide = FLOAT64 if node.detail.combine == "add" else x.dtype
-            return Node("reduce", wide, (x.to(wide),), node.detail).to(x.dtype)
-        keys = INT32 if x.dtype is FLOAT32 else INT64
-        # These are the bits of a NaN, and they win.
-        nan = keys.highest if node.detail.combine == "max" else keys.lowest
-        best = Node("reduce", keys, (where(x.ne(x), nan, _ordered(x.bitcast(keys))),), node.detail)
-        return _ordered(best).bitcast(x.dtype)
-
-    return kernel.rewrite(Rewriter(rule))
+def schedule(kernel: Kernel, target: Target, home: Home) -> Schedule:
+    blocks = _blocks(kernel, target)
+    size = product(blocks.get(axis, axis.size) for axis in kernel.axes)
+    kernel = with_vector_reductions(kernel)
+    sweeps = _sweeps(kernel, home)
+    if isinstance(size, int) and size <= target.longest_row:
+        reduces = bool(kernel.reductions)
+        sweeps = with_exponentials_held(sweeps) if reduces else with_transposes_held(sweeps, kernel)
+    return Schedule(kernel.axes, blocks, with_columns_held(sweeps, blocks))
 
 
-def _ordered(bits: Node) -> Node:
-    """From a float's bits to an integer in the same order, and back."""
-    return bits ^ (apply("shr", bits, 8 * bits.dtype.itemsize - 1) & bits.dtype.highest)
-
-
-def blocks(kernel: Kernel, target: Target) -> dict[Var, int]:
-    """For each axis that is cut. Reduced axes are not, nor a plain scatter's."""
+def _blocks(kernel: Kernel, target: Target) -> dict[Var, int]:
     if any(stage.lookups for stage in kernel.stages) and not kernel.reductions:
         return {}
     groups = [(dim.axes, dim.block) for dim in kernel.tile]
     if kernel.reductions:
-        order = _in_memory_order(list(kernel.axes), kernel.loads)
+        order = in_memory_order(list(kernel.axes), kernel.loads)
         kept = tuple(axis for axis in order if not any(axis in part for part in kernel.reduced))
         length = hint(extent(set(order) - set(kept)))
-        wanted = max(1, target.stream_tile // length)
+        # Rows are swept several times, so they should stay in the first-level cache.
+        wanted = max(1, target.square_tile // length)
         if kept and kept[-1] == order[-1]:
-            wanted = min(max(FEWEST_COLUMNS, 4 * wanted), MOST_COLUMNS)
+            wanted = min(
+                max(FEWEST_COLUMNS, power_below(max(1, 4 * target.stream_tile // length))),
+                MOST_COLUMNS,
+            )
             wanted = min(wanted, target.stream_tile)
         groups = [(kept, wanted)]
     found = {}
@@ -77,7 +68,7 @@ def blocks(kernel: Kernel, target: Target) -> dict[Var, int]:
     return found
 
 
-def sweeps(kernel: Kernel, cut: dict[Var, int], target: Target) -> list[Sweep]:
+def _sweeps(kernel: Kernel, home: Home) -> list[Sweep]:
     """One for reductions that need nothing of each other, in turn, and then the stores."""
     after: dict[Node, int] = {}
     rounds: dict[tuple[int, frozenset[Var]], list[Node]] = {}
@@ -88,49 +79,24 @@ def sweeps(kernel: Kernel, cut: dict[Var, int], target: Target) -> list[Sweep]:
             after[node] += 1
     found = []
     for (_, axes), nodes in sorted(rounds.items(), key=lambda item: item[0][0]):
-        loads = [node for node in walk(nodes) if node.op == "load"]
-        order = _in_memory_order([axis for axis in kernel.axes if axis in axes], loads)
-        found.append(Sweep(order, nodes, [], []))
+        order = in_memory_order([axis for axis in kernel.axes if axis in axes], walk(nodes))
+        found.append(Sweep(order, reductions=nodes))
     stores: dict[frozenset[Var], list[Stage]] = {}
     # What spans more comes first: it may read what a store for each row overwrites.
     for stage in sorted(kernel.stages, key=lambda stage: -len(stage.axes)):
         stores.setdefault(frozenset(stage.axes), []).append(stage)
     for axes, stages in stores.items():
-        found.append(Sweep([axis for axis in kernel.axes if axis in axes], [], stages, []))
-    size = product(cut.get(axis, axis.size) for axis in kernel.axes)
-    if not isinstance(size, int) or size > target.longest_row:
-        return found
-    return _with_exponentials_held(found) if kernel.reductions else _with_transposes(found, kernel)
-
-
-def _with_exponentials_held(found: list[Sweep]) -> list[Sweep]:
-    def own(sweep: Sweep) -> list[Node]:
-        return walk(sweep.roots, lambda node: node.op == "reduce")
-
-    stored = (node for sweep in found if sweep.stages for node in own(sweep))
-    wanted = set([node for node in stored if node.op in ("exp", "quick_exp")][:MOST_HELD])
-    for sweep in (sweep for sweep in found if sweep.reductions):
-        spanning = (node for node in own(sweep) if node.axes == set(sweep.axes))
-        sweep.held.extend(node for node in spanning if node in wanted)
-        wanted.difference_update(sweep.held)
+        order = [axis for axis in kernel.axes if axis in axes]
+        found += [Sweep(order, stages=group) for group in _apart(stages, home)]
     return found
 
 
-def _with_transposes(found: list[Sweep], kernel: Kernel) -> list[Sweep]:
-    """Rows that lie far apart evict one another from the cache, so each is read once, whole."""
-    first: dict[tuple[Var, ...], list[Node]] = {}
-    for load in kernel.loads if kernel.axes else ():
-        steps = {axis: abs(hint(step)) for axis, step in affine(load.detail.at).items()}
-        far = steps.get(kernel.axes[-1], 0) * load.dtype.itemsize >= FAR_BYTES
-        room = sum(map(len, first.values())) < MOST_HELD
-        if far and room and 1 in steps.values() and not load.inputs:
-            order = _in_memory_order([axis for axis in kernel.axes if axis in load.axes], [load])
-            first.setdefault(tuple(order), []).append(load)
-    return [Sweep(list(axes), [], [], loads) for axes, loads in first.items()] + found
-
-
-def _in_memory_order(axes: list[Var], loads: list[Node]) -> list[Var]:
-    if not loads:
-        return axes
-    steps = affine(max(loads, key=lambda load: len(load.axes)).detail.at)
-    return sorted(axes, key=lambda axis: -abs(hint(steps.get(axis, 2**62))))
+def _apart(stages: list[Stage], home: Home) -> list[list[Stage]]:
+    """Groups that share no memory. In one loop, their streams would evict one another."""
+    written = {home(stage.value) for stage in stages}
+    sharing: nx.Graph[Stage | Value] = nx.Graph()
+    for stage in stages:
+        read = ((home(load.detail.value), load.axes) for load in stage.loads)
+        touched = [home(stage.value), *(value for value, axes in read if axes or value in written)]
+        sharing.add_edges_from((stage, value) for value in touched)
+    return [[s for s in stages if s in group] for group in nx.connected_components(sharing)]

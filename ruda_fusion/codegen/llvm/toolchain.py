@@ -5,6 +5,7 @@ import threading
 from typing import Any, NamedTuple
 
 from ruda_fusion.codegen.backend import Source
+from ruda_fusion.codegen.llvm import library
 
 OLDEST_LLVM = 20
 # Without these, an FMA or a cast to fp16 would call a runtime library.
@@ -25,6 +26,8 @@ def _llvm() -> Any:
 
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
+    for symbol, address in library.symbols().items():
+        binding.add_symbol(symbol, address)
     return binding
 
 
@@ -90,7 +93,7 @@ def _optimised(source: Source, target: Any) -> Any:
     module.verify()
     # Only this level moves a mask that does not change out of a loop.
     options = llvm.create_pipeline_tuning_options(speed_level=3)
-    options.loop_vectorization = options.loop_interleaving = True
+    options.loop_vectorization = options.loop_interleaving = options.slp_vectorization = True
     passes = llvm.create_pass_builder(target, options)
     passes.getModulePassManager().run(module, passes)
     return module

@@ -128,7 +128,7 @@ def _with_divisor(call: Call, formula: Callable[..., Node], x: Any, y: Any) -> A
     if not dtype.is_float and isinstance(y, array.Operand):
         # Zero, that is, once it has been cast to the type of the result.
         bits = (1 << 8 * dtype.itemsize) - 1 if dtype.itemsize < 8 else -1
-        call.expect(y, lambda divisor: divisor.long() & bits != 0)
+        call.expect(y, lambda divisor: (divisor.long() & bits).all())
     elif not dtype.is_float:
         require(y.sample != 0, "division by zero")
     return call.map(formula, dtype, x, y, rounded=True)

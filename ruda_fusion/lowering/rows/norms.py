@@ -16,7 +16,7 @@ from ruda_fusion.lowering.array import (
     require,
     same_shape,
 )
-from ruda_fusion.lowering.call import Call, count, lookup
+from ruda_fusion.lowering.call import Call, count, lie_in, lookup
 from ruda_fusion.lowering.probe import zeroed
 from ruda_fusion.lowering.rows.arithmetic import fma
 from ruda_fusion.lowering.rows.functions import log
@@ -199,7 +199,11 @@ class Labels:
         require(same_shape(target.shape, x.shape[:dim] + x.shape[dim + 1 :]) and 0 not in x.shape)
         require(weight is None or (weight.rank == 1 and equal(weight.shape[0], self._classes)))
         stop, skipped = hint(self._classes), hint(ignored)
-        call.expect(target, lambda t: (t.long() == skipped) | ((t.long() >= 0) & (t.long() < stop)))
+
+        def valid(labels: Any) -> bool:
+            return lie_in(labels, 0, stop) or lie_in(labels[labels.long() != skipped], 0, stop)
+
+        call.expect(target, valid)
 
     def counts(self, at: Index) -> Node:
         return self._target[at].to(INT64).ne(index(self._ignored))

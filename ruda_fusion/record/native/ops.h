@@ -68,12 +68,12 @@ struct Op {
   }
 
   // As in limits.py.
-  int64_t moved_bytes() const {
+  bool is_too_small(int64_t least_bytes) const {
     int64_t most = 0;
     for (size_t at = 0; at < layouts.size(); ++at)
       if (at >= operands || checked.empty() || std::ranges::count(checked, at))
         most = std::max(most, layouts[at].span);
-    return most;
+    return most < (checked.empty() ? least_bytes : int64_t(limits.fresh_bytes));
   }
 };
 

@@ -117,9 +117,9 @@ class Recorder {
     Verdict verdict = verdict_on(traits, schema, call, values, own->options);
     if (!verdict.op) return verdict.reason;
     const Op& op = *verdict.op;
-    if (least_bytes && op.moved_bytes() < least_bytes) return too_small;
     if (op.unpacked && !flusher.pending.is_unpacked(storage_of(*call.operands[*op.unpacked])))
       return "nothing to gain";
+    if (least_bytes && op.is_too_small(least_bytes)) return too_small;
     // Such a profiler asks for every operand's address, before any hook sees the op.
     auto observers = at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
     if (observers && observers->needs_inputs_) return "a profiler records shapes";

@@ -182,7 +182,7 @@ class PortableRecorder:
                 op = self._ops[call.request] = self._judge(call.request, call.scalars)
         if isinstance(op, str):
             return op
-        if least and limits.moved_bytes(op) < least:
+        if least and limits.is_too_small(op, least):
             return limits.TOO_SMALL
         flusher, pending = self.flusher, self.flusher.pending
         if op.unpacked is not None and not pending.is_unpacked(

@@ -1,0 +1,75 @@
+"""Reductions in forms that LLVM may reorder, and so turn into vector code."""
+
+import functools
+from dataclasses import replace
+
+from ruda_fusion.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from ruda_fusion.ir.graph import Kernel, splitting
+from ruda_fusion.ir.node import Node, Reduction, apply
+from ruda_fusion.ir.rewrite import Rewriter, walk
+from ruda_fusion.symbolic import Var, affine, hint
+
+# The totals of columns are in memory, so this many rows are combined in registers first.
+ROWS_AT_ONCE = 4
+# With more nodes for each element, the totals no longer set the pace.
+MOST_NODES = 8
+
+
+def with_vector_reductions(kernel: Kernel) -> Kernel:
+    """Sums are taken in fp64, where their order hardly matters, and extremes among integers."""
+    axes = dict.fromkeys(kernel.axes)
+
+    def rule(node: Node) -> Node | None:
+        if node.op != "reduce" or not node.dtype.is_float:
+            return None
+        parts, reduction = _rows_at_once(node, kernel)
+        axes.update(dict.fromkeys(reduction.axes))
+        combine = functools.partial(apply, reduction.combine)
+        if reduction.combine in ("add", "mul"):
+            wide = FLOAT64 if reduction.combine == "add" else node.dtype
+            element = functools.reduce(combine, parts).to(wide)
+            return Node("reduce", wide, (element,), reduction).to(node.dtype)
+        keys, nans = (INT32, 2**23 - 1) if node.dtype is FLOAT32 else (INT64, 2**52 - 1)
+        # NaNs lie at both ends. Those at the losing end wrap around, so that all of them win.
+        turn = nans if reduction.combine == "min" else -nans
+        ranks = (_ordered(x.bitcast(keys)) + turn for x in parts)
+        best = Node("reduce", keys, (functools.reduce(combine, ranks),), reduction)
+        return _ordered(best - turn).bitcast(node.dtype)
+
+    stages = kernel.rewrite(Rewriter(rule)).stages
+    return replace(kernel, axes=tuple(axes), stages=stages)
+
+
+def in_memory_order(axes: list[Var], nodes: list[Node]) -> list[Var]:
+    """Outermost first, as the load that spans the most of them lies."""
+    loads = [node for node in nodes if node.op == "load"]
+    if not loads:
+        return axes
+    steps = affine(max(loads, key=lambda load: len(load.axes.intersection(axes))).detail.at)
+    return sorted(axes, key=lambda axis: -abs(hint(steps.get(axis, 2**62))))
+
+
+def _ordered(bits: Node) -> Node:
+    """From a float's bits to an integer in the same order, and back."""
+    return bits ^ (apply("shr", bits, 8 * bits.dtype.itemsize - 1) & bits.dtype.highest)
+
+
+def _rows_at_once(node: Node, kernel: Kernel) -> tuple[list[Node], Reduction]:
+    """What one step combines, and the reduction over those steps."""
+    (element,), (combine, reduced) = node.args, node.detail
+    order = in_memory_order([a for a in kernel.axes if a in element.axes], walk([element]))
+    rows = [axis for axis in order if axis in reduced]
+    if not rows or order[-1] in reduced:
+        return [element], node.detail
+    row = rows[-1]
+    own = [part for part in walk([element], lambda part: row not in part.axes) if row in part.axes]
+    light = len(own) <= MOST_NODES and all(
+        part.op not in ("reduce", "scan", "quick_exp") for part in own
+    )
+    count = row.size // ROWS_AT_ONCE if isinstance(row.size, int) else 0
+    if not light or count < 2 or count * ROWS_AT_ONCE != row.size:
+        return [element], node.detail
+    rewriter, step, within = splitting(row, count, ROWS_AT_ONCE)
+    element = rewriter.node(element)
+    parts = [Rewriter(axes={within: at}).node(element) for at in range(ROWS_AT_ONCE)]
+    return parts, Reduction(combine, tuple(step if axis == row else axis for axis in reduced))

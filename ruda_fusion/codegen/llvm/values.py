@@ -1,0 +1,186 @@
+"""Nodes and indices as instructions, each written once in the scope where it is first needed."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ruda_fusion.codegen.backend import Arguments
+from ruda_fusion.codegen.llvm.function import Function
+from ruda_fusion.codegen.llvm.pieces import wrapping
+from ruda_fusion.codegen.llvm.primitives import (
+    constant,
+    convert,
+    expansion,
+    primitive,
+    stored_name,
+    type_name,
+)
+from ruda_fusion.ir.dtypes import BOOL, FLOAT64, INT8, INT64, DType
+from ruda_fusion.ir.graph import Stage
+from ruda_fusion.ir.node import Node, Value, index, where
+from ruda_fusion.ir.rewrite import walk
+from ruda_fusion.symbolic import FloorDiv, Int, Lookup, Mask, Var, linear, product
+
+
+class Array(NamedTuple):
+    """Values on the stack, for each point of these axes in a tile."""
+
+    address: str
+    axes: list[Var]
+    kind: str
+
+
+class Values:
+    def __init__(self, code: Function, arguments: Arguments, blocks: dict[Var, int]) -> None:
+        self._code, self._arguments, self._blocks = code, arguments, blocks
+        # Where the tile starts and stops.
+        self.ranges: dict[Var, tuple[str, str]] = {}
+        # What earlier sweeps have left, and the running totals of this one's scans.
+        self.finished: dict[Node, Array] = {}
+        self.carries: dict[Node, Array] = {}
+
+    def assume(self, facts: dict[Int, bool]) -> None:
+        """Until the end of the scope."""
+        self._code.names.update({("holds", c): str(holds).lower() for c, holds in facts.items()})
+
+    def array(self, node: Node, axes: list[Var]) -> Array:
+        count = self._number(product(self._blocks.get(axis, axis.size) for axis in axes))
+        kind = stored_name(node.dtype)
+        return Array(self._code.variable(kind, count), axes, kind)
+
+    def hoist(self, nodes: list[Node]) -> None:
+        """LLVM would leave loads in the loop, for fear of the stores. A scan must run each time."""
+        names = self._code.names
+        for node in nodes:
+            ready = node in self.finished or all(source in names for source in node.inputs)
+            if ready and node.op != "scan" and all(axis in names for axis in node.axes):
+                self.value(node)
+
+    def place(self, array: Array) -> str:
+        code, at = self._code, "0"
+        for axis in array.axes:
+            within = code.shared(f"sub nsw i64 {code.names[axis]}, {self.ranges[axis][0]}")
+            before = code.shared(
+                f"mul nsw i64 {at}, {self.index(self._blocks.get(axis, axis.size))}"
+            )
+            at = code.shared(f"add nsw i64 {before}, {within}")
+        return code.shared(f"getelementptr inbounds {array.kind}, ptr {array.address}, i64 {at}")
+
+    def get(self, dtype: DType, address: str) -> str:
+        code = self._code
+        value = code.load(stored_name(dtype), address)
+        return convert(code, value, INT8, BOOL) if dtype is BOOL else value
+
+    def put(self, dtype: DType, value: str, address: str) -> None:
+        value = convert(self._code, value, BOOL, INT8) if dtype is BOOL else value
+        self._code.store(stored_name(dtype), value, address)
+
+    def accumulate(self, node: Node, address: str) -> str:
+        code, dtype, combine = self._code, node.dtype, node.detail.combine
+        kind, args = type_name(dtype), (self.get(dtype, address), self.value(node.args[0]))
+        if dtype is BOOL:
+            text = "or" if combine in ("add", "max") else "and"
+        elif dtype.is_float:
+            text = f"f{combine}" + " reassoc" * (node.op == "reduce")
+        else:
+            text = combine
+        if text in ("max", "min"):
+            total = code.call(f"llvm.{'s' if dtype.lowest else 'u'}{combine}.{kind}", kind, *args)
+        else:
+            total = code.assign(f"{text} {kind} {', '.join(args)}")
+        self.put(dtype, total, address)
+        return total
+
+    def store(self, stage: Stage) -> None:
+        dtype = stage.expr.dtype
+        self.put(dtype, self.value(stage.expr), self._address(stage.value, dtype, stage.at))
+
+    def _address(self, value: Value, dtype: DType, at: Int) -> str:
+        buffer = self._arguments.buffer(value, dtype)
+        return self._code.shared(
+            f"getelementptr {stored_name(dtype)}, ptr %{buffer}, i64 {self.index(at)}"
+        )
+
+    def value(self, root: Node) -> str:
+        names = self._code.names
+        for node in walk([root], lambda node: node in names or node in self.finished):
+            if node not in names:
+                names[node] = self._node(node)
+        return names[root]
+
+    def _node(self, node: Node) -> str:
+        code = self._code
+        if node in self.finished:
+            return self.get(node.dtype, self.place(self.finished[node]))
+        match node.op:
+            case "const":
+                return constant(node.detail, node.dtype)
+            case "scalar":
+                passed = FLOAT64 if node.dtype.is_float else INT64
+                return convert(code, f"%{self._arguments.scalar(node)}", passed, node.dtype)
+            case "index":
+                return self.index(node.detail)
+            case "inside":
+                return self._holds(node.detail)
+            case "load":
+                return self._load(node.dtype, *node.detail)
+            case "check":
+                # The recorder has looked at every index that counts.
+                (position,) = node.args
+                valid = (position >= 0) & (position < index(node.detail.size))
+                return self.value(where(valid, position, 0))
+            case "scan":
+                return self.accumulate(node, self.place(self.carries[node]))
+        if (simpler := expansion(node)) is not None:
+            return self.value(simpler)
+        return primitive(code, node, [code.names[arg] for arg in node.args])
+
+    def _load(self, dtype: DType, value: Value, at: Int, mask: Mask) -> str:
+        if (holds := self._holds(mask)) == "false":
+            return constant(0, dtype)
+        address = self._address(value, dtype, at)
+        if holds == "true":
+            return self.get(dtype, address)
+        if dtype.itemsize >= 4:
+            return self._code.load_if(holds, stored_name(dtype), address)
+        # Few processors mask narrow loads, and a branch would keep the whole loop from vectors.
+        anywhere = f"select i1 {holds}, ptr {address}, ptr %threads.at"
+        return self.get(dtype, self._code.assign(anywhere))
+
+    def _holds(self, mask: Mask) -> str:
+        facts = {part: self._fact(part) for part in mask}
+        if "false" in facts.values():
+            return "false"
+        tests = (f"icmp sge i64 {self.index(part)}, 0" for part in mask if not facts[part])
+        return self._folded("and i1", [self._code.shared(test) for test in tests] or ["true"])
+
+    def _fact(self, condition: Int | None) -> str | None:
+        return self._code.names.get(("holds", condition))
+
+    def index(self, at: Int) -> str:
+        strides, offset = linear(at)
+        terms = [
+            self._folded(
+                "mul nsw i64", [*map(self._atom, monomial), *[self._number(step)] * (step != 1)]
+            )
+            for monomial, step in strides.items()
+        ]
+        return self._folded(
+            "add nsw i64", terms + [self._number(offset)] * (offset != 0 or not terms)
+        )
+
+    def _number(self, size: Int) -> str:
+        return str(size) if isinstance(size, int) else f"%{self._arguments.number(size)}"
+
+    def _atom(self, atom: Any) -> str:
+        if isinstance(atom, Var | Lookup):
+            return self._code.names[atom.source if isinstance(atom, Lookup) else atom]
+        if fact := self._fact(wrapping(atom)):
+            turns = int(fact == "true")
+            rest = atom.numerator - turns * atom.denominator
+            return self.index(turns if isinstance(atom, FloorDiv) else rest)
+        operands = self.index(atom.numerator), self._number(atom.denominator)
+        return self._folded("udiv i64" if isinstance(atom, FloorDiv) else "urem i64", operands)
+
+    def _folded(self, instruction: str, operands: Sequence[str]) -> str:
+        return functools.reduce(lambda a, b: self._code.shared(f"{instruction} {a}, {b}"), operands)
