@@ -1,4 +1,4 @@
-"""`python -m benchmarks kernels|wide|models|loops [NAME ...]`."""
+"""`python -m benchmarks kernels|cached|wide|models|pretrained|loops [NAME ...]`."""
 
 import contextlib
 import dataclasses
@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 
 from benchmarks import plot
-from benchmarks.kernels import KERNELS
+from benchmarks.kernels import CACHED, KERNELS
 from benchmarks.loops import LOOPS
-from benchmarks.models import INFERENCE, MODELS
+from benchmarks.models import INFERENCE, MODELS, PRETRAINED
 from benchmarks.precompile import precompile
 from benchmarks.tables import KernelTable, ModelTable, WideTable
 from benchmarks.wide import GROUPS, WIDE
@@ -22,7 +22,8 @@ from ruda_fusion.bench.workload import UsageError, Workload, choose_device
 from ruda_fusion.tuning import throughput
 
 _MOST_JOBS = 16
-_SUITES = {"kernels": KERNELS, "wide": WIDE, "models": MODELS, "loops": LOOPS}
+_MODEL_SUITES = {"models": MODELS, "pretrained": PRETRAINED}
+_SUITES = {"kernels": KERNELS, "cached": CACHED, "wide": WIDE, **_MODEL_SUITES, "loops": LOOPS}
 
 
 def main(argv=None):
@@ -77,7 +78,7 @@ def _parser():
 
 def _run(options):
     builders = select(options.suite, options.names)
-    if options.suite in ("models", "loops") and not importlib.util.find_spec("transformers"):
+    if options.suite in (*_MODEL_SUITES, "loops") and not importlib.util.find_spec("transformers"):
         raise UsageError("the models need transformers: pip install 'ruda-fusion[hf]'")
     if options.plot:
         _check_plot(options)
@@ -96,7 +97,7 @@ def _run(options):
         precompile(
             builders, _compiled_first(options.suite, settings), device, settings, options.jobs
         )
-        if options.suite == "models":
+        if options.suite in _MODEL_SUITES:
             table, task = ModelTable(), _measure
         elif isinstance(figures := worker.run(throughput.measure, device), Failure):
             raise UsageError(f"cannot measure a copy on {device}: {figures.error}")
@@ -125,7 +126,7 @@ def _check_plot(options):
 
 
 def _compiled_first(suite, settings):
-    if suite == "models":
+    if suite in _MODEL_SUITES:
         # The matmuls that max-autotune picks on a shared GPU would stay in its cached graphs.
         return [peer for peer in settings.peers if peer != MAX_AUTOTUNE]
     return [FUSED, *settings.peers] if suite == "wide" else settings.peers

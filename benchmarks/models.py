@@ -1,4 +1,4 @@
-"""Whole models with random weights. Each builder takes a device and returns `(fn, args)`."""
+"""Whole models, most with random weights. Each builder takes a device and returns `(fn, args)`."""
 
 import functools
 import random
@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.sizes import float_type, is_small, randn, sized
+from ruda_fusion.bench.hub import HubOptions, hub_builder
 
 # A prime, so that a sample of a matrix visits all of its columns.
 _SAMPLE_STEP = 101
@@ -183,6 +184,15 @@ def lora_train(device):
     return fn, (torch.randint(0, 30000, (steps, batch, longest), device=device),)
 
 
+def pretrained(name, batch, device):
+    return hub_builder(name, HubOptions(batch))(device)
+
+
+PRETRAINED = {
+    f"{name.partition('/')[2]}_{batch}": functools.partial(pretrained, name, batch)
+    for name in ("openai-community/gpt2", "google-bert/bert-base-uncased", "microsoft/resnet-50")
+    for batch in (1, 8)
+}
 INFERENCE = [
     llama_prefill,
     llama_short,

@@ -19,7 +19,7 @@ def sized(device, full, *, cpu, cached=None):
 
 
 def in_cache(build, device):
-    """At its `cached` size: a few MB a tensor, which the last-level cache holds."""
+    """At its `cached` size: a few MB in all, which the last-level cache holds."""
     token = _in_cache.set(True)
     try:
         return build(device)

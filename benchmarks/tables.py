@@ -77,6 +77,15 @@ class KernelTable(Table):
                     f"{group} ({ratio['measured']}): {ratio['geometric_mean']:.2f} in the mean, "
                     f"{ratio['worst']:.2f} at worst ({ratio['worst_name']})"
                 )
+            if first_calls := floor.ratios(peer, self._first_calls()):
+                name, ratio = next(iter(first_calls.items()))
+                self._note(f"first call: {ratio:.2f} at worst ({name})")
+
+    def _first_calls(self):
+        return {
+            name: {who: times["first_call_ms"] for who, times in entry["contenders"].items()}
+            for name, entry in self.data["results"].items()
+        }
 
     def _floor_seconds(self, moved):
         return moved / self._throughput.bandwidth

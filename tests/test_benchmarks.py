@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import command, floor
-from benchmarks.kernels import ELEMENTWISE, KERNELS, REDUCTIONS, bias_gelu
+from benchmarks.kernels import CACHED, ELEMENTWISE, KERNELS, REDUCTIONS, bias_gelu
 from benchmarks.models import INFERENCE, MODELS, TRAINING
 from benchmarks.precompile import jobs_that_fit
 from ruda_fusion.bench import timing
@@ -54,6 +54,12 @@ def dies(device):
 def test_kernel_keeps_its_full_size(name):
     fn, args = KERNELS[name]("meta")
     assert sum(tensor.nbytes for tensor in tensors((args, fn(*args)))) // 10**6 == MEGABYTES[name]
+
+
+@pytest.mark.parametrize("name", CACHED)
+def test_kernel_has_a_size_that_fits_the_cache(name):
+    fn, args = CACHED[name]("cpu")
+    assert 2**20 <= sum(tensor.nbytes for tensor in tensors((args, fn(*args)))) < 2**24
 
 
 def test_bias_gelu_on_a_cpu_is_16m_elements_of_fp32():
