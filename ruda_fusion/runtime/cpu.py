@@ -11,7 +11,7 @@ import torch
 
 from ruda_fusion.program.plan import CpuEntry, Launch
 from ruda_fusion.program.threads import pool
-from ruda_fusion.runtime.cuda import Bound
+from ruda_fusion.runtime.cuda import Bound, places
 
 _FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _FIELD_BYTES = 8
@@ -48,12 +48,7 @@ def openmp() -> Any:
 def bind(step: Launch) -> Bound:
     """With no threads of its own, and `openmp()` in the place of a context."""
     entry: Any = step.code.entry
-    sources = [*((at, False) for at in step.numbers), *step.scalars]
-    places = [
-        (at * _FIELD_BYTES, entry.layout[at], *source)
-        for at, source in enumerate(sources, len(step.buffers))
-    ]
     handles = entry.address, ctypes.cast(openmp(), ctypes.c_void_p).value or 0
     sizes = step.grid, 0, 0, len(entry.layout) * _FIELD_BYTES
-    split = len(step.numbers)
-    return Bound(*handles, *sizes, step.buffers, places[:split], places[split:], step.code.name)
+    numbers, scalars = places(step, lambda at: at * _FIELD_BYTES)
+    return Bound(*handles, *sizes, step.buffers, numbers, scalars, step.code.name)

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -51,18 +51,21 @@ class Bound(NamedTuple):
     name: str
 
 
+def places(step: Launch, offset: Callable[[int], int]) -> tuple[list[Any], list[Any]]:
+    """Those of its numbers and its scalars, given each parameter's offset."""
+    entry: Any = step.code.entry
+    sources = enumerate([*((at, False) for at in step.numbers), *step.scalars], len(step.buffers))
+    found = [(offset(at), entry.layout[at], *source) for at, source in sources]
+    return found[: len(step.numbers)], found[len(step.numbers) :]
+
+
 def bind(step: Launch, device: int) -> Bound:
     entry: Any = step.code.entry
     function = _function(entry, device)
-    sources = [*((at, False) for at in step.numbers), *step.scalars]
-    places = [
-        (getattr(function.record, f"p{at}").offset, entry.layout[at], *source)
-        for at, source in enumerate(sources, len(step.buffers))
-    ]
     handles = function.handle.value or 0, function.context.value or 0
     sizes = step.grid, entry.threads, entry.shared_bytes, ctypes.sizeof(function.record)
-    split = len(step.numbers)
-    return Bound(*handles, *sizes, step.buffers, places[:split], places[split:], step.code.name)
+    numbers, scalars = places(step, lambda at: getattr(function.record, f"p{at}").offset)
+    return Bound(*handles, *sizes, step.buffers, numbers, scalars, step.code.name)
 
 
 def entry_points() -> list[int]:
