@@ -5,6 +5,7 @@ import functools
 import os
 from typing import Any, TypeVar
 
+import networkx
 import torch
 
 from ruda_fusion import compiler
@@ -15,10 +16,15 @@ from ruda_fusion.record.engine import Exposure, Oracle
 from ruda_fusion.record.environment import is_on, raw_disable
 from ruda_fusion.record.native import collect
 from ruda_fusion.record.scopes import Scopes
+from ruda_fusion.report.document import Document, describe
 from ruda_fusion.report.dump import dump
+from ruda_fusion.report.export import to_networkx
 from ruda_fusion.report.journal import Journal, Stats
+from ruda_fusion.report.timing import add_times
+from ruda_fusion.report.viewer.page import framed
 from ruda_fusion.runtime.plans import PlanCache
 from ruda_fusion.settings import options_from
+from ruda_fusion.tuning import throughput
 from ruda_fusion.tuning.tuner import tuned
 
 Target = TypeVar("Target")
@@ -41,10 +47,27 @@ class Context:
         collect(self._journal, events=False)
         return self._journal.stats
 
-    def dump(self, path: str | os.PathLike[str]) -> None:
-        """Write what ran, and why it was or was not fused, as `.txt`, `.json` or `.dot`."""
+    def dump(self, path: str | os.PathLike[str], profile: Any = None) -> None:
+        """Write what ran, and why it did or did not fuse: `.html .svg .txt .json` or `.dot`.
+
+        A `torch.profiler.profile` of this context adds each kernel's time against the floor.
+        """
+        document = self._describe()
+        if profile is not None:
+            add_times(document, profile, _floor)
+        dump(document, path)
+
+    def to_networkx(self, fused: bool = True) -> "networkx.DiGraph[int]":
+        """The steps that ran, or with `fused=False` the ops as the program called them."""
+        return to_networkx(self._describe(), fused)
+
+    def _repr_html_(self) -> str | None:
+        document = self._describe()
+        return framed(document) if document["steps"] else None
+
+    def _describe(self) -> Document:
         collect(self._journal, events=True)
-        dump(self._journal, path)
+        return describe(self._journal)
 
     def __enter__(self) -> "Context":
         if not is_on(raw_disable()):
@@ -62,6 +85,11 @@ class Context:
     def __reduce__(self) -> tuple[Any, ...]:
         """A decorated module is copied and pickled with the options, and without the history."""
         return Context, self._scope[1:]
+
+
+def _floor(device: str, moved_bytes: int) -> float:
+    with Context(None):
+        return throughput.remembered(device).seconds_to_move(moved_bytes)
 
 
 def _is_disabled() -> bool:

@@ -12,6 +12,7 @@ import ruda_fusion
 from ruda_fusion.bench.examples import EXAMPLES
 from ruda_fusion.cli import main
 from ruda_fusion.settings import NUMERICS
+from ruda_fusion.tuning import throughput
 
 QUICK = ["--device", "cpu", "--backend", "numpy", "--rounds", "1", "--calls", "1"]
 
@@ -207,3 +208,12 @@ def test_runs_as_a_module(request):
     command = [sys.executable, "-m", "ruda_fusion", "--version"]
     printed = subprocess.check_output(command, cwd=request.config.rootpath, text=True)
     assert printed.strip() == ruda_fusion.__version__
+
+
+def test_dump_can_time_the_kernels(folder, monkeypatch):
+    figures = throughput.Throughput(((1, 1e-6),), 0, 0, 0, 0)
+    monkeypatch.setattr(throughput, "remembered", lambda device: figures)
+    assert main(["dump", "my_targets:chain", *QUICK[:4], "--profile", "-o", "graph.json"]) == 0
+    dump = json.loads((folder / "graph.json").read_text())
+    assert ["seconds" in step for step in dump["steps"]] == [True]
+    assert dump["lines"][0]["text"].startswith("return (lambda x:")

@@ -1,11 +1,14 @@
 """A dump tells what was recorded, the kernels that it became, and why each boundary is there."""
 
+import json
 import re
+import sys
 
 import pytest
 import torch
 
 import ruda_fusion
+from ruda_fusion.tuning import throughput
 
 
 @pytest.fixture
@@ -125,3 +128,67 @@ def test_each_eager_op_has_its_reason(document, fn, op, reason):
     assert step["name"] == op
     assert reason in step["reason"]
     assert dump["eager_reasons"] == [{"op": op, "reason": step["reason"], "count": 1}]
+
+
+def costly(x):
+    y = (x * 2).lgamma() + 1
+    for _ in range(2):
+        (x[0, :2] + 1).sum().item()
+    return y
+
+
+def test_lines_are_noted_only_on_request(recorder, document):
+    x, first = torch.ones(64, 64), costly.__code__.co_firstlineno
+    plain, traced = (ruda_fusion.fuse(backend="numpy", lines=lines) for lines in (False, True))
+    assert torch.equal(plain(costly)(x), traced(costly)(x))
+    assert document(plain)["lines"] == []
+    dump = document(traced)
+    lines = [dump["lines"][call["line"]] for call in dump["calls"]]
+    assert {(line["file"], line["function"]) for line in lines} == {(__file__, "costly")}
+    assert [line["number"] - first for line in lines] == [1, 1, 3, 3, 3, 3, 1]
+    assert [(c["op"], c["count"], dump["lines"][c["line"]]["text"]) for c in dump["costs"]] == [
+        ("lgamma", 1, "y = (x * 2).lgamma() + 1"),
+        ("item", 2, "(x[0, :2] + 1).sum().item()"),
+    ]
+    assert "Keep the value in a tensor" in dump["costs"][1]["advice"]
+
+
+def test_bytes_follow_the_sizes(backend, device, document):
+    with ruda_fusion.fuse(backend=backend) as context:
+        for length in (100, 200, 300):
+            x = torch.randn(length, device=device)
+            ruda_fusion.sync((x * 2 + 1).relu())
+    figures = [(step["moved_bytes"], step["saved_bytes"]) for step in document(context)["steps"]]
+    assert figures == [(800, 1600), (1600, 3200), (2400, 4800)]
+
+
+def test_a_profile_gives_each_kernel_its_time(backend, device, tmp_path, monkeypatch):
+    figures = throughput.Throughput(((1, 1e-6),), 0, 0, 0, 0)
+    monkeypatch.setattr(throughput, "remembered", lambda device: figures)
+    x, context = torch.ones(8, device=device), ruda_fusion.fuse(backend=backend)
+    with torch.profiler.profile() as profile:
+        context(x.neg)()
+    context.dump(tmp_path / "timed.json", profile)
+    (step,) = json.loads((tmp_path / "timed.json").read_text())["steps"]
+    (event,) = (event for event in profile.events() if event.name == "fused_neg")
+    assert step["seconds"] == event.time_range.elapsed_us() / 1e6
+    assert step["floor_seconds"] == pytest.approx(64e-6)
+    context(x.neg)()
+    with pytest.raises(ValueError, match="1 runs of fused_neg, and the context 2"):
+        context.dump(tmp_path / "timed.json", profile)
+    with pytest.raises(TypeError, match="not bool"):
+        context.dump(tmp_path / "timed.json", True)
+
+
+def test_networkx(context):
+    steps, ops = context.to_networkx(), context.to_networkx(fused=False)
+    assert list(steps.edges) == [(1, 2), (2, 3), (3, 4)]
+    assert "def fused_mul_relu" in steps.nodes[1]["source"]
+    assert [name for _, name in ops.nodes(data="name")] == ["mul", "relu", "mm", "lgamma", "add"]
+    assert list(ops.edges) == [(0, 1), (1, 2), (2, 3), (3, 4)]
+
+
+def test_pictures_say_what_they_need(context, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fast_sugiyama", None)
+    with pytest.raises(ImportError, match="pip install fast-sugiyama"):
+        context.dump(tmp_path / "graph.html")

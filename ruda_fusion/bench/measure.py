@@ -44,11 +44,11 @@ class Settings:
         wanted = {COMPILED: self.compile, MAX_AUTOTUNE: self.max_autotune}
         return [name for name, is_wanted in wanted.items() if is_wanted]
 
-    def context(self) -> Any:
+    def context(self, **others: Any) -> Any:
         """A new fusing context."""
         options: dict[str, Any] = {"backend": self.backend, "numerics": self.numerics}
         try:
-            return ruda_fusion.fuse(**options, autotune=self.autotune)
+            return ruda_fusion.fuse(**options | others, autotune=self.autotune)
         except ValueError as error:
             raise UsageError(str(error)) from error
 

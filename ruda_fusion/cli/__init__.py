@@ -50,6 +50,7 @@ def _parser() -> arguments.Parser:
     dump.add_argument(
         "-o", "--output", type=Path, required=True, metavar="FILE", help="format by suffix"
     )
+    dump.add_argument("--profile", action="store_true", help="warm up, then time each kernel")
     dump.set_defaults(run=commands.dump)
 
     throughput = subparsers.add_parser("throughput", help="measure the device's limits")

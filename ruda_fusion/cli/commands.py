@@ -7,10 +7,12 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+import torch
+
 from ruda_fusion.bench import output
 from ruda_fusion.bench.arguments import DTYPES, settings_from
 from ruda_fusion.bench.hub import HubOptions
-from ruda_fusion.bench.measure import Settings, measure
+from ruda_fusion.bench.measure import WARM_UP_CALLS, Settings, measure
 from ruda_fusion.bench.targets import load_target
 from ruda_fusion.bench.workload import UsageError, Workload, choose_device
 from ruda_fusion.context import Context
@@ -39,9 +41,13 @@ def dump(options: argparse.Namespace) -> int:
 
     fn, args = _workload(options).fresh()
     _progress(f"running {options.target}")
-    with settings.context() as context:
+    if options.profile:
+        for _ in range(WARM_UP_CALLS):
+            settings.context(lines=True)(fn)(*args)
+    profiler = torch.profiler.profile() if options.profile else contextlib.nullcontext()
+    with profiler as profile, settings.context(lines=True) as context:
         _result = fn(*args)  # a dropped result would never be computed
-    write_dump(context, path)
+    write_dump(context, path, profile)
     stats = context.stats
     print(
         f"wrote {path}: kernels {stats.kernels}, fused_ops {stats.fused_ops}, "
@@ -66,16 +72,16 @@ def throughput(options: argparse.Namespace) -> int:
 def check_output(path: Path) -> Path:
     try:
         check_suffix(path)
-    except ValueError as error:
+    except (ValueError, ImportError) as error:
         raise UsageError(str(error)) from error
     if not path.parent.is_dir():
         raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
     return path
 
 
-def write_dump(context: Context, path: Path) -> None:
+def write_dump(context: Context, path: Path, profile: object = None) -> None:
     try:
-        context.dump(path)
+        context.dump(path, profile)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from error
 

@@ -21,7 +21,10 @@ def run(options: argparse.Namespace) -> int:
     output = options.output and check_output(options.output).absolute()
     try:
         context = ruda_fusion.enable(
-            backend=options.backend, numerics=options.numerics, autotune=options.autotune or None
+            backend=options.backend,
+            numerics=options.numerics,
+            autotune=options.autotune or None,
+            lines=bool(output) or None,
         )
     except ValueError as error:
         raise UsageError(str(error)) from error

@@ -1,28 +1,35 @@
-"""A journal as plain data. This is the JSON format, and the other formats are drawn from it."""
+"""A journal as plain data. This is the JSON format, and the other formats are drawn from it.
 
+Keys may be added to a version, and none of its keys changes its meaning.
+"""
+
+import linecache
 from collections.abc import Iterable
 from typing import Any
 
 from ruda_fusion.program.events import Discarded, Flushed, RanInPyTorch
+from ruda_fusion.program.lines import Line
 from ruda_fusion.program.plan import Code, Invocation
-from ruda_fusion.program.trace import Entry, Layout, ScalarArg, SizeArg, TensorArg
+from ruda_fusion.program.trace import Entry, Layout, ScalarArg, SizeArg, State, TensorArg
+from ruda_fusion.report.costs import ranked_costs
 from ruda_fusion.report.journal import Journal
 
 FORMAT = "ruda-fusion dump"
 VERSION = 1
+_LIBRARY_CALL = "a library call"
 
 Document = dict[str, Any]
 
 
 def describe(journal: Journal) -> Document:
-    steps = _Steps()
+    history = _History()
     for event in journal.events:
         if isinstance(event, Flushed):
-            steps.add_flush(event)
+            history.add_flush(event)
         elif isinstance(event, Discarded):
-            steps.add_discarded(event.names)
+            history.add_discarded(event.names)
         else:
-            steps.add_eager(event)
+            history.add_eager(event)
     reasons = journal.stats.eager_reasons.most_common()
     return {
         "format": FORMAT,
@@ -32,29 +39,64 @@ def describe(journal: Journal) -> Document:
             {"op": op, "reason": why, "count": count} for (op, why), count in reasons
         ],
         "forgotten_events": journal.forgotten,
-        "steps": steps.steps,
-        "kernels": [{"name": code.name, "source": code.source} for code in steps.kernels],
+        "steps": history.steps.nodes,
+        "kernels": [{"name": code.name, "source": code.source} for code in history.kernels],
+        "calls": history.calls.nodes,
+        "lines": [
+            line._asdict() | {"text": linecache.getline(line.file, line.number).strip()}
+            for line in history.lines
+        ],
+        "costs": ranked_costs(history.steps.nodes),
     }
 
 
-class _Steps:
-    def __init__(self) -> None:
-        self.steps: list[Document] = []
-        self.kernels: dict[Code, int] = {}
-        self._writers: dict[Any, int] = {}
+def place(document: Document, line: int | None) -> str:
+    """As in ` at model.py:12`, or nothing."""
+    return "" if line is None else " at {file}:{number}".format(**document["lines"][line])
 
-    def _add(self, kind: str, read: Iterable[Any], written: Iterable[Any], **details: Any) -> None:
-        inputs = sorted({self._writers[storage] for storage in read if storage in self._writers})
-        self._writers.update(dict.fromkeys(written, len(self.steps)))
-        self.steps.append({"kind": kind, "inputs": inputs, **details})
+
+def in_bytes(count: float) -> str:
+    power = max((p for p in range(4) if abs(count) >= 1000**p), default=0)
+    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB')[power]}"
+
+
+class _Graph:
+    """Each node follows those that last wrote what it reads."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Document] = []
+        self.writers: dict[Any, int] = {}
+
+    def add(self, read: Iterable[Any], written: Iterable[Any], **details: Any) -> int:
+        inputs = sorted({self.writers[storage] for storage in read if storage in self.writers})
+        self.writers.update(dict.fromkeys(written, len(self.nodes)))
+        self.nodes.append({**details, "inputs": inputs})
+        return len(self.nodes) - 1
+
+
+class _History:
+    """Steps are what ran. Calls are the ops as the program made them."""
+
+    def __init__(self) -> None:
+        self.steps, self.calls = _Graph(), _Graph()
+        self.kernels: dict[Code, int] = {}
+        self.lines: dict[Line, int] = {}
+
+    def _line(self, line: Line | None) -> int | None:
+        return None if line is None else self.lines.setdefault(line, len(self.lines))
 
     def add_eager(self, event: RanInPyTorch) -> None:
-        kind, reason = ("eager", event.reason) if event.reason else ("library", "a library call")
-        self._add(kind, event.read, event.written, name=event.name, reason=reason, ops=[])
+        kind, reason = ("eager", event.reason) if event.reason else ("library", _LIBRARY_CALL)
+        shared: Document = {"name": event.name, "line": self._line(event.line)}
+        call = self.calls.add(event.read, event.written, **shared)
+        self.steps.add(
+            event.read, event.written, kind=kind, **shared, reason=reason, ops=[], calls=[call]
+        )
 
     def add_discarded(self, names: Iterable[str]) -> None:
         for name in names:
-            self._add("discarded", (), (), name=name, reason="nothing reads its result", ops=[])
+            details: Document = {"reason": "nothing reads its result", "ops": [], "calls": []}
+            self.steps.add((), (), kind="discarded", name=name, line=None, **details)
 
     def add_flush(self, event: Flushed) -> None:
         template, entries = event.template, event.trace.entries
@@ -62,24 +104,57 @@ class _Steps:
         def storage(buffer: int) -> Any:
             return event.storages[buffer] if buffer < len(event.storages) else (id(event), buffer)
 
+        calls = {
+            at: self.calls.add(
+                (
+                    storage(s)
+                    for s, x in zip(entry.slots, entry.op.operands, strict=False)
+                    if x.span
+                ),
+                (storage(entry.slots[output]) for output in entry.op.outputs),
+                name=entry.op.name,
+                line=self._line(event.trace.line(at)),
+            )
+            for at, entry in enumerate(entries)
+            if at not in template.unused
+        }
+        # An op that several kernels compute would have run once.
+        uncounted = {at: entries[at].op.traffic for at in calls}
+        first = len(self.steps.nodes)
         for launch in template.steps:
+            read, written = map(storage, launch.read), map(storage, launch.written)
+            computed: Document = {
+                "ops": [_op(entries[at]) for at in launch.origins],
+                "calls": [calls[at] for at in launch.origins],
+            }
             if isinstance(launch, Invocation):
-                entry, read = entries[launch.origin], (x.buffer for x in launch.operands)
-                details = {"name": entry.op.name, "reason": "a library call", "ops": [_op(entry)]}
-                self._add("library", map(storage, read), map(storage, launch.written), **details)
+                call = self.calls.nodes[calls[launch.origin]]
+                named = {"name": call["name"], "line": call["line"], "reason": _LIBRARY_CALL}
+                self.steps.add(read, written, kind="library", **named, **computed)
                 continue
             reason = f"ends at: {event.cause}"
-            self._add(
-                "kernel",
-                map(storage, launch.read),
-                map(storage, launch.written),
+            moved = round(launch.traffic_share * sum(entries[i].op.traffic for i in launch.origins))
+            self.steps.add(
+                read,
+                written,
+                kind="kernel",
                 name=launch.code.name,
+                line=self._line(event.line),
                 reason=f"{launch.boundary}; {reason}" if launch.boundary else reason,
-                ops=[_op(entries[at]) for at in launch.origins],
+                **computed,
                 kernel=self.kernels.setdefault(launch.code, len(self.kernels)),
+                flush=first,
+                cause=event.cause,
+                device=str(event.trace.form.device),
+                moved_bytes=moved,
+                saved_bytes=sum(uncounted.pop(at, 0) for at in launch.origins) - moved,
             )
         for giver, taker in template.moves:
-            self._writers[storage(taker)] = self._writers.pop(storage(giver))
+            self.steps.writers[storage(taker)] = self.steps.writers.pop(storage(giver))
+        # The number of a storage that has died goes to another.
+        for slot, state in enumerate(event.trace.states):
+            for graph in () if state & State.ALIVE else (self.steps, self.calls):
+                graph.writers.pop(storage(slot), None)
         self.add_discarded(entries[at].op.name for at in sorted(template.unused - template.carried))
 
 

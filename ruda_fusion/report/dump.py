@@ -1,13 +1,16 @@
-"""Write a journal to a file, in the format that its suffix names."""
+"""Write a document to a file, in the format that its suffix names."""
 
 import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-from ruda_fusion.report.document import Document, describe
-from ruda_fusion.report.journal import Journal
+from ruda_fusion.report.document import Document, place
+from ruda_fusion.report.viewer.layout import layout_library
+from ruda_fusion.report.viewer.page import page
+from ruda_fusion.report.viewer.svg import picture
 
+COSTS_SHOWN = 10
 _COLOURS = {"kernel": "palegreen", "library": "lightblue", "eager": "lightsalmon"}
 
 
@@ -16,14 +19,19 @@ def _text(document: Document) -> str:
     lines += [
         f"{r['count']} x {r['op']} ran eagerly: {r['reason']}" for r in document["eager_reasons"]
     ]
+    for cost in document["costs"][:COSTS_SHOWN]:
+        where = place(document, cost["line"])
+        lines.append(f"{cost['count']} x {cost['op']}{where} costs fusion. {cost['advice']}")
     if document["forgotten_events"]:
         lines.append(f"The first {document['forgotten_events']} events are no longer kept.")
     lines.append("")
     for number, step in enumerate(document["steps"]):
         source = f" (source {step['kernel']})" if "kernel" in step else ""
         after = f", after {', '.join(map(str, step['inputs']))}" if step["inputs"] else ""
-        lines.append(f"{number}. {step['kind']} {step['name']}{source}{after}: {step['reason']}")
-        lines += [f"      {op}" for op in step["ops"]]
+        reason = step["reason"] + place(document, step["line"])
+        lines.append(f"{number}. {step['kind']} {step['name']}{source}{after}: {reason}")
+        for op, call in zip(step["ops"], step["calls"], strict=False):
+            lines.append(f"      {op}{place(document, document['calls'][call]['line'])}")
     for number, kernel in enumerate(document["kernels"]):
         lines += ["", f"--- source {number}: {kernel['name']} ---", "", kernel["source"]]
     return "\n".join(lines) + "\n"
@@ -51,15 +59,24 @@ def _dot(document: Document) -> str:
     return "\n".join([*lines, "}"]) + "\n"
 
 
-_FORMATS: dict[str, Callable[[Document], str]] = {".txt": _text, ".json": _json, ".dot": _dot}
+_FORMATS: dict[str, Callable[[Document], str]] = {
+    ".txt": _text,
+    ".json": _json,
+    ".dot": _dot,
+    ".svg": picture,
+    ".html": page,
+}
 
 
 def check_suffix(path: str | os.PathLike[str]) -> str:
     suffix = Path(path).suffix.lower()
     if suffix not in _FORMATS:
         raise ValueError(f"cannot dump to {os.fspath(path)!r}; use one of: {', '.join(_FORMATS)}")
+    if _FORMATS[suffix] in (picture, page):
+        layout_library()
     return suffix
 
 
-def dump(journal: Journal, path: str | os.PathLike[str]) -> None:
-    Path(path).write_text(_FORMATS[check_suffix(path)](describe(journal)), encoding="utf-8")
+def dump(document: Document, path: str | os.PathLike[str]) -> None:
+    text = _FORMATS[check_suffix(path)](document)
+    Path(path).write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")

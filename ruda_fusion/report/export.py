@@ -1,0 +1,21 @@
+"""A document as a networkx graph."""
+
+from typing import Any
+
+import networkx as nx
+
+from ruda_fusion.report.document import Document
+
+
+def to_networkx(document: Document, fused: bool) -> "nx.DiGraph[int]":
+    """Nodes are numbered as in the JSON, and have its keys, with lines and sources filled in."""
+    graph: nx.DiGraph[int] = nx.DiGraph(**document["stats"])
+    for at, node in enumerate(document["steps" if fused else "calls"]):
+        details: dict[str, Any] = {key: value for key, value in node.items() if key != "inputs"}
+        if node["line"] is not None:
+            details["line"] = document["lines"][node["line"]]
+        if "kernel" in node:
+            details["source"] = document["kernels"][node["kernel"]]["source"]
+        graph.add_node(at, **details)
+        graph.add_edges_from((source, at) for source in node["inputs"])
+    return graph

@@ -1,0 +1,76 @@
+"""Where the nodes and edges of a small graph go, in columns and rows. fast-sugiyama decides."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import networkx as nx
+
+Point = tuple[float, float]
+
+# Parts that no edge joins stand side by side, up to this width.
+WIDEST_SHELF = 4
+_SPACING = 100
+
+
+class Layout(NamedTuple):
+    nodes: dict[int, Point]
+    # Each from its source, by way of its bends, to its target.
+    edges: list[list[Point]]
+    columns: float
+    rows: float
+
+
+def layout_library() -> Any:
+    try:
+        import fast_sugiyama
+    except ImportError as error:
+        remedy = "pip install fast-sugiyama, with Python 3.11 or later"
+        raise ImportError(f"drawing a graph needs a layout library: {remedy}") from error
+    return fast_sugiyama
+
+
+def lay_out(nodes: Sequence[int], edges: Sequence[tuple[int, int]]) -> Layout:
+    graph: nx.DiGraph[int] = nx.DiGraph()
+    graph.add_nodes_from(nodes)
+    graph.add_edges_from(edges)
+    parts = sorted(map(sorted, nx.weakly_connected_components(graph)), key=max)
+    return _side_by_side([_connected(part, list(graph.edges(part))) for part in parts])
+
+
+def _connected(joined: list[int], given: list[tuple[int, int]]) -> Layout:
+    """One part at a time, since the library numbers each part's bends from its count of nodes."""
+    if not given:
+        return Layout({joined[0]: (0, 0)}, [], 1, 1)
+    number = {node: at for at, node in enumerate(joined)}
+    ((places, _, _, links),) = layout_library().from_edges(
+        [(number[source], number[target]) for source, target in given],
+        vertex_spacing=_SPACING,
+        dummy_vertices=True,
+        transpose=False,
+        check_layout=False,
+    )
+    left, top = min(x for _, (x, _) in places), max(y for _, (_, y) in places)
+    points = {at: ((x - left) / _SPACING, (top - y) / _SPACING) for at, (x, y) in places}
+    after_bend = {source: target for source, target in links if source >= len(joined)}
+    edges = []
+    for way in ([source, target] for source, target in links if source < len(joined)):
+        while way[-1] in after_bend:
+            way.append(after_bend[way[-1]])
+        edges.append([points[at] for at in way])
+    nodes = {joined[at]: point for at, point in points.items() if at < len(joined)}
+    columns, rows = (max(along) + 1 for along in zip(*points.values(), strict=True))
+    return Layout(nodes, edges, columns, rows)
+
+
+def _side_by_side(parts: list[Layout]) -> Layout:
+    nodes: dict[int, Point] = {}
+    edges: list[list[Point]] = []
+    left = top = columns = rows = 0.0
+    for part in parts:
+        if left and left + part.columns > WIDEST_SHELF:
+            left, top = 0, rows
+        nodes.update({node: (x + left, y + top) for node, (x, y) in part.nodes.items()})
+        edges += [[(x + left, y + top) for x, y in edge] for edge in part.edges]
+        left += part.columns
+        columns, rows = max(columns, left), max(rows, top + part.rows)
+    return Layout(nodes, edges, columns, rows)
