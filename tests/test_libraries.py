@@ -174,7 +174,7 @@ def test_every_convolution_of_a_chain_gets_channels_last(backend, whole, seen):
 
 
 def test_a_lone_pointwise_convolution_is_not_transposed(backend, whole):
-    x, weight = whole(2, 8, 6, 6), whole(16, 8, 1, 1)
+    x, weight = whole(2, 8, 4, 6), whole(16, 8, 1, 1)
     assert check_against_eager(lambda: F.conv2d(x, weight), backend).kernels == 0
 
 

@@ -23,6 +23,7 @@ from ruda_fusion.passes.narrowing import narrow_arithmetic
 from ruda_fusion.passes.one_hot import sum_one_hot_rows
 from ruda_fusion.passes.overlay import overlay_partial_writes
 from ruda_fusion.passes.packing import pack_narrow_accesses
+from ruda_fusion.passes.relaying import read_library_layouts
 from ruda_fusion.passes.splitting import split_reductions
 from ruda_fusion.passes.tiles import choose_tiles
 from ruda_fusion.passes.unrolling import unroll_tiny_axes
@@ -33,6 +34,7 @@ PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
     remove_dead_code,
     share_common_stages,
     overlay_partial_writes,
+    read_library_layouts,
     widen_intermediates,
     split_into_components,
     remove_dead_code,

@@ -85,6 +85,10 @@ def _matmul(call: Call, a: Operand, b: Operand, bias: Operand | None) -> Array:
     return call.library(func, operands, (*batch, rows, columns), is_matmul=not batch)
 
 
+def _is_aligned(length: Int, x: Array) -> bool:
+    return is_zero(mod(length * x.dtype.itemsize, VECTOR_BYTES))
+
+
 def _is_transposed(x: Operand) -> bool:
     return x.rank > 1 and 0 < hint(x.strides[-2]) < hint(x.strides[-1])
 
@@ -98,7 +102,7 @@ def _padded_sizes(call: Call, a: Operand, b: Operand) -> list[Int] | None:
         return None
     # Those that run along memory in `a`, in `b`, or in the result.
     along = {1 - _is_transposed(a), 2 - _is_transposed(b), 2}
-    ragged = {d for d in along if not is_zero(mod(sizes[d] * itemsize, VECTOR_BYTES))}
+    ragged = {d for d in along if not _is_aligned(sizes[d], a)}
     if not ragged:
         return None
     copied = sum(sizes[i] * sizes[j] for i, j in ((0, 1), (1, 2), (0, 2)) if ragged & {i, j})
@@ -169,8 +173,8 @@ def convolution(
     moves = x.dtype.is_half and not is_last and decide(2, x.shape[1])
     large = decide(LEAST_CONVOLVED_BYTES, elements * x.dtype.itemsize)
     require(call.shapes or (large and (moves or bias)), "nothing to gain")
-    # cuDNN transposes for every convolution but a pointwise one, so that gains only if we need not.
-    if {*steps, *weight.shape[2:]} == {1}:
+    # A pointwise convolution of aligned planes is as fast either way, and worth no copy.
+    if {*steps, *weight.shape[2:]} == {1} and _is_aligned(product(shape[2:]), x):
         moves &= call.is_private(x) and call.is_private()
 
     operands, strides = [x.place, weight.place], call.strides
