@@ -105,6 +105,11 @@ def _mend_bfloat16():
             to_bfloat16(op(from_bfloat16(a.data), from_bfloat16(b.data))), tl.bfloat16
         )
 
+    def create_dot(self, a, b, total, *_):
+        a, b = (from_bfloat16(x.data) if x.dtype == tl.bfloat16 else x.data for x in (a, b))
+        return TensorHandle(np.matmul(a, b, dtype=np.float32) + total.data, total.dtype.scalar)
+
+    InterpreterBuilder.create_dot = create_dot
     InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op = cast_impl, binary_op
 
 

@@ -52,6 +52,10 @@ class _Computation(ABC):
     def reductions(self) -> list[Node]:
         return [node for node in self.nodes if node.op in ("reduce", "scan")]
 
+    @property
+    def has_dots(self) -> bool:
+        return any(node.args[0].op == "dot" for node in self.reductions)
+
 
 @dataclass(frozen=True, eq=False)
 class Stage(_Computation):
@@ -68,6 +72,8 @@ class Stage(_Computation):
     base: Value | None = None
     # Positions in the trace of the ops that it computes.
     origins: frozenset[int] = frozenset()
+    # If so, it has all of its prologue. Each tile would repeat any more that it took in.
+    is_matmul: bool = False
 
     @cached_property
     def lookups(self) -> tuple[Node, ...]:
@@ -172,9 +178,9 @@ class Kernel(_Computation):
 
     @property
     def can_unroll(self) -> bool:
-        """A scan has an order, and so on a CPU has a scatter."""
+        """A scan has an order, and so on a CPU has a scatter. A dot has its own tile."""
         scans = (node.op == "scan" for node in self.reductions)
-        return not any(scans) and not any(stage.lookups for stage in self.stages)
+        return not (any(scans) or self.has_dots or any(stage.lookups for stage in self.stages))
 
     def unrolled(self, axis: Var) -> Kernel:
         stages = tuple(copy for stage in self.stages for copy in stage.unrolled(axis))

@@ -18,11 +18,14 @@ from ruda_fusion.symbolic import Int, Lookup, Mask, Var, atoms, conjoin, variabl
 # Each primitive with its cost, roughly in GPU instructions. Operands have one type, never a
 # 16-bit float unless the target asks for that. `max` and `min` keep NaN; `quot` and `rem` round
 # toward zero; a shift count is less than the width; the `quick_` ones may err by a few ulp,
-# and `quick_div` may take a divisor below 2**-124 for zero.
+# and `quick_div` may take a divisor below 2**-124 for zero. `field` is `a & b ^ c`, and
+# `round_bfloat16` keeps its type: only targets with `half_arithmetic` meet these two.
 PRIMITIVES: dict[str, int] = {
     **dict.fromkeys(("add", "sub", "mul", "neg", "abs", "max", "min", "copysign"), 1),
     **dict.fromkeys(("and", "or", "xor", "shl", "shr", "lt", "le", "eq", "ne", "where"), 1),
-    **dict.fromkeys(("floor", "ceil", "trunc", "rint", "cast", "fma"), 1),
+    **dict.fromkeys(
+        ("floor", "ceil", "trunc", "rint", "cast", "fma", "field", "round_bfloat16"), 1
+    ),
     **dict.fromkeys(("quick_div", "quick_exp", "quick_log", "quick_tanh"), 3),
     **dict.fromkeys(("div", "sqrt", "rsqrt", "exp", "exp2"), 8),
     **dict.fromkeys(("quot", "rem", "log", "log2", "log10", "log1p", "expm1", "tanh", "erf"), 20),
@@ -78,6 +81,7 @@ class Node:
 
     const: the number. scalar: a `Parameter`. index: an `Int`.
     inside: a `Mask`. load: an `Access`. check: a `Check`. reduce, scan: a `Reduction`.
+    A dot has none. It adds up the products of its two `sides`, and is always reduced.
     """
 
     op: str
@@ -245,6 +249,11 @@ def load(value: Value, dtype: DType, at: Int, conditions: Iterable[Int] = ()) ->
 def check(position: Node, size: Int, conditions: Iterable[Int] = ()) -> Node:
     mask = conjoin(conditions)
     return const(0, INT64) if mask is None else Node("check", INT64, (position,), Check(size, mask))
+
+
+def sides(dot: Node) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+    half = len(dot.args) // 2
+    return dot.args[:half], dot.args[half:]
 
 
 def identity(combine: str, dtype: DType) -> Node:

@@ -31,6 +31,8 @@ class Target:
     half_arithmetic: bool
     # Whether threads share the lanes of a tile, each with registers of its own.
     has_threads: bool
+    # Whether it has a `dot` of 16-bit floats.
+    matrix_units: bool = False
     # The bytes from which a cheap value is better computed again than stored, if there are any.
     recomputed_bytes: float = math.inf
     # Whether each op's result is rounded as eager rounds it.

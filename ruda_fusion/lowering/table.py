@@ -101,7 +101,7 @@ class Overload:
         return Signature(
             frozenset(key for pair in numbers for key in pair),
             self.row.shaped_by_scalars,
-            self.sizes,
+            self.sizes.union(at for at, a in enumerate(self.arguments) if a.name in self.sizes),
         )
 
     def items(self, args: tuple[Any, ...]) -> list[tuple[Any, ...]]:

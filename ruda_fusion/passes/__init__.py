@@ -11,6 +11,7 @@ from ruda_fusion.passes.bundling import bundle_small_kernels
 from ruda_fusion.passes.common import share_common_stages
 from ruda_fusion.passes.components import split_into_components
 from ruda_fusion.passes.constants import fold_constants
+from ruda_fusion.passes.conversions import convert_by_bits
 from ruda_fusion.passes.copies import remove_self_copies
 from ruda_fusion.passes.cutting import cut_at_seams
 from ruda_fusion.passes.dead_code import remove_dead_code
@@ -19,6 +20,7 @@ from ruda_fusion.passes.indices import simplify_indices
 from ruda_fusion.passes.inlining import inline_producers
 from ruda_fusion.passes.loops import order_loops
 from ruda_fusion.passes.masks import loosen_masks
+from ruda_fusion.passes.matmuls import generate_matmuls
 from ruda_fusion.passes.narrowing import narrow_arithmetic
 from ruda_fusion.passes.one_hot import sum_one_hot_rows
 from ruda_fusion.passes.overlay import overlay_partial_writes
@@ -31,6 +33,8 @@ from ruda_fusion.passes.widening import widen_intermediates
 
 PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
     remove_self_copies,
+    remove_dead_code,
+    generate_matmuls,
     remove_dead_code,
     share_common_stages,
     overlay_partial_writes,
@@ -52,6 +56,7 @@ PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
     order_loops,
     loosen_masks,
     pack_narrow_accesses,
+    convert_by_bits,
     choose_tiles,
     cut_at_seams,
     bundle_small_kernels,

@@ -35,7 +35,7 @@ class _Launch:
         self.parts = list(kernel.parts or [kernel])
         self.is_call = kernel.call is not None
         self.is_small = moved_bytes(kernel) * target.byte_cost <= target.launch_cost
-        self.is_small &= not self.is_call
+        self.is_small &= not (self.is_call or kernel.has_dots)
         self.touched: dict[Value, list[Touch]] = {}
         for touch in touches(kernel.stages):
             self.touched.setdefault(graph.home(touch.value), []).append(touch)

@@ -25,6 +25,9 @@ def split_into_components(graph: Graph, target: Target) -> Graph:
     stages: list[Stage] = []
     computed = {stage.value for stage in graph.stages}
     for stage in graph.stages:
+        if stage.is_matmul:
+            stages.append(stage)
+            continue
         stage = _read_components(stage, selections)
         # Without threads, each component is one more pass over a tile, however short.
         short = not target.has_threads and elements(stage.loops) < target.stream_tile

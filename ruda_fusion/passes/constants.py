@@ -41,6 +41,10 @@ def _of_constants(node: Node) -> Node | None:
     values = [arg.detail for arg in node.args]
     if node.op in _EVALUATE:
         return const(_EVALUATE[node.op](*values), node.dtype)
+    if node.op in ("shl", "shr") and 0 <= values[1] < 8 * node.dtype.itemsize:
+        return const(
+            values[0] << values[1] if node.op == "shl" else values[0] >> values[1], node.dtype
+        )
     if node.op == "cast" and math.isfinite(values[0]) and abs(values[0]) <= 2**53:
         fits = node.dtype.lowest <= values[0] <= node.dtype.highest
         return const(values[0], node.dtype) if fits else None

@@ -89,6 +89,8 @@ class _Inliner:
 
 
 def _inline(producer: Stage, reader: Stage) -> Stage | None:
+    if reader.is_matmul:
+        return None
     refused: list[Node] = []
     loads: set[Node] = set()
 

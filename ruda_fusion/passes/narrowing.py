@@ -1,12 +1,10 @@
 """Use cheaper instructions for narrow types, where they give the same bits."""
 
-from ruda_fusion.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, DType
+from ruda_fusion.ir.dtypes import BFLOAT16, FLOAT32, DType
 from ruda_fusion.ir.graph import Graph
 from ruda_fusion.ir.node import Node, apply, const
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import Target
-
-_MIDWAY, _MIDWAY_BITS = 1.5 * 2**23, 0x4B400000
 
 
 def narrow_arithmetic(graph: Graph, target: Target) -> Graph:
@@ -14,15 +12,18 @@ def narrow_arithmetic(graph: Graph, target: Target) -> Graph:
 
 
 def _narrow(node: Node) -> Node | None:
-    if node.op == "cast" and node.dtype is FLOAT32 and node.args[0].dtype in (UINT8, INT8, INT16):
-        return _to_float(*node.args)
+    if node.op == "fma" and (wide := _before_rounding(node.args[0])) is not None:
+        return apply("fma", apply("round_bfloat16", wide), *node.args[1:])
     return _in_16_bits(node) if node.op == "cast" and node.dtype.is_half else None
 
 
-def _to_float(integer: Node) -> Node:
-    """Conversions run on a slow unit. In a float this large, the last bit counts one."""
-    bits = integer.to(INT32) + _MIDWAY_BITS
-    return bits.bitcast(FLOAT32) - _MIDWAY
+def _before_rounding(node: Node) -> Node | None:
+    """The fp32 value that was cast to bf16 and back, which takes one instruction as a whole."""
+    if node.op != "cast" or node.dtype is not FLOAT32:
+        return None
+    (narrow,) = node.args
+    rounded = narrow.op == "cast" and narrow.dtype is BFLOAT16 and narrow.args[0].dtype is FLOAT32
+    return narrow.args[0] if rounded else None
 
 
 def _in_16_bits(node: Node) -> Node | None:

@@ -25,7 +25,11 @@ _INTEGERS = {1: INT8, 2: INT16}
 
 def pack_narrow_accesses(graph: Graph, target: Target) -> Graph:
     def pack(kernel: Kernel) -> Kernel:
-        if is_negligible(kernel.axes, target) or not is_interleaved(kernel.stages):
+        if (
+            kernel.has_dots
+            or is_negligible(kernel.axes, target)
+            or not is_interleaved(kernel.stages)
+        ):
             return kernel
         kernel = _fill_words(kernel).rewrite(Rewriter(_unpacked))
         kernel = replace(kernel, stages=_packed(kernel.stages, graph.home))

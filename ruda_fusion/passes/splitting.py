@@ -32,7 +32,7 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
 
 
 def _split(stage: Stage, target: Target) -> list[Stage]:
-    if stage.expr.op != "reduce":
+    if stage.expr.op != "reduce" or stage.has_dots:
         return [stage]
     largest = max(map(load_of, stage.loads), key=lambda touch: touch.nbytes, default=None)
     columns = largest is not None and column_of(largest, stage.axes) is not None

@@ -60,5 +60,5 @@ class Signature(NamedTuple):
     scalars: frozenset[int | str]
     # Whether their exact values decide the shape of the result.
     shaped_by_scalars: bool
-    # The names of the arguments at which an integer is a size.
-    sizes: frozenset[str]
+    # Likewise those at which an integer is a size instead.
+    sizes: frozenset[int | str]

@@ -49,12 +49,13 @@ class Kind:
 
     def unpack(self, words: Tensor, length: int) -> Tensor:
         """With the sign extended."""
-        highest = WORD_BITS - self.bits
-        codes = words[..., None] << highest - self._shifts(words) >> highest
+        codes = words[..., None] << self._shifts(words).flip(0) >> WORD_BITS - self.bits
         return codes.flatten(-2)[..., :length]
 
     def _shifts(self, like: Tensor) -> Tensor:
-        return torch.arange(0, WORD_BITS, self.bits, dtype=torch.int32, device=like.device)
+        """Made without a scalar, which would reach a kernel as an argument."""
+        places = torch.arange(self.per_word, dtype=torch.int32, device=like.device)
+        return places << self.bits.bit_length() - 1
 
 
 def _to_e2m1(x: Tensor) -> Tensor:

@@ -88,7 +88,9 @@ class Call:
             self.operands.append(arg)
             return TensorKey(arg.shape, arg.stride(), arg.dtype, arg.device)
         if type(arg) in _NUMBERS:
-            return self._scalar(arg, None) if place in self._signature.scalars else arg
+            is_size = type(arg) is int and place in self._signature.sizes
+            is_scalar = place in self._signature.scalars and not is_size
+            return self._scalar(arg, None) if is_scalar else arg
         if isinstance(arg, list | tuple):
             return tuple([self._key(place, item) for item in arg])
         if isinstance(arg, torch.device):

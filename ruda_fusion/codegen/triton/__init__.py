@@ -36,6 +36,7 @@ class TritonBackend:
         loops=True,
         half_arithmetic=True,
         has_threads=True,
+        matrix_units=True,
         recomputed_bytes=2**22,
     )
 

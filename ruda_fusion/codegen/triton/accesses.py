@@ -32,6 +32,8 @@ class Accesses:
         self._runs: dict[str, int] = {}
         self._itemsizes: dict[str, int] = {}
         self._tile_has_runs = False
+        # Each thread then takes one lane of the loop, in every row.
+        self._loop_leads = [dim.mode for dim in indexer.tensor_dims] == ["loop", "grid"]
 
     def load(self, node: Node) -> str:
         vector, _ = _vector_of(node)
@@ -57,7 +59,7 @@ class Accesses:
             access = Access(first.value, first.at, ())
             address, *mask = self._operands(access, dtype, first.axes, len(run))
             self._body.add(
-                f"tl.store({', '.join([address, self._join(values, first.axes), *mask])})"
+                f"tl.store({', '.join([address, self.join(values, first.axes), *mask])})"
             )
 
     def alignments(self) -> dict[str, int]:
@@ -72,6 +74,8 @@ class Accesses:
         transposed = len(set(self._indexer.spanned(inner)) & set(self._indexer.tensor_dims)) > 1
         spanning = [s.expr.dtype.itemsize for s in kernel.stages if len(s.axes) == len(kernel.axes)]
         lanes = 1 if self._tile_has_runs else VECTOR_BYTES // max(spanning, default=1)
+        if self._loop_leads:
+            transposed, lanes = False, 1
         return {
             name: min(
                 self._runs.get(name, size * (VECTOR_BYTES if transposed else lanes)), VECTOR_BYTES
@@ -104,6 +108,9 @@ class Accesses:
         self._itemsizes[buffer] = dtype.itemsize
         offsets = f"({self._indexer.address(access.at, dims)})"
         masks = [inside] if (inside := self._indexer.conditions(dims, access.mask)) else []
+        if self._loop_leads and count == 1 and set(self._indexer.tensor_dims) <= set(dims):
+            # Triton lays threads along runs. Its vectors are bounded by `alignments` all the same.
+            offsets = f"tl.max_contiguous({offsets}, [2, 1])"
         if count > 1:
             length, shape = power_above(count), self._indexer.shape(dims)
             self._runs[buffer] = max(self._runs.get(buffer, 0), length * dtype.itemsize)
@@ -126,7 +133,7 @@ class Accesses:
             parts = [even for even, _ in halves] + [odd for _, odd in halves]
         return parts
 
-    def _join(self, values: list[str], axes: Iterable[Var]) -> str:
+    def join(self, values: list[str], axes: Iterable[Var]) -> str:
         """The inverse of `_split`. The places past the last value hold junk."""
         if len(values) == 1:
             return values[0]

@@ -14,6 +14,8 @@ PORTABLE = {
     "to_bfloat16": "def to_bfloat16(x):\n    return x.to(tl.bfloat16)",
     "to_float16": "def to_float16(x):\n    return x.to(tl.float16)",
     "from_bfloat16": "def from_bfloat16(x):\n    return x.to(tl.float32)",
+    "round_bfloat16": "def round_bfloat16(x):\n    return x.to(tl.bfloat16).to(tl.float32)",
+    "field": "def field(word, mask, flips):\n    return word & mask ^ flips",
     **{f"divide{n}": f"def divide{n}(a, b):\n    return tl.div_rn(a, b)" for n in (1, 2, 4)},
 }
 
@@ -78,6 +80,12 @@ NVIDIA = PORTABLE | {
     "from_bfloat16": """def from_bfloat16(x):
     code: tl.constexpr = "{ .reg .b32 x; mov.b32 x, $2; shl.b32 $0, x, 16; and.b32 $1, x, -65536; }"
     return tl.inline_asm_elementwise(code, "=r,=r,r", [x], tl.float32, True, 2)""",
+    "round_bfloat16": """def round_bfloat16(x):
+    code: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+    return tl.inline_asm_elementwise(code, "=r,f", [x], tl.float32, True, 1)""",
+    "field": """def field(word, mask, flips):
+    code: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0x6a;"
+    return tl.inline_asm_elementwise(code, "=r,r,r,r", [word, mask, flips], tl.int32, True, 1)""",
     **{f"divide{count}": _divide(count) for count in (1, 2, 4)},
 }
 

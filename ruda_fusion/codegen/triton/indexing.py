@@ -156,10 +156,12 @@ class Indexer:
 
     def _unaligned_row(self, dim: Dim) -> Int | None:
         """The index of the largest load, if the tile is one row of it that no hint can align."""
+        if self.tensor_dims != [dim] or dim.block < VECTOR_BYTES:
+            return None
         loads = [
             node for node in self._kernel.loads if dim.axes[0] in node.axes and not node.inputs
         ]
-        if self.tensor_dims != [dim] or dim.block < VECTOR_BYTES or not loads:
+        if not loads:
             return None
         at = substitute(max(loads, key=lambda node: len(node.axes)).detail.at, self._digits)
         position = self._position[dim]

@@ -29,6 +29,7 @@ _ANY_TYPE = {
     "abs": "tl.abs({0})",
     "max": "tl.maximum({0}, {1})",
     "min": "tl.minimum({0}, {1})",
+    "field": "field({0}, {1}, {2})",
     "where": "tl.where({0}, {1}, {2})",
 }
 _FLOATS = _ANY_TYPE | {
@@ -45,7 +46,10 @@ _FLOATS = _ANY_TYPE | {
 _FLOAT32 = _FLOATS | {
     "sqrt": "tl.sqrt_rn({0})",
     "quick_div": "quick_div({0}, {1})",
-    **{name: f"{name}({{0}})" for name in ("quick_exp", "quick_log", "quick_tanh")},
+    **{
+        name: f"{name}({{0}})"
+        for name in ("quick_exp", "quick_log", "quick_tanh", "round_bfloat16")
+    },
 }
 _BOOLS = _ANY_TYPE | {
     "lt": "{0}.to(tl.int8) < {1}.to(tl.int8)",

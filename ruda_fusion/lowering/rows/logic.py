@@ -2,15 +2,17 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ruda_fusion.ir.dtypes import BOOL, FLOAT32, INT32, INT64
-from ruda_fusion.ir.node import Node, apply, const, where
+from ruda_fusion.ir.dtypes import BOOL, FLOAT32, INT32, INT64, Kind
+from ruda_fusion.ir.node import Node, apply, const, index, where
 from ruda_fusion.lowering.array import Array, Scalar, each, require
 from ruda_fusion.lowering.call import Call
 from ruda_fusion.lowering.table import lowers, pointwise
+from ruda_fusion.symbolic import decide
 
 for _name, _compare in {
     "eq": Node.eq,
@@ -71,6 +73,22 @@ def shift_right(x: Node, count: Node) -> Node:
     valid = _shiftable(count)
     shifted = apply("shr", x, where(valid, count, 8 * x.dtype.itemsize - 1))
     return shifted if x.dtype.lowest < 0 else where(valid, shifted, 0)
+
+
+def _by_a_count(formula: Callable[[Node, Node], Node], *names: str) -> None:
+    """A count is taken for a size, and so is compiled in until it changes."""
+
+    @lowers(*names, elementwise=True, sizes=("other",))
+    def shift(call: Call, x: Array, count: Any) -> Array:
+        if not isinstance(count, Scalar):
+            require(x.dtype.kind is Kind.INT and decide(x.dtype.lowest, count))
+            require(decide(count, x.dtype.highest), "scalar out of range")
+            count = index(count).to(x.dtype)
+        return call.map(formula, call.promoted(x, count), x, count)
+
+
+_by_a_count(shift_left, "__lshift__.Scalar", "bitwise_left_shift.Tensor_Scalar")
+_by_a_count(shift_right, "__rshift__.Scalar", "bitwise_right_shift.Tensor_Scalar")
 
 
 @lowers("clamp", exact=True, elementwise=True)

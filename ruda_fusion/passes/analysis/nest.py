@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ruda_fusion.ir.graph import Graph, Stage, extent
-from ruda_fusion.ir.node import Node, Value
+from ruda_fusion.ir.node import Node, Value, sides
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import Target
 from ruda_fusion.passes.analysis.alignment import Alignment
@@ -16,6 +16,7 @@ from ruda_fusion.symbolic import Var, decide, linear
 # Compile time, registers and the space for a kernel's arguments.
 MOST_NODES = 800
 MOST_VALUES = 48
+MOST_DOTS = 2
 
 
 class Apart(Exception):
@@ -96,6 +97,8 @@ def _conflict(a: Touch, b: Touch) -> bool:
 
 def _check_loops(nest: Nest, target: Target) -> None:
     """Each stage spans the whole nest, or is computed once for each row that is reduced."""
+    if any(stage.has_dots for stage in nest.stages):
+        _check_dots(nest)
     rows = nest.reduced
     if len(rows) > 1:
         rows = {_rows_beside_columns(nest, target)}
@@ -104,6 +107,16 @@ def _check_loops(nest: Nest, target: Target) -> None:
         missing = everything - set(stage.loops)
         if missing and (stage.reductions or missing not in rows):
             raise Apart("their shapes differ")
+
+
+def _check_dots(nest: Nest) -> None:
+    """They share one tile, which holds nothing else that spans their depth."""
+    (depth, *others), dots = nest.reduced, nest.reductions
+    plain = (stage for stage in nest.stages if not stage.has_dots)
+    if others or len(dots) > MOST_DOTS or any(depth.intersection(s.loops) for s in plain):
+        raise Apart("a matmul's tile has no room for it")
+    if len({(dot.axes, sides(dot.args[0])[1]) for dot in dots}) > 1:
+        raise Apart("the matmuls share no operand")
 
 
 def _rows_beside_columns(nest: Nest, target: Target) -> frozenset[Var]:

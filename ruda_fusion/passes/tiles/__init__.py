@@ -7,12 +7,14 @@ from dataclasses import replace
 
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.tiles import pointwise, reductions
+from ruda_fusion.passes.tiles import matrices, pointwise, reductions
 from ruda_fusion.passes.tiles.lanes import Lane
 
 
 def choose_tiles(graph: Graph, target: Target) -> Graph:
     def tile(kernel: Kernel) -> Kernel:
+        if kernel.has_dots:
+            return matrices.tiled(kernel)
         schedule = reductions.schedule if kernel.reductions else pointwise.schedule
         dims, share = schedule(kernel, Lane(kernel, target), target)
         return replace(kernel, tile=tuple(dim for dim in dims if dim.axes), share=share)

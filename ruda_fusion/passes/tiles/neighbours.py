@@ -15,6 +15,8 @@ MOST_THREADS = 1024
 
 
 def neighbours(kernel: Kernel, target: Target) -> list[Kernel]:
+    if kernel.has_dots:
+        return []
     found = dict.fromkeys(
         (tile, share if target.has_threads else kernel.share) for tile, share in _steps(kernel)
     )

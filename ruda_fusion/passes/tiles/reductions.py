@@ -23,6 +23,8 @@ SYMBOLIC_ROWS = (128, 1024)
 MOST_SHARE = 32
 # Threads that share a short odd row. A whole warp would take 4.6.
 SHORT_ROW, SHORT_ROW_THREADS = 128, 8
+# Of a packed matrix times a vector.
+VECTOR_ROWS, VECTOR_THREADS = 8, 128
 
 
 def schedule(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
@@ -36,7 +38,21 @@ def schedule(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
         return [dim(outer, target.stream_tile // 4), Dim(tuple(inner), 1, "loop")], 2
     if column := column_of(lane.heavy[0], outer):
         return _columns(inner, sorted(outer, key=lambda axis: axis == column), lane, target)
+    if target.has_threads and outer and _rows_share_a_vector(kernel, inner):
+        steps = replace(dim(inner, VECTOR_THREADS), mode="loop")
+        rows = dim(outer, _busy(VECTOR_ROWS, 2, target.stream_tile, outer, target))
+        return [steps, rows], rows.block
     return _rows(kernel, inner, outer, lane, target)
+
+
+def _rows_share_a_vector(kernel: Kernel, inner: list[Var]) -> bool:
+    """As a packed weight's do, whose words each meet a longer run of it. A thread takes several."""
+    if _is_read_again(kernel):
+        return False
+    stepping = [node for node in kernel.loads if inner[-1] in node.axes]
+    shared = [node for node in stepping if node.axes <= set(inner)]
+    widest = max((node.dtype.itemsize for node in stepping if node not in shared), default=0)
+    return len(shared) >= 4 and 0 < 2 * widest <= sum(node.dtype.itemsize for node in shared)
 
 
 def _has_windows(kernel: Kernel, outer: list[Var], lane: Lane, target: Target) -> bool:

@@ -175,11 +175,11 @@ class Call {
       read(value.toTensor());
     } else if (value.isNone()) {
       key.push_back(None);
-    } else if (traits_.scalar[at] && (value.isInt() || value.isDouble() || value.isBool())) {
-      read(value.toScalar(), -1);
     } else if (value.isInt() && traits_.size[at]) {
       key.push_back(Size);
       sizes.push_back(value.toInt());
+    } else if (traits_.scalar[at] && (value.isInt() || value.isDouble() || value.isBool())) {
+      read(value.toScalar(), -1);
     } else if (value.isInt() || value.isBool()) {
       key.append({Integer, value.isInt() ? value.toInt() : value.toBool()});
     } else if (value.isList()) {

@@ -40,7 +40,7 @@ def resizer(
     return tape.program(figures(taped))
 
 
-def _resized(request: Request, sizes: frozenset[str], numbers: Iterator[Any]) -> Request:
+def _resized(request: Request, sizes: frozenset[int | str], numbers: Iterator[Any]) -> Request:
     """With other numbers, in the order in which `Call` in ops.h reads them."""
 
     def fill(name: str, arg: Any) -> Any:

@@ -1,0 +1,96 @@
+"""A kernel whose reductions are `dot`s. Each factor and the result is a plane of its own."""
+
+from collections.abc import Sequence
+
+from ruda_fusion.codegen.backend import Arguments
+from ruda_fusion.codegen.triton.body import Body
+from ruda_fusion.codegen.triton.indexing import Indexer
+from ruda_fusion.codegen.triton.primitives import type_name
+from ruda_fusion.codegen.triton.tile import TileWriter
+from ruda_fusion.ir.graph import Dim, Kernel
+from ruda_fusion.ir.node import Node, sides
+from ruda_fusion.ir.target import VECTOR_BYTES
+from ruda_fusion.symbolic import affine
+
+STAGES = 3
+
+
+class _Planes(Indexer):
+    """Positions are defined once it is known which two dimensions their tensors have."""
+
+    def __init__(self, kernel: Kernel, arguments: Arguments, body: Body, wide: bool) -> None:
+        super().__init__(kernel, arguments, body, wide)
+        self._starts: dict[Dim, str | None] = {}
+
+    def _define(self, dim: Dim, start: str | None) -> None:
+        if dim.block > 1:
+            self._starts[dim] = start
+        else:
+            super()._define(dim, start)
+
+    def _steps_ahead(self, loop: Dim) -> int:
+        return STAGES - 1
+
+    def turn_to(self, *plane: Dim) -> None:
+        self.tensor_dims = list(plane)
+        for dim in plane:
+            super()._define(dim, self._starts[dim])
+
+
+class MatmulWriter(TileWriter):
+    indexer: _Planes
+    _Indexer = _Planes
+
+    def multiples(self) -> dict[str, int]:
+        buffers = dict.fromkeys(self._arguments.buffers.values(), VECTOR_BYTES)
+        return buffers | self.indexer.multiples()
+
+    def _write_tile(self) -> None:
+        _, weight_rows, rows, steps, depth = self._kernel.tile
+        body, dots = self._body, self._kernel.reductions
+        for node in dots:
+            zeros = f"tl.full({[weight_rows.block, rows.block]}, 0, tl.float32)"
+            body.names[node] = body.assign(zeros, "total")
+        for _ in self.indexer.steps(steps, in_order=True):
+            self.indexer.turn_to(weight_rows, depth)
+            weights = [self._factor(sides(node.args[0])[0]) for node in dots]
+            self.indexer.turn_to(rows, depth)
+            for node, weight in zip(dots, weights, strict=True):
+                total, other = body.names[node], self._factor(sides(node.args[0])[1])
+                body.add(f"{total} = tl.dot({weight}, tl.trans({other}), {total})")
+            self._assert()
+        self.indexer.turn_to(weight_rows, rows)
+        self._store(list(self._kernel.stages))
+
+    def _factor(self, neighbours: Sequence[Node]) -> str:
+        """The plane that has these side by side, for each position on the depth."""
+        first, (rows, depth) = neighbours[0], self.indexer.tensor_dims
+        shape = [rows.block, depth.block * len(neighbours)]
+        if self._is_one_run(neighbours, depth):
+            # Loaded whole, it goes to the units through shared memory alone.
+            (axis,), buffer = depth.axes, self._arguments.buffer(first.detail.value, first.dtype)
+            start = self.indexer.index(first.detail.at - axis.expr * len(neighbours))
+            operands = [f"{buffer} + ({start}) + tl.arange(0, {shape[1]})[None, :]"]
+            operands += filter(None, [self.indexer.conditions([rows])])
+            return self._body.shared(f"tl.load({', '.join(operands)})", "t")
+        # Narrowed afterwards, each pair takes one instruction.
+        if all(
+            node.op == "cast" and node.args[0].dtype is first.dtype.compute for node in neighbours
+        ):
+            neighbours = [node.args[0] for node in neighbours]
+        self._compute(neighbours)
+        axes = (*rows.axes, *depth.axes)
+        names = [self._name(node) for node in neighbours]
+        joined = self._memory.join(names, axes)
+        whole = (
+            f"tl.reshape({joined}, {shape})" if names[1:] else f"tl.broadcast_to({joined}, {shape})"
+        )
+        return self._body.assign(f"{whole}.to({type_name(first.dtype)})")
+
+    @staticmethod
+    def _is_one_run(nodes: Sequence[Node], depth: Dim) -> bool:
+        if any(node.op != "load" or node.detail.mask or node.inputs for node in nodes):
+            return False
+        value, start, _ = nodes[0].detail
+        in_turn = all(node.detail[:2] == (value, start + at) for at, node in enumerate(nodes))
+        return in_turn and affine(start).get(depth.axes[0]) == len(nodes)

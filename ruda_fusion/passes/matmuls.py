@@ -1,0 +1,142 @@
+"""Generate a matmul whose weight is unpacked from fewer bytes, so that the weight never exists.
+
+Each lane takes the neighbours of a whole word or more. Several rows go to the matrix units, as a
+`dot`, and a single one is faster as a plain reduction.
+"""
+
+from dataclasses import replace
+from functools import reduce
+
+from ruda_fusion.ir.graph import Graph, Stage, make_axes, renumbering, splitting
+from ruda_fusion.ir.library import LibraryCall, View
+from ruda_fusion.ir.node import Node, Reduction, Value, apply, const, load, sides
+from ruda_fusion.ir.rewrite import Rewriter
+from ruda_fusion.ir.target import Target
+from ruda_fusion.passes.analysis.cost import elements, loaded_bytes
+from ruda_fusion.passes.analysis.memory import load_of, recompute
+from ruda_fusion.passes.constants import fold
+from ruda_fusion.passes.indices import without_divisions
+from ruda_fusion.passes.tiles import matrices
+from ruda_fusion.symbolic import Int, Var, decide, flatten, hint, product, quotient
+
+# Without matrix units each row unpacks the weight again.
+MOST_PLAIN_ROWS = 4
+MOST_NODES = 100
+MOST_NEIGHBOURS = 32
+# What a lane of a plain reduction loads of each row of the weight, on a GPU.
+LANE_BYTES = 4
+
+
+def generate_matmuls(graph: Graph, target: Target) -> Graph:
+    for call in (call for call in graph.calls if call.is_matmul):
+        if new := _as_stages(call, graph, target):
+            stages = list(graph.stages)
+            at = sum(min(stage.origins) < call.origin for stage in stages)
+            stages[at:at] = new
+            calls = [other for other in graph.calls if other is not call]
+            graph = replace(graph, calls=calls).with_stages(stages)
+    return graph
+
+
+def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
+    (*bias, a, b), (result,) = call.operands, call.results
+    rows, depth, columns = *a.shape, b.shape[1] if b.shape[1:] else 1
+    swapped = hint(rows) > hint(columns)
+    few, many = (columns, rows) if swapped else (rows, columns)
+    as_dot = target.matrix_units and a.dtype.is_half and decide(2, few)
+    if not decide(few, matrices.MOST_ROWS if as_dot else MOST_PLAIN_ROWS):
+        return []
+    parts = matrices.parts(few, many, depth, target) if as_dot else 1
+    shape = parts, rows, columns, quotient(depth, parts) or depth
+    part, m, n, k = (0 if axis.size == 1 else axis.expr for axis in make_axes(shape))
+    k += part * shape[-1]
+    left, right = _element(a, m, k), _element(b, k, n)
+    packed, other = (left, right) if swapped else (right, left)
+    weight, origins = _unpacked(packed, graph)
+    if not origins:
+        return []
+
+    wide, origins = a.dtype.compute, origins | {call.origin}
+    sums = Value(f"{result.value}.sums", product(shape[:3]) * wide.itemsize)
+    *axes, inner = make_axes(shape)
+    kept = tuple(axis for axis in axes if axis.size != 1)
+    terms = Node("reduce", wide, (Node("dot", wide, (weight, other)),), Reduction("add", (inner,)))
+    at = flatten([part, m, n], shape[:3])
+    stage = Stage(sums, kept, at, terms, None, origins, is_matmul=True)
+    stage = _by_words(
+        without_divisions(stage), 0 if as_dot or not target.has_threads else LANE_BYTES
+    )
+    if inner.size == 1 or not stage.expr.detail.axes or (as_dot and not matrices.fits(stage)):
+        return []
+
+    partial_sums = (load(sums, wide, flatten([p, m, n], shape[:3])) for p in range(parts))
+    total = reduce(Node.__add__, [*partial_sums, *(_element(x, n).to(wide) for x in bias)])
+    own = tuple(axis for axis in axes[1:] if axis.size != 1)
+    last = Stage(result.value, own, m * columns + n, total.to(a.dtype), None, origins)
+    first = stage if as_dot else stage.rewrite(Rewriter(_multiplied_out))
+    return [new.rewrite(renumbering(new.loops)) for new in (first, last)]
+
+
+def _element(view: View, *index: Int) -> Node:
+    steps = (at * stride for at, stride in zip(index, view.strides, strict=False))
+    return load(view.value, view.dtype, sum(steps, view.offset))
+
+
+def _unpacked(element: Node, graph: Graph) -> tuple[Node, frozenset[int]]:
+    """The element from what is in memory, and the ops that this takes. None, unless that pays."""
+    overwritten = {stage.base for stage in graph.stages} | graph.updated_by_calls
+    stored = overwritten.union(graph.outputs.values())
+    formulas = {
+        stage.value: stage
+        for stage in graph.stages
+        if not (stage.base or stage.reductions or stage.value in stored)
+    }
+    origins: set[int] = set()
+
+    def rule(node: Node) -> Node | None:
+        stage = formulas.get(node.detail.value) if node.op == "load" else None
+        if stage is None or (new := recompute(stage, node)) is None:
+            return fold(node)
+        origins.update(stage.origins)
+        return Rewriter(rule).node(new) if len(origins) < MOST_NODES else None
+
+    weight = Rewriter(rule).node(element)
+    whole = Stage(element.detail.value, tuple(element.axes), 0, weight)
+    read = {node.detail.value for node in whole.loads}
+    smaller = 0 < 3 * loaded_bytes(whole.loads) <= 2 * loaded_bytes([element])
+    pays = smaller and len(whole.nodes) <= MOST_NODES and read.isdisjoint(overwritten)
+    return weight, frozenset(origins if pays else ())
+
+
+def _by_words(stage: Stage, least_bytes: int) -> Stage:
+    """Write out the positions within a packed element, and then enough to load so many bytes."""
+    packed = max(map(load_of, matrices.loads_of(stage, 0)), key=lambda touch: touch.nbytes)
+    within = [axis for axis in stage.expr.detail.axes if axis not in packed.strides]
+    if any(not isinstance(axis.size, int) for axis in within) or elements(within) > MOST_NEIGHBOURS:
+        return stage
+    count = min(least_bytes // packed.itemsize, MOST_NEIGHBOURS // elements(within))
+    inner = packed.inner
+    if count > 1 and inner in stage.expr.detail.axes and (outer := quotient(inner.size, count)):
+        if outer != 1:
+            rewriter, _, inner = splitting(inner, outer, count)
+            stage = stage.rewrite(rewriter)
+        within.insert(0, inner)
+    return reduce(_widened, reversed(within), stage)
+
+
+def _widened(stage: Stage, axis: Var) -> Stage:
+    """The `dot` takes a pair of factors for each position on the axis."""
+    (dot,) = stage.expr.args
+    points = [Rewriter(fold, {axis: at}) for at in range(hint(axis.size))]
+    factors = tuple(at.node(factor) for side in sides(dot) for at in points for factor in side)
+    rest = Reduction("add", tuple(other for other in stage.expr.detail.axes if other != axis))
+    return replace(stage, expr=Node("reduce", dot.dtype, (Node("dot", dot.dtype, factors),), rest))
+
+
+def _multiplied_out(node: Node) -> Node | None:
+    if node.op != "dot":
+        return None
+    total = const(0, node.dtype)
+    for weight, other in zip(*sides(node), strict=True):
+        total = apply("fma", weight.to(node.dtype), other.to(node.dtype), total)
+    return total
