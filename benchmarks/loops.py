@@ -4,15 +4,19 @@ Each function takes a device and the settings, and returns its figures. `ratio` 
 eager's.
 """
 
+import copy
 import dataclasses
+import functools
 import itertools
 import resource
 import statistics
 
 import torch
+from torch import nn
 
+import ruda_fusion
 from benchmarks.models import bert, llama
-from benchmarks.sizes import float_type, sized
+from benchmarks.sizes import float_type, randn, sized
 from ruda_fusion.bench import timing
 from ruda_fusion.bench.distance import relative_error
 
@@ -171,6 +175,33 @@ def simulation(device, settings):
     }
 
 
+def quantized_linear(device, settings):
+    """Layers of 8192 x 8192 with int4 weights in blocks of 128, and with bf16 ones in eager.
+
+    Four of each take turns, so that no weight is found in the cache. `ratio_N` is for N rows.
+    """
+    width, figures = sized(device, 8192, cpu=2048), {}
+    layer = functools.partial(nn.Linear, width, width, False, device, float_type(device))
+    plain = [layer().requires_grad_(False) for _ in range(4)]
+    packed = [ruda_fusion.quantize(copy.deepcopy(one), "int4", block=128) for one in plain]
+    for rows in sized(device, (1, 16, 64, 256), cpu=(1,)):
+        x = randn(device, rows, width)
+        contenders = {
+            "eager": lambda x=x: [one(x) for one in plain],
+            "fused": lambda x=x: [settings.context()(one.forward)(x) for one in packed],
+        }
+        for call in contenders.values():
+            call()
+        wall = timing.wall_ms(contenders, device, settings.rounds, 5, lambda step: None)
+        gpu = timing.gpu_times(contenders, device, calls=5)
+        times = {name: gpu[name].total_ms for name in gpu} or wall
+        if rows == 1:
+            figures |= {f"{name}_us": 1e3 * ms / len(plain) for name, ms in times.items()}
+            figures["wall_ratio"] = wall["fused"] / wall["eager"]
+        figures[f"ratio_{rows}"] = times["fused"] / times["eager"]
+    return figures
+
+
 def million_ops(device, settings):
     """Growth of the process's peak memory over the last 900,000 ops of one context."""
     x, peaks = torch.zeros(64, device=device), []
@@ -186,6 +217,6 @@ LOOPS = {
     loop.__name__: loop
     for loop in (
         *(outside_a_context, million_ops, host_per_op, small_bert),
-        *(generate_greedy, generate_sampled, bert_lengths, simulation),
+        *(generate_greedy, generate_sampled, bert_lengths, simulation, quantized_linear),
     )
 }

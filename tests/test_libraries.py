@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ruda_fusion
 from ruda_fusion import context
@@ -271,3 +272,26 @@ def test_a_long_chain_of_calls_is_flushed_on_the_way(backend, recorder, whole, s
             y = y @ identity
         assert fused.stats.library_ops == 6
     assert torch.equal(y, x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bias_batch", [1, 96])
+@pytest.mark.parametrize("scale", [None, 0.3])
+def test_attention_over_short_windows_gets_a_padded_bias(recorder, bias_batch, scale, document):
+    query, key, value = torch.randn(3, 96, 49, 6, 32, device="cuda").bfloat16().transpose(2, 3)
+    bias = torch.randn(bias_batch, 6, 49, 49, device="cuda").bfloat16()
+    bias[:, 0, 3] = bias[:, 1, :, 7] = -torch.inf
+
+    def attend(*operands):
+        return F.scaled_dot_product_attention(*operands[:3], operands[3] * 2, scale=scale)
+
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        with ruda_fusion.fuse() as fused:
+            got = attend(query, key, value, bias)
+        eager = attend(query, key, value, bias)
+    want = attend(*(x.double() for x in (query, key, value, bias)))
+    assert got.stride() == eager.stride()
+    assert torch.equal(got.isnan(), eager.isnan())
+    assert (got - want).abs().max() <= 2 * (eager - want).abs().max()
+    first, second = document(fused)["steps"]
+    assert "attention" in first["name"] and second["kind"] == "library"

@@ -11,6 +11,8 @@ SECTOR_BYTES = 32
 STAGED_BYTES = 2**16
 # The threads that run in step, and exchange values without shared memory.
 WARP = 32
+# For a matmul of more rows, unpacking a weight once is faster than doing so in each tile.
+MOST_PACKED_ROWS = 256
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@
 from ruda_fusion.lowering.rows import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     counting,
     factories,
     foreach,

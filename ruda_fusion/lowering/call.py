@@ -171,10 +171,16 @@ class Call:
         strides: Shape | None = None,
         is_matmul: bool = False,
     ) -> Array:
-        """Call an op of PyTorch's, on views and constants. Its result is expected to be dense."""
+        """Call an op of PyTorch's, on views and constants. Its first result should be dense."""
         positions = itertools.count()
         stand_ins = tuple(TensorArg(next(positions)) if isinstance(a, View) else a for a in args)
-        form = replace(self._form, func=func, args=stand_ins, kwargs=())
+        named = list(zip(func._schema.arguments, stand_ins, strict=False))
+        form = replace(
+            self._form,
+            func=func,
+            args=tuple(arg for declared, arg in named if not declared.kwarg_only),
+            kwargs=tuple((declared.name, arg) for declared, arg in named if declared.kwarg_only),
+        )
         value = Value(f"{self._name}.result", product(shape) * self.dtype.itemsize)
         result = View(value, shape, strides or dense_strides(shape), 0, self.dtype)
         operands = tuple(arg for arg in args if isinstance(arg, View))

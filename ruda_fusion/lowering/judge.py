@@ -91,6 +91,9 @@ class Judge:
     def _single(self, overload: Overload, request: Request, scalars: Sequence[Number]) -> Op:
         row = overload.row
         require(not dict(request.kwargs).get("pin_memory"), "pinned memory")
+        if row.admits:
+            named = overload.named(list(request.args), dict(request.kwargs))
+            require(row.admits(named), "nothing to gain")
         if row.library:
             require(request.cudnn and request.options.backend != REPLAY, "nothing to gain")
         require(all(abs(s) < 2**63 for s in scalars if isinstance(s, int)), "scalar out of range")
@@ -134,6 +137,7 @@ class Judge:
             probe.counts_writes,
             row.library,
             outline.unpacked,
+            integers=row.integers,
         )
 
 

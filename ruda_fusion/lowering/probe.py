@@ -65,8 +65,8 @@ class Probe:
             self.counts_writes = not form.func._schema.returns and _counts(overload, form, named)
         except (RuntimeError, IndexError, ValueError, TypeError, OverflowError) as error:
             raise Unfusible("PyTorch refuses these arguments") from error
-        self.undefined = tuple(at for at, result in enumerate(results) if result is None)
-        results = tuple(result for result in results if result is not None)
+        self.undefined = tuple(at for at, own in enumerate(results) if not torch.is_tensor(own))
+        results = tuple(filter(torch.is_tensor, results))
         require(results, "the result is undefined")
         for result in results:
             require(result.device == form.device, "copy between devices")

@@ -36,8 +36,12 @@ class Row:
     shrink: Callable[[dict[str, Any]], None] | None = None
     # Each miniature size above 1 is a multiple of this.
     grain: int = 1
-    # Whether a library does its work, whenever that runs.
+    # Whether a library does its work, whenever that runs. All of its numbers are constants.
     library: bool = False
+    # From the arguments by name, with keys for tensors: whether the call is worth a probe.
+    admits: Callable[[dict[str, Any]], bool] | None = None
+    # For each integer that it returns: the position, and the operand and axis whose size it is.
+    integers: tuple[tuple[int, int, int], ...] = ()
 
 
 ROWS: dict[str, Row] = {}
@@ -99,7 +103,7 @@ class Overload:
             )
         ]
         return Signature(
-            frozenset(key for pair in numbers for key in pair),
+            frozenset(key for pair in numbers for key in pair if not self.row.library),
             self.row.shaped_by_scalars,
             self.sizes.union(at for at, a in enumerate(self.arguments) if a.name in self.sizes),
         )
@@ -144,7 +148,7 @@ class Overload:
         dtypes = [*call.dtypes, *(a.dtype for a in args if isinstance(a, Array | Scalar))]
         if not self.row.exact and any(dtype.is_float for dtype in dtypes):
             call.approximate()
-        require(len(results) == len(call.dtypes), "unexpected results")
+        require(len(results) == len(call.dtypes) and None not in results, "unexpected results")
         return results
 
 
@@ -168,7 +172,8 @@ def overload_of(func: Any) -> Overload | None:
         lists = {a.name: at for at, a in enumerate(arguments) if str(a.type) in _LISTS}
         usual = (written, returns) in ((("self",), []), ((), ["List[Tensor]"]))
     else:
-        usual = set(returns) == {"Tensor"} and len(written) in (0, len(returns))
+        integers = {"int"} if row and row.integers else set()
+        usual = set(returns) - integers == {"Tensor"} and len(written) in (0, len(returns))
     if row is None or not usual or (row.library and written):
         return None
     sizes = frozenset(re.findall(r"SymInt\S* (\w+)", str(schema))).union(row.sizes)

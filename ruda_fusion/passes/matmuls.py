@@ -11,7 +11,7 @@ from ruda_fusion.ir.graph import Graph, Stage, make_axes, renumbering, splitting
 from ruda_fusion.ir.library import LibraryCall, View
 from ruda_fusion.ir.node import Node, Reduction, Value, apply, const, load, sides
 from ruda_fusion.ir.rewrite import Rewriter
-from ruda_fusion.ir.target import Target
+from ruda_fusion.ir.target import MOST_PACKED_ROWS, Target
 from ruda_fusion.passes.analysis.cost import elements, loaded_bytes
 from ruda_fusion.passes.analysis.memory import load_of, recompute
 from ruda_fusion.passes.constants import fold
@@ -44,7 +44,7 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
     swapped = hint(rows) > hint(columns)
     few, many = (columns, rows) if swapped else (rows, columns)
     as_dot = target.matrix_units and a.dtype.is_half and decide(2, few)
-    if not decide(few, matrices.MOST_ROWS if as_dot else MOST_PLAIN_ROWS):
+    if not decide(few, MOST_PACKED_ROWS if as_dot else MOST_PLAIN_ROWS):
         return []
     parts = matrices.parts(few, many, depth, target) if as_dot else 1
     shape = parts, rows, columns, quotient(depth, parts) or depth
@@ -116,7 +116,8 @@ def _by_words(stage: Stage, least_bytes: int) -> Stage:
         return stage
     count = min(least_bytes // packed.itemsize, MOST_NEIGHBOURS // elements(within))
     inner = packed.inner
-    if count > 1 and inner in stage.expr.detail.axes and (outer := quotient(inner.size, count)):
+    runs = count > 1 and inner in stage.expr.detail.axes
+    if runs and inner and (outer := quotient(inner.size, count)):
         if outer != 1:
             rewriter, _, inner = splitting(inner, outer, count)
             stage = stage.rewrite(rewriter)

@@ -22,7 +22,7 @@ def read_library_layouts(graph: Graph, target: Target) -> Graph:
         if copy.value not in given or copy.base or copy.expr.op != "load":
             continue
         source = copy.expr.detail.value
-        if source in stages and source not in fixed and (both := _swap(*stages[source], copy)):
+        if stages.get(source) and source not in fixed and (both := _swap(stages[source][0], copy)):
             stages[source], stages[copy.value] = both, []
             fixed.add(source)
     return graph.with_stages(stage for own in stages.values() for stage in own)

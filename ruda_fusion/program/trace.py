@@ -135,6 +135,8 @@ class Op:
     unpacked: int | None = None
     # Whether it has no lowering. A plan then calls it, with all but its tensors as constants.
     opaque: bool = False
+    # Those of `undefined` where it returns an integer, each with the operand and axis of that size.
+    integers: tuple[tuple[int, int, int], ...] = ()
     id: int = field(default_factory=_ids.__next__, init=False)
 
     @cached_property

@@ -11,14 +11,13 @@ import torch
 from ruda_fusion.ir.library import View
 from ruda_fusion.ir.node import Node, const
 from ruda_fusion.ir.rewrite import choose
-from ruda_fusion.ir.target import VECTOR_BYTES
+from ruda_fusion.ir.target import MOST_PACKED_ROWS, VECTOR_BYTES
 from ruda_fusion.lowering.array import (
     Array,
     Index,
     Operand,
     Shape,
     dense_strides,
-    literal,
     require,
     same_shape,
 )
@@ -37,13 +36,11 @@ DEVICES = ("cuda",)
 ODD_ROWS, EVEN_ROWS, FEWEST_OPERATIONS = 100, 300, 2 * 10**9
 # Long rows are padded to whole cache lines, which gains another 4%.
 LONG_ROW, LINE_BYTES = 1024, 128
-# With more rows than this, unpacking a weight once is faster than doing so in each tile.
-MOST_ROWS = 256
 # The time of a smaller convolution is the host's.
 LEAST_CONVOLVED_BYTES = 2**22
 
 
-def _laid_out(shape: Shape, order: Sequence[int]) -> Shape:
+def laid_out(shape: Shape, order: Sequence[int]) -> Shape:
     """Dense strides for the axes in this order, the outermost first."""
     strides = dense_strides(tuple(shape[d] for d in order))
     return tuple(strides[order.index(d)] for d in range(len(shape)))
@@ -54,9 +51,9 @@ def mm(call: Call, a: Operand, b: Operand) -> Array:
     return _matmul(call, a, b, None)
 
 
-@lowers("addmm.default", library=True, literal=("beta", "alpha"))
+@lowers("addmm.default", library=True)
 def addmm(call: Call, bias: Operand, a: Operand, b: Operand, beta: Any, alpha: Any) -> Array:
-    require(literal(beta) == literal(alpha) == 1 and bias.rank == 1)
+    require(beta == alpha == 1 and bias.rank == 1)
     return _matmul(call, a, b, bias)
 
 
@@ -74,12 +71,12 @@ def _matmul(call: Call, a: Operand, b: Operand, bias: Operand | None) -> Array:
     func = aten.bmm.default if batch else aten.addmm.default if bias else aten.mm.default
     if sizes := _padded_sizes(call, a, b):
         m, k, n = sizes
-        operands = [_padded(call, bias, (n,))] if bias else []
-        operands += [_padded(call, a, (*batch, m, k)), _padded(call, b, (*batch, k, n))]
+        operands = [_operand(call, bias, (n,))] if bias else []
+        operands += [_operand(call, a, (*batch, m, k)), _operand(call, b, (*batch, k, n))]
         result = call.library(func, operands, (*batch, m, n))
         return Array.of((*batch, rows, columns), result.__getitem__)
     weight, others = (b, rows) if decide(rows, columns) else (a, columns)
-    require(call.shapes or (not batch and decide(others, MOST_ROWS)), "nothing to gain")
+    require(call.shapes or (not batch and decide(others, MOST_PACKED_ROWS)), "nothing to gain")
     call.only_if_unpacked(weight)
     operands = [x.place for x in (bias, a, b) if x]
     return call.library(func, operands, (*batch, rows, columns), is_matmul=not batch)
@@ -115,18 +112,27 @@ def _padded_sizes(call: Call, a: Operand, b: Operand) -> list[Int] | None:
     return sizes
 
 
-def _padded(call: Call, x: Operand, shape: Shape) -> View:
-    if shape == x.shape:
-        return x.place
+def padded(x: Array, shape: Shape) -> Array:
+    """With zeros at the ends of its axes."""
 
     def element(at: Index) -> Node:
         inside = [size - 1 - i for i, size in zip(at, x.shape, strict=True)]
         return choose(inside, x[at], const(0, x.dtype))
 
-    padded, order = Array.of(shape, element), list(range(x.rank))
+    return Array.of(shape, element)
+
+
+def _operand(call: Call, x: Operand, shape: Shape) -> View:
+    if shape == x.shape:
+        return x.place
+    order = list(range(x.rank))
     if _is_transposed(x):
         order[-2:] = order[:-3:-1]
-    return call.stored(padded, _laid_out(shape, order))
+    return call.stored(padded(x, shape), laid_out(shape, order))
+
+
+def _is_on_a_gpu(named: dict[str, Any]) -> bool:
+    return named["input"].device.type in DEVICES and not named["transposed"]
 
 
 def _small_convolution(named: dict[str, Any]) -> None:
@@ -139,7 +145,7 @@ def _small_convolution(named: dict[str, Any]) -> None:
         named.update(input=x[:, : weight.shape[1]], groups=1)
 
 
-@lowers("convolution.default", library=True, shrink=_small_convolution)
+@lowers("convolution.default", library=True, admits=_is_on_a_gpu, shrink=_small_convolution)
 def convolution(
     call: Call,
     x: Operand,
@@ -152,8 +158,9 @@ def convolution(
     output_padding: Shape,
     groups: Int,
 ) -> Array:
-    require(call.device_type in DEVICES and not transposed and x.rank in (4, 5))
-    require(x.dtype.is_float and x.rank == weight.rank and 0 not in x.shape + weight.shape)
+    require(
+        x.dtype.is_float and x.rank == weight.rank in (4, 5) and 0 not in x.shape + weight.shape
+    )
     steps, pads, gaps = (_per_axis(given, x.rank - 2) for given in (stride, padding, dilation))
     (count,) = _per_axis([groups], 1)
     require(min(*steps, *gaps, count) > 0 and min(pads) >= 0 and is_zero(sum(output_padding)))
@@ -180,10 +187,10 @@ def convolution(
     operands, strides = [x.place, weight.place], call.strides
     if moves:
         order = [0, *range(2, x.rank), 1]
-        operands = [call.stored(x, _laid_out(x.shape, order)), weight.place]
+        operands = [call.stored(x, laid_out(x.shape, order)), weight.place]
         if {*weight.shape[2:]} != {1} and weight.shape[1] != 1:
-            operands[1] = call.stored(weight, _laid_out(weight.shape, order))
-        strides = _laid_out(shape, order)
+            operands[1] = call.stored(weight, laid_out(weight.shape, order))
+        strides = laid_out(shape, order)
     arguments = [*operands, None, steps, pads, gaps, False, (0,) * len(steps), count]
     result = call.library(aten.convolution.default, arguments, shape, strides)
     if bias is None:

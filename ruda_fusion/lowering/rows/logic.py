@@ -81,8 +81,8 @@ def _by_a_count(formula: Callable[[Node, Node], Node], *names: str) -> None:
     @lowers(*names, elementwise=True, sizes=("other",))
     def shift(call: Call, x: Array, count: Any) -> Array:
         if not isinstance(count, Scalar):
-            require(x.dtype.kind is Kind.INT and decide(x.dtype.lowest, count))
-            require(decide(count, x.dtype.highest), "scalar out of range")
+            require(x.dtype.kind is Kind.INT and decide(int(x.dtype.lowest), count))
+            require(decide(count, int(x.dtype.highest)), "scalar out of range")
             count = index(count).to(x.dtype)
         return call.map(formula, call.promoted(x, count), x, count)
 

@@ -10,8 +10,6 @@ from ruda_fusion.ir.target import WARP, Target
 from ruda_fusion.passes.analysis.memory import load_of
 from ruda_fusion.symbolic import Int, Var, decide, divisor, hint, quotient
 
-# With more rows than this, unpacking a weight once is faster than doing so in each tile.
-MOST_ROWS = 256
 ROW_BLOCKS = (16, 64, 128)
 WEIGHT_ROWS, WARPS = 64, 4
 # The depth of one step, and the least that the units take.

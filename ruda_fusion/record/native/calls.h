@@ -11,7 +11,7 @@ namespace ruda {
 using Positions = std::vector<size_t>;
 using Place = std::tuple<size_t, c10::ScalarType, Positions, Positions, size_t>;
 
-// As `Invocation` in plan.py, for an op with one result.
+// As `Invocation` in plan.py, for an op whose first result alone is wanted.
 struct Invocation {
   c10::OperatorHandle op;
   // The constants, and each operand with its position among them.

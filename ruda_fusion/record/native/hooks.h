@@ -83,6 +83,7 @@ inline void hand_back(const c10::FunctionSchema& schema, Results& results, Stack
     stack.emplace_back(c10::List<at::Tensor>(c10::ArrayRef<at::Tensor>(tensors)));
   } else {
     for (at::Tensor& tensor : tensors) stack.emplace_back(std::move(tensor));
+    for (auto [at, number] : results.integers) torch::jit::peek(stack, at, tensors.size()) = number;
   }
 }
 

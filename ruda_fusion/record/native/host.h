@@ -69,7 +69,8 @@ class Host {
     Program unwanted;
     unpack(answer, object, figures, resizer ? *resizer : unwanted, op->family, op->device, kinds,
            op->sizes, op->operands, op->scalars, op->written, op->outputs, op->undefined,
-           op->checked, op->elementwise, op->counts_writes, op->library, op->unpacked);
+           op->checked, op->elementwise, op->counts_writes, op->library, op->unpacked,
+           op->integers);
     op->object = hold(object);
     op->name = traits.name;
     op->allocator = at::empty({0}, at::TensorOptions(op->device)).storage().allocator();

@@ -59,6 +59,7 @@ class CallAnswer(NamedTuple):
     counts_writes: bool
     library: bool
     unpacked: int | None
+    integers: tuple[tuple[int, int, int], ...]
 
 
 class BoundCall(NamedTuple):
@@ -180,6 +181,7 @@ class Host:
             op.counts_writes,
             op.library,
             op.unpacked,
+            op.integers,
         )
 
     def resize(self, op: Op, numbers: list[int]) -> Op:
@@ -263,7 +265,11 @@ def _bind_call(step: Invocation) -> BoundCall:
     schema = step.form.func._schema
     given = dict(enumerate(step.form.args))
     operands = [(at, step.operands[a.position]) for at, a in given.items() if type(a) is TensorArg]
-    constants = {at: given.get(at, own.default_value) for at, own in enumerate(schema.arguments)}
+    named = dict(step.form.kwargs)
+    constants = {
+        at: given.get(at, named.get(own.name, own.default_value))
+        for at, own in enumerate(schema.arguments)
+    }
     for at, _ in operands:
         del constants[at]
     rest = step.results[0], step.after, step.frees

@@ -50,6 +50,7 @@ struct Op {
   std::vector<size_t> written, outputs, undefined, checked;
   bool elementwise, counts_writes, library, urgent;
   std::optional<size_t> unpacked;
+  std::vector<std::tuple<size_t, size_t, size_t>> integers;
   int64_t snapshot_bytes;
   std::vector<int64_t> numbers;
 
@@ -160,7 +161,7 @@ class Call {
   }
 
  private:
-  enum Tag : int64_t { None = -100, Tensor, Scalar, Size, Integer, List, Device, String };
+  enum Tag : int64_t { None = -100, Tensor, Scalar, Size, Integer, Float, List, Device, String };
 
   static bool is_default(const c10::Argument& argument, const c10::IValue& value) {
     const auto& preset = argument.default_value();
@@ -182,6 +183,8 @@ class Call {
       read(value.toScalar(), -1);
     } else if (value.isInt() || value.isBool()) {
       key.append({Integer, value.isInt() ? value.toInt() : value.toBool()});
+    } else if (value.isDouble()) {
+      key.append({Float, std::bit_cast<int64_t>(value.toDouble())});
     } else if (value.isList()) {
       key.append({List, static_cast<int64_t>(value.toListRef().size())});
       for (const c10::IValue& item : value.toListRef()) read(item, at);

@@ -44,6 +44,8 @@ inline std::shared_ptr<c10::SafePyObject> turn_recording_off() {
 struct Results {
   c10::SmallVector<at::Tensor, 3> made;
   c10::SmallVector<const at::Tensor*, 2> written;
+  // Each with its position among them.
+  c10::SmallVector<std::pair<size_t, int64_t>, 0> integers;
 };
 
 class Recorder {
@@ -184,6 +186,8 @@ class Recorder {
     if (op.counts_writes || !schema.returns().empty())
       for (size_t at : op.written) results.written.push_back(call.operands[at]);
     for (size_t at : op.undefined) results.made.insert(results.made.begin() + at, at::Tensor());
+    for (auto [at, operand, axis] : op.integers)
+      results.integers.emplace_back(at, op.layouts[operand].shape[axis]);
     return nullptr;
   }
 

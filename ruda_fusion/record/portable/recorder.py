@@ -263,6 +263,8 @@ def _as_declared(op: Op, tensors: list[Any]) -> Any:
     returns = op.form.func._schema.returns
     for at in op.undefined:
         tensors.insert(at, None)
+    for at, operand, axis in op.integers:
+        tensors[at] = op.operands[operand].shape[axis]
     if not returns:
         if op.counts_writes:
             torch.autograd.graph.increment_version(tensors)
