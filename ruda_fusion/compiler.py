@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -22,8 +23,18 @@ from ruda_fusion.passes.overwriting import overwrite_dying_inputs
 from ruda_fusion.planning.carry import carried_entries, with_operands_alive
 from ruda_fusion.planning.template import Built, make_template
 from ruda_fusion.program.plan import Compiled, Template
-from ruda_fusion.program.request import Request
-from ruda_fusion.program.trace import REPLAY, Number, Op, Options, Trace
+from ruda_fusion.program.request import Request, ScalarKey, TensorKey
+from ruda_fusion.program.trace import (
+    REPLAY,
+    Entry,
+    Number,
+    Op,
+    Options,
+    ScalarArg,
+    SizeArg,
+    TensorArg,
+    Trace,
+)
 from ruda_fusion.symbolic import Guards
 from ruda_fusion.symbolic.fitting import fit
 
@@ -109,7 +120,7 @@ def compile_trace(
         if options.backend is not None:
             raise
         _log.info("compiling failed", exc_info=True)
-        _warn_of(error)
+        warn_of(error)
         template = compilation.unfused("compiling failed")
     outcome = template.replay or ", ".join(step.code.name for step in template.launches)
     counts = len(trace.entries), time.perf_counter() - start, compilation.new_kernels
@@ -117,7 +128,7 @@ def compile_trace(
     return Compiled(template, compilation.new_kernels)
 
 
-def _warn_of(error: Exception) -> None:
+def warn_of(error: Exception) -> None:
     """Once for each type of error: a broken toolchain fails on every kernel, in other words."""
     if type(error) not in _warned_of:
         _warned_of.add(type(error))
@@ -154,6 +165,25 @@ def judge(request: Request, scalars: Sequence[Number]) -> Op | str:
         # PyTorch can still run the op, and raises its own error if the call was at fault.
         _log.debug("could not lower %s", request.func, exc_info=True)
         return f"lowering failed: {type(error).__name__}"
+
+
+def is_exact(entry: Entry) -> bool:
+    """Whether `numerics="exact"` would fuse it, so that it must give eager's bits."""
+    op, form = entry.op, entry.op.form
+
+    def key(arg: Any) -> Any:
+        if isinstance(arg, TensorArg):
+            return TensorKey(*op.operands[arg.position], form.device)
+        if isinstance(arg, ScalarArg):
+            return ScalarKey(arg.kind, None, arg.dtype)
+        if isinstance(arg, SizeArg):
+            return op.sizes[arg.position]
+        return tuple(map(key, arg)) if isinstance(arg, tuple) else arg
+
+    kwargs = tuple((name, key(arg)) for name, arg in form.kwargs)
+    options = form.options._replace(numerics="exact")
+    request = Request(form.func, key(form.args), kwargs, form.default_dtype, options)
+    return not op.library and isinstance(judge(request, entry.scalars), Op)
 
 
 def _refusal(request: Request) -> str | None:

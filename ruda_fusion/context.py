@@ -3,15 +3,18 @@
 import atexit
 import functools
 import os
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import networkx
 import torch
 
 from ruda_fusion import compiler
+from ruda_fusion.background import in_background
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.decorate import decorate
-from ruda_fusion.program.trace import Options
+from ruda_fusion.program.plan import Compiled
+from ruda_fusion.program.trace import Options, Trace
 from ruda_fusion.record.engine import Exposure, Oracle
 from ruda_fusion.record.environment import is_on, raw_disable
 from ruda_fusion.record.native import collect
@@ -26,10 +29,18 @@ from ruda_fusion.runtime.plans import PlanCache
 from ruda_fusion.settings import options_from
 from ruda_fusion.tuning import throughput
 from ruda_fusion.tuning.tuner import tuned
+from ruda_fusion.verifying import verified
 
 Target = TypeVar("Target")
 
-_plans = PlanCache(functools.partial(compiler.compile_trace, tuned=tuned))
+
+def _compile(trace: Trace, samples: Sequence[Sequence[int]]) -> Compiled:
+    options, now = trace.form.options, functools.partial(compiler.compile_trace, tuned=tuned)
+    compiled = in_background(now, trace, samples) if options.background else now(trace, samples)
+    return compiled._replace(template=verified(compiled.template)) if options.verify else compiled
+
+
+_plans = PlanCache(_compile)
 _scopes = Scopes(Oracle(compiler.signature_of, compiler.judge, compiler.least_bytes, _plans))
 atexit.register(_scopes.disable)
 
@@ -102,6 +113,8 @@ def fuse(
     backend: str | None = None,
     numerics: str | None = None,
     autotune: bool | None = None,
+    verify: bool | None = None,
+    background: bool | None = None,
     lines: bool | None = None,
 ) -> Context:
     """Record tensor ops lazily, and run them as fused kernels.
@@ -110,11 +123,13 @@ def fuse(
     would not pay. A named backend generates a kernel for every op that it can.
     `numerics="exact"` fuses only what matches eager bit for bit, and `"fast"` trades rounding
     for speed. With `autotune`, kernels that repeat are timed in several forms, and the best kept.
+    `verify` checks every kernel against PyTorch, and raises at the first difference. With
+    `background`, ops run in PyTorch until another thread has compiled their kernels.
     With `lines`, dumps and errors name the source line of each op, which slows recording.
 
     An option that is not given comes from its `RUDA_FUSION_*` variable, if that is set.
     """
-    options = options_from(backend, numerics, autotune, lines)
+    options = options_from(backend, numerics, autotune, verify, background, lines)
     backend = options.backend
     if not enabled:
         return Context(None)

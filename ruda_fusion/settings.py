@@ -35,4 +35,4 @@ def _settle(arguments: tuple[Any, ...], variables: tuple[Any, ...]) -> Options:
                 where = f" in {variable}" if given is None else ""
                 known = ", ".join(choices[name])
                 raise ValueError(f"unknown {name} {value!r}{where}; use one of: {known}")
-    return Options(**chosen)
+    return Options(**chosen | {"lines": chosen["lines"] or chosen["verify"]})

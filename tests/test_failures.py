@@ -101,8 +101,8 @@ def small_memory(monkeypatch):
         return call
 
     monkeypatch.setattr(memory, "allocate", limited(memory.allocate, lambda _, n, __: n // 4))
-    replayed = limited(execute._call, lambda entry, _: entry.op.layouts[-1].span // 4)
-    monkeypatch.setattr(execute, "_call", replayed)
+    replayed = limited(execute.call, lambda entry, _: entry.op.layouts[-1].span // 4)
+    monkeypatch.setattr(execute, "call", replayed)
 
 
 @pytest.mark.usefixtures("small_memory")

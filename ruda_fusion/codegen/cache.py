@@ -1,6 +1,7 @@
 """Built kernels, in memory and on disk."""
 
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ from ruda_fusion.codegen.backend import Source
 from ruda_fusion.program import store
 from ruda_fusion.program.lru import Lru
 from ruda_fusion.program.plan import Code
+from ruda_fusion.program.threads import OUR_THREADS
 
 KERNELS_IN_MEMORY = 4096
 _SHELF = "kernels"
@@ -39,7 +41,8 @@ class KernelCache:
 
 
 def _each(compile_: Callable[[Source], bytes], sources: list[Source]) -> list[bytes]:
-    if len(sources) < 2:
+    # In the background, the cores are the program's.
+    if len(sources) < 2 or threading.current_thread().name.startswith(OUR_THREADS):
         return list(map(compile_, sources))
     with ThreadPoolExecutor(min(len(sources), os.cpu_count() or 1)) as pool:
         return list(pool.map(compile_, sources))

@@ -4,6 +4,9 @@ import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+# The start of the name of each thread that this package starts.
+OUR_THREADS = "ruda_fusion"
+
 
 def pool() -> ThreadPoolExecutor:
     """One for each process, since a fork copies no threads."""
@@ -12,4 +15,4 @@ def pool() -> ThreadPoolExecutor:
 
 @functools.lru_cache(maxsize=1)
 def _pool_of(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="ruda_fusion")
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix=OUR_THREADS)

@@ -79,6 +79,8 @@ class Options(NamedTuple):
     backend: str | None = None
     numerics: str = "eager"
     autotune: bool = False
+    verify: bool = False
+    background: bool = False
     lines: bool = False
 
 

@@ -150,7 +150,7 @@ def replay(trace: Trace, storages: Storages, errors: dict[int, BaseException]) -
         error = next((errors[slot] for slot in entry.slots if slot in errors), None)
         if error is None:
             try:
-                _call(entry, storages)
+                call(entry, storages)
             except Exception as failure:
                 error = blamed(failure, trace, position)
         if error is not None:
@@ -180,7 +180,8 @@ def _clears_a_failure(entry: Entry, trace: Trace, storages: list[Any]) -> bool:
     return slot not in entry.slots[1:] and covers_its_storage(written)
 
 
-def _call(entry: Entry, storages: list[Any]) -> None:
+def call(entry: Entry, storages: list[Any]) -> None:
+    """One entry in PyTorch. A result whose slot has no storage gets one."""
     op = entry.op
 
     def fill(arg: TensorArg | ScalarArg | SizeArg) -> Any:

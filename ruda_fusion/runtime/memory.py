@@ -30,6 +30,14 @@ def tensor_on(storage: UntypedStorage, layout: Layout, offset: int = 0) -> Tenso
     return tensor.set_(storage, offset, layout.shape, layout.strides)
 
 
+def flat_tensor(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
+    return tensor_on(storage, Layout((storage.nbytes() // dtype.itemsize,), (1,), dtype))
+
+
+def copy_of(storage: UntypedStorage) -> UntypedStorage:
+    return storage_of(flat_tensor(storage).clone())
+
+
 def allocate(storage: UntypedStorage | None, nbytes: int, device: torch.device) -> UntypedStorage:
     """Give a pending storage its memory, or make a storage if the program has dropped it."""
     if storage is None:

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import UntypedStorage
 
 from ruda_fusion.program.plan import Launch, Plan
 from ruda_fusion.program.trace import State, Trace
 from ruda_fusion.runtime import execute
+from ruda_fusion.runtime.memory import copy_of, flat_tensor
 from ruda_fusion.tuning.clock import device_seconds, host_seconds
 
 CALLS, ROUNDS = 4, 3
@@ -63,7 +63,7 @@ class Scratch:
 
         def restore() -> None:
             for buffer, before in saved.items():
-                _bytes(buffers[buffer]).copy_(_bytes(before))
+                flat_tensor(buffers[buffer]).copy_(flat_tensor(before))
 
         def both() -> None:
             call()
@@ -74,8 +74,4 @@ class Scratch:
 
 
 def _copies(buffers: dict[int, Any], wanted: Iterable[int]) -> dict[int, UntypedStorage]:
-    return {at: _bytes(buffers[at]).clone().untyped_storage() for at in wanted if at in buffers}
-
-
-def _bytes(storage: UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return {at: copy_of(buffers[at]) for at in wanted if at in buffers}

@@ -6,6 +6,8 @@ import threading
 import traceback
 from typing import Any
 
+from ruda_fusion.program.threads import OUR_THREADS
+
 # Threads that touch no tensors, by the module of their target or else of their class.
 _HARMLESS = (
     *("tqdm", "rich", "tensorboard", "torch.utils.tensorboard", "wandb"),
@@ -38,7 +40,7 @@ class Threads:
 def _find_other() -> str | None:
     listed = {t.ident: t for t in threading.enumerate() if type(t).__name__ != "_DummyThread"}
     for thread in listed.values():
-        ours = thread.name.startswith("ruda_fusion")
+        ours = thread.name.startswith(OUR_THREADS)
         if thread is not threading.main_thread() and not ours and not _is_harmless(_module(thread)):
             return thread.name
     frames = sys._current_frames()

@@ -1,0 +1,114 @@
+"""`python -m benchmarks.limits NAME`: how it behaves when programs are huge, endless or new.
+
+Each prints lines of JSON, and starts from an empty kernel cache.
+"""
+
+import argparse
+import json
+import os
+import random
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch.nn import functional
+
+import ruda_fusion
+from benchmarks import browser
+from ruda_fusion.bench import arguments, output, timing
+from ruda_fusion.bench.workload import choose_device
+from ruda_fusion.program import store
+
+
+def _resident_mb():
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def large_dump(options):
+    """20,000 ops in an order that never repeats, so that little of it folds."""
+    rng, w = random.Random(0), torch.eye(8, device=options.device)
+    links = [lambda x, y: (x + y).tanh() * 0.5, lambda x, y: (x * y).sin() - y, lambda x, y: x @ w]
+    links += [lambda x, y: torch.maximum(x, y).cos().neg(), lambda x, y: (x - y).abs().sqrt()]
+    values = [w]
+    with ruda_fusion.fuse(backend=options.backend, lines=True) as context:
+        while context.stats.fused_ops + context.stats.library_ops < 20_000:
+            values = [*values[-5:], rng.choice(links)(values[-1], rng.choice(values))]
+            ruda_fusion.sync(values[-1])
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "graph.html")
+        seconds = timing.timed(lambda: context.dump(path), "cpu")[0]
+        yield {"ops": len(context.to_networkx(fused=False)), "write_s": seconds}
+        if driver := browser.start():
+            with driver:
+                driver.implicitly_wait(60)
+                start = time.perf_counter()
+                driver.get(path.as_uri())
+                driver.find_element("css selector", ".node").click()
+                yield {"open_s": time.perf_counter() - start, "mb": path.stat().st_size / 2**20}
+
+
+def long_chain(options):
+    """One chain that nothing reads until its end, once its kernels are compiled."""
+
+    def chain(ops):
+        x = torch.zeros(4096, device=options.device)
+        with ruda_fusion.fuse(backend=options.backend):
+            for step in range(ops // 4):
+                x = ((x + step) * 0.5 - 1).abs()
+            return _resident_mb()
+
+    chain(10_000)
+    before = _resident_mb()
+    for ops in (10_000, 30_000, 100_000):
+        runs = [timing.timed(lambda ops=ops: chain(ops), options.device) for _ in range(5)]
+        seconds, resident = statistics.median(s for s, _ in runs), max(mb for _, mb in runs)
+        yield {"ops": ops, "us_an_op": 1e6 * seconds / ops, "growth_mb": resident - before}
+
+
+def random_shapes(options):
+    """One context for `--minutes`, with a new shape at every step."""
+    programs = [
+        lambda x: functional.gelu(x * random.random() + x[..., :1]),
+        lambda x: functional.layer_norm(x, x.shape[-1:]).softmax(-1),
+        lambda x: torch.cat([x.mT, -x.mT], -1).sum(-2),
+        lambda x: (x - x.mean(0)).abs().amax(-1),
+    ]
+    rng, steps = random.Random(0), 0
+    with ruda_fusion.fuse(backend=options.backend) as context:
+        for minute in range(1, options.minutes + 1):
+            end = time.monotonic() + 60
+            while time.monotonic() < end:
+                shape = [rng.randint(1, most) for most in (8, 100, 300)[rng.randrange(2) :]]
+                ruda_fusion.sync(rng.choice(programs)(torch.rand(shape, device=options.device)))
+                steps += 1
+            cached = sum(map(sum, store.usage().values())) / 2**20
+            figures = {"steps": steps, "compiled": context.stats.compiled, "cache_mb": cached}
+            yield {"minute": minute, **figures, "resident_mb": _resident_mb()}
+
+
+LIMITS = {limit.__name__: limit for limit in (large_dump, long_chain, random_shapes)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=LIMITS)
+    arguments.add_device_option(parser)
+    parser.add_argument("--backend", help="default: triton on a GPU, llvm on a CPU")
+    parser.add_argument("--minutes", type=arguments.positive, default=20)
+    options = parser.parse_args()
+    options.device = choose_device(options.device)
+    options.backend = options.backend or ("llvm" if options.device == "cpu" else "triton")
+    output.prepare_recorder()
+    with ruda_fusion.fuse():  # loads the recorder, before the cache moves
+        pass
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["RUDA_FUSION_CACHE"] = os.environ["TRITON_CACHE_DIR"] = cache
+        for figures in LIMITS[options.name](options):
+            print(json.dumps({key: round(value, 3) for key, value in figures.items()}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
