@@ -22,6 +22,7 @@ _TYPES = {
 ENTRY_POINTS = "cuLaunchKernel", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuStreamIsCapturing"
 LONGEST_GRID = 2**31 - 1
 _MAX_DYNAMIC_SHARED_BYTES = 8
+_NON_BLOCKING = 1
 _PARAMETER_BUFFER, _PARAMETER_BUFFER_SIZE = 1, 2
 
 _loaded: weakref.WeakKeyDictionary[CudaEntry, dict[int, "_Function"]] = weakref.WeakKeyDictionary()
@@ -29,6 +30,17 @@ _loaded: weakref.WeakKeyDictionary[CudaEntry, dict[int, "_Function"]] = weakref.
 
 def current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
+
+
+def new_stream(device: int) -> int:
+    """One that nothing else uses. PyTorch's own come round again, from a pool."""
+    stream = ctypes.c_void_p()
+    _check(_driver().cuCtxPushCurrent_v2(_context(device)))
+    try:
+        _check(_driver().cuStreamCreate(ctypes.byref(stream), _NON_BLOCKING))
+    finally:
+        _driver().cuCtxPopCurrent_v2(None)
+    return stream.value or 0
 
 
 def launch(entry: CudaEntry, device: int, grid: int, arguments: Sequence[Any]) -> None:

@@ -33,10 +33,11 @@ def run(
     plan: Plan | None,
     trace: Trace,
     storages: Storages,
-    errors: dict[int, BaseException],
+    errors: dict[int, BaseException] | None,
     failed: tuple[int, BaseException] | None = None,
 ) -> str | None:
-    """Returns why the ops ran in PyTorch, if they did. `errors` holds the failed slots.
+    """Returns why the ops ran in PyTorch, if they did. `errors` holds the failed slots;
+    without it, the first failure is raised.
 
     A caller that has run the plan up to a step that `failed` gives its position and its error, and
     all the buffers. The template's `moves` are left to the recorder: Python cannot make them in
@@ -45,7 +46,7 @@ def run(
     reason = "an operand was never computed" if plan is None else plan.template.replay
     if plan is not None and reason is None:
         buffers = dict(enumerate(storages))
-        ready = failed or _allocate(plan, buffers, trace.form.device)
+        ready = failed or allocate(plan, buffers, trace.form.device)
         if ready and _run_steps(plan, trace, buffers, errors, *failed or (0, None)):
             storages[:] = map(buffers.get, range(len(storages)))
             return None
@@ -54,7 +55,7 @@ def run(
     return reason
 
 
-def _allocate(plan: Plan, buffers: dict[int, Any], device: torch.device) -> bool:
+def allocate(plan: Plan, buffers: dict[int, Any], device: torch.device) -> bool:
     try:
         for buffer, size in plan.template.allocations:
             buffers[buffer] = memory.allocate(buffers.get(buffer), plan.numbers[size], device)
@@ -67,7 +68,7 @@ def _run_steps(
     plan: Plan,
     trace: Trace,
     buffers: dict[int, Any],
-    errors: dict[int, BaseException],
+    errors: dict[int, BaseException] | None,
     first: int,
     failure: BaseException | None,
 ) -> bool:
@@ -91,11 +92,14 @@ def _run_steps(
             restartable = isinstance(step, Invocation) and step.restartable
             if restartable and isinstance(failure, torch.OutOfMemoryError):
                 return False
+            if errors is None:
+                raise failure
             error, failure = blamed(failure, trace, max(step.origins, default=-1)), None
         if error is not None:
             spoiled = dict.fromkeys(step.written, error) | spoiled
     spoiled |= {taker: spoiled[giver] for giver, taker in plan.template.moves if giver in spoiled}
-    errors |= {slot: error for slot, error in spoiled.items() if slot < len(trace.states)}
+    if errors is not None:
+        errors |= {slot: error for slot, error in spoiled.items() if slot < len(trace.states)}
     return True
 
 
@@ -141,8 +145,9 @@ def _inverse(value: float) -> float:
     return 1 / float(value) if value else math.copysign(math.inf, value)
 
 
-def replay(trace: Trace, storages: Storages, errors: dict[int, BaseException]) -> None:
+def replay(trace: Trace, storages: Storages, errors: dict[int, BaseException] | None) -> None:
     """An op that fails, or reads a slot in `errors`, puts its outputs there. The rest go on."""
+    raises, errors = errors is None, {} if errors is None else errors
     last_use = {slot: entry for entry in trace.entries for slot in entry.slots}
     for position, entry in enumerate(trace.entries):
         if errors and _clears_a_failure(entry, trace, storages):
@@ -152,6 +157,8 @@ def replay(trace: Trace, storages: Storages, errors: dict[int, BaseException]) -
             try:
                 call(entry, storages)
             except Exception as failure:
+                if raises:
+                    raise
                 error = blamed(failure, trace, position)
         if error is not None:
             errors.update({entry.slots[at]: error for at in entry.op.outputs})

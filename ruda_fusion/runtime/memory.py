@@ -38,6 +38,12 @@ def copy_of(storage: UntypedStorage) -> UntypedStorage:
     return storage_of(flat_tensor(storage).clone())
 
 
+def generator_of(device: torch.device) -> torch.Generator:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator
+
+
 def allocate(storage: UntypedStorage | None, nbytes: int, device: torch.device) -> UntypedStorage:
     """Give a pending storage its memory, or make a storage if the program has dropped it."""
     if storage is None:
