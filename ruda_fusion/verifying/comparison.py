@@ -50,12 +50,23 @@ def first_difference(plan: Plan, case: Case) -> Difference | None:
         return None
     for giver, taker in template.moves:
         fused[taker] = fused[giver]
-    eager = case.scratch()
+    if errors or not (found := difference_from_pytorch(case, fused, template.carried)):
+        return None
+    position, detail = found
+    names = (step.code.name for step in template.launches if position in step.origins)
+    return Difference(position, next(names, "none"), detail)
+
+
+def difference_from_pytorch(
+    case: Case, fused: list[Any], carried: frozenset[int] = frozenset()
+) -> tuple[int, str] | None:
+    """The first entry whose result is wrong in these storages, and how."""
+    eager, errors = case.scratch(), dict[int, BaseException]()
     execute.replay(case.trace, eager, errors)
     if errors:
         return None
 
-    for position, output in _results(case.trace, template.carried):
+    for position, output in _results(case.trace, carried):
         entry = case.trace.entries[position]
         slot, dtype = entry.slots[output], entry.op.layouts[output].dtype
         count = eager[slot].nbytes() // dtype.itemsize
@@ -66,9 +77,7 @@ def first_difference(plan: Plan, case: Case) -> Difference | None:
         if len(wrong := _Trials(case.leading_to(position)).unexplained(output, got, want, differs)):
             at = int(wrong[0])
             values = f"element {at} in memory is {got[at].item()}, not {want[at].item()}"
-            names = (step.code.name for step in template.launches if position in step.origins)
-            detail = f"{len(wrong)} of {count} elements are wrong; {values}."
-            return Difference(position, next(names, "none"), detail)
+            return position, f"{len(wrong)} of {count} elements are wrong; {values}."
     return None
 
 

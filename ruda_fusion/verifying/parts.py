@@ -3,16 +3,18 @@
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from torch import UntypedStorage
+from torch import Tag, Tensor, UntypedStorage
 
 from ruda_fusion.program.trace import State, Trace
-from ruda_fusion.runtime.memory import copy_of
+from ruda_fusion.runtime.memory import copy_of, generator_of
 
 
 class Case(NamedTuple):
     trace: Trace
     # For each real slot. Nothing writes to these.
     inputs: dict[int, Any]
+    # If it has random ops: the state of the generator that each run starts from.
+    drawn_to: Tensor | None = None
 
     @staticmethod
     def of(trace: Trace, storages: Sequence[UntypedStorage | None]) -> "Case":
@@ -21,6 +23,8 @@ class Case(NamedTuple):
 
     def scratch(self, also_written: Collection[int] = ()) -> list[Any]:
         """A storage or None for each slot, with copies of the inputs that get written."""
+        if self.drawn_to is not None:
+            generator_of(self.trace.form.device).set_state(self.drawn_to)
         written = {e.slots[at] for e in self.trace.entries for at in e.op.written}
         copied = written.union(also_written).intersection(self.inputs)
         own = self.inputs | {slot: copy_of(self.inputs[slot]) for slot in copied}
@@ -31,9 +35,11 @@ class Case(NamedTuple):
         entries = self.trace.entries
         kept, needed = [], set(entries[position].slots)
         for at in reversed(range(position + 1)):
-            if needed.intersection(entries[at].slots[i] for i in entries[at].op.outputs):
+            op, slots = entries[at].op, entries[at].slots
+            draws = Tag.nondeterministic_seeded in op.form.func.tags
+            if draws or needed.intersection(slots[i] for i in op.outputs):
                 kept.append(at)
-                needed.update(entries[at].slots)
+                needed.update(slots)
         last = entries[position]
         return self._part(kept[::-1], {last.slots[at] for at in last.op.outputs})
 
@@ -52,6 +58,5 @@ class Case(NamedTuple):
             tuple(real if slot in self.inputs else demanded * (slot in wanted) for slot in slots),
             tuple(map(self.trace.line, positions)),
         )
-        return Case(
-            trace, {number[slot]: self.inputs[slot] for slot in slots if slot in self.inputs}
-        )
+        inputs = {number[slot]: self.inputs[slot] for slot in slots if slot in self.inputs}
+        return Case(trace, inputs, self.drawn_to)
