@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ruda_fusion.capturing import capture
     from ruda_fusion.context import backends, disable, enable, fuse, sync
     from ruda_fusion.contiguous import into_contiguous, into_contiguous_aligned
     from ruda_fusion.quantization import Quantized, quantize
@@ -12,6 +13,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Quantized",
     "backends",
+    "capture",
     "disable",
     "enable",
     "fuse",
@@ -21,6 +23,7 @@ __all__ = [
     "sync",
 ]
 _MODULES = {
+    **dict.fromkeys(("capture",), "capturing"),
     **dict.fromkeys(("into_contiguous", "into_contiguous_aligned"), "contiguous"),
     **dict.fromkeys(("Quantized", "quantize"), "quantization"),
 }

@@ -1,0 +1,69 @@
+"""Each stage of a program as a CUDA graph. No memory that a graph owns reaches the caller."""
+
+import re
+from collections.abc import Collection
+
+import torch
+
+from ruda_fusion.capturing.arguments import as_bytes
+from ruda_fusion.capturing.program import Program, Storages
+from ruda_fusion.capturing.workspace import Workspace
+from ruda_fusion.runtime.memory import storage_of
+
+# A graph saves a microsecond or two of the GPU's time at each launch, in which this much is copied.
+COPIED_BYTES_PER_LAUNCH = 2**21
+# Their libraries wait for the GPU, behind PyTorch's back. That would break a capture for good.
+_WAITS = re.compile(
+    r"_?linalg_(?!vector_norm|cross).*|cholesky.*|triangular_solve|geqrf|ormqr|_fft_.*|.*rnn.*"
+)
+
+
+def pays(program: Program, copied: Collection[int]) -> bool:
+    graph = program.graph
+    if any(_WAITS.fullmatch(step.name) for step in graph.calls):
+        return False
+    moved = [*copied, *graph.updated.intersection(copied), *program.results]
+    return sum(graph.sizes[slot] for slot in moved) <= program.launches * COPIED_BYTES_PER_LAUNCH
+
+
+class CudaGraphs:
+    def __init__(
+        self,
+        program: Program,
+        given: Storages,
+        copied: Collection[int],
+        pinned: Collection[int],
+        workspace: Workspace,
+    ) -> None:
+        """It runs nothing. Of the arguments, `copied` get a place of their own."""
+        self._program, self._workspace = program, workspace
+        graph, storages = program.graph, list(given)
+        self._addresses = [(slot, given[slot].data_ptr()) for slot in pinned]
+        for slot in copied:
+            storages[slot] = torch.UntypedStorage(graph.sizes[slot], device=graph.device)
+        self._graphs = [part and workspace.capture(part, storages) for part in program.parts]
+        self._parts = [own and (lambda _, own=own: own.replay()) for own in self._graphs]
+        self._inputs = [(slot, as_bytes(storages[slot])) for slot in copied]
+        self._results = [(slot, as_bytes(storages[slot])) for slot in program.results]
+        made = [slot for slot in graph.made if storages[slot] is not None]
+        self._own = [(slot, storages[slot]) for slot in (*copied, *made)]
+
+    def moved(self, storages: Storages) -> set[int]:
+        """The pinned arguments that are no longer where the graphs look for them."""
+        return {slot for slot, address in self._addresses if storages[slot].data_ptr() != address}
+
+    def run(self, storages: Storages) -> None:
+        program = self._program
+        self._workspace.take_turn()
+        inputs = [(slot, own, as_bytes(storages[slot], len(own))) for slot, own in self._inputs]
+        for _, own, given in inputs:
+            own.copy_(given)
+        live = list(storages)
+        for slot, storage in self._own:
+            live[slot] = storage
+        program.run(live, self._parts)
+        for slot, own, given in inputs:
+            if slot in program.graph.updated:
+                given.copy_(own)
+        for slot, own in self._results:
+            storages[slot] = storage_of(own.clone())

@@ -1,0 +1,64 @@
+"""Cut a graph at its value guards. Only what a guard needs runs before it.
+
+Nothing runs past a guard that is still open: the op that `if index < size:` protects may fault.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ruda_fusion.capturing import internals
+from ruda_fusion.capturing.graph import Graph, Read, Ref, Step
+from ruda_fusion.capturing.traces import Judge
+
+
+class Guard(NamedTuple):
+    ref: Ref
+    accepts: Callable[[Tensor], bool]
+    complaint: str
+
+
+class Stage(NamedTuple):
+    """The last stage has no guard."""
+
+    steps: list[Step]
+    guard: Guard | None
+
+
+def cut(graph: Graph, judge: Judge) -> list[Stage]:
+    stages = []
+    waiting: list[Step] = []
+    for step in graph.steps:
+        for guard in _guards(step, judge):
+            due, waiting = _needed_for(guard.ref.slot, waiting)
+            stages.append(Stage(due, guard))
+        if isinstance(step, Step):
+            waiting.append(step)
+    return [*stages, Stage(waiting, None)]
+
+
+def _guards(step: Step | Read, judge: Judge) -> Iterator[Guard]:
+    if isinstance(step, Read):
+        complaint = "a value that it reads from a tensor is not the one recorded"
+        yield Guard(step.ref, lambda tensor: internals.bytes_of(tensor) == step.value, complaint)
+        return
+    for position, is_valid in judge(step).op.checks:
+        yield Guard(
+            step.operands[position], is_valid, f"an invalid index or divisor in {step.name}"
+        )
+
+
+def _needed_for(slot: int, steps: list[Step]) -> tuple[list[Step], list[Step]]:
+    """The steps that must run before the slot is read, and the others."""
+    read, written, draws = {slot}, set[int](), False
+    due, others = [], []
+    for step in reversed(steps):
+        if step.writes & read or step.reads & written or (draws and step.is_random):
+            due.append(step)
+            read |= step.reads
+            written |= step.writes
+            draws |= step.is_random
+        else:
+            others.append(step)
+    return due[::-1], others[::-1]

@@ -1,0 +1,135 @@
+"""Notice any change to some Python objects, and to the layouts and addresses of some tensors."""
+
+import itertools
+import logging
+import operator
+import types
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from ruda_fusion.capturing import internals
+from ruda_fusion.capturing.arguments import is_plain
+from ruda_fusion.capturing.reach import STATEFUL, Binding
+from ruda_fusion.capturing.trees import VALUES, Constant
+
+# From a module to its cache, and on to that cache's layers.
+DEEPEST_OBJECT = 2
+# Of a longer container, such as a vocabulary, only the length is watched.
+MOST_ITEMS = 1024
+
+_CLOSED = (*VALUES, type, types.ModuleType, types.FunctionType, logging.Logger)
+
+# Without a frame of Python for each reference.
+follow: Any = weakref.ref.__call__
+
+
+class Watch:
+    """It looks into the roots' containers and plain objects. A module must be a root itself."""
+
+    def __init__(
+        self, roots: Iterable[Any], bindings: Iterable[Binding] = (), tensors: Iterable[Tensor] = ()
+    ) -> None:
+        self._found = {id(tensor): tensor for tensor in tensors}
+        self._names: dict[int, str] = {}
+        # Most of a module's containers are empty dicts of hooks, and `any` tests those fastest.
+        self._empty: list[Any] = []
+        self._full: list[Any] = []
+        # Live views of what the containers hold, each with its container.
+        self._views: list[Any] = []
+        self._owners: list[Any] = []
+        self.bindings = list(bindings)
+        for root in roots:
+            self._visit(root, type(root).__name__, DEEPEST_OBJECT + 1, is_root=True)
+        for binding in self.bindings:
+            self._visit(binding.value(), binding.name, DEEPEST_OBJECT)
+        self._lengths = list(map(len, self._full))
+        self._items = list(self._now())
+        plain = list(filter(is_plain, self._found.values()))
+        self._found.clear()
+        self._tensors = list(map(weakref.ref, plain))
+        self._addresses = list(map(internals.address_of, plain))
+        self._same_layouts = internals.layout_test(plain)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor in map(follow, self._tensors) if tensor is not None]
+
+    def holds(self) -> bool:
+        """This runs before every replay, so no loop of it is in Python."""
+        if any(self._empty) or list(map(len, self._full)) != self._lengths:
+            return False
+        if not all(map(operator.is_, self._now(), self._items)):
+            if self._first_other() is not None:
+                return False
+            self._items = list(self._now())
+        return self._tensors_hold()
+
+    def change(self) -> str | None:
+        """The name of something that has changed, if anything has."""
+        if self.holds():
+            return None
+        lengths = zip(self._full, self._lengths, strict=True)
+        for container in (*filter(None, self._empty), *(c for c, n in lengths if len(c) != n)):
+            return self._names[id(container)]
+        if (position := self._first_other()) is None:
+            return "a tensor's storage, layout or requires_grad"
+        for view, owner in zip(self._views, self._owners, strict=True):
+            if position < len(view):
+                name = self._names[id(owner)]
+                return f"{name}.{list(owner)[position]}" if isinstance(owner, dict) else name
+            position -= len(view)
+        return self.bindings[position].name
+
+    def _now(self) -> Iterable[Any]:
+        return itertools.chain(*self._views, map(Binding.value, self.bindings))
+
+    def _first_other(self) -> int | None:
+        """A number that was computed again is another object, and no change."""
+        for position, (now, then) in enumerate(zip(self._now(), self._items, strict=True)):
+            if now is not then and Constant(now) != Constant(then):
+                return position
+        return None
+
+    def _tensors_hold(self) -> bool:
+        tensors = list(map(follow, self._tensors))
+        # The first test also fails for the None of a tensor that is gone.
+        return (
+            self._same_layouts(*tensors)
+            and list(map(internals.address_of, tensors)) == self._addresses
+        )
+
+    def _visit(self, value: Any, name: str, depth: int, is_root: bool = False) -> None:
+        if isinstance(value, Tensor):
+            self._found[id(value)] = value
+        elif isinstance(value, tuple):
+            for item in value[:MOST_ITEMS]:
+                self._visit(item, name, depth)
+        elif isinstance(value, dict | list | set):
+            self._open(value, name, depth)
+        elif is_root or (depth and _is_plain_object(value)):
+            self._open(getattr(value, "__dict__", {}), name, depth - 1, has_names=True)
+
+    def _open(self, container: Any, name: str, depth: int, has_names: bool = False) -> None:
+        if id(container) in self._names:
+            return
+        self._names[id(container)] = name
+        (self._full if container else self._empty).append(container)
+        if not 0 < len(container) <= MOST_ITEMS:
+            return
+        is_dict = isinstance(container, dict)
+        views = [dict.values(container)] if is_dict else [container]
+        if is_dict and not has_names:
+            views.append(container)
+        self._views += views
+        self._owners += [container] * len(views)
+        for key, item in list(container.items() if is_dict else enumerate(container)):
+            if not isinstance(item, _CLOSED):
+                self._visit(item, f"{name}.{key}" if type(key) is str else name, depth)
+
+
+def _is_plain_object(value: Any) -> bool:
+    ours = type(value).__module__.startswith(("ruda_fusion.capturing", "ruda_fusion.context"))
+    return not ours and not isinstance(value, (*_CLOSED, *STATEFUL))

@@ -1,0 +1,53 @@
+"""Steps that a CUDA graph may run at once give the same results in any order that it allows."""
+
+import random
+
+import pytest
+import torch
+
+import ruda_fusion
+from ruda_fusion.capturing import lanes
+from ruda_fusion.program.plan import Launch
+from ruda_fusion.runtime import execute
+from ruda_fusion.runtime.memory import flat_tensor
+from tests.compare import compare
+
+
+def block(x, weights):
+    for layer in weights:
+        q, k, v = ((x @ weight).sin() for weight in layer[:3])
+        x = x + (q @ k.t()).softmax(-1) @ v
+        x = x.mul_(0.5) + (x @ layer[3]).relu() * (x @ layer[4]).sort().values
+    return x.median(0).values + weights[0, 0].add_(0.125).sum(0)
+
+
+def run_in_some_order(plan, trace, storages, pick):
+    """Released memory is spoiled at once, as the next allocation might do."""
+    turns, buffers, device = lanes.schedule(plan, trace), dict(enumerate(storages)), "cpu"
+    execute.allocate(plan, buffers, torch.device(device))
+    waiting = dict(enumerate(turns))
+    while waiting:
+        heads = {turn.lane: at for at, turn in reversed(waiting.items())}.values()
+        ready = [at for at in heads if waiting.keys().isdisjoint(waiting[at].waits)]
+        step, _, _, releases = waiting.pop(pick(ready))
+        for buffer in releases:
+            flat_tensor(buffers.pop(buffer)).fill_(255)
+        if isinstance(step, Launch):
+            execute.launch(step, plan.numbers, trace.scalars(), buffers, device)
+        else:
+            execute.invoke(step._replace(frees=()), plan.numbers, buffers)
+    storages[:] = map(buffers.get, range(len(storages)))
+    return turns
+
+
+@pytest.mark.parametrize("pick", [max, random.Random(0).choice], ids=["latest", "random"])
+def test_any_order_that_the_lanes_allow(monkeypatch, pick):
+    step, schedules = ruda_fusion.capture(block, backend="numpy"), []
+    monkeypatch.setattr(
+        execute, "run", lambda *args, errors: schedules.append(run_in_some_order(*args, pick))
+    )
+    for _ in range(8):
+        x, weights = torch.randn(4, 8), torch.randn(3, 5, 8, 8) / 4
+        compare(step(x, weights.clone()), block(x, weights), tolerance=1e-5)
+    assert {turn.lane for turn in schedules[0]} == set(range(lanes.LANES))
+    assert sum(len(turn.releases) for turn in schedules[0]) > 10
