@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ruda_fusion.capturing import capture
+    from ruda_fusion.capturing import capture, load
     from ruda_fusion.context import backends, disable, enable, fuse, sync
     from ruda_fusion.contiguous import into_contiguous, into_contiguous_aligned
     from ruda_fusion.quantization import Quantized, quantize
@@ -19,11 +19,12 @@ __all__ = [
     "fuse",
     "into_contiguous",
     "into_contiguous_aligned",
+    "load",
     "quantize",
     "sync",
 ]
 _MODULES = {
-    **dict.fromkeys(("capture",), "capturing"),
+    **dict.fromkeys(("capture", "load"), "capturing"),
     **dict.fromkeys(("into_contiguous", "into_contiguous_aligned"), "contiguous"),
     **dict.fromkeys(("Quantized", "quantize"), "quantization"),
 }

@@ -1,6 +1,7 @@
 """`capture()`: replay a call if a variant fits it, else record it, else run it under `fuse()`."""
 
 import functools
+import os
 import threading
 import types
 import weakref
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ruda_fusion.capturing import budget, internals
+from ruda_fusion.capturing import budget, files, internals
 from ruda_fusion.capturing.arguments import Arguments
 from ruda_fusion.capturing.base import Replaying, outside_contexts
 from ruda_fusion.capturing.graph import Uncapturable
@@ -96,6 +97,22 @@ class Captured(Replaying):
                     _recording.release()
         with self._context:
             return self._fn(*args, **kwargs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the variants that would replay now, with the tensors that they use, for `load`."""
+        with outside_contexts(), self._lock:
+            current = [
+                (
+                    v.recording.graph,
+                    dict(zip(v.recording.state, state, strict=True)) | v.recording.constants,
+                )
+                for v in self._variants
+                if (state := v.guards.state()) is not None
+            ]
+            if not current:
+                why = next(reversed(self._stats.reasons), "it has not been called")
+                raise RuntimeError(f"nothing to save, as no call would be replayed now: {why}")
+            files.save(path, current)
 
     def _replay(self, key: Hashable, call: Arguments) -> tuple[Variant | None, Any]:
         """The variant that fits, and its result. Else None, and why the likeliest one does not."""
