@@ -114,6 +114,30 @@ def generate_sampled(device, settings):
     )
 
 
+def decode_captured(device, settings):
+    """The example's decoding with a static cache, in tokens a second."""
+    from examples.decode_static_cache import decode, make_step
+
+    net = llama(device).to(device, float_type(device)).eval()
+    count, prompt = (
+        sized(device, NEW_TOKENS, cpu=16),
+        torch.randint(0, 30000, (1, 16), device=device),
+    )
+    plain, cache = make_step(net, prompt.shape[1] + count)
+    captured = settings.captured(plain)
+
+    def run(step):
+        decode(plain, step, prompt, count)
+        cache.reset()
+
+    contenders = {"eager": lambda: run(plain), "captured": lambda: run(captured)}
+    for contender in contenders.values():
+        contender()
+    times = timing.wall_ms(contenders, device, settings.rounds, 1, lambda step: None)
+    rates = {f"{name}_tokens_per_s": 1e3 * count / ms for name, ms in times.items()}
+    return rates | {"ratio": times["captured"] / times["eager"], "replays": captured.stats.replays}
+
+
 def bert_lengths(device, settings):
     """A server: 200 requests, each of a length never seen. Compiling is included."""
     model = bert(device)
@@ -217,6 +241,7 @@ LOOPS = {
     loop.__name__: loop
     for loop in (
         *(outside_a_context, million_ops, host_per_op, small_bert),
-        *(generate_greedy, generate_sampled, bert_lengths, simulation, quantized_linear),
+        *(generate_greedy, generate_sampled, decode_captured, bert_lengths),
+        *(simulation, quantized_linear),
     )
 }

@@ -203,5 +203,7 @@ INFERENCE = [
     convnext,
     resnet50,
 ]
+# Their time is the host's.
+SMALL = ("llama_short", "bert_single")
 TRAINING = [gpt2_train, llama_train, lora_train]
 MODELS = {build.__name__: build for build in (*INFERENCE, *TRAINING)}

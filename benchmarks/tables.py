@@ -1,11 +1,13 @@
 """The reports. Columns have fixed widths, so that each row is printed as it comes."""
 
+import statistics
 from dataclasses import asdict
 
 from benchmarks import floor
+from benchmarks.models import SMALL
 from benchmarks.wide import GROUP_OF, GROUPS
 from ruda_fusion.bench import output
-from ruda_fusion.bench.measure import EAGER, FUSED
+from ruda_fusion.bench.measure import CAPTURED, EAGER, FUSED
 
 _NAME_WIDTH = 24
 _CELL_WIDTH = 9
@@ -43,7 +45,7 @@ class KernelTable(Table):
     def __init__(self, settings, throughput):
         self._throughput = throughput
         self._peers = settings.peers
-        self._contenders = [EAGER, FUSED, *settings.peers]
+        self._contenders = [EAGER, FUSED, *[CAPTURED] * settings.capture, *settings.peers]
         bandwidth = throughput.bandwidth
         print(f"copy bandwidth {bandwidth / 1e9:.1f} GB/s; times are multiples of the floor\n")
         super().__init__(["floor ms", *self._contenders, "kernels", "eager ops", "results"])
@@ -174,3 +176,30 @@ class ModelTable(Table):
         statuses = [entry["check"]["status"] for entry in self.data["results"].values()]
         matching = sum(status in ("exact", "close") for status in statuses)
         print(f"\n{matching} of {len(statuses) + len(self.data['failures'])} match eager")
+        means = self.data["captured_speedups"] = self._captured_speedups()
+        for group, speedups in means.items():
+            over = ", ".join(f"{ratio:.2f}x {peer}" for peer, ratio in speedups.items())
+            print(f"captured, geometric mean over {group}: {over}")
+
+    def _captured_speedups(self):
+        """Where a peer is slower than eager, eager's time counts for it."""
+        walls = {
+            name: {who: times["wall_ms"] for who, times in entry["contenders"].items()}
+            for name, entry in self.data["results"].items()
+            if CAPTURED in entry["contenders"]
+        }
+        groups = {}
+        for name, wall in walls.items():
+            groups.setdefault("small" if name in SMALL else "large", []).append(wall)
+        return {
+            f"{len(members)} {size} models": {
+                peer: statistics.geometric_mean(
+                    min(wall.get(peer, wall[EAGER]), wall[EAGER]) / wall[CAPTURED]
+                    for wall in members
+                )
+                for peer in dict.fromkeys(
+                    who for wall in members for who in wall if who != CAPTURED
+                )
+            }
+            for size, members in groups.items()
+        }

@@ -39,9 +39,13 @@ def add_context_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_timing_options(parser: argparse.ArgumentParser, rounds: int) -> None:
+    parser.add_argument("--capture", action="store_true", help="time capture()'s replays too")
     parser.add_argument("--compile", action="store_true", help="time torch.compile too")
     parser.add_argument(
         "--max-autotune", action="store_true", help="time torch.compile's max-autotune mode too"
+    )
+    parser.add_argument(
+        "--reduce-overhead", action="store_true", help="time torch.compile with CUDA graphs too"
     )
     parser.add_argument(
         "--rounds", type=positive, default=rounds, metavar="N", help="default: %(default)s"
@@ -64,6 +68,8 @@ def settings_from(options: argparse.Namespace) -> Settings:
         options.calls,
         options.max_autotune,
         autotune=options.autotune,
+        capture=options.capture,
+        reduce_overhead=options.reduce_overhead,
     )
     settings.validate()
     return settings

@@ -28,6 +28,10 @@ class Verdict:
     detail: str
 
 
+def worst(*verdicts: Verdict) -> Verdict:
+    return max(verdicts, key=lambda verdict: _BEST_FIRST.index(verdict.status))
+
+
 def observe(built: Built, result: Any, copy: bool = True) -> list[Tensor | str]:
     """What a call left: its result, its arguments, and `fn.observe()` if there is one.
 
@@ -66,7 +70,7 @@ class Checker:
         if not fused:
             return Verdict("unchecked", "no result to compare, and a dropped one is not computed")
         verdicts = [self._judge_value(index, got) for index, got in enumerate(fused)]
-        return max(verdicts, key=lambda verdict: _BEST_FIRST.index(verdict.status))
+        return worst(*verdicts)
 
     def _judge_value(self, index: int, got: Tensor | str) -> Verdict:
         want = self._eager[index]

@@ -9,17 +9,21 @@ import torch
 
 import ruda_fusion
 from ruda_fusion.bench import timing, traffic
-from ruda_fusion.bench.check import Checker, Verdict, observe
+from ruda_fusion.bench.check import Checker, Verdict, observe, worst
 from ruda_fusion.bench.workload import Built, UsageError, Workload, one_line
 
 EAGER, FUSED, COMPILED, MAX_AUTOTUNE = "eager", "fused", "torch.compile", "max-autotune"
+CAPTURED, REDUCE_OVERHEAD = "captured", "reduce-overhead"
 _PEER_OPTIONS: dict[str, dict[str, Any]] = {
     COMPILED: {},
     MAX_AUTOTUNE: {"mode": "max-autotune-no-cudagraphs"},
+    REDUCE_OVERHEAD: {"mode": "reduce-overhead"},
 }
 COUNTERS = ("kernels", "fused_ops", "discarded_ops", "library_ops", "eager_ops")
 # An optimizer's second step is another program than its first.
 WARM_UP_CALLS = 2
+# Lazy state and gradients that are left over each put a replay off by a call or two.
+MOST_CALLS_TO_REPLAY = 8
 # Kernel durations repeat well, and a profile is slow to read.
 PROFILED_CALLS = 5
 
@@ -38,10 +42,16 @@ class Settings:
     # check, and no wall time where there is GPU time.
     brief: bool = False
     autotune: bool = False
+    capture: bool = False
+    reduce_overhead: bool = False
 
     @property
     def peers(self) -> list[str]:
-        wanted = {COMPILED: self.compile, MAX_AUTOTUNE: self.max_autotune}
+        wanted = {
+            COMPILED: self.compile,
+            MAX_AUTOTUNE: self.max_autotune,
+            REDUCE_OVERHEAD: self.reduce_overhead,
+        }
         return [name for name, is_wanted in wanted.items() if is_wanted]
 
     def context(self, **others: Any) -> Any:
@@ -51,6 +61,9 @@ class Settings:
             return ruda_fusion.fuse(**options | others, autotune=self.autotune)
         except ValueError as error:
             raise UsageError(str(error)) from error
+
+    def captured(self, fn: Callable[..., Any]) -> Any:
+        return ruda_fusion.capture(fn, backend=self.backend, numerics=self.numerics)
 
     def validate(self) -> None:
         self.context()
@@ -86,10 +99,19 @@ class Measurement:
     bytes_moved: int
     compile_error: str | None
     max_autotune_error: str | None
+    reduce_overhead_error: str | None = None
+    # With `capture`: how many calls came before the first replay, or else why none came.
+    calls_before_replay: int | None = None
+    capture_error: str | None = None
 
     @property
     def peer_errors(self) -> dict[str, str]:
-        errors = {COMPILED: self.compile_error, MAX_AUTOTUNE: self.max_autotune_error}
+        errors = {
+            COMPILED: self.compile_error,
+            MAX_AUTOTUNE: self.max_autotune_error,
+            REDUCE_OVERHEAD: self.reduce_overhead_error,
+            CAPTURED: self.capture_error,
+        }
         return {name: error for name, error in errors.items() if error}
 
 
@@ -101,9 +123,12 @@ def measure(workload: Workload, settings: Settings, progress: Progress) -> Measu
     checker = Checker(
         workload, run.seen[EAGER], exact=settings.numerics == "exact", copy=not settings.brief
     )
+    verdict = checker.judge(run.seen[FUSED])
+    if run.calls_before_replay is not None:
+        verdict = worst(verdict, _check_a_replay(workload, settings, run.calls_before_replay + 1))
     return Measurement(
         contenders,
-        checker.judge(run.seen[FUSED]),
+        verdict,
         {name: getattr(run.stats, name) for name in COUNTERS} | {"compiled": run.compiled},
         [
             {"op": op, "reason": reason, "count": count}
@@ -113,7 +138,35 @@ def measure(workload: Workload, settings: Settings, progress: Progress) -> Measu
         run.bytes_moved,
         run.errors.get(COMPILED),
         run.errors.get(MAX_AUTOTUNE),
+        run.errors.get(REDUCE_OVERHEAD),
+        run.calls_before_replay,
+        run.errors.get(CAPTURED),
     )
+
+
+def _check_a_replay(workload: Workload, settings: Settings, earlier_calls: int) -> Verdict:
+    """Eager makes as many calls before it, since each may change the workload."""
+
+    def later(wrap: Callable[[Any], Any], device: str) -> Built:
+        fn, args = workload.build(device)
+        wrapped = wrap(fn)
+        if hasattr(fn, "observe"):
+            wrapped.observe = fn.observe
+        for _ in range(earlier_calls):
+            wrapped(*args)
+        return wrapped, args
+
+    def seen(source: Workload) -> list[torch.Tensor | str]:
+        fn, args = source.fresh()
+        return observe((fn, args), fn(*args))
+
+    eager, captured = (
+        Workload(functools.partial(later, wrap), workload.device)
+        for wrap in (lambda fn: fn, settings.captured)
+    )
+    got = seen(captured)
+    verdict = Checker(eager, seen(eager), exact=settings.numerics == "exact").judge(got)
+    return Verdict(verdict.status, f"captured: {verdict.detail}")
 
 
 def peer_call(peer: str, built: Built) -> timing.Call:
@@ -133,6 +186,7 @@ class _Run:
         self._contexts: list[Any] = []
         self.calls = self.bytes_moved = 0
         self.errors: dict[str, str] = {}
+        self.calls_before_replay: int | None = None
 
     @property
     def stats(self) -> Any:
@@ -148,6 +202,8 @@ class _Run:
             EAGER: lambda: fn(*args),
             FUSED: lambda: self._fused(built),
         }
+        if self._settings.capture:
+            contenders |= self._captured(built)
         contenders |= self._peers(built)
 
         self._progress("warming up")
@@ -171,6 +227,20 @@ class _Run:
     def _wall_ms(self, contenders: dict[str, timing.Call]) -> dict[str, float]:
         rounds = self._settings.rounds
         return timing.wall_ms(contenders, self._device, rounds, self.calls, self._progress)
+
+    def _captured(self, built: Built) -> dict[str, timing.Call]:
+        """Its first call is the time of all the calls up to its first replay, and of that."""
+        self._progress(f"first calls: {CAPTURED}")
+        fn, args = built
+        step = self._settings.captured(fn)
+        call, self._first_call[CAPTURED] = functools.partial(step, *args), 0
+        for earlier in range(MOST_CALLS_TO_REPLAY):
+            self._first_call[CAPTURED] += timing.timed(call, self._device)[0]
+            if step.stats.replays:
+                self.calls_before_replay = earlier
+                return {CAPTURED: call}
+        self.errors[CAPTURED] = step.stats.reasons.most_common(1)[0][0]
+        return {}
 
     def _peers(self, built: Built) -> dict[str, timing.Call]:
         if self._settings.peers:
@@ -227,7 +297,7 @@ class _Run:
 
     def _cpu_kernels(self, name: str) -> int | None:
         """A CPU has no launches to count, so count each op that computes as one."""
-        if self._device != "cpu" or name in _PEER_OPTIONS:
+        if self._device != "cpu" or name not in (EAGER, FUSED):
             return None
         stats = self.stats
         own = stats.kernels if name == FUSED else stats.fused_ops + stats.discarded_ops

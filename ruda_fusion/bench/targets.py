@@ -14,9 +14,12 @@ import torch
 
 from ruda_fusion.bench.examples import EXAMPLES
 from ruda_fusion.bench.hub import HubOptions, hub_builder
+from ruda_fusion.bench.saved import saved_builder
 from ruda_fusion.bench.workload import Builder, Built, UsageError, one_line
 
-TARGETS = f"file.py:name, module:name, hf:MODEL or an example ({', '.join(EXAMPLES)})"
+TARGETS = (
+    f"file.py:name, module:name, hf:MODEL, a saved graph or an example ({', '.join(EXAMPLES)})"
+)
 FUNCTIONS = "take a device and return (fn, args), or take nothing and be the work itself"
 
 
@@ -25,6 +28,8 @@ def load_target(target: str, hub_options: HubOptions) -> Builder:
         return EXAMPLES[target]
     if target.startswith("hf:") and target != "hf:":
         return hub_builder(target.removeprefix("hf:"), hub_options)
+    if Path(target).is_file() and not target.endswith(".py"):
+        return saved_builder(Path(target))
     # From the right, since a Windows path has a colon of its own.
     source, _, name = target.rpartition(":")
     if not source or not name:
