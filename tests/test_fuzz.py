@@ -3,6 +3,7 @@
 import pytest
 
 from tests.fuzz.check import fuzz
+from tests.fuzz.replayed import check_replays
 
 
 @pytest.mark.parametrize(
@@ -24,3 +25,10 @@ def test_random_programs_equal_eager(backend, device, count):
     assert totals["programs"] == count
     assert totals["fused_ops"] > max(count, totals["eager_ops"])
     assert totals["gradients"] >= count // 10
+
+
+def test_random_programs_replay_and_load(backend, device):
+    count = 40 if device == "cpu" else 12
+    totals = fuzz(count, device, backend, seed=8, checker=check_replays)
+    assert totals["loaded"] > 0.9 * count
+    assert totals["fused_ops"] > max(count, totals["eager_ops"])

@@ -17,10 +17,9 @@ STEPS = strategies.lists(strategies.binary(min_size=6, max_size=6), min_size=1, 
 PROGRAMS = strategies.tuples(STEPS, STEPS).map(lambda halves: halves[0] + halves[1])
 
 
-def _run(program, device, context):
+def run(program, device, context, sync=None):
     scope = namespace(device)
-    if context.fused:
-        scope["sync"] = ruda_fusion.sync
+    scope["sync"] = sync or scope["sync"]
     exec("\n".join(program.inputs), scope)
     errors = []
     with context:
@@ -33,15 +32,15 @@ def _run(program, device, context):
     return tensors, errors, repr(scope["seen"])
 
 
-def _aliasing(tensors):
+def sharing(tensors):
     first = {}
     return [
-        (first.setdefault(t.untyped_storage(), name), t.storage_offset(), t._version)
+        (first.setdefault(t.untyped_storage(), name), t.storage_offset())
         for name, t in tensors.items()
     ]
 
 
-def _compare_gradients(got, want, numerics):
+def compare_gradients(got, want, numerics):
     if numerics == "exact" or want is None:
         return compare(got, want, tolerance=0)
     assert got.stride() == want.stride()
@@ -50,33 +49,37 @@ def _compare_gradients(got, want, numerics):
     return torch.testing.assert_close(*finite, equal_nan=True)
 
 
+def compare_value(program, name, got, want):
+    try:
+        if name in program.close:
+            torch.testing.assert_close(got, want, equal_nan=True, check_stride=True)
+        else:
+            compare(got, want, tolerance=0)
+            assert got.stride() == want.stride(), "strides of axes of one element"
+    except AssertionError as error:
+        raise AssertionError(f"{name}: {error}") from None
+
+
 def check_program(program, device, backend):
     """Return the counts of the fused run, and of the gradients that were compared."""
     fused = ruda_fusion.fuse(backend=backend, numerics=program.numerics)
     eager = ruda_fusion.fuse(enabled=False)
-    fused.fused, eager.fused = True, False
-    got, *got_rest = _run(program, device, fused)
-    want, *want_rest = _run(program, device, eager)
+    got, *got_rest = run(program, device, fused, ruda_fusion.sync)
+    want, *want_rest = run(program, device, eager)
     assert got_rest == want_rest
-    assert _aliasing(got) == _aliasing(want)
+    assert sharing(got) == sharing(want)
+    assert [t._version for t in got.values()] == [t._version for t in want.values()]
     leaves = [name for name in want if name.startswith("leaf_")]
     for name in want:
-        try:
-            if name in leaves:
-                _compare_gradients(got[name].grad, want[name].grad, program.numerics)
-            if name in program.close:
-                torch.testing.assert_close(got[name], want[name], equal_nan=True, check_stride=True)
-            else:
-                compare(got[name], want[name], tolerance=0)
-                assert got[name].stride() == want[name].stride(), "strides of axes of one element"
-        except AssertionError as error:
-            raise AssertionError(f"{name}: {error}") from None
+        compare_value(program, name, got[name], want[name])
+    for name in leaves:
+        compare_gradients(got[name].grad, want[name].grad, program.numerics)
     faults = [key for key in fused.stats.eager_reasons if "failed" in key[1]]
     assert not faults, faults
     return fused.stats.counts() | {"gradients": sum(want[name].grad is not None for name in leaves)}
 
 
-def fuzz(count, device, backend, seed):
+def fuzz(count, device, backend, seed, checker=check_program):
     """Check `count` programs. Returns their totals, or raises with a shrunk program."""
     totals = Counter()
 
@@ -95,7 +98,7 @@ def fuzz(count, device, backend, seed):
             # Hypothesis favours the same small values in every run, so its seed counts too.
             program = write_program([step + str(seed).encode() for step in seeds], device, kind)
             hypothesis.note(str(program))
-            totals.update(check_program(program, device, backend), programs=1)
+            totals.update(checker(program, device, backend), programs=1)
 
     check()
     return totals

@@ -11,7 +11,8 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from tests import backends
-from tests.fuzz.check import fuzz
+from tests.fuzz.check import check_program, fuzz
+from tests.fuzz.replayed import check_replays
 
 BATCH = 250
 SECONDS_PER_BATCH = 900
@@ -24,7 +25,7 @@ def _batch(job):
     try:
         return fuzz(*job), None
     except Exception:
-        return Counter(failures=1), f"seed {job[-1]}, {job[-2]}:\n{traceback.format_exc(limit=-4)}"
+        return Counter(failures=1), f"seed {job[3]}, {job[2]}:\n{traceback.format_exc(limit=-4)}"
 
 
 def main():
@@ -34,11 +35,13 @@ def main():
     parser.add_argument("--backends", default="numpy,numpy-small", help="used in turn")
     parser.add_argument("--jobs", type=int, default=torch.get_num_threads())
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--capture", action="store_true", help="through capture(), save and load")
     options = parser.parse_args()
+    checker = check_replays if options.capture else check_program
     names = options.backends.split(",")
     size = min(BATCH, -(-options.count // options.jobs))
     jobs = [
-        (size, options.device, names[at % len(names)], options.seed + at)
+        (size, options.device, names[at % len(names)], options.seed + at, checker)
         for at in range(-(-options.count // size))
     ]
     totals = Counter()
