@@ -15,33 +15,47 @@ from ruda_fusion.capturing.program import Part, Storages
 from ruda_fusion.program.plan import Launch
 from ruda_fusion.runtime import cuda, execute
 
-# By device. PyTorch's allocator may remember a stream for good, so none is destroyed.
-_spare_streams: defaultdict[int, list[Any]] = defaultdict(list)
 
+class _Lane:
+    """A stream of our own, on which cuBLAS's scratch memory is never freed under a graph.
 
-class Workspace:
-    """The graphs of one function share their memory, since no value there outlasts a call.
-
-    cuBLAS keeps scratch memory for each stream. On a stream from PyTorch's pool that could be
-    another graph's, or be freed while a graph still uses it.
+    PyTorch keeps that memory for each stream, in whichever pool was current at first, and
+    torch.compile drops all of it now and then. So it gets a pool that lasts for good.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._streams = device, list[Any]()
-        weakref.finalize(self, _spare_streams[device.index].extend, self._streams)
-        self._pool = torch.cuda.graph_pool_handle()
-        # An empty graph for each stream. They keep the pool, and free cuBLAS's memory with it.
-        self._anchors: list[Any] = []
+        self.stream = torch.cuda.ExternalStream(cuda.new_stream(device.index), device)
+        with torch.cuda.device(device):
+            self._pool = torch.cuda.MemPool()
+
+    def prepare_cublas(self) -> None:
+        device = self.stream.device
+        with torch.cuda.stream(self.stream), torch.cuda.use_mem_pool(self._pool, device):
+            x = torch.zeros(16, 16, dtype=torch.float16, device=device)
+            # The second goes to cuBLASLt.
+            torch.addmm(x[0], torch.mm(x, x), x)
+
+
+# By device.
+_spare_lanes: defaultdict[int, list[_Lane]] = defaultdict(list)
+
+
+class Workspace:
+    """The graphs of one function share their memory, since no value there outlasts a call."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._lanes = device, list[_Lane]()
+        weakref.finalize(self, _spare_lanes[device.index].extend, self._lanes)
+        # It keeps the pool alive.
+        self._first_graph: Any = None
         self._last_handle, self._last_stream = None, None
 
     def capture(self, part: Part, storages: Storages) -> Any:
         """It runs nothing, and fills in the slots that the part makes."""
-        turns = lanes.schedule(part.plan, part.trace)
-        while len(self._streams) <= max((turn.lane for turn in turns), default=0):
-            self._streams.append(self._new_stream())
-            with self._capturing(self._streams[-1]) as anchor:
-                self._anchors.append(anchor)
-        with self._capturing(self._streams[0]) as graph:
+        turns, spare = lanes.schedule(part.plan, part.trace), _spare_lanes[self._device.index]
+        while len(self._lanes) <= max((turn.lane for turn in turns), default=0):
+            self._lanes.append(spare.pop() if spare else _Lane(self._device))
+        with self._capturing(any(entry.op.library for entry in part.trace.entries)) as graph:
             if part.plan.template.replay:
                 with _refusing_to_wait():
                     part(storages)
@@ -60,17 +74,18 @@ class Workspace:
             self._last_handle, self._last_stream = handle, stream
 
     def _issue(self, part: Part, turns: list[lanes.Turn], own: Storages) -> dict[int, Any]:
-        plan, trace, first = part.plan, part.trace, self._streams[0]
+        plan, trace, streams = part.plan, part.trace, [lane.stream for lane in self._lanes]
+        first = streams[0]
         buffers, scalars = dict(enumerate(own)), trace.scalars()
         if not execute.allocate(plan, buffers, self._device):
             raise torch.OutOfMemoryError("too little memory for a CUDA graph")
-        sides = [self._streams[lane] for lane in {turn.lane for turn in turns} - {0}]
+        sides = [streams[lane] for lane in {turn.lane for turn in turns} - {0}]
         awaited, events = {at for turn in turns for at in turn.waits}, dict[int, Any]()
         for side in sides:
             side.wait_stream(first)
         try:
             for position, (step, lane, waits, releases) in enumerate(turns):
-                torch.cuda.set_stream(stream := self._streams[lane])
+                torch.cuda.set_stream(stream := streams[lane])
                 for at in waits:
                     stream.wait_event(events[at])
                 for buffer in releases:
@@ -88,24 +103,25 @@ class Workspace:
                 first.wait_stream(side)
         return buffers
 
-    def _new_stream(self) -> Any:
-        if spare := _spare_streams[self._device.index]:
-            return spare.pop()
-        return torch.cuda.ExternalStream(cuda.new_stream(self._device.index), self._device)
-
     @contextlib.contextmanager
-    def _capturing(self, stream: Any) -> Iterator[Any]:
+    def _capturing(self, has_libraries: bool) -> Iterator[Any]:
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
-        # A capture begins by writing the seed that every graph reads.
-        stream.wait_stream(current)
+        stream, pool = self._lanes[0].stream, self._first_graph and self._first_graph.pool()
         with torch.cuda.stream(stream), _uncollected(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty|Synchronization debug")
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            # Graphs that are running use cuBLAS's memory, and the seed that a capture writes.
+            for lane in self._lanes:
+                lane.stream.wait_stream(current)
+                if has_libraries:
+                    lane.prepare_cublas()
+                current.wait_stream(lane.stream)
+            graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 yield graph
             finally:
                 graph.capture_end()
                 current.wait_stream(stream)
+        self._first_graph = self._first_graph or graph
 
 
 @contextlib.contextmanager
