@@ -1,8 +1,10 @@
 """Notice any change to some Python objects, and to the layouts and addresses of some tensors."""
 
+import ctypes
+import gc
 import itertools
 import logging
-import operator
+import re
 import types
 import weakref
 from collections.abc import Iterable
@@ -21,6 +23,8 @@ DEEPEST_OBJECT = 2
 MOST_ITEMS = 1024
 
 _CLOSED = (*VALUES, type, types.ModuleType, types.FunctionType, logging.Logger)
+# Of a module. The first have no part in a call, and the others change only along with the hooks.
+_IDLE = re.compile(r"_\w*state_dict_\w*hooks|_non_persistent_buffers_set|_forward_\w*hooks_\w+")
 
 # Without a frame of Python for each reference.
 follow: Any = weakref.ref.__call__
@@ -37,7 +41,9 @@ class Watch:
         # Most of a module's containers are empty dicts of hooks, and `any` tests those fastest.
         self._empty: list[Any] = []
         self._full: list[Any] = []
-        # Live views of what the containers hold, each with its container.
+        # The garbage collector lists the values of these dicts in a fifth of the time of a loop.
+        self._listed: list[dict[Any, Any]] = []
+        # Live views of what else the containers hold, each with its container.
         self._views: list[Any] = []
         self._owners: list[Any] = []
         self.bindings = list(bindings)
@@ -46,7 +52,7 @@ class Watch:
         for binding in self.bindings:
             self._visit(binding.value(), binding.name, DEEPEST_OBJECT)
         self._lengths = list(map(len, self._full))
-        self._items = list(self._now())
+        self._items = self._now()
         plain = list(filter(is_plain, self._found.values()))
         self._found.clear()
         self._tensors = list(map(weakref.ref, plain))
@@ -61,10 +67,10 @@ class Watch:
         """This runs before every replay, so no loop of it is in Python."""
         if any(self._empty) or list(map(len, self._full)) != self._lengths:
             return False
-        if not all(map(operator.is_, self._now(), self._items)):
-            if self._first_other() is not None:
+        if _addresses(now := self._now()) != _addresses(self._items):
+            if len(now) != len(self._items) or self._first_other() is not None:
                 return False
-            self._items = list(self._now())
+            self._items = now
         return self._tensors_hold()
 
     def change(self) -> str | None:
@@ -76,19 +82,23 @@ class Watch:
             return self._names[id(container)]
         if (position := self._first_other()) is None:
             return "a tensor's storage, layout or requires_grad"
-        for view, owner in zip(self._views, self._owners, strict=True):
+        for view, owner in zip(
+            self._listed + self._views, self._listed + self._owners, strict=True
+        ):
             if position < len(view):
                 name = self._names[id(owner)]
                 return f"{name}.{list(owner)[position]}" if isinstance(owner, dict) else name
             position -= len(view)
         return self.bindings[position].name
 
-    def _now(self) -> Iterable[Any]:
-        return itertools.chain(*self._views, map(Binding.value, self.bindings))
+    def _now(self) -> tuple[Any, ...]:
+        items = gc.get_referents(*self._listed)
+        items += itertools.chain(*self._views, map(Binding.value, self.bindings))
+        return tuple(items)
 
     def _first_other(self) -> int | None:
         """A number that was computed again is another object, and no change."""
-        for position, (now, then) in enumerate(zip(self._now(), self._items, strict=True)):
+        for position, (now, then) in enumerate(zip(self._now(), self._items, strict=False)):
             if now is not then and Constant(now) != Constant(then):
                 return position
         return None
@@ -120,14 +130,27 @@ class Watch:
         if not 0 < len(container) <= MOST_ITEMS:
             return
         is_dict = isinstance(container, dict)
-        views = [dict.values(container)] if is_dict else [container]
-        if is_dict and not has_names:
-            views.append(container)
+        views = [] if has_names else [container]
+        if is_dict and _is_listed(container):
+            self._listed.append(container)
+        elif is_dict:
+            views.append(dict.values(container))
         self._views += views
         self._owners += [container] * len(views)
         for key, item in list(container.items() if is_dict else enumerate(container)):
-            if not isinstance(item, _CLOSED):
+            if not isinstance(item, _CLOSED) and not (has_names and _IDLE.fullmatch(str(key))):
                 self._visit(item, f"{name}.{key}" if type(key) is str else name, depth)
+
+
+def _addresses(items: tuple[Any, ...]) -> bytes:
+    """Equal for two tuples of the very same objects. A tuple ends in its pointers."""
+    return ctypes.string_at(id(items) + tuple.__basicsize__, len(items) * tuple.__itemsize__)
+
+
+def _is_listed(container: dict[Any, Any]) -> bool:
+    """Whether the garbage collector sees just its values. That depends on how it is stored."""
+    listed, values = tuple(gc.get_referents(container)), tuple(dict.values(container))
+    return _addresses(listed) == _addresses(values)
 
 
 def _is_plain_object(value: Any) -> bool:
