@@ -92,6 +92,21 @@ class Batch:
     name: str
 
 
+def test_a_whole_function_computes_shared_values_once(capture, randn):
+    weights = randn(8, 16, 16) / 4
+
+    def fn(x):
+        turn = x.cos().exp()
+        for weight in weights:
+            x = x + (F.layer_norm(x, (16,)) @ weight) * turn
+        return x
+
+    step = capture(fn)
+    compare([step(x := randn(4, 16)) for _ in range(3)][-1], fn(x), tolerance=1e-4)
+    (part,) = step._variants[0].replayer.program.parts
+    assert max(len(launch.read) for launch in part.plan.template.launches) <= 4
+
+
 def test_structures_of_arguments_and_results(capture, randn):
     def fn(batch, *, options):
         pair = Pair(*batch.x.aminmax(dim=0))
@@ -195,7 +210,7 @@ REFUSED = {
     "calls data_ptr": lambda x: x * bool(x.data_ptr()),
     "sets the seed": _seeds,
     "catches an error": _catches,
-    "generator of its own": lambda x: x.cpu() * torch.rand(1, generator=torch.Generator()),
+    "generator of its own": lambda x: x * torch.rand((), generator=torch.Generator()),
     "random numbers from Python": lambda x: x * (random.random() < 2),
     "more of its arguments": lambda x: x.t_() + 1,
     "shares memory with numpy": lambda x: x * torch.from_numpy(np.ones(4)).to(x),
@@ -575,7 +590,8 @@ def test_verify_writes_and_draws_once_and_sees_a_wrong_number(capture, randn, mo
         both = [(torch.manual_seed(seed), f(y := x.clone()), y, randn(1))[1:] for f in (step, fn)]
         compare(*both, tolerance=0)
     assert step.stats.replays == CALLS - 2
-    monkeypatch.setattr(Trace, "scalars", lambda _: [2.01] * 9)
+    right = Trace.scalars
+    monkeypatch.setattr(Trace, "scalars", lambda trace: [2 * n for n in right(trace)])
     step = capture(fn, verify=True)
     with pytest.raises(RuntimeError, match="result of add_ differs from PyTorch's"):
         for _ in range(3):
@@ -607,21 +623,24 @@ def test_large_arguments_may_move_and_streams_may_change():
 def test_branches_of_a_cuda_graph_and_its_memory():
     from tests.test_lanes import block
 
-    def allocated():
-        gc.collect()
-        return torch.cuda.memory_allocated()
+    def run(calls):
+        step = ruda_fusion.capture(block, backend="triton")
+        for _ in range(calls):
+            got = step(x.normal_(), weights.clone())
+            compare(got, block(x, weights.clone()), tolerance=1e-4)
+            # As torch.compile does, around its own captures.
+            if calls > 9 and step.stats.cuda_graphs:
+                torch._C._cuda_clearCublasWorkspaces()
+                torch.cuda.empty_cache()
+        assert step.stats.cuda_graphs >= calls - 5
 
-    x, weights = (
-        torch.randn(64, 256, device="cuda"),
-        torch.randn(3, 5, 256, 256, device="cuda") / 64,
-    )
-    block(x, weights)
-    before, step = allocated(), ruda_fusion.capture(block, backend="triton")
-    for _ in range(20):
-        compare(step(x.normal_(), weights.clone()), block(x, weights.clone()), tolerance=1e-4)
-        # As torch.compile does, around its own captures.
-        torch._C._cuda_clearCublasWorkspaces() if step.stats.replays > 9 else None
+    def reserved_after(calls):
+        run(calls)
+        gc.collect()
         torch.cuda.empty_cache()
-    assert step.stats.cuda_graphs >= 15
-    del step
-    assert allocated() <= before
+        return torch.cuda.memory_reserved()
+
+    x = torch.randn(64, 256, device="cuda")
+    weights = torch.randn(3, 5, 256, 256, device="cuda") / 64
+    reserved = [reserved_after(calls) for calls in (6, 16, 6, 6, 6)]
+    assert reserved[-1] <= reserved[2]

@@ -4,6 +4,7 @@ Inlining moves a stage's loads to the position of its reader, so it stops at any
 they read.
 """
 
+import bisect
 import sys
 from dataclasses import replace
 
@@ -32,7 +33,7 @@ def inline_producers(graph: Graph, target: Target) -> Graph:
 class _Inliner:
     def __init__(self, graph: Graph, target: Target) -> None:
         self.stages = dict(enumerate(graph.stages))
-        self._target = target
+        self._target, self._calls = target, [call.origin for call in graph.calls]
         self._observed, self._fleeting = graph.observed, graph.updated_by_calls
         self._overwriter = {stage.base: at for at, stage in self.stages.items() if stage.base}
         self._readers: dict[Value, dict[int, None]] = {}
@@ -53,10 +54,9 @@ class _Inliner:
         later = self._overwriter.get(stage.value)
         needed = stage.value in self._observed or len(inlined) < len(readers)
         needed |= later is not None and not covers(self.stages[later], stage)
-        if (
-            not needed
-            and sum(extra.values()) <= cost(stage, self._target) + self._target.launch_cost
-        ):
+        # Small work is cheap beside one launch. It is not, if it is done again in every layer.
+        launch = 0 if self._span_a_call(readers) else self._target.launch_cost
+        if not needed and sum(extra.values()) <= cost(stage, self._target) + launch:
             # Without the stage, what it overwrote lasts until its own overwriter.
             moved = {stage.base: sys.maxsize if later is None else later}
             if all(self._is_safe(stage, at, new, moved) for at, new in inlined.items()):
@@ -66,6 +66,10 @@ class _Inliner:
         for at, new in inlined.items():
             if extra[at] <= 0 and self._is_safe(stage, at, new, {}):
                 self.stages[at] = new
+
+    def _span_a_call(self, readers: list[int]) -> bool:
+        latest = (max(self.stages[at].origins, default=0) for at in readers if self._calls)
+        return len({bisect.bisect(self._calls, origin) for origin in latest}) > 1
 
     def _is_safe(
         self, stage: Stage, at: int, reader: Stage, moved: dict[Value | None, int]
