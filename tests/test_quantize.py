@@ -38,6 +38,7 @@ def test_each_element_takes_the_nearest_value(kind, block, dtype):
     x, sizes = (torch.randn(3, 4, 35) * torch.rand(3, 4, 1) ** 4).to(dtype), SIZES[kind]
     groups = x.float().reshape(-1, block or x.numel())
     scales = groups.abs().amax(1, keepdim=True) / sizes[-1]
+    scales = scales if "8" in kind else scales.to(dtype).float()
     gaps = ((groups / scales).abs()[..., None] - sizes).abs()
     nearest = sizes[(gaps + 1e-7 * gaps * (torch.arange(len(sizes)) % 2)).argmin(-1)]
     q = quantize(x, kind, block)
@@ -61,10 +62,11 @@ def test_low_bits_come_first():
 
 
 @each_kind
-def test_zeros_and_what_is_not_finite_stay_in_their_blocks(kind):
-    top = torch.finfo(torch.float32).max
-    x = torch.tensor([0, 0, 1, math.inf, 1, math.nan, top, -top])
-    want = torch.tensor([0, 0, *[math.nan] * 4, top, -top])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_zeros_and_what_is_not_finite_stay_in_their_blocks(kind, dtype):
+    top = torch.finfo(dtype).max
+    x = torch.tensor([0, 0, 1, math.inf, 1, math.nan, top, -top], dtype=dtype)
+    want = torch.tensor([0, 0, *[math.nan] * 4, top, -top], dtype=dtype)
     torch.testing.assert_close(quantize(x, kind, 2).dequantize(), want, equal_nan=True)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import ruda_fusion
+from ruda_fusion.quantization.kinds import KINDS
 
 ON_A_GPU = pytest.mark.parametrize(
     "backend", [pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
@@ -67,3 +68,16 @@ def test_every_narrow_integer_becomes_its_float(backend, device, dtype):
 @pytest.mark.parametrize("count", [2, 67, 2**26], ids=str)
 def test_floats_are_narrowed_in_pairs(backend, device, dtype, count):
     assert_same_bits(lambda x: x.to(dtype), backend, random_floats(count, device))
+
+
+@ALSO_INTERPRETED
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("kind", ["int4", "int2"])
+def test_every_packed_integer_times_every_scale(backend, device, dtype, kind):
+    """Each place of a word holds each code. The interpreter takes a sample of the scales."""
+    scales = torch.arange(-(2**15), 2**15, 1 if device == "cuda" else 257, device=device)
+    scales = scales.short().view(dtype)[:, None]
+    codes = (torch.arange(16, device=device)[:, None] + torch.arange(16, device=device)).flatten()
+    words = KINDS[kind].pack(codes.int()).repeat(len(scales), 1)
+    q = ruda_fusion.Quantized(words, scales, torch.Size((len(scales), 256)), dtype, kind, 256, 1)
+    assert_same_bits(q.dequantize, backend)

@@ -18,20 +18,21 @@ from ruda_fusion.symbolic import Int, Lookup, Mask, Var, atoms, conjoin, variabl
 # Each primitive with its cost, roughly in GPU instructions. Operands have one type, never a
 # 16-bit float unless the target asks for that. `max` and `min` keep NaN; `quot` and `rem` round
 # toward zero; a shift count is less than the width; the `quick_` ones may err by a few ulp,
-# and `quick_div` may take a divisor below 2**-124 for zero. `field` is `a & b ^ c`, and
-# `round_bfloat16` keeps its type: only targets with `half_arithmetic` meet these two.
+# and `quick_div` may take a divisor below 2**-124 for zero.
 PRIMITIVES: dict[str, int] = {
     **dict.fromkeys(("add", "sub", "mul", "neg", "abs", "max", "min", "copysign"), 1),
     **dict.fromkeys(("and", "or", "xor", "shl", "shr", "lt", "le", "eq", "ne", "where"), 1),
-    **dict.fromkeys(
-        ("floor", "ceil", "trunc", "rint", "cast", "fma", "field", "round_bfloat16"), 1
-    ),
+    **dict.fromkeys(("floor", "ceil", "trunc", "rint", "cast", "fma"), 1),
     **dict.fromkeys(("quick_div", "quick_exp", "quick_log", "quick_tanh"), 3),
     **dict.fromkeys(("div", "sqrt", "rsqrt", "exp", "exp2"), 8),
     **dict.fromkeys(("quot", "rem", "log", "log2", "log10", "log1p", "expm1", "tanh", "erf"), 20),
     **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh"), 30),
     **dict.fromkeys(("asinh", "acosh", "atanh", "atan2", "pow"), 50),
     "bitcast": 0,
+    # Only targets with `half_arithmetic` meet the rest. `field` is `a & b ^ c`. `round_bfloat16`
+    # keeps its type. A pair is two 16-bit floats in an int32, and `twice` repeats a low half.
+    **dict.fromkeys(("field", "round_bfloat16", "twice"), 1),
+    **dict.fromkeys(("fma_bfloat16_pair", "fma_float16_pair"), 1),
 }
 COMPARISONS = ("lt", "le", "eq", "ne")
 

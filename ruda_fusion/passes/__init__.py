@@ -25,6 +25,7 @@ from ruda_fusion.passes.narrowing import narrow_arithmetic
 from ruda_fusion.passes.one_hot import sum_one_hot_rows
 from ruda_fusion.passes.overlay import overlay_partial_writes
 from ruda_fusion.passes.packing import pack_narrow_accesses
+from ruda_fusion.passes.pairing import unpack_in_pairs
 from ruda_fusion.passes.relaying import read_library_layouts
 from ruda_fusion.passes.splitting import split_reductions
 from ruda_fusion.passes.tiles import choose_tiles
@@ -56,6 +57,7 @@ PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
     order_loops,
     loosen_masks,
     pack_narrow_accesses,
+    unpack_in_pairs,
     convert_by_bits,
     choose_tiles,
     cut_at_seams,

@@ -38,8 +38,10 @@ class Quantized:
         top = groups.abs().amax(-1) if groups.shape[-1] else x.new_zeros(())
         # A divisor on the device: CUDA would multiply by the reciprocal of a number.
         scales = top / torch.full_like(top, largest)
+        # With so few values a wider scale gains nothing, and a GPU multiplies 16 bits in pairs.
+        scales = scales.to(tensor.dtype) if KINDS[kind].bits < 8 else scales
         # Rounded up, the largest scale would overflow on the way back.
-        below = 1 - torch.finfo(x.dtype).eps
+        below = 1 - torch.finfo(scales.dtype).eps
         scales = torch.where((scales * largest).isinf(), scales * below, scales)
         scales = torch.where(top.isfinite(), scales, torch.nan)
         scaled = torch.where(scales[..., None] > 0, groups / scales[..., None], 0)
@@ -50,7 +52,8 @@ class Quantized:
 
     def dequantize(self) -> Tensor:
         """In the type that was quantized, with `axis` innermost in memory."""
-        length, scales = self.shape[self.axis], self.scales
+        length = self.shape[self.axis]
+        scales = self.scales.to(torch.promote_types(self.scales.dtype, self.dtype))
         x = KINDS[self.kind].decode(self.values.movedim(self.axis, -1), length).to(scales.dtype)
         if self.block:
             blocks = x.unflatten(-1, (length // self.block, self.block))
@@ -150,7 +153,7 @@ class Quantized:
         scales[self.axis], rest = divmod(length, self.block or 1)
         wanted = values, scales if self.block else [], kind.stored, 0
         found = list(self.values.shape), list(self.scales.shape), self.values.dtype, rest
-        return found == wanted and self.scales.dtype in _DTYPES[2:]
+        return found == wanted and self.scales.dtype in _DTYPES
 
 
 def check(tensor: Tensor, kind: str, block: int | None) -> None:

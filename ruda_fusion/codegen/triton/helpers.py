@@ -2,6 +2,18 @@
 
 import re
 
+_HALVES = {"bfloat16": "bf16", "float16": "f16"}
+
+
+def _fma_pair(name: str) -> str:
+    def half(shift: int) -> str:
+        a, b, c = (f"({x} >> {shift}).to(tl.int16).to(tl.{name}, bitcast=True)" for x in "abc")
+        total = f"{a}.to(tl.float32) * {b}.to(tl.float32) + {c}.to(tl.float32)"
+        return f"({total}).to(tl.{name}).to(tl.uint16, bitcast=True).to(tl.int32) << {shift}"
+
+    return f"def fma_{name}_pair(a, b, c):\n    return {half(0)} | {half(16)}"
+
+
 PORTABLE = {
     "add": "def add(a, b):\n    return a + b",
     "multiply": "def multiply(a, b):\n    return a * b",
@@ -16,6 +28,8 @@ PORTABLE = {
     "from_bfloat16": "def from_bfloat16(x):\n    return x.to(tl.float32)",
     "round_bfloat16": "def round_bfloat16(x):\n    return x.to(tl.bfloat16).to(tl.float32)",
     "field": "def field(word, mask, flips):\n    return word & mask ^ flips",
+    "twice": "def twice(x):\n    return x & 65535 | x << 16",
+    **{f"fma_{name}_pair": _fma_pair(name) for name in _HALVES},
     **{f"divide{n}": f"def divide{n}(a, b):\n    return tl.div_rn(a, b)" for n in (1, 2, 4)},
 }
 
@@ -75,7 +89,7 @@ NVIDIA = PORTABLE | {
         f"to_{name}": f"""def to_{name}(x):
     code: tl.constexpr = "cvt.rn.{short}x2.f32 $0, $2, $1;"
     return tl.inline_asm_elementwise(code, "=r,f,f", [x], tl.{name}, True, 2)"""
-        for name, short in (("bfloat16", "bf16"), ("float16", "f16"))
+        for name, short in _HALVES.items()
     },
     "from_bfloat16": """def from_bfloat16(x):
     code: tl.constexpr = "{ .reg .b32 x; mov.b32 x, $2; shl.b32 $0, x, 16; and.b32 $1, x, -65536; }"
@@ -86,6 +100,16 @@ NVIDIA = PORTABLE | {
     "field": """def field(word, mask, flips):
     code: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0x6a;"
     return tl.inline_asm_elementwise(code, "=r,r,r,r", [word, mask, flips], tl.int32, True, 1)""",
+    # Written so, it becomes part of the instruction that reads it.
+    "twice": """def twice(x):
+    code: tl.constexpr = "{ .reg .b16 x, y; mov.b32 {x, y}, $1; mov.b32 $0, {x, x}; }"
+    return tl.inline_asm_elementwise(code, "=r,r", [x], tl.int32, True, 1)""",
+    **{
+        f"fma_{name}_pair": f"""def fma_{name}_pair(a, b, c):
+    code: tl.constexpr = "fma.rn.{short}x2 $0, $1, $2, $3;"
+    return tl.inline_asm_elementwise(code, "=r,r,r,r", [a, b, c], tl.int32, True, 1)"""
+        for name, short in _HALVES.items()
+    },
     **{f"divide{count}": _divide(count) for count in (1, 2, 4)},
 }
 

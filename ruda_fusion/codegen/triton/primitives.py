@@ -29,7 +29,11 @@ _ANY_TYPE = {
     "abs": "tl.abs({0})",
     "max": "tl.maximum({0}, {1})",
     "min": "tl.minimum({0}, {1})",
-    "field": "field({0}, {1}, {2})",
+    **{
+        op: f"{op}({{0}}, {{1}}, {{2}})"
+        for op in ("field", "fma_bfloat16_pair", "fma_float16_pair")
+    },
+    "twice": "twice({0})",
     "where": "tl.where({0}, {1}, {2})",
 }
 _FLOATS = _ANY_TYPE | {
