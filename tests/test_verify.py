@@ -79,6 +79,17 @@ def test_it_catches(damage, case):
         rf.fuse(backend="numpy", verify=True)(fn)(x)
 
 
+def test_it_says_so_if_memory_is_too_short_to_check(monkeypatch):
+    def short(storage):
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr("ruda_fusion.verifying.parts.copy_of", short)
+    x = torch.ones(4)
+    with pytest.warns(match="could not verify some kernels: no room"):
+        rf.fuse(backend="numpy", verify=True)(x.add_)(1)
+    assert x.tolist() == [2] * 4
+
+
 TOUCHY = {
     "cancellation": lambda x: (x.exp() - x.double().exp().float()) * 1e9,
     "a sum that cancels": lambda x: ((x - x.flip(0)) * 1e4).sum() / 1e-3,

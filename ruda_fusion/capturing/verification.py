@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ruda_fusion.capturing.program import Program, Storages
 from ruda_fusion.capturing.traces import make_trace
 from ruda_fusion.runtime.memory import copy_of, flat_tensor, generator_of
-from ruda_fusion.verifying.comparison import difference_from_pytorch
+from ruda_fusion.verifying.comparison import difference_from_pytorch, if_it_can_run
 from ruda_fusion.verifying.parts import Case
 
 
@@ -24,8 +24,10 @@ def verify(program: Program, storages: Storages, run: Callable[[Storages], None]
         return
     trace, slots = make_trace(graph.calls, program.judge, program.results)
     case = Case.of(trace, [storages[slot] for slot in slots])._replace(drawn_to=drawn_to)
+    found = None
     try:
-        found = difference_from_pytorch(case, [replayed[slot] for slot in slots])
+        with if_it_can_run():
+            found = difference_from_pytorch(case, [replayed[slot] for slot in slots])
     finally:
         generator.set_state(drawn_to)
     if found:

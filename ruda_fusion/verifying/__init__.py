@@ -8,7 +8,7 @@ from torch import UntypedStorage
 from ruda_fusion.compiler import compile_trace
 from ruda_fusion.program.plan import Plan, Template
 from ruda_fusion.program.trace import Trace
-from ruda_fusion.verifying.comparison import Difference, first_difference
+from ruda_fusion.verifying.comparison import Difference, first_difference, if_it_can_run
 from ruda_fusion.verifying.parts import Case
 from ruda_fusion.verifying.script import write_script
 
@@ -23,44 +23,51 @@ def verified(template: Template) -> Template:
     ) -> Template | None:
         # What an opaque op draws or writes cannot be had twice.
         if template.replay is None and not any(entry.op.opaque for entry in trace.entries):
-            case = Case.of(trace, storages)
-            if found := first_difference(plan, case):
-                raise RuntimeError(_report(*_narrowed(case, found)))
+            _check(plan, Case.of(trace, storages))
         final = template.tune(plan, trace, storages) if template.tune else None
         return final and verified(final)
 
     return replace(template, tune=check)
 
 
-def _narrowed(case: Case, found: Difference) -> tuple[Case, Difference]:
+def _check(plan: Plan, case: Case) -> None:
+    found = None
+    with if_it_can_run():
+        if found := first_difference(plan, case):
+            found = _narrowed(found)
+    if found:
+        raise RuntimeError(_report(found))
+
+
+def _narrowed(found: Difference) -> Difference:
     """The shortest start of the ops that still goes wrong when it is compiled alone."""
-    case = case.leading_to(found.position)
-    whole, right, wrong = case, 0, len(case.trace.entries)
+    whole, right, wrong = found.case, 0, len(found.case.trace.entries)
     while wrong - right > 1:
         middle = (right + wrong) // 2
-        if earlier := _difference_alone(start := whole.first(middle)):
-            case, found, wrong = start.leading_to(earlier.position), earlier, middle
+        if earlier := _difference_alone(whole.first(middle)):
+            found, wrong = earlier, middle
         else:
             right = middle
-    return case, found
+    return found
 
 
 def _difference_alone(case: Case) -> Difference | None:
     numbers = case.trace.numbers()
     template = compile_trace(case.trace, [numbers]).template
-    return first_difference(Plan(template, template.evaluate(numbers) or ()), case)
+    plan = Plan(template, template.evaluate(numbers) or ())
+    return None if template.replay else first_difference(plan, case)
 
 
-def _report(case: Case, found: Difference) -> str:
-    trace = case.trace
+def _report(found: Difference) -> str:
+    trace = found.case.trace
     ops = [
         f"{entry.op.name} at {trace.line(at) or 'an unknown line'}"
         for at, entry in enumerate(trace.entries)
     ]
     try:
-        script = f"To reproduce it, run {write_script(case)}"
+        script = f"To reproduce it, run {write_script(found.case)}"
     except OSError as error:
         script = f"A script to reproduce it could not be written: {error}"
     history = ["It comes after:", *(f"  {op}" for op in ops[-OPS_SHOWN:-1])] * (len(ops) > 1)
-    head = f"ruda_fusion's result of {ops[-1]} differs from PyTorch's, in kernel {found.kernel}:"
+    head = f"ruda_fusion's result of {ops[-1]} differs from PyTorch's, in {found.step}:"
     return "\n".join([head, found.detail, *history, script])

@@ -5,6 +5,9 @@ results that are not close are held against runs in PyTorch in which each inexac
 it may. An element is wrong if it is further off than those runs get.
 """
 
+import contextlib
+import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -35,26 +38,42 @@ SLACK = 2
 
 
 class Difference(NamedTuple):
-    # The last entry that writes the result.
-    position: int
-    kernel: str
+    # Its last entry is the last to write the wrong result.
+    case: Case
+    step: str
     detail: str
 
 
+class Unchecked(Exception):
+    """One side could not be run."""
+
+
+@contextlib.contextmanager
+def if_it_can_run() -> Iterator[None]:
+    """The real run needs less memory, and meets any other failure in the usual way."""
+    try:
+        yield
+    except (Unchecked, torch.OutOfMemoryError) as why:
+        cause = re.split(r"\n|\. ", str(why))[0]
+        warnings.warn(f"ruda_fusion could not verify some kernels: {cause}", stacklevel=1)
+
+
 def first_difference(plan: Plan, case: Case) -> Difference | None:
-    """None also if either side fails. The real run then meets that failure in the usual way."""
     template, errors = plan.template, dict[int, BaseException]()
     case = case._replace(trace=with_operands_alive(case.trace, template.carried))
     fused = case.scratch({buffer for step in template.steps for buffer in step.written})
-    if execute.run(plan, case.trace, fused, errors):
-        return None
+    if why := execute.run(plan, case.trace, fused, errors):
+        raise Unchecked(why)
     for giver, taker in template.moves:
         fused[taker] = fused[giver]
-    if errors or not (found := difference_from_pytorch(case, fused, template.carried)):
+    for error in errors.values():
+        raise Unchecked(error)
+    if not (found := difference_from_pytorch(case, fused, template.carried)):
         return None
     position, detail = found
     names = (step.code.name for step in template.launches if position in step.origins)
-    return Difference(position, next(names, "none"), detail)
+    step = next((f"kernel {name}" for name in names), "a library call")
+    return Difference(case.leading_to(position), step, detail)
 
 
 def difference_from_pytorch(
@@ -63,8 +82,8 @@ def difference_from_pytorch(
     """The first entry whose result is wrong in these storages, and how."""
     eager, errors = case.scratch(), dict[int, BaseException]()
     execute.replay(case.trace, eager, errors)
-    if errors:
-        return None
+    for error in errors.values():
+        raise Unchecked(error)
 
     for position, output in _results(case.trace, carried):
         entry = case.trace.entries[position]
