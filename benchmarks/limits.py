@@ -4,10 +4,14 @@ Each prints lines of JSON, and starts from an empty kernel cache.
 """
 
 import argparse
+import ctypes
+import functools
+import gc
 import json
 import os
 import random
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,15 +20,28 @@ import torch
 from torch.nn import functional
 
 import ruda_fusion
-from benchmarks import browser
+from benchmarks import browser, models
 from ruda_fusion.bench import arguments, output, timing
-from ruda_fusion.bench.workload import choose_device
+from ruda_fusion.bench.workload import Workload, choose_device
 from ruda_fusion.program import store
 
 
 def _resident_mb():
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+class _HeapFigures(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def _heap_mb():
+    """What the C library has handed out. Resident memory also has the holes between."""
+    ask = ctypes.CDLL(None).mallinfo2
+    ask.restype = _HeapFigures
+    counts = ask().counts
+    mapped, in_use = counts[4], counts[7]
+    return (mapped + in_use) / 2**20
 
 
 def large_dump(options):
@@ -86,28 +103,62 @@ def random_shapes(options):
                 steps += 1
             cached = sum(map(sum, store.usage().values())) / 2**20
             figures = {"steps": steps, "compiled": context.stats.compiled, "cache_mb": cached}
+            figures |= {"heap_mb": _heap_mb(), "python_blocks": sys.getallocatedblocks()}
             yield {"minute": minute, **figures, "resident_mb": _resident_mb()}
 
 
-LIMITS = {limit.__name__: limit for limit in (large_dump, long_chain, random_shapes)}
+def first_requests(options):
+    """BERT on 300 requests of new lengths. Compare with RUDA_FUSION_BACKGROUND and _DISABLE."""
+    net, rng = models.bert(options.device), random.Random(0)
+    lengths = [rng.randint(16, 128) for _ in range(300)]
+    requests = [torch.randint(30000, (1, n), device=options.device) for n in lengths]
+    for tokens in requests:  # PyTorch's libraries have first calls of their own
+        net(tokens)
+    context = ruda_fusion.fuse(backend=options.named_backend)
+    serve = context(net)
+    times = [1e3 * timing.timed(lambda x=x: serve(x), options.device)[0] for x in requests]
+    figures = {"worst_ms": max(times), "first_ms": times[0], "median_ms": statistics.median(times)}
+    yield figures | {"kernels": context.stats.kernels}
+
+
+def verified_models(options):
+    """One call of each model under `verify=True`. An alarm ends it with an error."""
+    for name in options.only or models.MODELS:
+        fn, args = Workload(models.MODELS[name], options.device).fresh()
+        context = ruda_fusion.fuse(backend=options.named_backend, verify=True)
+        seconds = timing.timed(functools.partial(context(fn), *args), options.device)[0]
+        yield {"model": name, "seconds": seconds, "kernels": context.stats.kernels}
+        del fn, args
+        gc.collect()
+
+
+LIMITS = {
+    limit.__name__: limit
+    for limit in (large_dump, long_chain, random_shapes, first_requests, verified_models)
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=LIMITS)
     arguments.add_device_option(parser)
-    parser.add_argument("--backend", help="default: triton on a GPU, llvm on a CPU")
+    parser.add_argument("--backend", help="default: the best; for models, only where it pays")
     parser.add_argument("--minutes", type=arguments.positive, default=20)
+    parser.add_argument("--only", nargs="+", choices=models.MODELS, metavar="MODEL")
+    parser.add_argument("--keep-cache", action="store_true", help="use the kernels on disk")
     options = parser.parse_args()
+    options.named_backend = options.backend
     options.device = choose_device(options.device)
     options.backend = options.backend or ("llvm" if options.device == "cpu" else "triton")
     output.prepare_recorder()
     with ruda_fusion.fuse():  # loads the recorder, before the cache moves
         pass
     with tempfile.TemporaryDirectory() as cache:
-        os.environ["RUDA_FUSION_CACHE"] = os.environ["TRITON_CACHE_DIR"] = cache
+        if not options.keep_cache:
+            os.environ["RUDA_FUSION_CACHE"] = os.environ["TRITON_CACHE_DIR"] = cache
         for figures in LIMITS[options.name](options):
-            print(json.dumps({key: round(value, 3) for key, value in figures.items()}), flush=True)
+            rounded = {k: round(v, 3) if isinstance(v, float) else v for k, v in figures.items()}
+            print(json.dumps(rounded), flush=True)
 
 
 if __name__ == "__main__":
