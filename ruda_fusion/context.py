@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 import networkx
 import torch
 
-from ruda_fusion import compiler
+from ruda_fusion import compiler, dry
 from ruda_fusion.background import in_background
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.decorate import decorate
 from ruda_fusion.program.plan import Compiled
 from ruda_fusion.program.trace import Options, Trace
+from ruda_fusion.record.dispatcher import modes_beneath
 from ruda_fusion.record.engine import Exposure, Oracle
 from ruda_fusion.record.environment import is_on, raw_disable
 from ruda_fusion.record.native import collect
@@ -82,11 +83,11 @@ class Context:
 
     def __enter__(self) -> "Context":
         if not is_on(raw_disable()):
-            _scopes.enter(self._scope)
+            ((modes_beneath() and dry.current()) or _scopes).enter(self._scope)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _scopes.leave(self._scope)
+        ((modes_beneath() and dry.current()) or _scopes).leave(self._scope)
         if "stats" in vars(self._journal):  # whoever holds them sees the final counts
             collect(self._journal, events=False)
 
@@ -95,7 +96,19 @@ class Context:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A decorated module is copied and pickled with the options, and without the history."""
-        return Context, self._scope[1:]
+        return type(self), self._scope[1:]
+
+
+class _DryContext(Context):
+    def __enter__(self) -> Context:
+        """Even where fusion is off, the program's tensors must not change."""
+        if _is_disabled():
+            self._scope = self._journal, None
+        if run := dry.current():
+            run.enter(self._scope)
+        else:
+            dry.DryRun(_scopes, self._scope)
+        return self
 
 
 def _floor(device: str, moved_bytes: int) -> float:
@@ -114,6 +127,7 @@ def fuse(
     numerics: str | None = None,
     autotune: bool | None = None,
     verify: bool | None = None,
+    dry_run: bool = False,
     background: bool | None = None,
     lines: bool | None = None,
 ) -> Context:
@@ -125,18 +139,19 @@ def fuse(
     for speed. With `autotune`, kernels that repeat are timed in several forms, and the best kept.
     `verify` checks every kernel against PyTorch, and raises at the first difference. With
     `background`, ops run in PyTorch until another thread has compiled their kernels.
+    A `dry_run` compiles without running or changing anything, and its results raise afterwards.
     With `lines`, dumps and errors name the source line of each op, which slows recording.
 
     An option that is not given comes from its `RUDA_FUSION_*` variable, if that is set.
     """
     options = options_from(backend, numerics, autotune, verify, background, lines)
-    backend = options.backend
+    backend, kind = options.backend, _DryContext if dry_run else Context
     if not enabled:
-        return Context(None)
+        return kind(None)
     if backend in BACKENDS and not _is_disabled() and (why := BACKENDS[backend].unavailable()):
         working = ", ".join(name for name, problem in backends().items() if problem is None)
         raise ValueError(f"backend {backend!r} does not work here ({why}); use one of: {working}")
-    return Context(options)
+    return kind(options)
 
 
 def enable(**options: Any) -> Context:
@@ -145,6 +160,8 @@ def enable(**options: Any) -> Context:
     It takes the options of `fuse()`. Only the native recorder sees other threads, so the first
     call ever waits for its build.
     """
+    if options.get("dry_run") or dry.current():
+        raise ValueError("a dry run covers one `with` block of one thread, so it cannot enable()")
     context = fuse(enabled=True, **options)
     if not _is_disabled():
         _scopes.enable(context._scope)
@@ -168,11 +185,12 @@ def sync(*tensors: Any) -> None:
 
     Lists, tuples and dicts of tensors are searched.
     """
+    recorder = dry.current() or _scopes.recorder
     if not tensors:
-        _scopes.recorder.everything("sync")
+        recorder.everything("sync")
         return
     leaves = torch.utils._pytree.tree_leaves(tensors)
     if not any(isinstance(leaf, torch.Tensor) for leaf in leaves) and leaves:
         raise TypeError(f"sync() takes tensors, not {type(leaves[0]).__name__}")
     found = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    _scopes.recorder.compute("sync", found, True, Exposure.NONE)
+    recorder.compute("sync", found, True, Exposure.NONE)

@@ -1,6 +1,8 @@
 """Matmul and convolution as nodes of the graph: their layouts, and the kernels around them."""
 
 import itertools
+import tempfile
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ruda_fusion
-from ruda_fusion import context
+from ruda_fusion import background, compiler, context
 from ruda_fusion.lowering import judge
 from ruda_fusion.lowering.rows import libraries
 from ruda_fusion.runtime import execute
@@ -261,6 +263,72 @@ def test_a_call_that_runs_out_of_memory_is_replayed(backend, whole, seen, monkey
     stats = check_against_eager(lambda: (a + 1) @ b + 0, backend, tolerance=0)
     assert stats.eager_reasons == {("add", "too little memory for the fused plan"): 2}
     assert stats.library_ops == 1
+
+
+@pytest.fixture
+def layers(whole):
+    """A function with kernels before, between and after two calls, and one that writes an input."""
+    x, w, total = whole(16, 24), whole(24, 35), whole(16, 24)
+
+    def fn():
+        hidden = ((x + 1) @ w).clamp(-2, 2)
+        return total.add_((hidden @ w.t()).clamp(-1, 1)).clone(), hidden
+
+    fn.total = total
+    return fn
+
+
+@pytest.mark.parametrize("option", ["verify", "background", "dry_run"])
+def test_each_option_serves_a_plan_with_calls(backend, recorder, layers, option):
+    before, fused = layers.total.clone(), ruda_fusion.fuse(backend=backend, **{option: True})
+    with ruda_fusion.fuse(enabled=False):
+        want = layers()
+    for _ in range(3):
+        layers.total.copy_(before)
+        with fused:
+            got = layers()
+            ruda_fusion.sync()
+            assert [t.tolist() for t in got] == [t.tolist() for t in want]
+        compare(layers.total, before if option == "dry_run" else want[0], 0)
+        background.worker().jobs.join()
+    steps = [step for _, step in fused.to_networkx().nodes(data=True)]
+    last_flush = [step["kind"] for step in steps[steps[-1]["flush"] :]]
+    assert last_flush[0] == "kernel" and last_flush.count("library") == 2
+
+
+def test_verify_catches_a_call_that_is_given_the_wrong_operand(layers, seen, monkeypatch, tmp_path):
+    def shifted(step, numbers, buffers):
+        first, *rest = step.operands
+        invoke(
+            step._replace(operands=(first._replace(strides=first.strides[1:] * 2), *rest)),
+            numbers,
+            buffers,
+        )
+
+    invoke = execute.invoke
+    monkeypatch.setattr(execute, "invoke", shifted)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(RuntimeError, match=r"result of mm at .*test_libraries.* differs"):
+        ruda_fusion.fuse(backend="numpy", verify=True)(layers)()
+
+
+@pytest.mark.parametrize("backend", ["numpy", "driver"], indirect=True)
+def test_a_failed_call_spoils_only_what_depends_on_it(backend, recorder, whole, monkeypatch):
+    def with_a_bad_call(*arguments):
+        template = make_template(*arguments)
+        (call,) = template.calls
+        return replace(template, calls=(call._replace(operands=call.operands[:1] * 2),))
+
+    make_template = compiler.make_template
+    monkeypatch.setattr(compiler, "make_template", with_a_bad_call)
+    x, w = whole(16, 24), whole(24, 35)
+    with ruda_fusion.fuse(backend=backend, lines=True):
+        before = x + 1
+        failed = (before @ w) * 2
+        after = w.float().cumsum(0)
+    compare((before, after), (x + 1, w.float().cumsum(0)), 0)
+    with pytest.raises(RuntimeError, match=r"(?s)be multiplied.*mm, recorded at .*test_libraries"):
+        failed.tolist()
 
 
 def test_a_long_chain_of_calls_is_flushed_on_the_way(backend, recorder, whole, set_limit):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ruda_fusion import dry
 from ruda_fusion.capturing import files
 from ruda_fusion.capturing.arguments import Arguments
 from ruda_fusion.capturing.base import Replaying, outside_contexts
@@ -47,6 +48,8 @@ class Loaded(Replaying):
         self._stats.variants = len(saved)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if dry.current():
+            raise dry.calls.refusal("a saved graph")
         with outside_contexts(), self._lock:
             flatten = Flattener()
             tree = flatten((args, kwargs))

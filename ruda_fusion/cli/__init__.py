@@ -29,7 +29,7 @@ def _parser() -> arguments.Parser:
     )
     parser.add_argument("--version", action="version", version=ruda_fusion.__version__)
     subparsers = parser.add_subparsers(
-        required=True, metavar="{run,bench,dump,throughput,doctor,cache}"
+        required=True, metavar="{run,bench,dump,warm,throughput,doctor,cache}"
     )
 
     run = subparsers.add_parser("run", help="run a script fused, and print a summary")
@@ -52,6 +52,10 @@ def _parser() -> arguments.Parser:
     )
     dump.add_argument("--profile", action="store_true", help="warm up, then time each kernel")
     dump.set_defaults(run=commands.dump)
+
+    warm = subparsers.add_parser("warm", help="fill the disk cache for TARGET, without running it")
+    _add_target(warm)
+    warm.set_defaults(run=commands.warm)
 
     throughput = subparsers.add_parser("throughput", help="measure the device's limits")
     arguments.add_device_option(throughput)

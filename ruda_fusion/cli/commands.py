@@ -15,7 +15,10 @@ from ruda_fusion.bench.hub import HubOptions
 from ruda_fusion.bench.measure import WARM_UP_CALLS, Settings, measure
 from ruda_fusion.bench.targets import load_target
 from ruda_fusion.bench.workload import UsageError, Workload, choose_device
+from ruda_fusion.cli.upkeep import why_not_writable
 from ruda_fusion.context import Context
+from ruda_fusion.program import store
+from ruda_fusion.program.folders import cache_folder
 from ruda_fusion.report.dump import check_suffix
 from ruda_fusion.tuning import throughput as limits
 
@@ -53,6 +56,21 @@ def dump(options: argparse.Namespace) -> int:
         f"wrote {path}: kernels {stats.kernels}, fused_ops {stats.fused_ops}, "
         f"library_ops {stats.library_ops}, eager_ops {stats.eager_ops}"
     )
+    return 0
+
+
+def warm(options: argparse.Namespace) -> int:
+    settings = Settings(options.backend, options.numerics, autotune=options.autotune)
+    settings.validate()
+    if problem := why_not_writable() if store.most_bytes() else "its size is 0":
+        raise UsageError(f"cannot fill the cache in {cache_folder()}: {problem}")
+    output.prepare_recorder()
+    fn, args = _workload(options).fresh()
+    _progress(f"compiling {options.target}")
+    with settings.context(dry_run=True) as context:
+        for _ in range(WARM_UP_CALLS):
+            settings.context()(fn)(*args)
+    print(f"compiled {context.stats.compiled} new kernels into {cache_folder()}")
     return 0
 
 

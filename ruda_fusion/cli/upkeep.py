@@ -38,7 +38,7 @@ def doctor(options: argparse.Namespace) -> int:
     for name, problem in ruda_fusion.backends().items():
         print(f"backend {name}: {_with_remedy(problem) if problem else 'works'}")
     print(f"cache: {cache_folder()}, {size}")
-    if problem := _why_not_writable():
+    if problem := why_not_writable():
         print(f"cache: {problem}, so each process compiles anew; set RUDA_FUSION_CACHE")
     for name in sorted(name for name in os.environ if name.startswith("RUDA_FUSION_")):
         print(f"setting {name}: {os.environ[name]}")
@@ -83,7 +83,7 @@ def _with_remedy(problem: str) -> str:
     return f"{problem}; {next(remedies, 'another backend serves in its place')}"
 
 
-def _why_not_writable() -> str | None:
+def why_not_writable() -> str | None:
     try:
         make_private(cache_folder() / STORE)
         with tempfile.TemporaryFile(dir=cache_folder() / STORE, buffering=0) as file:

@@ -194,6 +194,8 @@ def _pass(
     if dispatcher.modes_beneath():
         for onlooker in dispatcher.onlookers():
             onlooker.passes(remedy, name, tensors_in([*args, *kwargs.values()]))
+        if mode := dispatcher.own_mode():
+            recorder, original = mode.at_barrier(remedy, original) or (recorder, original)
     if remedy in (Remedy.ORDERS, Remedy.PAUSES, Remedy.SPAWNS):
         recorder.everything(name)
     if remedy in (Remedy.ORDERS, Remedy.DEFINES, Remedy.SPAWNS, Remedy.REDUCES):

@@ -1,6 +1,6 @@
 """Take a call's arguments apart: its tensors, its scalars, and the key that stands for the rest."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -68,10 +68,11 @@ class Call:
         signature: Signature,
         options: Options,
         numbers: list[Tensor],
+        value_of: Callable[[Tensor], Tensor] = lambda tensor: tensor,
     ) -> None:
         self.operands: list[Tensor] = []
         self.scalars: list[Number] = []
-        self._signature, self._numbers = signature, set(map(id, numbers))
+        self._signature, self._numbers = signature, {id(t): _item(value_of(t)) for t in numbers}
         self.request = Request(
             func,
             tuple([self._key(at, arg) for at, arg in enumerate(args)]),
@@ -84,7 +85,7 @@ class Call:
     def _key(self, place: int | str, arg: Any) -> Any:
         if isinstance(arg, Tensor):
             if id(arg) in self._numbers:
-                return self._scalar(_item(arg), arg.dtype)
+                return self._scalar(self._numbers[id(arg)], arg.dtype)
             self.operands.append(arg)
             return TensorKey(arg.shape, arg.stride(), arg.dtype, arg.device)
         if type(arg) in _NUMBERS:

@@ -141,6 +141,16 @@ class _Unobtrusive(TorchDispatchMode):
 class Mode(_Unobtrusive):
     """A recorder's. A thread has one at most."""
 
+    def at_barrier(self, remedy: Any, original: Any) -> tuple[Any, Callable[..., Any]] | None:
+        """Another recorder for the barrier to tell, and what it is to call then."""
+        return None
+
+
+def own_mode() -> Mode | None:
+    """`swap_mode` keeps it at the bottom."""
+    mode = _C._get_dispatch_stack_at(0) if modes_beneath() else None
+    return mode if isinstance(mode, Mode) else None
+
 
 class Onlooker(_Unobtrusive):
     """A mode that is also told of the calls that go around the dispatcher."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ruda_fusion.program.events import Listener
 from ruda_fusion.program.request import Request, Signature
@@ -55,6 +55,9 @@ class Recorder(Protocol):
 
     def abandon(self) -> None:
         """After a flush has failed: compute what is left in PyTorch."""
+
+    def fail(self, storages: list[UntypedStorage], error: BaseException) -> None:
+        """From now on reading one of these raises, until it is overwritten."""
 
     def look_around(self, unlisted_thread: bool = False) -> None:
         """The program may have started a thread, or defined an op."""

@@ -62,10 +62,10 @@ def is_urgent(op: Op) -> bool:
     # DistributedDataParallel marks its used parameters in place, in a vector of int32.
     updated = (op.operands[at] for at in op.written)
     marks = any(own.dtype is torch.int32 and _is_short(own.shape or (1,)) for own in updated)
-    return marks or any(_is_bookkeeping(op.layouts[at]) for at in op.outputs)
+    return marks or any(is_bookkeeping(op.layouts[at]) for at in op.outputs)
 
 
-def _is_bookkeeping(layout: Layout) -> bool:
+def is_bookkeeping(layout: Layout) -> bool:
     if layout.dtype is torch.uint8:
         return layout.shape in _GENERATOR_STATE_SHAPES
     return layout.dtype is torch.int64 and _is_short(layout.shape)

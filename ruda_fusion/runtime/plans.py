@@ -43,9 +43,15 @@ class PlanCache:
         errors: dict[int, BaseException],
     ) -> str | None:
         """As `execute.run`. A provisional plan still runs the time that its tuner replaces it."""
-        if plan and plan.template.tune and (final := plan.template.tune(plan, trace, storages)):
-            self._family(trace).replace(plan.template, final.evaluate, final)
+        if plan and plan.template.tune:
+            self.tune(plan, trace, storages)
         return execute.run(plan, trace, storages, errors)
+
+    def tune(self, plan: Plan, trace: Trace, storages: execute.Storages) -> bool:
+        """Whether a provisional plan has now been replaced."""
+        if final := plan.template.tune and plan.template.tune(plan, trace, storages):
+            self._family(trace).replace(plan.template, final.evaluate, final)
+        return final is not None
 
     def _family(self, trace: Trace) -> Family[Template]:
         ops = tuple((entry.op.family, entry.slots) for entry in trace.entries)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ruda_fusion.program.events import (
     MOST_EVENTS,
@@ -80,6 +80,9 @@ class NativeRecorder:
 
     def abandon(self) -> None:
         self.module.everything("an error", True)
+
+    def fail(self, storages: list[UntypedStorage], error: BaseException) -> None:
+        self.module.fail(storages, error)
 
     def look_around(self, unlisted_thread: bool = False) -> None:
         """Put a hook under each op that touches elements and has none yet."""

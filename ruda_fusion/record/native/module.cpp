@@ -128,6 +128,10 @@ PYBIND11_MODULE(_ruda_fusion_recorder, module) {
   locked("set_everywhere", [](py::handle scope) {
     recorder->set_everywhere(scope.is_none() ? nullptr : unwrap<Scope>(scope));
   });
+  locked("fail", [](const std::vector<c10::Storage>& storages, py::object error) {
+    for (const c10::Storage& storage : storages)
+      recorder->flusher.mark_failed(*storage.unsafeGetStorageImpl(), hold(error));
+  });
   module.def("compute", &compute);
   module.def("everything", [](py::str cause, bool replay) {
     if (inside) return;

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ruda_fusion.program.events import Listener, RanInPyTorch, tell
 from ruda_fusion.program.lines import Line, current_line
@@ -76,6 +76,10 @@ class PortableRecorder:
     def abandon(self) -> None:
         self.flusher.abandon()
 
+    def fail(self, storages: list[UntypedStorage], error: BaseException) -> None:
+        for storage in storages:
+            self.flusher.failures.add(storage, error)
+
     def look_around(self, unlisted_thread: bool = False) -> None:
         self.threads.forget()
         self.threads.unlisted |= unlisted_thread
@@ -119,7 +123,7 @@ class PortableRecorder:
             numbers = host_scalars(tensors)
             if numbers:
                 self.flusher.before(traits.name, list(map(storage_of, numbers)))
-            call = Call(func, args, kwargs, signature, mode.options, numbers)
+            call = Call(func, args, kwargs, signature, mode.options, numbers, self._value_of)
             with self.flusher.lock:
                 recorded = self._record(mode, call)
             if not isinstance(recorded, str):
@@ -142,7 +146,7 @@ class PortableRecorder:
         written = list(map(storage_of, tensors_in(changed)))
         self.flusher.before(traits.name, read, written)
         with dispatcher.as_in_eager(counting_writes=not func._schema.returns):
-            result = func(*args, **kwargs)
+            result = self._execute(mode, traits, func, args, kwargs)
         made = [tensor for tensor in tensors_in(result) if storing(tensor) is not Storing.HIDDEN]
         if not written:
             self.flusher.reusable.note_made(s for s in map(storage_of, made) if s not in read)
@@ -162,7 +166,7 @@ class PortableRecorder:
         self.flusher.failures.check(map(storage_of, plain))
         is_op = isinstance(func, torch._ops.OpOverload)
         with dispatcher.as_its_caller(func) if is_op else dispatcher.as_in_eager():
-            result = func(*args, **kwargs)
+            result = self._execute(mode, traits, func, args, kwargs)
         if traits.kind not in (Kind.FREE, Kind.UNCOUNTED) and traits.name != "set_":
             reason = (
                 "not an ATen op" if traits.kind is Kind.OPAQUE else "traced, or not a plain tensor"
@@ -170,6 +174,13 @@ class PortableRecorder:
             why = None if traits.kind is Kind.LIBRARY else reason
             tell(mode.listeners, RanInPyTorch(traits.name, why, (), (), mode.line()))
         return result
+
+    def _execute(self, mode: Any, traits: Traits, func: Any, args: Any, kwargs: Any) -> Any:
+        """A dry run differs in this, and in where a flushed tensor's value is."""
+        return func(*args, **kwargs)
+
+    def _value_of(self, tensor: Tensor) -> Tensor:
+        return tensor
 
     def _record(self, mode: "RecordingMode", call: Call) -> Any:
         """The pending results, or why the op must run now."""
@@ -205,7 +216,7 @@ class PortableRecorder:
             return "a CUDA graph is being captured"
         for position, is_valid in op.checks:
             flusher.before(f"{op.name} checks its operand", [storages[position]])
-            if not is_valid(call.operands[position]):
+            if not is_valid(self._value_of(call.operands[position])):
                 return "an invalid index or divisor"
 
         targets, most_copied = {id(storages[at]) for at in op.written}, limits.snapshot_bytes(op)
@@ -221,7 +232,8 @@ class PortableRecorder:
             if storage not in self.exposed:
                 continue
             if layout.span <= most_copied and id(storage) not in targets:
-                storages[position], offsets[position] = snapshot(call.operands[position], layout), 0
+                copy = snapshot(self._value_of(call.operands[position]), layout)
+                storages[position], offsets[position] = copy, 0
             elif op.form.device.type == "cuda" and storage.data_ptr() % limits.KERNEL_ALIGNMENT:
                 return "an operand's storage is not aligned"
             else:

@@ -18,10 +18,11 @@ from ruda_fusion.runtime import cuda, memory
 
 class Reusable:
     def __init__(self) -> None:
+        self.can_hand_over = memory.CAN_HAND_OVER
         self._streams: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
 
     def note_made(self, storages: Iterable[UntypedStorage | None]) -> None:
-        for storage in storages if memory.CAN_HAND_OVER else ():
+        for storage in storages if self.can_hand_over else ():
             if storage is not None and storage.nbytes() >= limits.LEAST_REUSED_BYTES:
                 self._streams[storage] = _stream(storage)
 
