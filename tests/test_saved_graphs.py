@@ -1,5 +1,6 @@
 """A saved graph runs without its function, and a bad file is refused."""
 
+import functools
 import json
 import random
 import zlib
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import save_file
+from torch import nn
 
 import ruda_fusion
 from ruda_fusion.capturing import files, internals
@@ -155,6 +157,7 @@ REFUSALS = {
     "out of range": lambda d: _operand(d, 3, [-8, 1]),
     "PyTorch refuses its call of mm": lambda d: _operand(d, 2, [3, 7]),
     "no known word": lambda d: _step(d, "gelu.default").update(kwargs={"approximate": "x = 1"}),
+    "-1 for its dtype": lambda d: _step(d, "_to_copy.default").update(kwargs={"dtype": -1}),
     "read before it is made": lambda d: d["graphs"][0]["steps"].pop(0),
     "larger than the memory": lambda d: d["graphs"][0]["slots"].append(2**40 - 1),
     "constant is damaged": lambda d: d["checksums"].clear(),
@@ -165,6 +168,34 @@ REFUSALS = {
 def test_a_bad_graph_is_refused(tmp_path, complaint):
     with pytest.raises(ValueError, match=complaint):
         ruda_fusion.load(rewrite(tmp_path / "graph", REFUSALS[complaint]))
+
+
+def test_a_training_step_and_the_operands_that_its_kernels_trust(tmp_path):
+    layers = [nn.ReplicationPad2d(1), nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.GroupNorm(2, 4)]
+    net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.LayerNorm(2, 1.0), nn.Softmax(1))
+    optimizer, x = torch.optim.SGD(net.parameters(), lr=0.1), torch.randn(2, 2, 5, 5)
+
+    def fn(x):
+        (loss := net(x).square().sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    captured(fn, x).save(source := tmp_path / "training")
+    loaded = ruda_fusion.load(source, backend="torch")
+    compare([loaded(x) for _ in range(3)], [fn(x) for _ in range(3)])
+
+    def shorten(document, op, at):
+        operand = _step(document, f"{op}.default")["args"][at]["tensor"]
+        operand[2][0] = 1
+
+    trusted = {"native_batch_norm": 3, "native_batch_norm_backward": 6, "convolution_backward": 0}
+    trusted |= {"native_layer_norm_backward": 3, "native_group_norm_backward": 0}
+    trusted |= {"_softmax_backward_data": 1, "_adaptive_avg_pool2d_backward": 0}
+    for op, at in trusted.items():
+        path = rewrite(tmp_path / "graph", functools.partial(shorten, op=op, at=at), source)
+        with pytest.raises(ValueError, match=f"its call of {op}"):
+            ruda_fusion.load(path)
 
 
 def test_a_newer_foreign_or_oversized_file_is_refused(tmp_path, monkeypatch):

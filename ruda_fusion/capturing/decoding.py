@@ -1,6 +1,7 @@
 """From JSON that nobody vouches for to a graph of known ops that stay within their storages."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -17,6 +18,12 @@ MOST_AXES = 32
 DEEPEST_TREE = 32
 # No index that is computed from such numbers overflows 64 bits.
 MOST_ELEMENTS = 2**40
+_SYMBOL_TYPES = {
+    "ScalarType": torch.dtype,
+    "Layout": torch.layout,
+    "MemoryFormat": torch.memory_format,
+    "Device": torch.device,
+}
 
 
 class Invalid(ValueError):
@@ -45,6 +52,15 @@ def _dtype(name: Any) -> torch.dtype:
     return dtype  # type: ignore[return-value]
 
 
+def _check_symbols(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """PyTorch takes any integer for a type or a device, and indexes tables with it."""
+    for at, parameter in enumerate(internals.parameters(func)):
+        value = args[at] if at < len(args) else kwargs.get(parameter.name)
+        wanted = re.sub(r"Optional|\W", "", str(parameter.real_type))
+        fits = value is None or isinstance(value, _SYMBOL_TYPES.get(wanted, object))
+        require(fits, f"{func.__name__} has {value!r:.40} for its {parameter.name}")
+
+
 class Decoder:
     """For one graph. `constants` has the bytes of each constant in the file."""
 
@@ -59,15 +75,18 @@ class Decoder:
             slot, name = expect(pair, list, 2)
             size = self._sizes[self._fill(slot)]
             require(constants.get(expect(name, str)) == size, "a constant does not fit its slot")
-            require(name not in self.held.values(), "a constant is in two slots")
             self.held[slot] = name
+        require(len({*self.held.values()}) == len(self.held), "a constant is in two slots")
 
     def graph(self) -> Graph:
         inputs = tuple(map(self._ref, self._list("inputs")))
-        for number, slot in enumerate(dict.fromkeys(r.slot for r in inputs if r.slot != EMPTY), 1):
+        ends: dict[int, int] = {}
+        for ref in inputs:
+            ends[ref.slot] = max(ref.end, ends.get(ref.slot, 0))
+        ends.pop(EMPTY, None)
+        for number, (slot, end) in enumerate(ends.items(), 1):
             require(self._fill(slot) == number, "its arguments' slots are out of order")
-            ends = (ref.end for ref in inputs if ref.slot == slot)
-            require(max(ends) == self._sizes[slot], "an argument does not fit its slot")
+            require(end == self._sizes[slot], "an argument does not fit its slot")
         require(len(self._list("steps")) <= MOST_STEPS, f"it has more than {MOST_STEPS} steps")
         steps = tuple(map(self._step, self._list("steps")))
         refs = map(self._filled_ref, self._list("outputs"))
@@ -133,6 +152,7 @@ class Decoder:
         names = [a.name for a in internals.parameters(func) if a.kwarg_only and a.name in given]
         require(len(names) == len(given), f"{name} has an unknown argument")
         kwargs = tuple((key, self._argument(given[key])) for key in names)
+        _check_symbols(func, args, dict(kwargs))
         results = expect(data.get("results"), list)
         return Step(
             func, args, kwargs, tuple(r if r is None else self._new_ref(r) for r in results)

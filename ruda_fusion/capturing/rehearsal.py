@@ -10,6 +10,7 @@ import torch
 from ruda_fusion.capturing import internals
 from ruda_fusion.capturing.decoding import Invalid, require
 from ruda_fusion.capturing.graph import Graph, HostScalar, Ref, Step
+from ruda_fusion.capturing.trusting import sizes_agree
 from ruda_fusion.record.calls import tensors_in
 
 _META = torch.device("meta")
@@ -56,9 +57,12 @@ def _try(step: Step) -> None:
         args, kwargs = step.mapped(stand_in)
         given = [tensor for tensor in tensors_in([*args, *kwargs.values()]) if tensor.is_meta]
         returned = step.func(*args, **kwargs)
+        names = (parameter.name for parameter in internals.parameters(step.func))
+        agree = sizes_agree(step.name, dict(zip(names, args, strict=False)) | kwargs)
     except Exception as error:
         first_line = str(error).partition("\n")[0]
         raise Invalid(f"PyTorch refuses its call of {step.name}: {first_line:.200}") from None
+    require(agree, f"the operands of its call of {step.name} do not fit each other")
     unchanged = [t.shape for t in given] == [ref.layout.shape for ref in step.operands]
     new = [t for t in tensors_in(returned) if not any(t is operand for operand in given)]
     # Of what an op returns only for its backward, each device has its own idea.
