@@ -60,7 +60,7 @@ def _group_norm(named: dict[str, Any]) -> bool:
 
 def _convolution(named: dict[str, Any]) -> bool:
     names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
-    forward = torch.convolution(named["input"], named["weight"], None, *map(named.get, names))
+    forward = torch.convolution(named["input"], named["weight"], None, *(named[n] for n in names))
     return forward.shape == named["grad_output"].shape
 
 
