@@ -7,6 +7,7 @@ eager's.
 import copy
 import dataclasses
 import functools
+import gc
 import itertools
 import resource
 import statistics
@@ -96,6 +97,7 @@ def _generate(device, settings, shortest, **options):
     times = []
     for call in (of_length(shortest + count * turn) for turn in range(1, settings.rounds + 2)):
         call()  # the libraries' own first sight of these lengths is charged to neither
+        gc.collect()  # nor a full collection that building the model has made due
         times.append([1e3 * timing.timed(c, device)[0] for c in (call, _fused(settings, call))])
     # The first new prompt length also compiles the kernels that take its length as a symbol.
     first, *later = (fused / eager for eager, fused in times)

@@ -24,7 +24,7 @@ MOST_PLAIN_ROWS = 4
 MOST_NODES = 100
 MOST_NEIGHBOURS = 32
 # What a lane of a plain reduction loads of each row of the weight, on a GPU.
-LANE_BYTES = 4
+LANE_BYTES = 8
 
 
 def generate_matmuls(graph: Graph, target: Target) -> Graph:

@@ -24,7 +24,7 @@ MOST_SHARE = 32
 # Threads that share a short odd row. A whole warp would take 4.6.
 SHORT_ROW, SHORT_ROW_THREADS = 128, 8
 # Of a packed matrix times a vector.
-VECTOR_ROWS, VECTOR_THREADS = 8, 128
+VECTOR_ROWS, VECTOR_THREADS = 4, 64
 
 
 def schedule(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
