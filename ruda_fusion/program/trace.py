@@ -17,6 +17,8 @@ from ruda_fusion.program.lines import Line
 Number = bool | int | float
 # From this size on, the C library maps new pages for each allocation, and every one of them faults.
 FRESH_BYTES = 2**25
+# It also hands smaller blocks back to the system, so results ask for huge pages once they hold one.
+HUGE_PAGED_BYTES = 2**22
 # The backend that records, and replays through PyTorch.
 REPLAY = "torch"
 # These write all of their first operand, and read none of it.

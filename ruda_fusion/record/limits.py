@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from ruda_fusion.program.trace import FRESH_BYTES as FRESH_BYTES
+from ruda_fusion.program.trace import HUGE_PAGED_BYTES as HUGE_PAGED_BYTES
 from ruda_fusion.program.trace import Layout, Op
 
 # So that the device works while the host records, pending work is flushed once it is this long and
@@ -33,12 +34,18 @@ ASKS_PER_TAPE = 4
 TOO_SMALL = "too small to gain"
 
 _SMALL_SNAPSHOT_BYTES = 2**20
+_RESULT_TO_WEIGHT = 4
 _BOOKKEEPING_INTEGERS = 64
 _GENERATOR_STATE_SHAPES = (16,), tuple(torch.Generator().get_state().shape)
 
 
 def snapshot_bytes(op: Op) -> int:
-    """An operand that others can change is copied, if that costs less than cutting the chain."""
+    """An operand that others can change is copied, if that costs less than cutting the chain.
+
+    The chain behind a library call is short, and its result is in the cache.
+    """
+    if op.library:
+        return max(result.span for result in op.results) // _RESULT_TO_WEIGHT
     return max([_SMALL_SNAPSHOT_BYTES, *(result.span for result in op.results)])
 
 

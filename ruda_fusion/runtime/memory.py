@@ -6,7 +6,7 @@ import mmap
 import torch
 from torch import Tensor, UntypedStorage
 
-from ruda_fusion.program.trace import FRESH_BYTES, Layout
+from ruda_fusion.program.trace import HUGE_PAGED_BYTES, Layout
 
 _META = torch._C.DispatchKey.Meta
 _set = torch.ops.aten.set_.source_Storage_storage_offset._op_dk
@@ -54,7 +54,7 @@ def allocate(storage: UntypedStorage | None, nbytes: int, device: torch.device) 
         handle = torch.empty(0, dtype=torch.uint8, device=device)
         _set(_META, handle, storage, 0, (0,), (1,))
         torch.ops.inductor.resize_storage_bytes_.default(handle, nbytes)
-    if device.type == "cpu" and nbytes >= FRESH_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+    if device.type == "cpu" and nbytes >= HUGE_PAGED_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         # Faulting in small pages takes as long as a short kernel does.
         start = ctypes.c_void_p(storage.data_ptr() & -mmap.PAGESIZE)
         ctypes.CDLL(None).madvise(start, ctypes.c_size_t(nbytes), mmap.MADV_HUGEPAGE)

@@ -30,7 +30,7 @@ from ruda_fusion.record.native.host import Host
 _limits = operator.attrgetter(
     *("WINDOW", "LONGEST_WINDOW", "SLACK", "ORPHANS", "ORPHAN_BYTES", "MOST_ORPHAN_BYTES"),
     *("LEAST_REUSED_BYTES", "MOST_ANSWERS", "KERNEL_ALIGNMENT", "ASKS_PER_TAPE"),
-    *("MOST_ORPHANS", "MOST_KEPT", "KEPT_RATIO", "FRESH_BYTES", "MOST_CALLS"),
+    *("MOST_ORPHANS", "MOST_KEPT", "KEPT_RATIO", "FRESH_BYTES", "HUGE_PAGED_BYTES", "MOST_CALLS"),
 )
 
 

@@ -117,7 +117,8 @@ inline bool allocate(const Plan& plan, c10::Device device, c10::Allocator* alloc
         buffers[buffer] = c10::make_intrusive<StorageImpl>(
             StorageImpl::use_byte_size_t(), static_cast<int64_t>(nbytes), allocator, true);
       }
-      if (device.is_cpu() && nbytes >= limits.fresh_bytes) use_huge_pages(*buffers[buffer], nbytes);
+      if (device.is_cpu() && nbytes >= limits.huge_paged_bytes)
+        use_huge_pages(*buffers[buffer], nbytes);
     }
   } catch (const c10::OutOfMemoryError&) {
     return false;

@@ -28,7 +28,8 @@ using Key = c10::SmallVector<int64_t, 64>;
 struct Limits {
   size_t window, longest_window, slack;
   size_t orphans, orphan_bytes, most_orphan_bytes, least_reused_bytes, most_answers, alignment;
-  size_t asks_per_tape, most_orphans, most_kept, kept_ratio, fresh_bytes, most_calls, most_events;
+  size_t asks_per_tape, most_orphans, most_kept, kept_ratio, fresh_bytes, huge_paged_bytes;
+  size_t most_calls, most_events;
 };
 inline Limits limits;
 
