@@ -14,6 +14,7 @@ import torch
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.codegen.backend import Arguments, Backend, Source
 from ruda_fusion.ir.graph import Kernel
+from ruda_fusion.ir.target import Target
 from ruda_fusion.lowering import judge as lowering
 from ruda_fusion.lowering.array import Unfusible
 from ruda_fusion.lowering.build import lower
@@ -27,6 +28,7 @@ from ruda_fusion.program.request import Request, ScalarKey, TensorKey
 from ruda_fusion.program.trace import (
     REPLAY,
     Entry,
+    Form,
     Number,
     Op,
     Options,
@@ -42,7 +44,6 @@ OPS_IN_A_NAME = 6
 
 _log = logging.getLogger(__name__)
 _warned_of: set[type] = set()
-_judge = lowering.Judge()
 signature_of = lowering.signature_of
 
 
@@ -63,7 +64,7 @@ class Compilation:
         least = self.target.recomputed_bytes if self.target.rounds_as_eager else math.inf
         self._carried = carried_entries(self.trace, least)
         trace = self.trace = with_operands_alive(self.trace, self._carried)
-        graph = optimise(lower(trace, self._pattern, self._carried), self.target)
+        graph = optimise(lower(trace, self._pattern, self._carried, self.target), self.target)
         self._graph = overwrite_dying_inputs(graph, trace.dying())
         self.kernels = [kernel for kernel in self._graph.kernels if not kernel.call]
         return options.backend is not None or backend.pays(self._graph, _eager_writes(trace))
@@ -153,6 +154,14 @@ def backend_for(device_type: str, name: str | None) -> Backend | None:
         if chosen and backend.unavailable() is None:
             return backend
     return None
+
+
+def _target_of(form: Form) -> Target | None:
+    backend = backend_for(form.device.type, form.options.backend)
+    return backend.target if backend else None
+
+
+_judge = lowering.Judge(_target_of)
 
 
 def judge(request: Request, scalars: Sequence[Number]) -> Op | str:

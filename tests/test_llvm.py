@@ -121,6 +121,17 @@ def test_loops_are_cut_where_a_condition_changes(backend, name, sources):
     assert not re.search(r"select i1 \S+, ptr", sources[0].text)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64])
+def test_transposes_are_turned_in_registers(backend, dtype, sources):
+    # Whole squares, squares that overlap, and edges that are too thin for one.
+    for shape in (2, 67, 131), (3, 150, 85), (2, 5, 70):
+        x = torch.randint(0, 100, shape).to(dtype)
+        check_against_eager(lambda x=x: (x.mT + 1).contiguous(), backend, tolerance=0)
+    assert "shufflevector" in sources[0].text or toolchain.vector_bytes() < 4 * dtype.itemsize
+    for machine in MACHINES if dtype is torch.float32 else ():
+        assert re.search(r"zip1|vunpck|vperm", toolchain.assembly(machine, sources[0])), machine
+
+
 def test_what_rows_share_is_computed_once(backend, sources):
     x, scales = torch.randn(64, 96), torch.rand(96)
     check_against_eager(lambda: x * scales.sqrt(), backend)

@@ -61,9 +61,11 @@ class Source:
 
 class Backend(Protocol):
     device_type: str
-    target: Target
     # On a CPU, an op on fewer bytes gains too little to begin a graph.
     least_bytes: int
+
+    @property
+    def target(self) -> Target: ...
 
     def unavailable(self) -> str | None:
         """Why it cannot run here, if it cannot."""

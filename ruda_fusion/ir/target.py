@@ -39,3 +39,5 @@ class Target:
     recomputed_bytes: float = math.inf
     # Whether each op's result is rounded as eager rounds it.
     rounds_as_eager: bool = True
+    # The multiplications from which an fp32 `dot` beats the library's kernels, if it ever does.
+    fewest_dense_products: int | None = None

@@ -8,6 +8,7 @@ from typing import Any
 from ruda_fusion.ir.graph import Graph, Stage, make_axes
 from ruda_fusion.ir.library import LibraryCall, View
 from ruda_fusion.ir.node import Value
+from ruda_fusion.ir.target import Target
 from ruda_fusion.lowering.array import (
     Array,
     Operand,
@@ -59,7 +60,7 @@ def bind(
     return overload.named(*form.bind(fill))
 
 
-def lower(trace: Trace, numbers: Sequence[Int], carried: frozenset[int]) -> Graph:
+def lower(trace: Trace, numbers: Sequence[Int], carried: frozenset[int], target: Target) -> Graph:
     """`numbers` stand for `trace.numbers()`. The results of `carried` entries are no outputs."""
     source = iter(numbers)
     calls = [_read_numbers(entry, source) for entry in trace.entries]
@@ -69,8 +70,8 @@ def lower(trace: Trace, numbers: Sequence[Int], carried: frozenset[int]) -> Grap
         for slot, place in zip(entry.slots, views, strict=True):
             ends[slot] = max(ends.get(slot, 0), place.end, key=hint)
     real = (slot for slot, state in enumerate(trace.states) if state & State.REAL)
-    builder = _Builder({slot: Value(f"x{slot}", ends[slot]) for slot in real}, trace.states)
-    inputs = dict(builder.current)
+    inputs = {slot: Value(f"x{slot}", ends[slot]) for slot in real}
+    builder = _Builder(dict(inputs), trace.states, target)
     for position, (entry, (sizes, views)) in enumerate(zip(trace.entries, calls, strict=True)):
         builder.add(position, entry, sizes, views)
     pending = {slot for position in carried for slot in trace.entries[position].slots[-1:]}
@@ -110,11 +111,11 @@ def _is_all_of(array: Array, made: View, wanted: View) -> bool:
 
 
 class _Builder:
-    def __init__(self, inputs: dict[int, Value], states: Sequence[int]) -> None:
+    def __init__(self, inputs: dict[int, Value], states: Sequence[int], target: Target) -> None:
         self.current = inputs
         self.stages: list[Stage] = []
         self.calls: list[LibraryCall] = []
-        self._states = states
+        self._states, self._target = states, target
         self._scalars = 0
 
     def add(self, position: int, entry: Entry, sizes: Shape, views: list[View]) -> None:
@@ -169,7 +170,8 @@ class _Builder:
         returned = [named[argument].position for argument in overload.destinations] or made
         places = [views[at] for at in returned]
         private = {at for at, slot in enumerate(entry.slots) if not self._states[slot]}
-        call = Call(entry.op.form, name, [p.dtype for p in places], places, private, returned)
+        dtypes = [place.dtype for place in places]
+        call = Call(entry.op.form, name, dtypes, places, private, returned, self._target)
         writes = list(zip(returned, overload.build(call, named, entry.op.undefined), strict=True))
         writes += [(operand.position, array) for operand, array in call.updates]
 

@@ -14,6 +14,7 @@ from ruda_fusion.ir.graph import Stage, make_axes
 from ruda_fusion.ir.library import LibraryCall, View
 from ruda_fusion.ir.node import Node, Reduction, Value, apply, check, where
 from ruda_fusion.ir.node import index as index_node
+from ruda_fusion.ir.target import Target
 from ruda_fusion.lowering.array import (
     Array,
     Index,
@@ -45,8 +46,10 @@ class Call:
         places: Sequence[View] = (),
         private: Iterable[int] = (),
         returned: Sequence[int] = (),
+        target: Target | None = None,
     ) -> None:
-        """The last two are positions among the op's layouts."""
+        """`private` and `returned` are positions among the op's layouts."""
+        self.target = target
         self._form = form
         self._name = name
         self._private, self._returned = frozenset(private), returned
@@ -152,6 +155,15 @@ class Call:
             return x
         over = Reduction(combine, (make_axes(x.shape)[dim],))
         return self._keep(Array(x.shape, Node("scan", x.dtype, (x.element,), over)))
+
+    def contract(self, left: Array, right: Array) -> Array:
+        """Add up the products of two arrays of one shape, along their last axis."""
+        self.approximate()
+        dot = Node("dot", left.dtype, (right.element, left.element))
+        total = Node("reduce", dot.dtype, (dot,), Reduction("add", make_axes(left.shape)[-1:]))
+        result = self._keep(Array(left.shape[:-1], total))
+        self.stages[-1] = replace(self.stages[-1], is_matmul=True)
+        return result
 
     def _keep(self, x: Array) -> Array:
         return view(self.stored(x, dense_strides(x.shape)))

@@ -1,7 +1,7 @@
 """Decide whether a call can stay pending, and what its results look like."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 
 from ruda_fusion.ir.library import View
 from ruda_fusion.ir.node import Value
+from ruda_fusion.ir.target import Target
 from ruda_fusion.lowering.array import Scatter, from_torch, require
 from ruda_fusion.lowering.build import bind
 from ruda_fusion.lowering.call import Call
@@ -69,7 +70,8 @@ class Judge:
     """Calls with one miniature share a probe, and a lowering on symbolic sizes. So a decoding loop
     pays for neither at each new length."""
 
-    def __init__(self) -> None:
+    def __init__(self, target_of: Callable[[Form], Target | None] = lambda form: None) -> None:
+        self._target_of = target_of
         self._known: Lru[Hashable, tuple[Form, Probe, Family[_Outline]]] = Lru(MOST_MINIATURES)
 
     def __call__(self, request: Request, scalars: Sequence[Number]) -> Op:
@@ -109,7 +111,7 @@ class Judge:
         form, probe, family = known
         numbers = [*sizes, *(size for layout in operands for size in layout.shape)]
         outline, filled = family.find(numbers) or _lower(
-            overload, form, probe, family, numbers, scalars
+            overload, form, probe, family, numbers, scalars, self._target_of(form)
         )
 
         source = iter(filled)
@@ -148,6 +150,7 @@ def _lower(
     family: Family[_Outline],
     numbers: list[int],
     scalars: Sequence[Number],
+    target: Target | None,
 ) -> tuple[_Outline, tuple[int, ...]]:
     guards = Guards()
     pattern = fit(family.samples(numbers), guards)
@@ -165,7 +168,7 @@ def _lower(
         for shape, strides, dtype in probe.operands
     ]
     named = bind(overload, form, views.__getitem__, sizes, scalars)
-    call = Call(form, "probe", [from_torch(result.dtype) for result in probe.results])
+    call = Call(form, "probe", [from_torch(x.dtype) for x in probe.results], target=target)
     built = overload.build(call, named, probe.undefined)
     arrays = [result.base if isinstance(result, Scatter) else result for result in built]
     destinations = tuple(named[name].position for name in overload.destinations)

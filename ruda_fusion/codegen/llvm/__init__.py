@@ -14,25 +14,32 @@ from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
 from ruda_fusion.program.plan import Code, CpuEntry
 
+# A smaller matmul gains too little to be worth compiling.
+FEWEST_PRODUCTS = 2**23
+
 
 class LlvmBackend:
     device_type = "cpu"
     least_bytes = 2**16
-    # A stream's tile fits the second-level cache, and a transpose's the first.
-    target = Target(
-        byte_cost=3,
-        launch_cost=1e6,
-        stream_tile=2**14,
-        square_tile=2**12,
-        longest_row=2**16,
-        parallel_tiles=32,
-        loops=True,
-        half_arithmetic=False,
-        has_threads=False,
-    )
 
     def __init__(self) -> None:
         self._cache = KernelCache()
+
+    @functools.cached_property
+    def target(self) -> Target:
+        """A stream's tile fits the second-level cache, and a transpose's the first."""
+        return Target(
+            byte_cost=3,
+            launch_cost=1e6,
+            stream_tile=2**14,
+            square_tile=2**12,
+            longest_row=2**16,
+            parallel_tiles=32,
+            loops=True,
+            half_arithmetic=False,
+            has_threads=False,
+            fewest_dense_products=FEWEST_PRODUCTS if _blas_is_slow() else None,
+        )
 
     def unavailable(self) -> str | None:
         return toolchain.unsupported()
@@ -47,6 +54,13 @@ class LlvmBackend:
         host = toolchain.host()
         compile_ = functools.partial(toolchain.compile_for, host)
         return self._cache.build(sources, f"{toolchain.version()} {host}", compile_, _load)
+
+
+def _blas_is_slow() -> bool:
+    """On AMD's processors with AVX-512, MKL takes about twice as long as our matmul."""
+    if toolchain.unsupported() or not torch.backends.mkl.is_available():
+        return False
+    return toolchain.host().cpu.startswith("znver") and toolchain.has_feature("avx512f")
 
 
 def _load(source: Source, data: bytes) -> Code:

@@ -3,16 +3,26 @@
 from collections.abc import Iterator, Sequence
 
 from ruda_fusion.codegen.backend import Arguments, Source
-from ruda_fusion.codegen.llvm.function import INDEPENDENT, ROLLED, Function, side_by_side
+from ruda_fusion.codegen.llvm import toolchain
+from ruda_fusion.codegen.llvm.function import (
+    INDEPENDENT,
+    NO_TAIL,
+    ROLLED,
+    Function,
+    side_by_side,
+    width,
+)
+from ruda_fusion.codegen.llvm.matmul import multiply
 from ruda_fusion.codegen.llvm.pieces import SHORT_LOOP, Piece
 from ruda_fusion.codegen.llvm.schedule import Schedule, schedule
 from ruda_fusion.codegen.llvm.sweep import Sweep
-from ruda_fusion.codegen.llvm.values import Values
+from ruda_fusion.codegen.llvm.transposes import copy_turned, square_for
+from ruda_fusion.codegen.llvm.values import Array, Values
 from ruda_fusion.ir.graph import Kernel, extent
 from ruda_fusion.ir.node import PRIMITIVES, Node, identity
 from ruda_fusion.ir.rewrite import walk
 from ruda_fusion.ir.target import Target
-from ruda_fusion.symbolic import Var, floordiv, hint, product
+from ruda_fusion.symbolic import Var, affine, floordiv, hint
 
 # A thread takes its tiles in this many turns, so that a slow one holds up no other for long.
 TURNS = 8
@@ -51,44 +61,41 @@ class _Emitter:
 
     def write(self) -> None:
         code = self._code
-        counts = {
-            axis: floordiv(axis.size + self._blocks[axis] - 1, self._blocks[axis])
-            for axis in reversed(self._axes)
-            if self._blocks.get(axis, axis.size) != axis.size
-        }
-        tiles = self._values.index(product(counts.values()))
+        tiles = self._values.count_tiles(self._axes)
         turns = code.assign(f"mul i64 %threads, {TURNS}")
         step = code.assign(f"add i64 {code.assign(f'udiv i64 {tiles}, {turns}')}, 1", "step")
         with code.repeating():
             first = code.assign(f"atomicrmw add ptr %next, i64 {step} monotonic", "first")
             code.leave_if(code.assign(f"icmp sge i64 {first}, {tiles}"))
-            with code.loop("tile", first, self._end(first, step, tiles)) as tile:
-                for axis in self._axes:
-                    self._values.ranges[axis] = "0", self._values.index(axis.size)
-                for axis, count in counts.items():
-                    block, blocks = str(self._blocks[axis]), self._values.index(count)
-                    start = code.assign(
-                        f"mul i64 {code.assign(f'urem i64 {tile}, {blocks}')}, {block}"
-                    )
-                    tile = code.assign(f"udiv i64 {tile}, {blocks}")
-                    self._values.ranges[axis] = (
-                        start,
-                        self._end(start, block, self._values.ranges[axis][1]),
-                    )
+            with code.loop("tile", first, code.end(first, step, tiles)) as tile:
+                self._values.enter_tile(self._axes, tile)
                 for sweep in self._sweeps:
-                    self._sweep(sweep)
+                    self._values.finished |= self._run(sweep)
 
-    def _end(self, start: str, length: str, limit: str) -> str:
-        stop = self._code.assign(f"add nsw i64 {start}, {length}")
-        return stop if length == "1" else self._code.call("llvm.smin.i64", "i64", stop, limit)
-
-    def _sweep(self, sweep: Sweep) -> None:
-        code, values = self._code, self._values
-        nodes, pieces = sweep.nodes(values.finished), sweep.pieces(values.finished)
+    def _run(self, sweep: Sweep) -> dict[Node, Array]:
+        """Returns what it leaves on the stack."""
+        values = self._values
+        if sweep.product:
+            return multiply(self._code, values, sweep.product, self._hold)
         results = {
             node: values.array(node, [axis for axis in sweep.axes if axis in node.axes])
             for node in (*sweep.reductions, *sweep.held)
         }
+        self._sweep(sweep, results)
+        return results
+
+    def _hold(self, node: Node, array: Array) -> None:
+        self._sweep(Sweep(list(array.steps), held=[node], is_compact=True), {node: array})
+
+    def _sweep(self, sweep: Sweep, results: dict[Node, Array]) -> None:
+        code, values = self._code, self._values
+        only_holds = not sweep.reductions and len(sweep.held) == 1
+        if only_holds and (square := square_for(sweep.held[0], sweep.axes, self._blocks)):
+            others = [axis for axis in sweep.axes if axis not in (square.read, square.written)]
+            for _ in self._loops(others, {}, [], ROLLED):
+                copy_turned(code, values, sweep.held[0], results[sweep.held[0]], square)
+            return
+        nodes, pieces = sweep.nodes(values.finished), sweep.pieces(values.finished)
         values.carries = {
             node: values.array(node, [axis for axis in sweep.axes if axis not in node.detail.axes])
             for node in nodes
@@ -96,16 +103,16 @@ class _Emitter:
         }
         totals = {node: results[node] for node in sweep.reductions}
         for node, array in (totals | values.carries).items():
-            for _ in self._loops(array.axes, {}, []):
+            for _ in self._loops(list(array.steps), {}, []):
                 start = values.value(identity(node.detail.combine, node.dtype))
                 values.put(node.dtype, start, values.place(array))
 
         outer, inner = sweep.axes[:-1], sweep.axes[-1:]
         hoisted = walk(sweep.roots, values.finished.__contains__)
-        for _ in self._loops(outer, pieces, hoisted):
+        for _ in self._loops(outer, pieces, hoisted, *[ROLLED] * sweep.is_compact):
             values.hoist(hoisted)
             # A total along the inner loop stays in a register, which lets that become vectors.
-            along = {node: a for node, a in totals.items() if not set(inner) & set(a.axes)}
+            along = {node: a for node, a in totals.items() if not set(inner) & set(a.steps)}
             registers = {node: code.variable(array.kind) for node, array in along.items()}
             for node, register in registers.items():
                 values.put(node.dtype, values.get(node.dtype, values.place(totals[node])), register)
@@ -120,7 +127,6 @@ class _Emitter:
                     values.store(stage)
             for node, register in registers.items():
                 values.put(node.dtype, values.get(node.dtype, register), values.place(totals[node]))
-        values.finished |= results
 
     def _length(self, axis: Var) -> int:
         return min(self._blocks.get(axis, 2**62), hint(axis.size))
@@ -129,6 +135,8 @@ class _Emitter:
         scanned = {axis for node in nodes if node.op == "scan" for axis in node.detail.axes}
         if not sweep.axes or sweep.axes[-1] in scanned or any(s.lookups for s in sweep.stages):
             return []
+        if sweep.is_compact:
+            return [INDEPENDENT, side_by_side(1), NO_TAIL, width(toolchain.vector_bytes() // 4)]
         inner = sweep.axes[-1]
         varying = [node for node in nodes if inner in node.axes]
         widest = max((node.dtype.itemsize for node in varying if node.op != "index"), default=4)
@@ -139,6 +147,12 @@ class _Emitter:
             or self._length(inner) % (vectors * step) > self._length(inner) * LONGEST_TAIL
         ):
             vectors //= 2
+        # Beside totals in fp64, LLVM would fill only half of each vector of fp32.
+        lanes = toolchain.vector_bytes() // 4
+        loads = (node for node in varying if node.op == "load")
+        streams = all(x.dtype.itemsize <= 4 and affine(x.detail.at).get(inner) == 1 for x in loads)
+        if sweep.reductions and streams and self._length(inner) >= MOST_VECTORS * lanes:
+            return [INDEPENDENT, side_by_side(vectors), width(lanes)]
         return [INDEPENDENT, side_by_side(vectors)]
 
     def _loops(
@@ -154,7 +168,7 @@ class _Emitter:
         for start, stop in self._ranges(axis, pieces.get(axis)):
             with self._code.loop(axis.name, start, stop, *hints, *rolled) as counter:
                 self._code.names[axis] = counter
-                yield from self._loops(axes[1:], pieces, hoisted)
+                yield from self._loops(axes[1:], pieces, hoisted, *hints)
 
     def _ranges(self, axis: Var, pieces: list[Piece] | None) -> Iterator[tuple[str, str]]:
         code, values = self._code, self._values

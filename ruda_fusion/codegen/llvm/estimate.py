@@ -20,6 +20,8 @@ from ruda_fusion.symbolic import hint, variables
 SMALL_PAGES = Pages(fresh=0.8, used=0.12)
 HUGE_PAGES = SMALL_PAGES._replace(fresh=0.22)
 CALL, SCATTERED = 10, 1
+# For each multiplication of a `dot`, against the library.
+SAVED_ON_A_PRODUCT = 0.015
 # By the bytes of an element. Narrow ones are loaded one by one.
 MASKED_LOAD = {1: 0.8, 2: 0.8, 4: 0.2, 8: 0.3}
 # By now an op has been recorded, so PyTorch would be called from Python.
@@ -32,6 +34,8 @@ def beats_eager(graph: Graph, eager_writes: Sequence[tuple[int, bool]], target: 
     ours = cost(graph, lambda node: CALL * is_scalar_call(node), HUGE_PAGES)
     for kernel in graph.kernels:
         ours += _masks(kernel, graph, target)
+        if kernel.has_dots:
+            ours -= SAVED_ON_A_PRODUCT * len(kernel.reductions) * hint(extent(kernel.axes))
         # It keeps the order of its writes, so the other threads stand idle.
         scatters = (stage for stage in kernel.stages if stage.lookups)
         ours += sum(SCATTERED * (threads - 1) * hint(extent(stage.axes)) for stage in scatters)

@@ -10,10 +10,21 @@ _GROUP = "!0"
 INDEPENDENT = f'!"llvm.loop.parallel_accesses", {_GROUP}'
 # LLVM would write out even a loop of a hundred steps, and then make no vectors of it.
 ROLLED = '!"llvm.loop.unroll.disable"'
+# The last vector is masked. That is little code, and fast for short rows where masks are cheap.
+NO_TAIL = '!"llvm.loop.vectorize.predicate.enable", i1 true'
+
+
+def width(lanes: int) -> str:
+    return f'!"llvm.loop.vectorize.width", i32 {lanes}'
 
 
 def side_by_side(vectors: int) -> str:
     return f'!"llvm.loop.interleave.count", i32 {vectors}'
+
+
+def _access(kind: str, address: str) -> str:
+    """A vector may start at any element."""
+    return f"ptr {address}{', align 1' * kind.startswith('<')}, !llvm.access.group {_GROUP}"
 
 
 class Function:
@@ -46,15 +57,31 @@ class Function:
         return name
 
     def load(self, kind: str, address: str) -> str:
-        return self.assign(f"load {kind}, ptr {address}, !llvm.access.group {_GROUP}")
+        return self.assign(f"load {kind}, {_access(kind, address)}")
 
     def store(self, kind: str, value: str, address: str) -> None:
-        self.add(f"store {kind} {value}, ptr {address}, !llvm.access.group {_GROUP}")
+        self.add(f"store {kind} {value}, {_access(kind, address)}")
+
+    def offset(self, kind: str, address: str, count: str | int) -> str:
+        return self.shared(f"getelementptr {kind}, ptr {address}, i64 {count}")
+
+    def shuffle(self, vector: str, first: str, second: str, picks: Sequence[int]) -> str:
+        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {at}' for at in picks)}>"
+        return self.assign(f"shufflevector {vector} {first}, {vector} {second}, {mask}")
 
     def call(self, name: str, kind: str, *args: str, text: str = "") -> str:
         """Without the function's `text`, it is declared."""
         self.declarations.add(text or f"declare {kind} @{name}({', '.join([kind] * len(args))})")
         return self.assign(f"call {kind} @{name}({', '.join(f'{kind} {arg}' for arg in args)})")
+
+    def prefetch(self, address: str) -> None:
+        """Into the second-level cache. Any address will do."""
+        self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.add(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)")
+
+    def end(self, start: str, length: str, limit: str) -> str:
+        stop = self.assign(f"add nsw i64 {start}, {length}")
+        return stop if length == "1" else self.call("llvm.smin.i64", "i64", stop, limit)
 
     @contextlib.contextmanager
     def loop(self, name: str, start: str, stop: str, *hints: str) -> Iterator[str]:

@@ -1,10 +1,12 @@
 """How a kernel runs on a CPU: the box of loops that is a tile, and its sweeps over that box."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import networkx as nx
 
+from ruda_fusion.codegen.llvm.matmul import plan_product
 from ruda_fusion.codegen.llvm.reductions import in_memory_order, with_vector_reductions
 from ruda_fusion.codegen.llvm.sweep import (
     Sweep,
@@ -16,10 +18,13 @@ from ruda_fusion.ir.graph import Kernel, Stage, extent
 from ruda_fusion.ir.node import Node, Value
 from ruda_fusion.ir.rewrite import walk
 from ruda_fusion.ir.target import Target
-from ruda_fusion.symbolic import Var, hint, power_below, product
+from ruda_fusion.symbolic import Var, affine, hint, power_below, product
 
 # Columns that are reduced side by side: enough for vectors, and few enough for the cache.
 FEWEST_COLUMNS, MOST_COLUMNS = 64, 1024
+
+# A tile takes a whole axis, sooner than leave less than this part of a block for another.
+SLIVER = 4
 
 # The memory that a value is in.
 Home = Callable[[Value], Value]
@@ -33,14 +38,29 @@ class Schedule(NamedTuple):
 
 
 def schedule(kernel: Kernel, target: Target, home: Home) -> Schedule:
+    if kernel.has_dots:
+        return _with_product(kernel, home)
     blocks = _blocks(kernel, target)
     size = product(blocks.get(axis, axis.size) for axis in kernel.axes)
     kernel = with_vector_reductions(kernel)
-    sweeps = _sweeps(kernel, home)
+    sweeps = _rounds(kernel) + _stores(kernel, home)
     if isinstance(size, int) and size <= target.longest_row:
-        reduces = bool(kernel.reductions)
-        sweeps = with_exponentials_held(sweeps) if reduces else with_transposes_held(sweeps, kernel)
+        if kernel.reductions:
+            sweeps = with_exponentials_held(sweeps)
+        else:
+            sweeps = with_transposes_held(sweeps, kernel, blocks)
     return Schedule(kernel.axes, blocks, with_columns_held(sweeps, blocks))
+
+
+def _with_product(kernel: Kernel, home: Home) -> Schedule:
+    # Vectors run along the last axis, which should be that of the stores.
+    steps = affine(max(kernel.stages, key=lambda stage: len(stage.axes)).at)
+    axes = sorted(kernel.axes, key=lambda axis: -abs(hint(steps.get(axis, 2**62))))
+    kernel = replace(kernel, axes=tuple(axes))
+    plan = plan_product(kernel.axes, kernel.reductions)
+    sweeps = with_columns_held([Sweep([], product=plan), *_stores(kernel, home)], plan.blocks)
+    kept = tuple(axis for axis in kernel.axes if axis != plan.depth)
+    return Schedule(kept, plan.blocks, [sweep._replace(is_compact=True) for sweep in sweeps])
 
 
 def _blocks(kernel: Kernel, target: Target) -> dict[Var, int]:
@@ -63,13 +83,14 @@ def _blocks(kernel: Kernel, target: Target) -> dict[Var, int]:
     found = {}
     for axes, room in groups:
         for axis in reversed(axes):
-            found[axis] = min(room, axis.size) if isinstance(axis.size, int) else room
+            fits = isinstance(axis.size, int) and axis.size <= room + room // SLIVER
+            found[axis] = hint(axis.size) if fits else room
             room = max(1, room // hint(axis.size)) if isinstance(axis.size, int) else 1
     return found
 
 
-def _sweeps(kernel: Kernel, home: Home) -> list[Sweep]:
-    """One for reductions that need nothing of each other, in turn, and then the stores."""
+def _rounds(kernel: Kernel) -> list[Sweep]:
+    """One for reductions that need nothing of each other, in turn."""
     after: dict[Node, int] = {}
     rounds: dict[tuple[int, frozenset[Var]], list[Node]] = {}
     for node in kernel.nodes:
@@ -81,6 +102,11 @@ def _sweeps(kernel: Kernel, home: Home) -> list[Sweep]:
     for (_, axes), nodes in sorted(rounds.items(), key=lambda item: item[0][0]):
         order = in_memory_order([axis for axis in kernel.axes if axis in axes], walk(nodes))
         found.append(Sweep(order, reductions=nodes))
+    return found
+
+
+def _stores(kernel: Kernel, home: Home) -> list[Sweep]:
+    found = []
     stores: dict[frozenset[Var], list[Stage]] = {}
     # What spans more comes first: it may read what a store for each row overwrites.
     for stage in sorted(kernel.stages, key=lambda stage: -len(stage.axes)):

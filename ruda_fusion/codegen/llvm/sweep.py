@@ -3,8 +3,10 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from ruda_fusion.codegen.llvm.matmul import Product
 from ruda_fusion.codegen.llvm.pieces import Piece, cut_loops
 from ruda_fusion.codegen.llvm.reductions import in_memory_order
+from ruda_fusion.codegen.llvm.transposes import square_for
 from ruda_fusion.ir.graph import Kernel, Stage
 from ruda_fusion.ir.node import PRIMITIVES, Node
 from ruda_fusion.ir.rewrite import walk
@@ -26,6 +28,10 @@ class Sweep(NamedTuple):
     stages: Sequence[Stage] = ()
     # What it leaves on the stack for a later sweep.
     held: Sequence[Node] = ()
+    # Matmuls have a sweep to themselves.
+    product: Product | None = None
+    # Whether masks take the place of pieces and tails. Beside a matmul, other work is short.
+    is_compact: bool = False
 
     @property
     def roots(self) -> list[Node]:
@@ -37,7 +43,7 @@ class Sweep(NamedTuple):
         return _own(self.roots, finished)
 
     def pieces(self, finished: Collection[Node] = ()) -> dict[Var, list[Piece]]:
-        return cut_loops(self.axes, self.nodes(finished))
+        return {} if self.is_compact else cut_loops(self.axes, self.nodes(finished))
 
 
 def _own(roots: Sequence[Node], finished: Collection[Node]) -> list[Node]:
@@ -60,17 +66,21 @@ def with_exponentials_held(sweeps: list[Sweep]) -> list[Sweep]:
     return found
 
 
-def with_transposes_held(sweeps: list[Sweep], kernel: Kernel) -> list[Sweep]:
-    """Rows that lie far apart evict one another from the cache, so each is read once, whole."""
-    first: dict[tuple[Var, ...], list[Node]] = {}
+def with_transposes_held(
+    sweeps: list[Sweep], kernel: Kernel, blocks: dict[Var, int]
+) -> list[Sweep]:
+    """Turned, if they can be. Else rows that lie far apart, and would evict one another from the
+    cache, are at least read once and whole."""
+    first = []
     for load in kernel.loads if kernel.axes else ():
+        axes = [axis for axis in kernel.axes if axis in load.axes]
         steps = {axis: abs(hint(step)) for axis, step in affine(load.detail.at).items()}
         far = steps.get(kernel.axes[-1], 0) * load.dtype.itemsize >= FAR_BYTES
-        room = sum(map(len, first.values())) < MOST_HELD
-        if far and room and 1 in steps.values() and not load.inputs:
-            order = in_memory_order([axis for axis in kernel.axes if axis in load.axes], [load])
-            first.setdefault(tuple(order), []).append(load)
-    return [Sweep(list(axes), held=loads) for axes, loads in first.items()] + sweeps
+        if kernel.axes[-1] in axes and square_for(load, axes, blocks):
+            first.append(Sweep(axes, held=[load]))
+        elif far and 1 in steps.values() and not load.inputs:
+            first.append(Sweep(in_memory_order(axes, [load]), held=[load]))
+    return first[:MOST_HELD] + sweeps
 
 
 def with_columns_held(sweeps: list[Sweep], blocks: dict[Var, int]) -> list[Sweep]:
@@ -90,7 +100,7 @@ def with_columns_held(sweeps: list[Sweep], blocks: dict[Var, int]) -> list[Sweep
 
 
 def _shared_by_rows(sweep: Sweep, blocks: dict[Var, int], finished: set[Node]) -> list[Node]:
-    if len(sweep.axes) < 2:
+    if len(sweep.axes) < 2 or sweep.product:
         return []
     inner, nodes = sweep.axes[-1], sweep.nodes(finished)
 

@@ -42,6 +42,15 @@ def host() -> Machine:
     return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
+def has_feature(name: str) -> bool:
+    return f"+{name}" in host().features.split(",")
+
+
+@functools.cache
+def vector_bytes() -> int:
+    return 64 if has_feature("avx512f") else 32 if has_feature("avx2") else 16
+
+
 @functools.cache
 def unsupported() -> str | None:
     try:
@@ -52,9 +61,9 @@ def unsupported() -> str | None:
         return f"llvmlite does not load: {error}"
     if llvm.llvm_version_info[0] < OLDEST_LLVM:
         return "it needs llvmlite 0.45 or later"
-    triple, _, features = host()
+    triple = host().triple
     if triple.startswith("x86_64"):
-        lacking = [name for name in _NEEDED_ON_X86 if f"+{name}" not in features.split(",")]
+        lacking = [name for name in _NEEDED_ON_X86 if not has_feature(name)]
         return f"this processor lacks {', '.join(lacking)}" if lacking else None
     return None if triple.startswith(("aarch64", "arm64")) else "it needs x86-64 or AArch64"
 

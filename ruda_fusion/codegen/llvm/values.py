@@ -1,7 +1,7 @@
 """Nodes and indices as instructions, each written once in the scope where it is first needed."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ruda_fusion.codegen.backend import Arguments
@@ -19,14 +19,15 @@ from ruda_fusion.ir.dtypes import BOOL, FLOAT64, INT8, INT64, DType
 from ruda_fusion.ir.graph import Stage
 from ruda_fusion.ir.node import Node, Value, index, where
 from ruda_fusion.ir.rewrite import walk
-from ruda_fusion.symbolic import FloorDiv, Int, Lookup, Mask, Var, linear, product
+from ruda_fusion.symbolic import FloorDiv, Int, Lookup, Mask, Var, floordiv, linear, product
 
 
 class Array(NamedTuple):
-    """Values on the stack, for each point of these axes in a tile."""
+    """Values on the stack, for each point of some axes in a tile."""
 
     address: str
-    axes: list[Var]
+    # The outermost axis first.
+    steps: Mapping[Var, Int]
     kind: str
 
 
@@ -43,10 +44,32 @@ class Values:
         """Until the end of the scope."""
         self._code.names.update({("holds", c): str(holds).lower() for c, holds in facts.items()})
 
+    def count_tiles(self, axes: Sequence[Var]) -> str:
+        return self.index(product(self._counts(axes).values()))
+
+    def enter_tile(self, axes: Sequence[Var], tile: str) -> None:
+        """Set the ranges of these axes to those of the tile with this number."""
+        code = self._code
+        self.ranges.update({axis: ("0", self.index(axis.size)) for axis in axes})
+        for axis, count in self._counts(axes).items():
+            block, blocks = str(self._blocks[axis]), self.index(count)
+            start = code.assign(f"mul i64 {code.assign(f'urem i64 {tile}, {blocks}')}, {block}")
+            tile = code.assign(f"udiv i64 {tile}, {blocks}")
+            self.ranges[axis] = start, code.end(start, block, self.ranges[axis][1])
+
+    def _counts(self, axes: Sequence[Var]) -> dict[Var, Int]:
+        """Of the blocks along each axis that is cut, the innermost first."""
+        return {
+            axis: floordiv(axis.size + self._blocks[axis] - 1, self._blocks[axis])
+            for axis in reversed(axes)
+            if self._blocks.get(axis, axis.size) != axis.size
+        }
+
     def array(self, node: Node, axes: list[Var]) -> Array:
-        count = self._number(product(self._blocks.get(axis, axis.size) for axis in axes))
+        sides = [self._blocks.get(axis, axis.size) for axis in axes]
         kind = stored_name(node.dtype)
-        return Array(self._code.variable(kind, count), axes, kind)
+        steps = {axis: product(sides[at + 1 :]) for at, axis in enumerate(axes)}
+        return Array(self._code.variable(kind, self._number(product(sides))), steps, kind)
 
     def hoist(self, nodes: list[Node]) -> None:
         """LLVM would leave loads in the loop, for fear of the stores. A scan must run each time."""
@@ -58,12 +81,10 @@ class Values:
 
     def place(self, array: Array) -> str:
         code, at = self._code, "0"
-        for axis in array.axes:
+        for axis, step in array.steps.items():
             within = code.shared(f"sub nsw i64 {code.names[axis]}, {self.ranges[axis][0]}")
-            before = code.shared(
-                f"mul nsw i64 {at}, {self.index(self._blocks.get(axis, axis.size))}"
-            )
-            at = code.shared(f"add nsw i64 {before}, {within}")
+            scaled = code.shared(f"mul nsw i64 {within}, {self.index(step)}")
+            at = code.shared(f"add nsw i64 {at}, {scaled}")
         return code.shared(f"getelementptr inbounds {array.kind}, ptr {array.address}, i64 {at}")
 
     def get(self, dtype: DType, address: str) -> str:
@@ -93,13 +114,11 @@ class Values:
 
     def store(self, stage: Stage) -> None:
         dtype = stage.expr.dtype
-        self.put(dtype, self.value(stage.expr), self._address(stage.value, dtype, stage.at))
+        self.put(dtype, self.value(stage.expr), self.address(stage.value, dtype, stage.at))
 
-    def _address(self, value: Value, dtype: DType, at: Int) -> str:
+    def address(self, value: Value, dtype: DType, at: Int) -> str:
         buffer = self._arguments.buffer(value, dtype)
-        return self._code.shared(
-            f"getelementptr {stored_name(dtype)}, ptr %{buffer}, i64 {self.index(at)}"
-        )
+        return self._code.offset(stored_name(dtype), f"%{buffer}", self.index(at))
 
     def value(self, root: Node) -> str:
         names = self._code.names
@@ -138,7 +157,7 @@ class Values:
     def _load(self, dtype: DType, value: Value, at: Int, mask: Mask) -> str:
         if (holds := self._holds(mask)) == "false":
             return constant(0, dtype)
-        address = self._address(value, dtype, at)
+        address = self.address(value, dtype, at)
         if holds == "true":
             return self.get(dtype, address)
         if dtype.itemsize >= 4:

@@ -1,4 +1,5 @@
-"""Matmul and convolution. They stay pending only where the library then gets better operands.
+"""Matmul and convolution. They stay pending only where the library then gets better operands, or
+where `products` takes its place.
 
 A row asks for a layout by copying. The passes fuse those copies into their neighbours.
 """
@@ -22,6 +23,7 @@ from ruda_fusion.lowering.array import (
     same_shape,
 )
 from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.rows import products
 from ruda_fusion.lowering.rows.layout import may_be_channels_last
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, decide, equal, floordiv, hint, is_zero, mod, product
@@ -68,6 +70,8 @@ def _matmul(call: Call, a: Operand, b: Operand, bias: Operand | None) -> Array:
     (*batch, rows, depth), columns = a.shape, b.shape[-1]
     require(same_shape(b.shape, (*batch, depth, columns)) and 0 not in a.shape + b.shape)
     require(a.dtype.is_float and (bias is None or equal(bias.shape[0], columns)))
+    if own := products.matmul(call, a, b):
+        return call.map(Node.__add__, a.dtype, own, bias) if bias else own
     func = aten.bmm.default if batch else aten.addmm.default if bias else aten.mm.default
     if sizes := _padded_sizes(call, a, b):
         m, k, n = sizes
@@ -131,8 +135,9 @@ def _operand(call: Call, x: Operand, shape: Shape) -> View:
     return call.stored(padded(x, shape), laid_out(shape, order))
 
 
-def _is_on_a_gpu(named: dict[str, Any]) -> bool:
-    return named["input"].device.type in DEVICES and not named["transposed"]
+def _may_gain(named: dict[str, Any]) -> bool:
+    is_pointwise = all(size == 1 for size in named["weight"].shape[2:])
+    return (named["input"].device.type in DEVICES or is_pointwise) and not named["transposed"]
 
 
 def _small_convolution(named: dict[str, Any]) -> None:
@@ -145,7 +150,7 @@ def _small_convolution(named: dict[str, Any]) -> None:
         named.update(input=x[:, : weight.shape[1]], groups=1)
 
 
-@lowers("convolution.default", library=True, admits=_is_on_a_gpu, shrink=_small_convolution)
+@lowers("convolution.default", library=True, admits=_may_gain, shrink=_small_convolution)
 def convolution(
     call: Call,
     x: Operand,
@@ -171,6 +176,15 @@ def convolution(
     require(all(decide(0, room) for room, _ in spare))
     shape = (x.shape[0], weight.shape[0], *(floordiv(room, step) + 1 for room, step in spare))
 
+    def with_bias(result: Array) -> Array:
+        if bias is None:
+            return result
+        return call.map(Node.__add__, x.dtype, result, bias.unsqueeze(1, x.rank - 2))
+
+    is_pointwise = {count, *steps, *weight.shape[2:]} == {1} and not any(pads)
+    if is_pointwise and (own := products.pointwise_convolution(call, x, weight)):
+        return with_bias(own)
+    require(call.shapes or call.device_type in DEVICES, "nothing to gain")
     is_last = may_be_channels_last(x)
     # Other kernels than cuDNN's add the bias before they round, and take huge tensors.
     require(count == 1 or (x.rank == 4 and (is_last or bias is None)))
@@ -192,10 +206,7 @@ def convolution(
             operands[1] = call.stored(weight, laid_out(weight.shape, order))
         strides = laid_out(shape, order)
     arguments = [*operands, None, steps, pads, gaps, False, (0,) * len(steps), count]
-    result = call.library(aten.convolution.default, arguments, shape, strides)
-    if bias is None:
-        return result
-    return call.map(Node.__add__, x.dtype, result, bias.unsqueeze(1, x.rank - 2))
+    return with_bias(call.library(aten.convolution.default, arguments, shape, strides))
 
 
 def _per_axis(numbers: Sequence[Int], rank: int) -> tuple[int, ...]:

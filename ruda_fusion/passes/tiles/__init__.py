@@ -14,7 +14,7 @@ from ruda_fusion.passes.tiles.lanes import Lane
 def choose_tiles(graph: Graph, target: Target) -> Graph:
     def tile(kernel: Kernel) -> Kernel:
         if kernel.has_dots:
-            return matrices.tiled(kernel)
+            return matrices.tiled(kernel) if target.matrix_units else kernel
         schedule = reductions.schedule if kernel.reductions else pointwise.schedule
         dims, share = schedule(kernel, Lane(kernel, target), target)
         return replace(kernel, tile=tuple(dim for dim in dims if dim.axes), share=share)
