@@ -296,6 +296,14 @@ def test_each_option_serves_a_plan_with_calls(backend, recorder, layers, option)
     assert last_flush[0] == "kernel" and last_flush.count("library") == 2
 
 
+def test_a_dump_counts_a_padded_copy_as_a_loss(whole, document):
+    a, b = whole(16, 24), whole(24, 35)
+    with ruda_fusion.fuse(backend="numpy") as fused:
+        _kept = (a @ b) + 1
+    padding, call, _ = document(fused)["steps"]
+    assert padding["saved_bytes"] == -padding["moved_bytes"] < 0 and call["inputs"] == [0]
+
+
 def test_verify_catches_a_call_that_is_given_the_wrong_operand(layers, seen, monkeypatch, tmp_path):
     def shifted(step, numbers, buffers):
         first, *rest = step.operands

@@ -12,6 +12,7 @@ _WAITS = "pending ops had to run first"
 # The first pattern that is found in "name: reason" gives the advice.
 _ADVICE = {
     r"too small|would not pay|found PyTorch faster": "Nothing: PyTorch is as fast here.",
+    r"a small integer tensor": "Nothing: C++ may read these directly, so they cannot wait.",
     r"being compiled": "Nothing: its kernels were not ready yet.",
     r"not bit for bit": 'Leave out numerics="exact" if the last bits may differ.',
     r"mask index|^(nonzero|masked_select)": "Keep shapes fixed: use torch.where or masked_fill.",

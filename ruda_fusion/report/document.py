@@ -118,8 +118,8 @@ class _History:
             for at, entry in enumerate(entries)
             if at not in template.unused
         }
-        # An op that several kernels compute would have run once.
-        uncounted = {at: entries[at].op.traffic for at in calls}
+        # An op that several kernels compute would have run once. A library's still runs.
+        uncounted = {at: entries[at].op.traffic for at in calls if at not in template.called}
         first = len(self.steps.nodes)
         for launch in template.steps:
             read, written = map(storage, launch.read), map(storage, launch.written)
