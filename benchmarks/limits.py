@@ -5,7 +5,6 @@ Each prints lines of JSON, and starts from an empty kernel cache.
 
 import argparse
 import ctypes
-import functools
 import gc
 import json
 import os
@@ -14,6 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -108,9 +108,9 @@ def random_shapes(options):
 
 
 def first_requests(options):
-    """BERT on 300 requests of new lengths. Compare with RUDA_FUSION_BACKGROUND and _DISABLE."""
-    net, rng = models.bert(options.device), random.Random(0)
-    lengths = [rng.randint(16, 128) for _ in range(300)]
+    """Llama on 100 requests of new lengths. Compare with RUDA_FUSION_BACKGROUND and _DISABLE."""
+    net, rng = models.llama_short(options.device)[0], random.Random(0)
+    lengths = [rng.randint(8, 64) for _ in range(100)]
     requests = [torch.randint(30000, (1, n), device=options.device) for n in lengths]
     for tokens in requests:  # PyTorch's libraries have first calls of their own
         net(tokens)
@@ -122,12 +122,20 @@ def first_requests(options):
 
 
 def verified_models(options):
-    """One call of each model under `verify=True`. An alarm ends it with an error."""
+    """One call of each model under `verify=True`. `unchecked` counts the flushes it passed over."""
     for name in options.only or models.MODELS:
         fn, args = Workload(models.MODELS[name], options.device).fresh()
         context = ruda_fusion.fuse(backend=options.named_backend, verify=True)
-        seconds = timing.timed(functools.partial(context(fn), *args), options.device)[0]
-        yield {"model": name, "seconds": seconds, "kernels": context.stats.kernels}
+        start, alarm = time.perf_counter(), None
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                context(fn)(*args)
+            except RuntimeError as error:
+                alarm = str(error)
+        unchecked = sum("could not verify" in str(warning.message) for warning in caught)
+        figures = {"seconds": time.perf_counter() - start, "kernels": context.stats.kernels}
+        yield {"model": name, **figures, "unchecked": unchecked, "alarm": alarm}
         del fn, args
         gc.collect()
 
