@@ -19,6 +19,7 @@ from ruda_fusion.tuning import throughput
 from tests.compare import compare
 from tests.fuzz.check import fuzz, run
 from tests.fuzz.programs import namespace
+from tests.test_models import forward
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
 
@@ -185,6 +186,18 @@ def test_a_training_step_leaves_the_model_and_the_generator(backend, device):
         net[0].weight.grad.sum()
     compare(got, step(net, torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)))
     assert context.stats.kernels > 3
+
+
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "ConvNextForImageClassification"])
+def test_a_model_then_compiles_nothing(backend, device, name):
+    fn, real = forward(name, device), rf.fuse(backend=backend)
+    with rf.fuse(backend=backend, dry_run=True) as dry:
+        rehearsed = fn()
+        rf.sync()
+        read = rehearsed.tolist()
+    real(fn)()
+    assert real.stats.compiled == 0 and real.stats.kernels == dry.stats.kernels > 4
+    compare(torch.tensor(read, device=device), fn().contiguous())
 
 
 def test_other_threads_and_outer_contexts_stay_real(recorder):

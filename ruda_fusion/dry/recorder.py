@@ -52,7 +52,7 @@ class DryRecorder(PortableRecorder):
             return NotImplemented  # a subclass then calls ops on the tensors that it wraps
         result = super().handle(mode, func, types, args, kwargs)
         traits = self._known[func][0]
-        if traits.kind is Kind.FREE and is_followed(result):
+        if traits.kind is Kind.FREE and not traits.written and is_followed(result):
             if "empty" in traits.name and not mode.is_paused:
                 self.contents.note_blank(storage_of(result))
             elif re.search("empty|lift_fresh", traits.name) and storage_of(result).resizable():
