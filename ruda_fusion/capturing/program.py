@@ -56,13 +56,13 @@ class Program:
         self.graph = graph
         judge, plans = Judge(graph, options), PlanCache(compiler.compile_trace)
         self.judge, stages = judge, cut(graph, judge)
-        self.guards = [stage.guard for stage in stages]
+        self.guards = [stage.guards for stage in stages]
         # Stages that have no steps have no part.
         self.parts: list[Part | None] = []
         self.new_kernels = 0
         wanted = {output.ref.slot for output in graph.outputs}
-        for steps, guard in reversed(stages):
-            wanted.update([guard.ref.slot] if guard else ())
+        for steps, guards in reversed(stages):
+            wanted.update(guard.ref.slot for guard in guards)
             self.parts.insert(0, self._compile(steps, judge, plans, wanted) if steps else None)
             wanted.update(*(step.reads for step in steps))
         # What a guard depends on may write to outside state, or draw. A miss must undo that.
@@ -88,11 +88,12 @@ class Program:
         generator = generator_of(self.graph.device)
         drawn_to = generator.get_state() if self._draws else None
         try:
-            for part, guard in zip(parts, self.guards, strict=True):
+            for part, guards in zip(parts, self.guards, strict=True):
                 if part:
-                    self._attempt(part, storages, is_last=guard is None)
-                if guard and not guard.accepts(_tensor(guard, storages)):
-                    raise Miss(guard.complaint)
+                    self._attempt(part, storages, is_last=not guards)
+                for guard in guards:
+                    if not guard.accepts(_tensor(guard, storages)):
+                        raise Miss(guard.complaint)
         except Miss:
             for tensor, copy in saved:
                 tensor.copy_(copy)
@@ -110,7 +111,7 @@ class Program:
             raise Miss(f"an op raised {type(error).__name__}") from error
 
     def events(self) -> list[Flushed]:
-        causes = ["a value guard" if guard else "the end of the function" for guard in self.guards]
+        causes = ["a value guard" if own else "the end of the function" for own in self.guards]
         return [
             Flushed(part.trace, part.plan.template, cause, 0, 0, 0, tuple(part.slots))
             for part, cause in zip(self.parts, causes, strict=True)

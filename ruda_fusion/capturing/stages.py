@@ -1,6 +1,7 @@
 """Cut a graph at its value guards. Only what a guard needs runs before it.
 
-Nothing runs past a guard that is still open: the op that `if index < size:` protects may fault.
+Only plain arithmetic runs past a guard that is still open: the op that `if index < size:` protects
+may fault.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,22 +21,32 @@ class Guard(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """The last stage has no guard."""
+    """Its guards are checked after its steps. Only the last stage has none."""
 
     steps: list[Step]
-    guard: Guard | None
+    guards: list[Guard]
 
 
 def cut(graph: Graph, judge: Judge) -> list[Stage]:
-    stages = []
+    stages: list[Stage] = []
     waiting: list[Step] = []
     for step in graph.steps:
         for guard in _guards(step, judge):
             due, waiting = _needed_for(guard.ref.slot, waiting)
-            stages.append(Stage(due, guard))
+            if not stages or not all(_may_join(stages[-1], early, judge) for early in due):
+                stages.append(Stage([], []))
+            stages[-1].steps.extend(due)
+            stages[-1].guards.append(guard)
         if isinstance(step, Step):
             waiting.append(step)
-    return [*stages, Stage(waiting, None)]
+    return [*stages, Stage(waiting, [])]
+
+
+def _may_join(stage: Stage, step: Step, judge: Judge) -> bool:
+    """On a GPU each stage ends in a wait, so the fewer the better."""
+    op = judge(step).op
+    is_plain = not op.opaque and not op.checks and (op.elementwise or not op.operands)
+    return is_plain and step.writes.isdisjoint(guard.ref.slot for guard in stage.guards)
 
 
 def _guards(step: Step | Read, judge: Judge) -> Iterator[Guard]:

@@ -105,8 +105,8 @@ def _run_steps(
 
 def invoke(step: Invocation, numbers: Sequence[int], buffers: dict[int, Any]) -> None:
     def layout(place: Place) -> Layout:
-        shape, strides = ([numbers[at] for at in own] for own in (place.shape, place.strides))
-        return Layout(tuple(shape), tuple(strides), place.dtype)
+        number = numbers.__getitem__
+        return Layout((*map(number, place.shape),), (*map(number, place.strides),), place.dtype)
 
     def operand(arg: TensorArg) -> torch.Tensor:
         place = step.operands[arg.position]
