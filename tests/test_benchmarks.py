@@ -103,8 +103,12 @@ def test_model_report(tmp_path, monkeypatch, capsys):
     pytest.importorskip("transformers")
     monkeypatch.setitem(MODELS, "swin", tiny)
     path = tmp_path / "models.json"
-    assert command.main(["models", "swin", *QUICK, "--json", str(path)]) == 0
-    assert json.loads(path.read_text())["results"]["swin"]["fused_share"] == 1
+    assert command.main(["models", "swin", *QUICK, "--capture", "--json", str(path)]) == 0
+    report = json.loads(path.read_text())
+    assert report["results"]["swin"]["fused_share"] == 1
+    wall = {who: own["wall_ms"] for who, own in report["results"]["swin"]["contenders"].items()}
+    speedup = report["captured_speedups"]["1 large models"]["eager"]
+    assert speedup == pytest.approx(wall["eager"] / wall["captured"])
     assert "1 of 1 match eager" in capsys.readouterr().out
 
 

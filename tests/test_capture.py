@@ -272,6 +272,19 @@ def test_nothing_runs_past_a_failed_guard(capture, randn, device):
     assert step.stats.replays == 2
 
 
+def test_guards_share_a_stage_unless_one_overwrites_another(capture, randn):
+    def fn(x):
+        low = (x - 1).floor()
+        signs = [bool(low > 0), bool(x + 1 > 0), int(low), int(low.mul_(0))]
+        return x * sum(signs)
+
+    step = capture(fn)
+    for value in (2.25, 2.5, 2.75, 3.5, 0.5, -1.5, 2.125):
+        compare(step(x := randn(()).fill_(value)), fn(x))
+    guards = step._variants[0].replayer.program.guards
+    assert (step.stats.replays, list(map(len, guards))) == (2, [3, 1, 0])
+
+
 def test_a_bad_index_raises_eagers_error_after_eagers_writes():
     table, before, after = torch.randn(4, 2), torch.zeros(()), torch.zeros(())
 
@@ -470,6 +483,38 @@ def test_the_gradient_of_an_argument(capture, randn):
         step(x)
         compare(x.grad, 2 * x.detach())
     assert step.stats.replays == CALLS - 2
+
+
+def test_hooks_on_tensors_are_seen(capture, randn, device):
+    net = nn.Linear(3, 1, bias=False).to(device)
+
+    def fn(x):
+        return torch.autograd.grad(net(x).sum(), [net.weight, x])
+
+    step = capture(fn)
+    for call in range(3 * CALLS):
+        x = randn(2, 3, requires_grad=True)
+        if call in (CALLS, 2 * CALLS):
+            net.weight.register_hook(torch.neg)
+        if call == CALLS - 1:
+            x.register_hook(torch.neg)
+        compare(step(x), fn(x))
+    assert step.stats.replays == 3 * (CALLS - 2) - 1
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_packed_lengths_are_not_taken_for_constants(capture, randn, device, packs):
+    net, pack = nn.GRU(2, 2).to(device), nn.utils.rnn.pack_padded_sequence
+
+    @torch.no_grad()
+    def fn(x, lengths):
+        return pack(x, lengths).data if packs else net(x)[1]
+
+    step, x = capture(fn), randn(4, 3, 2)
+    for lengths in torch.tensor([[4, 2, 2]] * 3 + [[4, 3, 1], [4, 1, 1]]):
+        args = (x, lengths) if packs else (pack(x, lengths), None)
+        compare(step(*args), fn(*args))
+    assert step.stats.replays == 0
 
 
 def test_a_value_that_never_repeats_soon_stops_being_recorded(check, randn):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ruda_fusion.capturing.graph import EMPTY, Ref, Uncapturable
+from ruda_fusion.capturing.internals import TENSOR_HOOKS
 from ruda_fusion.capturing.trees import Flattener
 from ruda_fusion.program.trace import Layout
 from ruda_fusion.record.dispatcher import Storing, storing
@@ -55,6 +56,8 @@ class Arguments:
         for at, tensor in enumerate(self.tensors):
             if tensor.requires_grad and tensor.is_leaf:
                 self.leaves[~at] = tensor
+                if any(getattr(tensor, name) for name in TENSOR_HOOKS):
+                    raise Uncapturable("an argument has hooks")
         self.gradients = {
             at: gradient
             for at, leaf in self.leaves.items()

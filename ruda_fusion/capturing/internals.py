@@ -15,6 +15,7 @@ _PRECISIONS = ("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"), ("mkld
 address_of = _C.TensorBase.data_ptr
 # The dicts of the hooks that every module runs.
 GLOBAL_HOOKS = [hooks for name, hooks in vars(module).items() if name.startswith("_global_")]
+TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 
 
 def kernel_settings() -> tuple[Any, ...]:

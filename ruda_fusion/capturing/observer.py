@@ -223,7 +223,7 @@ class Observer(dispatcher.Onlooker):
 def _shaped_by_data(func: Any, args: Any) -> bool:
     if func is aten.index.Tensor:
         return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
-    return torch.Tag.dynamic_output_shape in func.tags
+    return torch.Tag.dynamic_output_shape in func.tags or func is aten._pack_padded_sequence.default
 
 
 dispatcher.hide_from_torch_compile(Observer.__torch_dispatch__)

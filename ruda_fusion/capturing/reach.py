@@ -43,7 +43,7 @@ def touched() -> Iterator[dict[int, Any]]:
 
 
 class Binding(NamedTuple):
-    """A variable: a cell of a closure, or an entry among globals."""
+    """A variable: a cell of a closure, an entry among globals, or an attribute of a tensor."""
 
     name: str
     home: Any
@@ -51,6 +51,8 @@ class Binding(NamedTuple):
     def value(self) -> Any:
         if isinstance(self.home, dict):
             return self.home.get(self.name)
+        if isinstance(self.home, torch.Tensor):
+            return getattr(self.home, self.name)
         try:
             return self.home.cell_contents
         except ValueError:

@@ -30,6 +30,8 @@ class Recording:
     holders: weakref.WeakValueDictionary[int, Tensor]
     # Each of the function's variables, as the call left it.
     variables: list[tuple[reach.Binding, Watch]]
+    # Those that its backward pass may run.
+    hooks: list[reach.Binding]
 
     def difference(self, other: "Recording") -> str | None:
         """Why the two are not one program, if they are not."""
@@ -84,6 +86,7 @@ class Recorder:
         )
         if not all(map(is_aligned, slots.state.values())):
             raise Uncapturable("a tensor's storage is not aligned")
+        trained = [leaf for leaf in leaves if leaf is not None and self._observer.ran_backward]
         sizes = tuple(slot.nbytes for slot in slots.slots)
         dtype = torch.get_default_dtype()
         return Recording(
@@ -93,6 +96,7 @@ class Recorder:
             roots,
             slots.holders,
             [(binding, Watch((), [binding])) for binding in reach.bindings(self._fn)],
+            [reach.Binding(name, leaf) for leaf in trained for name in internals.TENSOR_HOOKS],
         )
 
     def _check_effects(self) -> None:
@@ -102,6 +106,11 @@ class Recorder:
             raise Uncapturable(observer.refusal)
         if randomness.python_states() != self._python_states:
             raise Uncapturable("it draws random numbers from Python or numpy")
+        # Python reads the first batch size of a packed sequence, and C++ the others, unseen.
+        recurs = any(isinstance(root, torch.nn.RNNBase) for root in self._touched.values())
+        read = (step.ref.layout.dtype for step in self._slots.steps if isinstance(step, Read))
+        if recurs and torch.int64 in read:
+            raise Uncapturable("a recurrent layer may depend on the lengths of a packed sequence")
         flatten = Flattener()
         same = flatten((self._args, self._kwargs)) == call.tree
         same = same and all(a is b for a, b in zip(flatten.tensors, call.tensors, strict=False))

@@ -44,7 +44,7 @@ class Guards:
         steady = [variable for variable, watch in earlier.variables if watch.holds()]
         variables = {variable.name: variable for variable in (*steady, *_holding_state(recording))}
         roots = [*recording.roots.values(), internals.GLOBAL_HOOKS]
-        self.watch = Watch(roots, variables.values(), holders)
+        self.watch = Watch(roots, [*variables.values(), *recording.hooks], holders)
         self._state = list(recording.state.values())
         state: list[Any] = list(map(follow, self._state))
         self._addresses = list(map(UntypedStorage.data_ptr, state))
