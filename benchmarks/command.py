@@ -112,6 +112,7 @@ def _run(options):
                 table.add(name, result)
             _save(options.json, head | table.data)
     table.finish()
+    _save(options.json, head | table.data)
     if options.plot and table.data["results"]:
         plot.draw(head | table.data, options.plot)
     statuses = [entry["check"]["status"] for entry in table.data["results"].values()]
