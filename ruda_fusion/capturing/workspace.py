@@ -55,8 +55,9 @@ class Workspace:
         turns, spare = lanes.schedule(part.plan, part.trace), _spare_lanes[self._device.index]
         while len(self._lanes) <= max((turn.lane for turn in turns), default=0):
             self._lanes.append(spare.pop() if spare else _Lane(self._device))
-        with self._capturing(any(entry.op.library for entry in part.trace.entries)) as graph:
-            if part.plan.template.replay:
+        template = part.plan.template
+        with self._capturing(bool(template.calls or template.replay)) as graph:
+            if template.replay:
                 with _refusing_to_wait():
                     part(storages)
             else:
@@ -104,7 +105,7 @@ class Workspace:
         return buffers
 
     @contextlib.contextmanager
-    def _capturing(self, has_libraries: bool) -> Iterator[Any]:
+    def _capturing(self, calls_pytorch: bool) -> Iterator[Any]:
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
         stream, pool = self._lanes[0].stream, self._first_graph and self._first_graph.pool()
         with torch.cuda.stream(stream), _uncollected(), warnings.catch_warnings():
@@ -112,7 +113,7 @@ class Workspace:
             # Graphs that are running use cuBLAS's memory, and the seed that a capture writes.
             for lane in self._lanes:
                 lane.stream.wait_stream(current)
-                if has_libraries:
+                if calls_pytorch:
                     lane.prepare_cublas()
                 current.wait_stream(lane.stream)
             graph.capture_begin(pool, capture_error_mode="thread_local")
