@@ -263,6 +263,12 @@ def test_a_failed_value_guard_applies_no_write_twice(capture, randn, device, rea
     assert (step.stats.variants, step.stats.replays) == (2, 6)
 
 
+def test_a_result_that_no_op_wrote_is_not_replayed(capture, randn):
+    step = capture(torch.empty_like)
+    assert [step(randn(3)).shape for _ in range(3)] == [(3,)] * 3
+    assert step.stats.reasons == {"it returns memory that no op has written": 3}
+
+
 def test_nothing_runs_past_a_failed_guard(capture, randn, device):
     table = randn(4)
     step = capture(lambda at: table[at] * 2 if at.max() < 4 else table[:1] * 0)

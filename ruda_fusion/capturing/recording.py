@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ruda_fusion.capturing import internals, randomness, reach
-from ruda_fusion.capturing.arguments import Arguments, as_bytes, is_aligned, layout_of
+from ruda_fusion.capturing.arguments import Arguments, as_bytes, is_aligned, is_plain, layout_of
 from ruda_fusion.capturing.graph import Graph, Output, Read, Step, Uncapturable
 from ruda_fusion.capturing.observer import Observer, unobserved
 from ruda_fusion.capturing.slots import Slots
@@ -132,6 +132,9 @@ class Recorder:
         return kind.__new__ is object.__new__ and any(map(self._slots.is_new, inner.tensors))
 
     def _output(self, tensor: Tensor) -> Output:
+        # A C++ extension may have filled it, unseen.
+        if tensor.numel() and is_plain(tensor) and self._slots.is_blank(tensor):
+            raise Uncapturable("it returns memory that no op has written")
         ref = self._slots.ref(tensor)
         for position, argument in enumerate(self._call.tensors):
             if argument is tensor:
