@@ -98,6 +98,15 @@ def test_another_process_needs_none_of_the_code(tmp_path, python):
     compare(float(printed), layer(torch.ones(1, 2, 5)).relu().sum().item())
 
 
+def test_ops_that_the_meta_device_misjudges(tmp_path):
+    def fn(x):
+        (leaf := x.detach().requires_grad_()).unfold(0, 2, 1).sum().backward()
+        return leaf.grad, (x > 0) >> 1
+
+    captured(fn, torch.randn(5)).save(tmp_path / "graph")
+    compare(ruda_fusion.load(tmp_path / "graph", backend="numpy")(x := torch.randn(5)), fn(x))
+
+
 def test_arguments_that_do_not_fit():
     loaded, (tokens, scale) = ruda_fusion.load(FIRST_VERSION, backend="numpy"), arguments()
     strided = scale.repeat_interleave(2)[::2]

@@ -10,17 +10,18 @@ from ruda_fusion.capturing.graph import traits_of
 from ruda_fusion.capturing.portable import ATTENTION
 from ruda_fusion.record.kinds import Kind
 
-# Beside those that have a lowering. Each only computes on its operands, and checks them.
+# Beside those that are pointwise or have a lowering. Each checks its operands.
 _WITHOUT_LOWERING = re.compile(
-    r"(add|b|badd|addb|_int_)?mm_?|_addmm_activation|(add)?mv_?|v?dot|addr_?"
-    r"|convolution(_backward)?|(diagonal|select|slice)_backward"
+    r"(add|b|baddb|addb|_int_)?mm_?|_addmm_activation|(add)?mv_?|v?dot|addr_?"
+    r"|convolution(_backward)?|(diagonal|select|slice|unfold)_backward"
     r"|_native_multi_head_attention|_transformer_encoder_layer_fwd|_safe_softmax"
     r"|cudnn_batch_norm|sort|topk|kthvalue|(nan)?median|cummax|cummin|logcumsumexp"
     r"|searchsorted|bucketize|isin|eye|linspace|logspace|trace|im2col|col2im|glu|_?prelu(_kernel)?"
     r"|index_add_?|scatter_(add|reduce)_?|index_put_?|masked_scatter_?|_?adaptive_(avg|max)_pool\dd"
     r"|rand(n|int|perm)?(_like)?|(bernoulli|uniform|normal|exponential|random)_?|multinomial"
     r"|native_dropout|_assert_async|complex|polar|angle|_fft_(r2c|c2r|c2c)"
-    r"|erfinv|lgamma|digamma|special_(i0e|i1|i1e|ndtri|log_ndtr|erfcx)|i0|sinc|nextafter"
+    r"|scatter_?|index_fill_?|norm|renorm|dist|mode|block_diag|diagonal_scatter"
+    r"|binary_cross_entropy|_upsample_bi(linear|cubic)2d_aa"
 )
 # PyTorch's kernels for these trust their indices, or the sizes of their operands.
 _TRUSTING = re.compile(
@@ -52,4 +53,5 @@ def find(full_name: str) -> Any:
         return func
     if traits_of(func).kind not in (Kind.COMPUTES, Kind.LIBRARY, Kind.UNCOUNTED):
         return None
-    return func if _WITHOUT_LOWERING.fullmatch(match[1]) or compiler.signature_of(func) else None
+    is_listed = _WITHOUT_LOWERING.fullmatch(match[1]) or torch.Tag.pointwise in func.tags
+    return func if is_listed or compiler.signature_of(func) else None

@@ -45,6 +45,8 @@ def _try(step: Step) -> None:
     def stand_in(arg: Any) -> Any:
         if isinstance(arg, Ref):
             shape, strides, dtype = arg.layout
+            # Only the meta device refuses to shift a bool.
+            dtype = torch.uint8 if dtype is torch.bool and "shift" in step.name else dtype
             return torch.empty_strided(shape, strides, dtype=dtype, device=_META)
         if isinstance(arg, HostScalar):
             return torch.tensor(arg.value, dtype=arg.dtype, device="cpu")

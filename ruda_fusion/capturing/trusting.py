@@ -68,6 +68,11 @@ def _same_planes(axes: int) -> Rule:
     return lambda named: named["grad_output"].shape[:-axes] == named["self"].shape[:-axes]
 
 
+def _windows(named: dict[str, Any]) -> bool:
+    whole = named["grad_in"].new_empty(named["input_sizes"])
+    return whole.unfold(named["dim"], named["size"], named["step"]).shape == named["grad_in"].shape
+
+
 def _half_spectrum(named: dict[str, Any]) -> bool:
     return named["self"].shape[named["dim"][-1]] == named["last_dim_size"] // 2 + 1
 
@@ -78,6 +83,7 @@ _RULES: dict[str, Rule] = {
     r".*group_norm(_backward)?": _group_norm,
     r".*softmax_backward_data": lambda named: named["grad_output"].shape == named["output"].shape,
     r"convolution_backward": _convolution,
+    r"unfold_backward": _windows,
     r"_fft_c2r": _half_spectrum,
     **{rf".*(avg_pool|pad){axes}d_backward": _same_planes(axes) for axes in (1, 2, 3)},
 }
