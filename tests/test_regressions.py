@@ -137,3 +137,11 @@ def test_a_pass_that_stops_short_loses_no_kernel(backend, monkeypatch):
     x = torch.randn(7, 11, 13)
     with pytest.raises((StopIteration, RuntimeError)), ruda_fusion.fuse(backend=backend):
         ruda_fusion.sync(x.sinh().cosh())
+
+
+@pytest.mark.parametrize("name", ["baddbmm", "addbmm"])
+def test_batched_matmuls_count_as_library_ops(name):
+    x = torch.ones(2, 3, 3)
+    with ruda_fusion.fuse(backend="numpy") as context:
+        _kept = getattr(torch, name)(x[0], x, x)
+    assert (context.stats.library_ops, context.stats.eager_ops) == (1, 0)

@@ -42,7 +42,7 @@ _FREE = re.compile(
     r"|_fused_sdp_choice"
 )
 _LIBRARY = re.compile(
-    r"_?(add|b|badd|addb|int_|scaled_|grouped_|scaled_grouped_)?mm_?|_addmm_activation|(add)?mv_?"
+    r"_?(add|b|baddb|addb|int_|scaled_|grouped_|scaled_grouped_)?mm_?|_addmm_activation|(add)?mv_?"
     r"|v?dot|addr_?|_weight_int\w+_mm.*|_trilinear|.*conv(olution|\dd|_).*|convolution.*"
     r"|.*attention.*|_transformer_encoder_layer_fwd|.*_rnn.*|sort|topk|kthvalue|_fft_\w+"
     r"|_?linalg_(?!vector_norm|cross)\w+|cholesky.*|triangular_solve|geqrf|ormqr|lu_unpack"
