@@ -114,6 +114,7 @@ def first_requests(options):
     requests = [torch.randint(30000, (1, n), device=options.device) for n in lengths]
     for tokens in requests:  # PyTorch's libraries have first calls of their own
         net(tokens)
+    gc.freeze()  # as servers do: a full collection would be the worst request
     context = ruda_fusion.fuse(backend=options.named_backend)
     serve = context(net)
     times = [1e3 * timing.timed(lambda x=x: serve(x), options.device)[0] for x in requests]
