@@ -54,6 +54,13 @@ def test_every_value_survives_and_ties_go_to_even_codes(kind):
     assert torch.equal(q.dequantize(), torch.cat([sizes, -sizes, even, -even]))
 
 
+@pytest.mark.parametrize("kind", ["int4", "fp4_e2m1"])
+def test_a_subnormal_scale_clips_nothing(kind, backend, device):
+    x = torch.arange(1, 512, dtype=torch.int16, device=device).view(torch.float16)
+    assert (quantize(x, kind, 1).scales.double() * SIZES[kind][-1] >= x).all()
+    check_against_eager(lambda: quantize(x, kind, 1).dequantize(), backend, tolerance=0)
+
+
 def test_low_bits_come_first():
     words = quantize(torch.tensor([1.0, 2, 3, 4, 5, 6, 7, -1, -7]), "int4").values
     assert (words.dtype, [w % 2**32 for w in words.tolist()]) == (torch.int32, [0xF7654321, 0x9])
@@ -171,6 +178,19 @@ def test_a_model_computes_with_its_quantized_weights(kind):
     other = quantize(small_model(), "int8")
     other.load_state_dict(load(save(model.state_dict())))
     compare(other.bfloat16()(x.bfloat16()), reference.bfloat16()(x.bfloat16()), tolerance=0)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_model_without_data_loads_as_a_plain_one_does(assign):
+    saved, x = quantize(small_model(), "int4", 8), torch.randn(5, 16)
+    with torch.device("meta"):
+        model = quantize(small_model(), "int4", 8)
+    with pytest.raises(NotImplementedError, match="meta"):
+        model[2].to("cpu")
+    (model if assign else model.to_empty(device="cpu")).load_state_dict(
+        saved.state_dict(), assign=assign
+    )
+    compare(model(x), saved(x), tolerance=0)
 
 
 def test_a_refused_model_is_unchanged():

@@ -32,8 +32,11 @@ class QuantizedLinear(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """A cast changes the type that is dequantized to, and neither values nor scales."""
         old = self.quantized
-        moved = fn(torch.empty(0, dtype=old.dtype, device=old.device))
-        self.quantized = replace(old.to(moved.device), dtype=moved.dtype)
+        moved = fn(torch.empty(1, dtype=old.dtype, device=old.device))
+        # Only `to_empty` gets this far with a tensor that has no data.
+        move = torch.empty_like if old.device.type == "meta" else Tensor.to
+        new = old._map(lambda part: move(part, device=moved.device))
+        self.quantized = replace(new, dtype=moved.dtype)
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -42,7 +45,7 @@ class QuantizedLinear(nn.Module):
             destination[f"{prefix}weight.{name}"] = part
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        *_, missing, _, errors = args
+        metadata, _, missing, _, errors = args
         keys = {name: f"{prefix}weight.{name}" for name in ("values", "scales", "format")}
         parts = {name: state_dict.pop(key) for name, key in keys.items() if key in state_dict}
         super()._load_from_state_dict(state_dict, prefix, *args)
@@ -57,8 +60,9 @@ class QuantizedLinear(nn.Module):
         except ValueError as error:
             errors.append(f"{prefix}weight: {error}")
             return
-        own = new._map(lambda part: part.to(old.device, copy=True))
-        self.quantized = replace(own, dtype=old.dtype)
+        if not metadata.get("assign_to_params_buffers"):
+            new = replace(new._map(lambda part: part.to(old.device, copy=True)), dtype=old.dtype)
+        self.quantized = new
 
 
 def swap_linears(model: nn.Module, kind: str, block: int | None) -> nn.Module:

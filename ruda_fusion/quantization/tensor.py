@@ -39,7 +39,7 @@ class Quantized:
         # A divisor on the device: CUDA would multiply by the reciprocal of a number.
         scales = top / torch.full_like(top, largest)
         # With so few values a wider scale gains nothing, and a GPU multiplies 16 bits in pairs.
-        scales = scales.to(tensor.dtype) if KINDS[kind].bits < 8 else scales
+        scales = _rounded(scales, tensor.dtype) if KINDS[kind].bits < 8 else scales
         # Rounded up, the largest scale would overflow on the way back.
         below = 1 - torch.finfo(scales.dtype).eps
         scales = torch.where((scales * largest).isinf(), scales * below, scales)
@@ -154,6 +154,13 @@ class Quantized:
         wanted = values, scales if self.block else [], kind.stored, 0
         found = list(self.values.shape), list(self.scales.shape), self.values.dtype, rest
         return found == wanted and self.scales.dtype in _DTYPES
+
+
+def _rounded(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Upwards among the subnormals, where the nearest might clip a block, or be zero."""
+    nearest, limits = scales.to(dtype), torch.finfo(dtype)
+    is_short = nearest < scales.clamp(max=limits.tiny)
+    return torch.where(is_short, nearest + limits.tiny * limits.eps, nearest)
 
 
 def check(tensor: Tensor, kind: str, block: int | None) -> None:
