@@ -83,6 +83,15 @@ def test_the_library_gets_aligned_rows_and_no_copy_is_left(backend, whole, seen,
     assert all("add" in name or "mul" in name for name in steps[:-2])
 
 
+def test_one_matrix_for_a_whole_batch_is_padded_once(backend, whole, seen):
+    weight, x = whole(16, 21), whole(3, 21, 8)
+    for batch in (x, x[:2]):
+        check_against_eager(
+            lambda b=batch: torch.bmm(weight.expand(len(b), -1, -1), b) + 0, backend, tolerance=0
+        )
+    assert [left for left, _ in seen] == [[0, 24, 1]] * 2
+
+
 def test_an_aligned_product_runs_at_once(backend, whole, seen):
     a, b = whole(16, 24), whole(24, 32)
     assert check_against_eager(lambda: (a + 1) @ b + 0, backend, tolerance=0).library_ops == 1

@@ -132,7 +132,12 @@ def _operand(call: Call, x: Operand, shape: Shape) -> View:
     order = list(range(x.rank))
     if _is_transposed(x):
         order[-2:] = order[:-3:-1]
-    return call.stored(padded(x, shape), laid_out(shape, order))
+    if x.rank < 3 or not is_zero(x.strides[0]):
+        return call.stored(padded(x, shape), laid_out(shape, order))
+    # One matrix for the whole batch is stored once.
+    one = (1, *shape[1:])
+    place = call.stored(padded(x, one), laid_out(one, order))
+    return place._replace(shape=shape, strides=(0, *place.strides[1:]))
 
 
 def _may_gain(named: dict[str, Any]) -> bool:
