@@ -1,5 +1,6 @@
 """Group stages into kernels: first those that share memory, then small ones that share a shape."""
 
+import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -27,7 +28,7 @@ def group_into_kernels(graph: Graph, target: Target) -> Graph:
     grouper.add_calls(len(graph.calls), len(graph.stages))
     for position in list(grouper.nests):
         grouper.absorb(position, grouper.look_alikes)
-    order = nx.lexicographical_topological_sort(grouper.order)
+    order = nx.lexicographical_topological_sort(grouper.order, grouper.turn)
     needed = grouper.crossing_values()
     return graph.with_kernels(
         grouper.calls.get(key)
@@ -54,6 +55,8 @@ class _Grouper:
         self._made = {value: at for at, call in enumerate(graph.calls) for value in call.written}
         self._last_read = {value: at for at, call in enumerate(graph.calls) for value in call.read}
         self._call_keys: list[float] = []
+        self._call_origins = [call.origin for call in graph.calls]
+        self._origins = sorted(max(stage.origins, default=-1) for stage in graph.stages)
 
     def add(self, position: int) -> None:
         stage = self._graph.stages[position]
@@ -87,6 +90,12 @@ class _Grouper:
             earlier.update(k for k in users if any(t.value is value for t in self.nests[k].touches))
         self.order.add_node(key)
         self.order.add_edges_from((other, key) for other in sorted(earlier))
+
+    def turn(self, key: float) -> float:
+        """A call runs where the program made it. Left until later, its operands would pile up."""
+        if key not in self.calls:
+            return key
+        return min(key, bisect.bisect(self._origins, max(self.calls[key].origins)) - 0.5)
 
     def neighbours(self, key: int) -> Iterator[int]:
         """Earlier nests that touch the same memory, those that would save the most first."""
@@ -162,7 +171,11 @@ class _Grouper:
     def _gains(self, key: int, other: int) -> bool:
         target = self._target
         saved = self._shared_bytes(key, other) * target.byte_cost + target.launch_cost
-        return saved >= LEAST_GAIN * min(self._costs[key], self._costs[other])
+        # Across a call, what the two touch must wait in memory. So neither may be large.
+        origins = (max(self._graph.stages[at].origins, default=-1) for at in (key, other))
+        spans_a_call = len({bisect.bisect(self._call_origins, at) for at in origins}) > 1
+        measure = max if spans_a_call else min
+        return saved >= LEAST_GAIN * measure(self._costs[key], self._costs[other])
 
 
 def _kernel(nest: Nest, graph: Graph, needed: set[Value | None], boundary: str) -> Kernel:
