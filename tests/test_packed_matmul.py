@@ -6,7 +6,9 @@ import torch.nn.functional as F
 
 import ruda_fusion
 from ruda_fusion import quantize
+from ruda_fusion.bench.timing import peak_bytes
 from ruda_fusion.quantization.kinds import KINDS
+from tests import backends
 from tests.compare import check_against_eager
 
 GPU = pytest.param("triton", marks=pytest.mark.gpu)
@@ -94,6 +96,23 @@ def test_two_layers_and_their_epilogue_are_one_kernel(rows, backend, random):
 
 
 @in_triton
+def test_two_layers_of_many_rows_fit_a_small_gpu(backend, random, monkeypatch):
+    def compile_for_ada(source, _):
+        binary = compile_for_cuda(source, 89)
+        assert binary.shared_bytes <= 99 * 1024
+        return binary
+
+    compile_for_cuda = backends.compile_for_cuda
+    monkeypatch.setattr(backends, "compile_for_cuda", compile_for_ada)
+    x = random(80, 256).sign()
+    gate, up = (quantize(random(96, 256).sign() * 7, "int4", 128) for _ in range(2))
+    stats = check_against_eager(
+        lambda: F.linear(x, gate.dequantize()) - F.linear(x, up.dequantize()), backend, tolerance=0
+    )
+    assert (stats.kernels, stats.library_ops) == (1, 0)
+
+
+@in_triton
 def test_a_norm_of_the_result_is_a_kernel_of_its_own(backend, random):
     x, q = random(8, 128), quantize(random(96, 128), "int8", 64)
     stats = check_against_eager(lambda: F.linear(x * 2, q.dequantize()).amax(-1), backend)
@@ -119,6 +138,34 @@ def test_the_library_takes_the_rest(rows, depth, held, backend, random):
 
     stats = check_against_eager(program, backend)
     assert (stats.kernels, stats.library_ops) == (1, 1)
+
+
+@in_triton
+def test_an_odd_number_of_blocks_of_one_word(backend, random):
+    check(backend, F.linear, random(3, 48), quantize(random(16, 48), "int2", 16))
+
+
+@in_triton
+def test_ten_values_in_a_word(backend, device, random):
+    x, words = random(3, 120).sign(), torch.randint(2**30, (16, 12), device=device).int()
+
+    def program():
+        shifts = torch.arange(10, dtype=torch.int32, device=device) * 3
+        return F.linear(x, (words[..., None] >> shifts & 7).flatten(1).bfloat16())
+
+    check_against_eager(program, backend, tolerance=0)
+
+
+@pytest.mark.parametrize("backend", ["numpy"], indirect=True)
+def test_unpacked_weights_do_not_pile_up_before_the_library(backend, device):
+    x, experts = torch.randn(8, 256), [quantize(torch.randn(256, 256), "int8") for _ in range(12)]
+
+    def program():
+        return [F.linear(x, q.dequantize()) for q in experts]
+
+    assert check_against_eager(program, backend).library_ops == 12
+    fused = ruda_fusion.fuse(backend=backend)(program)
+    assert peak_bytes(fused, device) <= 3 * peak_bytes(program, device)
 
 
 def test_writes_to_its_operands_wait_for_it(backend, recorder, random):

@@ -38,8 +38,10 @@ def loads_of(stage: Stage, side: int) -> list[Node]:
 
 def fits(stage: Stage) -> bool:
     reduction = stage.expr
-    width = len(reduction.args[0].args) // 2
-    return all(roles(reduction)) and _step(reduction)[1] * width >= LEAST_DEPTH
+    width, (_, step) = len(reduction.args[0].args) // 2, _step(reduction)
+    # The sides of a plane are powers of two, and a step of one would be no side at all.
+    is_plane = step > 1 and width.bit_count() == 1
+    return all(roles(reduction)) and is_plane and step * width >= LEAST_DEPTH
 
 
 def roles(reduction: Node) -> tuple[frozenset[Var], frozenset[Var]]:
@@ -50,18 +52,21 @@ def roles(reduction: Node) -> tuple[frozenset[Var], frozenset[Var]]:
     return (weight - other) & reduction.axes, (other - weight) & reduction.axes
 
 
-def _step(reduction: Node) -> tuple[Var, int]:
+def _step(reduction: Node, depth: int = DEPTH) -> tuple[Var, int]:
     """The reduced axis that a tile spans, and by how much. A scale is then the same along it."""
     other = sides(reduction.args[0])[1]
     strides = load_of(other[0]).strides
     inner = min(reduction.detail.axes, key=lambda axis: strides.get(axis, 2**62))
     size = inner.size if isinstance(inner.size, int) else divisor(inner.size)
-    return inner, math.gcd(size, DEPTH // len(other))
+    return inner, math.gcd(size, depth // len(other))
 
 
 def tiled(kernel: Kernel) -> Kernel:
     """Its dimensions are the parts, the weight's rows, the other's, the steps and their depth."""
-    inner, width = _step(kernel.reductions[0])
+    first, *others = kernel.reductions
+    rows = _row_block(extent(roles(first)[1]))
+    # At their full depth, two dots of the most rows outgrow the 99 KB that some GPUs can share.
+    inner, width = _step(first, DEPTH // 2 if others and rows == ROW_BLOCKS[-1] else DEPTH)
     if inner.size != width:
         rewriter, _, inner = splitting(inner, quotient(inner.size, width) or 1, width)
         kernel = kernel.rewrite(rewriter)
@@ -73,7 +78,7 @@ def tiled(kernel: Kernel) -> Kernel:
     tile = (
         Dim(among(frozenset(kernel.axes) - weight - other - reduced), 1),
         Dim(among(weight), WEIGHT_ROWS),
-        Dim(among(other), _row_block(extent(other))),
+        Dim(among(other), rows),
         Dim(among(reduced - {inner}), 1, "loop"),
         Dim((inner,), width, "whole"),
     )
