@@ -380,3 +380,15 @@ def test_attention_over_short_windows_gets_a_padded_bias(recorder, bias_batch, s
     assert (got - want).abs().max() <= 2 * (eager - want).abs().max()
     first, second = document(fused)["steps"]
     assert "attention" in first["name"] and second["kind"] == "library"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_attention_of_a_row_that_the_least_number_masks_is_eagers(dtype):
+    query, key, value = torch.randn(3, 96, 6, 49, 32, device="cuda").to(dtype)
+    bias = torch.zeros(96, 1, 49, 49, dtype=dtype, device="cuda")
+    bias[:, :, 3] = torch.finfo(dtype).min
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        with ruda_fusion.fuse():
+            got = F.scaled_dot_product_attention(query, key, value, bias)
+        compare(got, F.scaled_dot_product_attention(query, key, value, bias), 2e-2)
