@@ -18,11 +18,11 @@ _read_variables = reader(*VARIABLES.values())
 
 def options_from(*arguments: Any) -> Options:
     """There is an argument for each of the options, None where it was not given."""
-    return _settle(arguments, _read_variables())
+    return _settle(arguments, *_read_variables())
 
 
 @functools.cache
-def _settle(arguments: tuple[Any, ...], variables: tuple[Any, ...]) -> Options:
+def _settle(arguments: tuple[Any, ...], *variables: Any) -> Options:
     store.most_bytes()  # a mistake there is better raised now than in a flush
     choices = {"backend": (*BACKENDS, compiler.REPLAY), "numerics": NUMERICS}
     chosen: dict[str, Any] = {}

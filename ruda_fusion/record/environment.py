@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 RECORDERS = ("auto", "native", "python")
@@ -14,11 +14,11 @@ def _reader(name: str) -> Callable[[], Any]:
     return functools.partial(environment._data.get, environment.encodekey(name))
 
 
-def reader(*names: str) -> Callable[[], tuple[Any, ...]]:
+def reader(*names: str) -> Callable[[], Iterator[Any]]:
     """The same for several variables."""
     environment: Any = os.environ
     get, keys = environment._data.get, list(map(environment.encodekey, names))
-    return lambda: tuple(map(get, keys))
+    return functools.partial(map, get, keys)
 
 
 raw_disable, raw_recorder = _reader("RUDA_FUSION_DISABLE"), _reader("RUDA_FUSION_RECORDER")
