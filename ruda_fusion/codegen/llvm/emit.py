@@ -109,7 +109,9 @@ class _Emitter:
 
         outer, inner = sweep.axes[:-1], sweep.axes[-1:]
         hoisted = walk(sweep.roots, values.finished.__contains__)
-        for _ in self._loops(outer, pieces, hoisted, *[ROLLED] * sweep.is_compact):
+        # Copies of a vector loop would only take longer to compile.
+        is_long = sweep.is_compact or any(hint(axis.size) > SHORT_LOOP for axis in inner)
+        for _ in self._loops(outer, pieces, hoisted, *[ROLLED] * is_long):
             values.hoist(hoisted)
             # A total along the inner loop stays in a register, which lets that become vectors.
             along = {node: a for node, a in totals.items() if not set(inner) & set(a.steps)}
