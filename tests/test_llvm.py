@@ -1,6 +1,7 @@
 """The LLVM backend: its own mathematics, its vector code for three machines, its threads."""
 
 import math
+import platform
 import re
 
 import pytest
@@ -198,6 +199,22 @@ def test_a_second_process_and_a_fork_of_it_compile_nothing(backend, python, tmp_
     """
     runs = [python(code, RUDA_FUSION_CACHE=tmp_path).split() for _ in range(2)]
     assert runs == [["1", "0"], ["0", "0"]]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="counts on glibc's allocator")
+def test_results_of_a_loop_reuse_their_pages(backend, python):
+    code = """
+        import resource, torch, ruda_fusion
+        x, faults = torch.ones(2**19), []
+        for _ in range(200):
+            with ruda_fusion.fuse():
+                y = [x * n + 1 for n in range(2, 8)]
+            del y
+            faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+        print(faults[-1] - faults[-101])
+    """
+    # Each turn's results have 3,072 small pages.
+    assert int(python(code, OMP_NUM_THREADS=1)) < 3 * 3072
 
 
 def test_it_is_the_default_inside_the_cache_too(backend, document):

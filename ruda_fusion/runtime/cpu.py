@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import struct
+import sys
 from collections.abc import Sequence
 from concurrent.futures import wait
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 
 from ruda_fusion.program.plan import CpuEntry, Launch
 from ruda_fusion.program.threads import pool
+from ruda_fusion.program.trace import FRESH_BYTES
 from ruda_fusion.runtime.cuda import Bound, places
 
 _FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -20,6 +22,7 @@ profiled = torch._C._profiler._RecordFunctionFast
 
 
 def launch(entry: CpuEntry, useful_threads: int, arguments: Sequence[Any]) -> None:
+    _let_malloc_keep_blocks()
     team = torch.get_num_threads()
     threads = max(1, min(team, useful_threads))
     record = ctypes.create_string_buffer(struct.pack(f"{entry.layout}qq", *arguments, 0, threads))
@@ -45,8 +48,21 @@ def openmp() -> Any:
     return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
 
+@functools.cache
+def _let_malloc_keep_blocks() -> None:
+    """glibc keeps only as much free memory as twice the largest block that it has had back.
+
+    Faulting the rest in again takes longer than most kernels. This block is never touched.
+    """
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(FRESH_BYTES - 2**20))))
+
+
 def bind(step: Launch) -> Bound:
     """With no threads of its own, and `openmp()` in the place of a context."""
+    _let_malloc_keep_blocks()
     entry: Any = step.code.entry
     handles = entry.address, ctypes.cast(openmp(), ctypes.c_void_p).value or 0
     sizes = step.grid, 0, 0, len(entry.layout) * _FIELD_BYTES
