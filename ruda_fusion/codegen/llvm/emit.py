@@ -143,6 +143,9 @@ class _Emitter:
         varying = [node for node in nodes if inner in node.axes]
         widest = max((node.dtype.itemsize for node in varying if node.op != "index"), default=4)
         vectors, step = MOST_VECTORS, VECTOR_BYTES // min(widest, 4)
+        # Totals of columns do not wait on one another, and what rows share is computed seldom.
+        if not sweep.stages and all(inner in node.axes for node in sweep.reductions):
+            vectors = 1
         weight = sum(PRIMITIVES.get(node.op, 1) for node in varying)
         while vectors > 1 and (
             vectors * weight > MOST_OPERATIONS
