@@ -301,19 +301,23 @@ def test_each_option_serves_a_plan_with_calls(backend, recorder, layers, option)
         compare(layers.total, before if option == "dry_run" else want[0], 0)
         background.worker().jobs.join()
     steps = [step for _, step in fused.to_networkx().nodes(data=True)]
-    last_flush = [step["kind"] for step in steps[steps[-1]["flush"] :]]
+    # On a GPU, reading the results adds copies that belong to no flush.
+    flush = max(step["flush"] for step in steps if "flush" in step)
+    last_flush = [step["kind"] for step in steps if step.get("flush") == flush]
     assert last_flush[0] == "kernel" and last_flush.count("library") == 2
 
 
-def test_a_dump_counts_a_padded_copy_as_a_loss(whole, document):
+def test_a_dump_counts_a_padded_copy_as_a_loss(backend, whole, document):
     a, b = whole(16, 24), whole(24, 35)
-    with ruda_fusion.fuse(backend="numpy") as fused:
+    with ruda_fusion.fuse(backend=backend) as fused:
         _kept = (a @ b) + 1
     padding, call, _ = document(fused)["steps"]
     assert padding["saved_bytes"] == -padding["moved_bytes"] < 0 and call["inputs"] == [0]
 
 
-def test_verify_catches_a_call_that_is_given_the_wrong_operand(layers, seen, monkeypatch, tmp_path):
+def test_verify_catches_a_call_that_is_given_the_wrong_operand(
+    backend, layers, seen, monkeypatch, tmp_path
+):
     def shifted(step, numbers, buffers):
         first, *rest = step.operands
         invoke(
@@ -326,7 +330,7 @@ def test_verify_catches_a_call_that_is_given_the_wrong_operand(layers, seen, mon
     monkeypatch.setattr(execute, "invoke", shifted)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with pytest.raises(RuntimeError, match=r"result of mm at .*test_libraries.* differs"):
-        ruda_fusion.fuse(backend="numpy", verify=True)(layers)()
+        ruda_fusion.fuse(backend=backend, verify=True)(layers)()
 
 
 @pytest.mark.parametrize("backend", ["numpy", "driver"], indirect=True)

@@ -168,6 +168,12 @@ def test_unpacked_weights_do_not_pile_up_before_the_library(backend, device):
     assert peak_bytes(fused, device) <= 3 * peak_bytes(program, device)
 
 
+def test_an_outer_product_is_no_packed_weight(backend, random):
+    x = random(256, dtype=torch.float32).round()
+    stats = check_against_eager(lambda: torch.mv(x[:, None] * x + 1, x), backend, tolerance=0)
+    assert (stats.kernels, stats.library_ops) == (1, 1)
+
+
 def test_writes_to_its_operands_wait_for_it(backend, recorder, random):
     x, q = random(1, 64).sign(), quantize(random(8, 64), "int8")
 

@@ -103,8 +103,10 @@ def _unpacked(element: Node, graph: Graph) -> tuple[Node, frozenset[int]]:
     weight = Rewriter(rule).node(element)
     whole = Stage(element.detail.value, tuple(element.axes), 0, weight)
     read = {node.detail.value for node in whole.loads}
-    smaller = 0 < 3 * loaded_bytes(whole.loads) <= 2 * loaded_bytes([element])
-    pays = smaller and len(whole.nodes) <= MOST_NODES and read.isdisjoint(overwritten)
+    # With less than a bit for each element it is no weight, but a formula such as an outer product.
+    nbytes = loaded_bytes(whole.loads)
+    packed = elements(whole.axes) <= 8 * nbytes and 3 * nbytes <= 2 * loaded_bytes([element])
+    pays = packed and len(whole.nodes) <= MOST_NODES and read.isdisjoint(overwritten)
     return weight, frozenset(origins if pays else ())
 
 
