@@ -303,7 +303,7 @@ def test_each_option_serves_a_plan_with_calls(backend, recorder, layers, option)
     steps = [step for _, step in fused.to_networkx().nodes(data=True)]
     # On a GPU, reading the results adds copies that belong to no flush.
     flush = max(step["flush"] for step in steps if "flush" in step)
-    last_flush = [step["kind"] for step in steps if step.get("flush") == flush]
+    last_flush = [step["kind"] for step in steps[flush:]]
     assert last_flush[0] == "kernel" and last_flush.count("library") == 2
 
 
