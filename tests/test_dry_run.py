@@ -244,6 +244,18 @@ def test_a_forked_worker_gets_real_values():
         assert [(batch + 1).tolist() for batch in loader] == [[1, 3, 5, 7]]
 
 
+def test_converting_a_model_is_refused_before_a_weight_is_lost():
+    layer, x = torch.nn.Linear(3, 3), torch.ones(3)
+    want = layer(x)
+    with rf.fuse(backend="numpy", dry_run=True):
+        layer.to("cpu")
+        torch.nn.Linear(3, 3).double()
+        for replace in (layer.double, lambda: x.set_(x + 1)):
+            with pytest.raises(RuntimeError, match="replacing the data of an older tensor"):
+                replace()
+    compare(layer(x), want, 0)
+
+
 def test_what_it_cannot_skip_raises():
     x, sparse = torch.ones(3), torch.eye(2).to_sparse()
     with rf.fuse(backend="numpy", dry_run=True):

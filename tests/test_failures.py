@@ -121,6 +121,17 @@ def test_out_of_memory_is_followed_by_a_smaller_batch():
     compare(y, x[:16] * 2 + 1)
 
 
+def test_a_result_that_no_memory_holds_names_its_line_unasked(recorder):
+    x = torch.ones(1)
+    with rf.fuse(backend="numpy"):
+        small = x + 1
+        line = next_line()
+        huge = small.expand(2**58) * 2
+        with pytest.raises(RuntimeError, match=f"The op was mul, recorded at .*{line}"):
+            huge[0].item()
+    assert small.item() == 2
+
+
 @pytest.mark.gpu
 def test_a_gpu_runs_out_of_memory_and_goes_on():
     x = torch.ones(1, device="cuda")

@@ -78,7 +78,7 @@ class Observer(dispatcher.Onlooker):
         if remedy is Remedy.READS:
             for tensor in tensors:
                 self._attempt(self._read, tensor)
-        elif remedy is not Remedy.DEFINES and name not in _HARMLESS:
+        elif remedy not in (Remedy.DEFINES, Remedy.REPLACES) and name not in _HARMLESS:
             self.refusal = self.refusal or f"it calls {name}, which goes around the dispatcher"
 
     def finish(self) -> None:

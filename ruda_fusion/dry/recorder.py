@@ -21,7 +21,7 @@ from ruda_fusion.record.calls import tensors_in
 from ruda_fusion.record.engine import Exposure, Oracle
 from ruda_fusion.record.kinds import Kind, Traits
 from ruda_fusion.record.portable.recorder import PortableRecorder, RecordingMode
-from ruda_fusion.runtime.memory import storage_of
+from ruda_fusion.runtime.memory import has_memory, storage_of
 
 # These launch kernels of their own on the program's memory, or would trace what stands in for ops.
 _REFUSED = {
@@ -50,6 +50,8 @@ class DryRecorder(PortableRecorder):
     def handle(self, mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if any(kind is not Tensor and kind is not torch.nn.Parameter for kind in types):
             return NotImplemented  # a subclass then calls ops on the tensors that it wraps
+        if func is torch.ops.aten.set_.source_Tensor:
+            self._check_replacement(*args)
         result = super().handle(mode, func, types, args, kwargs)
         traits = self._known[func][0]
         if traits.kind is Kind.FREE and not traits.written and is_followed(result):
@@ -64,6 +66,9 @@ class DryRecorder(PortableRecorder):
     ) -> Any:
         if what := _REFUSED.get(getattr(original, "__qualname__", "")):
             raise refusal(what)
+        if remedy is Remedy.REPLACES:
+            self._check_replacement(*args)
+            return original(*args)
 
         def shown(arg: Any) -> Any:
             return self.contents.shown(arg, remedy in _MAY_WRITE) if is_followed(arg) else arg
@@ -85,6 +90,16 @@ class DryRecorder(PortableRecorder):
     def restore_generators(self) -> None:
         for generator, state in self._generators.values():
             generator.set_state(state)
+
+    def _check_replacement(self, tensor: Tensor, data: Tensor) -> None:
+        if self._is_older(tensor) and not self._is_older(data):
+            raise refusal("replacing the data of an older tensor, as `Module.to` does")
+
+    def _is_older(self, tensor: Tensor) -> bool:
+        if not is_followed(tensor):
+            return False
+        storage = storage_of(tensor)
+        return has_memory(storage) and storage not in self.contents.made
 
     def _value_of(self, tensor: Tensor) -> Tensor:
         return self.contents.shown(tensor)

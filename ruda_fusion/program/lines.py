@@ -1,4 +1,4 @@
-"""The line of the user's program that is running. Only a context with `lines=True` asks."""
+"""The line of the user's program that is running."""
 
 import sys
 from typing import Any, NamedTuple

@@ -33,6 +33,8 @@ class Remedy(Enum):
     DEFINES = auto()
     # Its C++ looks at each gradient as soon as that is ready, so that is when it is computed.
     REDUCES = auto()
+    # The first tensor is about to take the data of the second, which only a dry run minds.
+    REPLACES = auto()
 
 
 _CONVERSIONS = "item __bool__ __int__ __index__ __float__ __complex__"
@@ -90,6 +92,7 @@ TABLE: list[tuple[Remedy, str, str]] = [
     (Remedy.PAUSES, "torch.quasirandom:SobolEngine", "__init__ draw fast_forward"),
     (Remedy.PAUSES, "torch.nn.parallel:DistributedDataParallel", "__init__"),
     (Remedy.REDUCES, "torch.nn.parallel:DistributedDataParallel", "forward"),
+    (Remedy.REPLACES, "torch", "_has_compatible_shallow_copy_type"),
     (Remedy.PAUSES, "torch._inductor.output_code:CompiledFxGraph", "__call__"),
 ]
 
@@ -208,7 +211,7 @@ def _pass(
         finally:
             _pauses.depth -= 1
             recorder.swap_mode(mode)
-    else:
+    elif remedy is not Remedy.REPLACES:
         briefly = _pauses.depth and remedy is Remedy.HANDS_OUT
         exposure = Exposure.NONE if briefly else _EXPOSURES.get(remedy, Exposure.NONE)
         tensors = tensors_in([*args, *kwargs.values()])

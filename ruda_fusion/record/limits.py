@@ -26,6 +26,9 @@ ORPHAN_BYTES, ORPHANS, MOST_ORPHANS, MOST_ORPHAN_BYTES = 2**25, 3, 12, 2**32
 MOST_KEPT, KEPT_RATIO = 1024, 4
 # A result may take over the memory of a dying input of this size. Less is not worth more plans.
 LEAST_REUSED_BYTES = 2**23
+# An op that makes a result this large notes its line unasked: memory may run out for it, and the
+# time that this takes is nothing beside its own.
+LINED_BYTES = 2**31
 # Remembered answers about calls.
 MOST_ANSWERS = 2**15
 KERNEL_ALIGNMENT = 16
@@ -60,6 +63,10 @@ def is_too_small(op: Op, least_bytes: int) -> bool:
     operands = [op.operands[at] for at, _ in op.checks] or op.operands
     moved = max(layout.span for layout in (*operands, *op.results))
     return moved < (FRESH_BYTES if op.checks else least_bytes)
+
+
+def notes_its_line(op: Op) -> bool:
+    return op.form.options.lines or any(result.span >= LINED_BYTES for result in op.results)
 
 
 def is_urgent(op: Op) -> bool:

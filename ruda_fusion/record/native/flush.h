@@ -164,7 +164,10 @@ class Flusher {
       flush.ops.push_back(item->op);
       flush.offsets.append(item->offsets);
       flush.scalars.append(item->scalars);
-      if (item->line) flush.lines.push_back(item->line);
+      if (item->line) {
+        flush.lines.resize(batch.items.size());
+        flush.lines[flush.ops.size() - 1] = item->line;
+      }
       for (size_t at = 0; at < item->slots.size(); ++at) {
         Slot* slot = item->slots[at];
         if (slot->number < 0) {

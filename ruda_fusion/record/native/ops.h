@@ -69,6 +69,11 @@ struct Op {
   }
 
   // As in limits.py.
+  bool has_a_huge_result() const {
+    auto is_huge = [](const Layout& layout) { return size_t(layout.span) >= limits.lined_bytes; };
+    return std::any_of(layouts.begin() + operands, layouts.end(), is_huge);
+  }
+
   bool is_too_small(int64_t least_bytes) const {
     int64_t most = 0;
     for (size_t at = 0; at < layouts.size(); ++at)

@@ -126,7 +126,7 @@ class Recorder {
     auto observers = at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
     if (observers && observers->needs_inputs_) return "a profiler records shapes";
 
-    Item item{verdict.op, own, line};
+    Item item{verdict.op, own, line || !op.has_a_huge_result() ? line : host.line()};
     Storages storages;
     for (const at::Tensor* tensor : call.operands) {
       storages.push_back(storage_of(*tensor));

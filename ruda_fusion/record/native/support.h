@@ -29,7 +29,7 @@ struct Limits {
   size_t window, longest_window, slack;
   size_t orphans, orphan_bytes, most_orphan_bytes, least_reused_bytes, most_answers, alignment;
   size_t asks_per_tape, most_orphans, most_kept, kept_ratio, fresh_bytes, huge_paged_bytes;
-  size_t most_calls, most_events;
+  size_t most_calls, lined_bytes, most_events;
 };
 inline Limits limits;
 

@@ -244,9 +244,8 @@ class PortableRecorder:
         slots = [pending.slot(storage, real=True) for storage in storages]
         slots += [pending.slot(storage, real=not storage.nbytes()) for storage in fresh]
         pending.note_source(op, slots)
-        pending.add(
-            Item(op, slots, tuple(offsets), tuple(call.scalars), mode.listeners, mode.line())
-        )
+        line = current_line() if limits.notes_its_line(op) else None
+        pending.add(Item(op, slots, tuple(offsets), tuple(call.scalars), mode.listeners, line))
         if limits.is_urgent(op):
             hurry = hurry or "a small integer tensor"
         if hurry:
