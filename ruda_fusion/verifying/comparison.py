@@ -32,8 +32,9 @@ TOLERANCES = {
 }
 # The relative error of TF32 in a GPU's libraries, and of the short cuts of `numerics="fast"`.
 COARSE = 2**-10
-# A near tie has even odds of flipping in each.
-MOST_TRIALS = 24
+# A near tie has even odds of flipping in each trial. A large tensor has many, so trials go on
+# until so many in a row have explained nothing.
+IDLE_TRIALS, MOST_TRIALS = 24, 100
 SLACK = 2
 
 
@@ -126,12 +127,15 @@ class _Trials:
         if any(self._inexact) and got.dtype in TOLERANCES:
             differs = differs & ~torch.isclose(got, want, *TOLERANCES[got.dtype])
         wrong, slot = differs.nonzero()[:, 0], self._case.trace.entries[-1].slots[output]
+        idle = 0
         for storages in self._runs() if any(self._inexact) and len(wrong) else ():
             if storages is None:
                 return wrong[:0]
             nudged = flat_tensor(storages[slot], want.dtype)[wrong]
             reach, error = (_distance(side, want[wrong]) for side in (nudged, got[wrong]))
-            if not len(wrong := wrong[error > SLACK * reach]):
+            before, wrong = len(wrong), wrong[error > SLACK * reach]
+            idle = idle + 1 if len(wrong) == before else 0
+            if not len(wrong) or idle == IDLE_TRIALS:
                 break
         return wrong
 
