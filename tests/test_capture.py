@@ -358,8 +358,11 @@ CHANGES = {
 }
 
 
+@pytest.mark.parametrize("by_sight", [True, False])
 @pytest.mark.parametrize("name", CHANGES)
-def test_changes_to_modules_are_seen(capture, randn, device, name):
+def test_changes_to_modules_are_seen(capture, randn, device, name, by_sight, monkeypatch):
+    if not by_sight:
+        monkeypatch.setattr("ruda_fusion.capturing.watch.fingerprint", lambda *_: None)
     net, x = Scaled().to(device).eval(), randn(8, 4)
     # Neither in a variable of the function's, nor called in the way that runs hooks.
     find = lambda: net  # noqa: E731
@@ -370,6 +373,17 @@ def test_changes_to_modules_are_seen(capture, randn, device, name):
         compare(step(x), want := net.forward(x).detach())
     assert not torch.allclose(before, want)
     assert step.stats.replays == 3
+
+
+def test_hooks_that_change_places_are_seen(capture, randn, device):
+    net, x = nn.Linear(4, 4).to(device).requires_grad_(False), randn(8, 4)
+    first = net.register_forward_hook(lambda _, args, out: out * 2)
+    net.register_forward_hook(lambda _, args, out: out + 1)
+    step = capture(net)
+    before = [step(x) for _ in range(4)][-1]
+    net._forward_hooks.move_to_end(first.id)
+    compare(step(x), net(x))
+    assert step.stats.replays == 2 and not torch.allclose(before, net(x))
 
 
 def test_weights_updated_in_place_need_no_new_variant(capture, randn, device):

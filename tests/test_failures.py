@@ -174,6 +174,15 @@ def test_a_broken_compiler_gives_eager_results_and_one_warning(monkeypatch):
     compare(y, x + 1)
 
 
+@pytest.fixture
+def _ctrl_c_raises():
+    """A job that a shell starts in the background ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("_ctrl_c_raises")
 @pytest.mark.parametrize("stage", [(compiler, "optimise"), (execute, "launch")], ids=lambda s: s[1])
 def test_ctrl_c_leaves_results_right_and_pytorch_usable(stage, monkeypatch):
     def interrupted(*arguments):

@@ -138,7 +138,7 @@ def test_crash_costs_one_case(tmp_path, monkeypatch):
 
 
 def timed_at(times):
-    contenders = {name: Times(0, None, ms, 0, 1, None) for name, ms in times.items()}
+    contenders = {name: Times(1, None, ms, 0, 1, None) for name, ms in times.items()}
     stats = {"kernels": 1, "eager_ops": 0}
     return Measurement(contenders, Verdict("exact", ""), stats, [], 1, 1000, None, None)
 

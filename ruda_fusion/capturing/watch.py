@@ -16,6 +16,7 @@ from ruda_fusion.capturing import internals
 from ruda_fusion.capturing.arguments import is_plain
 from ruda_fusion.capturing.reach import STATEFUL, Binding
 from ruda_fusion.capturing.trees import VALUES, Constant
+from ruda_fusion.record.native import fingerprint
 
 # From a module to its cache, and on to that cache's layers.
 DEEPEST_OBJECT = 2
@@ -58,13 +59,25 @@ class Watch:
         self._tensors = list(map(weakref.ref, plain))
         self._addresses = list(map(internals.address_of, plain))
         self._same_layouts = internals.layout_test(plain)
+        # It has the addresses of `_items`, which keeps other objects from taking them.
+        self._sight: bytes | None = None
 
     @property
     def tensors(self) -> list[Tensor]:
         return [tensor for tensor in map(follow, self._tensors) if tensor is not None]
 
     def holds(self) -> bool:
-        """This runs before every replay, so no loop of it is in Python."""
+        """This runs before every replay. What was once found unchanged is known by sight."""
+        variables = list(map(Binding.value, self.bindings))
+        sight = fingerprint([*self._empty, *self._full, variables], MOST_ITEMS, self._tensors)
+        if sight and sight == self._sight:
+            return True
+        holds = self._compare()
+        self._sight = sight if holds else None
+        return holds
+
+    def _compare(self) -> bool:
+        """Without the native recorder this runs every time, so no loop of it is in Python."""
         if any(self._empty) or list(map(len, self._full)) != self._lengths:
             return False
         if _addresses(now := self._now()) != _addresses(self._items):

@@ -111,6 +111,12 @@ class NativeRecorder:
             self.module.unlock()
 
 
+def fingerprint(containers: list[Any], longest: int, tensors: list[Any]) -> bytes | None:
+    """As in fingerprint.h. None until the native recorder has been loaded."""
+    module = getattr(NativeRecorder, "module", None)
+    return module and module.fingerprint(containers, longest, tensors)
+
+
 def collect(listener: Listener, events: bool) -> None:
     """Bring a listener's counts up to date, and its events if asked."""
     if listener.backlog is None:

@@ -1,6 +1,7 @@
 // The native recorder's face to Python.
 #include <variant>
 
+#include "fingerprint.h"
 #include "hooks.h"
 
 namespace ruda {
@@ -133,6 +134,7 @@ PYBIND11_MODULE(_ruda_fusion_recorder, module) {
       recorder->flusher.mark_failed(*storage.unsafeGetStorageImpl(), hold(error));
   });
   module.def("compute", &compute);
+  module.def("fingerprint", &fingerprint);
   module.def("everything", [](py::str cause, bool replay) {
     if (inside) return;
     Locked locked;
