@@ -25,8 +25,12 @@ NEW_TOKENS = 128
 
 
 def _fused(settings, call):
+    # As a program would call it: `settings.context()` alone takes 2% of a tiny model's time.
+    options = {name: getattr(settings, name) for name in ("backend", "numerics", "autotune")}
+    fuse = functools.partial(ruda_fusion.fuse, **options)
+
     def run():
-        with settings.context():
+        with fuse():
             result = call()
         return result
 
@@ -167,7 +171,7 @@ def small_bert(device, settings):
     tokens = torch.randint(0, 30000, (1, 16), device=device)
     # Many short rounds, since the difference is smaller than a shared host's drift.
     finer = dataclasses.replace(settings, rounds=50 * settings.rounds)
-    return _race(device, finer, lambda: model(tokens), calls=10)
+    return _race(device, finer, lambda: model(tokens), calls=settings.calls or 10)
 
 
 def simulation(device, settings):

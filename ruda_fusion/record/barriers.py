@@ -97,6 +97,7 @@ TABLE: list[tuple[Remedy, str, str]] = [
 ]
 
 
+_SETTINGS = frozenset(_LIBRARY_SETTINGS.split())
 _EXPOSURES = {Remedy.HANDS_OUT: Exposure.ADDRESSED, Remedy.SHARES: Exposure.SHARED}
 
 
@@ -113,7 +114,7 @@ class Barriers:
     """Wrappers stay, and cost a test while no context is open.
 
     Only those of built-in functions come and go: TorchScript and `torch.compile` know such
-    functions by their identity.
+    functions by their identity. Those of the settings stay, since each adds to a context's cost.
     """
 
     def __init__(self) -> None:
@@ -150,7 +151,7 @@ class Barriers:
             setattr(owner, name, property(self._wrap(remedy, name, original.fget)))
             return
         wrapper = self._wrap(remedy, name, original)
-        if not inspect.ismodule(owner) or not inspect.isbuiltin(original):
+        if not inspect.ismodule(owner) or not inspect.isbuiltin(original) or name in _SETTINGS:
             setattr(owner, name, wrapper)
             return
         places = [(owner, name)]

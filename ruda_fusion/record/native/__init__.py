@@ -53,6 +53,7 @@ class NativeRecorder:
         }
         # Every context calls these, and one around a small model feels each Python frame.
         self.close, self.swap_mode = module.close, module.swap_mode
+        self.everything, self.abandon = module.everything, module.abandon
         module.start(self._host, SCALAR_EDGES, limits.TOO_SMALL)
         self.forget()
 
@@ -65,7 +66,7 @@ class NativeRecorder:
         if number is None:
             number = self._host.number_options(options)
         lines = options is not None and options.lines
-        return _Mode(self.module.make_scope(number, lines, listeners), listeners)
+        return tuple.__new__(_Mode, (self.module.make_scope(number, lines, listeners), listeners))
 
     def set_everywhere(self, mode: _Mode | None) -> None:
         self._host.note_calls()
@@ -75,12 +76,6 @@ class NativeRecorder:
         self, cause: str, tensors: list[Tensor], for_writing: bool, exposure: Exposure
     ) -> None:
         self.module.compute(cause, tensors, for_writing, exposure)
-
-    def everything(self, cause: str) -> None:
-        self.module.everything(cause, False)
-
-    def abandon(self) -> None:
-        self.module.everything("an error", True)
 
     def fail(self, storages: list[UntypedStorage], error: BaseException) -> None:
         self.module.fail(storages, error)

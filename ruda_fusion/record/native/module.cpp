@@ -32,6 +32,14 @@ void compute(const std::string& cause, const std::vector<at::Tensor>& tensors, b
   }
 }
 
+void everything(const py::str& cause, Text replay) {
+  if (inside) return;
+  Locked locked;
+  Flusher& flusher = recorder->flusher;
+  if (!flusher.pending.items.empty()) flusher.everything(intern(cause), replay);
+  flusher.reusable.clear();
+}
+
 // A capsule is far cheaper to make than an instance of a bound class.
 template <typename T>
 py::capsule wrap(T&& value) {
@@ -135,14 +143,8 @@ PYBIND11_MODULE(_ruda_fusion_recorder, module) {
   });
   module.def("compute", &compute);
   module.def("fingerprint", &fingerprint);
-  module.def("everything", [](py::str cause, bool replay) {
-    if (inside) return;
-    Locked locked;
-    Flusher& flusher = recorder->flusher;
-    if (!flusher.pending.items.empty())
-      flusher.everything(intern(cause), replay ? "a flush failed" : nullptr);
-    flusher.reusable.clear();
-  });
+  module.def("everything", [](py::str cause) { everything(cause, nullptr); });
+  module.def("abandon", [] { everything("an error", "a flush failed"); });
   module.def("lock", [] { recorder->flusher.lock.lock(); });
   module.def("unlock", [] { recorder->flusher.lock.unlock(); });
   // A mutex knows its holder by a number, which the child's thread does not have.
