@@ -250,7 +250,7 @@ def test_a_bad_call_raises_at_its_line(backend, whole, call):
 )
 def test_a_call_runs_before_the_librarys_settings_change(backend, whole, change, monkeypatch):
     # Importing PyTorch's OpInfo forbids setting them.
-    monkeypatch.setattr(torch.backends, "flags_frozen", lambda: False)
+    monkeypatch.setattr(torch.backends.m, "flags_frozen", lambda: False)
     a, b = whole(16, 24), whole(24, 35)
     with ruda_fusion.fuse(backend=backend) as fused:
         product = a @ b
