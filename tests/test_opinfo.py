@@ -152,6 +152,11 @@ def check(function, sample, backend, numerics, fused):
 def some_samples(op, where, dtype, request, **options):
     limit = request.config.getoption("--opinfo-samples")
     samples = list(op.sample_inputs(where, dtype, **options))
+    if op.name in ("fmod", "remainder") and where == "cpu" and dtype.is_floating_point:
+        # A zero divisor was made the least normal number. The quotient then overflows, and eager's
+        # result depends on the element's position. test_regressions.py has that case.
+        for divisor in (sample.args[0] for sample in samples if torch.is_tensor(sample.args[0])):
+            divisor.masked_fill_(divisor == torch.finfo(dtype).tiny, 1e-30)
     if 0 < limit < len(samples):
         return random.Random(f"{op.name} {dtype}").sample(samples, limit)
     return samples
