@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -128,6 +129,14 @@ def backend(request):
 @pytest.fixture
 def device(backend):
     return "cuda" if backend == "triton" else "cpu"
+
+
+@pytest.fixture
+def without_gc():
+    """For memory that must be freed at once, as in eager."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture

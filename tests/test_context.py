@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import copy
-import gc
 import inspect
 import pickle
 import threading
@@ -342,7 +341,7 @@ def test_each_thread_has_its_own_context(backend, x, recorder):
     compare(sorted(results.items()), [(n, (x + n, n)) for n in (5, 10, 15)])
 
 
-def test_idle_threads_keep_no_temporary_alive():
+def test_idle_threads_keep_no_temporary_alive(without_gc):
     def fn(x):
         temporary = x + 1
         return temporary * 2, weakref.ref(temporary)
@@ -350,13 +349,11 @@ def test_idle_threads_keep_no_temporary_alive():
     x, done = torch.ones(3), threading.Event()
     idle = threading.Thread(target=done.wait, name="ruda_fusion idle")
     idle.start()
-    gc.disable()
     try:
         with ruda_fusion.fuse(backend="numpy"):
             y, temporary = fn(x)
             assert temporary() is None
     finally:
-        gc.enable()
         done.set()
         idle.join()
     compare(y, (x + 1) * 2)

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.functional import pad
 
 import ruda_fusion as rf
@@ -63,6 +64,20 @@ def test_a_result_takes_the_memory_of_a_dying_input(backend, device, x, w, case)
 
 
 @pytest.mark.usefixtures("reusing")
+@pytest.mark.usefixtures("without_gc", "fresh_plans")
+@pytest.mark.parametrize("backend", ["torch", "numpy", "llvm", GPU], indirect=True)
+def test_no_memory_waits_for_the_garbage_collector(backend, device):
+    # The first round compiles, and the second finds its plans.
+    for _ in range(2):
+        x, w = torch.randn(64, 64, device=device), torch.randn(64, 64, device=device)
+        with rf.fuse(backend=backend) as context:
+            y = ((x + 1) @ w).relu().sort().values * 2
+        storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in (x, w, y)]
+        del x, w, y
+        assert [storage.expired() for storage in storages] == [True] * 3
+    assert context.stats.library_ops == 2
+
+
 def test_a_fused_result_dies_in_its_turn(backend, device, x):
     def fn():
         y = x + 1

@@ -1,6 +1,7 @@
 """Write down each op of a call as it runs in PyTorch, or the first reason not to replay it."""
 
 import contextlib
+import functools
 import re
 import weakref
 from collections.abc import Callable, Iterator
@@ -151,13 +152,7 @@ class Observer(dispatcher.Onlooker):
         slots = self._slots
         changed = tensors_in([arg for at, arg in arguments(args, kwargs) if at in traits.written])
         device = next((t.device for t in (*tensors_in(result), *changed, *tensors)), None)
-
-        def convert(arg: Any) -> Any:
-            if isinstance(arg, list | tuple):
-                return tuple(map(convert, arg))
-            if isinstance(arg, Tensor):
-                return slots.ref(arg) if arg.device == device else self._cross(arg, device, traits)
-            return device if isinstance(arg, torch.device) else arg
+        convert = functools.partial(self._convert, device, traits)
 
         def outcome(value: Any) -> Any:
             if isinstance(value, Tensor) and value.device != device:
@@ -176,6 +171,13 @@ class Observer(dispatcher.Onlooker):
         if torch.Tag.nondeterministic_seeded in func.tags:
             with dispatcher.bare():
                 self._generators = randomness.torch_states()
+
+    def _convert(self, device: Any, traits: Traits, arg: Any) -> Any:
+        if isinstance(arg, list | tuple):
+            return tuple(self._convert(device, traits, item) for item in arg)
+        if not isinstance(arg, Tensor):
+            return device if isinstance(arg, torch.device) else arg
+        return self._slots.ref(arg) if arg.device == device else self._cross(arg, device, traits)
 
     def _cross(self, tensor: Tensor, device: Any, traits: Traits) -> Any:
         """An operand from another device is a value that was read, and so a constant."""

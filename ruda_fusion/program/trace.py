@@ -106,13 +106,14 @@ class Form:
 
     def bind(self, fill: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments, with each stand-in replaced by what `fill` makes of it."""
+        return _filled(self.args, fill), {name: _filled(arg, fill) for name, arg in self.kwargs}
 
-        def visit(arg: Any) -> Any:
-            if isinstance(arg, tuple):
-                return [visit(item) for item in arg]
-            return fill(arg) if isinstance(arg, TensorArg | ScalarArg | SizeArg) else arg
 
-        return [visit(arg) for arg in self.args], {name: visit(arg) for name, arg in self.kwargs}
+def _filled(arg: Any, fill: Callable[[Any], Any]) -> Any:
+    """Not a closure: one that calls itself is a cycle, and would keep `fill`'s memory alive."""
+    if isinstance(arg, tuple):
+        return [_filled(item, fill) for item in arg]
+    return fill(arg) if isinstance(arg, TensorArg | ScalarArg | SizeArg) else arg
 
 
 @dataclass(frozen=True, eq=False)

@@ -124,13 +124,13 @@ def test_programs_that_replay(check, randn, name):
     assert stats.replays == CALLS - 2, stats
 
 
+@pytest.mark.usefixtures("without_gc")
 def test_a_variant_keeps_neither_arguments_nor_replaced_memory_alive(capture, randn, device):
     net = nn.Linear(4, 4).to(device).requires_grad_(False)
     step, x = capture(net), randn(2, 4)
     storages = [weakref.ref(t.untyped_storage()) for t in (x, net.weight, *map(step, [x] * 4))]
     del x
     net.double()
-    gc.collect()
     assert [storage() for storage in storages] == [None] * 6
     assert step.stats.replays == 2
 
