@@ -1,6 +1,6 @@
 """The arguments of a call: what a replay may assume of them, and the memory that it is given."""
 
-from collections.abc import Sequence
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from ruda_fusion.capturing.trees import Flattener
 from ruda_fusion.program.trace import Layout
 from ruda_fusion.record.dispatcher import Storing, storing
 from ruda_fusion.record.limits import KERNEL_ALIGNMENT
+from ruda_fusion.record.native import may_hold_gradients
 from ruda_fusion.runtime.memory import storage_of, tensor_on
 
 
@@ -45,23 +46,25 @@ def as_bytes(storage: UntypedStorage, count: int | None = None) -> Tensor:
 
 
 class Arguments:
-    """The gradients that `leaves` and the arguments hold count as arguments too."""
+    """The gradients that the state's leaves and the arguments hold count as arguments too."""
 
-    def __init__(self, args: Any, kwargs: Any, leaves: Sequence[Any] = ()) -> None:
+    def __init__(self, args: Any, kwargs: Any, state_leaves: list[weakref.ref[Tensor]]) -> None:
         flatten = Flattener()
         given = flatten((args, kwargs))
         self.tensors = flatten.tensors
-        # Numbered so that more `leaves` in a later call change no number.
-        self.leaves = dict(enumerate(leaves))
+        self._state_leaves = state_leaves
+        # Numbered from -1 down, so that more leaves of the state in a later call change no number.
+        self.leaves: dict[int, Tensor] = {}
         for at, tensor in enumerate(self.tensors):
             if tensor.requires_grad and tensor.is_leaf:
                 self.leaves[~at] = tensor
                 if any(getattr(tensor, name) for name in TENSOR_HOOKS):
                     raise Uncapturable("an argument has hooks")
+        of_state = range(len(state_leaves)) if may_hold_gradients(state_leaves) else ()
         self.gradients = {
             at: gradient
-            for at, leaf in self.leaves.items()
-            if leaf is not None and (gradient := leaf.grad) is not None
+            for at in (*of_state, *self.leaves)
+            if (leaf := self.leaf(at)) is not None and (gradient := leaf.grad) is not None
         }
         self.tree = given
         held = flatten(self.gradients)
@@ -70,6 +73,10 @@ class Arguments:
         self.refs = self._place()
         kinds = [(type(t), t.device, t.requires_grad, t.is_leaf) for t in self.tensors]
         self.key = given, held, self.refs, *kinds
+
+    def leaf(self, number: int) -> Any:
+        """None for one of the state's that is gone."""
+        return self.leaves[number] if number < 0 else self._state_leaves[number]()
 
     def _place(self) -> tuple[Ref, ...]:
         slots: dict[int, int] = {}

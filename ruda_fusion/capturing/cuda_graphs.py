@@ -3,12 +3,11 @@
 import re
 from collections.abc import Collection
 
-import torch
+from torch import UntypedStorage
 
-from ruda_fusion.capturing.arguments import as_bytes
 from ruda_fusion.capturing.program import Program, Storages
 from ruda_fusion.capturing.workspace import Workspace
-from ruda_fusion.runtime.memory import storage_of
+from ruda_fusion.runtime import cuda
 
 # A graph saves a microsecond or two of the GPU's time at each launch, in which this much is copied.
 COPIED_BYTES_PER_LAUNCH = 2**21
@@ -40,11 +39,11 @@ class CudaGraphs:
         graph, storages = program.graph, list(given)
         self._addresses = [(slot, given[slot].data_ptr()) for slot in pinned]
         for slot in copied:
-            storages[slot] = torch.UntypedStorage(graph.sizes[slot], device=graph.device)
+            storages[slot] = UntypedStorage(graph.sizes[slot], device=graph.device)
         self._graphs = [part and workspace.capture(part, storages) for part in program.parts]
         self._parts = [own and (lambda _, own=own: own.replay()) for own in self._graphs]
-        self._inputs = [(slot, as_bytes(storages[slot])) for slot in copied]
-        self._results = [(slot, as_bytes(storages[slot])) for slot in program.results]
+        self._copied = list(copied)
+        self._returned = [*graph.updated.intersection(copied), *program.results]
         made = [slot for slot in graph.made if storages[slot] is not None]
         self._own = [(slot, storages[slot]) for slot in (*copied, *made)]
 
@@ -53,17 +52,15 @@ class CudaGraphs:
         return {slot for slot, address in self._addresses if storages[slot].data_ptr() != address}
 
     def run(self, storages: Storages) -> None:
-        program = self._program
+        program, device = self._program, self._program.graph.device
         self._workspace.take_turn()
-        inputs = [(slot, own, as_bytes(storages[slot], len(own))) for slot, own in self._inputs]
-        for _, own, given in inputs:
-            own.copy_(given)
         live = list(storages)
         for slot, storage in self._own:
             live[slot] = storage
+        for slot in self._copied:
+            cuda.copy(device.index, live[slot], storages[slot])
         program.run(live, self._parts)
-        for slot, own, given in inputs:
-            if slot in program.graph.updated:
-                given.copy_(own)
-        for slot, own in self._results:
-            storages[slot] = storage_of(own.clone())
+        for slot in program.results:
+            storages[slot] = UntypedStorage(live[slot].nbytes(), device=device)
+        for slot in self._returned:
+            cuda.copy(device.index, storages[slot], live[slot])

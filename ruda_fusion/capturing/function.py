@@ -18,7 +18,7 @@ from ruda_fusion.capturing.graph import Uncapturable
 from ruda_fusion.capturing.program import Miss
 from ruda_fusion.capturing.recording import Recorder, Recording
 from ruda_fusion.capturing.variant import Guards, Variant, watch_over
-from ruda_fusion.capturing.watch import Watch, follow
+from ruda_fusion.capturing.watch import Watch, followed
 from ruda_fusion.context import Context
 from ruda_fusion.record import dispatcher
 from ruda_fusion.record.environment import is_on, raw_disable
@@ -78,7 +78,7 @@ class Captured(Replaying):
             try:
                 if internals.is_traced():
                     raise Uncapturable("a mode, a transform or a tracer is active")
-                call = Arguments(args, kwargs, list(map(follow, self._leaves)))
+                call = Arguments(args, kwargs, self._leaves)
                 key = call.key, internals.settings()
                 with self._lock:
                     variant, outcome = self._replay(key, call)
@@ -134,7 +134,7 @@ class Captured(Replaying):
             variant.account.pay(budget.REPLAYED)
             return variant, result
         if isinstance(missed, Variant):
-            return None, f"{missed.guards.watch.change() or 'its memory'} has changed"
+            return None, f"{missed.guards.watch.change() or 'its state'} has changed"
         return None, missed
 
     def _run_as_recorded(self, args: Any, kwargs: Any, call: Arguments, recorded: Recording) -> Any:
@@ -221,7 +221,7 @@ class Captured(Replaying):
     def _number_leaves(self, tensors: list[Tensor]) -> list[Any]:
         known = {id(leaf()) for leaf in self._leaves}
         self._leaves += [weakref.ref(tensor) for tensor in tensors if id(tensor) not in known]
-        return list(map(follow, self._leaves))
+        return followed(self._leaves)
 
 
 def _twin(recording: Recording, earlier: list[Recording], before: Watch) -> Recording | str | None:

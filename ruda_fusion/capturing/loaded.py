@@ -93,7 +93,7 @@ def _fit(graph: Graph, tree: Tree, tensors: list[Tensor]) -> Arguments | None:
         ordered.append(tensor.detach() if tensor.layout is torch.strided else tensor)
     for attempt in (ordered, map(_as_saved, ordered, graph.inputs, [graph] * len(ordered))):
         try:
-            call = Arguments(tuple(attempt), {})
+            call = Arguments(tuple(attempt), {}, [])
         except Uncapturable:
             return None
         if call.refs == graph.inputs:

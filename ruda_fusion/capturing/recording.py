@@ -75,7 +75,7 @@ class Recorder:
         leaves = add_leaves([t for t in reached if t.requires_grad and t.is_leaf])
         gradients = {
             at: leaf.grad
-            for at, leaf in (call.leaves | dict(enumerate(leaves))).items()
+            for at, leaf in (*enumerate(leaves), *call.leaves.items())
             if leaf is not None and leaf.grad is not call.gradients.get(at)
         }
         flatten = Flattener(self._holds_new_tensors)

@@ -15,7 +15,7 @@ from ruda_fusion.capturing.graph import Uncapturable
 from ruda_fusion.capturing.reach import Binding
 from ruda_fusion.capturing.recording import Recording
 from ruda_fusion.capturing.replay import Replayer
-from ruda_fusion.capturing.watch import Watch, follow
+from ruda_fusion.capturing.watch import Watch, followed
 from ruda_fusion.runtime.memory import storage_of
 
 
@@ -44,22 +44,17 @@ class Guards:
         steady = [variable for variable, watch in earlier.variables if watch.holds()]
         variables = {variable.name: variable for variable in (*steady, *_holding_state(recording))}
         roots = [*recording.roots.values(), internals.GLOBAL_HOOKS]
-        self.watch = Watch(roots, [*variables.values(), *recording.hooks], holders)
         self._state = list(recording.state.values())
-        state: list[Any] = list(map(follow, self._state))
-        self._addresses = list(map(UntypedStorage.data_ptr, state))
+        state = followed(self._state)
+        self.watch = Watch(roots, [*variables.values(), *recording.hooks], holders, state)
         self._known = {*map(id, state), *(id(storage_of(t)) for t in self.watch.tensors)}
         updated = {id(recording.state[s]()) for s in recording.graph.updated & {*recording.state}}
         self.updated = [weakref.ref(t) for t in holders if id(storage_of(t)) in updated]
 
     def state(self) -> list[UntypedStorage] | None:
         """In the order of the recording's, or None if anything has changed."""
-        state: list[Any] = list(map(follow, self._state))
-        try:
-            unmoved = list(map(UntypedStorage.data_ptr, state)) == self._addresses
-        except TypeError:  # one of them is gone
-            return None
-        return state if unmoved and self.watch.holds() else None
+        state = followed(self._state)
+        return state if self.watch.holds() else None
 
     def is_lost(self) -> bool:
         """Whether they can never hold again."""
@@ -87,7 +82,7 @@ class Variant:
         self.guards.check_apart(call)
         result, gradients = self.replayer(call, [*state, *self.recording.constants.values()])
         if self.guards.updated:
-            torch.autograd.graph.increment_version(list(map(follow, self.guards.updated)))
+            torch.autograd.graph.increment_version(followed(self.guards.updated))
         for position, gradient in gradients.items():
-            call.leaves[position].grad = gradient
+            call.leaf(position).grad = gradient
         return result

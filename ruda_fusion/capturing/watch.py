@@ -1,4 +1,4 @@
-"""Notice any change to some Python objects, and to the layouts and addresses of some tensors."""
+"""Notice any change to some Python objects, and to the layouts and addresses of some memory."""
 
 import ctypes
 import gc
@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ruda_fusion.capturing import internals
 from ruda_fusion.capturing.arguments import is_plain
@@ -27,15 +27,20 @@ _CLOSED = (*VALUES, type, types.ModuleType, types.FunctionType, logging.Logger)
 # Of a module. The first have no part in a call, and the others change only along with the hooks.
 _IDLE = re.compile(r"_\w*state_dict_\w*hooks|_non_persistent_buffers_set|_forward_\w*hooks_\w+")
 
-# Without a frame of Python for each reference.
-follow: Any = weakref.ref.__call__
+
+def followed(references: Iterable[weakref.ref[Any]]) -> list[Any]:
+    return [reference() for reference in references]
 
 
 class Watch:
     """It looks into the roots' containers and plain objects. A module must be a root itself."""
 
     def __init__(
-        self, roots: Iterable[Any], bindings: Iterable[Binding] = (), tensors: Iterable[Tensor] = ()
+        self,
+        roots: Iterable[Any],
+        bindings: Iterable[Binding] = (),
+        tensors: Iterable[Tensor] = (),
+        storages: Iterable[UntypedStorage] = (),
     ) -> None:
         self._found = {id(tensor): tensor for tensor in tensors}
         self._names: dict[int, str] = {}
@@ -57,19 +62,20 @@ class Watch:
         plain = list(filter(is_plain, self._found.values()))
         self._found.clear()
         self._tensors = list(map(weakref.ref, plain))
-        self._addresses = list(map(internals.address_of, plain))
+        self._storages = list(map(weakref.ref, storages))
+        self._addresses = _memory_of(plain, followed(self._storages))
         self._same_layouts = internals.layout_test(plain)
         # It has the addresses of `_items`, which keeps other objects from taking them.
         self._sight: bytes | None = None
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [tensor for tensor in map(follow, self._tensors) if tensor is not None]
+        return [tensor for tensor in followed(self._tensors) if tensor is not None]
 
     def holds(self) -> bool:
         """This runs before every replay. What was once found unchanged is known by sight."""
-        variables = list(map(Binding.value, self.bindings))
-        sight = fingerprint([*self._empty, *self._full, variables], MOST_ITEMS, self._tensors)
+        containers = [*self._empty, *self._full, list(map(Binding.value, self.bindings))]
+        sight = fingerprint(containers, MOST_ITEMS, self._tensors, self._storages)
         if sight and sight == self._sight:
             return True
         holds = self._compare()
@@ -77,14 +83,14 @@ class Watch:
         return holds
 
     def _compare(self) -> bool:
-        """Without the native recorder this runs every time, so no loop of it is in Python."""
+        """Without the native recorder this runs every time, so its long loops are not in Python."""
         if any(self._empty) or list(map(len, self._full)) != self._lengths:
             return False
         if _addresses(now := self._now()) != _addresses(self._items):
             if len(now) != len(self._items) or self._first_other() is not None:
                 return False
             self._items = now
-        return self._tensors_hold()
+        return self._memory_holds()
 
     def change(self) -> str | None:
         """The name of something that has changed, if anything has."""
@@ -116,12 +122,13 @@ class Watch:
                 return position
         return None
 
-    def _tensors_hold(self) -> bool:
-        tensors = list(map(follow, self._tensors))
+    def _memory_holds(self) -> bool:
+        tensors, storages = followed(self._tensors), followed(self._storages)
         # The first test also fails for the None of a tensor that is gone.
         return (
             self._same_layouts(*tensors)
-            and list(map(internals.address_of, tensors)) == self._addresses
+            and None not in storages
+            and _memory_of(tensors, storages) == self._addresses
         )
 
     def _visit(self, value: Any, name: str, depth: int, is_root: bool = False) -> None:
@@ -153,6 +160,10 @@ class Watch:
         for key, item in list(container.items() if is_dict else enumerate(container)):
             if not isinstance(item, _CLOSED) and not (has_names and _IDLE.fullmatch(str(key))):
                 self._visit(item, f"{name}.{key}" if type(key) is str else name, depth)
+
+
+def _memory_of(tensors: list[Tensor], storages: list[UntypedStorage]) -> list[int]:
+    return [*map(internals.address_of, tensors), *map(UntypedStorage.data_ptr, storages)]
 
 
 def _addresses(items: tuple[Any, ...]) -> bytes:

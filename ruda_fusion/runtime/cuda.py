@@ -35,12 +35,15 @@ def current_stream(device: int) -> int:
 def new_stream(device: int) -> int:
     """One that nothing else uses. PyTorch's own come round again, from a pool."""
     stream = ctypes.c_void_p()
-    _check(_driver().cuCtxPushCurrent_v2(_context(device)))
-    try:
-        _check(_driver().cuStreamCreate(ctypes.byref(stream), _NON_BLOCKING))
-    finally:
-        _driver().cuCtxPopCurrent_v2(None)
+    _call(_context(device), _driver().cuStreamCreate, ctypes.byref(stream), _NON_BLOCKING)
     return stream.value or 0
+
+
+def copy(device: int, target: torch.UntypedStorage, source: torch.UntypedStorage) -> None:
+    """As many bytes as the smaller has. A replay is short enough to feel the making of tensors."""
+    if nbytes := min(target.nbytes(), source.nbytes()):
+        arguments = target.data_ptr(), source.data_ptr(), nbytes, current_stream(device)
+        _call(_context(device), _driver().cuMemcpyDtoDAsync_v2, *arguments)
 
 
 def launch(entry: CudaEntry, device: int, grid: int, arguments: Sequence[Any]) -> None:
@@ -97,6 +100,7 @@ def _driver() -> Any:
     driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     pointer = ctypes.c_void_p
     driver.cuLaunchKernel.argtypes = [pointer, *[ctypes.c_uint] * 7, pointer, pointer, pointer]
+    driver.cuMemcpyDtoDAsync_v2.argtypes = [pointer, pointer, ctypes.c_size_t, pointer]
     return driver
 
 
@@ -105,6 +109,16 @@ def _check(status: int) -> None:
         text = ctypes.c_char_p()
         _driver().cuGetErrorString(status, ctypes.byref(text))
         raise RuntimeError(f"CUDA error: {(text.value or b'').decode()} ({status})")
+
+
+def _call(context: ctypes.c_void_p, function: Any, *arguments: Any) -> None:
+    """Another device may be current, or on a new thread none."""
+    driver = _driver()
+    _check(driver.cuCtxPushCurrent_v2(context))
+    try:
+        _check(function(*arguments))
+    finally:
+        driver.cuCtxPopCurrent_v2(None)
 
 
 @functools.cache
@@ -123,19 +137,10 @@ class _Function:
         self.context, self.handle = _context(device), ctypes.c_void_p()
         self._block = entry.threads, 1, 1, entry.shared_bytes
         driver, module = _driver(), ctypes.c_void_p()
-        _check(driver.cuCtxPushCurrent_v2(self.context))
-        try:
-            _check(driver.cuModuleLoadData(ctypes.byref(module), entry.image))
-            _check(
-                driver.cuModuleGetFunction(ctypes.byref(self.handle), module, entry.symbol.encode())
-            )
-            _check(
-                driver.cuFuncSetAttribute(
-                    self.handle, _MAX_DYNAMIC_SHARED_BYTES, entry.shared_bytes
-                )
-            )
-        finally:
-            driver.cuCtxPopCurrent_v2(None)
+        call = functools.partial(_call, self.context)
+        call(driver.cuModuleLoadData, ctypes.byref(module), entry.image)
+        call(driver.cuModuleGetFunction, ctypes.byref(self.handle), module, entry.symbol.encode())
+        call(driver.cuFuncSetAttribute, self.handle, _MAX_DYNAMIC_SHARED_BYTES, entry.shared_bytes)
 
         fields = [(f"p{at}", _TYPES[letter]) for at, letter in enumerate(entry.layout)]
         self.record = type("Parameters", (ctypes.Structure,), {"_fields_": fields})
@@ -151,15 +156,8 @@ class _Function:
     def launch(self, grid: int, stream: int, arguments: Sequence[Any]) -> None:
         if grid > LONGEST_GRID:
             raise RuntimeError(f"a fused kernel needs {grid} blocks, more than CUDA can launch")
-        driver = _driver()
         self._parameters.__init__(*arguments)
-        # Another device may be current, or on a new thread none.
-        _check(driver.cuCtxPushCurrent_v2(self.context))
-        try:
-            _check(
-                driver.cuLaunchKernel(
-                    self.handle, grid, 1, 1, *self._block, stream, None, self._extra
-                )
-            )
-        finally:
-            driver.cuCtxPopCurrent_v2(None)
+        shape = grid, 1, 1, *self._block
+        _call(
+            self.context, _driver().cuLaunchKernel, self.handle, *shape, stream, None, self._extra
+        )

@@ -145,11 +145,16 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("by_sight", [True, False])
-@pytest.mark.parametrize("name", CHANGES)
-def test_changes_to_modules_are_seen(capture, randn, device, name, by_sight, monkeypatch):
-    if not by_sight:
+@pytest.fixture(params=["native guards", "Python guards"])
+def _either_guards(request, monkeypatch):
+    if request.param == "Python guards":
         monkeypatch.setattr("ruda_fusion.capturing.watch.fingerprint", lambda *_: None)
+        monkeypatch.setattr("ruda_fusion.capturing.arguments.may_hold_gradients", lambda _: True)
+
+
+@pytest.mark.usefixtures("_either_guards")
+@pytest.mark.parametrize("name", CHANGES)
+def test_changes_to_modules_are_seen(capture, randn, device, name):
     net, x = Scaled().to(device).eval(), randn(8, 4)
     # Neither in a variable of the function's, nor called in the way that runs hooks.
     find = lambda: net  # noqa: E731
@@ -160,6 +165,38 @@ def test_changes_to_modules_are_seen(capture, randn, device, name, by_sight, mon
         compare(step(x), want := net.forward(x).detach())
     assert not torch.allclose(before, want)
     assert step.stats.replays == 3
+
+
+@pytest.mark.usefixtures("_either_guards")
+@pytest.mark.parametrize("change", ["moved", "replaced"])
+def test_memory_that_only_passing_views_reach_is_seen(capture, randn, change):
+    # Each call gets a view of its own, so that no tensor is common to two of them.
+    views, x = [randn(4)], randn(4)
+    find = lambda: views[0]  # noqa: E731
+    step = capture(lambda x: x + find())
+    for call in range(8):
+        if call == 5 and change == "moved":
+            views[0].untyped_storage().resize_(4096)
+        elif call == 5:
+            views[0] = randn(4)
+        views[0] = views[0].data.add_(1)
+        compare(step(x), x + views[0])
+    assert (step.stats.replays, step.stats.recordings) == (4, 4)
+
+
+@pytest.mark.usefixtures("_either_guards")
+def test_a_gradient_that_comes_and_goes_is_seen(capture, randn, device):
+    net, x = nn.Linear(4, 4).to(device), randn(4)
+
+    @torch.no_grad()
+    def fn(x):
+        return net(x) if net.bias.grad is None else net(x) - net.bias.grad
+
+    step = capture(fn)
+    for has_gradient in [False] * 3 + [True] * 3 + [False, True]:
+        net.bias.grad = randn(4) if has_gradient else None
+        compare(step(x), fn(x))
+    assert (step.stats.replays, step.stats.variants) == (4, 2)
 
 
 def test_hooks_that_change_places_are_seen(capture, randn, device):

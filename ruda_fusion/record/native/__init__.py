@@ -106,10 +106,18 @@ class NativeRecorder:
             self.module.unlock()
 
 
-def fingerprint(containers: list[Any], longest: int, tensors: list[Any]) -> bytes | None:
+def fingerprint(
+    containers: list[Any], longest: int, tensors: list[Any], storages: list[Any]
+) -> bytes | None:
     """As in fingerprint.h. None until the native recorder has been loaded."""
     module = getattr(NativeRecorder, "module", None)
-    return module and module.fingerprint(containers, longest, tensors)
+    return module and module.fingerprint(containers, longest, tensors, storages)
+
+
+def may_hold_gradients(tensors: list[Any]) -> bool:
+    """False only if none does. They are weak references."""
+    module = getattr(NativeRecorder, "module", None)
+    return module is None or module.any_gradient(tensors)
 
 
 def collect(listener: Listener, events: bool) -> None:
