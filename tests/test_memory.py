@@ -63,7 +63,6 @@ def test_a_result_takes_the_memory_of_a_dying_input(backend, device, x, w, case)
     assert peak(lambda: IN_PLACE[case](x @ w), backend, device) == 1
 
 
-@pytest.mark.usefixtures("reusing")
 @pytest.mark.usefixtures("without_gc", "fresh_plans")
 @pytest.mark.parametrize("backend", ["torch", "numpy", "llvm", GPU], indirect=True)
 def test_no_memory_waits_for_the_garbage_collector(backend, device):
@@ -78,6 +77,7 @@ def test_no_memory_waits_for_the_garbage_collector(backend, device):
     assert context.stats.library_ops == 2
 
 
+@pytest.mark.usefixtures("reusing")
 def test_a_fused_result_dies_in_its_turn(backend, device, x):
     def fn():
         y = x + 1
