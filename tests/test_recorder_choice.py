@@ -94,7 +94,7 @@ def test_a_bad_setting_lists_the_good_ones_and_leaves_nothing_open(monkeypatch):
     assert check_against_eager(lambda: x * 2 + 1, "numpy").kernels == 1
 
 
-# A process loads the native recorder once, so these two need their own.
+# A process loads the native recorder once, so these tests need their own.
 PROGRAM = """
 import os, pathlib, time, warnings
 import torch
@@ -109,25 +109,47 @@ def step():
         y = torch.arange(3.0) * 2 + 1
     assert y.tolist() == [1, 3, 5] and fused.stats.kernels == 1
     print(type(context._scopes.recorder).__name__)
-"""
 
-
-def test_a_finished_build_takes_over_at_the_next_outermost_context(
-    compiler, copying, python, tmp_path
-):
-    go = tmp_path / "go"
-    wait = f"for _ in $(seq 600); do [ -e {shlex.quote(str(go))} ] && break; sleep 0.1; done"
-    compiler(f"{wait}\n{copying}")
-    rest = """
-with rf.fuse(backend="numpy"):
-    step()
+def finish_build():
     pathlib.Path(os.environ["GO"]).touch()
     while not Build().path.exists():
         time.sleep(0.05)
+"""
+
+
+@pytest.fixture
+def go(compiler, copying, tmp_path):
+    """The build waits for this file."""
+    go = tmp_path / "go"
+    wait = f"for _ in $(seq 600); do [ -e {shlex.quote(str(go))} ] && break; sleep 0.1; done"
+    compiler(f"{wait}\n{copying}")
+    return go
+
+
+def test_a_finished_build_takes_over_at_the_next_outermost_context(go, python):
+    rest = """
+with rf.fuse(backend="numpy"):
+    step()
+    finish_build()
     step()
 step()
 """
     assert python(PROGRAM + rest, GO=go).split() == ["PortableRecorder"] * 2 + ["NativeRecorder"]
+
+
+def test_a_process_that_only_replays_takes_up_a_finished_build(go, python):
+    rest = """
+from ruda_fusion.capturing.function import REPLAYS_PER_CONTEXT
+
+net, x = torch.nn.Linear(2, 2).requires_grad_(False), torch.ones(2)
+captured = rf.capture(net)
+for calls in (3, REPLAYS_PER_CONTEXT):
+    assert all(torch.equal(captured(x), net(x)) for _ in range(calls))
+    print(captured._variants[0].guards.watch._sight is not None)
+    finish_build()
+assert captured.stats.recordings == 2
+"""
+    assert python(PROGRAM + rest, GO=go).split() == ["False", "True"]
 
 
 def test_what_doctor_built_works_elsewhere_without_a_compiler(

@@ -24,6 +24,8 @@ from ruda_fusion.record import dispatcher
 from ruda_fusion.record.environment import is_on, raw_disable
 
 MOST_VARIANTS = 16
+# The fast guards come with the native recorder, and only a context takes up its finished build.
+REPLAYS_PER_CONTEXT = 256
 _WAITING = "it has not repeated yet"
 # Finding the modules that a call touches changes their classes for every thread.
 _recording = threading.Lock()
@@ -74,7 +76,8 @@ class Captured(Replaying):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_on(raw_disable()) or dispatcher.onlookers():
             return self._fn(*args, **kwargs)
-        with outside_contexts():
+        is_due = (self._stats.replays + 1) % REPLAYS_PER_CONTEXT == 0
+        with Context(None) if is_due else outside_contexts():
             try:
                 if internals.is_traced():
                     raise Uncapturable("a mode, a transform or a tracer is active")
