@@ -5,6 +5,7 @@ Each prints lines of JSON, and starts from an empty kernel cache.
 
 import argparse
 import ctypes
+import functools
 import gc
 import json
 import os
@@ -24,6 +25,9 @@ from benchmarks import browser, models
 from ruda_fusion.bench import arguments, output, timing
 from ruda_fusion.bench.workload import Workload, choose_device
 from ruda_fusion.program import store
+
+# Two calls warm up or record, for torch.compile's CUDA graphs too.
+_CALLS_TO_REPLAY = 3
 
 
 def _resident_mb():
@@ -122,6 +126,32 @@ def first_requests(options):
     yield figures | {"kernels": context.stats.kernels}
 
 
+def first_replay(options):
+    """Seconds to a small model's first replay, and then its wall time. Use a process for each.
+
+    The peer goes second, and so finds Triton imported.
+    """
+    for name in options.only or models.SMALL:
+        fn, args = Workload(models.MODELS[name], options.device).fresh()
+        fn(*args)  # PyTorch's libraries have first calls of their own
+        step = ruda_fusion.capture(fn, backend=options.named_backend)
+        wrapped = {"captured": step, options.mode: torch.compile(fn, mode=options.mode)}
+        calls = {who: functools.partial(own, *args) for who, own in wrapped.items()}
+        ready = {
+            who: _CALLS_TO_REPLAY * timing.timed(call, options.device, _CALLS_TO_REPLAY)[0]
+            for who, call in calls.items()
+        }
+        if not step.stats.replays:
+            raise SystemExit(f"{name} was not replayed: {step.stats}")
+        busy, lone = (
+            timing.wall_ms(calls, options.device, rounds, count, lambda _: None)
+            for rounds, count in ((11, timing.CALLS_PER_ROUND), (51, 1))
+        )
+        for who in calls:
+            figures = {"ready_s": ready[who], "wall_ms": busy[who], "lone_call_ms": lone[who]}
+            yield {"model": name, "contender": who, **figures}
+
+
 def verified_models(options):
     """One call of each model under `verify=True`. `unchecked` counts the flushes it passed over."""
     for name in options.only or models.MODELS:
@@ -143,7 +173,14 @@ def verified_models(options):
 
 LIMITS = {
     limit.__name__: limit
-    for limit in (large_dump, long_chain, random_shapes, first_requests, verified_models)
+    for limit in (
+        large_dump,
+        long_chain,
+        random_shapes,
+        first_requests,
+        first_replay,
+        verified_models,
+    )
 }
 
 
@@ -154,6 +191,7 @@ def main():
     parser.add_argument("--backend", help="default: the best; for models, only where it pays")
     parser.add_argument("--minutes", type=arguments.positive, default=20)
     parser.add_argument("--only", nargs="+", choices=models.MODELS, metavar="MODEL")
+    parser.add_argument("--mode", default="reduce-overhead", help="torch.compile's, as the peer")
     parser.add_argument("--keep-cache", action="store_true", help="use the kernels on disk")
     options = parser.parse_args()
     options.named_backend = options.backend
@@ -164,7 +202,8 @@ def main():
         pass
     with tempfile.TemporaryDirectory() as cache:
         if not options.keep_cache:
-            os.environ["RUDA_FUSION_CACHE"] = os.environ["TRITON_CACHE_DIR"] = cache
+            for variable in ("RUDA_FUSION_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+                os.environ[variable] = cache
         for figures in LIMITS[options.name](options):
             rounded = {k: round(v, 3) if isinstance(v, float) else v for k, v in figures.items()}
             print(json.dumps(rounded), flush=True)
