@@ -57,10 +57,11 @@ class CudaGraphs:
         live = list(storages)
         for slot, storage in self._own:
             live[slot] = storage
+        # Memory can only run out here, while nothing has been written.
+        for slot in program.results:
+            storages[slot] = UntypedStorage(live[slot].nbytes(), device=device)
         for slot in self._copied:
             cuda.copy(device.index, live[slot], storages[slot])
         program.run(live, self._parts)
-        for slot in program.results:
-            storages[slot] = UntypedStorage(live[slot].nbytes(), device=device)
         for slot in self._returned:
             cuda.copy(device.index, storages[slot], live[slot])

@@ -53,6 +53,7 @@ class Guards:
 
     def state(self) -> list[UntypedStorage] | None:
         """In the order of the recording's, or None if anything has changed."""
+        # First, so that no other thread can free them once the watch has found them in place.
         state = followed(self._state)
         return state if self.watch.holds() else None
 

@@ -28,6 +28,10 @@ _CLOSED = (*VALUES, type, types.ModuleType, types.FunctionType, logging.Logger)
 _IDLE = re.compile(r"_\w*state_dict_\w*hooks|_non_persistent_buffers_set|_forward_\w*hooks_\w+")
 
 
+class _Weak(weakref.ref[Tensor]):
+    """Unlike a weak reference that the program itself holds."""
+
+
 def followed(references: Iterable[weakref.ref[Any]]) -> list[Any]:
     return [reference() for reference in references]
 
@@ -58,14 +62,14 @@ class Watch:
         for binding in self.bindings:
             self._visit(binding.value(), binding.name, DEEPEST_OBJECT)
         self._lengths = list(map(len, self._full))
-        self._items = self._now()
         plain = list(filter(is_plain, self._found.values()))
         self._found.clear()
+        self._tensor_ids = set(map(id, plain))
+        self._remember(self._now())
         self._tensors = list(map(weakref.ref, plain))
         self._storages = list(map(weakref.ref, storages))
         self._addresses = _memory_of(plain, followed(self._storages))
         self._same_layouts = internals.layout_test(plain)
-        # It has the addresses of `_items`, which keeps other objects from taking them.
         self._sight: bytes | None = None
 
     @property
@@ -86,11 +90,13 @@ class Watch:
         """Without the native recorder this runs every time, so its long loops are not in Python."""
         if any(self._empty) or list(map(len, self._full)) != self._lengths:
             return False
-        if _addresses(now := self._now()) != _addresses(self._items):
+        if not self._memory_holds():
+            return False
+        if _addresses(now := self._now()) != self._item_addresses:
             if len(now) != len(self._items) or self._first_other() is not None:
                 return False
-            self._items = now
-        return self._memory_holds()
+            self._remember(now)
+        return True
 
     def change(self) -> str | None:
         """The name of something that has changed, if anything has."""
@@ -115,9 +121,18 @@ class Watch:
         items += itertools.chain(*self._views, map(Binding.value, self.bindings))
         return tuple(items)
 
+    def _remember(self, items: tuple[Any, ...]) -> None:
+        """No other object can pass for an item at its address, while the item is held here.
+
+        A tensor is left to die, so that replaced weights are freed. Its death is itself a change.
+        """
+        self._item_addresses = _addresses(items)
+        self._items = [_Weak(item) if id(item) in self._tensor_ids else item for item in items]
+
     def _first_other(self) -> int | None:
         """A number that was computed again is another object, and no change."""
-        for position, (now, then) in enumerate(zip(self._now(), self._items, strict=False)):
+        items = (item() if type(item) is _Weak else item for item in self._items)
+        for position, (now, then) in enumerate(zip(self._now(), items, strict=False)):
             if now is not then and Constant(now) != Constant(then):
                 return position
         return None

@@ -1,5 +1,7 @@
 """A replay sees what has changed: arguments, values that it reads, modules and modes."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -184,9 +186,15 @@ def test_memory_that_only_passing_views_reach_is_seen(capture, randn, change):
     assert (step.stats.replays, step.stats.recordings) == (4, 4)
 
 
+class WithOwnGradient(nn.Parameter):
+    grad = None
+
+
 @pytest.mark.usefixtures("_either_guards")
-def test_a_gradient_that_comes_and_goes_is_seen(capture, randn, device):
+@pytest.mark.parametrize("kind", [nn.Parameter, WithOwnGradient])
+def test_a_gradient_that_comes_and_goes_is_seen(capture, randn, device, kind):
     net, x = nn.Linear(4, 4).to(device), randn(4)
+    net.bias = kind(randn(4))
 
     @torch.no_grad()
     def fn(x):
@@ -197,6 +205,29 @@ def test_a_gradient_that_comes_and_goes_is_seen(capture, randn, device):
         net.bias.grad = randn(4) if has_gradient else None
         compare(step(x), fn(x))
     assert (step.stats.replays, step.stats.variants) == (4, 2)
+
+
+@pytest.mark.usefixtures("_either_guards", "without_gc")
+def test_replaced_parameters_are_freed_and_their_variants_dropped(capture, randn, device):
+    net, x = nn.Linear(4, 4).to(device).requires_grad_(False), randn(4)
+    step = capture(net)
+    for _ in range(3):
+        for _ in range(CALLS):
+            compare(step(x), net(x))
+        old = weakref.ref(net.weight.untyped_storage())
+        net.load_state_dict({"weight": randn(4, 4), "bias": randn(4)}, assign=True)
+        assert old() is None
+    assert (step.stats.variants, step.stats.replays) == (1, 3 * (CALLS - 2))
+
+
+@pytest.mark.usefixtures("_either_guards")
+def test_parameters_that_take_turns_keep_their_variants(capture, randn, device):
+    net, x = nn.Linear(4, 4).to(device).requires_grad_(False), randn(4)
+    first, second = net.bias, nn.Parameter(randn(4), requires_grad=False)
+    step = capture(net)
+    for net.bias in [first] * 3 + [second] * 3 + [first, second] * 2:
+        compare(step(x), net(x))
+    assert (step.stats.variants, step.stats.recordings) == (2, 4)
 
 
 def test_hooks_that_change_places_are_seen(capture, randn, device):

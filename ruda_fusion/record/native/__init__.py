@@ -117,7 +117,7 @@ def fingerprint(
 def may_hold_gradients(tensors: list[Any]) -> bool:
     """False only if none does. They are weak references."""
     module = getattr(NativeRecorder, "module", None)
-    return module is None or module.any_gradient(tensors)
+    return module is None or module.may_hold_gradients(tensors)
 
 
 def collect(listener: Listener, events: bool) -> None:

@@ -58,11 +58,13 @@ inline py::bytes fingerprint(const py::list& containers, size_t longest, const p
   return py::bytes(reinterpret_cast<const char*>(words.data()), sizeof(int64_t) * words.size());
 }
 
-// Of the tensors behind the weak references.
-inline bool any_gradient(const py::list& tensors) {
-  for (py::handle reference : tensors)
-    if (py::object object = reference(); !object.is_none() && tensor_in(object).grad().defined())
-      return true;
+// Of the tensors behind the weak references. A subclass may keep its gradient anywhere.
+inline bool may_hold_gradients(const py::list& tensors) {
+  for (py::handle reference : tensors) {
+    py::object object = reference();
+    if (object.is_none()) continue;
+    if (!THPVariable_CheckExact(object.ptr()) || tensor_in(object).grad().defined()) return true;
+  }
   return false;
 }
 

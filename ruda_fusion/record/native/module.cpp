@@ -143,7 +143,7 @@ PYBIND11_MODULE(_ruda_fusion_recorder, module) {
   });
   module.def("compute", &compute);
   module.def("fingerprint", &fingerprint);
-  module.def("any_gradient", &any_gradient);
+  module.def("may_hold_gradients", &may_hold_gradients);
   module.def("everything", [](py::str cause) { everything(cause, nullptr); });
   module.def("abandon", [] { everything("an error", "a flush failed"); });
   module.def("lock", [] { recorder->flusher.lock.lock(); });
