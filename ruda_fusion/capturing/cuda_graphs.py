@@ -1,11 +1,12 @@
-"""Each stage of a program as a CUDA graph. No memory that a graph owns reaches the caller."""
+"""Each stage of a program but its tail as a CUDA graph. No graph's memory reaches the caller."""
 
 import re
 from collections.abc import Collection
 
 from torch import UntypedStorage
+from torch.cuda import CUDAGraph
 
-from ruda_fusion.capturing.program import Program, Storages
+from ruda_fusion.capturing.program import Program, Run, Storages
 from ruda_fusion.capturing.workspace import Workspace
 from ruda_fusion.runtime import cuda
 
@@ -21,7 +22,7 @@ def pays(program: Program, copied: Collection[int]) -> bool:
     graph = program.graph
     if any(_WAITS.fullmatch(step.name) for step in graph.calls):
         return False
-    moved = [*copied, *graph.updated.intersection(copied), *program.results]
+    moved = [*copied, *graph.updated.intersection(copied), *program.copied_results]
     return sum(graph.sizes[slot] for slot in moved) <= program.launches * COPIED_BYTES_PER_LAUNCH
 
 
@@ -40,10 +41,14 @@ class CudaGraphs:
         self._addresses = [(slot, given[slot].data_ptr()) for slot in pinned]
         for slot in copied:
             storages[slot] = UntypedStorage(graph.sizes[slot], device=graph.device)
-        self._graphs = [part and workspace.capture(part, storages) for part in program.parts]
-        self._parts = [own and (lambda _, own=own: own.replay()) for own in self._graphs]
+        self._parts = [
+            _replaying(workspace.capture(part, storages))
+            if part and part is not program.tail
+            else part
+            for part in program.parts
+        ]
         self._copied = list(copied)
-        self._returned = [*graph.updated.intersection(copied), *program.results]
+        self._copied_back = [*graph.updated.intersection(copied), *program.copied_results]
         made = [slot for slot in graph.made if storages[slot] is not None]
         self._own = [(slot, storages[slot]) for slot in (*copied, *made)]
 
@@ -57,11 +62,17 @@ class CudaGraphs:
         live = list(storages)
         for slot, storage in self._own:
             live[slot] = storage
-        # Memory can only run out here, while nothing has been written.
-        for slot in program.results:
+        # First, so that memory runs out while nothing has been written.
+        for slot in program.copied_results:
             storages[slot] = UntypedStorage(live[slot].nbytes(), device=device)
         for slot in self._copied:
             cuda.copy(device.index, live[slot], storages[slot])
         program.run(live, self._parts)
-        for slot in self._returned:
+        for slot in self._copied_back:
             cuda.copy(device.index, storages[slot], live[slot])
+        for slot in program.graph.returned - program.copied_results:
+            storages[slot] = live[slot]
+
+
+def _replaying(graph: CUDAGraph) -> Run:
+    return lambda _: graph.replay()

@@ -163,6 +163,11 @@ class Graph:
         return frozenset(ref.slot for step in self.calls for ref in step.made) - {EMPTY}
 
     @cached_property
+    def returned(self) -> frozenset[int]:
+        """The slots that it makes for the caller."""
+        return self.made & {output.ref.slot for output in self.outputs}
+
+    @cached_property
     def updated(self) -> frozenset[int]:
         """The slots from outside that it writes."""
         return frozenset().union(*(step.writes for step in self.calls)) - self.made

@@ -61,16 +61,19 @@ class Program:
         self.parts: list[Part | None] = []
         self.new_kernels = 0
         wanted = {output.ref.slot for output in graph.outputs}
-        for steps, guards in reversed(stages):
+        for steps, guards, _ in reversed(stages):
             wanted.update(guard.ref.slot for guard in guards)
             self.parts.insert(0, self._compile(steps, judge, plans, wanted) if steps else None)
             wanted.update(*(step.reads for step in steps))
         # What a guard depends on may write to outside state, or draw. A miss must undo that.
-        early = [step for stage in stages[:-1] for step in stage.steps]
+        early = [step for stage in stages if stage.guards for step in stage.steps]
         self._written_early = graph.updated & frozenset().union(*(step.writes for step in early))
         self._draws = any(step.is_random for step in graph.calls)
         self.reads = frozenset().union(*(step.reads for step in graph.calls))
-        self.results = graph.made & {output.ref.slot for output in graph.outputs}
+        self.tail = self.parts[-1] if stages[-1].is_tail else None
+        late = stages[-1].steps if self.tail else []
+        # The results that a CUDA graph would make in its own memory.
+        self.copied_results = graph.returned - {ref.slot for step in late for ref in step.made}
         templates = [part.plan.template for part in self.parts if part]
         self.launches = sum(len(template.steps) for template in templates)
         self.counts = _counts([stage.steps for stage in stages], self.parts, judge)
@@ -90,7 +93,7 @@ class Program:
         try:
             for part, guards in zip(parts, self.guards, strict=True):
                 if part:
-                    self._attempt(part, storages, is_last=not guards)
+                    self._attempt(part, storages, is_past_guards=not guards)
                 for guard in guards:
                     if not guard.accepts(_tensor(guard, storages)):
                         raise Miss(guard.complaint)
@@ -101,17 +104,18 @@ class Program:
                 generator.set_state(drawn_to)
             raise
 
-    def _attempt(self, part: Part | Run, storages: Storages, is_last: bool) -> None:
+    def _attempt(self, part: Part | Run, storages: Storages, is_past_guards: bool) -> None:
         """While all can be undone, an op's error is left for the function itself to raise."""
         try:
             part(storages)
         except Exception as error:
-            if is_last and self.graph.updated:
+            if is_past_guards and self.graph.updated:
                 raise
             raise Miss(f"an op raised {type(error).__name__}") from error
 
     def events(self) -> list[Flushed]:
-        causes = ["a value guard" if own else "the end of the function" for own in self.guards]
+        causes = ["a value guard" if own else "a large result ahead" for own in self.guards[:-1]]
+        causes.append("the end of the function")
         return [
             Flushed(part.trace, part.plan.template, cause, 0, 0, 0, tuple(part.slots))
             for part, cause in zip(self.parts, causes, strict=True)

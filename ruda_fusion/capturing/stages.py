@@ -1,7 +1,7 @@
 """Cut a graph at its value guards. Only what a guard needs runs before it.
 
 Only plain arithmetic runs past a guard that is still open: the op that `if index < size:` protects
-may fault.
+may fault. On a GPU the few steps that end in a large result are cut off too.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,6 +13,11 @@ from ruda_fusion.capturing import internals
 from ruda_fusion.capturing.graph import Graph, Read, Ref, Step
 from ruda_fusion.capturing.traces import Judge
 
+# To copy so much out of a CUDA graph takes as long as to launch a step from Python.
+LARGE_RESULT_BYTES = 2**26
+# A tail has at most this share of the steps.
+LONGEST_TAIL = 1 / 8
+
 
 class Guard(NamedTuple):
     ref: Ref
@@ -21,10 +26,12 @@ class Guard(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Its guards are checked after its steps. Only the last stage has none."""
+    """Its guards are checked after its steps. Those without guards come last."""
 
     steps: list[Step]
     guards: list[Guard]
+    # It stays outside any CUDA graph, and so makes its results in the caller's own memory.
+    is_tail: bool = False
 
 
 def cut(graph: Graph, judge: Judge) -> list[Stage]:
@@ -39,7 +46,18 @@ def cut(graph: Graph, judge: Judge) -> list[Stage]:
             stages[-1].guards.append(guard)
         if isinstance(step, Step):
             waiting.append(step)
+    if graph.device.type == "cuda" and (start := tail_start(graph, waiting)):
+        return [*stages, Stage(waiting[:start], []), Stage(waiting[start:], [], is_tail=True)]
     return [*stages, Stage(waiting, [])]
+
+
+def tail_start(graph: Graph, steps: list[Step]) -> int | None:
+    """Before every large result, and just after a small library call, where a cut costs little."""
+    large = {slot for slot in graph.made if graph.sizes[slot] >= LARGE_RESULT_BYTES}
+    first = next((at for at, step in enumerate(steps) if step.writes & large & graph.returned), 0)
+    cheap = (at for at in range(first) if steps[at].is_library and not steps[at].writes & large)
+    start = max(cheap, default=-1) + 1
+    return start if start and len(steps) - start <= LONGEST_TAIL * len(steps) else None
 
 
 def _may_join(stage: Stage, step: Step, judge: Judge) -> bool:

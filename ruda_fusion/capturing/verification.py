@@ -22,7 +22,7 @@ def verify(program: Program, storages: Storages, run: Callable[[Storages], None]
         flat_tensor(storages[slot]).copy_(flat_tensor(copy))
     if not graph.calls:
         return
-    trace, slots = make_trace(graph.calls, program.judge, program.results)
+    trace, slots = make_trace(graph.calls, program.judge, graph.returned)
     case = Case.of(trace, [storages[slot] for slot in slots])._replace(drawn_to=drawn_to)
     found = None
     try:
