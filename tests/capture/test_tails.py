@@ -60,7 +60,8 @@ def test_a_tail_gives_eagers_results_to_keep(check, randn, name):
     fn = network(ENDINGS[name][0], randn)
     stats = check(fn, lambda: (randn(ROWS, WIDTH), randn(WIDTH, WORDS)), tolerance=1e-4)
     # A graph writes an argument where it is, and is made again when that has moved.
-    assert stats.replays == CALLS - 2 and stats.cuda_graphs >= CALLS - 4
+    made_again = name == "a write and a draw"
+    assert (stats.replays, stats.cuda_graphs) == (CALLS - 2, CALLS - 3 - made_again)
 
 
 @pytest.mark.gpu
