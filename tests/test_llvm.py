@@ -22,11 +22,14 @@ pytestmark = [
 ]
 
 EDGES = [0.0, 1e-45, 1e-38, 1, 10, 88.7, 88.8, 103.9, 104.1, 3e38, math.inf, math.nan]
+HASWELL = Machine("x86_64-unknown-linux-gnu", "haswell", "")
+ZEN4 = Machine("x86_64-unknown-linux-gnu", "znver4", "")
+NEOVERSE = Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "")
 # Each with an instruction that only its vector code has.
 MACHINES = {
-    Machine("x86_64-unknown-linux-gnu", "haswell", ""): r"v(add|mul|sub|fmadd\d+)ps.*ymm",
-    Machine("x86_64-unknown-linux-gnu", "znver4", ""): r"v(add|mul|sub|fmadd\d+)ps.*[yz]mm",
-    Machine("aarch64-unknown-linux-gnu", "neoverse-n1", ""): r"f(add|mul|sub|mla)\s+v\d+\.4s",
+    HASWELL: r"v(add|mul|sub|fmadd\d+)ps.*ymm",
+    ZEN4: r"v(add|mul|sub|fmadd\d+)ps.*[yz]mm",
+    NEOVERSE: r"f(add|mul|sub|mla)\s+v\d+\.4s",
 }
 
 
@@ -129,8 +132,21 @@ def test_transposes_are_turned_in_registers(backend, dtype, sources):
         x = torch.randint(0, 100, shape).to(dtype)
         check_against_eager(lambda x=x: (x.mT + 1).contiguous(), backend, tolerance=0)
     assert "shufflevector" in sources[0].text or toolchain.vector_bytes() < 4 * dtype.itemsize
-    for machine in MACHINES if dtype is torch.float32 else ():
-        assert re.search(r"zip1|vunpck|vperm", toolchain.assembly(machine, sources[0])), machine
+
+
+@pytest.mark.parametrize(
+    ("machine", "vector_bytes", "shuffle"),
+    [(HASWELL, 32, r"vunpck.*ymm"), (ZEN4, 64, r"vperm.*zmm"), (NEOVERSE, 16, r"zip1\s+v\d+\.4s")],
+    ids=["haswell", "zen4", "neoverse"],
+)
+def test_each_machine_turns_squares_of_its_own_width(
+    backend, machine, vector_bytes, shuffle, sources, monkeypatch
+):
+    monkeypatch.setattr(toolchain, "vector_bytes", lambda: vector_bytes)
+    x = torch.randn(2, 67, 131)
+    check_against_eager(lambda: (x.mT + 1).contiguous(), backend, tolerance=0)
+    (source,) = sources
+    assert re.search(shuffle, toolchain.assembly(machine, source))
 
 
 def test_what_rows_share_is_computed_once(backend, sources):
