@@ -16,12 +16,12 @@ from benchmarks.precompile import precompile
 from benchmarks.tables import KernelTable, ModelTable, WideTable
 from benchmarks.wide import GROUPS, WIDE
 from benchmarks.worker import Failure, Worker, forget_sizes
-from ruda_fusion.bench import arguments, output, traffic
-from ruda_fusion.bench.measure import FUSED, MAX_AUTOTUNE, measure
-from ruda_fusion.bench.workload import UsageError, Workload, choose_device
-from ruda_fusion.tuning import throughput
+from ruda_fusion.cli.bench import arguments, output, traffic
+from ruda_fusion.cli.bench.measure import FUSED, MAX_AUTOTUNE, measure
+from ruda_fusion.cli.bench.workload import UsageError, Workload, choose_device
+from ruda_fusion.modes.autotune import throughput
 
-_MOST_JOBS = 16
+_MAX_JOBS = 16
 _MODEL_SUITES = {"models": MODELS, "pretrained": PRETRAINED}
 _SUITES = {"kernels": KERNELS, "cached": CACHED, "wide": WIDE, **_MODEL_SUITES, "loops": LOOPS}
 
@@ -69,7 +69,7 @@ def _parser():
     parser.add_argument(
         "--jobs",
         type=arguments.positive,
-        default=min(_MOST_JOBS, os.cpu_count() or 1),
+        default=min(_MAX_JOBS, os.cpu_count() or 1),
         metavar="N",
         help="processes that fill the compilers' caches first; default: %(default)s",
     )

@@ -3,7 +3,7 @@
 import statistics
 
 from benchmarks.kernels import ELEMENTWISE, KERNELS, REDUCTIONS
-from ruda_fusion.bench.measure import FUSED
+from ruda_fusion.cli.bench.measure import FUSED
 
 KERNEL_GROUPS = {
     "elementwise": [build.__name__ for build in ELEMENTWISE],

@@ -22,9 +22,9 @@ from torch.nn import functional
 
 import ruda_fusion
 from benchmarks import browser, models
-from ruda_fusion.bench import arguments, output, timing
-from ruda_fusion.bench.workload import Workload, choose_device
-from ruda_fusion.program import store
+from ruda_fusion.caching import store
+from ruda_fusion.cli.bench import arguments, output, timing
+from ruda_fusion.cli.bench.workload import Workload, choose_device
 
 # Two calls warm up or record, for torch.compile's CUDA graphs too.
 _CALLS_TO_REPLAY = 3

@@ -18,8 +18,8 @@ from torch import nn
 import ruda_fusion
 from benchmarks.models import bert, llama
 from benchmarks.sizes import float_type, randn, sized
-from ruda_fusion.bench import timing
-from ruda_fusion.bench.distance import relative_error
+from ruda_fusion.cli.bench import timing
+from ruda_fusion.cli.bench.distance import relative_error
 
 NEW_TOKENS = 128
 

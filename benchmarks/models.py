@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.sizes import float_type, is_small, randn, sized
-from ruda_fusion.bench.hub import HubOptions, hub_builder
+from ruda_fusion.cli.bench.hub import HubOptions, hub_builder
 
 # A prime, so that a sample of a matrix visits all of its columns.
 _SAMPLE_STEP = 101

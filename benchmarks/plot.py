@@ -14,7 +14,7 @@ _SUFFIXES = (".svg", ".png")
 _ROWS_PER_PANEL = 40
 _INCHES_PER_ROW = 0.19
 # A larger share is drawn at this edge, or one tiny case would squeeze all the others.
-_MOST_PERCENT = 120
+_MAX_PERCENT = 120
 _STYLES = {
     "eager": {"marker": "|", "color": "#777777"},
     "torch.compile": {"marker": "s", "color": "#e69f00", "markerfacecolor": "none"},
@@ -43,8 +43,8 @@ def draw(report, path):
     legend = {}
     for index, axes in enumerate(figure.subplots(1, count, squeeze=False)[0]):
         legend |= _panel(axes, rows[index * height : (index + 1) * height])
-        axes.set(xlim=(0, _MOST_PERCENT), ylim=(height - 0.5, -0.5))
-        axes.set_xlabel(f"share of the floor, % (cut off at {_MOST_PERCENT})")
+        axes.set(xlim=(0, _MAX_PERCENT), ylim=(height - 0.5, -0.5))
+        axes.set_xlabel(f"share of the floor, % (cut off at {_MAX_PERCENT})")
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
     figure.suptitle(f"{report['hardware']}, torch {report['torch']}: 100% is the speed of a copy")
     figure.savefig(path, dpi=130)
@@ -58,7 +58,7 @@ def _rows(results):
             rows.append((group, {}))
         for name, entry in members:
             multiples = entry["times_floor"].items()
-            rows.append((name, {who: min(100 / times, _MOST_PERCENT) for who, times in multiples}))
+            rows.append((name, {who: min(100 / times, _MAX_PERCENT) for who, times in multiples}))
     return rows
 
 

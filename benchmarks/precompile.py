@@ -14,8 +14,8 @@ from benchmarks.models import TRAINING
 from benchmarks.sweeps import HUGE
 from benchmarks.wide import WIDE
 from benchmarks.worker import Failure, Worker, forget_sizes
-from ruda_fusion.bench.measure import FUSED, peer_call
-from ruda_fusion.bench.workload import Workload
+from ruda_fusion.cli.bench.measure import FUSED, peer_call
+from ruda_fusion.cli.bench.workload import Workload
 
 # Estimates for one process at full size. If one runs out, its workload is only compiled later.
 _GPU_BYTES = 8e9

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from benchmarks import floor
 from benchmarks.models import SMALL
 from benchmarks.wide import GROUP_OF, GROUPS
-from ruda_fusion.bench import output
-from ruda_fusion.bench.measure import CAPTURED, EAGER, FUSED
+from ruda_fusion.cli.bench import output
+from ruda_fusion.cli.bench.measure import CAPTURED, EAGER, FUSED
 
 _NAME_WIDTH = 24
 _CELL_WIDTH = 9

@@ -11,8 +11,8 @@ import torch
 
 from benchmarks.processes import start_method
 from ruda_fusion import context
-from ruda_fusion.bench import timing
-from ruda_fusion.bench.workload import choose_device, one_line
+from ruda_fusion.cli.bench import timing
+from ruda_fusion.cli.bench.workload import choose_device, one_line
 
 
 @dataclass(frozen=True)

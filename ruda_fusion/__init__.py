@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ruda_fusion.capturing import capture, load
     from ruda_fusion.context import backends, disable, enable, fuse, sync
     from ruda_fusion.contiguous import into_contiguous, into_contiguous_aligned
     from ruda_fusion.quantization import Quantized, quantize
+    from ruda_fusion.replay import capture, load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,7 +24,7 @@ __all__ = [
     "sync",
 ]
 _MODULES = {
-    **dict.fromkeys(("capture", "load"), "capturing"),
+    **dict.fromkeys(("capture", "load"), "replay"),
     **dict.fromkeys(("into_contiguous", "into_contiguous_aligned"), "contiguous"),
     **dict.fromkeys(("Quantized", "quantize"), "quantization"),
 }

@@ -9,42 +9,40 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from ruda_fusion.codegen import BACKENDS
-from ruda_fusion.codegen.backend import Arguments, Backend, Source
+from ruda_fusion.codegen.backend import Backend, KernelArguments, Source
 from ruda_fusion.ir.graph import Kernel
 from ruda_fusion.ir.target import Target
-from ruda_fusion.lowering import judge as lowering
+from ruda_fusion.lowering import inference as lowering
 from ruda_fusion.lowering.array import Unfusible
 from ruda_fusion.lowering.build import lower
 from ruda_fusion.passes import optimise
 from ruda_fusion.passes.analysis.cost import moved_bytes
-from ruda_fusion.passes.overwriting import overwrite_dying_inputs
-from ruda_fusion.planning.carry import carried_entries, with_operands_alive
+from ruda_fusion.passes.donation import overwrite_donated_inputs
+from ruda_fusion.planning.rematerialize import rematerialized_entries, with_operands_alive
 from ruda_fusion.planning.template import Built, make_template
-from ruda_fusion.program.plan import Compiled, Template
-from ruda_fusion.program.request import Request, ScalarKey, TensorKey
-from ruda_fusion.program.trace import (
-    REPLAY,
+from ruda_fusion.symbolic import Guards
+from ruda_fusion.symbolic.fitting import fit
+from ruda_fusion.trace.call import OpCall, ScalarKey, TensorKey
+from ruda_fusion.trace.plan import Compiled, Template
+from ruda_fusion.trace.trace import (
+    EAGER,
     Entry,
-    Form,
     Number,
     Op,
+    OpSignature,
     Options,
     ScalarArg,
     SizeArg,
     TensorArg,
     Trace,
 )
-from ruda_fusion.symbolic import Guards
-from ruda_fusion.symbolic.fitting import fit
 
 OPS_IN_A_NAME = 6
 
 _log = logging.getLogger(__name__)
 _warned_of: set[type] = set()
-signature_of = lowering.signature_of
+roles_of = lowering.roles_of
 
 
 class Compilation:
@@ -58,23 +56,27 @@ class Compilation:
 
     def optimise(self, backend: Backend) -> bool:
         """Returns whether the kernels are worth building."""
-        self._backend, options = backend, self.trace.form.options
+        self._backend, options = backend, self.trace.signature.options
         self.target = replace(backend.target, rounds_as_eager=options.numerics != "fast")
         # Unless each op is rounded, a value computed again might differ from the first.
         least = self.target.recomputed_bytes if self.target.rounds_as_eager else math.inf
-        self._carried = carried_entries(self.trace, least)
-        trace = self.trace = with_operands_alive(self.trace, self._carried)
-        graph = optimise(lower(trace, self._pattern, self._carried, self.target), self.target)
-        self._graph = overwrite_dying_inputs(graph, trace.dying())
+        self._rematerialized = rematerialized_entries(self.trace, least)
+        trace = self.trace = with_operands_alive(self.trace, self._rematerialized)
+        graph = optimise(
+            lower(trace, self._pattern, self._rematerialized, self.target), self.target
+        )
+        self._graph = overwrite_donated_inputs(graph, trace.donatable())
         self.kernels = [kernel for kernel in self._graph.kernels if not kernel.call]
         return options.backend is not None or backend.pays(self._graph, _eager_writes(trace))
 
     def emit(self, kernel: Kernel) -> Source:
-        return self._backend.emit(_name(kernel, self.trace), kernel, Arguments(self._graph.home))
+        return self._backend.emit(
+            _name(kernel, self.trace), kernel, KernelArguments(self._graph.backing_buffer)
+        )
 
     def build(self, kernels: Sequence[Kernel]) -> list[Built]:
         sources = [self.emit(kernel) for kernel in kernels]
-        codes, new_kernels = self._backend.build(sources, self.trace.form.device)
+        codes, new_kernels = self._backend.build(sources, self.trace.signature.device)
         self.new_kernels += new_kernels
         return [
             Built(
@@ -91,10 +93,10 @@ class Compilation:
 
     def template(self, built: Sequence[Built]) -> Template:
         trace, graph = self.trace, self._graph
-        return make_template(trace, graph, built, self._carried, self._guards, self._pattern)
+        return make_template(trace, graph, built, self._rematerialized, self._guards, self._pattern)
 
     def unfused(self, reason: str) -> Template:
-        return Template(self._guards.evaluator(self._pattern, ()), replay=reason)
+        return Template(self._guards.evaluator(self._pattern, ()), eager_reason=reason)
 
 
 def untuned(compilation: Compilation) -> Template:
@@ -107,8 +109,8 @@ def compile_trace(
     tuned: Callable[[Compilation], Template] = untuned,
 ) -> Compiled:
     """`samples` are the numbers of like traces, this one's last. What differs becomes a symbol."""
-    compilation, options = Compilation(trace, samples), trace.form.options
-    backend = backend_for(trace.form.device.type, options.backend)
+    compilation, options = Compilation(trace, samples), trace.signature.options
+    backend = backend_for(trace.signature.device.type, options.backend)
     start = time.perf_counter()
     try:
         if backend is None:
@@ -123,7 +125,7 @@ def compile_trace(
         _log.info("compiling failed", exc_info=True)
         warn_of(error)
         template = compilation.unfused("compiling failed")
-    outcome = template.replay or ", ".join(step.code.name for step in template.launches)
+    outcome = template.eager_reason or ", ".join(step.code.name for step in template.launches)
     counts = len(trace.entries), time.perf_counter() - start, compilation.new_kernels
     _log.info("compiled %d ops in %.3f s, with %d new kernels: %s", *counts, outcome)
     return Compiled(template, compilation.new_kernels)
@@ -142,7 +144,7 @@ def _eager_writes(trace: Trace) -> list[tuple[int, bool]]:
 
 
 def _name(kernel: Kernel, trace: Trace) -> str:
-    names = (trace.entries[at].op.name.strip("_") for at in sorted(kernel.origins))
+    names = (trace.entries[at].op.name.strip("_") for at in sorted(kernel.source_ops))
     return "_".join(["fused", *list(dict.fromkeys(names))[:OPS_IN_A_NAME]])
 
 
@@ -156,18 +158,18 @@ def backend_for(device_type: str, name: str | None) -> Backend | None:
     return None
 
 
-def _target_of(form: Form) -> Target | None:
-    backend = backend_for(form.device.type, form.options.backend)
+def _target_of(signature: OpSignature) -> Target | None:
+    backend = backend_for(signature.device.type, signature.options.backend)
     return backend.target if backend else None
 
 
-_judge = lowering.Judge(_target_of)
+_inferrer = lowering.OpInferrer(_target_of)
 
 
-def judge(request: Request, scalars: Sequence[Number]) -> Op | str:
+def infer_op(request: OpCall, scalars: Sequence[Number]) -> Op | str:
     """The op that a call is recorded as, or why it runs in PyTorch."""
     try:
-        return _refusal(request) or _judge(request, scalars)
+        return _refusal(request) or _inferrer(request, scalars)
     except Unfusible as reason:
         return str(reason)
     except Exception as error:
@@ -178,27 +180,36 @@ def judge(request: Request, scalars: Sequence[Number]) -> Op | str:
 
 def is_exact(entry: Entry) -> bool:
     """Whether `numerics="exact"` would fuse it, so that it must give eager's bits."""
-    op, form = entry.op, entry.op.form
+    op, signature = entry.op, entry.op.signature
 
     def key(arg: Any) -> Any:
         if isinstance(arg, TensorArg):
-            return TensorKey(*op.operands[arg.position], form.device)
+            return TensorKey(*op.operands[arg.position], signature.device)
         if isinstance(arg, ScalarArg):
             return ScalarKey(arg.kind, None, arg.dtype)
         if isinstance(arg, SizeArg):
             return op.sizes[arg.position]
         return tuple(map(key, arg)) if isinstance(arg, tuple) else arg
 
-    kwargs = tuple((name, key(arg)) for name, arg in form.kwargs)
-    options = form.options._replace(numerics="exact")
-    request = Request(form.func, key(form.args), kwargs, form.default_dtype, options)
-    return not op.library and isinstance(judge(request, entry.scalars), Op)
+    kwargs = tuple((name, key(arg)) for name, arg in signature.kwargs)
+    options = signature.options._replace(numerics="exact")
+    request = OpCall(
+        signature.func,
+        key(signature.args),
+        kwargs,
+        signature.device,
+        signature.features,
+        signature.default_dtype,
+        options,
+    )
+    return not op.library and isinstance(infer_op(request, entry.scalars), Op)
 
 
-def _refusal(request: Request) -> str | None:
+def _refusal(request: OpCall) -> str | None:
     name = request.options.backend
-    device: torch.device = lowering.device_of(request)
-    if name == REPLAY and device.type in {backend.device_type for backend in BACKENDS.values()}:
+    if (device := request.device) is None:
+        return "copy between devices"
+    if name == EAGER and device.type in {backend.device_type for backend in BACKENDS.values()}:
         return None
     return None if backend_for(device.type, name) else f"no backend for {device.type}"
 

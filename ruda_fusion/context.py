@@ -9,40 +9,41 @@ from typing import Any, TypeVar
 import networkx
 import torch
 
-from ruda_fusion import compiler, dry
-from ruda_fusion.background import in_background
+from ruda_fusion import compiler
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.decorate import decorate
-from ruda_fusion.program.plan import Compiled
-from ruda_fusion.program.trace import Options, Trace
-from ruda_fusion.record.dispatcher import modes_beneath
-from ruda_fusion.record.engine import Exposure, Oracle
-from ruda_fusion.record.environment import is_on, raw_disable
-from ruda_fusion.record.native import collect
-from ruda_fusion.record.scopes import Scopes
+from ruda_fusion.engine.dispatcher import modes_beneath
+from ruda_fusion.engine.engine import Exposure, Oracle
+from ruda_fusion.engine.environment import is_on, raw_disable
+from ruda_fusion.engine.native import collect
+from ruda_fusion.engine.plans import PlanCache
+from ruda_fusion.engine.scopes import Scopes
+from ruda_fusion.modes import dry
+from ruda_fusion.modes.autotune import throughput
+from ruda_fusion.modes.autotune.tuner import tuned
+from ruda_fusion.modes.background import in_background
+from ruda_fusion.modes.verify import verified
 from ruda_fusion.report.document import Document, describe
 from ruda_fusion.report.dump import dump
 from ruda_fusion.report.export import to_networkx
 from ruda_fusion.report.journal import Journal, Stats
 from ruda_fusion.report.timing import add_times
 from ruda_fusion.report.viewer.page import framed
-from ruda_fusion.runtime.plans import PlanCache
 from ruda_fusion.settings import options_from
-from ruda_fusion.tuning import throughput
-from ruda_fusion.tuning.tuner import tuned
-from ruda_fusion.verifying import verified
+from ruda_fusion.trace.plan import Compiled
+from ruda_fusion.trace.trace import Options, Trace
 
 Target = TypeVar("Target")
 
 
 def _compile(trace: Trace, samples: Sequence[Sequence[int]]) -> Compiled:
-    options, now = trace.form.options, functools.partial(compiler.compile_trace, tuned=tuned)
+    options, now = trace.signature.options, functools.partial(compiler.compile_trace, tuned=tuned)
     compiled = in_background(now, trace, samples) if options.background else now(trace, samples)
     return compiled._replace(template=verified(compiled.template)) if options.verify else compiled
 
 
 _plans = PlanCache(_compile)
-_scopes = Scopes(Oracle(compiler.signature_of, compiler.judge, compiler.least_bytes, _plans))
+_scopes = Scopes(Oracle(compiler.roles_of, compiler.infer_op, compiler.least_bytes, _plans))
 atexit.register(_scopes.disable)
 
 
@@ -176,7 +177,7 @@ def disable() -> None:
 def backends() -> dict[str, str | None]:
     """Each backend's name, with None if it works here and else the reason."""
     return {name: backend.unavailable() for name, backend in BACKENDS.items()} | {
-        compiler.REPLAY: None
+        compiler.EAGER: None
     }
 
 

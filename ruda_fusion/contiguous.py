@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ruda_fusion.quantization import Quantized
 
-LEAST_ALIGNMENT, MOST_ALIGNMENT = 16, 512
+MIN_ALIGNMENT, MAX_ALIGNMENT = 16, 512
 
 Data = TypeVar("Data", Tensor, Quantized)
 
@@ -34,7 +34,7 @@ def into_contiguous_aligned(tensor: Data) -> Data:
         return tensor.contiguous()
     length, itemsize = tensor.shape[-1], tensor.element_size()
     alignment = 1 << (length * itemsize - 1).bit_length()
-    step = min(max(alignment, LEAST_ALIGNMENT), MOST_ALIGNMENT) // itemsize
+    step = min(max(alignment, MIN_ALIGNMENT), MAX_ALIGNMENT) // itemsize
     padded = torch.nn.functional.pad(tensor, (0, -length % step))
     return padded.contiguous()[..., :length]
 

@@ -5,10 +5,10 @@ import os
 from typing import Any
 
 from ruda_fusion import compiler
+from ruda_fusion.caching import store
 from ruda_fusion.codegen import BACKENDS
-from ruda_fusion.program import store
-from ruda_fusion.program.trace import Options
-from ruda_fusion.record.environment import is_on, reader
+from ruda_fusion.engine.environment import is_on, reader
+from ruda_fusion.trace.trace import Options
 
 NUMERICS = ("eager", "exact", "fast")
 VARIABLES = {name: f"RUDA_FUSION_{name.upper()}" for name in Options._fields}
@@ -24,7 +24,7 @@ def options_from(*arguments: Any) -> Options:
 @functools.cache
 def _settle(arguments: tuple[Any, ...], *variables: Any) -> Options:
     store.most_bytes()  # a mistake there is better raised now than in a flush
-    choices = {"backend": (*BACKENDS, compiler.REPLAY), "numerics": NUMERICS}
+    choices = {"backend": (*BACKENDS, compiler.EAGER), "numerics": NUMERICS}
     chosen: dict[str, Any] = {}
     for (name, variable), given, raw in zip(VARIABLES.items(), arguments, variables, strict=True):
         if name not in choices:

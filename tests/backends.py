@@ -20,7 +20,7 @@ from ruda_fusion.codegen.numpy.scalar import from_bfloat16, to_bfloat16
 from ruda_fusion.codegen.triton import TritonBackend
 from ruda_fusion.codegen.triton.helpers import portable
 from ruda_fusion.codegen.triton.toolchain import compile_for_cuda
-from ruda_fusion.program.plan import Code
+from ruda_fusion.trace.plan import Code
 from tests.driver import Driver
 
 _UFUNCS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}

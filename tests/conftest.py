@@ -12,9 +12,9 @@ from hypothesis import HealthCheck, settings
 
 from ruda_fusion import compiler, context
 from ruda_fusion.codegen import BACKENDS
-from ruda_fusion.record import limits
-from ruda_fusion.record.native.build import Build, Unavailable
-from ruda_fusion.runtime import cuda
+from ruda_fusion.devices import cuda
+from ruda_fusion.engine import limits
+from ruda_fusion.engine.native.build import Build, Unavailable
 from tests import backends
 
 ROOT = Path(__file__).parent.parent

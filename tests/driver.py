@@ -9,7 +9,7 @@ import struct
 from typing import NamedTuple
 
 from ruda_fusion.codegen.numpy import NumpyBackend
-from ruda_fusion.program.plan import Code, CudaEntry
+from ruda_fusion.trace.plan import Code, CudaEntry
 
 _POINTER = ctypes.c_void_p
 _LAUNCH = ctypes.CFUNCTYPE(

@@ -10,9 +10,9 @@ from benchmarks import command, floor
 from benchmarks.kernels import CACHED, ELEMENTWISE, KERNELS, REDUCTIONS, bias_gelu
 from benchmarks.models import INFERENCE, MODELS, TRAINING
 from benchmarks.precompile import jobs_that_fit
-from ruda_fusion.bench import timing
-from ruda_fusion.bench.check import Checker, observe
-from ruda_fusion.bench.workload import Workload, tensors
+from ruda_fusion.cli.bench import timing
+from ruda_fusion.cli.bench.check import Checker, observe
+from ruda_fusion.cli.bench.workload import Workload, tensors
 
 QUICK = ["--device", "cpu", "--backend", "numpy", "--rounds", "1", "--calls", "1"]
 

@@ -8,9 +8,9 @@ import torch
 
 import ruda_fusion
 from ruda_fusion import compiler
+from ruda_fusion.caching.lru import Lru
 from ruda_fusion.context import _scopes
-from ruda_fusion.program.lru import Lru
-from ruda_fusion.program.plan import Compiled
+from ruda_fusion.trace.plan import Compiled
 from tests.compare import check_against_eager, compare
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")

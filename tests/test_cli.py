@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import ruda_fusion
-from ruda_fusion.bench.examples import EXAMPLES
 from ruda_fusion.cli import main
+from ruda_fusion.cli.bench.examples import EXAMPLES
+from ruda_fusion.modes.autotune import throughput
 from ruda_fusion.settings import NUMERICS
-from ruda_fusion.tuning import throughput
 
 QUICK = ["--device", "cpu", "--backend", "numpy", "--rounds", "1", "--calls", "1"]
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import ruda_fusion as rf
-from ruda_fusion import background, compiler
+from ruda_fusion import compiler
+from ruda_fusion.modes import background
 from tests.compare import check_against_eager, compare
 
 pytestmark = pytest.mark.usefixtures("recorder", "fresh_plans")
@@ -50,7 +51,8 @@ def test_a_failure_in_the_background_only_warns(monkeypatch):
 
 FORK_WHILE_COMPILING = """
     import os, sys, time, torch, ruda_fusion as rf
-    from ruda_fusion import background, compiler
+    from ruda_fusion.modes import background
+    from ruda_fusion import compiler
 
     optimise, x = compiler.optimise, torch.ones(4)
     compiler.optimise = lambda *arguments: (time.sleep(0.1), optimise(*arguments))[1]

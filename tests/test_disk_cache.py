@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import ruda_fusion
+from ruda_fusion.caching import store
 from ruda_fusion.cli import main
 from ruda_fusion.codegen import cache
 from ruda_fusion.codegen.backend import Source
-from ruda_fusion.program import store
-from ruda_fusion.record.native import build as recorder_build
+from ruda_fusion.engine.native import build as recorder_build
 from tests.compare import compare
 
 
@@ -143,7 +143,7 @@ def test_a_size_of_zero_keeps_nothing(folder, monkeypatch):
 
 WRITER = """
 import itertools
-from ruda_fusion.program import store
+from ruda_fusion.caching import store
 for turn in itertools.count():
     key = f"00{turn % 7}"
     store.write("kernels", key, key.encode() * 10_000)

@@ -11,11 +11,11 @@ from torch import nn
 from torch.utils._mode_utils import no_dispatch
 
 import ruda_fusion as rf
+from ruda_fusion.caching import store
 from ruda_fusion.cli import main
-from ruda_fusion.dry import calls, contents
-from ruda_fusion.program import store
-from ruda_fusion.runtime import execute
-from ruda_fusion.tuning import throughput
+from ruda_fusion.engine import execute
+from ruda_fusion.modes.autotune import throughput
+from ruda_fusion.modes.dry import calls, contents
 from tests.compare import compare
 from tests.fuzz.check import fuzz, run
 from tests.fuzz.programs import namespace
@@ -304,7 +304,7 @@ def work(device):
 
 def test_warm_fills_the_cache_for_a_real_run(backend, device, tmp_path, monkeypatch, capsys, ran):
     monkeypatch.setenv("RUDA_FUSION_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("ruda_fusion.bench.output.prepare_recorder", lambda: None)
+    monkeypatch.setattr("ruda_fusion.cli.bench.output.prepare_recorder", lambda: None)
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "warmed.py").write_text(TARGET)
     command = ["warm", "warmed:work", "--backend", backend, "--device", device]

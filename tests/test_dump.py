@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ruda_fusion
-from ruda_fusion.tuning import throughput
+from ruda_fusion.modes.autotune import throughput
 
 
 @pytest.fixture

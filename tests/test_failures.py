@@ -12,7 +12,8 @@ import torch
 import ruda_fusion as rf
 from ruda_fusion import compiler
 from ruda_fusion.codegen import BACKENDS
-from ruda_fusion.runtime import execute, memory
+from ruda_fusion.devices import memory
+from ruda_fusion.engine import execute
 from tests.compare import check_against_eager, compare
 
 pytestmark = pytest.mark.usefixtures("recorder", "fresh_plans")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ruda_fusion
-from ruda_fusion.lowering import judge, lists
+from ruda_fusion.lowering import inference, lists
 from ruda_fusion.passes import grouping
 from tests.compare import check_against_eager
 
@@ -185,8 +185,10 @@ def test_packed_scalars_go_one_to_an_item(backend, device):
 
 def test_equal_items_are_judged_once(backend, device, monkeypatch):
     x = [torch.randn(7, 11 + at % 3, device=device) for at in range(30)]
-    calls, single = [], judge.Judge._single
-    monkeypatch.setattr(judge.Judge, "_single", lambda *args: calls.append(1) or single(*args))
+    calls, single = [], inference.OpInferrer._single
+    monkeypatch.setattr(
+        inference.OpInferrer, "_single", lambda *args: calls.append(1) or single(*args)
+    )
     fused(lambda: torch._foreach_cos(x), backend)
     assert len(calls) == 3
 

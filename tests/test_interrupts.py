@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from ruda_fusion.record.imports import ImportWatcher
-from ruda_fusion.record.interrupts import uninterrupted
+from ruda_fusion.engine.imports import ImportWatcher
+from ruda_fusion.engine.interrupts import uninterrupted
 
 FLUSH_AT_A_FORK = """
     import gc, os, threading, warnings
@@ -17,7 +17,7 @@ FLUSH_AT_A_FORK = """
     os.register_at_fork(before=lambda: (forking.set(), flushing.wait(0.5)))
 
     import torch, ruda_fusion as rf
-    from ruda_fusion.runtime import execute
+    from ruda_fusion.engine import execute
 
     warnings.simplefilter("ignore")
     x, run = torch.ones(4), execute.run

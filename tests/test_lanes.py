@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import ruda_fusion
-from ruda_fusion.capturing import lanes
-from ruda_fusion.program.plan import Launch
-from ruda_fusion.runtime import execute
-from ruda_fusion.runtime.memory import flat_tensor
+from ruda_fusion.devices.memory import flat_tensor
+from ruda_fusion.engine import execute
+from ruda_fusion.replay.cuda_graphs import lanes
+from ruda_fusion.trace.plan import KernelStep
 from tests.compare import compare
 
 
@@ -32,7 +32,7 @@ def run_in_some_order(plan, trace, storages, pick):
         step, _, _, releases = waiting.pop(pick(ready))
         for buffer in releases:
             flat_tensor(buffers.pop(buffer)).fill_(255)
-        if isinstance(step, Launch):
+        if isinstance(step, KernelStep):
             execute.launch(step, plan.numbers, trace.scalars(), buffers, device)
         else:
             execute.invoke(step._replace(frees=()), plan.numbers, buffers)

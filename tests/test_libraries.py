@@ -11,10 +11,11 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ruda_fusion
-from ruda_fusion import background, compiler, context
-from ruda_fusion.lowering import judge
-from ruda_fusion.lowering.rows import libraries
-from ruda_fusion.runtime import execute
+from ruda_fusion import compiler, context
+from ruda_fusion.engine import execute
+from ruda_fusion.lowering import inference
+from ruda_fusion.lowering.ops import libraries
+from ruda_fusion.modes import background
 from tests.compare import check_against_eager, compare
 
 everywhere = pytest.mark.parametrize(
@@ -26,9 +27,9 @@ everywhere = pytest.mark.parametrize(
 def _at_any_size(monkeypatch):
     """And on a CPU too."""
     monkeypatch.setattr(libraries, "DEVICES", ("cpu", "cuda"))
-    for name in ("FEWEST_OPERATIONS", "ODD_ROWS", "EVEN_ROWS", "LEAST_CONVOLVED_BYTES"):
+    for name in ("MIN_OPERATIONS", "ODD_ROWS", "EVEN_ROWS", "MIN_CONVOLVED_BYTES"):
         monkeypatch.setattr(libraries, name, 0)
-    monkeypatch.setattr("ruda_fusion.compiler._judge", judge.Judge())
+    monkeypatch.setattr("ruda_fusion.compiler._inferrer", inference.OpInferrer())
     context._scopes.choice.forget_plans()
     yield
     context._scopes.choice.forget_plans()
@@ -355,7 +356,7 @@ def test_a_failed_call_spoils_only_what_depends_on_it(backend, recorder, whole, 
 
 
 def test_a_long_chain_of_calls_is_flushed_on_the_way(backend, recorder, whole, set_limit):
-    set_limit("MOST_CALLS", 3)
+    set_limit("MAX_CALLS", 3)
     x, identity = whole(9, 13), torch.eye(13).to(whole(1))
     with ruda_fusion.fuse(backend=backend) as fused:
         y = x

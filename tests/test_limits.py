@@ -34,7 +34,7 @@ def test_memory_held_by_pending_ops_is_bounded(backend, device, recorder, set_li
 
 
 def test_the_journal_forgets_old_events_and_keeps_counting(recorder, monkeypatch, document):
-    monkeypatch.setattr(journal, "MOST_EVENTS", 10)
+    monkeypatch.setattr(journal, "MAX_EVENTS", 10)
     x = torch.eye(2)
     with ruda_fusion.fuse(backend="numpy") as context:
         for _ in range(25):

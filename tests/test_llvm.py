@@ -13,7 +13,8 @@ from benchmarks import kernels
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.codegen.llvm import library, toolchain
 from ruda_fusion.codegen.llvm.toolchain import Machine
-from ruda_fusion.runtime import cpu, execute
+from ruda_fusion.devices import cpu
+from ruda_fusion.engine import execute
 from tests.compare import check_against_eager, compare
 
 pytestmark = [

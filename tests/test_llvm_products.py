@@ -10,8 +10,8 @@ import torch.nn.functional as F
 import ruda_fusion
 from ruda_fusion import compiler, context
 from ruda_fusion.codegen import BACKENDS
-from ruda_fusion.lowering import judge
-from ruda_fusion.lowering.rows import products
+from ruda_fusion.lowering import inference
+from ruda_fusion.lowering.ops import products
 from tests.compare import check_against_eager, compare
 
 pytestmark = pytest.mark.parametrize("backend", ["llvm"], indirect=True)
@@ -22,7 +22,7 @@ def _at_any_size(backend, monkeypatch):
     target = dataclasses.replace(BACKENDS[backend].target, fewest_dense_products=1)
     monkeypatch.setattr(BACKENDS[backend], "target", target)
     monkeypatch.setattr(products, "RESULTS_PER_THREAD", 0)
-    monkeypatch.setattr(compiler, "_judge", judge.Judge(compiler._target_of))
+    monkeypatch.setattr(compiler, "_inferrer", inference.OpInferrer(compiler._target_of))
     context._scopes.choice.forget_plans()
     yield
     context._scopes.choice.forget_plans()

@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 
 import ruda_fusion as rf
 from ruda_fusion import compiler
-from ruda_fusion.bench.timing import peak_bytes
-from ruda_fusion.runtime import memory
+from ruda_fusion.cli.bench.timing import peak_bytes
+from ruda_fusion.devices import memory
 from tests.compare import check_against_eager, compare
 from tests.fuzz.check import fuzz
 
@@ -33,7 +33,7 @@ def w(device):
 
 @pytest.fixture(autouse=True)
 def _activations_are_worth_reusing(set_limit):
-    set_limit("LEAST_REUSED_BYTES", ACTIVATION)
+    set_limit("MIN_REUSED_BYTES", ACTIVATION)
 
 
 @pytest.fixture
@@ -152,7 +152,7 @@ SCHEDULED = {
 @pytest.mark.parametrize("case", SCHEDULED)
 @pytest.mark.usefixtures("reusing")
 def test_reuse_under_each_schedule(backend, device, set_limit, case):
-    set_limit("LEAST_REUSED_BYTES", 2**17)
+    set_limit("MIN_REUSED_BYTES", 2**17)
     fn, dtype, reused = SCHEDULED[case]
     x = (torch.rand(2**17, 3) * 100).to(device, dtype)
     torch.manual_seed(0)
@@ -169,7 +169,7 @@ def test_reuse_under_each_schedule(backend, device, set_limit, case):
 @pytest.mark.parametrize("backend", ["numpy-small", "driver"], indirect=True)
 @pytest.mark.usefixtures("reusing")
 def test_random_programs_that_reuse_all_they_can(backend, set_limit):
-    set_limit("LEAST_REUSED_BYTES", 1)
+    set_limit("MIN_REUSED_BYTES", 1)
     assert fuzz(40, "cpu", backend, seed=1)["programs"] == 40
 
 
@@ -238,7 +238,7 @@ def test_memory_of_another_stream_is_left_alone(pending):
 
 @pytest.mark.usefixtures("fresh_plans", "reusing")
 def test_sizes_too_small_to_reuse_count_toward_a_symbol(backend, device, set_limit, monkeypatch):
-    set_limit("LEAST_REUSED_BYTES", 4096)
+    set_limit("MIN_REUSED_BYTES", 4096)
     runs, optimise = [], compiler.optimise
     monkeypatch.setattr(compiler, "optimise", lambda *args: runs.append(args) or optimise(*args))
     for length in (512, 2048, 3072, 4096):

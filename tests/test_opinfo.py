@@ -14,10 +14,10 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ruda_fusion
-from ruda_fusion.lowering.table import ROWS
-from ruda_fusion.record.native import collect
+from ruda_fusion.devices.memory import storage_of
+from ruda_fusion.engine.native import collect
+from ruda_fusion.lowering.table import RULES
 from ruda_fusion.report.document import describe
-from ruda_fusion.runtime.memory import storage_of
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int32, torch.bool]
 # Eager's own result is undefined: these return memory that nothing has written.
@@ -37,7 +37,7 @@ WITH_A_BACKWARD_ROW = (
     r"|cross_entropy|(nll|mse|smooth_l1|huber)_loss|(layer|group|batch|rms|instance)_norm"
     r"|(adaptive_)?(avg|max)_pool\dd))$"
 )
-LOWERED = {name.partition(".")[0] for name in ROWS}
+LOWERED = {name.partition(".")[0] for name in RULES}
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import ruda_fusion
 from ruda_fusion import quantize
-from ruda_fusion.bench.timing import peak_bytes
+from ruda_fusion.cli.bench.timing import peak_bytes
 from ruda_fusion.quantization.kinds import KINDS
 from tests import backends
 from tests.compare import check_against_eager

@@ -111,7 +111,7 @@ def test_a_write_waits_for_values_that_are_carried_twice(backend, x):
 
 
 def test_what_it_reads_is_not_reused(backend, x, set_limit):
-    set_limit("LEAST_REUSED_BYTES", 0)
+    set_limit("MIN_REUSED_BYTES", 0)
 
     def program():
         saved = (x @ x.T).relu()
@@ -140,7 +140,7 @@ def test_other_values_are_stored_at_once(backend, x, name):
 
 
 def test_carried_values_are_bounded(backend, x, set_limit):
-    for name, limit in {"MOST_KEPT": 4, "WINDOW": 8, "LONGEST_WINDOW": 8}.items():
+    for name, limit in {"MAX_KEPT": 4, "WINDOW": 8, "LONGEST_WINDOW": 8}.items():
         set_limit(name, limit)
     with ruda_fusion.fuse(backend=backend) as context:
         values = []

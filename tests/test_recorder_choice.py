@@ -10,8 +10,8 @@ import torch
 import ruda_fusion as rf
 from ruda_fusion import context
 from ruda_fusion.cli import main
-from ruda_fusion.record.choice import Choice
-from ruda_fusion.record.native.build import Build
+from ruda_fusion.engine.choice import Choice
+from ruda_fusion.engine.native.build import Build
 from tests.compare import check_against_eager
 
 
@@ -100,7 +100,7 @@ import os, pathlib, time, warnings
 import torch
 import ruda_fusion as rf
 from ruda_fusion import context
-from ruda_fusion.record.native.build import Build
+from ruda_fusion.engine.native.build import Build
 
 warnings.filterwarnings("error", "ruda_fusion")
 
@@ -139,7 +139,7 @@ step()
 
 def test_a_process_that_only_replays_takes_up_a_finished_build(go, python):
     rest = """
-from ruda_fusion.capturing.function import REPLAYS_PER_CONTEXT
+from ruda_fusion.replay.captured import REPLAYS_PER_CONTEXT
 
 net, x = torch.nn.Linear(2, 2).requires_grad_(False), torch.ones(2)
 captured = rf.capture(net)

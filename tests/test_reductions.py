@@ -190,7 +190,7 @@ def test_variance_far_from_zero(backend, device, document):
 
 @pytest.mark.parametrize("backend", ["numpy", GPU], indirect=True)
 def test_chunks_serve_lengths_that_change(backend, device, monkeypatch):
-    monkeypatch.setattr("ruda_fusion.lowering.rows.reductions.LEAST_TO_CHUNK", 1)
+    monkeypatch.setattr("ruda_fusion.lowering.ops.reductions.MIN_TO_CHUNK", 1)
     for length in (20_011, 30_000, 2**15, 8193, 8192, 50, 70_001):
         x = torch.randn(3, length, device=device) + 100
         check_against_eager(lambda x=x: (torch.std_mean(x, 1), x.T.var(0), x.var()), backend)

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import ruda_fusion as rf
-from ruda_fusion.record.native.build import Build
-from ruda_fusion.record.native.host import Host
+from ruda_fusion.engine.native.build import Build
+from ruda_fusion.engine.native.host import Host
 from ruda_fusion.symbolic import Guards, at_most, floordiv, is_zero, mod
 from ruda_fusion.symbolic.postfix import Tape
 from tests.compare import check_against_eager

@@ -14,7 +14,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 import ruda_fusion
-from ruda_fusion.capturing import files, internals
+from ruda_fusion.replay import internals
+from ruda_fusion.replay.saved import files
 from tests.compare import compare
 
 FIRST_VERSION = Path(__file__).parent / "data" / "graph-1.safetensors"
@@ -214,7 +215,7 @@ def test_a_newer_foreign_or_oversized_file_is_refused(tmp_path, monkeypatch):
         ruda_fusion.load(FIRST_VERSION.with_name("quantized-1.safetensors"))
     with pytest.raises(ValueError, match="not a regular file"):
         ruda_fusion.load(tmp_path)
-    monkeypatch.setattr(files, "MOST_HEADER_BYTES", 100)
+    monkeypatch.setattr(files, "MAX_HEADER_BYTES", 100)
     with pytest.raises(ValueError, match="header is larger"):
         ruda_fusion.load(FIRST_VERSION)
 

@@ -13,7 +13,7 @@ import ruda_fusion
 from ruda_fusion import context
 from ruda_fusion.codegen.triton import TritonBackend
 from ruda_fusion.codegen.triton.toolchain import compile_for_cuda, compile_for_rocm
-from ruda_fusion.lowering.rows import reductions
+from ruda_fusion.lowering.ops import reductions
 from ruda_fusion.passes.tiles.neighbours import neighbours
 from tests.compare import compare
 from tests.test_triton import widths
@@ -183,7 +183,7 @@ def test_a_kernel_that_the_gpu_cannot_hold_is_refused_before_its_launch(kernels_
 
 @pytest.mark.parametrize("shape", [(2, 5 * 2**13), (2, 20_011), (2, 601, 37)], ids=str)
 def test_the_variance_of_a_long_row_reads_it_once(kernels_of, monkeypatch, shape):
-    monkeypatch.setattr(reductions, "LEAST_TO_CHUNK", 1)
+    monkeypatch.setattr(reductions, "MIN_TO_CHUNK", 1)
     x = torch.randn(shape) + torch.linspace(1000, 1005, shape[-1])
     first, _ = kernels_of(lambda: torch.var_mean(x, list(range(1, x.ndim))))
     assert first.text.count("tl.load") == 1

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from ruda_fusion.cli import main
-from ruda_fusion.tuning import clock, throughput
-from ruda_fusion.tuning.throughput import Throughput
+from ruda_fusion.modes.autotune import clock, throughput
+from ruda_fusion.modes.autotune.throughput import Throughput
 
 FIGURES = Throughput(((1000, 2.0), (3000, 4.0), (12000, 6.0)), 5e9, 7e9, 1.0, 3.0)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ruda_fusion
-from ruda_fusion.runtime import execute
+from ruda_fusion.engine import execute
 from tests.compare import compare
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
@@ -127,7 +127,7 @@ def test_source_does_not_depend_on_the_hash_seed(python):
         import torch, ruda_fusion
         from benchmarks import kernels
         from ruda_fusion.codegen import BACKENDS
-        from ruda_fusion.program.plan import Code
+        from ruda_fusion.trace.plan import Code
         from tests.backends import Interpreter
 
         def show(sources, device):

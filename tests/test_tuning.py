@@ -7,7 +7,7 @@ import torch
 
 import ruda_fusion
 from ruda_fusion import compiler, context
-from ruda_fusion.tuning import scratch, throughput, tuner
+from ruda_fusion.modes.autotune import scratch, throughput, tuner
 from tests.compare import compare
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
@@ -69,7 +69,7 @@ PROGRAMS = {
 @BACKENDS_WITH_TILES
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_hot_kernel_gets_another_schedule(backend, device, name, clock, document, monkeypatch):
-    monkeypatch.setattr(tuner, "MOST_STEPS", 2)
+    monkeypatch.setattr(tuner, "MAX_STEPS", 2)
     x = torch.randn((700, 1100) if device == "cuda" else (12, 44), device=device)
     first = run(PROGRAMS[name], [x], backend)
     assert clock.calls == 0

@@ -83,7 +83,7 @@ def test_it_says_so_if_memory_is_too_short_to_check(monkeypatch):
     def short(storage):
         raise torch.OutOfMemoryError("no room")
 
-    monkeypatch.setattr("ruda_fusion.verifying.parts.copy_of", short)
+    monkeypatch.setattr("ruda_fusion.modes.verify.parts.copy_of", short)
     x = torch.ones(4)
     with pytest.warns(match="could not verify some kernels: no room"):
         rf.fuse(backend="numpy", verify=True)(x.add_)(1)

@@ -13,11 +13,11 @@ from benchmarks.sweeps import HUGE
 from benchmarks.tables import WideTable
 from benchmarks.wide import GROUPS, WIDE
 from benchmarks.worker import forget_sizes
-from ruda_fusion.bench import traffic
-from ruda_fusion.bench.check import Verdict
-from ruda_fusion.bench.measure import Measurement, Settings, Times, measure
-from ruda_fusion.bench.workload import Workload
-from ruda_fusion.tuning.throughput import Throughput
+from ruda_fusion.cli.bench import traffic
+from ruda_fusion.cli.bench.check import Verdict
+from ruda_fusion.cli.bench.measure import Measurement, Settings, Times, measure
+from ruda_fusion.cli.bench.workload import Workload
+from ruda_fusion.modes.autotune.throughput import Throughput
 from tests.test_benchmarks import QUICK, dies
 
 # Inputs plus results at full size, so that no chain is dropped or made easier unnoticed.

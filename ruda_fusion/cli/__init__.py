@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import ruda_fusion
-from ruda_fusion.bench import arguments
-from ruda_fusion.bench.hub import HubOptions
-from ruda_fusion.bench.targets import FUNCTIONS, TARGETS
-from ruda_fusion.bench.workload import UsageError
 from ruda_fusion.cli import commands, script, upkeep
+from ruda_fusion.cli.bench import arguments
+from ruda_fusion.cli.bench.hub import HubOptions
+from ruda_fusion.cli.bench.targets import FUNCTIONS, TARGETS
+from ruda_fusion.cli.bench.workload import UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

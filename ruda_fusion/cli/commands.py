@@ -9,18 +9,18 @@ from pathlib import Path
 
 import torch
 
-from ruda_fusion.bench import output
-from ruda_fusion.bench.arguments import DTYPES, settings_from
-from ruda_fusion.bench.hub import HubOptions
-from ruda_fusion.bench.measure import WARM_UP_CALLS, Settings, measure
-from ruda_fusion.bench.targets import load_target
-from ruda_fusion.bench.workload import UsageError, Workload, choose_device
+from ruda_fusion.caching import store
+from ruda_fusion.caching.folders import cache_folder
+from ruda_fusion.cli.bench import output
+from ruda_fusion.cli.bench.arguments import DTYPES, settings_from
+from ruda_fusion.cli.bench.hub import HubOptions
+from ruda_fusion.cli.bench.measure import WARM_UP_CALLS, Settings, measure
+from ruda_fusion.cli.bench.targets import load_target
+from ruda_fusion.cli.bench.workload import UsageError, Workload, choose_device
 from ruda_fusion.cli.upkeep import why_not_writable
 from ruda_fusion.context import Context
-from ruda_fusion.program import store
-from ruda_fusion.program.folders import cache_folder
+from ruda_fusion.modes.autotune import throughput as limits
 from ruda_fusion.report.dump import check_suffix
-from ruda_fusion.tuning import throughput as limits
 
 
 def bench(options: argparse.Namespace) -> int:

@@ -8,7 +8,7 @@ import traceback
 from pathlib import Path
 
 import ruda_fusion
-from ruda_fusion.bench.workload import UsageError
+from ruda_fusion.cli.bench.workload import UsageError
 from ruda_fusion.cli.commands import check_output, write_dump
 
 

@@ -11,12 +11,12 @@ from pathlib import Path
 import torch
 
 import ruda_fusion
-from ruda_fusion.bench import output
-from ruda_fusion.bench.workload import UsageError
-from ruda_fusion.program import store
-from ruda_fusion.program.folders import RECORDER, STORE, cache_folder, make_private
-from ruda_fusion.record import choice
-from ruda_fusion.record.native import build
+from ruda_fusion.caching import store
+from ruda_fusion.caching.folders import RECORDER, STORE, cache_folder, make_private
+from ruda_fusion.cli.bench import output
+from ruda_fusion.cli.bench.workload import UsageError
+from ruda_fusion.engine import choice
+from ruda_fusion.engine.native import build
 
 _LIBRARIES = ("triton", "llvmlite", "numpy", "networkx")
 # By words of the reason that a backend gives.

@@ -10,21 +10,23 @@ from ruda_fusion.ir.dtypes import DType
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.node import Node, Value
 from ruda_fusion.ir.target import Target
-from ruda_fusion.program.plan import Code
 from ruda_fusion.symbolic import Int, linear
+from ruda_fusion.trace.plan import Code
 
 
 @dataclass
-class Arguments:
+class KernelArguments:
     """A kernel's parameters, named in the order of first use so that like kernels read alike."""
 
-    home: Callable[[Value], Value]
+    backing_buffer: Callable[[Value], Value]
     buffers: dict[tuple[Value, DType], str] = field(default_factory=dict)
     numbers: dict[Int, str] = field(default_factory=dict)
     scalars: dict[Node, str] = field(default_factory=dict)
 
     def buffer(self, value: Value, dtype: DType) -> str:
-        return self.buffers.setdefault((self.home(value), dtype), f"buf{len(self.buffers)}")
+        return self.buffers.setdefault(
+            (self.backing_buffer(value), dtype), f"buf{len(self.buffers)}"
+        )
 
     def number(self, size: Int) -> str:
         return str(size) if isinstance(size, int) else self.variable(size)
@@ -52,7 +54,7 @@ class Arguments:
 class Source:
     name: str
     text: str
-    arguments: Arguments
+    arguments: KernelArguments
     # How many programs to launch.
     grid: Int = 1
     # Whatever else the backend needs to compile the text, as JSON data.
@@ -73,7 +75,7 @@ class Backend(Protocol):
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
         """Whether the kernels beat eager, which writes these bytes, to new memory or not."""
 
-    def emit(self, name: str, kernel: Kernel, arguments: Arguments) -> Source: ...
+    def emit(self, name: str, kernel: Kernel, arguments: KernelArguments) -> Source: ...
 
     def build(self, sources: Sequence[Source], device: torch.device) -> tuple[list[Code], int]:
         """The kernels, ready to run, and how many of them no cache held."""

@@ -5,11 +5,11 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from ruda_fusion.caching import store
+from ruda_fusion.caching.lru import Lru
 from ruda_fusion.codegen.backend import Source
-from ruda_fusion.program import store
-from ruda_fusion.program.lru import Lru
-from ruda_fusion.program.plan import Code
-from ruda_fusion.program.threads import OUR_THREADS
+from ruda_fusion.codegen.threads import OUR_THREADS
+from ruda_fusion.trace.plan import Code
 
 KERNELS_IN_MEMORY = 4096
 _SHELF = "kernels"

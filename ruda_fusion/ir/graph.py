@@ -71,7 +71,7 @@ class Stage(_Computation):
     expr: Node
     base: Value | None = None
     # Positions in the trace of the ops that it computes.
-    origins: frozenset[int] = frozenset()
+    source_ops: frozenset[int] = frozenset()
     # If so, it has all of its prologue. Each tile would repeat any more that it took in.
     is_matmul: bool = False
 
@@ -141,12 +141,12 @@ class Kernel(_Computation):
 
     axes: tuple[Var, ...]
     stages: tuple[Stage, ...]
-    origins: frozenset[int]
+    source_ops: frozenset[int]
     # Why it is not part of an earlier kernel.
     boundary: str = ""
     tile: tuple[Dim, ...] = ()
     # The lanes of the tile that one thread takes.
-    share: int = 1
+    elements_per_thread: int = 1
     # If it has parts, it is only the launch that they share, and its stages are theirs.
     parts: tuple[Kernel, ...] = ()
     # If it is a library's, it has no stages.
@@ -156,8 +156,10 @@ class Kernel(_Computation):
     def of_parts(parts: Sequence[Kernel]) -> Kernel:
         first, *others = parts
         stages = tuple(stage for part in parts for stage in part.stages)
-        origins = first.origins.union(*(part.origins for part in others))
-        return Kernel((), stages, origins, first.boundary, parts=tuple(parts)) if others else first
+        source_ops = first.source_ops.union(*(part.source_ops for part in others))
+        return (
+            Kernel((), stages, source_ops, first.boundary, parts=tuple(parts)) if others else first
+        )
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -206,7 +208,7 @@ class Graph:
     # What each value that is written in place ultimately takes its memory from.
     homes: Mapping[Value, Value] = field(default_factory=dict)
 
-    def home(self, value: Value) -> Value:
+    def backing_buffer(self, value: Value) -> Value:
         return self.homes.get(value, value)
 
     @property

@@ -38,7 +38,7 @@ class LibraryCall:
     """Calls run in their own order, and each allocates its results itself."""
 
     # The op and its other arguments, for the runtime.
-    form: Any
+    signature: Any
     operands: tuple[View, ...]
     results: tuple[View, ...]
     # Its position in the trace.

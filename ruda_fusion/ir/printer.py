@@ -30,7 +30,7 @@ def show_kernel(kernel: Kernel) -> str:
 
 def _call(call: LibraryCall) -> str:
     operands = (f"{x.value}{list(x.shape)} by {list(x.strides)}" for x in call.operands)
-    return f"{', '.join(map(str, call.written))} = {call.form.func}({', '.join(operands)})"
+    return f"{', '.join(map(str, call.written))} = {call.signature.func}({', '.join(operands)})"
 
 
 def _axes(axes: Iterable[Var]) -> str:

@@ -12,7 +12,7 @@ STAGED_BYTES = 2**16
 # The threads that run in step, and exchange values without shared memory.
 WARP = 32
 # For a matmul of more rows, unpacking a weight once is faster than doing so in each tile.
-MOST_PACKED_ROWS = 256
+MAX_PACKED_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Target:
     # Whether it adds and multiplies 16-bit floats without widening them.
     half_arithmetic: bool
     # Whether threads share the lanes of a tile, each with registers of its own.
-    has_threads: bool
+    is_gpu: bool
     # Whether it has a `dot` of 16-bit floats.
     matrix_units: bool = False
     # The bytes from which a cheap value is better computed again than stored, if there are any.

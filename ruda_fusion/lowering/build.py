@@ -25,22 +25,22 @@ from ruda_fusion.lowering.array import (
 )
 from ruda_fusion.lowering.call import Call
 from ruda_fusion.lowering.table import Overload, overload_of
-from ruda_fusion.program.trace import (
+from ruda_fusion.symbolic import Int, equal, hint
+from ruda_fusion.trace.trace import (
     Entry,
-    Form,
     Number,
+    OpSignature,
     ScalarArg,
     SizeArg,
-    State,
+    SlotState,
     TensorArg,
     Trace,
 )
-from ruda_fusion.symbolic import Int, equal, hint
 
 
 def bind(
     overload: Overload,
-    form: Form,
+    signature: OpSignature,
     operand: Callable[[int], View],
     sizes: Sequence[Int],
     scalars: Sequence[Number],
@@ -57,11 +57,13 @@ def bind(
         place = operand(arg.position)
         return Operand(place.shape, view(place).element, arg.position, place)
 
-    return overload.named(*form.bind(fill))
+    return overload.named(*signature.bind(fill))
 
 
-def lower(trace: Trace, numbers: Sequence[Int], carried: frozenset[int], target: Target) -> Graph:
-    """`numbers` stand for `trace.numbers()`. The results of `carried` entries are no outputs."""
+def lower(
+    trace: Trace, numbers: Sequence[Int], rematerialized: frozenset[int], target: Target
+) -> Graph:
+    """`numbers` stand for `trace.numbers()`. Rematerialized results are not outputs."""
     source = iter(numbers)
     calls = [_read_numbers(entry, source) for entry in trace.entries]
     # A storage reaches at least as far as any view of it.
@@ -69,16 +71,16 @@ def lower(trace: Trace, numbers: Sequence[Int], carried: frozenset[int], target:
     for entry, (_, views) in zip(trace.entries, calls, strict=True):
         for slot, place in zip(entry.slots, views, strict=True):
             ends[slot] = max(ends.get(slot, 0), place.end, key=hint)
-    real = (slot for slot, state in enumerate(trace.states) if state & State.REAL)
+    real = (slot for slot, state in enumerate(trace.states) if state & SlotState.REAL)
     inputs = {slot: Value(f"x{slot}", ends[slot]) for slot in real}
     builder = _Builder(dict(inputs), trace.states, target)
     for position, (entry, (sizes, views)) in enumerate(zip(trace.entries, calls, strict=True)):
         builder.add(position, entry, sizes, views)
-    pending = {slot for position in carried for slot in trace.entries[position].slots[-1:]}
+    pending = {slot for position in rematerialized for slot in trace.entries[position].slots[-1:]}
     outputs = {
         slot: value
         for slot, value in builder.current.items()
-        if trace.states[slot] & State.ALIVE
+        if trace.states[slot] & SlotState.ALIVE
         and value is not inputs.get(slot)
         and slot not in pending
     }
@@ -127,20 +129,22 @@ class _Builder:
         name, made = f"{op.name.strip('_')}{position}", range(len(op.operands), len(views))
         if op.opaque:
             return self._add_opaque(name, position, entry, views)
-        overload = overload_of(op.form.func)
+        overload = overload_of(op.signature.func)
         assert overload is not None
         first, first_call = len(self.stages), len(self.calls)
         # Items may share a storage, so each reads the version that the one before it left.
-        for item, args in enumerate(overload.items(op.form.args)):
-            form = replace(op.form, args=args)
-            named = bind(overload, form, operand, sizes, entry.scalars, self._scalars)
+        for item, args in enumerate(overload.items(op.signature.args)):
+            signature = replace(op.signature, args=args)
+            named = bind(overload, signature, operand, sizes, entry.scalars, self._scalars)
             if overload.lists:
                 self._add_item(f"{name}_{item}", overload, named, made[item:][:1], entry, views)
             else:
                 self._add_item(name, overload, named, made, entry, views)
         self._scalars += len(entry.scalars)
-        origins = frozenset([position])
-        self.stages[first:] = [replace(stage, origins=origins) for stage in self.stages[first:]]
+        source_ops = frozenset([position])
+        self.stages[first:] = [
+            replace(stage, source_ops=source_ops) for stage in self.stages[first:]
+        ]
         self.calls[first_call:] = [replace(c, origin=position) for c in self.calls[first_call:]]
 
     def _add_opaque(self, name: str, position: int, entry: Entry, views: list[View]) -> None:
@@ -156,7 +160,9 @@ class _Builder:
             x._replace(value=Value(f"{name}_{n}", x.end)) for n, x in enumerate(views[count:])
         ]
         self.current.update(zip(slots[count:], (x.value for x in results), strict=True))
-        self.calls.append(LibraryCall(op.form, tuple(operands), tuple(results), position, updates))
+        self.calls.append(
+            LibraryCall(op.signature, tuple(operands), tuple(results), position, updates)
+        )
 
     def _add_item(
         self,
@@ -171,7 +177,7 @@ class _Builder:
         places = [views[at] for at in returned]
         private = {at for at, slot in enumerate(entry.slots) if not self._states[slot]}
         dtypes = [place.dtype for place in places]
-        call = Call(entry.op.form, name, dtypes, places, private, returned, self._target)
+        call = Call(entry.op.signature, name, dtypes, places, private, returned, self._target)
         writes = list(zip(returned, overload.build(call, named, entry.op.undefined), strict=True))
         writes += [(operand.position, array) for operand, array in call.updates]
 
@@ -192,7 +198,7 @@ class _Builder:
         base = self.current.get(slot)
         nbytes = base.nbytes if base else place.nbytes
         # Overwriting all of a pending storage needs nothing of its old memory.
-        if not self._states[slot] & State.REAL and equal(place.nbytes, nbytes):
+        if not self._states[slot] & SlotState.REAL and equal(place.nbytes, nbytes):
             base = None
         index = every_index(place.shape)
         at = address(index, place.strides, place.offset)

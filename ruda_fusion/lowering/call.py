@@ -30,8 +30,8 @@ from ruda_fusion.lowering.array import (
     require,
     view,
 )
-from ruda_fusion.program.trace import Form, TensorArg
 from ruda_fusion.symbolic import Int, Lookup, hint, product
+from ruda_fusion.trace.trace import OpSignature, TensorArg
 
 # A reduction of this few elements is written out, and then fuses like any elementwise op.
 UNROLLED_REDUCTION = 9
@@ -40,7 +40,7 @@ UNROLLED_REDUCTION = 9
 class Call:
     def __init__(
         self,
-        form: Form,
+        signature: OpSignature,
         name: str,
         dtypes: Sequence[DType],
         places: Sequence[View] = (),
@@ -50,12 +50,12 @@ class Call:
     ) -> None:
         """`private` and `returned` are positions among the op's layouts."""
         self.target = target
-        self._form = form
+        self._signature = signature
         self._name = name
         self._private, self._returned = frozenset(private), returned
-        self.device_type = form.device.type
+        self.device_type = signature.device.type
         self.on_cpu = self.device_type == "cpu"
-        self.default_dtype = from_torch(form.default_dtype)
+        self.default_dtype = from_torch(signature.default_dtype)
         # Of what the op returns. Their layouts are unknown when a call is first judged.
         self.dtypes = dtypes
         self.shapes = [place.shape for place in places]
@@ -73,15 +73,15 @@ class Call:
     @property
     def overload(self) -> str:
         """Its full name, such as `aten.add_.Tensor`."""
-        return str(self._form.func)
+        return str(self._signature.func)
 
     def approximate(self) -> None:
         """Declare that the result may differ from eager's in its last bits."""
-        require(self._form.options.numerics != "exact", "not bit for bit")
+        require(self._signature.options.numerics != "exact", "not bit for bit")
 
     def pays_if(self, condition: Callable[[], bool], reason: str) -> None:
         """Leave the op to PyTorch's faster kernel, unless a backend was named."""
-        require(self.shapes or self._form.options.backend is not None or condition(), reason)
+        require(self.shapes or self._signature.options.backend is not None or condition(), reason)
 
     def promoted(self, *args: Any) -> DType:
         """PyTorch's result type: a 0-dim tensor or a number counts only if of higher kind."""
@@ -187,8 +187,8 @@ class Call:
         positions = itertools.count()
         stand_ins = tuple(TensorArg(next(positions)) if isinstance(a, View) else a for a in args)
         named = list(zip(func._schema.arguments, stand_ins, strict=False))
-        form = replace(
-            self._form,
+        signature = replace(
+            self._signature,
             func=func,
             args=tuple(arg for declared, arg in named if not declared.kwarg_only),
             kwargs=tuple((declared.name, arg) for declared, arg in named if declared.kwarg_only),
@@ -196,7 +196,7 @@ class Call:
         value = Value(f"{self._name}.result", product(shape) * self.dtype.itemsize)
         result = View(value, shape, strides or dense_strides(shape), 0, self.dtype)
         operands = tuple(arg for arg in args if isinstance(arg, View))
-        self.calls.append(LibraryCall(form, operands, (result,), is_matmul=is_matmul))
+        self.calls.append(LibraryCall(signature, operands, (result,), is_matmul=is_matmul))
         return view(result)
 
     def is_private(self, operand: Operand | None = None) -> bool:

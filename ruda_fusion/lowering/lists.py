@@ -1,36 +1,38 @@
-"""Judge a `_foreach_` call by its items, each as a call of its own."""
+"""OpInferrer a `_foreach_` call by its items, each as a call of its own."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ruda_fusion.lowering.array import require
 from ruda_fusion.lowering.table import Overload
-from ruda_fusion.program.request import Request, TensorKey
-from ruda_fusion.program.trace import Form, Number, Op, ScalarArg
+from ruda_fusion.trace.call import OpCall, TensorKey
+from ruda_fusion.trace.trace import Number, Op, OpSignature, ScalarArg
 
 # Each item is compiled: an AdamW step takes about 20 ms a tensor, before any kernel is built.
 ITEMS_THAT_PAY = 1024
 
 
 def judge_items(
-    judge: Callable[[Request, Sequence[Number]], Op],
+    judge: Callable[[OpCall, Sequence[Number]], Op],
     overload: Overload,
-    request: Request,
-    form: Form,
+    request: OpCall,
+    signature: OpSignature,
     scalars: Sequence[Number],
 ) -> list[Op]:
     """`form` is that of the whole call. Equal items are judged once."""
-    require(not any(getattr(a, "dtype", None) for a in _scalars(form.args)), "copy between devices")
-    keywords = _scalars([value for _, value in form.kwargs])
+    require(
+        not any(getattr(a, "dtype", None) for a in _scalars(signature.args)), "copy between devices"
+    )
+    keywords = _scalars([value for _, value in signature.kwargs])
     known: dict[tuple[Any, ...], Op] = {}
     items = overload.items(request.args)
-    require(form.options.backend or len(items) <= ITEMS_THAT_PAY, "many tensors")
-    for keys, args in zip(items, overload.items(form.args), strict=True):
+    require(signature.options.backend or len(items) <= ITEMS_THAT_PAY, "many tensors")
+    for keys, args in zip(items, overload.items(signature.args), strict=True):
         if keys not in known:
             own = [scalars[arg.position] for arg in (*_scalars(args), *keywords)]
             known[keys] = judge(request._replace(args=keys), own)
     require(not any(op.checks for op in known.values()), "an operand must be checked")
-    if form.device.type != "cpu":
+    if signature.device.type != "cpu":
         require(_take_one_route(overload, known), "the tensors differ in type or layout")
     return [known[keys] for keys in items]
 

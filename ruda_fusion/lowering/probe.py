@@ -12,17 +12,17 @@ import torch
 
 from ruda_fusion.lowering.array import Unfusible, require
 from ruda_fusion.lowering.table import Overload
-from ruda_fusion.program.trace import Form, Layout, Number, ScalarArg, SizeArg, TensorArg
+from ruda_fusion.trace.trace import Layout, Number, OpSignature, ScalarArg, SizeArg, TensorArg
 
-_MOST_ELEMENTS = 2**20
+_MAX_ELEMENTS = 2**20
 
 
-def miniatures(operands: Sequence[Layout], grain: int) -> tuple[Layout, ...]:
+def miniatures(operands: Sequence[Layout], size_multiple: int) -> tuple[Layout, ...]:
     """Sizes keep their order, their equalities, and their 0s and 1s."""
     shapes = [list(layout.shape) for layout in operands]
     places = [(size, shape, d) for shape in shapes for d, size in enumerate(shape)]
     # From 4 on, which leaves room between two dense strides for those of axes of one element.
-    counter = itertools.count(max(4, 2 * grain), grain)
+    counter = itertools.count(max(4, 2 * size_multiple), size_multiple)
     last = small = 0
     # Sizes are only compared, never hashed, so that a `Tape` of this serves others.
     for size, shape, d in sorted(places, key=operator.itemgetter(0)):
@@ -38,7 +38,7 @@ class Probe:
     def __init__(
         self,
         overload: Overload,
-        form: Form,
+        signature: OpSignature,
         sizes: Sequence[int],
         operands: Sequence[Layout],
         scalars: Sequence[Number],
@@ -47,13 +47,13 @@ class Probe:
 
         def fill(arg: TensorArg | ScalarArg | SizeArg) -> Any:
             if isinstance(arg, TensorArg):
-                return _ones(operands[arg.position], form.device)
+                return _ones(operands[arg.position], signature.device)
             if isinstance(arg, SizeArg):
                 return sizes[arg.position]
             value = scalars[arg.position]
             return torch.tensor(value, dtype=arg.dtype, device="cpu") if arg.dtype else value
 
-        named = overload.named(*form.bind(fill))
+        named = overload.named(*signature.bind(fill))
         try:
             if overload.row.shrink:
                 overload.row.shrink(named)
@@ -61,15 +61,17 @@ class Probe:
                 # The miniature of an `out` need not have the shape of the miniature result.
                 if name != "self":
                     named[name] = named[name].new_empty(0)
-            results = overload.run(form.func, named)
-            self.counts_writes = not form.func._schema.returns and _counts(overload, form, named)
+            results = overload.run(signature.func, named)
+            self.counts_writes = not signature.func._schema.returns and _counts(
+                overload, signature, named
+            )
         except (RuntimeError, IndexError, ValueError, TypeError, OverflowError) as error:
             raise Unfusible("PyTorch refuses these arguments") from error
         self.undefined = tuple(at for at, own in enumerate(results) if not torch.is_tensor(own))
         results = tuple(filter(torch.is_tensor, results))
         require(results, "the result is undefined")
         for result in results:
-            require(result.device == form.device, "copy between devices")
+            require(result.device == signature.device, "copy between devices")
             require(result.layout == torch.strided, "not a strided tensor")
         self.results = [Layout(tuple(t.shape), t.stride(), t.dtype) for t in results]
 
@@ -93,14 +95,14 @@ class Probe:
         return Layout(shape, tuple(known.get(s, steps[1][-1]) for s in small.strides), small.dtype)
 
 
-def _counts(overload: Overload, form: Form, named: dict[str, Any]) -> bool:
+def _counts(overload: Overload, signature: OpSignature, named: dict[str, Any]) -> bool:
     """Whether the kernel advances the version of what it writes. Some of CUDA's do not."""
     counter = torch._C.DispatchKey.ADInplaceOrView
     with torch.inference_mode(False), torch._C._SetExcludeDispatchKeyGuard(counter, False):
         small = named["self"]
-        target = _ones(Layout(tuple(small.shape), small.stride(), small.dtype), form.device)
+        target = _ones(Layout(tuple(small.shape), small.stride(), small.dtype), signature.device)
         before = target._version
-        overload.run(form.func, named | {"self": target})
+        overload.run(signature.func, named | {"self": target})
         return target._version > before
 
 
@@ -133,7 +135,7 @@ def _running(sizes: Iterable[int]) -> list[int]:
 def _ones(layout: Layout, device: torch.device) -> torch.Tensor:
     """Ones, so that nothing divides by zero. A row that takes indices zeroes them."""
     count = layout.span // layout.dtype.itemsize
-    require(count <= _MOST_ELEMENTS, "too many dimensions")
+    require(count <= _MAX_ELEMENTS, "too many dimensions")
     flat = torch.ones(count, dtype=layout.dtype, device=device)
     return flat.as_strided(layout.shape, layout.strides)
 

@@ -15,14 +15,14 @@ from typing import Any, TypeVar
 from ruda_fusion.ir.node import Node
 from ruda_fusion.lowering.array import Array, Scalar, Scatter, require
 from ruda_fusion.lowering.call import Call
-from ruda_fusion.program.request import Signature
+from ruda_fusion.trace.call import ArgumentRoles
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _LISTS = ("List[Tensor]", "List[number]")
 
 
 @dataclass(frozen=True)
-class Row:
+class LoweringRule:
     build: Callable[..., Any]
     # Whether floating results equal eager's bit for bit. A row may still call `approximate`.
     exact: bool = False
@@ -35,7 +35,7 @@ class Row:
     # Makes the other arguments fit miniature tensors, by name and in place; see `probe`.
     shrink: Callable[[dict[str, Any]], None] | None = None
     # Each miniature size above 1 is a multiple of this.
-    grain: int = 1
+    size_multiple: int = 1
     # Whether a library does its work, whenever that runs. All of its numbers are constants.
     library: bool = False
     # From the arguments by name, with keys for tensors: whether the call is worth a probe.
@@ -44,14 +44,14 @@ class Row:
     integers: tuple[tuple[int, int, int], ...] = ()
 
 
-ROWS: dict[str, Row] = {}
+RULES: dict[str, LoweringRule] = {}
 
 
 def lowers(*names: str, **options: Any) -> Callable[[Function], Function]:
     """Add a row for the ATen ops with these names. `name.overload` picks a single overload."""
 
     def register(build: Function) -> Function:
-        ROWS.update(dict.fromkeys(names, Row(build, **options)))
+        RULES.update(dict.fromkeys(names, LoweringRule(build, **options)))
         return build
 
     return register
@@ -85,7 +85,7 @@ def _with_any_keywords(formula: Callable[..., Node]) -> inspect.Signature:
 class Overload:
     """A row, and how one overload's schema maps onto it."""
 
-    row: Row
+    row: LoweringRule
     arguments: tuple[Any, ...]
     # Names of the arguments that it writes and returns, and of those that hold sizes.
     destinations: tuple[str, ...]
@@ -94,7 +94,7 @@ class Overload:
     lists: dict[str, int]
 
     @functools.cached_property
-    def signature(self) -> Signature:
+    def roles(self) -> ArgumentRoles:
         numbers = [
             (at, argument.name)
             for at, argument in enumerate(self.arguments)
@@ -102,7 +102,7 @@ class Overload:
                 r"(Optional\[)?(number|float|Tensor)\]?|List\[number\]", str(argument.type)
             )
         ]
-        return Signature(
+        return ArgumentRoles(
             frozenset(key for pair in numbers for key in pair if not self.row.library),
             self.row.shaped_by_scalars,
             self.sizes.union(at for at, a in enumerate(self.arguments) if a.name in self.sizes),
@@ -161,13 +161,13 @@ def overload_of(func: Any) -> Overload | None:
     name = (
         re.sub(r"^__i(\w+)__$", r"__\1__", name) if name.endswith("__") else name.removesuffix("_")
     )
-    row = ROWS.get(f"{name}.{schema.overload_name or 'default'}") or ROWS.get(name)
+    row = RULES.get(f"{name}.{schema.overload_name or 'default'}") or RULES.get(name)
     arguments = tuple(schema.arguments)
     written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
     returns = [str(r.type) for r in schema.returns]
     lists = {}
     if name.startswith("_foreach_"):
-        single = ROWS.get(name.removeprefix("_foreach_"))
+        single = RULES.get(name.removeprefix("_foreach_"))
         row = row or (single if single and single.elementwise else None)
         lists = {a.name: at for at, a in enumerate(arguments) if str(a.type) in _LISTS}
         usual = (written, returns) in ((("self",), []), ((), ["List[Tensor]"]))

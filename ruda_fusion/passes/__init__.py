@@ -8,12 +8,10 @@ from ruda_fusion.ir.printer import show
 from ruda_fusion.ir.target import Target
 from ruda_fusion.passes.approximating import approximate
 from ruda_fusion.passes.bundling import bundle_small_kernels
-from ruda_fusion.passes.common import share_common_stages
-from ruda_fusion.passes.components import split_into_components
 from ruda_fusion.passes.constants import fold_constants
 from ruda_fusion.passes.conversions import convert_by_bits
 from ruda_fusion.passes.copies import remove_self_copies
-from ruda_fusion.passes.cutting import cut_at_seams
+from ruda_fusion.passes.cse import share_common_stages
 from ruda_fusion.passes.dead_code import remove_dead_code
 from ruda_fusion.passes.grouping import group_into_kernels
 from ruda_fusion.passes.indices import simplify_indices
@@ -26,7 +24,9 @@ from ruda_fusion.passes.one_hot import sum_one_hot_rows
 from ruda_fusion.passes.overlay import overlay_partial_writes
 from ruda_fusion.passes.packing import pack_narrow_accesses
 from ruda_fusion.passes.pairing import unpack_in_pairs
-from ruda_fusion.passes.relaying import read_library_layouts
+from ruda_fusion.passes.propagate_layouts import read_library_layouts
+from ruda_fusion.passes.scalarize_tiny_axes import split_into_components
+from ruda_fusion.passes.split_cat import cut_at_seams
 from ruda_fusion.passes.splitting import split_reductions
 from ruda_fusion.passes.tiles import choose_tiles
 from ruda_fusion.passes.unrolling import unroll_tiny_axes

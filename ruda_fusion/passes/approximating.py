@@ -8,7 +8,7 @@ from ruda_fusion.ir.target import Target
 
 
 def approximate(graph: Graph, target: Target) -> Graph:
-    exact = target.rounds_as_eager or not target.has_threads
+    exact = target.rounds_as_eager or not target.is_gpu
     return graph if exact else graph.rewrite(Rewriter(_quicker))
 
 

@@ -7,12 +7,12 @@ from ruda_fusion.passes.analysis.cost import moved_bytes
 from ruda_fusion.passes.analysis.memory import Touch, touches
 
 # Each part is code of its own to compile, and each of its tensors is an argument.
-MOST_NODES = 400
-MOST_VALUES = 64
+MAX_NODES = 400
+MAX_VALUES = 64
 
 
 def bundle_small_kernels(graph: Graph, target: Target) -> Graph:
-    if not target.has_threads:
+    if not target.is_gpu:
         return graph
     launches: list[_Launch] = []
     for kernel in graph.kernels:
@@ -38,7 +38,7 @@ class _Launch:
         self.is_small &= not (self.is_call or kernel.has_dots)
         self.touched: dict[Value, list[Touch]] = {}
         for touch in touches(kernel.stages):
-            self.touched.setdefault(graph.home(touch.value), []).append(touch)
+            self.touched.setdefault(graph.backing_buffer(touch.value), []).append(touch)
 
     def must_follow(self, other: "_Launch") -> bool:
         return other.is_call or any(
@@ -51,7 +51,7 @@ class _Launch:
     def has_room_for(self, other: "_Launch") -> bool:
         nodes = sum(len(part.nodes) for part in self.parts + other.parts)
         values = len(self.touched | other.touched)
-        return self.is_small and nodes <= MOST_NODES and values <= MOST_VALUES
+        return self.is_small and nodes <= MAX_NODES and values <= MAX_VALUES
 
     def add(self, other: "_Launch") -> None:
         self.parts += other.parts

@@ -16,9 +16,9 @@ from ruda_fusion.passes.analysis.memory import covers, load_of, store_of
 from ruda_fusion.passes.analysis.nest import Apart, Nest, merge
 
 # A merge must save this share of the smaller kernel's cost, since it also takes registers.
-LEAST_GAIN = 0.1
+MIN_GAIN = 0.1
 # Partners to try for each stage. More would only slow down the compiling of long traces.
-MOST_CANDIDATES = 6
+MAX_CANDIDATES = 6
 
 
 def group_into_kernels(graph: Graph, target: Target) -> Graph:
@@ -56,7 +56,7 @@ class _Grouper:
         self._last_read = {value: at for at, call in enumerate(graph.calls) for value in call.read}
         self._call_keys: list[float] = []
         self._call_origins = [call.origin for call in graph.calls]
-        self._origins = sorted(max(stage.origins, default=-1) for stage in graph.stages)
+        self._origins = sorted(max(stage.source_ops, default=-1) for stage in graph.stages)
 
     def add(self, position: int) -> None:
         stage = self._graph.stages[position]
@@ -86,7 +86,7 @@ class _Grouper:
         earlier = {self._writers[value] for value in read if value in self._writers}
         earlier.update(self._call_keys[:calls][-1:])
         for value in overwritten:
-            users = self._users[self._graph.home(value)]
+            users = self._users[self._graph.backing_buffer(value)]
             earlier.update(k for k in users if any(t.value is value for t in self.nests[k].touches))
         self.order.add_node(key)
         self.order.add_edges_from((other, key) for other in sorted(earlier))
@@ -95,7 +95,7 @@ class _Grouper:
         """A call runs where the program made it. Left until later, its operands would pile up."""
         if key not in self.calls:
             return key
-        return min(key, bisect.bisect(self._origins, max(self.calls[key].origins)) - 0.5)
+        return min(key, bisect.bisect(self._origins, max(self.calls[key].source_ops)) - 0.5)
 
     def neighbours(self, key: int) -> Iterator[int]:
         """Earlier nests that touch the same memory, those that would save the most first."""
@@ -103,7 +103,7 @@ class _Grouper:
         # Sharing one number is no reason to fill a kernel before its own readers have joined.
         shared = (t for t in nest.touches if t.is_store or t.nbytes > t.itemsize or not nest.axes)
         others = set(self.order.pred[key]).union(
-            *(self._users[self._graph.home(touch.value)] for touch in shared)
+            *(self._users[self._graph.backing_buffer(touch.value)] for touch in shared)
         )
         savings = {other: self._shared_bytes(key, other) for other in others if other < key}
         for other in sorted(savings, key=lambda other: (-savings[other], -other)):
@@ -117,7 +117,7 @@ class _Grouper:
 
     def absorb(self, key: int, candidates: Callable[[int], Iterator[int]]) -> None:
         while key in self.nests:
-            partners = zip(range(MOST_CANDIDATES), candidates(key), strict=False)
+            partners = zip(range(MAX_CANDIDATES), candidates(key), strict=False)
             if not any(self._merge(other, key) for _, other in partners):
                 return
 
@@ -157,7 +157,7 @@ class _Grouper:
         return self._costs.pop(key)
 
     def _lists(self, nest: Nest) -> list[set[int]]:
-        users = (self._users[self._graph.home(touch.value)] for touch in nest.touches)
+        users = (self._users[self._graph.backing_buffer(touch.value)] for touch in nest.touches)
         return [self._alike[nest.outline], *users]
 
     def _is_between(self, first: int, last: int) -> bool:
@@ -165,17 +165,17 @@ class _Grouper:
         return any(nx.has_path(self.order, key, last) for key in others)
 
     def _shared_bytes(self, key: int, other: int) -> int:
-        users, home = self._users, self._graph.home
+        users, home = self._users, self._graph.backing_buffer
         return sum(t.nbytes for t in self.nests[key].touches if other in users[home(t.value)])
 
     def _gains(self, key: int, other: int) -> bool:
         target = self._target
         saved = self._shared_bytes(key, other) * target.byte_cost + target.launch_cost
         # Across a call, what the two touch must wait in memory. So neither may be large.
-        origins = (max(self._graph.stages[at].origins, default=-1) for at in (key, other))
-        spans_a_call = len({bisect.bisect(self._call_origins, at) for at in origins}) > 1
+        source_ops = (max(self._graph.stages[at].source_ops, default=-1) for at in (key, other))
+        spans_a_call = len({bisect.bisect(self._call_origins, at) for at in source_ops}) > 1
         measure = max if spans_a_call else min
-        return saved >= LEAST_GAIN * measure(self._costs[key], self._costs[other])
+        return saved >= MIN_GAIN * measure(self._costs[key], self._costs[other])
 
 
 def _kernel(nest: Nest, graph: Graph, needed: set[Value | None], boundary: str) -> Kernel:
@@ -194,9 +194,9 @@ def _kernel(nest: Nest, graph: Graph, needed: set[Value | None], boundary: str) 
         done[stage.value] = stage.rewrite(Rewriter(forward))
     stores: list[Stage] = []
     for stage in reversed(done.values()):
-        home = graph.home(stage.value)
-        later = [other for other in stores if graph.home(other.value) is home]
+        home = graph.backing_buffer(stage.value)
+        later = [other for other in stores if graph.backing_buffer(other.value) is home]
         if (later or stage.value in needed) and not any(covers(other, stage) for other in later):
             stores.insert(0, stage)
-    origins = frozenset().union(*(stage.origins for stage in nest.stages))
-    return Kernel(nest.axes, tuple(stores), origins, boundary)
+    source_ops = frozenset().union(*(stage.source_ops for stage in nest.stages))
+    return Kernel(nest.axes, tuple(stores), source_ops, boundary)

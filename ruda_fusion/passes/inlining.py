@@ -17,8 +17,8 @@ from ruda_fusion.passes.analysis.memory import covers, load_of, recompute, store
 from ruda_fusion.symbolic import nesting
 
 # Compile time and registers grow with these. They also stop a repeated stencil from exploding.
-MOST_NODES = 400
-MOST_LOADS = 48
+MAX_NODES = 400
+MAX_LOADS = 48
 # An index can triple in length with each division that is nested in another.
 DEEPEST_DIVISION = 2
 
@@ -68,7 +68,7 @@ class _Inliner:
                 self.stages[at] = new
 
     def _span_a_call(self, readers: list[int]) -> bool:
-        latest = (max(self.stages[at].origins, default=0) for at in readers if self._calls)
+        latest = (max(self.stages[at].source_ops, default=0) for at in readers if self._calls)
         return len({bisect.bisect(self._calls, origin) for origin in latest}) > 1
 
     def _is_safe(
@@ -103,11 +103,11 @@ def _inline(producer: Stage, reader: Stage) -> Stage | None:
             return None
         new = recompute(producer, node)
         loads.update(part for part in walk([] if new is None else [new]) if part.op == "load")
-        if new is None or len(loads) > MOST_LOADS:
+        if new is None or len(loads) > MAX_LOADS:
             refused.append(node)
         return new
 
     new = reader.rewrite(Rewriter(rule))
-    new = replace(new, origins=reader.origins | producer.origins)
-    too_large = len(new.nodes) > MOST_NODES or len(new.loads) > MOST_LOADS
+    new = replace(new, source_ops=reader.source_ops | producer.source_ops)
+    too_large = len(new.nodes) > MAX_NODES or len(new.loads) > MAX_LOADS
     return None if refused or too_large else new

@@ -13,7 +13,7 @@ from ruda_fusion.passes.analysis.memory import load_of, narrowing
 from ruda_fusion.symbolic import Int, at_most, bounds, hint, interval, substitute, variables
 
 # Reading junk costs bandwidth, so most of what is read must be used.
-LEAST_USED = 0.75
+MIN_USED = 0.75
 
 
 def loosen_masks(graph: Graph, target: Target) -> Graph:
@@ -34,7 +34,7 @@ def _loosen(kernel: Kernel, node: Node) -> Node | None:
     def splits_a_vector(edge: Int) -> bool:
         return edge != inner.size and hint(edge) * node.dtype.itemsize % VECTOR_BYTES != 0
 
-    mostly_used = hint(stop - start) >= LEAST_USED * hint(inner.size)
+    mostly_used = hint(stop - start) >= MIN_USED * hint(inner.size)
     if not (mostly_used and (splits_a_vector(start) or splits_a_vector(stop))):
         return None
     kept = tuple(condition for condition in mask if variables(condition) != {inner})

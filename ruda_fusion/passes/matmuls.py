@@ -11,7 +11,7 @@ from ruda_fusion.ir.graph import Graph, Stage, make_axes, renumbering, splitting
 from ruda_fusion.ir.library import LibraryCall, View
 from ruda_fusion.ir.node import Node, Reduction, Value, apply, const, load, sides
 from ruda_fusion.ir.rewrite import Rewriter
-from ruda_fusion.ir.target import MOST_PACKED_ROWS, Target
+from ruda_fusion.ir.target import MAX_PACKED_ROWS, Target
 from ruda_fusion.passes.analysis.cost import elements, loaded_bytes
 from ruda_fusion.passes.analysis.memory import load_of, recompute
 from ruda_fusion.passes.constants import fold
@@ -20,9 +20,9 @@ from ruda_fusion.passes.tiles import matrices
 from ruda_fusion.symbolic import Int, Var, decide, flatten, hint, product, quotient
 
 # Without matrix units each row unpacks the weight again.
-MOST_PLAIN_ROWS = 4
-MOST_NODES = 100
-MOST_NEIGHBOURS = 32
+MAX_PLAIN_ROWS = 4
+MAX_NODES = 100
+MAX_NEIGHBOURS = 32
 # What a lane of a plain reduction loads of each row of the weight, on a GPU.
 LANE_BYTES = 8
 
@@ -31,7 +31,7 @@ def generate_matmuls(graph: Graph, target: Target) -> Graph:
     for call in (call for call in graph.calls if call.is_matmul):
         if new := _as_stages(call, graph, target):
             stages = list(graph.stages)
-            at = sum(min(stage.origins) < call.origin for stage in stages)
+            at = sum(min(stage.source_ops) < call.origin for stage in stages)
             stages[at:at] = new
             calls = [other for other in graph.calls if other is not call]
             graph = replace(graph, calls=calls).with_stages(stages)
@@ -44,7 +44,7 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
     swapped = hint(rows) > hint(columns)
     few, many = (columns, rows) if swapped else (rows, columns)
     as_dot = target.matrix_units and a.dtype.is_half and decide(2, few)
-    if not decide(few, MOST_PACKED_ROWS if as_dot else MOST_PLAIN_ROWS):
+    if not decide(few, MAX_PACKED_ROWS if as_dot else MAX_PLAIN_ROWS):
         return []
     parts = matrices.parts(few, many, depth, target) if as_dot else 1
     shape = parts, rows, columns, quotient(depth, parts) or depth
@@ -52,27 +52,25 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
     k += part * shape[-1]
     left, right = _element(a, m, k), _element(b, k, n)
     packed, other = (left, right) if swapped else (right, left)
-    weight, origins = _unpacked(packed, graph)
-    if not origins:
+    weight, source_ops = _unpacked(packed, graph)
+    if not source_ops:
         return []
 
-    wide, origins = a.dtype.compute, origins | {call.origin}
+    wide, source_ops = a.dtype.compute, source_ops | {call.origin}
     sums = Value(f"{result.value}.sums", product(shape[:3]) * wide.itemsize)
     *axes, inner = make_axes(shape)
     kept = tuple(axis for axis in axes if axis.size != 1)
     terms = Node("reduce", wide, (Node("dot", wide, (weight, other)),), Reduction("add", (inner,)))
     at = flatten([part, m, n], shape[:3])
-    stage = Stage(sums, kept, at, terms, None, origins, is_matmul=True)
-    stage = _by_words(
-        without_divisions(stage), 0 if as_dot or not target.has_threads else LANE_BYTES
-    )
+    stage = Stage(sums, kept, at, terms, None, source_ops, is_matmul=True)
+    stage = _by_words(without_divisions(stage), 0 if as_dot or not target.is_gpu else LANE_BYTES)
     if inner.size == 1 or not stage.expr.detail.axes or (as_dot and not matrices.fits(stage)):
         return []
 
     partial_sums = (load(sums, wide, flatten([p, m, n], shape[:3])) for p in range(parts))
     total = reduce(Node.__add__, [*partial_sums, *(_element(x, n).to(wide) for x in bias)])
     own = tuple(axis for axis in axes[1:] if axis.size != 1)
-    last = Stage(result.value, own, m * columns + n, total.to(a.dtype), None, origins)
+    last = Stage(result.value, own, m * columns + n, total.to(a.dtype), None, source_ops)
     first = stage if as_dot else stage.rewrite(Rewriter(_multiplied_out))
     return [new.rewrite(renumbering(new.loops)) for new in (first, last)]
 
@@ -91,14 +89,14 @@ def _unpacked(element: Node, graph: Graph) -> tuple[Node, frozenset[int]]:
         for stage in graph.stages
         if not (stage.base or stage.reductions or stage.value in stored)
     }
-    origins: set[int] = set()
+    source_ops: set[int] = set()
 
     def rule(node: Node) -> Node | None:
         stage = formulas.get(node.detail.value) if node.op == "load" else None
         if stage is None or (new := recompute(stage, node)) is None:
             return fold(node)
-        origins.update(stage.origins)
-        return Rewriter(rule).node(new) if len(origins) < MOST_NODES else None
+        source_ops.update(stage.source_ops)
+        return Rewriter(rule).node(new) if len(source_ops) < MAX_NODES else None
 
     weight = Rewriter(rule).node(element)
     whole = Stage(element.detail.value, tuple(element.axes), 0, weight)
@@ -106,17 +104,17 @@ def _unpacked(element: Node, graph: Graph) -> tuple[Node, frozenset[int]]:
     # With less than a bit for each element it is no weight, but a formula such as an outer product.
     nbytes = loaded_bytes(whole.loads)
     packed = elements(whole.axes) <= 8 * nbytes and 3 * nbytes <= 2 * loaded_bytes([element])
-    pays = packed and len(whole.nodes) <= MOST_NODES and read.isdisjoint(overwritten)
-    return weight, frozenset(origins if pays else ())
+    pays = packed and len(whole.nodes) <= MAX_NODES and read.isdisjoint(overwritten)
+    return weight, frozenset(source_ops if pays else ())
 
 
 def _by_words(stage: Stage, least_bytes: int) -> Stage:
     """Write out the positions within a packed element, and then enough to load so many bytes."""
     packed = max(map(load_of, matrices.loads_of(stage, 0)), key=lambda touch: touch.nbytes)
     within = [axis for axis in stage.expr.detail.axes if axis not in packed.strides]
-    if any(not isinstance(axis.size, int) for axis in within) or elements(within) > MOST_NEIGHBOURS:
+    if any(not isinstance(axis.size, int) for axis in within) or elements(within) > MAX_NEIGHBOURS:
         return stage
-    count = min(least_bytes // packed.itemsize, MOST_NEIGHBOURS // elements(within))
+    count = min(least_bytes // packed.itemsize, MAX_NEIGHBOURS // elements(within))
     inner = packed.inner
     runs = count > 1 and inner in stage.expr.detail.axes
     if runs and inner and (outer := quotient(inner.size, count)):

@@ -11,7 +11,7 @@ from ruda_fusion.passes.analysis.cost import elements, operations, stored_bytes
 from ruda_fusion.passes.analysis.memory import locate
 
 # Every element tests each layer.
-MOST_LAYERS = 8
+MAX_LAYERS = 8
 
 
 def overlay_partial_writes(graph: Graph, target: Target) -> Graph:
@@ -21,7 +21,7 @@ def overlay_partial_writes(graph: Graph, target: Target) -> Graph:
         layers = 0
         if stage.base in whole:
             below, layers = whole[stage.base]
-            if layers < MOST_LAYERS and _pays(stage, below, target):
+            if layers < MAX_LAYERS and _pays(stage, below, target):
                 stage, layers = _overlay(stage, below), layers + 1
         if stage.base is None:
             whole[stage.value] = stage, layers
@@ -42,4 +42,4 @@ def _overlay(stage: Stage, below: Stage) -> Stage:
     point, conditions = located
     written = Rewriter(axes=point).node(stage.expr)
     expr = choose(conditions, written, load(below.value, dtype, below.at))
-    return Stage(stage.value, below.axes, below.at, expr, None, stage.origins)
+    return Stage(stage.value, below.axes, below.at, expr, None, stage.source_ops)

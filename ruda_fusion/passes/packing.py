@@ -18,7 +18,7 @@ from ruda_fusion.passes.analysis.memory import heavy_touches, is_interleaved
 from ruda_fusion.symbolic import Int, divisor, floordiv, quotient, split_constant
 
 WORD = 4
-MOST_NODES = 600
+MAX_NODES = 600
 SMALL = 160
 _INTEGERS = {1: INT8, 2: INT16}
 
@@ -32,15 +32,15 @@ def pack_narrow_accesses(graph: Graph, target: Target) -> Graph:
         ):
             return kernel
         kernel = _fill_words(kernel).rewrite(Rewriter(_unpacked))
-        kernel = replace(kernel, stages=_packed(kernel.stages, graph.home))
+        kernel = replace(kernel, stages=_packed(kernel.stages, graph.backing_buffer))
         return kernel.rewrite(renumbering(kernel.axes))
 
-    return graph.each_kernel(pack) if target.has_threads else graph
+    return graph.each_kernel(pack) if target.is_gpu else graph
 
 
 def _fill_words(kernel: Kernel) -> Kernel:
     """Unroll the inner axis until accesses step by words, and those of small kernels by vectors."""
-    while kernel.can_unroll and 2 * len(kernel.nodes) <= MOST_NODES:
+    while kernel.can_unroll and 2 * len(kernel.nodes) <= MAX_NODES:
         accesses = heavy_touches(kernel.stages)
         inner = accesses[0].inner
         if inner is None:

@@ -92,7 +92,7 @@ def _in_two_stages(stage: Stage, inner_first: list[Var], chunk: int, columns: bo
 
     at = place(flatten([axis.expr for axis in across], [axis.size for axis in across]))
     partial = Node("reduce", node.dtype, (element,), Reduction(combine, tuple(within[::-1])))
-    first = Stage(value, (*stage.axes, *across), at, partial, None, stage.origins)
+    first = Stage(value, (*stage.axes, *across), at, partial, None, stage.source_ops)
     last = make_axes([chunks] * (len(stage.loops) + 1))[-1]
     parts = load(value, node.dtype, place(last.expr))
     second = replace(stage, expr=Node("reduce", node.dtype, (parts,), Reduction(combine, (last,))))

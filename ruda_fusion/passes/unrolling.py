@@ -11,7 +11,7 @@ from ruda_fusion.passes.analysis.memory import is_interleaved, seams, touches
 from ruda_fusion.symbolic import Var
 
 TINY = 4
-MOST_NODES = 400
+MAX_NODES = 400
 # A run of elements that is still long enough for vector loads.
 SHORTEST_RUN = 16
 
@@ -28,13 +28,13 @@ def unroll_tiny_axes(graph: Graph, target: Target) -> Graph:
 def _split_odd_row(kernel: Kernel, target: Target) -> Kernel:
     row, *others = kernel.reduced
     size = extent(row)
-    if others or not target.has_threads or not isinstance(size, int) or size > target.longest_row:
+    if others or not target.is_gpu or not isinstance(size, int) or size > target.longest_row:
         return kernel
     if is_interleaved(kernel.stages):
         return kernel
     run = size & -size
     pieces = size // run
-    if pieces not in (3, 5) or run < 2 * SHORTEST_RUN or len(kernel.nodes) * pieces > MOST_NODES:
+    if pieces not in (3, 5) or run < 2 * SHORTEST_RUN or len(kernel.nodes) * pieces > MAX_NODES:
         return kernel
     axis = next(axis for axis in row if elements([axis]) % pieces == 0)
     rewriter, piece, _ = splitting(axis, pieces, elements([axis]) // pieces)
@@ -44,7 +44,7 @@ def _split_odd_row(kernel: Kernel, target: Target) -> Kernel:
 def _unroll(kernel: Kernel) -> Kernel:
     split = _split_at_seam(kernel)
     axis = _tiny_axis(split)
-    if axis is None or not isinstance(axis.size, int) or len(split.nodes) * axis.size > MOST_NODES:
+    if axis is None or not isinstance(axis.size, int) or len(split.nodes) * axis.size > MAX_NODES:
         return kernel
     return _unroll(split.unrolled(axis))
 

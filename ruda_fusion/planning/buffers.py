@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from ruda_fusion.ir.graph import Graph
 from ruda_fusion.ir.node import Value
-from ruda_fusion.program.trace import Trace
 from ruda_fusion.symbolic import Int, equal, hint
 from ruda_fusion.symbolic.guards import never_negative
+from ruda_fusion.trace.trace import Trace
 
 
 class Assignment(NamedTuple):
@@ -20,7 +20,7 @@ class Assignment(NamedTuple):
     # The bytes of each buffer that must be allocated.
     sizes: dict[int, Int]
     # As in `Template`.
-    moves: tuple[tuple[int, int], ...]
+    donations: tuple[tuple[int, int], ...]
 
 
 @dataclass
@@ -35,8 +35,10 @@ def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) 
     """`used` has the homes that each kernel or call touches."""
     lives = _lifetimes(graph, used)
     buffers = {value: slot for slot, value in graph.inputs.items()}
-    buffers |= {graph.home(v): slot for slot, v in graph.outputs.items() if slot in graph.inputs}
-    dying = {slot: graph.inputs[slot] for slot in trace.dying()}
+    buffers |= {
+        graph.backing_buffer(v): slot for slot, v in graph.outputs.items() if slot in graph.inputs
+    }
+    dying = {slot: graph.inputs[slot] for slot in trace.donatable()}
     pool = [_Memory(slot, value.nbytes, lives.get(value, set())) for slot, value in dying.items()]
     sizes: dict[int, Int] = {}
     numbers = itertools.count(len(trace.states))
@@ -53,7 +55,11 @@ def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) 
         return [memory for memory in pool if memory.busy.isdisjoint(lives.get(value, ()))]
 
     # A result keeps its memory, so it takes none that is larger than it needs.
-    results = {slot: graph.home(v) for slot, v in graph.outputs.items() if slot not in graph.inputs}
+    results = {
+        slot: graph.backing_buffer(v)
+        for slot, v in graph.outputs.items()
+        if slot not in graph.inputs
+    }
     owners = {value: slot for slot, value in results.items()}
     for made in (result.value for call in graph.calls for result in call.results):
         buffers[made] = owners[made] if made in owners else next(numbers)
@@ -66,8 +72,10 @@ def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) 
         roomy = [memory for memory in idle(value) if never_negative(memory.nbytes - value.nbytes)]
         snuggest = min(roomy, key=lambda memory: hint(memory.nbytes), default=None)
         place(value, snuggest)
-    moves = ((buffers[value], slot) for slot, value in results.items() if buffers[value] != slot)
-    return Assignment(buffers, sizes, tuple(moves))
+    donations = (
+        (buffers[value], slot) for slot, value in results.items() if buffers[value] != slot
+    )
+    return Assignment(buffers, sizes, tuple(donations))
 
 
 def _lifetimes(graph: Graph, used: Sequence[Sequence[Value]]) -> dict[Value, set[int]]:
@@ -77,7 +85,7 @@ def _lifetimes(graph: Graph, used: Sequence[Sequence[Value]]) -> dict[Value, set
         for value in values:
             first.setdefault(value, position)
             last[value] = position
-    outputs = set(map(graph.home, graph.outputs.values()))
+    outputs = set(map(graph.backing_buffer, graph.outputs.values()))
     return {
         value: set(range(first[value], len(used) if value in outputs else end + 1))
         for value, end in last.items()

@@ -7,12 +7,12 @@ import linecache
 from collections.abc import Iterable
 from typing import Any
 
-from ruda_fusion.program.events import Discarded, Flushed, RanInPyTorch
-from ruda_fusion.program.lines import Line
-from ruda_fusion.program.plan import Code, Invocation
-from ruda_fusion.program.trace import Entry, Layout, ScalarArg, SizeArg, State, TensorArg
 from ruda_fusion.report.costs import ranked_costs
 from ruda_fusion.report.journal import Journal
+from ruda_fusion.trace.events import Discarded, Flushed, RanInPyTorch
+from ruda_fusion.trace.lines import Line
+from ruda_fusion.trace.plan import Code, LibraryStep
+from ruda_fusion.trace.trace import Entry, Layout, ScalarArg, SizeArg, SlotState, TensorArg
 
 FORMAT = "ruda-fusion dump"
 VERSION = 1
@@ -124,16 +124,18 @@ class _History:
         for launch in template.steps:
             read, written = map(storage, launch.read), map(storage, launch.written)
             computed: Document = {
-                "ops": [_op(entries[at]) for at in launch.origins],
-                "calls": [calls[at] for at in launch.origins],
+                "ops": [_op(entries[at]) for at in launch.source_ops],
+                "calls": [calls[at] for at in launch.source_ops],
             }
-            if isinstance(launch, Invocation):
+            if isinstance(launch, LibraryStep):
                 call = self.calls.nodes[calls[launch.origin]]
                 named = {"name": call["name"], "line": call["line"], "reason": _LIBRARY_CALL}
                 self.steps.add(read, written, kind="library", **named, **computed)
                 continue
             reason = f"ends at: {event.cause}"
-            moved = round(launch.traffic_share * sum(entries[i].op.traffic for i in launch.origins))
+            moved = round(
+                launch.traffic_share * sum(entries[i].op.traffic for i in launch.source_ops)
+            )
             self.steps.add(
                 read,
                 written,
@@ -145,17 +147,19 @@ class _History:
                 kernel=self.kernels.setdefault(launch.code, len(self.kernels)),
                 flush=first,
                 cause=event.cause,
-                device=str(event.trace.form.device),
+                device=str(event.trace.signature.device),
                 moved_bytes=moved,
-                saved_bytes=sum(uncounted.pop(at, 0) for at in launch.origins) - moved,
+                saved_bytes=sum(uncounted.pop(at, 0) for at in launch.source_ops) - moved,
             )
-        for giver, taker in template.moves:
+        for giver, taker in template.donations:
             self.steps.writers[storage(taker)] = self.steps.writers.pop(storage(giver))
         # The number of a storage that has died goes to another.
         for slot, state in enumerate(event.trace.states):
-            for graph in () if state & State.ALIVE else (self.steps, self.calls):
+            for graph in () if state & SlotState.ALIVE else (self.steps, self.calls):
                 graph.writers.pop(storage(slot), None)
-        self.add_discarded(entries[at].op.name for at in sorted(template.unused - template.carried))
+        self.add_discarded(
+            entries[at].op.name for at in sorted(template.unused - template.rematerialized)
+        )
 
 
 def _op(entry: Entry) -> str:
@@ -174,6 +178,6 @@ def _op(entry: Entry) -> str:
     def text(arg: Any) -> str:
         return f"[{', '.join(map(text, arg))}]" if isinstance(arg, list) else str(arg)
 
-    args, kwargs = op.form.bind(fill)
+    args, kwargs = op.signature.bind(fill)
     shown = [*map(text, args), *(f"{name}={text(arg)}" for name, arg in kwargs.items())]
     return f"{', '.join(map(tensor, op.outputs))} = {op.name}({', '.join(shown)})"

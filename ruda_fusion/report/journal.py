@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
-from ruda_fusion.program.events import MOST_EVENTS, Counts, Event
+from ruda_fusion.trace.events import MAX_EVENTS, Counts, Event
 
 REASONS_SHOWN = 10
 
@@ -48,7 +48,7 @@ class Journal:
 
     @cached_property
     def events(self) -> deque[Event]:
-        return deque(maxlen=MOST_EVENTS)
+        return deque(maxlen=MAX_EVENTS)
 
     def count(self, counts: Counts) -> None:
         stats = self.stats
@@ -62,5 +62,5 @@ class Journal:
             stats.eager_reasons.update(counts.eager_reasons)
 
     def keep(self, events: Sequence[Event], forgotten: int = 0) -> None:
-        self.forgotten += forgotten + max(0, len(self.events) + len(events) - MOST_EVENTS)
+        self.forgotten += forgotten + max(0, len(self.events) + len(events) - MAX_EVENTS)
         self.events.extend(events)

@@ -150,8 +150,10 @@ CHANGES = {
 @pytest.fixture(params=["native guards", "Python guards"])
 def _either_guards(request, monkeypatch):
     if request.param == "Python guards":
-        monkeypatch.setattr("ruda_fusion.capturing.watch.fingerprint", lambda *_: None)
-        monkeypatch.setattr("ruda_fusion.capturing.arguments.may_hold_gradients", lambda _: True)
+        monkeypatch.setattr("ruda_fusion.replay.guards.watch.fingerprint", lambda *_: None)
+        monkeypatch.setattr(
+            "ruda_fusion.replay.recording.arguments.may_hold_gradients", lambda _: True
+        )
 
 
 @pytest.mark.usefixtures("_either_guards")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from ruda_fusion.capturing import budget, function
+from ruda_fusion.replay import budget, captured
 from tests.capture import CALLS
 from tests.compare import compare
 
@@ -92,13 +92,13 @@ def test_packed_lengths_are_not_taken_for_constants(capture, randn, device, pack
 
 
 def test_a_value_that_never_repeats_soon_stops_being_recorded(check, randn):
-    stats = check(lambda x: x * x.sum().item(), lambda: (randn(3),), calls=budget.MOST_DEBT + 3)
-    assert (stats.replays, stats.recordings, stats.fused_ops) == (0, budget.MOST_DEBT, 6)
+    stats = check(lambda x: x * x.sum().item(), lambda: (randn(3),), calls=budget.MAX_DEBT + 3)
+    assert (stats.replays, stats.recordings, stats.fused_ops) == (0, budget.MAX_DEBT, 6)
     assert "a value that it reads from a tensor changes between calls" in stats.reasons
 
 
 def test_variants_are_bounded(capture, randn, monkeypatch):
-    monkeypatch.setattr(function, "MOST_VARIANTS", 2)
+    monkeypatch.setattr(captured, "MAX_VARIANTS", 2)
     step = capture(lambda x: x + 1)
     for size in [1, 2, 3, 4] * 4:
         compare(step(x := randn(size)), x + 1)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ruda_fusion
-from ruda_fusion.capturing import stages
+from ruda_fusion.replay.execution import stages
 from tests.capture import CALLS
 from tests.compare import compare
 

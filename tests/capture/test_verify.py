@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ruda_fusion.program.trace import Trace
+from ruda_fusion.trace.trace import Trace
 from tests.capture import CALLS
 from tests.compare import compare
 

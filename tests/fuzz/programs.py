@@ -26,7 +26,7 @@ WIDE_DTYPES = ["float64"] * 8 + ["int64", "bool"]
 KINDS = {"values": (False, DTYPES), "gradients": (True, DTYPES), "wide": (True, WIDE_DTYPES)}
 SIZES = [1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 12, 17]
 SCALARS = ["2", "0.5", "-3", "0.1", "1", "0", "-0.0", "7.25", "True", "300", "1e4"]
-MOST_ELEMENTS = 4000
+MAX_ELEMENTS = 4000
 EXACT_UNARY = [
     "neg",
     "abs",
@@ -154,7 +154,7 @@ class Writer:
             self.names.append(name)
             self.program.close.update([name] * close)
             # Most intermediates of real code are dead by the time that they are flushed.
-            if self.scope[name].numel() > MOST_ELEMENTS:
+            if self.scope[name].numel() > MAX_ELEMENTS:
                 self.drop(name)
             elif len(self.names) > 2 and self.random.random() < 0.5:
                 self.drop(self.names[-2])

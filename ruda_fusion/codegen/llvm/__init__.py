@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import torch
 
-from ruda_fusion.codegen.backend import Arguments, Source
+from ruda_fusion.codegen.backend import KernelArguments, Source
 from ruda_fusion.codegen.cache import KernelCache
 from ruda_fusion.codegen.llvm import toolchain
 from ruda_fusion.codegen.llvm.emit import emit
 from ruda_fusion.codegen.llvm.estimate import beats_eager
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
-from ruda_fusion.program.plan import Code, CpuEntry
+from ruda_fusion.trace.plan import Code, CpuEntry
 
 # A smaller matmul gains too little to be worth compiling.
-FEWEST_PRODUCTS = 2**23
+MIN_PRODUCTS = 2**23
 
 
 class LlvmBackend:
@@ -37,8 +37,8 @@ class LlvmBackend:
             parallel_tiles=32,
             loops=True,
             half_arithmetic=False,
-            has_threads=False,
-            fewest_dense_products=FEWEST_PRODUCTS if _blas_is_slow() else None,
+            is_gpu=False,
+            fewest_dense_products=MIN_PRODUCTS if _blas_is_slow() else None,
         )
 
     def unavailable(self) -> str | None:
@@ -47,7 +47,7 @@ class LlvmBackend:
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
         return beats_eager(graph, eager_writes, self.target)
 
-    def emit(self, name: str, kernel: Kernel, arguments: Arguments) -> Source:
+    def emit(self, name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
         return emit(name, kernel, arguments, self.target)
 
     def build(self, sources: Sequence[Source], device: torch.device) -> tuple[list[Code], int]:

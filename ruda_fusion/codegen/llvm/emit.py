@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ruda_fusion.codegen.backend import Arguments, Source
+from ruda_fusion.codegen.backend import KernelArguments, Source
 from ruda_fusion.codegen.llvm import toolchain
 from ruda_fusion.codegen.llvm.function import (
     INDEPENDENT,
@@ -29,14 +29,14 @@ TURNS = 8
 # With fewer, a thread is done before it has woken.
 ELEMENTS_PER_THREAD = 2**14
 # A long chain of arithmetic waits on itself, unless several vectors go through it side by side.
-MOST_VECTORS, VECTOR_BYTES = 4, 32
+MAX_VECTORS, VECTOR_BYTES = 4, 32
 # Fewer do if that would be much to compile, or leave more than this share of a row to its tail.
-MOST_OPERATIONS, LONGEST_TAIL = 400, 1 / 16
+MAX_OPERATIONS, LONGEST_TAIL = 400, 1 / 16
 
 
-def emit(name: str, kernel: Kernel, arguments: Arguments, target: Target) -> Source:
+def emit(name: str, kernel: Kernel, arguments: KernelArguments, target: Target) -> Source:
     code = Function()
-    _Emitter(schedule(kernel, target, arguments.home), arguments, code).write()
+    _Emitter(schedule(kernel, target, arguments.backing_buffer), arguments, code).write()
     fields = [
         *((text, "P") for text in arguments.buffers.values()),
         *((text, "q") for text in arguments.numbers.values()),
@@ -55,7 +55,7 @@ def emit(name: str, kernel: Kernel, arguments: Arguments, target: Target) -> Sou
 
 
 class _Emitter:
-    def __init__(self, plan: Schedule, arguments: Arguments, code: Function) -> None:
+    def __init__(self, plan: Schedule, arguments: KernelArguments, code: Function) -> None:
         self._axes, self._blocks, self._sweeps = plan
         self._code, self._values = code, Values(code, arguments, plan.blocks)
 
@@ -142,13 +142,13 @@ class _Emitter:
         inner = sweep.axes[-1]
         varying = [node for node in nodes if inner in node.axes]
         widest = max((node.dtype.itemsize for node in varying if node.op != "index"), default=4)
-        vectors, step = MOST_VECTORS, VECTOR_BYTES // min(widest, 4)
+        vectors, step = MAX_VECTORS, VECTOR_BYTES // min(widest, 4)
         # Totals of columns do not wait on one another, and what rows share is computed seldom.
         if not sweep.stages and all(inner in node.axes for node in sweep.reductions):
             vectors = 1
         weight = sum(PRIMITIVES.get(node.op, 1) for node in varying)
         while vectors > 1 and (
-            vectors * weight > MOST_OPERATIONS
+            vectors * weight > MAX_OPERATIONS
             or self._length(inner) % (vectors * step) > self._length(inner) * LONGEST_TAIL
         ):
             vectors //= 2
@@ -156,7 +156,7 @@ class _Emitter:
         lanes = toolchain.vector_bytes() // 4
         loads = (node for node in varying if node.op == "load")
         streams = all(x.dtype.itemsize <= 4 and affine(x.detail.at).get(inner) == 1 for x in loads)
-        if sweep.reductions and streams and self._length(inner) >= MOST_VECTORS * lanes:
+        if sweep.reductions and streams and self._length(inner) >= MAX_VECTORS * lanes:
             return [INDEPENDENT, side_by_side(vectors), width(lanes)]
         return [INDEPENDENT, side_by_side(vectors)]
 

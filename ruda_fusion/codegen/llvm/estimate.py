@@ -47,7 +47,7 @@ def _masks(kernel: Kernel, graph: Graph, target: Target) -> float:
     if not any(map(conditions_of, kernel.loads)):
         return 0
     masked: set[Node] = set()
-    for sweep in schedule(kernel, target, graph.home).sweeps:
+    for sweep in schedule(kernel, target, graph.backing_buffer).sweeps:
         for inner in sweep.axes[-1:]:
             known = {c for piece in sweep.pieces().get(inner, ()) for c in piece.facts}
             for load in (node for node in sweep.nodes() if node.op == "load"):

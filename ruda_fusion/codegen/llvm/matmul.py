@@ -20,7 +20,7 @@ from ruda_fusion.symbolic import Int, Var, affine, decide, hint, product
 ROWS, VECTORS = 6, 4
 SLAB = 128
 # Both slabs and the totals then fit the second-level cache.
-MOST_ROWS, MOST_COLUMNS = 264, 256
+MAX_ROWS, MAX_COLUMNS = 264, 256
 # Smaller tiles copy more, so there are only enough to even out the threads.
 TILES_PER_THREAD = 3
 # From this size on, a side is cut in the same way.
@@ -85,7 +85,7 @@ def _sides(*groups: list[Var]) -> tuple[int, int]:
     """The rows and the columns of a tile. No sum depends on these."""
     batch, *sizes = (_bound(extent(group), LARGE) or LARGE for group in groups)
     units = ROWS, VECTORS * _lanes()
-    counts = [math.ceil(sizes[0] / MOST_ROWS), math.ceil(sizes[1] / MOST_COLUMNS)]
+    counts = [math.ceil(sizes[0] / MAX_ROWS), math.ceil(sizes[1] / MAX_COLUMNS)]
 
     def side(at: int) -> int:
         return _rounded_up(math.ceil(sizes[at] / counts[at]), units[at])

@@ -24,7 +24,7 @@ from ruda_fusion.symbolic import (
 from ruda_fusion.symbolic.guards import never_negative
 
 # Each piece is one more copy of the loop's body to compile.
-MOST_NODES = 1000
+MAX_NODES = 1000
 # LLVM writes out a loop this short, and then sees for itself what holds.
 SHORT_LOOP = 8
 
@@ -38,7 +38,7 @@ class Piece(NamedTuple):
 
 def cut_loops(axes: Sequence[Var], nodes: Sequence[Node]) -> dict[Var, list[Piece]]:
     """For each of the nested loops that is worth cutting. The innermost is served first."""
-    found, room = {}, MOST_NODES // max(1, len(nodes))
+    found, room = {}, MAX_NODES // max(1, len(nodes))
     conditions = [condition for node in nodes for condition in conditions_of(node)]
     for depth, axis in reversed(list(enumerate(axes))):
         wraps = _wraps(nodes) if axis == axes[-1] else ()

@@ -12,7 +12,7 @@ from ruda_fusion.symbolic import Var, affine, hint
 # The totals of columns are in memory, so this many rows are combined in registers first.
 ROWS_AT_ONCE = 4
 # With more nodes for each element, the totals no longer set the pace.
-MOST_NODES = 8
+MAX_NODES = 8
 
 
 def with_vector_reductions(kernel: Kernel) -> Kernel:
@@ -63,7 +63,7 @@ def _rows_at_once(node: Node, kernel: Kernel) -> tuple[list[Node], Reduction]:
         return [element], node.detail
     row = rows[-1]
     own = [part for part in walk([element], lambda part: row not in part.axes) if row in part.axes]
-    light = len(own) <= MOST_NODES and all(
+    light = len(own) <= MAX_NODES and all(
         part.op not in ("reduce", "scan", "quick_exp") for part in own
     )
     count = row.size // ROWS_AT_ONCE if isinstance(row.size, int) else 0

@@ -21,7 +21,7 @@ from ruda_fusion.ir.target import Target
 from ruda_fusion.symbolic import Var, affine, hint, power_below, product
 
 # Columns that are reduced side by side: enough for vectors, and few enough for the cache.
-FEWEST_COLUMNS, MOST_COLUMNS = 64, 1024
+MIN_COLUMNS, MAX_COLUMNS = 64, 1024
 
 # A tile takes a whole axis, sooner than leave less than this part of a block for another.
 SLIVER = 4
@@ -75,8 +75,8 @@ def _blocks(kernel: Kernel, target: Target) -> dict[Var, int]:
         wanted = max(1, target.square_tile // length)
         if kept and kept[-1] == order[-1]:
             wanted = min(
-                max(FEWEST_COLUMNS, power_below(max(1, 4 * target.stream_tile // length))),
-                MOST_COLUMNS,
+                max(MIN_COLUMNS, power_below(max(1, 4 * target.stream_tile // length))),
+                MAX_COLUMNS,
             )
             wanted = min(wanted, target.stream_tile)
         groups = [(kept, wanted)]

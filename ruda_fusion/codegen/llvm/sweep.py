@@ -14,10 +14,10 @@ from ruda_fusion.symbolic import Int, Var, affine, hint, product
 
 FAR_BYTES = 512
 # Each of these takes a tile's worth of the stack.
-MOST_HELD = 4
+MAX_HELD = 4
 # A value that is the same for each row is held if so many share it, and if it costs so much.
-FEWEST_ROWS, LEAST_COST = 4, 4
-MOST_SHARED, LONGEST_SHARED = 8, 4096
+MIN_ROWS, MIN_COST = 4, 4
+MAX_SHARED, LONGEST_SHARED = 8, 4096
 
 
 class Sweep(NamedTuple):
@@ -56,7 +56,7 @@ def _own(roots: Sequence[Node], finished: Collection[Node]) -> list[Node]:
 def with_exponentials_held(sweeps: list[Sweep]) -> list[Sweep]:
     """Softmax sums them, and then stores them."""
     stored = (node for sweep in sweeps if sweep.stages for node in sweep.nodes())
-    wanted = set([node for node in stored if node.op in ("exp", "quick_exp")][:MOST_HELD])
+    wanted = set([node for node in stored if node.op in ("exp", "quick_exp")][:MAX_HELD])
     found = []
     for sweep in sweeps:
         spanning = (node for node in sweep.nodes() if node.axes == set(sweep.axes))
@@ -80,14 +80,14 @@ def with_transposes_held(
             first.append(Sweep(axes, held=[load]))
         elif far and 1 in steps.values() and not load.inputs:
             first.append(Sweep(in_memory_order(axes, [load]), held=[load]))
-    return first[:MOST_HELD] + sweeps
+    return first[:MAX_HELD] + sweeps
 
 
 def with_columns_held(sweeps: list[Sweep], blocks: dict[Var, int]) -> list[Sweep]:
     """No loop can hoist what changes along the inner axis alone, such as a channel's scale."""
     found: list[Sweep] = []
     finished: set[Node] = set()
-    room = MOST_SHARED
+    room = MAX_SHARED
     for sweep in sweeps:
         shared = _shared_by_rows(sweep, blocks, finished)[:room]
         for axes in dict.fromkeys(node.axes for node in shared):
@@ -110,16 +110,16 @@ def _shared_by_rows(sweep: Sweep, blocks: dict[Var, int], finished: set[Node]) -
     def is_shared(node: Node) -> bool:
         size, rows = area(node.axes), hint(area(set(sweep.axes) - node.axes))
         fits = isinstance(size, int) and size <= LONGEST_SHARED
-        return inner in node.axes and rows >= FEWEST_ROWS and fits
+        return inner in node.axes and rows >= MIN_ROWS and fits
 
     def cost(node: Node) -> int:
         if node.op == "load":
-            return 0 if affine(node.detail.at).get(inner) == 1 else LEAST_COST
+            return 0 if affine(node.detail.at).get(inner) == 1 else MIN_COST
         return PRIMITIVES.get(node.op, 0)
 
     def pays(node: Node) -> bool:
         own = [part for part in _own([node], finished) if inner in part.axes]
-        return sum(map(cost, own)) >= LEAST_COST
+        return sum(map(cost, own)) >= MIN_COST
 
     if any(node.op == "scan" for node in nodes):
         return []

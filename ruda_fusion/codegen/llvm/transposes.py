@@ -14,7 +14,7 @@ from ruda_fusion.ir.node import Node
 from ruda_fusion.symbolic import Var, affine, hint, power_below
 
 # A square of more would not stay in the registers.
-FEWEST_LANES, MOST_LANES = 4, 16
+MIN_LANES, MAX_LANES = 4, 16
 
 
 class Square(NamedTuple):
@@ -32,9 +32,9 @@ def square_for(node: Node, axes: Sequence[Var], blocks: Mapping[Var, int]) -> Sq
     read = next((axis for axis in axes if steps.get(axis) == 1), None)
     if read is None or steps.get(axes[-1], 1) == 1:
         return None
-    sides = (min(hint(axis.size), blocks.get(axis, MOST_LANES)) for axis in (read, axes[-1]))
-    lanes = power_below(min(*sides, MOST_LANES, toolchain.vector_bytes() // node.dtype.itemsize))
-    return Square(read, axes[-1], lanes) if lanes >= FEWEST_LANES else None
+    sides = (min(hint(axis.size), blocks.get(axis, MAX_LANES)) for axis in (read, axes[-1]))
+    lanes = power_below(min(*sides, MAX_LANES, toolchain.vector_bytes() // node.dtype.itemsize))
+    return Square(read, axes[-1], lanes) if lanes >= MIN_LANES else None
 
 
 def copy_turned(code: Function, values: Values, load: Node, array: Array, square: Square) -> None:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ruda_fusion.codegen.backend import Arguments
+from ruda_fusion.codegen.backend import KernelArguments
 from ruda_fusion.codegen.llvm.function import Function
 from ruda_fusion.codegen.llvm.pieces import wrapping
 from ruda_fusion.codegen.llvm.primitives import (
@@ -32,7 +32,7 @@ class Array(NamedTuple):
 
 
 class Values:
-    def __init__(self, code: Function, arguments: Arguments, blocks: dict[Var, int]) -> None:
+    def __init__(self, code: Function, arguments: KernelArguments, blocks: dict[Var, int]) -> None:
         self._code, self._arguments, self._blocks = code, arguments, blocks
         # Where the tile starts and stops.
         self.ranges: dict[Var, tuple[str, str]] = {}

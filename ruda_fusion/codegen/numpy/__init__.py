@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from ruda_fusion.codegen.backend import Arguments, Source
+from ruda_fusion.codegen.backend import KernelArguments, Source
 from ruda_fusion.codegen.cache import KernelCache
 from ruda_fusion.codegen.numpy.emit import emit
 from ruda_fusion.codegen.numpy.estimate import beats_eager
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
-from ruda_fusion.program.plan import Code
-from ruda_fusion.program.trace import FRESH_BYTES
+from ruda_fusion.trace.plan import Code
+from ruda_fusion.trace.trace import FRESH_BYTES
 
 
 class NumpyBackend:
@@ -32,7 +32,7 @@ class NumpyBackend:
         parallel_tiles=1,
         loops=False,
         half_arithmetic=False,
-        has_threads=False,
+        is_gpu=False,
     )
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class NumpyBackend:
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
         return beats_eager(graph, eager_writes)
 
-    def emit(self, name: str, kernel: Kernel, arguments: Arguments) -> Source:
+    def emit(self, name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
         return Source(name, emit(name, kernel, arguments, self.target.stream_tile), arguments)
 
     def build(self, sources: Sequence[Source], device: torch.device) -> tuple[list[Code], int]:

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ruda_fusion.codegen.backend import Arguments
+from ruda_fusion.codegen.backend import KernelArguments
 from ruda_fusion.ir.dtypes import BFLOAT16, BOOL, DType
 from ruda_fusion.ir.graph import Kernel, Stage
 from ruda_fusion.ir.node import Node
@@ -39,7 +39,7 @@ from ruda_fusion.codegen.numpy import scalar, tiling
 """
 
 
-def emit(name: str, kernel: Kernel, arguments: Arguments, tile_elements: int) -> str:
+def emit(name: str, kernel: Kernel, arguments: KernelArguments, tile_elements: int) -> str:
     return _Emitter(kernel, arguments).source(name, tile_elements)
 
 
@@ -54,10 +54,12 @@ def _tuple(items: Any) -> str:
 
 
 class _Emitter:
-    def __init__(self, kernel: Kernel, arguments: Arguments) -> None:
+    def __init__(self, kernel: Kernel, arguments: KernelArguments) -> None:
         self._kernel, self._arguments = kernel, arguments
         self._names: dict[Node, str] = {}
-        self._overwritten = {arguments.home(s.value) for s in kernel.stages if s.base is not None}
+        self._overwritten = {
+            arguments.backing_buffer(s.value) for s in kernel.stages if s.base is not None
+        }
 
     def source(self, name: str, tile_elements: int) -> str:
         kernel, arguments = self._kernel, self._arguments
@@ -177,7 +179,10 @@ class _Emitter:
             limits = f", {_tuple(bounds)}"
         text = f"tile.load({buffer}, {self._address(at)}{limits})"
         # A view would change under a store that comes before its own.
-        stale = self._arguments.home(value) in self._overwritten and len(self._kernel.stages) > 1
+        stale = (
+            self._arguments.backing_buffer(value) in self._overwritten
+            and len(self._kernel.stages) > 1
+        )
         return f"{text}.copy()" if stale else text
 
     def _bound(self, condition: Int) -> str:

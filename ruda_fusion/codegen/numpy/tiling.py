@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ruda_fusion.program.threads import pool
+from ruda_fusion.codegen.threads import pool
 
 Shape = Sequence[int]
 # With fewer tiles each, a thread is done before it has woken.

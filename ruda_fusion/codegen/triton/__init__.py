@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from ruda_fusion.codegen.backend import Arguments, Source
+from ruda_fusion.codegen.backend import KernelArguments, Source
 from ruda_fusion.codegen.cache import KernelCache
 from ruda_fusion.codegen.triton.emit import emit
 from ruda_fusion.codegen.triton.toolchain import OPTIONS, compile_for_cuda
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
-from ruda_fusion.program.plan import Code, CudaEntry
+from ruda_fusion.trace.plan import Code, CudaEntry
 
 _LETTERS = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
 
@@ -35,7 +35,7 @@ class TritonBackend:
         parallel_tiles=256,
         loops=True,
         half_arithmetic=True,
-        has_threads=True,
+        is_gpu=True,
         matrix_units=True,
         recomputed_bytes=2**22,
     )
@@ -55,7 +55,7 @@ class TritonBackend:
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
         return True
 
-    def emit(self, name: str, kernel: Kernel, arguments: Arguments) -> Source:
+    def emit(self, name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
         return emit(name, kernel, arguments)
 
     def build(self, sources: Sequence[Source], device: torch.device) -> tuple[list[Code], int]:

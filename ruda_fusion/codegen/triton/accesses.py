@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ruda_fusion.codegen.backend import Arguments
+from ruda_fusion.codegen.backend import KernelArguments
 from ruda_fusion.codegen.triton.body import Body
 from ruda_fusion.codegen.triton.indexing import Indexer
 from ruda_fusion.ir.dtypes import BOOL, DType
@@ -21,7 +21,9 @@ LONGEST_RUN = 16
 
 
 class Accesses:
-    def __init__(self, kernel: Kernel, arguments: Arguments, body: Body, indexer: Indexer) -> None:
+    def __init__(
+        self, kernel: Kernel, arguments: KernelArguments, body: Body, indexer: Indexer
+    ) -> None:
         self._kernel, self._arguments, self._body, self._indexer = kernel, arguments, body, indexer
         # The loads in each aligned vector, by their places in it.
         self._vectors: dict[Any, dict[int, Node]] = {}
@@ -48,7 +50,7 @@ class Accesses:
         return self._body.names[node]
 
     def store(self, stages: Sequence[Stage]) -> None:
-        home = self._arguments.home
+        home = self._arguments.backing_buffer
         read = {home(node.detail.value) for node in self._kernel.loads}
         if any(home(stage.value) in read for stage in stages):
             # The thread that stores an element need not be the one that loads it.
@@ -88,7 +90,12 @@ class Accesses:
         families: dict[Any, dict[int, Stage]] = {}
         for stage in stages:
             moving, offset = split_constant(stage.at)
-            key = self._arguments.home(stage.value), stage.expr.dtype, moving, frozenset(stage.axes)
+            key = (
+                self._arguments.backing_buffer(stage.value),
+                stage.expr.dtype,
+                moving,
+                frozenset(stage.axes),
+            )
             families.setdefault(key, {})[offset] = stage
         longest = LONGEST_RUN if self._indexer.tensor_dims else 1
         runs: list[list[Stage]] = []

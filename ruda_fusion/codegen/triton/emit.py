@@ -2,7 +2,7 @@
 
 import itertools
 
-from ruda_fusion.codegen.backend import Arguments, Source
+from ruda_fusion.codegen.backend import KernelArguments, Source
 from ruda_fusion.codegen.triton.body import Body
 from ruda_fusion.codegen.triton.helpers import definitions
 from ruda_fusion.codegen.triton.indexing import fits_int32, programs
@@ -15,7 +15,7 @@ from ruda_fusion.ir.graph import Kernel
 from ruda_fusion.ir.target import WARP
 from ruda_fusion.symbolic import Int
 
-MOST_WARPS = 32
+MAX_WARPS = 32
 _HEADER = """\
 import triton
 import triton.language as tl
@@ -23,10 +23,12 @@ from triton.language.extra import libdevice
 """
 
 
-def emit(name: str, kernel: Kernel, arguments: Arguments) -> Source:
+def emit(name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
     parts, body = kernel.parts or (kernel,), Body()
     wide = not all(map(fits_int32, parts))
-    warps = max(min(max(1, part.lanes // part.share // WARP), MOST_WARPS) for part in parts)
+    warps = max(
+        min(max(1, part.lanes // part.elements_per_thread // WARP), MAX_WARPS) for part in parts
+    )
     ends: list[Int] = list(itertools.accumulate(map(programs, parts), initial=0))
     multiples: dict[str, int] = {}
     for part, (first, stop) in zip(parts, itertools.pairwise(ends), strict=True):

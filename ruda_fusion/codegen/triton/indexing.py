@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ruda_fusion.codegen.backend import Arguments
+from ruda_fusion.codegen.backend import KernelArguments
 from ruda_fusion.codegen.triton.body import Body
 from ruda_fusion.ir.graph import Dim, Kernel
 from ruda_fusion.ir.target import STAGED_BYTES, VECTOR_BYTES
@@ -35,15 +35,15 @@ from ruda_fusion.symbolic import (
 
 # Below 2**31 by more than any block, so that the idle lanes of a last tile do not wrap.
 INT32_LIMIT = 2**31 - 2**20
-MOST_STEPS_AHEAD = 2
+MAX_STEPS_AHEAD = 2
 # Peeling doubles the code to compile.
-FEWEST_TILES_TO_PEEL = 256
+MIN_TILES_TO_PEEL = 256
 # Views of one flat buffer share their code, if such offsets are parameters.
 FAR_OFFSET = 2**16
 
 
 class Indexer:
-    def __init__(self, kernel: Kernel, arguments: Arguments, body: Body, wide: bool) -> None:
+    def __init__(self, kernel: Kernel, arguments: KernelArguments, body: Body, wide: bool) -> None:
         self._kernel, self._arguments, self._body, self.wide = kernel, arguments, body, wide
         self.dims = kernel.tile
         # A dimension with a block of one element is a scalar, and takes no axis of the tensors.
@@ -86,7 +86,7 @@ class Indexer:
 
     def _only_the_end_is_odd(self) -> bool:
         dim, kernel = self.dims[-1], self._kernel
-        if kernel.reductions or hint(dim.size) < FEWEST_TILES_TO_PEEL * dim.block:
+        if kernel.reductions or hint(dim.size) < MIN_TILES_TO_PEEL * dim.block:
             return False
         position = self._position[dim]
         for stage in kernel.stages:
@@ -152,7 +152,7 @@ class Indexer:
             return 0
         loads = (node for node in self._kernel.loads if loop in self.spanned(node.axes))
         nbytes = sum(math.prod(self.shape(self.spanned(n.axes))) * n.dtype.itemsize for n in loads)
-        return min(MOST_STEPS_AHEAD, STAGED_BYTES // max(nbytes, 1))
+        return min(MAX_STEPS_AHEAD, STAGED_BYTES // max(nbytes, 1))
 
     def _unaligned_row(self, dim: Dim) -> Int | None:
         """The index of the largest load, if the tile is one row of it that no hint can align."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ruda_fusion.codegen.backend import Arguments
+from ruda_fusion.codegen.backend import KernelArguments
 from ruda_fusion.codegen.triton.body import Body
 from ruda_fusion.codegen.triton.indexing import Indexer
 from ruda_fusion.codegen.triton.primitives import type_name
@@ -18,7 +18,7 @@ STAGES = 3
 class _Planes(Indexer):
     """Positions are defined once it is known which two dimensions their tensors have."""
 
-    def __init__(self, kernel: Kernel, arguments: Arguments, body: Body, wide: bool) -> None:
+    def __init__(self, kernel: Kernel, arguments: KernelArguments, body: Body, wide: bool) -> None:
         super().__init__(kernel, arguments, body, wide)
         self._starts: dict[Dim, str | None] = {}
 

@@ -7,7 +7,7 @@ reductions, where a round is those that need nothing of each other, and once mor
 import math
 from collections.abc import Sequence
 
-from ruda_fusion.codegen.backend import Arguments
+from ruda_fusion.codegen.backend import KernelArguments
 from ruda_fusion.codegen.triton.accesses import Accesses
 from ruda_fusion.codegen.triton.body import Body
 from ruda_fusion.codegen.triton.indexing import Indexer
@@ -31,7 +31,7 @@ class TileWriter:
     _Indexer = Indexer
 
     def __init__(
-        self, kernel: Kernel, arguments: Arguments, body: Body, wide: bool, threads: int
+        self, kernel: Kernel, arguments: KernelArguments, body: Body, wide: bool, threads: int
     ) -> None:
         self._kernel, self._arguments, self._body, self._threads = kernel, arguments, body, threads
         self.indexer = self._Indexer(kernel, arguments, body, wide)

@@ -27,7 +27,7 @@ from ruda_fusion.symbolic import (
     variables,
 )
 
-FEWEST_COLUMNS = 16
+MIN_COLUMNS = 16
 
 
 class Touch(NamedTuple):
@@ -96,7 +96,7 @@ def column_of(leader: Touch, kept: Sequence[Var]) -> Var | None:
     if leader.inner in kept:
         return leader.inner
     broadcast = [axis for axis in kept if axis not in leader.strides]
-    return broadcast[-1] if leader.strides and elements(broadcast[-1:]) >= FEWEST_COLUMNS else None
+    return broadcast[-1] if leader.strides and elements(broadcast[-1:]) >= MIN_COLUMNS else None
 
 
 def is_interleaved(stages: Iterable[Stage]) -> bool:

@@ -14,9 +14,9 @@ from ruda_fusion.passes.analysis.memory import Touch, touches
 from ruda_fusion.symbolic import Var, decide, linear
 
 # Compile time, registers and the space for a kernel's arguments.
-MOST_NODES = 800
-MOST_VALUES = 48
-MOST_DOTS = 2
+MAX_NODES = 800
+MAX_VALUES = 48
+MAX_DOTS = 2
 
 
 class Apart(Exception):
@@ -78,7 +78,7 @@ def merge(host: Nest, guest: Nest, graph: Graph, target: Target) -> Nest:
             raise Apart("it needs elements that other threads of that kernel read or write")
     nodes = {node for stage in merged.stages for node in stage.nodes}
     inputs = {t.value for t in merged.touches} - {stage.value for stage in merged.stages}
-    if len(nodes) > MOST_NODES or len(inputs) + len(merged.stages) // 2 > MOST_VALUES:
+    if len(nodes) > MAX_NODES or len(inputs) + len(merged.stages) // 2 > MAX_VALUES:
         raise Apart("one kernel would be too large")
     return merged
 
@@ -87,8 +87,8 @@ def _meetings(host: Nest, guest: Nest, graph: Graph) -> list[tuple[Touch, Touch]
     """The pairs of accesses to one memory."""
     theirs: dict[Value, list[Touch]] = {}
     for touch in guest.touches:
-        theirs.setdefault(graph.home(touch.value), []).append(touch)
-    return [(a, b) for a in host.touches for b in theirs.get(graph.home(a.value), ())]
+        theirs.setdefault(graph.backing_buffer(touch.value), []).append(touch)
+    return [(a, b) for a in host.touches for b in theirs.get(graph.backing_buffer(a.value), ())]
 
 
 def _conflict(a: Touch, b: Touch) -> bool:
@@ -113,7 +113,7 @@ def _check_dots(nest: Nest) -> None:
     """They share one tile, which holds nothing else that spans their depth."""
     (depth, *others), dots = nest.reduced, nest.reductions
     plain = (stage for stage in nest.stages if not stage.has_dots)
-    if others or len(dots) > MOST_DOTS or any(depth.intersection(s.loops) for s in plain):
+    if others or len(dots) > MAX_DOTS or any(depth.intersection(s.loops) for s in plain):
         raise Apart("a matmul's tile has no room for it")
     if len({(dot.axes, sides(dot.args[0])[1]) for dot in dots}) > 1:
         raise Apart("the matmuls share no operand")
@@ -134,7 +134,7 @@ def _rows_beside_columns(nest: Nest, target: Target) -> frozenset[Var]:
         apart: Sequence[Var] = [axis for axis in nest.axes if axis not in rows | columns]
         busy = not target.loops or elements(apart) >= target.parallel_tiles // 2
         # Without threads, a tile keeps the results of all its rows at once.
-        fits = target.has_threads or decide(extent(columns), 2 * target.longest_row)
+        fits = target.is_gpu or decide(extent(columns), 2 * target.longest_row)
         if not rows & columns and busy and fits and decide(extent(rows), target.longest_row // 2):
             return rows
     raise Apart("they reduce over different axes")

@@ -17,6 +17,8 @@ def choose_tiles(graph: Graph, target: Target) -> Graph:
             return matrices.tiled(kernel) if target.matrix_units else kernel
         schedule = reductions.schedule if kernel.reductions else pointwise.schedule
         dims, share = schedule(kernel, Lane(kernel, target), target)
-        return replace(kernel, tile=tuple(dim for dim in dims if dim.axes), share=share)
+        return replace(
+            kernel, tile=tuple(dim for dim in dims if dim.axes), elements_per_thread=share
+        )
 
     return graph.each_kernel(tile)

@@ -13,9 +13,9 @@ from ruda_fusion.symbolic import Int, Var, decide, divisor, hint, quotient
 ROW_BLOCKS = (16, 64, 128)
 WEIGHT_ROWS, WARPS = 64, 4
 # The depth of one step, and the least that the units take.
-DEPTH, LEAST_DEPTH = 128, 16
+DEPTH, MIN_DEPTH = 128, 16
 # Where tiles are too few, each takes a part of the depth, which is a multiple of this.
-MOST_PARTS, PART_DEPTH = 8, 256
+MAX_PARTS, PART_DEPTH = 8, 256
 
 
 def _row_block(rows: Int) -> int:
@@ -27,7 +27,7 @@ def parts(rows: Int, weight_rows: Int, depth: Int, target: Target) -> int:
     tiles = math.ceil(hint(rows) / block) * math.ceil(hint(weight_rows) / WEIGHT_ROWS)
     wanted = target.parallel_tiles * (1 if block == ROW_BLOCKS[-1] else 2)
     count = 1
-    while count < MOST_PARTS and count * tiles < wanted and quotient(depth, 2 * count * PART_DEPTH):
+    while count < MAX_PARTS and count * tiles < wanted and quotient(depth, 2 * count * PART_DEPTH):
         count *= 2
     return count
 
@@ -41,7 +41,7 @@ def fits(stage: Stage) -> bool:
     width, (_, step) = len(reduction.args[0].args) // 2, _step(reduction)
     # The sides of a plane are powers of two, and a step of one would be no side at all.
     is_plane = step > 1 and width.bit_count() == 1
-    return all(roles(reduction)) and is_plane and step * width >= LEAST_DEPTH
+    return all(roles(reduction)) and is_plane and step * width >= MIN_DEPTH
 
 
 def roles(reduction: Node) -> tuple[frozenset[Var], frozenset[Var]]:
@@ -83,4 +83,4 @@ def tiled(kernel: Kernel) -> Kernel:
         Dim((inner,), width, "whole"),
     )
     kernel = replace(kernel, tile=tile)
-    return replace(kernel, share=kernel.lanes // (WARPS * WARP))
+    return replace(kernel, elements_per_thread=kernel.lanes // (WARPS * WARP))

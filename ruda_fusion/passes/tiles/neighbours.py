@@ -10,23 +10,28 @@ from ruda_fusion.passes.analysis.memory import heavy_touches
 from ruda_fusion.symbolic import hint
 
 # More of either would take long to compile, and spill.
-MOST_SHARE, MOST_SQUARES = 128, 8
-MOST_THREADS = 1024
+MAX_SHARE, MAX_SQUARES = 128, 8
+MAX_THREADS = 1024
 
 
 def neighbours(kernel: Kernel, target: Target) -> list[Kernel]:
     if kernel.has_dots:
         return []
     found = dict.fromkeys(
-        (tile, share if target.has_threads else kernel.share) for tile, share in _steps(kernel)
+        (tile, share if target.is_gpu else kernel.elements_per_thread)
+        for tile, share in _steps(kernel)
     )
-    found.pop((kernel.tile, kernel.share), None)
-    variants = (replace(kernel, tile=tile, share=share) for tile, share in found if tile and share)
+    found.pop((kernel.tile, kernel.elements_per_thread), None)
+    variants = (
+        replace(kernel, tile=tile, elements_per_thread=share)
+        for tile, share in found
+        if tile and share
+    )
     return [variant for variant in variants if _is_sound(variant, kernel, target)]
 
 
 def _steps(kernel: Kernel) -> Iterator[tuple[tuple[Dim, ...], int]]:
-    tile, share = kernel.tile, kernel.share
+    tile, share = kernel.tile, kernel.elements_per_thread
     free = [dim for dim in tile if dim.mode != "whole"]
 
     def scaled(doubled: Dim | None, halved: Dim | None) -> tuple[Dim, ...]:
@@ -49,11 +54,14 @@ def _is_sound(new: Kernel, old: Kernel, target: Target) -> bool:
         for dim in new.tile
         if dim not in old.tile
     )
-    fewest = min(WARP, old.lanes // old.share)
-    shared = new.share <= MOST_SHARE and fewest <= new.lanes // new.share <= MOST_THREADS
-    fits = new.lanes <= MOST_SQUARES * target.square_tile
+    fewest = min(WARP, old.lanes // old.elements_per_thread)
+    shared = (
+        new.elements_per_thread <= MAX_SHARE
+        and fewest <= new.lanes // new.elements_per_thread <= MAX_THREADS
+    )
+    fits = new.lanes <= MAX_SQUARES * target.square_tile
     # A transpose passes through shared memory, and a kernel that needs too much ends the search.
     widest = max(touch.itemsize for touch in heavy_touches(new.stages))
     grown = len(new.tile) > 1 and not new.reductions and new.lanes > old.lanes
     overflows = grown and new.lanes * widest > STAGED_BYTES
-    return all(blocks) and fits and ((shared and not overflows) or not target.has_threads)
+    return all(blocks) and fits and ((shared and not overflows) or not target.is_gpu)

@@ -42,13 +42,13 @@ def schedule(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
         rows = OUTER_PRODUCT_ROWS
     elif _rows_overlap(kernel, outer[-1]):
         rows = STENCIL_ROWS
-    if rows > 1 and target.has_threads:
+    if rows > 1 and target.is_gpu:
         lanes = max(lanes, 2 * target.stream_tile)
         spanning = sum(len(load.axes) > 1 for load in kernel.loads)
         share = share if min(spanning, lane.scattered([inner])) >= 4 else max(share, 2 * rows)
     block = even_block(inner.size, max(1, lanes // rows))
     long = block and (block == inner.size or block * lane.heavy[0].itemsize >= RUN_BYTES)
-    if not block or not long or (target.has_threads and _is_better_flat(kernel, lane, rows)):
+    if not block or not long or (target.is_gpu and _is_better_flat(kernel, lane, rows)):
         return _flat(kernel, lane, target)
     return [dim(outer, lanes // block), dim([inner], block)], share
 
@@ -89,7 +89,7 @@ def _flat(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
 
 def _size(kernel: Kernel, lane: Lane, inner: list[Var], target: Target) -> tuple[int, int]:
     """The lanes of a tile whose last dimension has these axes, and those of a thread."""
-    if not target.has_threads:
+    if not target.is_gpu:
         return max(2, target.stream_tile // (lane.copies if lane.is_interleaved else 1)), 1
     threads, share = max(2, target.stream_tile // PLAIN_SHARE), lane.vector
     scattered = lane.scattered(inner)
@@ -118,9 +118,9 @@ def _transposed(kernel: Kernel, other: Touch, lane: Lane, target: Target) -> Sch
     """One side of the tile runs along the kernel's inner axes, and one along the other access's."""
     narrowest = min(touch.itemsize for touch in lane.heavy)
     area = max(4, target.square_tile * 4 // narrowest // lane.copies)
-    if not target.has_threads or lane.count < area * target.parallel_tiles:
+    if not target.is_gpu or lane.count < area * target.parallel_tiles:
         area = min(area, target.square_tile)
-    if target.has_threads:
+    if target.is_gpu:
         area = min(area, STAGED_BYTES // max(touch.itemsize for touch in lane.heavy))
     side = power_below(area**0.5)
     across: list[Var] = []
@@ -137,7 +137,7 @@ def _transposed(kernel: Kernel, other: Touch, lane: Lane, target: Target) -> Sch
     if second.block <= 4:
         area = max(target.stream_tile, second.block)
     share = lane.spread((2 if unaligned else 4) * lane.vector, min(lane.vector, PLAIN_SHARE))
-    if target.has_threads and sum(bool(load.detail.mask) for load in kernel.loads) > 2:
+    if target.is_gpu and sum(bool(load.detail.mask) for load in kernel.loads) > 2:
         # The pieces of a `cat` each take registers, and a trip through shared memory.
         area, share = max(area // 4, second.block), 8 * lane.vector
     first = dim(rest[-1:], area // second.block)

@@ -20,7 +20,7 @@ from ruda_fusion.symbolic import Var, decide, hint, power_above
 # A length that changes gets one of few blocks, so that it needs few kernels.
 SYMBOLIC_ROWS = (128, 1024)
 # Each thread pays for each reduction across threads, so it takes many lanes.
-MOST_SHARE = 32
+MAX_SHARE = 32
 # Threads that share a short odd row. A whole warp would take 4.6.
 SHORT_ROW, SHORT_ROW_THREADS = 128, 8
 # Of a packed matrix times a vector.
@@ -38,7 +38,7 @@ def schedule(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
         return [dim(outer, target.stream_tile // 4), Dim(tuple(inner), 1, "loop")], 2
     if column := column_of(lane.heavy[0], outer):
         return _columns(inner, sorted(outer, key=lambda axis: axis == column), lane, target)
-    if target.has_threads and outer and _rows_share_a_vector(kernel, inner):
+    if target.is_gpu and outer and _rows_share_a_vector(kernel, inner):
         steps = replace(dim(inner, VECTOR_THREADS), mode="loop")
         rows = dim(outer, _busy(VECTOR_ROWS, 2, target.stream_tile, outer, target))
         return [steps, rows], rows.block
@@ -83,12 +83,12 @@ def _rows(
     kernel: Kernel, inner: list[Var], outer: list[Var], lane: Lane, target: Target
 ) -> Schedule:
     held, size = _is_read_again(kernel), extent(inner)
-    if not outer and target.has_threads and decide(size, target.stream_tile):
+    if not outer and target.is_gpu and decide(size, target.stream_tile):
         # Such as a mask of one prompt. Its time is the launch's, so one kernel serves any length.
         return [Dim(tuple(inner), target.stream_tile, "whole", any_size=True)], PLAIN_SHARE
     step, share = _step(inner, elements(outer), held, lane, target)
     longest = max(2, target.longest_row // lane.copies)
-    if target.has_threads and not held:
+    if target.is_gpu and not held:
         longest = min(longest, 4 * step)
         short = isinstance(size, int) and SHORT_ROW_THREADS < size <= SHORT_ROW and size % 4
         if short and lane.scattered(inner) and elements(outer) > target.stream_tile:
@@ -96,11 +96,11 @@ def _rows(
             return [dim(outer, target.stream_tile // SHORT_ROW_THREADS), steps], share
     if (row := _whole(inner, longest)) is None:
         return [dim(outer, 1), replace(dim(inner, step), mode="loop")], share
-    lanes = lane.fewest if target.has_threads else 2 * target.stream_tile // lane.copies
+    lanes = lane.fewest if target.is_gpu else 2 * target.stream_tile // lane.copies
     mostly_reduces = lane.stored < 1 or len(kernel.reductions) > 3
-    most = min(lane.held, MOST_SHARE * (2 if mostly_reduces else 1))
+    most = min(lane.held, MAX_SHARE * (2 if mostly_reduces else 1))
     share = lane.spread(most, min(most, PLAIN_SHARE))
-    if target.has_threads and row.block > WARP * PLAIN_SHARE:
+    if target.is_gpu and row.block > WARP * PLAIN_SHARE:
         # A second warp would share the first one's rows, and wait for it at each reduction.
         lanes = min(lanes, WARP * share)
     return [dim(outer, _busy(max(1, lanes // row.block), 1, row.block, outer, target)), row], share
@@ -108,14 +108,14 @@ def _rows(
 
 def _step(inner: list[Var], rows: int, held: bool, lane: Lane, target: Target) -> tuple[int, int]:
     """The block of a loop through a long row, and a thread's share of it."""
-    if not target.has_threads:
+    if not target.is_gpu:
         return 2 * target.stream_tile, 1
     threads, share = max(2, target.stream_tile // 4), lane.vector
     if lane.is_interleaved or lane.operations > HEAVY_LANE:
         share = min(share, 2 if lane.is_interleaved else 4)
     elif held and lane.stored < 1:
         # A running maximum is reduced at each step.
-        threads, share = threads // 2, min(lane.held, MOST_SHARE)
+        threads, share = threads // 2, min(lane.held, MAX_SHARE)
     elif held:
         # With few rows in flight, the second pass finds its own still in the cache.
         threads *= 4
@@ -172,4 +172,4 @@ def _rows_and_columns(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
         replace(dim(steps, target.square_tile // block), mode="loop"),
         Dim(row, block, "whole"),
     ]
-    return dims, min(lane.held, MOST_SHARE)
+    return dims, min(lane.held, MAX_SHARE)

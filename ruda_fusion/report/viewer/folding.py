@@ -9,7 +9,7 @@ import numpy as np
 from ruda_fusion.report.document import Document
 
 # A fold must hide so many steps. Three projections in a row read better as they are.
-LEAST_HIDDEN = 8
+MIN_HIDDEN = 8
 LONGEST_PERIOD = 1024
 CALLS_IN_A_SECTION = 80
 
@@ -50,7 +50,7 @@ def _shortest_repeats(codes: list[int], weights: list[int]) -> list[tuple[int, i
         for first, last in runs[runs[:, 1] - runs[:, 0] >= period].tolist():
             start = max(first, end)
             count = (last - start) // period + 1
-            if (count - 1) * sum(weights[start : start + period]) >= LEAST_HIDDEN:
+            if (count - 1) * sum(weights[start : start + period]) >= MIN_HIDDEN:
                 found.append((start, period, count))
                 end = start + period * count
         if found:

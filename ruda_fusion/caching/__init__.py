@@ -1,0 +1,1 @@
+"""Bounded caches: in memory, for sizes that change, and on disk."""

@@ -1,0 +1,75 @@
+"""The options that the command and the benchmark suite share."""
+
+import argparse
+from typing import NoReturn
+
+import torch
+
+from ruda_fusion.cli.bench.measure import Settings
+from ruda_fusion.cli.bench.timing import CALLS_PER_ROUND
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, without the usage."""
+        self.exit(2, f"{self.prog}: error: {' '.join(message.split())}\n")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def add_device_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="default: cuda if there is one, else cpu")
+
+
+def add_fusion_options(parser: argparse.ArgumentParser) -> None:
+    add_device_option(parser)
+    add_context_options(parser)
+
+
+def add_context_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", help="as for fuse(); default: the best for the device")
+    parser.add_argument("--numerics", default="eager", help="as for fuse(); default: eager")
+    parser.add_argument("--autotune", action="store_true", help="as for fuse()")
+
+
+def add_timing_options(parser: argparse.ArgumentParser, rounds: int) -> None:
+    parser.add_argument("--capture", action="store_true", help="time capture()'s replays too")
+    parser.add_argument("--compile", action="store_true", help="time torch.compile too")
+    parser.add_argument(
+        "--max-autotune", action="store_true", help="time torch.compile's max-autotune mode too"
+    )
+    parser.add_argument(
+        "--reduce-overhead", action="store_true", help="time torch.compile with CUDA graphs too"
+    )
+    parser.add_argument(
+        "--rounds", type=positive, default=rounds, metavar="N", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--calls",
+        type=positive,
+        metavar="N",
+        help=f"calls in a round; default: {CALLS_PER_ROUND}, or fewer if they are slow",
+    )
+
+
+def settings_from(options: argparse.Namespace) -> Settings:
+    """Validated settings, from a parser that has both groups of options."""
+    settings = Settings(
+        options.backend,
+        options.numerics,
+        options.compile,
+        options.rounds,
+        options.calls,
+        options.max_autotune,
+        autotune=options.autotune,
+        capture=options.capture,
+        reduce_overhead=options.reduce_overhead,
+    )
+    settings.validate()
+    return settings

@@ -1,0 +1,304 @@
+"""One workload in eager PyTorch, fused, and under torch.compile: its times and its results."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import ruda_fusion
+from ruda_fusion.cli.bench import timing, traffic
+from ruda_fusion.cli.bench.check import Checker, Verdict, observe, worst
+from ruda_fusion.cli.bench.workload import Built, UsageError, Workload, one_line
+
+EAGER, FUSED, COMPILED, MAX_AUTOTUNE = "eager", "fused", "torch.compile", "max-autotune"
+CAPTURED, REDUCE_OVERHEAD = "captured", "reduce-overhead"
+_PEER_OPTIONS: dict[str, dict[str, Any]] = {
+    COMPILED: {},
+    MAX_AUTOTUNE: {"mode": "max-autotune-no-cudagraphs"},
+    REDUCE_OVERHEAD: {"mode": "reduce-overhead"},
+}
+COUNTERS = ("kernels", "fused_ops", "discarded_ops", "library_ops", "eager_ops")
+# An optimizer's second step is another program than its first.
+WARM_UP_CALLS = 2
+# Lazy state and gradients that are left over each put a replay off by a call or two.
+MAX_CALLS_TO_REPLAY = 8
+# Kernel durations repeat well, and a profile is slow to read.
+PROFILED_CALLS = 5
+
+Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str | None = None
+    numerics: str = "eager"
+    compile: bool = False
+    rounds: int = 5
+    calls: int | None = None
+    max_autotune: bool = False
+    # For many small workloads whose builds share no tensors: no peak memory, no copies for the
+    # check, and no wall time where there is GPU time.
+    brief: bool = False
+    autotune: bool = False
+    capture: bool = False
+    reduce_overhead: bool = False
+
+    @property
+    def peers(self) -> list[str]:
+        wanted = {
+            COMPILED: self.compile,
+            MAX_AUTOTUNE: self.max_autotune,
+            REDUCE_OVERHEAD: self.reduce_overhead,
+        }
+        return [name for name, is_wanted in wanted.items() if is_wanted]
+
+    def context(self, **others: Any) -> Any:
+        """A new fusing context."""
+        options: dict[str, Any] = {"backend": self.backend, "numerics": self.numerics}
+        try:
+            return ruda_fusion.fuse(**options | others, autotune=self.autotune)
+        except ValueError as error:
+            raise UsageError(str(error)) from error
+
+    def captured(self, fn: Callable[..., Any]) -> Any:
+        return ruda_fusion.capture(fn, backend=self.backend, numerics=self.numerics)
+
+    def validate(self) -> None:
+        self.context()
+        if self.backend is not None:
+            backends = ruda_fusion.backends()
+            if why_not := backends.get(self.backend):
+                working = ", ".join(name for name, why in backends.items() if why is None)
+                raise UsageError(
+                    f"backend {self.backend!r} does not work here ({why_not}); "
+                    f"use one of: {working}"
+                )
+
+
+@dataclass(frozen=True)
+class Times:
+    """Of one call by one contender. None is what this device cannot tell, or was not asked."""
+
+    first_call_ms: float
+    wall_ms: float | None
+    gpu_ms: float | None
+    gpu_library_ms: float | None
+    kernels: float | None
+    peak_bytes: int | None
+
+
+@dataclass
+class Measurement:
+    contenders: dict[str, Times]
+    check: Verdict
+    stats: dict[str, int]
+    eager_reasons: list[dict[str, Any]]
+    calls_per_round: int
+    bytes_moved: int
+    compile_error: str | None
+    max_autotune_error: str | None
+    reduce_overhead_error: str | None = None
+    # With `capture`: how many calls came before the first replay, or else why none came.
+    calls_before_replay: int | None = None
+    capture_error: str | None = None
+
+    @property
+    def peer_errors(self) -> dict[str, str]:
+        errors = {
+            COMPILED: self.compile_error,
+            MAX_AUTOTUNE: self.max_autotune_error,
+            REDUCE_OVERHEAD: self.reduce_overhead_error,
+            CAPTURED: self.capture_error,
+        }
+        return {name: error for name, error in errors.items() if error}
+
+
+def measure(workload: Workload, settings: Settings, progress: Progress) -> Measurement:
+    run = _Run(workload, settings, progress)
+    contenders = run.time()
+    progress("checking results")
+    # By now the timed model is gone, which leaves room for the check to build another.
+    checker = Checker(
+        workload, run.seen[EAGER], exact=settings.numerics == "exact", copy=not settings.brief
+    )
+    verdict = checker.judge(run.seen[FUSED])
+    if run.calls_before_replay is not None:
+        verdict = worst(verdict, _check_a_replay(workload, settings, run.calls_before_replay + 1))
+    return Measurement(
+        contenders,
+        verdict,
+        {name: getattr(run.stats, name) for name in COUNTERS} | {"compiled": run.compiled},
+        [
+            {"op": op, "reason": reason, "count": count}
+            for (op, reason), count in run.stats.eager_reasons.most_common()
+        ],
+        run.calls,
+        run.bytes_moved,
+        run.errors.get(COMPILED),
+        run.errors.get(MAX_AUTOTUNE),
+        run.errors.get(REDUCE_OVERHEAD),
+        run.calls_before_replay,
+        run.errors.get(CAPTURED),
+    )
+
+
+def _check_a_replay(workload: Workload, settings: Settings, earlier_calls: int) -> Verdict:
+    """Eager makes as many calls before it, since each may change the workload."""
+
+    def later(wrap: Callable[[Any], Any], device: str) -> Built:
+        fn, args = workload.build(device)
+        wrapped = wrap(fn)
+        if hasattr(fn, "observe"):
+            wrapped.observe = fn.observe
+        for _ in range(earlier_calls):
+            wrapped(*args)
+        return wrapped, args
+
+    def seen(source: Workload) -> list[torch.Tensor | str]:
+        fn, args = source.fresh()
+        return observe((fn, args), fn(*args))
+
+    eager, captured = (
+        Workload(functools.partial(later, wrap), workload.device)
+        for wrap in (lambda fn: fn, settings.captured)
+    )
+    got = seen(captured)
+    verdict = Checker(eager, seen(eager), exact=settings.numerics == "exact").judge(got)
+    return Verdict(verdict.status, f"captured: {verdict.detail}")
+
+
+def peer_call(peer: str, built: Built) -> timing.Call:
+    fn, args = built
+    return functools.partial(torch.compile(fn, **_PEER_OPTIONS[peer]), *args)
+
+
+class _Run:
+    def __init__(self, workload: Workload, settings: Settings, progress: Progress) -> None:
+        self._workload = workload
+        self._device = workload.device
+        self._settings = settings
+        self._progress = progress
+        self._first_call: dict[str, float] = {}
+        self.seen: dict[str, list[torch.Tensor | str]] = {}
+        # Of the first calls, and the latest. Reading their stats would add to the time of each.
+        self._contexts: list[Any] = []
+        self.calls = self.bytes_moved = 0
+        self.errors: dict[str, str] = {}
+        self.calls_before_replay: int | None = None
+
+    @property
+    def stats(self) -> Any:
+        return self._contexts[-1].stats
+
+    @property
+    def compiled(self) -> int:
+        return sum(context.stats.compiled for context in self._contexts)
+
+    def time(self) -> dict[str, Times]:
+        fn, args = built = self._first_calls()
+        contenders: dict[str, timing.Call] = {
+            EAGER: lambda: fn(*args),
+            FUSED: lambda: self._fused(built),
+        }
+        if self._settings.capture:
+            contenders |= self._captured(built)
+        contenders |= self._peers(built)
+
+        self._progress("warming up")
+        slowest = max(
+            min(timing.timed(call, self._device)[0] for _ in range(WARM_UP_CALLS))
+            for call in contenders.values()
+        )
+        self.calls = self._settings.calls or timing.calls_that_fit(slowest)
+        # In this order: once started, the profiler may leave every launch slower.
+        brief = self._settings.brief
+        wall = {} if brief else self._wall_ms(contenders)
+        self._progress("profiling")
+        gpu = timing.gpu_times(contenders, self._device, min(self.calls, PROFILED_CALLS))
+        if brief and len(gpu) < len(contenders):
+            wall = self._wall_ms(contenders)
+        return {
+            name: self._times(name, call, wall.get(name), gpu.get(name))
+            for name, call in contenders.items()
+        }
+
+    def _wall_ms(self, contenders: dict[str, timing.Call]) -> dict[str, float]:
+        rounds = self._settings.rounds
+        return timing.wall_ms(contenders, self._device, rounds, self.calls, self._progress)
+
+    def _captured(self, built: Built) -> dict[str, timing.Call]:
+        """Its first call is the time of all the calls up to its first replay, and of that."""
+        self._progress(f"first calls: {CAPTURED}")
+        fn, args = built
+        step = self._settings.captured(fn)
+        call, self._first_call[CAPTURED] = functools.partial(step, *args), 0
+        for earlier in range(MAX_CALLS_TO_REPLAY):
+            self._first_call[CAPTURED] += timing.timed(call, self._device)[0]
+            if step.stats.replays:
+                self.calls_before_replay = earlier
+                return {CAPTURED: call}
+        self.errors[CAPTURED] = step.stats.reasons.most_common(1)[0][0]
+        return {}
+
+    def _peers(self, built: Built) -> dict[str, timing.Call]:
+        if self._settings.peers:
+            # Workloads share code objects: a second shape would be compiled as dynamic.
+            torch.compiler.reset()
+        calls = {}
+        for name in self._settings.peers:
+            self._progress(f"first call: {name}")
+            try:
+                call = peer_call(name, built)
+                self._first_call[name] = timing.timed(call, self._device)[0]
+                calls[name] = call
+            except Exception as error:
+                self.errors[name] = one_line(error)
+        return calls
+
+    def _first_calls(self) -> Built:
+        """Give eager and fused a workload each: a call may change its arguments, or a model."""
+        self._progress(f"first call: {EAGER}")
+        # Held until the end: reused memory would hold right answers that no kernel wrote.
+        _held = self._first_eager_call()
+        self._progress(f"first call: {FUSED}")
+        built = self._workload.fresh()
+        self._first_call[FUSED], result = timing.timed(lambda: self._fused(built), self._device)
+        self.seen[FUSED] = observe(built, result, copy=not self._settings.brief)
+        return self._workload.fresh() if self._settings.brief else built
+
+    def _first_eager_call(self) -> Any:
+        fn, args = built = self._workload.fresh()
+        self._first_call[EAGER], result = timing.timed(lambda: fn(*args), self._device)
+        self.seen[EAGER] = observe(built, result, copy=not self._settings.brief)
+        self.bytes_moved = traffic.bytes_held(args) + traffic.bytes_held(result)
+        return result
+
+    def _fused(self, built: Built) -> Any:
+        fn, args = built
+        with self._settings.context() as context:
+            # Bound to a name past the context's end, since a dropped result is never computed.
+            result = fn(*args)
+        self._contexts[1 + WARM_UP_CALLS :] = [context]
+        return result
+
+    def _times(
+        self, name: str, call: timing.Call, wall_ms: float | None, gpu: timing.GpuTime | None
+    ) -> Times:
+        return Times(
+            first_call_ms=1e3 * self._first_call[name],
+            wall_ms=wall_ms,
+            gpu_ms=gpu.total_ms if gpu else None,
+            gpu_library_ms=gpu.library_ms if gpu else None,
+            kernels=gpu.kernels if gpu else self._cpu_kernels(name),
+            peak_bytes=None if self._settings.brief else timing.peak_bytes(call, self._device),
+        )
+
+    def _cpu_kernels(self, name: str) -> int | None:
+        """A CPU has no launches to count, so count each op that computes as one."""
+        if self._device != "cpu" or name not in (EAGER, FUSED):
+            return None
+        stats = self.stats
+        own = stats.kernels if name == FUSED else stats.fused_ops + stats.discarded_ops
+        return own + stats.library_ops + stats.eager_ops

@@ -1,0 +1,71 @@
+"""A saved graph as a workload: a plain function of ATen calls, which every contender can run."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ruda_fusion.cli.bench.workload import Builder, Built, UsageError
+from ruda_fusion.engine.calls import tensors_in
+from ruda_fusion.replay.recording.arguments import as_bytes
+from ruda_fusion.replay.recording.graph import EMPTY, Graph, HostScalar, Ref
+from ruda_fusion.replay.saved import files
+
+
+def saved_builder(path: Path) -> Builder:
+    """Its latest variant, without its value guards, on random floats and integers that are zero."""
+
+    def build(device: str) -> Built:
+        try:
+            graph, held = files.load(path, torch.empty(0, device=device).device)[0]
+        except (ValueError, OSError) as error:
+            raise UsageError(str(error)) from error
+        constants = {slot: as_bytes(storage) for slot, storage in held.items()}
+        inputs = {ref.slot: _example(graph, ref) for ref in graph.inputs if ref.slot != EMPTY}
+        slots = list(inputs)
+
+        def run(*given: Tensor) -> list[Tensor]:
+            return _interpret(graph, constants | dict(zip(slots, given, strict=True)))
+
+        return run, tuple(inputs.values())
+
+    return build
+
+
+def _example(graph: Graph, ref: Ref) -> Tensor:
+    dtype = ref.layout.dtype
+    count = -(-graph.sizes[ref.slot] // dtype.itemsize)
+    values = torch.randn(count) if dtype.is_floating_point else torch.zeros(count)
+    return values.to(graph.device, dtype)
+
+
+def _interpret(graph: Graph, memory: dict[int, Tensor]) -> list[Tensor]:
+    """`memory` has a flat tensor, of any type, for each slot."""
+
+    def tensor(arg: Any) -> Any:
+        if isinstance(arg, HostScalar):
+            return torch.tensor(arg.value, dtype=arg.dtype, device="cpu")
+        if not isinstance(arg, Ref):
+            return arg
+        shape, strides, dtype = arg.layout
+        if arg.slot == EMPTY:
+            return torch.empty(shape, dtype=dtype, device=graph.device)
+        flat = memory[arg.slot]
+        if flat.dtype != dtype:
+            flat = flat.view(torch.uint8)[: arg.end].view(dtype)
+        return (flat[arg.offset :] if arg.offset else flat).as_strided(shape, strides)
+
+    last_use = {slot: step for step in graph.calls for slot in step.reads}
+    results = {output.ref.slot for output in graph.outputs}
+    for step in graph.calls:
+        args, kwargs = step.mapped(tensor)
+        for ref, made in zip(step.made, tensors_in(step.func(*args, **kwargs)), strict=False):
+            shape, strides, dtype = ref.layout
+            if made.stride() != strides:
+                made = made.new_empty_strided(shape, strides).copy_(made)
+            memory[ref.slot] = made.as_strided([ref.layout.span // dtype.itemsize], [1])
+        for slot in step.reads - results:
+            if last_use[slot] is step:
+                del memory[slot]
+    return [tensor(output.ref) for output in graph.outputs]

@@ -1,0 +1,1 @@
+"""What each kind of device can do, and how to make it do so."""

@@ -1,0 +1,236 @@
+"""Decide whether a call can stay pending, and what its results look like."""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from ruda_fusion.caching.lru import Lru
+from ruda_fusion.caching.shapes import ShapeCache
+from ruda_fusion.ir.library import View
+from ruda_fusion.ir.node import Value
+from ruda_fusion.ir.target import Target
+from ruda_fusion.lowering.array import Scatter, from_torch, require
+from ruda_fusion.lowering.build import bind
+from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.lists import judge_items
+from ruda_fusion.lowering.probe import Probe, miniatures
+from ruda_fusion.lowering.table import Overload, overload_of
+from ruda_fusion.symbolic import Guards, hint
+from ruda_fusion.symbolic.fitting import fit
+from ruda_fusion.trace.call import (
+    SPECIAL_SCALARS,
+    ArgumentRoles,
+    OpCall,
+    ScalarKey,
+    TensorKey,
+    scalar_range,
+)
+from ruda_fusion.trace.trace import (
+    EAGER,
+    Layout,
+    Number,
+    Op,
+    OpSignature,
+    ScalarArg,
+    SizeArg,
+    TensorArg,
+)
+
+MAX_MINIATURES = 8192
+
+
+def roles_of(func: Any) -> ArgumentRoles | None:
+    overload = overload_of(func)
+    return overload.roles if overload else None
+
+
+class _Outline(NamedTuple):
+    """What a lowering says of a call, besides the sizes of its results."""
+
+    ranks: tuple[int, ...]
+    destinations: tuple[int, ...]
+    updated: tuple[int, ...]
+    checks: tuple[Any, ...]
+    unpacked: int | None
+
+
+class OpInferrer:
+    """Calls with one miniature share a probe, and a lowering on symbolic sizes. So a decoding loop
+    pays for neither at each new length."""
+
+    def __init__(
+        self, target_of: Callable[[OpSignature], Target | None] = lambda signature: None
+    ) -> None:
+        self._target_of = target_of
+        self._known: Lru[Hashable, tuple[OpSignature, Probe, ShapeCache[_Outline]]] = Lru(
+            MAX_MINIATURES
+        )
+
+    def __call__(self, request: OpCall, scalars: Sequence[Number]) -> Op:
+        """Raises `Unfusible` for a bad call too, so that PyTorch gets to raise its own error."""
+        overload = overload_of(request.func)
+        assert overload is not None
+        if not overload.lists:
+            return self._single(overload, request, scalars)
+        reader = _Reader(overload, scalars)
+        signature = reader.signature(request)
+        items = judge_items(partial(self._single, overload), overload, request, signature, scalars)
+        results = tuple(result for item in items for result in item.results)
+        # The list that it writes comes first.
+        written = tuple(range(len(items) if overload.destinations else 0))
+        operands, elementwise = tuple(reader.operands), overload.row.elementwise
+        counts = items[0].counts_writes
+        return Op(signature, (), operands, results, written, elementwise, counts_writes=counts)
+
+    def _single(self, overload: Overload, request: OpCall, scalars: Sequence[Number]) -> Op:
+        row = overload.row
+        require(not dict(request.kwargs).get("pin_memory"), "pinned memory")
+        if row.admits:
+            named = overload.named(list(request.args), dict(request.kwargs))
+            require(row.admits(named), "nothing to gain")
+        if row.library:
+            require(
+                request.libraries_enabled and request.options.backend != EAGER, "nothing to gain"
+            )
+        require(all(abs(s) < 2**63 for s in scalars if isinstance(s, int)), "scalar out of range")
+        reader = _Reader(overload, scalars)
+        signature = reader.signature(request)
+        operands, sizes = tuple(reader.operands), tuple(reader.sizes)
+
+        small = miniatures(operands, row.size_multiple)
+        probed = tuple([max(-3, min(size, 3)) for size in sizes]) if row.shrink else sizes
+        key = (
+            signature,
+            small,
+            probed,
+            *(() if row.shaped_by_scalars else map(scalar_range, scalars)),
+        )
+        if (known := self._known.get(key)) is None:
+            known = self._known[key] = (
+                signature,
+                Probe(overload, signature, sizes, small, scalars),
+                ShapeCache(),
+            )
+        signature, probe, family = known
+        numbers = [*sizes, *(size for layout in operands for size in layout.shape)]
+        outline, filled = family.find(numbers) or _lower(
+            overload, signature, probe, family, numbers, scalars, self._target_of(signature)
+        )
+
+        source = iter(filled)
+        shapes = [tuple(itertools.islice(source, rank)) for rank in outline.ranks]
+        require(min(shapes[0], default=1) > 0, "the result is empty")
+        for position, shape in zip(outline.destinations, shapes, strict=False):
+            require(operands[position].shape == shape, "the destination has another shape")
+        made = [] if outline.destinations else shapes
+        results = tuple([probe.layout(at, shape, operands) for at, shape in enumerate(made)])
+        require(not results or 0 not in results[0].shape, "the result is empty")
+        require(all(result.span < 2**62 for result in results), "the result is too large")
+        written = outline.destinations + outline.updated
+        require(
+            not any(_may_overlap(operands[at]) for at in written), "the destination overlaps itself"
+        )
+        return Op(
+            signature,
+            sizes,
+            operands,
+            results,
+            written,
+            row.elementwise,
+            outline.checks,
+            probe.undefined,
+            probe.counts_writes,
+            row.library,
+            outline.unpacked,
+            integers=row.integers,
+        )
+
+
+def _lower(
+    overload: Overload,
+    signature: OpSignature,
+    probe: Probe,
+    family: ShapeCache[_Outline],
+    numbers: list[int],
+    scalars: Sequence[Number],
+    target: Target | None,
+) -> tuple[_Outline, tuple[int, ...]]:
+    guards = Guards()
+    pattern = fit(family.samples(numbers), guards)
+    source = iter(pattern)
+    sizes = list(itertools.islice(source, len(numbers) - sum(len(x.shape) for x in probe.operands)))
+    # A row may ask only which strides are zero, and for their order. The miniature's will do.
+    views = [
+        View(
+            Value("x", 0),
+            tuple(itertools.islice(source, len(shape))),
+            strides,
+            0,
+            from_torch(dtype),
+        )
+        for shape, strides, dtype in probe.operands
+    ]
+    named = bind(overload, signature, views.__getitem__, sizes, scalars)
+    call = Call(signature, "probe", [from_torch(x.dtype) for x in probe.results], target=target)
+    built = overload.build(call, named, probe.undefined)
+    arrays = [result.base if isinstance(result, Scatter) else result for result in built]
+    destinations = tuple(named[name].position for name in overload.destinations)
+    if overload.row.elementwise:
+        # The probe has the last word on promotion.
+        got, wanted = arrays[0].dtype, call.dtype
+        require(got.kind <= wanted.kind if destinations else got is wanted, "unusual promotion")
+
+    updated = tuple(operand.position for operand, _ in call.updates)
+    ranks = tuple(array.rank for array in arrays)
+    outline = _Outline(ranks, destinations, updated, tuple(call.checks), call.unpacked)
+    flat = [size for array in arrays for size in array.shape]
+    # These have this call's numbers built in.
+    if call.checks or overload.row.shaped_by_scalars:
+        return outline, tuple(map(hint, flat))
+    return family.add(guards.evaluator(pattern, flat), outline, numbers)
+
+
+def _may_overlap(layout: Layout) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(layout.strides, layout.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+class _Reader:
+    """Splits a request into its form, its operands and its sizes."""
+
+    def __init__(self, overload: Overload, scalars: Sequence[Number]) -> None:
+        self._overload = overload
+        self._scalars = enumerate(scalars)
+        self.operands: list[Layout] = []
+        self.sizes: list[int] = []
+
+    def signature(self, request: OpCall) -> OpSignature:
+        names = (argument.name for argument in self._overload.arguments)
+        args = tuple(map(self._read, names, request.args))
+        kwargs = tuple((name, self._read(name, arg)) for name, arg in request.kwargs)
+        device, features = request.device, request.features
+        assert device is not None
+        return OpSignature(
+            request.func, args, kwargs, device, features, request.default_dtype, request.options
+        )
+
+    def _read(self, name: str, arg: Any) -> Any:
+        if isinstance(arg, TensorKey):
+            self.operands.append(Layout(tuple(arg.shape), arg.strides, arg.dtype))
+            return TensorArg(len(self.operands) - 1)
+        if isinstance(arg, ScalarKey):
+            position, value = next(self._scalars)
+            special = name in self._overload.row.literal and value in SPECIAL_SCALARS
+            return ScalarArg(position, arg.kind, arg.dtype, value if special else None)
+        if isinstance(arg, tuple):
+            return tuple(self._read(name, item) for item in arg)
+        if name in self._overload.sizes and arg is not None:
+            self.sizes.append(arg)
+            return SizeArg(len(self.sizes) - 1)
+        require(not isinstance(arg, complex), "complex numbers are not supported")
+        return arg

@@ -1,0 +1,76 @@
+"""Attention over short windows with a bias, whose rows cuDNN reads element by element.
+
+With windows of 49 on an H200 it takes 4 times as long as the memory-efficient kernel does on a
+padded bias. Other attention runs at once.
+"""
+
+from typing import Any
+
+import torch
+
+from ruda_fusion.ir.dtypes import INT64
+from ruda_fusion.ir.library import View
+from ruda_fusion.ir.node import const
+from ruda_fusion.lowering.array import Array, Operand, require, same_shape
+from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.ops.libraries import laid_out, padded
+from ruda_fusion.lowering.table import lowers
+from ruda_fusion.symbolic import floordiv, hint, is_zero, mod
+
+LONGEST_WINDOW, MIN_SCORES = 64, 2**20
+# In elements, of the rows of each operand.
+ALIGNMENT = 8
+
+
+def _is_short_and_ragged(named: dict[str, Any]) -> bool:
+    query, key, value, bias = (named[name] for name in ("query", "key", "value", "attn_bias"))
+    unusual = ("compute_log_sumexp", "dropout_p", "is_causal", "return_debug_mask")
+    if bias is None or any(named[name] for name in unusual) or len(query.shape) != 4:
+        return False
+    batch, heads, rows, _ = query.shape
+    columns = key.shape[2]
+    short = rows <= LONGEST_WINDOW and columns <= LONGEST_WINDOW and columns % ALIGNMENT != 0
+    strides = (stride for x in (query, key, value) for stride in (*x.strides[:-1], x.shape[-1]))
+    aligned = short and not any(stride % ALIGNMENT for stride in strides)
+    runs = all(x.strides[-1] == 1 for x in (query, key, value))
+    return aligned and runs and batch * heads * rows * columns >= MIN_SCORES
+
+
+def _aligned(call: Call, x: Operand) -> View:
+    if is_zero(mod(x.place.offset, ALIGNMENT)):
+        return x.place
+    return call.stored(x, laid_out(x.shape, range(x.rank)))
+
+
+@lowers(
+    "_scaled_dot_product_cudnn_attention",
+    library=True,
+    admits=_is_short_and_ragged,
+    size_multiple=ALIGNMENT,
+    integers=((4, 0, 2), (5, 1, 2)),
+)
+def attention(
+    call: Call, query: Operand, key: Operand, value: Operand, bias: Operand, *_: Any, scale: Any
+) -> list[Array | None]:
+    scores = (*query.shape[:3], key.shape[2])
+    require(same_shape(key.shape[:2], scores[:2]) and same_shape(value.shape[:3], key.shape[:3]))
+    require(bias.dtype is query.dtype and bias.rank == 4)
+    # What the bias repeats over the batch or the heads is stored once.
+    outer = [size if hint(bias.strides[d]) else 1 for d, size in enumerate(bias.shape[:2])]
+    once = Array.of((*outer, *scores[2:]), bias.expand(scores).__getitem__)
+    pitch = floordiv(scores[3] + ALIGNMENT - 1, ALIGNMENT) * ALIGNMENT
+    shape = (*once.shape[:3], pitch)
+    place = call.stored(padded(once, shape), laid_out(shape, range(4)))
+    strides = tuple(0 if n == 1 else step for n, step in zip(shape, place.strides, strict=True))
+    place = place._replace(shape=scores, strides=strides)
+
+    shape = (*scores[:3], value.shape[3])
+    result = call.library(
+        torch.ops.aten._scaled_dot_product_efficient_attention.default,
+        [*(_aligned(call, x) for x in (query, key, value)), place, False, 0.0, False, scale],
+        shape,
+        laid_out(shape, (0, 2, 1, 3)),
+    )
+    # The state of a generator that nothing drew from.
+    unset = Array((), const(0, INT64))
+    return [result, None, None, None, None, None, unset, unset, None]

@@ -1,0 +1,209 @@
+"""Gradients of pooling, padding and upsampling: a sum over the few outputs that read an element."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ruda_fusion.ir.node import Node, apply, const, index, where
+from ruda_fusion.ir.rewrite import choose
+from ruda_fusion.lowering.array import (
+    Array,
+    Index,
+    Shape,
+    every_index,
+    literal,
+    require,
+    same_shape,
+)
+from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.ops import layout, pooling, resampling
+from ruda_fusion.lowering.ops.pooling import Window
+from ruda_fusion.lowering.probe import zeroed
+from ruda_fusion.lowering.table import lowers
+from ruda_fusion.symbolic import Int, decide, flatten, hint, is_zero, within
+
+# Every element tests each of its taps. With more, eager's scatter does less work.
+MAX_TAPS = 16
+
+
+class Tap(NamedTuple):
+    """An output along one axis that, under these conditions, read an element with this weight."""
+
+    output: Int
+    conditions: Sequence[Int] = ()
+    weight: Node | None = None
+
+
+def _gathered(
+    grad: Array, shape: Shape, taps: Sequence[Sequence[Tap]], term: Callable[[Index], Node]
+) -> Array:
+    """`taps` are those of `every_index(shape)` along the last axes. `term` reads one output."""
+    require(math.prod(map(len, taps)) <= MAX_TAPS, "many outputs read each element")
+    batch = every_index(shape)[: -len(taps)]
+    require(same_shape(grad.shape[: -len(taps)], shape[: -len(taps)]))
+    result = zero = const(0, grad.dtype)
+    for chosen in itertools.product(*taps):
+        at = (*batch, *(tap.output for tap in chosen))
+        conditions = [c for tap in chosen for c in tap.conditions]
+        for tap, size in zip(chosen, grad.shape[-len(taps) :], strict=True):
+            conditions += within(tap.output, size)
+        weights = (tap.weight for tap in chosen if tap.weight is not None)
+        result += choose(conditions, functools.reduce(operator.mul, weights, term(at)), zero)
+    return Array(shape, result)
+
+
+def _window_taps(grad: Array, x: Array, windows: list[Window]) -> list[list[Tap]]:
+    require(same_shape(grad.shape[-len(windows) :], [window.outputs for window in windows]))
+
+    def taps(window: Window, i: Int) -> list[Tap]:
+        require(window.overlap <= MAX_TAPS, "many outputs read each element")
+        outputs = (window.last(i) - back for back in range(window.overlap))
+        return [Tap(output, [window.ends(output)[1] - 1 - i]) for output in outputs]
+
+    return list(map(taps, windows, every_index(x.shape)[-len(windows) :]))
+
+
+def _to_the_maximum(grad: Array, x: Array, windows: list[Window], indices: Array) -> Array:
+    require(same_shape(indices.shape, grad.shape))
+    grad, rank = grad.widened(), len(windows)
+    own = index(flatten(every_index(x.shape)[-rank:], x.shape[-rank:]))
+    taps = _window_taps(grad, x, windows)
+    return _gathered(grad, x.shape, taps, lambda at: where(indices[at].eq(own), grad[at], 0))
+
+
+def _to_all(grad: Array, x: Array, windows: list[Window], padded: bool, divisor: Any) -> Array:
+    require(grad.dtype.is_float, "integer pooling")
+    taps = _window_taps(grad, x, windows)
+    shares = pooling.by_area(grad.widened(), windows, padded, divisor)
+    return _gathered(shares, x.shape, taps, shares.__getitem__)
+
+
+def _growth(named: dict[str, Any], rank: int) -> list[int]:
+    """How much longer each of the last axes of the miniature gradient is than the input's."""
+    outer, inner = (named[name].shape[-rank:] for name in ("grad_output", "self"))
+    return list(map(operator.sub, outer, inner))
+
+
+def _add_pooling(rank: int) -> None:
+    def shrink(named: dict[str, Any]) -> None:
+        widths = [1 - growth for growth in _growth(named, rank)]
+        named.update(kernel_size=widths, stride=[1] * rank, padding=[0] * rank)
+        if "indices" in named:
+            named.update(dilation=[1] * rank, indices=named["indices"].zero_())
+
+    @lowers(f"max_pool{rank}d_with_indices_backward.default", shrink=shrink)
+    def max_pool(call: Call, grad: Array, x: Array, width: Any, stride: Any, *rest: Any) -> Array:
+        padding, dilation, ceil_mode, indices = rest
+        require(set(dilation) == {1} or set(padding) == {0}, "a window may hold only padding")
+        windows = pooling.fixed(x, rank, ceil_mode, width, stride or width, padding, dilation)
+        return _to_the_maximum(grad, x, windows, indices)
+
+    @lowers(f"avg_pool{rank}d_backward.default", shrink=shrink)
+    def avg_pool(call: Call, grad: Array, x: Array, width: Any, stride: Any, *rest: Any) -> Array:
+        padding, ceil_mode, *options = rest
+        if not call.on_cpu and rank == 2 and layout.may_be_channels_last(x):
+            # That kernel takes no account of padding when it looks for an element's windows.
+            require(not any(padding), "CUDA's kernel for channels last has other results")
+        windows = pooling.fixed(x, rank, ceil_mode, width, stride or width, padding, [1])
+        return _to_all(grad, x, windows, *options)
+
+    def adaptive(grad: Array, x: Array) -> list[Window]:
+        counts = grad.shape[-rank:]
+        require(all(map(decide, counts, x.shape[-rank:])), "many outputs read each element")
+        return pooling.adaptive(x, counts)
+
+    lowers(f"adaptive_max_pool{rank}d_backward.default", shrink=zeroed("indices"))(
+        lambda call, grad, x, indices: _to_the_maximum(grad, x, adaptive(grad, x), indices)
+    )
+    lowers(f"_adaptive_avg_pool{rank}d_backward.default")(
+        lambda call, grad, x: _to_all(grad, x, adaptive(grad, x), False, None)
+    )
+
+
+_add_pooling(2)
+_add_pooling(3)
+
+
+def _reflected(i: Int, size: Int, before: Int, after: Int) -> list[Tap]:
+    require(decide(before, size - 1) and decide(after, size - 1))
+    return [Tap(before - i, [i - 1]), Tap(before + 2 * (size - 1) - i, [size - 2 - i])]
+
+
+def _replicated(i: Int, size: Int, before: Int, after: Int) -> list[Tap]:
+    require(decide(before + after, MAX_TAPS), "many outputs read each element")
+    require(all(is_zero(amount - hint(amount)) for amount in (before, after)))
+    first = [Tap(at, [-i]) for at in range(hint(before))]
+    return first + [Tap(before + size + at, [i + 1 - size]) for at in range(hint(after))]
+
+
+def _add_padding(name: str, rank: int, copies: Callable[..., list[Tap]]) -> None:
+    def shrink(named: dict[str, Any]) -> None:
+        growths = reversed(_growth(named, rank))
+        named["padding"] = [side for n in growths for side in (n // 2, n - n // 2)]
+
+    @lowers(f"{name}_pad{rank}d_backward.default", shrink=shrink)
+    def backward(call: Call, grad: Array, x: Array, pad: Shape) -> Array:
+        require(len(pad) == 2 * rank and all(decide(0, n) for n in pad), "negative padding")
+        require(same_shape(grad.shape, layout.padding(x, pad)[1]))
+        sides = every_index(x.shape)[-rank:], x.shape[-rank:], pad[::2][::-1], pad[1::2][::-1]
+        taps = [
+            [Tap(i + before), *copies(i, size, before, after)]
+            for i, size, before, after in zip(*sides, strict=True)
+        ]
+        grad = grad.widened()
+        return _gathered(grad, x.shape, taps, grad.__getitem__)
+
+
+for _rank in (1, 2):
+    _add_padding("reflection", _rank, _reflected)
+    _add_padding("replication", _rank, _replicated)
+
+
+def _small_input(named: dict[str, Any]) -> None:
+    shape, sizes = named["grad_output"].shape, named["input_size"]
+    named.update({name: None for name in resampling.SCALES if name in named})
+    named.update(output_size=shape[2:], input_size=[*shape[:2], *(min(n, 2) for n in sizes[2:])])
+
+
+def _doubled(
+    grad: Array, counts: Shape, shape: Shape, scales: Any, taps: Callable[..., list[Tap]]
+) -> Array:
+    """Other factors would leave it to rounding which outputs read an element."""
+    require(grad.dtype.is_float and same_shape(grad.shape[2:], counts))
+    for count, size, scale in zip(counts, shape[2:], scales, strict=True):
+        require(is_zero(count - 2 * size), "unusual scale")
+        require(scale is None or literal(scale) == 2, "unusual scale")
+    grad, shape = grad.widened(), tuple(shape)
+    along = list(map(taps, every_index(shape)[2:], shape[2:]))
+    return _gathered(grad, shape, along, grad.__getitem__)
+
+
+def _nearest(call: Call, grad: Array, counts: Shape, shape: Shape, *scales: Any) -> Array:
+    return _doubled(grad, counts, shape, scales, lambda i, size: [Tap(2 * i), Tap(2 * i + 1)])
+
+
+def _linear(
+    call: Call, grad: Array, counts: Shape, shape: Shape, align_corners: bool, *scales: Any
+) -> Array:
+    dtype = grad.dtype.compute
+
+    def tap(i: Int, size: Int, output: Int) -> Tap:
+        at = resampling.position_of(index(output).to(dtype), size, 2 * size, align_corners, None)
+        at = apply("min", apply("max", at, 0), index(size - 1).to(dtype))
+        return Tap(output, weight=apply("max", 1 - abs(at - index(i).to(dtype)), 0))
+
+    def taps(i: Int, size: Int) -> list[Tap]:
+        return [tap(i, size, 2 * i + step) for step in range(-1, 3)]
+
+    return _doubled(grad, counts, shape, scales, taps)
+
+
+_OPTIONS: Any = {"literal": resampling.SCALES, "shrink": _small_input}
+for _rank in (1, 2, 3):
+    for _name in (f"upsample_nearest{_rank}d", f"_upsample_nearest_exact{_rank}d"):
+        lowers(f"{_name}_backward.default", **_OPTIONS)(_nearest)
+for _name in ("linear1d", "bilinear2d"):
+    lowers(f"upsample_{_name}_backward.default", **_OPTIONS)(_linear)

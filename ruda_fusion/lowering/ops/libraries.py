@@ -1,0 +1,220 @@
+"""Matmul and convolution. They stay pending only where the library then gets better operands, or
+where `products` takes its place.
+
+A row asks for a layout by copying. The passes fuse those copies into their neighbours.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ruda_fusion.ir.library import View
+from ruda_fusion.ir.node import Node, const
+from ruda_fusion.ir.rewrite import choose
+from ruda_fusion.ir.target import MAX_PACKED_ROWS, VECTOR_BYTES
+from ruda_fusion.lowering.array import (
+    Array,
+    Index,
+    Operand,
+    Shape,
+    dense_strides,
+    require,
+    same_shape,
+)
+from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.ops import products
+from ruda_fusion.lowering.ops.layout import may_be_channels_last
+from ruda_fusion.lowering.table import lowers
+from ruda_fusion.symbolic import Int, decide, equal, floordiv, hint, is_zero, mod, product
+
+aten = torch.ops.aten
+
+# The devices whose libraries want aligned rows and channels last.
+DEVICES = ("cuda",)
+# On an H200 a 16-bit matmul takes 8 times as long if its rows have an odd length, and 3 times as
+# long if they are even but fill no whole vectors. So it must do this many operations for each
+# byte that is copied, and this many in all.
+ODD_ROWS, EVEN_ROWS, MIN_OPERATIONS = 100, 300, 2 * 10**9
+# Long rows are padded to whole cache lines, which gains another 4%.
+LONG_ROW, LINE_BYTES = 1024, 128
+# The time of a smaller convolution is the host's.
+MIN_CONVOLVED_BYTES = 2**22
+
+
+def laid_out(shape: Shape, order: Sequence[int]) -> Shape:
+    """Dense strides for the axes in this order, the outermost first."""
+    strides = dense_strides(tuple(shape[d] for d in order))
+    return tuple(strides[order.index(d)] for d in range(len(shape)))
+
+
+@lowers("mm.default", "bmm.default", library=True)
+def mm(call: Call, a: Operand, b: Operand) -> Array:
+    return _matmul(call, a, b, None)
+
+
+@lowers("addmm.default", library=True)
+def addmm(call: Call, bias: Operand, a: Operand, b: Operand, beta: Any, alpha: Any) -> Array:
+    require(beta == alpha == 1 and bias.rank == 1)
+    return _matmul(call, a, b, bias)
+
+
+@lowers("mv.default", library=True)
+def mv(call: Call, a: Operand, b: Operand) -> Array:
+    require(a.dtype.is_float and 0 not in a.shape)
+    call.only_if_unpacked(a)
+    return call.library(aten.mv.default, [a.place, b.place], a.shape[:1], is_matmul=True)
+
+
+def _matmul(call: Call, a: Operand, b: Operand, bias: Operand | None) -> Array:
+    (*batch, rows, depth), columns = a.shape, b.shape[-1]
+    require(same_shape(b.shape, (*batch, depth, columns)) and 0 not in a.shape + b.shape)
+    require(a.dtype.is_float and (bias is None or equal(bias.shape[0], columns)))
+    if own := products.matmul(call, a, b):
+        return call.map(Node.__add__, a.dtype, own, bias) if bias else own
+    func = aten.bmm.default if batch else aten.addmm.default if bias else aten.mm.default
+    if sizes := _padded_sizes(call, a, b):
+        m, k, n = sizes
+        operands = [_operand(call, bias, (n,))] if bias else []
+        operands += [_operand(call, a, (*batch, m, k)), _operand(call, b, (*batch, k, n))]
+        result = call.library(func, operands, (*batch, m, n))
+        return Array.of((*batch, rows, columns), result.__getitem__)
+    weight, others = (b, rows) if decide(rows, columns) else (a, columns)
+    require(call.shapes or (not batch and decide(others, MAX_PACKED_ROWS)), "nothing to gain")
+    call.only_if_unpacked(weight)
+    operands = [x.place for x in (bias, a, b) if x]
+    return call.library(func, operands, (*batch, rows, columns), is_matmul=not batch)
+
+
+def _is_aligned(length: Int, x: Array) -> bool:
+    return is_zero(mod(length * x.dtype.itemsize, VECTOR_BYTES))
+
+
+def _is_transposed(x: Operand) -> bool:
+    return x.rank > 1 and 0 < hint(x.strides[-2]) < hint(x.strides[-1])
+
+
+def _padded_sizes(call: Call, a: Operand, b: Operand) -> list[Int] | None:
+    """Of the rows, the depth and the columns, if padding some of them pays."""
+    if call.device_type not in DEVICES or not a.dtype.is_half:
+        return None
+    sizes, itemsize = [*a.shape[-2:], b.shape[-1]], a.dtype.itemsize
+    if not decide(MIN_OPERATIONS, 2 * product(a.shape) * sizes[2]):
+        return None
+    # Those that run along memory in `a`, in `b`, or in the result.
+    along = {1 - _is_transposed(a), 2 - _is_transposed(b), 2}
+    ragged = {d for d in along if not _is_aligned(sizes[d], a)}
+    if not ragged:
+        return None
+    copied = sum(sizes[i] * sizes[j] for i, j in ((0, 1), (1, 2), (0, 2)) if ragged & {i, j})
+    least = EVEN_ROWS if all(is_zero(mod(sizes[d], 2)) for d in ragged) else ODD_ROWS
+    if not decide(least * itemsize * copied, 2 * product(sizes)):
+        return None
+    for d in ragged:
+        unit = (LINE_BYTES if decide(LONG_ROW, sizes[d]) else VECTOR_BYTES) // itemsize
+        sizes[d] = floordiv(sizes[d] + unit - 1, unit) * unit
+    return sizes
+
+
+def padded(x: Array, shape: Shape) -> Array:
+    """With zeros at the ends of its axes."""
+
+    def element(at: Index) -> Node:
+        inside = [size - 1 - i for i, size in zip(at, x.shape, strict=True)]
+        return choose(inside, x[at], const(0, x.dtype))
+
+    return Array.of(shape, element)
+
+
+def _operand(call: Call, x: Operand, shape: Shape) -> View:
+    if shape == x.shape:
+        return x.place
+    order = list(range(x.rank))
+    if _is_transposed(x):
+        order[-2:] = order[:-3:-1]
+    if x.rank < 3 or not is_zero(x.strides[0]):
+        return call.stored(padded(x, shape), laid_out(shape, order))
+    # One matrix for the whole batch is stored once.
+    one = (1, *shape[1:])
+    place = call.stored(padded(x, one), laid_out(one, order))
+    return place._replace(shape=shape, strides=(0, *place.strides[1:]))
+
+
+def _may_gain(named: dict[str, Any]) -> bool:
+    is_pointwise = all(size == 1 for size in named["weight"].shape[2:])
+    return (named["input"].device.type in DEVICES or is_pointwise) and not named["transposed"]
+
+
+def _small_convolution(named: dict[str, Any]) -> None:
+    x, weight = named["input"], named["weight"]
+    ones = [1] * (x.ndim - 2)
+    named.update(stride=ones, dilation=ones, padding=list(weight.shape[2:]))
+    if named["groups"] > 1 and weight.shape[1] == 1:
+        named["groups"] = x.shape[1]
+    elif named["groups"] > 1:
+        named.update(input=x[:, : weight.shape[1]], groups=1)
+
+
+@lowers("convolution.default", library=True, admits=_may_gain, shrink=_small_convolution)
+def convolution(
+    call: Call,
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
+    transposed: bool,
+    output_padding: Shape,
+    groups: Int,
+) -> Array:
+    require(
+        x.dtype.is_float and x.rank == weight.rank in (4, 5) and 0 not in x.shape + weight.shape
+    )
+    steps, pads, gaps = (_per_axis(given, x.rank - 2) for given in (stride, padding, dilation))
+    (count,) = _per_axis([groups], 1)
+    require(min(*steps, *gaps, count) > 0 and min(pads) >= 0 and is_zero(sum(output_padding)))
+    require(equal(x.shape[1], weight.shape[1] * count) and is_zero(mod(weight.shape[0], count)))
+    require(bias is None or same_shape(bias.shape, weight.shape[:1]))
+    windows = zip(x.shape[2:], weight.shape[2:], steps, pads, gaps, strict=True)
+    spare = [(size + 2 * pad - gap * (k - 1) - 1, step) for size, k, step, pad, gap in windows]
+    require(all(decide(0, room) for room, _ in spare))
+    shape = (x.shape[0], weight.shape[0], *(floordiv(room, step) + 1 for room, step in spare))
+
+    def with_bias(result: Array) -> Array:
+        if bias is None:
+            return result
+        return call.map(Node.__add__, x.dtype, result, bias.unsqueeze(1, x.rank - 2))
+
+    is_pointwise = {count, *steps, *weight.shape[2:]} == {1} and not any(pads)
+    if is_pointwise and (own := products.pointwise_convolution(call, x, weight)):
+        return with_bias(own)
+    require(call.shapes or call.device_type in DEVICES, "nothing to gain")
+    is_last = may_be_channels_last(x)
+    # Other kernels than cuDNN's add the bias before they round, and take huge tensors.
+    require(count == 1 or (x.rank == 4 and (is_last or bias is None)))
+    elements = x.numel + product(shape)
+    require(decide(elements, 2**31 - 1))
+    # In fp32 the layout would decide whether cuDNN takes TF32.
+    moves = x.dtype.is_half and not is_last and decide(2, x.shape[1])
+    large = decide(MIN_CONVOLVED_BYTES, elements * x.dtype.itemsize)
+    require(call.shapes or (large and (moves or bias)), "nothing to gain")
+    # A pointwise convolution of aligned planes is as fast either way, and worth no copy.
+    if {*steps, *weight.shape[2:]} == {1} and _is_aligned(product(shape[2:]), x):
+        moves &= call.is_private(x) and call.is_private()
+
+    operands, strides = [x.place, weight.place], call.strides
+    if moves:
+        order = [0, *range(2, x.rank), 1]
+        operands = [call.stored(x, laid_out(x.shape, order)), weight.place]
+        if {*weight.shape[2:]} != {1} and weight.shape[1] != 1:
+            operands[1] = call.stored(weight, laid_out(weight.shape, order))
+        strides = laid_out(shape, order)
+    arguments = [*operands, None, steps, pads, gaps, False, (0,) * len(steps), count]
+    return with_bias(call.library(aten.convolution.default, arguments, shape, strides))
+
+
+def _per_axis(numbers: Sequence[Int], rank: int) -> tuple[int, ...]:
+    """As constants. One number serves every axis."""
+    require(len(numbers) in (1, rank) and all(equal(number, hint(number)) for number in numbers))
+    return tuple(map(hint, numbers)) * (rank // len(numbers))

@@ -1,0 +1,246 @@
+"""Normalisations, softmax and the losses that follow it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ruda_fusion.ir.dtypes import INT64
+from ruda_fusion.ir.node import Node, apply, check, const, index, where
+from ruda_fusion.lowering.array import (
+    Array,
+    Index,
+    Operand,
+    Shape,
+    each,
+    number,
+    require,
+    same_shape,
+)
+from ruda_fusion.lowering.call import Call, count, lie_in, lookup
+from ruda_fusion.lowering.ops.arithmetic import fma
+from ruda_fusion.lowering.ops.functions import log
+from ruda_fusion.lowering.ops.layout import may_be_channels_last
+from ruda_fusion.lowering.ops.reductions import average, moments, total
+from ruda_fusion.lowering.probe import zeroed
+from ruda_fusion.lowering.table import lowers
+from ruda_fusion.symbolic import Int, decide, divide, equal, hint, is_zero, product
+
+
+def _moments(call: Call, x: Array, dims: Sequence[int]) -> tuple[Array, Array]:
+    """Mean and biased variance."""
+    mean, squares, _ = moments(call, x, dims)
+    return mean, each(lambda s: s / count(x, dims, s.dtype), squares)
+
+
+def inverse_root(variance: Array, eps: Any) -> Array:
+    return each(lambda v: apply("rsqrt", v + number(eps, v.dtype)), variance)
+
+
+def affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
+    if weight is not None and bias is not None:
+        return each(fma, x, weight.to(x.dtype), bias.to(x.dtype))
+    if weight is not None:
+        return each(lambda a, w: a * w, x, weight.to(x.dtype))
+    return x if bias is None else each(lambda a, b: a + b, x, bias.to(x.dtype))
+
+
+def standardise(x: Array, mean: Array, scale: Array) -> Array:
+    return each(lambda a, m, s: (a - m) * s, x, mean, scale)
+
+
+def trailing(x: Array, shape: Shape, *parameters: Array | None) -> list[int]:
+    shapes = [x.shape[-len(shape) :], *(p.shape for p in parameters if p is not None)]
+    require(all(same_shape(own, shape) for own in shapes))
+    return list(range(x.rank - len(shape), x.rank))
+
+
+def small_normalized_shape(named: dict[str, Any]) -> None:
+    named["normalized_shape"] = list(named["input"].shape[-len(named["normalized_shape"]) :])
+
+
+@lowers("native_layer_norm", shrink=small_normalized_shape)
+def layer_norm(call: Call, x: Array, shape: Shape, weight: Any, bias: Any, eps: Any) -> list[Array]:
+    x = x.widened()
+    mean, variance = _moments(call, x, trailing(x, shape, weight, bias))
+    scale = inverse_root(variance, eps)
+    return [affine(standardise(x, mean, scale), weight, bias), mean, scale]
+
+
+@lowers("_fused_rms_norm", shrink=small_normalized_shape)
+def rms_norm(call: Call, x: Array, shape: Shape, weight: Any, eps: Any) -> list[Array]:
+    x = x.widened()
+    squares = average(call, each(lambda a: a * a, x), trailing(x, shape, weight))
+    machine_epsilon = 2.0 ** (-23 if x.dtype.itemsize == 4 else -52)
+    scale = inverse_root(squares, machine_epsilon if eps is None else eps)
+    return [affine(each(lambda a, s: a * s, x, scale), weight, None), scale]
+
+
+def per_channel(x: Array, values: Array | None) -> Any:
+    if values is None:
+        return None
+    require(same_shape(values.shape, x.shape[1:2]))
+    return values.to(x.dtype).unsqueeze(1, x.rank - 2)
+
+
+def small_groups(named: dict[str, Any]) -> None:
+    batch, channels, *rest = named["input"].shape
+    named.update(
+        N=batch, C=channels, HxW=math.prod(rest), group=channels if named["group"] > 1 else 1
+    )
+
+
+def in_groups(x: Array, sizes: Sequence[Int], groups: int) -> Array:
+    """With an axis for the groups and one for their channels. `sizes` are N, C and HxW."""
+    require(groups > 0 and 0 not in x.shape)
+    require(same_shape(sizes, (*x.shape[:2], product(x.shape[2:]))))
+    batch, channels, *rest = x.shape
+    members, left = divide(channels, groups)
+    require(is_zero(left))
+    shape = (batch, groups, members, *rest)
+    return Array.of(shape, lambda at: x[(at[0], at[1] * members + at[2], *at[3:])])
+
+
+def out_of_groups(x: Array) -> Array:
+    batch, groups, members, *rest = x.shape
+    shape = (batch, groups * members, *rest)
+    return Array.of(shape, lambda at: x[(at[0], *divide(at[1], members), *at[2:])])
+
+
+@lowers("native_group_norm", shrink=small_groups)
+def group_norm(
+    call: Call, x: Array, weight: Any, bias: Any, n: Int, c: Int, area: Int, groups: int, eps: Any
+) -> list[Array]:
+    x = x.widened()
+    grouped = in_groups(x, (n, c, area), groups)
+    dims = range(2, grouped.rank)
+    mean, variance = _moments(call, grouped, dims)
+    scale = inverse_root(variance, eps)
+    result = out_of_groups(standardise(grouped, mean, scale))
+    result = affine(result, per_channel(x, weight), per_channel(x, bias))
+    return [result, mean.squeeze(dims), scale.squeeze(dims)]
+
+
+@lowers("native_batch_norm.default")
+def batch_norm(
+    call: Call,
+    x: Array,
+    weight: Any,
+    bias: Any,
+    running_mean: Operand | None,
+    running_variance: Operand | None,
+    training: bool,
+    momentum: Any,
+    eps: Any,
+) -> list[Array]:
+    x = x.widened()
+    dims = [0, *range(2, x.rank)]
+    mean, variance = per_channel(x, running_mean), per_channel(x, running_variance)
+    if training:
+        require(decide(2, product(x.shape[d] for d in dims)), "too few elements")
+        mean, variance = _moments(call, x, dims)
+        n, rate = count(x, dims, x.dtype), number(momentum, x.dtype)
+        unbiased = each(lambda v: v * (n / (n - 1)), variance)
+        for running, seen in ((running_mean, mean), (running_variance, unbiased)):
+            if running is not None:
+                old, new = running.to(x.dtype), seen.squeeze(dims)
+                call.updates.append(
+                    (running, each(lambda a, b: a * (1 - rate) + b * rate, old, new))
+                )
+    scale = inverse_root(variance, eps)
+    result = affine(standardise(x, mean, scale), per_channel(x, weight), per_channel(x, bias))
+    return [result, mean.reshape(x.shape[1:2]), scale.reshape(x.shape[1:2])]
+
+
+@lowers("cudnn_batch_norm.default")
+def cudnn_batch_norm(call: Call, *args: Any) -> list[Array]:
+    # Only its kernel for channels last leaves a reserve, which its backward pass then needs.
+    require(not (args[5] and may_be_channels_last(args[0])), "cuDNN keeps a reserve")
+    require(0 <= args[6].sample <= 1, "unusual momentum")
+    return [*batch_norm(call, *args), Array((0,), const(0, call.dtypes[3]))]
+
+
+def _exponentials(call: Call, x: Array, dim: int) -> tuple[Array, Array, Array, Array]:
+    """The maximum, the distances from it, their exponentials, and the sum of those."""
+    dims = [x.axis(dim)]
+    top = call.reduce("max", x, dims)
+    shifted = each(lambda a, m: a - m, x, top)
+    # No argument is positive, so the quick form errs by less than the subtraction did.
+    powers = each(lambda a: apply("quick_exp", a), shifted)
+    return top, shifted, powers, call.reduce("add", powers, dims)
+
+
+@lowers("_softmax")
+def softmax(call: Call, x: Array, dim: int, half_to_float: bool) -> Array:
+    _, _, powers, sums = _exponentials(call, x.widened(), dim)
+    return each(lambda p, s: p * (1 / s), powers, sums)
+
+
+@lowers("_safe_softmax")
+def safe_softmax(call: Call, x: Array, dim: int, dtype: Any) -> Array:
+    top, _, powers, sums = _exponentials(call, x.to(call.dtype).widened(), dim)
+    return each(lambda m, p, s: where(m.eq(-math.inf), 0, p * (1 / s)), top, powers, sums)
+
+
+@lowers("_log_softmax")
+def log_softmax(call: Call, x: Array, dim: int, half_to_float: bool) -> Array:
+    _, shifted, _, sums = _exponentials(call, x.widened(), dim)
+    return each(lambda a, s: a - log(s), shifted, sums)
+
+
+class Labels:
+    """The class that each row of `x` should have, checked, and the row's weight in the loss."""
+
+    def __init__(
+        self, call: Call, x: Array, target: Operand, weight: Array | None, ignored: Int
+    ) -> None:
+        self.dim = dim = min(1, x.rank - 1)
+        self._target, self._weight, self._ignored = target, weight, ignored
+        self._classes, self._dtype = x.shape[dim], x.dtype.compute
+        require(same_shape(target.shape, x.shape[:dim] + x.shape[dim + 1 :]) and 0 not in x.shape)
+        require(weight is None or (weight.rank == 1 and equal(weight.shape[0], self._classes)))
+        stop, skipped = hint(self._classes), hint(ignored)
+
+        def valid(labels: Any) -> bool:
+            return lie_in(labels, 0, stop) or lie_in(labels[labels.long() != skipped], 0, stop)
+
+        call.expect(target, valid)
+
+    def counts(self, at: Index) -> Node:
+        return self._target[at].to(INT64).ne(index(self._ignored))
+
+    def label(self, at: Index) -> Int:
+        position = where(self.counts(at), self._target[at].to(INT64), 0)
+        return lookup(check(position, self._classes), self._classes)
+
+    def share(self, at: Index) -> Node:
+        if self._weight is None:
+            return const(1, self._dtype)
+        return self._weight[[self.label(at)]].to(self._dtype)
+
+
+@lowers("nll_loss_forward", "nll_loss2d_forward", shrink=zeroed("target"))
+def nll_loss(
+    call: Call, x: Array, target: Operand, weight: Any, reduction: int, ignored: Int
+) -> list[Array]:
+    x, labels = x.widened(), Labels(call, x, target, weight, ignored)
+    counts, share, dim = labels.counts, labels.share, labels.dim
+
+    def loss(at: Index) -> Node:
+        return where(counts(at), -x[(*at[:dim], labels.label(at), *at[dim:])] * share(at), 0)
+
+    losses = Array.of(target.shape, loss)
+    if reduction == 0 and target.rank:
+        return [losses, Array((), const(0, x.dtype))]
+    shares = Array.of(target.shape, lambda at: where(counts(at), share(at), 0))
+    dims = range(target.rank)
+    result, weights = (total(call, part, dims).squeeze(dims) for part in (losses, shares))
+    return [each(lambda a, b: a / b, result, weights) if reduction == 1 else result, weights]
+
+
+@lowers("mse_loss")
+def mse_loss(call: Call, x: Array, target: Array, reduction: int) -> Array:
+    squares = call.map(lambda a, b: (a - b) * (a - b), call.floating(x, target), x, target)
+    if reduction == 0:
+        return squares
+    dims = range(squares.rank)
+    return (average if reduction == 1 else total)(call, squares.widened(), dims).squeeze(dims)

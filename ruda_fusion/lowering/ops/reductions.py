@@ -1,0 +1,321 @@
+"""Reductions and scans, all made of four: sum, product, maximum and minimum."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ruda_fusion.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from ruda_fusion.ir.graph import make_axes
+from ruda_fusion.ir.node import Node, apply, const, index, inside, where
+from ruda_fusion.ir.rewrite import choose, walk
+from ruda_fusion.lowering.array import Array, Index, each, literal, number, replaced, require
+from ruda_fusion.lowering.call import UNROLLED_REDUCTION, Call, count
+from ruda_fusion.lowering.ops.functions import log
+from ruda_fusion.lowering.ops.logic import isnan, signbit
+from ruda_fusion.lowering.table import lowers
+from ruda_fusion.symbolic import (
+    Int,
+    affine,
+    at_most,
+    bounds,
+    decide,
+    even_chunk,
+    flatten,
+    floordiv,
+    hint,
+    power_below,
+    product,
+)
+
+Dims = int | Sequence[int] | None
+# One program scans a row from end to end, so eager's kernel wins when few rows are this long.
+LONG_SCAN = 2**14
+FEW_CHOICES = 9
+# Elements that a tile holds with ease, and the fewest that take longer to read than a launch.
+CHUNK, MIN_TO_CHUNK = 2**13, 2**22
+# So many rows fill a GPU with one program each, whose later passes find this length in the cache.
+MANY_ROWS, CACHED_ROW = 256, 2**15
+
+
+def axes_of(x: Array, dims: Dims) -> list[int]:
+    chosen = [dims] if isinstance(dims, int) else dims or range(x.rank)
+    return sorted(map(x.axis, chosen))
+
+
+def _finish(x: Array, dims: Sequence[int], keepdim: bool) -> Array:
+    return x if keepdim else x.squeeze(dims)
+
+
+def total(call: Call, x: Array, dims: Sequence[int], unroll: int = UNROLLED_REDUCTION) -> Array:
+    # A sum starts from +0, so it is never -0.
+    return each(lambda s: s + 0, call.reduce("add", x, dims, unroll))
+
+
+def average(call: Call, x: Array, dims: Sequence[int]) -> Array:
+    return each(lambda s: s / count(x, dims, s.dtype), total(call, x, dims))
+
+
+@lowers("sum")
+def sum_(call: Call, x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any) -> Array:
+    dims = axes_of(x, dim)
+    return _finish(total(call, x.to(call.dtype).widened(), dims), dims, keepdim)
+
+
+@lowers("mean")
+def mean(call: Call, x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any) -> Array:
+    dims = axes_of(x, dim)
+    # A CPU widens a 16-bit mean's input without rounding it first.
+    x = x.to(call.dtype.compute) if call.on_cpu else x.to(call.dtype).widened()
+    return _finish(average(call, x, dims), dims, keepdim)
+
+
+@lowers("prod")
+def prod(call: Call, x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any) -> Array:
+    dims = axes_of(x, dim)
+    return _finish(call.reduce("mul", x.to(call.dtype).widened(), dims), dims, keepdim)
+
+
+def _extreme(call: Call, combine: str, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    dims = axes_of(x, dim)
+    return _finish(call.reduce(combine, x.widened(), dims), dims, keepdim)
+
+
+def _truth(call: Call, combine: str, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    # Here alone, no dimensions means none.
+    return x.to(BOOL) if dim == [] else _extreme(call, combine, x.to(BOOL), dim, keepdim)
+
+
+def _first_extreme(call: Call, combine: str, x: Array, dim: Dims, keepdim: bool) -> list[Array]:
+    """The first extreme element, or the first NaN, and its position."""
+    dims = [d for d in axes_of(x, dim) if d < x.rank]
+    x, sizes = x.widened(), [x.shape[d] for d in dims]
+    keys = INT32 if decide(product(sizes), 2**30 - 1) else INT64
+    places = Array.of(x.shape, lambda at: index(flatten([at[d] for d in dims], sizes)).to(keys))
+    # The lowest bit carries the sign, which tells equal zeros apart.
+    marks = each(lambda value, place: place * 2 + signbit(value).to(keys), x, places)
+    if x.dtype is FLOAT32 and keys is INT32 and hint(product(sizes)) > CHUNK:
+        best, first = _in_one_pass(call, combine, x, marks, dims)
+    else:
+        best = call.reduce(combine, x, dims)
+        found = each(lambda v, b, m: where(v.eq(b) | isnan(v), m, keys.highest), x, best, marks)
+        first = call.reduce("min", found, dims)
+    if x.dtype.is_float:
+        best = each(lambda b, k: where((k & 1).eq(1), -abs(b), abs(b)), best, first)
+    positions = each(lambda k: apply("shr", k, 1).to(INT64), first)
+    return [_finish(result, dims, keepdim) for result in (best, positions)]
+
+
+def _in_one_pass(
+    call: Call, combine: str, x: Array, marks: Array, dims: Sequence[int]
+) -> tuple[Array, Array]:
+    """The best element's size and its mark, from the least key: a rank, and below it the mark."""
+
+    def key(value: Node, mark: Node) -> Node:
+        size = abs(value).bitcast(INT32)
+        rank = where(value < 0 if combine == "min" else value > 0, -size, size)
+        rank = where(isnan(value), -INT32.highest, rank)
+        return apply("shl", rank.to(INT64), 32) | mark.to(INT64)
+
+    least = call.reduce("min", each(key, x, marks), dims)
+    sizes = each(lambda k: abs(apply("shr", k, 32).to(INT32)).bitcast(FLOAT32), least)
+    return sizes, least.to(INT32)
+
+
+def _add_extremes(combine: str, truth: str) -> None:
+    @lowers(f"a{combine}", f"{combine}.default", f"{combine}.unary_out", exact=True)
+    def values(call: Call, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+        return _extreme(call, combine, x, dim, keepdim)
+
+    @lowers(f"{combine}.dim", f"{combine}.dim_{combine}", exact=True)
+    def both(call: Call, x: Array, dim: int, keepdim: bool) -> list[Array]:
+        return _first_extreme(call, combine, x, dim, keepdim)
+
+    @lowers(f"arg{combine}", exact=True)
+    def positions(call: Call, x: Array, dim: Dims, keepdim: bool) -> Array:
+        return _first_extreme(call, combine, x, dim, keepdim)[1]
+
+    lowers(truth, exact=True)(lambda call, *args: _truth(call, combine, *args))
+
+
+_add_extremes("max", "any")
+_add_extremes("min", "all")
+
+
+@lowers("aminmax", exact=True)
+def aminmax(call: Call, x: Array, *, dim: Dims, keepdim: bool) -> list[Array]:
+    return [_extreme(call, combine, x, dim, keepdim) for combine in ("min", "max")]
+
+
+def moments(call: Call, x: Array, dims: Sequence[int]) -> tuple[Array, Array, Array]:
+    """The mean, and the sums of the distances from it: squared, and plain to show its rounding.
+
+    Two passes stay accurate for data far from zero. Over a long row they go chunk by chunk, so
+    that memory is read once.
+    """
+    if (chunks := _in_chunks(x, dims)) is None:
+        centre = average(call, x, dims)
+        return centre, *_distances(call, each(operator.sub, x, centre), dims)
+    parts, exists, counts, within = chunks
+    sums = total(call, parts, within)
+    centre = each(operator.truediv, sums, counts)
+    offsets = each(lambda a, c, exists: where(exists, a - c, 0), parts, centre, exists)
+    per_chunk = sums, centre, counts, *_distances(call, offsets, within)
+    sums, centre, counts, squares, drift = (y.squeeze([x.rank]) for y in per_chunk)
+    # Written out, these few sums would be repeated for each element that is normalised.
+    mean = each(lambda s: s / count(x, dims, s.dtype), total(call, sums, dims, unroll=1))
+    gaps = each(operator.sub, centre, mean)
+    squares = each(lambda s, d, n, gap: s + gap * (2 * d + n * gap), squares, drift, counts, gaps)
+    drift = each(lambda d, n, gap: d + n * gap, drift, counts, gaps)
+    return mean, total(call, squares, dims, unroll=1), total(call, drift, dims, unroll=1)
+
+
+def _distances(call: Call, offsets: Array, dims: Sequence[int]) -> tuple[Array, Array]:
+    return total(call, each(operator.mul, offsets, offsets), dims), total(call, offsets, dims)
+
+
+class _Chunks(NamedTuple):
+    """An array with one more axis, cut from a reduced one. The last chunk may end in zeros."""
+
+    parts: Array
+    exists: Array
+    counts: Array
+    # The dimensions that make up a chunk.
+    within: list[int]
+
+
+def _in_chunks(x: Array, dims: Sequence[int]) -> _Chunks | None:
+    if hint(x.numel) < MIN_TO_CHUNK:
+        return None
+    (load,) = (node for node in walk([x.element]) if node.op == "load")
+    steps = affine(load.detail.at)
+    order = sorted(
+        (hint(steps[axis]), d) for d, axis in enumerate(make_axes(x.shape)) if axis in steps
+    )
+    across = [d for _, d in order if d in dims]
+    # Columns are read side by side.
+    room = CHUNK // min(32, math.prod(hint(x.shape[d]) for _, d in order[:1] if d not in dims))
+    length = hint(product(x.shape[d] for d in across))
+    stays_cached = room == CHUNK and length <= min(CACHED_ROW, hint(x.numel) // MANY_ROWS)
+    if length <= 2 * room or stays_cached:
+        return None
+    within: list[int] = []
+    while hint(x.shape[d := across.pop(0)]) <= room:
+        within.append(d)
+        room //= hint(x.shape[d])
+    size = x.shape[d]
+    step = even_chunk(size, room, 1 if within else 16) or power_below(room)
+    shape = (*replaced(x.shape, d, floordiv(size + step - 1, step)), step)
+
+    def before_end(at: Index) -> list[Int]:
+        return [size - 1 - at[d] * step - at[-1]]
+
+    def part(at: Index) -> Node:
+        element = x[replaced(at[:-1], d, at[d] * step + at[-1])]
+        return choose(before_end(at), element, const(0, x.dtype))
+
+    def counted(at: Index) -> Node:
+        left = size - at[d] * step
+        own = index(step) if at_most(step, bounds(left)[0]) else apply("min", index(left), step)
+        return own.to(x.dtype) * count(x, within, x.dtype)
+
+    chunks = [size if axis == d else 1 for axis, size in enumerate(shape)]
+    exists = Array.of(shape, lambda at: inside(before_end(at)))
+    return _Chunks(
+        Array.of(shape, part), exists, Array.of(tuple(chunks), counted), [*within, x.rank]
+    )
+
+
+def _spread(call: Call, x: Array, dim: Dims, correction: Any, keepdim: bool) -> list[Array]:
+    """Variance and mean."""
+    dims = axes_of(x, dim)
+    correction = 1 if correction is None else correction
+    size = product(x.shape[d] for d in dims if d < x.rank)
+    # Eager warns where nothing is left to divide by.
+    require(literal(correction) is not None, "unusual correction")
+    require(decide(math.floor(literal(correction)) + 1, size), "too few elements")
+    x = x.to(FLOAT64) if call.on_cpu else x.widened()
+    centre, squares, drift = moments(call, x, dims)
+    n = count(x, dims, x.dtype)
+
+    def variance(squares: Node, drift: Node) -> Node:
+        return apply("max", squares - drift * (drift / n), 0) / (n - number(correction, x.dtype))
+
+    results = each(variance, squares, drift), centre
+    return [_finish(result, dims, keepdim) for result in results]
+
+
+def _add_spread(name: str, finish: Any) -> None:
+    options: Any = {"literal": ("correction",), "shrink": lambda named: named.update(correction=0)}
+
+    @lowers(f"{name}_mean.correction", **options)
+    def with_mean(
+        call: Call, x: Array, dim: Dims, *, correction: Any, keepdim: bool
+    ) -> list[Array]:
+        variance, centre = _spread(call, x, dim, correction, keepdim)
+        return [each(finish, variance), centre]
+
+    lowers(f"{name}.correction", f"{name}.correction_out", **options)(
+        lambda *args, **kwargs: with_mean(*args, **kwargs)[0]
+    )
+
+
+_add_spread("var", lambda variance: variance)
+_add_spread("std", lambda variance: apply("sqrt", variance))
+
+
+@lowers("linalg_vector_norm", literal=("ord",))
+def norm(call: Call, x: Array, order: Any, dim: Dims, keepdim: bool, *, dtype: Any) -> Array:
+    dims = axes_of(x, dim)
+    sizes = each(abs, x.to(call.dtype).widened())
+    special = literal(order)
+    if special in (math.inf, -math.inf):
+        result = call.reduce("max" if special > 0 else "min", sizes, dims)
+    elif special == 0:
+        result = total(call, each(lambda a: a.ne(0).to(a.dtype), sizes), dims)
+    elif special == 1 or decide(product(x.shape[d] for d in dims if d < x.rank), 1):
+        result = total(call, sizes, dims)
+    elif special == 2:
+        result = each(lambda s: apply("sqrt", s), total(call, each(lambda a: a * a, sizes), dims))
+    else:
+        power = number(order, sizes.dtype)
+        powers = total(call, each(lambda a: apply("pow", a, power), sizes), dims)
+        result = each(lambda s: apply("pow", s, 1 / power), powers)
+    return _finish(result, dims, keepdim)
+
+
+@lowers("logsumexp")
+def logsumexp(call: Call, x: Array, dim: Dims, keepdim: bool) -> Array:
+    require(dim != [], "no dimensions")
+    dims = axes_of(x, dim)
+    x = x.to(call.floating(x)).widened()
+    shift = each(lambda top: where(abs(top).eq(math.inf), 0, top), call.reduce("max", x, dims))
+    sums = total(call, each(lambda a, b: apply("quick_exp", a - b), x, shift), dims)
+    return _finish(each(lambda s, b: log(s) + b, sums, shift), dims, keepdim)
+
+
+@lowers("isin.Tensor_Tensor", exact=True)
+def isin(call: Call, x: Array, choices: Array, *, assume_unique: bool, invert: bool) -> Array:
+    # Eager sorts many choices, which also changes what it makes of repeats and NaN.
+    require(decide(choices.numel, FEW_CHOICES), "many choices")
+    dtype = call.promoted(x, choices)
+    require(not dtype.is_float or x.dtype is choices.dtype, "unusual promotion")
+    require(dtype.holds(x.dtype) and dtype.holds(choices.dtype), "unusual promotion")
+    pairs = x.unsqueeze(x.rank), choices.reshape([choices.numel])
+    found = _extreme(call, "max", call.map(Node.eq, dtype, *pairs), -1)
+    return each(lambda hit: ~hit, found) if invert else found
+
+
+def _scan(call: Call, combine: str, x: Array, dim: int) -> Array:
+    dim = x.axis(dim)
+    length = x.shape[dim] if x.rank else 1
+    call.pays_if(
+        lambda: decide(length, LONG_SCAN) or decide(128 * length, x.numel), "few long rows"
+    )
+    inner: DType = FLOAT64 if call.on_cpu and call.dtype.is_float else call.dtype.compute
+    result = call.scan(combine, x.to(call.dtype).to(inner), dim)
+    return each(lambda s: s + 0, result) if combine == "add" and x.rank else result
+
+
+lowers("cumsum")(lambda call, x, dim, *, dtype: _scan(call, "add", x, dim))
+lowers("cumprod")(lambda call, x, dim, *, dtype: _scan(call, "mul", x, dim))

@@ -1,0 +1,1 @@
+"""The options that change how a plan runs. Each wraps the one executor."""

@@ -1,0 +1,29 @@
+"""Compute equal stages once. Within a stage, equal nodes are one object already."""
+
+from dataclasses import replace
+from typing import Any
+
+from ruda_fusion.ir.graph import Graph, Stage
+from ruda_fusion.ir.node import Value
+from ruda_fusion.ir.rewrite import redirect
+from ruda_fusion.ir.target import Target
+
+
+def share_common_stages(graph: Graph, target: Target) -> Graph:
+    overwritten = {stage.base for stage in graph.stages} | graph.updated_by_calls
+    outputs = set(graph.outputs.values())
+    first: dict[Any, int] = {}
+    same: dict[Value, Value] = {}
+    kept: list[Stage] = []
+    for stage in graph.stages:
+        stage = stage.rewrite(redirect(same))
+        if stage.base is None and stage.value not in overwritten:
+            at = first.setdefault((stage.axes, stage.at, stage.expr), len(kept))
+            if at < len(kept):
+                same[stage.value] = kept[at].value
+                # An output needs memory of its own, whoever else holds the same numbers.
+                if stage.value not in outputs:
+                    kept[at] = replace(kept[at], source_ops=kept[at].source_ops | stage.source_ops)
+                    continue
+        kept.append(stage)
+    return graph.with_calls_reading(same).with_stages(kept)

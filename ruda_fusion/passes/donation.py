@@ -1,0 +1,70 @@
+"""Write a value over an input that nothing else will read, in the kernel that reads it last."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ruda_fusion.ir.graph import Graph, Kernel
+from ruda_fusion.ir.node import Value
+from ruda_fusion.passes.analysis.memory import Touch, touches
+from ruda_fusion.symbolic import equal
+
+
+def overwrite_donated_inputs(graph: Graph, dying: Sequence[int]) -> Graph:
+    """`dying` are slots. This comes after every other pass, and changes no loop or index."""
+    spare = [graph.inputs[slot] for slot in dying]
+    for position in range(len(graph.kernels) if spare else 0):
+        outputs = set(map(graph.backing_buffer, graph.outputs.values()))
+        written = dict.fromkeys(
+            graph.backing_buffer(stage.value) for stage in graph.kernels[position].stages
+        )
+        fresh = [value for value in written if value not in graph.inputs.values()]
+        for value in sorted(fresh, key=lambda value: value not in outputs):
+            home = next((old for old in spare if _can_overwrite(graph, position, old, value)), None)
+            if home is not None:
+                graph = _overwrite(graph, home, value)
+    return graph
+
+
+def _can_overwrite(graph: Graph, position: int, old: Value, new: Value) -> bool:
+    """Each element must be read only at the point of the loops that overwrites it."""
+    launch, *later = graph.kernels[position:]
+    # The parts of a launch run in any order, so only one may have to do with the two.
+    parts = [
+        part
+        for part in launch.parts or (launch,)
+        if _touches(graph, [part], old) or _touches(graph, [part], new)
+    ]
+    if len(parts) != 1:
+        return False
+    reads, writes = _touches(graph, parts, old), _touches(graph, parts, new)
+    stages = [stage for stage in parts[0].stages if graph.backing_buffer(stage.value) is new]
+    if not reads or any(read.is_store for read in reads):
+        return False
+    if any(stage.lookups or set(stage.axes) != set(parts[0].axes) for stage in stages):
+        return False
+    return (
+        all(any(write.coincides(read) for write in writes) for read in reads)
+        and not _touches(graph, graph.kernels[:position], new)
+        and not _touches(graph, later, old)
+        and not any(
+            graph.backing_buffer(value) is old for k in later if k.call for value in k.call.read
+        )
+        and old not in map(graph.backing_buffer, graph.outputs.values())
+        and equal(old.nbytes, new.nbytes)
+    )
+
+
+def _touches(graph: Graph, kernels: Iterable[Kernel], home: Value) -> list[Touch]:
+    stages = (stage for kernel in kernels for stage in kernel.stages)
+    return [touch for touch in touches(stages) if graph.backing_buffer(touch.value) is home]
+
+
+def _overwrite(graph: Graph, old: Value, new: Value) -> Graph:
+    def rebased(kernel: Kernel) -> Kernel:
+        if all(stage.value is not new for stage in kernel.stages):
+            return kernel
+        stages = (replace(s, base=old) if s.value is new else s for s in kernel.stages)
+        return replace(kernel, stages=tuple(stages), parts=tuple(map(rebased, kernel.parts)))
+
+    homes = {value: old if home is new else home for value, home in graph.homes.items()}
+    return replace(graph.each_kernel(rebased), homes=homes | {new: old})

@@ -1,0 +1,87 @@
+"""What a captured function and a loaded one have in common: options, counts, and a dump."""
+
+import contextlib
+import os
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ruda_fusion import context
+from ruda_fusion.engine import dispatcher
+from ruda_fusion.replay.cuda_graphs.workspace import Workspace
+from ruda_fusion.replay.execution.program import Program
+from ruda_fusion.replay.execution.replayer import Replayer
+from ruda_fusion.replay.recording.graph import Graph
+from ruda_fusion.report.journal import REASONS_SHOWN, Stats
+from ruda_fusion.trace.events import Counts
+
+_NOTHING = contextlib.nullcontext()
+
+
+@dataclass
+class CaptureStats(Stats):
+    """The ops of recorded calls count nowhere."""
+
+    replays: int = 0
+    # Those of the replays that ran as CUDA graphs.
+    cuda_graphs: int = 0
+    recordings: int = 0
+    variants: int = 0
+    # For the calls that were not replayed, how often each reason applied.
+    reasons: Counter[str] = field(default_factory=Counter)
+
+    def __str__(self) -> str:
+        common = self.reasons.most_common(REASONS_SHOWN)
+        return "\n".join(
+            [super().__str__(), *(f"  {n} x not replayed: {why}" for why, n in common)]
+        )
+
+
+def outside_contexts() -> Any:
+    """Under this guard nothing is pending, and nothing is recorded."""
+    return context.Context(None) if context._scopes.is_open else _NOTHING
+
+
+class Replaying:
+    def __init__(self, backend: str | None, numerics: str | None, verify: bool | None) -> None:
+        self._context = context.fuse(backend=backend, numerics=numerics, verify=verify)
+        self._journal, options = self._context._scope
+        assert options is not None
+        # A tuner would run the function's random ops, and its plans change from call to call.
+        self._options = options._replace(autotune=False, background=False)
+        self._stats = self._journal.stats = CaptureStats()
+        self._lock = threading.RLock()
+        self._workspaces: dict[torch.device, Workspace] = {}
+
+    @property
+    def stats(self) -> CaptureStats:
+        """A context's counts, over the replays and the calls that ran under `fuse()`, and more."""
+        stats = self._context.stats
+        assert isinstance(stats, CaptureStats)
+        return stats
+
+    def dump(self, path: str | os.PathLike[str]) -> None:
+        """As `Context.dump`. Each plan is shown once, however often it was replayed."""
+        self._context.dump(path)
+
+    def _compile(self, graph: Graph) -> Program:
+        with dispatcher.without_torch_function(), dispatcher.bare():
+            program = Program(graph, self._options)
+        self._journal.count(Counts(compiled=program.new_kernels))
+        self._journal.keep(program.events())
+        return program
+
+    def _replayer(self, program: Program, held: Sequence[int]) -> Replayer:
+        device = program.graph.device
+        if device.type == "cuda" and device not in self._workspaces:
+            self._workspaces[device] = Workspace(device)
+        return Replayer(program, held, self._workspaces.get(device))
+
+    def _count_replay(self, replayer: Replayer) -> None:
+        self._journal.count(replayer.program.counts)
+        self._stats.replays += 1
+        self._stats.cuda_graphs += replayer.ran_graphs

@@ -1,0 +1,1 @@
+"""Run a compiled recording as CUDA graphs."""

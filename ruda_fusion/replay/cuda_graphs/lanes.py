@@ -1,0 +1,97 @@
+"""Spread a plan's steps over streams, so that a CUDA graph runs small independent ones at once."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ruda_fusion.trace.plan import KernelStep, LibraryStep, Plan
+from ruda_fusion.trace.trace import Trace
+
+# Attention's three projections.
+LANES = 3
+# A step that writes more fills the GPU alone.
+MAX_SIDE_BYTES = 2**22
+# Every step reads this buffer. One whose effects are not all known writes it.
+_WORLD = -1
+
+Step = KernelStep | LibraryStep
+
+
+class Turn(NamedTuple):
+    step: Step
+    lane: int
+    # Positions of the steps in other lanes that it waits for.
+    waits: tuple[int, ...]
+    # The buffers whose memory its lane may use again from now on.
+    releases: tuple[int, ...]
+
+
+def schedule(plan: Plan, trace: Trace) -> list[Turn]:
+    """Memory belongs to the lane that allocated it: the first, or that of the call that made it."""
+    turns: list[Turn] = []
+    # Sets of steps are bit masks. For each step: itself, and all that end before it starts.
+    pasts: list[int] = []
+    tails: dict[int, int] = {}
+    writers: dict[int, int] = {}
+    users: defaultdict[int, list[int]] = defaultdict(list)
+    owners: dict[int, int] = {}
+    dead: list[int] = []
+    sizes = _sizes(plan, trace)
+    for position, step in enumerate(plan.template.steps):
+        read, written = _touched(step, trace)
+        needs = {writers[buffer] for buffer in read if buffer in writers}
+        needs.update(
+            at for buffer in written for at in users[buffer] if at >= writers.get(buffer, 0)
+        )
+        is_small = sum(sizes.get(buffer, 0) for buffer in written) <= MAX_SIDE_BYTES
+        lane = _lane(needs, tails, pasts) if is_small and _WORLD not in written else 0
+        past, waits = pasts[tails[lane]] if lane in tails else 0, []
+        for at in sorted(needs, reverse=True):
+            if not past >> at & 1:
+                waits.append(at)
+                past |= pasts[at]
+
+        if isinstance(step, LibraryStep):
+            dead += step.frees
+            owners |= {place.buffer: lane for place in step.results}
+        own = (buffer for buffer in dead if owners.get(buffer, 0) == lane)
+        releases = tuple(b for b in own if all(past >> at & 1 for at in users[b]))
+        dead = [buffer for buffer in dead if buffer not in releases]
+        turns.append(Turn(step, lane, tuple(waits), releases))
+
+        pasts.append(past | 1 << position)
+        tails[lane] = position
+        writers |= dict.fromkeys(written, position)
+        for buffer in read | written:
+            users[buffer].append(position)
+    return turns
+
+
+def may_do_anything(step: Step, trace: Trace) -> bool:
+    """Such as wait for the GPU, or assert what a later step relies on."""
+    op = trace.entries[step.origin].op if isinstance(step, LibraryStep) else None
+    return op is not None and op.opaque and not op.library
+
+
+def _touched(step: Step, trace: Trace) -> tuple[set[int], set[int]]:
+    read = step.buffers if isinstance(step, KernelStep) else step.read
+    return {*read, _WORLD}, {*step.written, *[_WORLD] * may_do_anything(step, trace)}
+
+
+def _lane(needs: set[int], tails: dict[int, int], pasts: Sequence[int]) -> int:
+    """The first that holds it up no longer than its operands do, or else the longest idle."""
+    past = 0
+    for at in needs:
+        past |= pasts[at]
+    for lane, tail in sorted(tails.items(), key=lambda item: item[1] not in needs):
+        if past >> tail & 1:
+            return lane
+    return min(range(LANES), key=lambda lane: tails.get(lane, -1))
+
+
+def _sizes(plan: Plan, trace: Trace) -> dict[int, int]:
+    sizes = {buffer: plan.numbers[size] for buffer, size in plan.template.allocations}
+    for call in plan.template.calls:
+        spans = (layout.span for layout in trace.entries[call.origin].op.results)
+        sizes |= zip((place.buffer for place in call.results), spans, strict=False)
+    return sizes

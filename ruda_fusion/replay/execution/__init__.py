@@ -1,0 +1,1 @@
+"""Compile a recording, and run it on a call's arguments."""

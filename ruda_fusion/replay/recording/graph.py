@@ -1,0 +1,197 @@
+"""One call of a function as ATen ops on numbered storages. It knows nothing of the compiler."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from ruda_fusion.engine import kinds
+from ruda_fusion.engine.calls import arguments
+from ruda_fusion.replay import internals
+from ruda_fusion.replay.recording.trees import Tree
+from ruda_fusion.trace.trace import Layout, Number
+
+# Every tensor without elements lies in this slot. The arguments' slots come next.
+EMPTY = 0
+
+traits_of = cache(kinds.traits_of)
+
+
+class Uncapturable(Exception):
+    """Its message says why a call cannot be replayed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """A tensor in a slot."""
+
+    slot: int
+    layout: Layout
+    offset: int = 0
+
+    @property
+    def end(self) -> int:
+        """In bytes."""
+        return self.offset * self.layout.dtype.itemsize + self.layout.span
+
+
+@dataclass(frozen=True, slots=True)
+class HostScalar:
+    """A 0-dim CPU tensor, which an op on another device reads as a number."""
+
+    value: Number
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Step:
+    """A call of an op, with tuples in place of lists."""
+
+    func: Any
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    # For each value that it returns, the new tensor or None. Nothing if it makes no new tensor.
+    results: tuple[Ref | None, ...]
+
+    @property
+    def name(self) -> str:
+        return traits_of(self.func).name
+
+    @property
+    def is_library(self) -> bool:
+        """A saved graph's attention is made of other ops."""
+        return traits_of(self.func).kind in (kinds.Kind.LIBRARY, kinds.Kind.COMPOSITE)
+
+    @property
+    def is_random(self) -> bool:
+        """Attention is tagged as random even when it drops nothing."""
+        if torch.Tag.nondeterministic_seeded not in self.func.tags:
+            return False
+        return "attention" not in self.name or bool(self.named("dropout_p"))
+
+    @cached_property
+    def operands(self) -> tuple[Ref, ...]:
+        return tuple(ref for _, ref in self._places())
+
+    @cached_property
+    def written(self) -> tuple[int, ...]:
+        """Positions among its operands."""
+        places = traits_of(self.func).written
+        if "batch_norm" in self.name and self.named("training") is False:
+            return ()
+        return tuple(at for at, (place, _) in enumerate(self._places()) if place in places)
+
+    @cached_property
+    def made(self) -> tuple[Ref, ...]:
+        return tuple(filter(None, self.results))
+
+    @cached_property
+    def reads(self) -> frozenset[int]:
+        """A write keeps the rest of a slot, so it counts as a read too."""
+        return frozenset(ref.slot for ref in self.operands) - {EMPTY}
+
+    @cached_property
+    def writes(self) -> frozenset[int]:
+        refs = (*self.made, *(self.operands[at] for at in self.written))
+        return frozenset(ref.slot for ref in refs) - {EMPTY}
+
+    @cached_property
+    def key(self) -> tuple[Any, ...]:
+        """All but where its tensors lie. Unlike `==` it tells 0.0 from -0.0, and 1 from True."""
+        args, kwargs = self.mapped(lambda x: x.layout if type(x) is Ref else repr(x), tuple)
+        return self.func, args, *kwargs.items(), *(ref and ref.layout for ref in self.results)
+
+    def named(self, name: str) -> Any:
+        """The argument of this name, or None if it was not given."""
+        names = (argument.name for argument in internals.parameters(self.func))
+        return dict([*zip(names, self.args, strict=False), *self.kwargs]).get(name)
+
+    def mapped(self, change: Callable[[Any], Any], group: Any = list) -> tuple[Any, dict[str, Any]]:
+        """Its arguments, each changed. The items of a list are changed and grouped again."""
+
+        def visit(arg: Any) -> Any:
+            return group(map(change, arg)) if type(arg) is tuple else change(arg)
+
+        return tuple(map(visit, self.args)), {name: visit(arg) for name, arg in self.kwargs}
+
+    def _places(self) -> Iterator[tuple[int | str, Ref]]:
+        for place, arg in arguments(self.args, dict(self.kwargs)):
+            for item in arg if type(arg) is tuple else (arg,):
+                if type(item) is Ref:
+                    yield place, item
+
+
+@dataclass(frozen=True)
+class Read:
+    """Python looked at these elements. What follows holds only if they are the same again."""
+
+    ref: Ref
+    value: bytes
+
+
+class Output(NamedTuple):
+    ref: Ref
+    # Set if it is that very tensor among the arguments.
+    argument: int | None = None
+    # Whether it requires grad, although the function's own backward has used up its graph.
+    spent: bool = False
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A slot is an argument's, or held from outside, or made by one of the steps."""
+
+    device: torch.device
+    default_dtype: torch.dtype
+    # The bytes of each slot.
+    sizes: tuple[int, ...]
+    # The numbers in the two trees are positions in `inputs` and `outputs`.
+    arguments: Tree
+    inputs: tuple[Ref, ...]
+    steps: tuple[Step | Read, ...]
+    result: Tree
+    outputs: tuple[Output, ...]
+
+    @cached_property
+    def calls(self) -> list[Step]:
+        return [step for step in self.steps if isinstance(step, Step)]
+
+    @cached_property
+    def made(self) -> frozenset[int]:
+        return frozenset(ref.slot for step in self.calls for ref in step.made) - {EMPTY}
+
+    @cached_property
+    def returned(self) -> frozenset[int]:
+        """The slots that it makes for the caller."""
+        return self.made & {output.ref.slot for output in self.outputs}
+
+    @cached_property
+    def updated(self) -> frozenset[int]:
+        """The slots from outside that it writes."""
+        return frozenset().union(*(step.writes for step in self.calls)) - self.made
+
+    @cached_property
+    def used(self) -> frozenset[int]:
+        """The slots that a step, a guard or the caller reads."""
+        refs = [x.ref for x in (*self.outputs, *self.steps) if not isinstance(x, Step)]
+        return frozenset(ref.slot for ref in refs).union(*(s.reads for s in self.calls)) - {EMPTY}
+
+    def difference(self, other: "Graph") -> str | None:
+        """How another call with the same arguments went otherwise, if it did."""
+        for mine, theirs in zip(self.steps, other.steps, strict=False):
+            if isinstance(mine, Read) or isinstance(theirs, Read):
+                if mine != theirs:
+                    return "a value that it reads from a tensor changes between calls"
+            elif mine.func is not theirs.func:
+                return f"it calls {mine.name} where it called {theirs.name} before"
+            elif mine.key != theirs.key:
+                return f"a scalar or a size in its call of {mine.name} changes between calls"
+            elif (mine.operands, mine.results) != (theirs.operands, theirs.results):
+                return f"an operand or an offset in its call of {mine.name} changes between calls"
+        if (len(self.steps), self.sizes) != (len(other.steps), other.sizes):
+            return "its ops change between calls"
+        if (self.result, self.outputs) != (other.result, other.outputs):
+            return "what it returns beside its tensors changes between calls"
+        return None

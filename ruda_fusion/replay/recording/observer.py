@@ -1,0 +1,232 @@
+"""Write down each op of a call as it runs in PyTorch, or the first reason not to replay it."""
+
+import contextlib
+import functools
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ruda_fusion.context import Context
+from ruda_fusion.devices.memory import storage_of
+from ruda_fusion.engine import dispatcher
+from ruda_fusion.engine.barriers import Remedy
+from ruda_fusion.engine.calls import arguments, tensors_in
+from ruda_fusion.engine.dispatcher import Storing, storing
+from ruda_fusion.engine.kinds import Kind, Traits
+from ruda_fusion.replay import internals
+from ruda_fusion.replay.recording import randomness
+from ruda_fusion.replay.recording.arguments import is_plain
+from ruda_fusion.replay.recording.graph import HostScalar, Read, Step, Uncapturable, traits_of
+from ruda_fusion.replay.recording.slots import Slots
+
+aten = torch.ops.aten
+# Every replay brings a value that was read to the host, to compare it.
+MAX_READ_BYTES = 2**16
+
+# They take only the layout of their operand.
+_LIKE = re.compile(r"\w+_like|new_\w+")
+# For each op that returns a Python value: the tensor that holds that value.
+_VALUES: dict[str, Callable[..., Tensor]] = {
+    "_local_scalar_dense": lambda x: x,
+    "equal": lambda a, b: (a == b).all() if a.shape == b.shape else a.new_empty(0),
+    "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
+}
+_HARMLESS = ("synchronize", "_cuda_synchronize", "is_pinned", "record_stream")
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Nothing is pending inside, even if the function has a `fuse()` of its own."""
+    with Context(None), dispatcher.without_torch_function(), dispatcher.bare():
+        yield
+
+
+class Observer(dispatcher.Onlooker):
+    def __init__(self, slots: Slots) -> None:
+        super().__init__()
+        self.refusal: str | None = None
+        self.ran_backward = False
+        # The autograd nodes that a backward pass has used up.
+        self.spent: set[Any] = set()
+        self._slots = slots
+        self._settings = internals.kernel_settings()
+        with dispatcher.bare():
+            self._generators = randomness.torch_states()
+        # Results that lie on another device than their op's first: attention's seed and offset.
+        self._strays: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, traits = kwargs or {}, traits_of(func)
+        with dispatcher.without_torch_function():
+            tensors = tensors_in([*args, *kwargs.values()])
+            opaque = traits.kind is Kind.OPAQUE or Storing.HIDDEN in map(storing, tensors)
+            if traits.kind is Kind.COMPOSITE and not opaque:
+                return dispatcher.decompose(self, func, args, kwargs)
+            self._attempt(self._before, func, traits, args, kwargs, tensors)
+            try:
+                with internals.as_without_a_mode(func, opaque):
+                    result = func(*args, **kwargs)
+            except Exception:
+                self.refusal = self.refusal or f"it catches an error of {traits.name}"
+                raise
+            self._attempt(self._after, func, traits, args, kwargs, tensors, result)
+            return result
+
+    def passes(self, remedy: Remedy, name: str, tensors: list[Tensor]) -> None:
+        if remedy is Remedy.READS:
+            for tensor in tensors:
+                self._attempt(self._read, tensor)
+        elif remedy not in (Remedy.DEFINES, Remedy.REPLACES) and name not in _HARMLESS:
+            self.refusal = self.refusal or f"it calls {name}, which goes around the dispatcher"
+
+    def finish(self) -> None:
+        self._attempt(self._check_generators)
+
+    def _attempt(self, note: Callable[..., None], *args: Any) -> None:
+        """The function must run to its end whatever becomes of the recording."""
+        if self.refusal is None:
+            try:
+                note(*args)
+            except Uncapturable as reason:
+                self.refusal = str(reason)
+
+    def _before(self, func: Any, traits: Traits, args: Any, kwargs: Any, tensors: Any) -> None:
+        slots, name = self._slots, traits.name
+        if traits.kind is Kind.OPAQUE:
+            raise Uncapturable(f"it calls {func}, which may do anything")
+        if func is aten.lift_fresh.default:
+            return
+        for tensor in tensors:
+            slots.meet(tensor)
+        node, freed = internals.node_in_backward()
+        self.ran_backward |= node is not None
+        if freed:
+            self.spent.add(node)
+        if name.startswith("as_strided") and len(args) > 3 and slots.is_argument(args[0]):
+            raise Uncapturable("it gives as_strided an offset into an argument's storage")
+        if kwargs.get("pin_memory"):
+            raise Uncapturable("it pins memory")
+        if traits.kind is Kind.FREE or name in _HARMLESS or name.startswith("resize"):
+            return
+        if _shaped_by_data(func, args):
+            raise Uncapturable(f"the shape of the result of {name} depends on the data")
+        if any(isinstance(arg, torch.Generator) for _, arg in arguments(args, kwargs)):
+            raise Uncapturable("it draws from a generator of its own")
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            self._check_generators()
+        if internals.kernel_settings() != self._settings:
+            raise Uncapturable("it changes the default type, or a setting of a backend")
+        read = [arg for at, arg in arguments(args, kwargs) if at not in traits.written]
+        unwritten = (t for t in tensors_in(read) if t.numel() and slots.is_blank(t))
+        if not _LIKE.fullmatch(name) and any(True for _ in unwritten):
+            raise Uncapturable("it reads memory that no op has written")
+
+    def _after(
+        self, func: Any, traits: Traits, args: Any, kwargs: Any, tensors: Any, result: Any
+    ) -> None:
+        slots, name = self._slots, traits.name
+        if func is aten.lift_fresh.default:
+            self._lift(result)
+        elif traits.kind is Kind.FREE:
+            for tensor in tensors_in(result):
+                if not is_plain(tensor):
+                    raise Uncapturable("it makes a view that is conjugated or negated")
+                if "empty" in name:
+                    slots.allocated(tensor)
+        elif name in _VALUES:
+            with self:
+                value = _VALUES[name](*args, **kwargs)
+            self._read(value)
+        elif result is not None and not isinstance(result, Tensor | tuple | list):
+            if name not in _HARMLESS:
+                raise Uncapturable(f"{name} returns a Python value")
+        elif not name.startswith("resize") and name not in _HARMLESS:
+            self._add(func, traits, args, kwargs, tensors, result)
+
+    def _add(
+        self, func: Any, traits: Traits, args: Any, kwargs: Any, tensors: Any, result: Any
+    ) -> None:
+        slots = self._slots
+        changed = tensors_in([arg for at, arg in arguments(args, kwargs) if at in traits.written])
+        device = next((t.device for t in (*tensors_in(result), *changed, *tensors)), None)
+        convert = functools.partial(self._convert, device, traits)
+
+        def outcome(value: Any) -> Any:
+            if isinstance(value, Tensor) and value.device != device:
+                self._strays.add(storage_of(value))
+            elif isinstance(value, Tensor):
+                return slots.made(value)
+            return None
+
+        given = convert(args), tuple((name, convert(arg)) for name, arg in kwargs.items())
+        returned = result if isinstance(result, tuple | list) else [result]
+        in_place = {*map(id, tensors_in(result))} <= {*map(id, changed)}
+        step = Step(func, *given, () if in_place else tuple(map(outcome, returned)))
+        if step.is_random and any(storage_of(tensor) in self._strays for tensor in tensors):
+            raise Uncapturable(f"{traits.name} keeps its seed on the host")
+        slots.add(step, reads_elements=not _LIKE.fullmatch(traits.name))
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            with dispatcher.bare():
+                self._generators = randomness.torch_states()
+
+    def _convert(self, device: Any, traits: Traits, arg: Any) -> Any:
+        if isinstance(arg, list | tuple):
+            return tuple(self._convert(device, traits, item) for item in arg)
+        if not isinstance(arg, Tensor):
+            return device if isinstance(arg, torch.device) else arg
+        return self._slots.ref(arg) if arg.device == device else self._cross(arg, device, traits)
+
+    def _cross(self, tensor: Tensor, device: Any, traits: Traits) -> Any:
+        """An operand from another device is a value that was read, and so a constant."""
+        if storage_of(tensor) in self._strays:
+            return HostScalar(0, tensor.dtype)
+        if _LIKE.fullmatch(traits.name):
+            with unobserved():
+                return self._slots.constant(torch.zeros_like(tensor, device=device))
+        self._read(tensor)
+        with unobserved():
+            if tensor.is_cpu and not tensor.dim() and "copy" not in traits.name:
+                return HostScalar(tensor.item(), tensor.dtype)
+            return self._slots.constant(tensor.to(device))
+
+    def _lift(self, tensor: Tensor) -> None:
+        """`torch.tensor` and its like fill a tensor out of sight, and then show it here."""
+        if not is_plain(tensor) or not storage_of(tensor).resizable():
+            raise Uncapturable("it shares memory with numpy or a buffer")
+        if not self._slots.is_known(tensor):
+            with unobserved():
+                copy = tensor.clone()
+            self._slots.from_constant(tensor, copy)
+
+    def _read(self, tensor: Tensor) -> None:
+        slots = self._slots
+        with dispatcher.without_torch_function():
+            ref = slots.ref(tensor)
+            if not slots.slots[ref.slot].varies:
+                return
+            if tensor.numel() * tensor.itemsize > MAX_READ_BYTES:
+                raise Uncapturable("it reads a large tensor in Python, or moves it between devices")
+        with unobserved():
+            read = Read(ref, internals.bytes_of(tensor))
+        # `item()` passes a barrier, and then the dispatcher.
+        if slots.steps[-1:] != [read]:
+            slots.steps.append(read)
+
+    def _check_generators(self) -> None:
+        with dispatcher.bare():
+            now = randomness.torch_states()
+        if any(a != b for a, b in zip(now, self._generators, strict=False)):
+            raise Uncapturable("it sets the seed or the state of a generator")
+
+
+def _shaped_by_data(func: Any, args: Any) -> bool:
+    if func is aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
+    return torch.Tag.dynamic_output_shape in func.tags or func is aten._pack_padded_sequence.default
+
+
+dispatcher.hide_from_torch_compile(Observer.__torch_dispatch__)

@@ -1,0 +1,107 @@
+"""CallArguments and results without their tensors: hashable, and enough to build a result again.
+
+A tree is a tensor's position, a `Constant`, or a `Branch`.
+"""
+
+import dataclasses
+import enum
+from collections import OrderedDict, UserDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# Equal in every respect if their types and their texts are.
+VALUES = (
+    *(type(None), type(...), int, float, complex, str, bytes, range, enum.Enum, np.generic),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+_MAPPINGS = (dict, OrderedDict)
+
+
+class Constant:
+    """Plain values are equal by their text, and other objects by their identity."""
+
+    __slots__ = ("_key", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self._key = (type(value), repr(value)) if isinstance(value, VALUES) else id(value)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Constant and self._key == other._key
+
+
+class Branch(NamedTuple):
+    kind: type
+    # Of a mapping or an object. A sequence has none.
+    keys: tuple[Constant, ...] | None
+    children: tuple["Tree", ...]
+
+
+Tree = int | Constant | Branch
+
+
+class Flattener:
+    """Numbers the distinct tensors that it meets. It looks into any object that `opens` accepts."""
+
+    def __init__(self, opens: Callable[[Any], bool] = dataclasses.is_dataclass) -> None:
+        self.tensors: list[Tensor] = []
+        self._positions: dict[int, int] = {}
+        self._opens = opens
+
+    def __call__(self, value: Any) -> Tree:
+        kind = type(value)
+        if isinstance(value, Tensor):
+            position = self._positions.setdefault(id(value), len(self.tensors))
+            if position == len(self.tensors):
+                self.tensors.append(value)
+            return position
+        if isinstance(value, tuple) or kind is list:
+            return Branch(kind, None, tuple(map(self, value)))
+        if kind is slice:
+            return Branch(kind, None, tuple(map(self, (value.start, value.stop, value.step))))
+        if not isinstance(value, dict | UserDict):
+            if isinstance(value, type) or not self._opens(value):
+                return Constant(value)
+            value = attributes(value)
+        return Branch(kind, tuple(map(Constant, value)), tuple(map(self, value.values())))
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    if hasattr(value, "__dict__") or not dataclasses.is_dataclass(value):
+        return getattr(value, "__dict__", {})
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+def constants(tree: Tree) -> Iterator[Any]:
+    if isinstance(tree, Constant):
+        yield tree.value
+    elif isinstance(tree, Branch):
+        for child in tree.children:
+            yield from constants(child)
+
+
+def rebuild(tree: Tree, tensors: Sequence[Tensor]) -> Any:
+    if isinstance(tree, int):
+        return tensors[tree]
+    if isinstance(tree, Constant):
+        return tree.value
+    kind: Any = tree.kind
+    children = [rebuild(child, tensors) for child in tree.children]
+    if tree.keys is None:
+        return kind(*children) if kind is slice or hasattr(kind, "_make") else kind(children)
+    items = {key.value: child for key, child in zip(tree.keys, children, strict=True)}
+    if kind in _MAPPINGS:
+        return kind(items)
+    if issubclass(kind, dict | UserDict):
+        return kind(**items) if hasattr(kind, "__dataclass_fields__") else kind(items)
+    made = object.__new__(kind)
+    for name, child in items.items():
+        object.__setattr__(made, name, child)
+    return made

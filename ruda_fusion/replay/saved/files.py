@@ -1,0 +1,145 @@
+"""On disk: a safetensors file of constants, with the graphs as JSON in its metadata."""
+
+import contextlib
+import json
+import os
+import stat
+import uuid
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+
+from ruda_fusion.devices.memory import storage_of
+from ruda_fusion.replay.recording.arguments import as_bytes
+from ruda_fusion.replay.recording.graph import Graph
+from ruda_fusion.replay.saved import validation
+from ruda_fusion.replay.saved.attention import portable
+from ruda_fusion.replay.saved.decoding import Decoder, Invalid, expect, require
+from ruda_fusion.replay.saved.encoding import encode
+
+FORMAT, VERSION = "ruda-fusion graph", 1
+MAX_HEADER_BYTES = 2**25
+MAX_GRAPHS = 64
+
+# With the storage in each slot that neither an argument nor a step fills.
+Saved = tuple[Graph, dict[int, UntypedStorage]]
+
+
+def save(path: str | os.PathLike[str], graphs: Sequence[Saved]) -> None:
+    """What it writes can be loaded, and the file is whole or as it was."""
+    from safetensors.torch import save_file
+
+    names: dict[UntypedStorage, str] = {}
+    try:
+        encoded = [
+            encode(portable(graph), _name_constants(graph, held, names)) for graph, held in graphs
+        ]
+        tensors = {name: as_bytes(storage).cpu() for storage, name in names.items()}
+        sums = {name: _checksum(tensor) for name, tensor in tensors.items()}
+        text = json.dumps({"checksums": sums, "graphs": encoded}, separators=(",", ":"))
+        require(len(text) < MAX_HEADER_BYTES // 2, "it has too many steps")
+        _decode(text, {name: len(tensor) for name, tensor in tensors.items()}, graphs[0][0].device)
+    except ValueError as error:
+        raise ValueError(f"cannot save this function: {error}") from None
+    checksum = str(zlib.crc32(text.encode()))
+    metadata = {"format": FORMAT, "version": str(VERSION), "checksum": checksum, "document": text}
+    partial = Path(path).with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.touch()
+        mode = partial.stat().st_mode
+        save_file(tensors, partial, metadata)
+        # The library may have put a private file in its place.
+        partial.chmod(mode)
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _name_constants(
+    graph: Graph, held: Mapping[int, UntypedStorage], names: dict[UntypedStorage, str]
+) -> dict[int, str]:
+    slots = sorted(graph.used & held.keys())
+    return {slot: names.setdefault(held[slot], f"constant{len(names)}") for slot in slots}
+
+
+def load(path: str | os.PathLike[str], device: torch.device) -> list[Saved]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        _check_size(Path(path), device)
+        with safe_open(path, "pt") as file:
+            text = _document(file.metadata() or {})
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            flat = (s.get_dtype() == "U8" and len(s.get_shape()) == 1 for s in slices.values())
+            require(all(flat), "a constant is not a row of bytes")
+            sums, graphs = _decode(text, {n: s.get_shape()[0] for n, s in slices.items()}, device)
+            storages = {}
+            for name in {name for _, held in graphs for name in held.values()}:
+                # A copy, since the library maps the file, and that may change or be cut short.
+                tensor = file.get_tensor(name).clone()
+                require(_checksum(tensor) == sums.get(name), "a constant is damaged")
+                storages[name] = storage_of(tensor.to(device))
+    except SafetensorError as error:
+        raise ValueError(
+            f"cannot load {path}: it is damaged, or no saved graph ({error!s:.200})"
+        ) from None
+    except Invalid as error:
+        raise ValueError(f"cannot load {path}: {error}") from None
+    return [
+        (graph, {slot: storages[name] for slot, name in held.items()}) for graph, held in graphs
+    ]
+
+
+def _check_size(path: Path, device: torch.device) -> None:
+    status = path.stat()
+    require(stat.S_ISREG(status.st_mode), "it is not a regular file")
+    require(
+        status.st_size <= validation.memory_of(device), f"it is larger than the memory of {device}"
+    )
+    with path.open("rb") as file:
+        header = int.from_bytes(file.read(8), "little")
+    require(header < status.st_size, "it is damaged, or no saved graph")
+    require(header <= MAX_HEADER_BYTES, f"its header is larger than {MAX_HEADER_BYTES >> 20} MB")
+
+
+def _document(metadata: Mapping[str, str]) -> str:
+    require(metadata.get("format") == FORMAT, "it is no saved graph")
+    version = metadata.get("version", "")
+    require(
+        version == str(VERSION),
+        f"it has format version {version!r:.20}, and this ruda-fusion reads {VERSION}; upgrade it",
+    )
+    text = metadata.get("document", "")
+    require(metadata.get("checksum") == str(zlib.crc32(text.encode())), "its graph is damaged")
+    return text
+
+
+def _decode(
+    text: str, constants: Mapping[str, int], device: torch.device
+) -> tuple[dict[str, Any], list[tuple[Graph, dict[int, str]]]]:
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):
+        raise Invalid("its graph is not valid JSON") from None
+    encoded = expect(expect(document, dict).get("graphs"), list)
+    require(0 < len(encoded) <= MAX_GRAPHS, f"it has {len(encoded)} graphs")
+    graphs = []
+    for data in encoded:
+        decoder = Decoder(data, constants, device)
+        graphs.append((graph := decoder.graph(), decoder.held))
+        validation.check_device(graph)
+        validation.rehearse(graph)
+    return expect(document.get("checksums"), dict), graphs
+
+
+def _checksum(tensor: Tensor) -> int:
+    """DLPack leaves the storage resizable, which `numpy()` does not."""
+    return zlib.crc32(np.from_dlpack(tensor).data)

@@ -1,0 +1,57 @@
+"""The ops and the words that a saved graph may name. Nothing else in a file is ever looked up."""
+
+import re
+from typing import Any
+
+import torch
+
+from ruda_fusion import compiler
+from ruda_fusion.engine.kinds import Kind
+from ruda_fusion.replay.recording.graph import traits_of
+from ruda_fusion.replay.saved.attention import ATTENTION
+
+# Beside those that are pointwise or have a lowering. Each checks its operands.
+_WITHOUT_LOWERING = re.compile(
+    r"(add|b|baddb|addb|_int_)?mm_?|_addmm_activation|(add)?mv_?|v?dot|addr_?"
+    r"|convolution(_backward)?|(diagonal|select|slice|unfold)_backward"
+    r"|_native_multi_head_attention|_transformer_encoder_layer_fwd|_safe_softmax"
+    r"|cudnn_batch_norm|sort|topk|kthvalue|(nan)?median|cummax|cummin|logcumsumexp"
+    r"|searchsorted|bucketize|isin|eye|linspace|logspace|trace|im2col|col2im|glu|_?prelu(_kernel)?"
+    r"|index_add_?|scatter_(add|reduce)_?|index_put_?|masked_scatter_?|_?adaptive_(avg|max)_pool\dd"
+    r"|rand(n|int|perm)?(_like)?|(bernoulli|uniform|normal|exponential|random)_?|multinomial"
+    r"|native_dropout|_assert_async|complex|polar|angle|_fft_(r2c|c2r|c2c)"
+    r"|scatter_?|index_fill_?|norm|renorm|dist|mode|block_diag|diagonal_scatter"
+    r"|binary_cross_entropy|_upsample_bi(linear|cubic)2d_aa"
+)
+# PyTorch's kernels for these trust their indices, or the sizes of their operands.
+_TRUSTING = re.compile(
+    r".*unsafe.*|.*with_indices_backward|.*adaptive_max.*backward|.*unpool.*|_scaled_dot_product.*"
+)
+
+WORDS = frozenset(
+    ("none", "tanh", "floor", "trunc", "left", "right", "add", "multiply", "sum", "prod", "mean")
+) | {"amax", "amin"}
+# Types, memory formats and the one layout, by the names that PyTorch prints.
+_NAMES = (
+    "bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64 "
+    "complex64 complex128 float8_e4m3fn float8_e5m2 "
+    "contiguous_format preserve_format channels_last channels_last_3d strided"
+)
+SYMBOLS: dict[str, Any] = {name: getattr(torch, name) for name in _NAMES.split()}
+
+
+def find(full_name: str) -> Any:
+    """The op of a name such as `add.Tensor`, or None if it is not one of the known."""
+    match = re.fullmatch(r"([a-z_][a-z0-9_]{0,63})\.([A-Za-z0-9_]{1,64})", full_name)
+    if not match or _TRUSTING.fullmatch(match[1]):
+        return None
+    packet = getattr(torch.ops.aten, match[1], None)
+    if not hasattr(packet, "overloads") or match[2] not in packet.overloads():  # type: ignore[union-attr]
+        return None
+    func = getattr(packet, match[2])
+    if func is ATTENTION:
+        return func
+    if traits_of(func).kind not in (Kind.COMPUTES, Kind.LIBRARY, Kind.UNCOUNTED):
+        return None
+    is_listed = _WITHOUT_LOWERING.fullmatch(match[1]) or torch.Tag.pointwise in func.tags
+    return func if is_listed or compiler.roles_of(func) else None

@@ -1,0 +1,133 @@
+"""`load()`: a saved function, which needs nothing of the code that it was captured from."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ruda_fusion.modes import dry
+from ruda_fusion.replay.base import Replaying, outside_contexts
+from ruda_fusion.replay.execution.program import Miss
+from ruda_fusion.replay.execution.replayer import Replayer
+from ruda_fusion.replay.recording.arguments import CallArguments
+from ruda_fusion.replay.recording.graph import Graph, Ref, Uncapturable
+from ruda_fusion.replay.recording.trees import Branch, Constant, Flattener, Tree, rebuild
+from ruda_fusion.replay.saved import files
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: torch.device | str | None = None,
+    *,
+    backend: str | None = None,
+    numerics: str | None = None,
+) -> "Loaded":
+    """Read what `capture(fn).save(path)` wrote, for the CPU unless another `device` is given.
+
+    A file that is damaged, too new, too large or unfit for the device raises `ValueError`.
+    """
+    device = torch.device(device or "cpu")
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError("cannot load a graph for cuda: there is no such device here")
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"a saved graph runs on cpu or cuda, not on {device.type}")
+    with outside_contexts(), torch.inference_mode(False):
+        # As the tensors on it will report it.
+        device = torch.empty(0, device=device).device
+        return Loaded(files.load(path, device), backend, numerics)
+
+
+class Loaded(Replaying):
+    """What `load()` returns. It keeps the state that its calls update."""
+
+    def __init__(self, saved: list[files.Saved], backend: str | None, numerics: str | None) -> None:
+        super().__init__(backend, numerics, verify=None)
+        self._saved = saved
+        self._replayers: dict[int, Replayer] = {}
+        self._stats.variants = len(saved)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if dry.current():
+            raise dry.calls.refusal("a saved graph")
+        with outside_contexts(), self._lock:
+            flatten = Flattener()
+            tree = flatten((args, kwargs))
+            if torch.is_grad_enabled() and any(t.requires_grad for t in flatten.tensors):
+                raise ValueError("a saved graph has no backward; call it under torch.no_grad()")
+            miss = None
+            for position, (graph, held) in enumerate(self._saved):
+                if (call := _fit(graph, tree, flatten.tensors)) is None:
+                    continue
+                if position not in self._replayers:
+                    program = self._compile(graph)
+                    self._replayers[position] = self._replayer(program, list(held))
+                replayer = self._replayers[position]
+                try:
+                    if self._options.verify:
+                        replayer.verify(call, list(held.values()))
+                    result = replayer(call, list(held.values()))
+                except Miss as failure:
+                    miss = failure
+                    continue
+                self._count_replay(replayer)
+                return result
+        if miss is not None:
+            raise miss.__cause__ or ValueError(f"no saved graph holds for these arguments: {miss}")
+        taken = " or ".join(dict.fromkeys(_describe(graph) for graph, _ in self._saved))
+        raise ValueError(f"this saved function takes {taken}, on {self._saved[0][0].device}")
+
+
+def _fit(graph: Graph, tree: Tree, tensors: list[Tensor]) -> CallArguments | None:
+    """The tensors in the graph's order and layouts, if the call is one that it stands for."""
+    matched: dict[int, int] = {}
+    if not _match(graph.arguments, tree, matched):
+        return None
+    ordered = []
+    for position, ref in enumerate(graph.inputs):
+        if position not in matched:
+            return None
+        tensor, (shape, _, dtype) = tensors[matched[position]], ref.layout
+        if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, graph.device):
+            return None
+        ordered.append(tensor.detach() if tensor.layout is torch.strided else tensor)
+    for attempt in (ordered, map(_as_saved, ordered, graph.inputs, [graph] * len(ordered))):
+        try:
+            call = CallArguments(tuple(attempt), {}, [])
+        except Uncapturable:
+            return None
+        if call.refs == graph.inputs:
+            return call
+    return None
+
+
+def _as_saved(tensor: Tensor, ref: Ref, graph: Graph) -> Tensor:
+    """A copy in the saved layout will do for an argument that is only read."""
+    spread = 0 not in (step for n, step in zip(*ref.layout[:2], strict=True) if n > 1)
+    if ref.slot in graph.updated or not spread:
+        return tensor
+    return tensor.new_empty_strided(ref.layout.shape, ref.layout.strides).copy_(tensor)
+
+
+def _match(saved: Tree, given: Tree, matched: dict[int, int]) -> bool:
+    """Any mapping stands for a dict, in any order, and any sequence for another."""
+    if isinstance(saved, int):
+        return isinstance(given, int) and matched.setdefault(saved, given) == given
+    if isinstance(saved, Constant) or not isinstance(given, Branch):
+        return saved == given
+    if len(saved.children) != len(given.children) or {*(saved.keys or ())} != {*(given.keys or ())}:
+        return False
+    children = given.children
+    if saved.keys and given.keys:
+        children = tuple(children[given.keys.index(key)] for key in saved.keys)
+    return all(_match(a, b, matched) for a, b in zip(saved.children, children, strict=True))
+
+
+class _Shown(str):
+    __repr__ = str.__str__
+
+
+def _describe(graph: Graph) -> str:
+    shown: Any = [_Shown(ref.layout) for ref in graph.inputs]
+    args, kwargs = rebuild(graph.arguments, shown)
+    return f"({', '.join([*map(repr, args), *(f'{k}={v!r}' for k, v in kwargs.items())])})"

@@ -1,1 +1,0 @@
-"""Caches, memory and launching. It is handed the function that compiles."""
