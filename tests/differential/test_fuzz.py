@@ -1,0 +1,34 @@
+"""A short run of the fuzzer. `python -m tests.differential.fuzz.run` makes long ones."""
+
+import pytest
+
+from tests.differential.fuzz.check import fuzz
+from tests.differential.fuzz.replayed import check_replays
+
+
+@pytest.mark.parametrize(
+    ("backend", "count"),
+    [
+        ("numpy", 100),
+        ("numpy-small", 100),
+        ("driver", 40),
+        ("llvm", 100),
+        ("llvm-small", 100),
+        ("interpreter", 12),
+        ("interpreter-small", 40),
+        pytest.param("triton", 25, marks=pytest.mark.gpu),
+    ],
+    indirect=["backend"],
+)
+def test_random_programs_equal_eager(backend, device, count):
+    totals = fuzz(count, device, backend, seed=count + len(backend))
+    assert totals["programs"] == count
+    assert totals["fused_ops"] > max(count, totals["eager_ops"])
+    assert totals["gradients"] >= count // 10
+
+
+def test_random_programs_replay_and_load(backend, device):
+    count = 40 if device == "cpu" else 12
+    totals = fuzz(count, device, backend, seed=8, checker=check_replays)
+    assert totals["loaded"] > 0.9 * count
+    assert totals["fused_ops"] > max(count, totals["eager_ops"])

@@ -1,1 +1,0 @@
-"""Random whole programs, run fused and eagerly. `python -m tests.fuzz.run --help` runs many."""
