@@ -53,8 +53,7 @@ class Call:
         self._signature = signature
         self._name = name
         self._private, self._returned = frozenset(private), returned
-        self.device_type = signature.device.type
-        self.on_cpu = self.device_type == "cpu"
+        self.features = signature.features
         self.default_dtype = from_torch(signature.default_dtype)
         # Of what the op returns. Their layouts are unknown when a call is first judged.
         self.dtypes = dtypes
@@ -208,8 +207,11 @@ class Call:
         self.unpacked = operand.position
 
     def expect(self, operand: Operand, valid: Callable[[torch.Tensor], object]) -> None:
-        """On a CPU, eager raises at once for a bad element, so the recorder looks at once."""
-        if self.on_cpu:
+        """Have the engine test an operand's elements with `valid` before it defers the op.
+
+        Only where eager raises at once for a bad element. An op that fails the test runs eagerly.
+        """
+        if self.features.checks_operands_at_once:
             self.checks.append((operand.position, lambda tensor: bool(valid(tensor))))
 
     def positions(self, indices: Operand, size: Int, negative: bool = False) -> Array:

@@ -88,7 +88,7 @@ class OpInferrer:
         require(not dict(request.kwargs).get("pin_memory"), "pinned memory")
         if row.admits:
             named = overload.named(list(request.args), dict(request.kwargs))
-            require(row.admits(named), "nothing to gain")
+            require(row.admits(named, request.features), "nothing to gain")
         if row.library:
             require(
                 request.libraries_enabled and request.options.backend != EAGER, "nothing to gain"

@@ -32,7 +32,7 @@ def judge_items(
             own = [scalars[arg.position] for arg in (*_scalars(args), *keywords)]
             known[keys] = judge(request._replace(args=keys), own)
     require(not any(op.checks for op in known.values()), "an operand must be checked")
-    if signature.device.type != "cpu":
+    if signature.features.has_foreach_kernels:
         require(_take_one_route(overload, known), "the tensors differ in type or layout")
     return [known[keys] for keys in items]
 
@@ -43,8 +43,11 @@ def _scalars(args: Sequence[Any]) -> list[ScalarArg]:
 
 
 def _take_one_route(overload: Overload, items: dict[tuple[Any, ...], Op]) -> bool:
-    """One odd item sends a whole CUDA call through the single ops, which differ in rounding,
-    strides and versions. An item that is judged alone cannot tell."""
+    """Whether the multi-tensor kernel would treat the items together as it treats each alone.
+
+    One odd item sends the whole call through the ordinary ops, which differ in rounding, strides
+    and version counters. Inferring each item alone cannot show that.
+    """
     first = next(iter(items.values()))
     if first.name == "_foreach_copy_":
         return True

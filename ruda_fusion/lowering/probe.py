@@ -51,7 +51,7 @@ class Probe:
             if isinstance(arg, SizeArg):
                 return sizes[arg.position]
             value = scalars[arg.position]
-            return torch.tensor(value, dtype=arg.dtype, device="cpu") if arg.dtype else value
+            return torch.tensor(value, dtype=arg.dtype) if arg.dtype else value
 
         named = overload.named(*signature.bind(fill))
         try:
@@ -96,7 +96,10 @@ class Probe:
 
 
 def _counts(overload: Overload, signature: OpSignature, named: dict[str, Any]) -> bool:
-    """Whether the kernel advances the version of what it writes. Some of CUDA's do not."""
+    """Whether the kernel advances the version counter of what it writes.
+
+    Some multi-tensor kernels do not.
+    """
     counter = torch._C.DispatchKey.ADInplaceOrView
     with torch.inference_mode(False), torch._C._SetExcludeDispatchKeyGuard(counter, False):
         small = named["self"]

@@ -16,6 +16,7 @@ from ruda_fusion.ir.node import Node
 from ruda_fusion.lowering.array import Array, Scalar, Scatter, require
 from ruda_fusion.lowering.call import Call
 from ruda_fusion.trace.call import ArgumentRoles
+from ruda_fusion.trace.features import DeviceFeatures
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _LISTS = ("List[Tensor]", "List[number]")
@@ -39,7 +40,7 @@ class LoweringRule:
     # Whether a library does its work, whenever that runs. All of its numbers are constants.
     library: bool = False
     # From the arguments by name, with keys for tensors: whether the call is worth a probe.
-    admits: Callable[[dict[str, Any]], bool] | None = None
+    admits: Callable[[dict[str, Any], DeviceFeatures], bool] | None = None
     # For each integer that it returns: the position, and the operand and axis whose size it is.
     integers: tuple[tuple[int, int, int], ...] = ()
 

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ruda_fusion
 from ruda_fusion import compiler, context
+from ruda_fusion.devices import features
 from ruda_fusion.engine import execute
 from ruda_fusion.lowering import inference
 from ruda_fusion.lowering.ops import libraries
@@ -26,7 +27,8 @@ everywhere = pytest.mark.parametrize(
 @pytest.fixture(autouse=True)
 def _at_any_size(monkeypatch):
     """And on a CPU too."""
-    monkeypatch.setattr(libraries, "DEVICES", ("cpu", "cuda"))
+    wishes = {"matmul_prefers_aligned_rows": True, "convolution_prefers_channels_last": True}
+    monkeypatch.setattr(features, "CPU", replace(features.CPU, **wishes))
     for name in ("MIN_OPERATIONS", "ODD_ROWS", "EVEN_ROWS", "MIN_CONVOLVED_BYTES"):
         monkeypatch.setattr(libraries, name, 0)
     monkeypatch.setattr("ruda_fusion.compiler._inferrer", inference.OpInferrer())

@@ -64,7 +64,7 @@ def gelu(call: Call, x: Array, approximate: str) -> Array:
     def formula(a: Node) -> Node:
         if approximate == "tanh":
             return 0.5 * a * (1 + tanh(math.sqrt(2 / math.pi) * (a + 0.044715 * (a * a * a))))
-        if x.dtype.is_half and not call.on_cpu:
+        if x.dtype.is_half and call.features.gelu_prefers_polynomial:
             return a * quick_cdf(a)
         return a * 0.5 * (1 + apply("erf", a * math.sqrt(0.5)))
 
@@ -105,7 +105,7 @@ def log_sigmoid(x: Node) -> Node:
 
 @lowers("log_sigmoid_forward.default")
 def log_sigmoid_forward(call: Call, x: Array) -> list[Array]:
-    """The second result is for a CPU's backward pass. On CUDA it is empty."""
+    """The result, and a buffer for the backward pass, which is empty on some devices."""
     return [call.map(formula, x.dtype, x) for formula in (log_sigmoid, lambda a: exp(-abs(a)))]
 
 
@@ -122,9 +122,8 @@ def threshold(call: Call, x: Array, limit: Scalar, value: Scalar) -> Array:
     def formula(a: Node, limit: Node, value: Node) -> Node:
         return where(a <= limit, value, a)
 
-    return call.map(
-        formula, call.promoted(x, limit, value), x, limit, value, rounded=not call.on_cpu
-    )
+    rounded = call.features.threshold_rounds_scalars
+    return call.map(formula, call.promoted(x, limit, value), x, limit, value, rounded=rounded)
 
 
 @pointwise("hardshrink", exact=True, rounded=True)

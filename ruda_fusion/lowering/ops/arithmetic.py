@@ -27,7 +27,8 @@ def _add(call: Call, x: Any, y: Any, alpha: Any, subtract: bool) -> Array:
             return fma(-alpha if subtract else alpha, b, a)
         return a - b if subtract else a + b
 
-    return call.map(formula, dtype, x, y, alpha, rounded=call.on_cpu, wraps=True)
+    rounded = call.features.rounds_scalar_operands
+    return call.map(formula, dtype, x, y, alpha, rounded=rounded, wraps=True)
 
 
 @lowers("add", exact=True, elementwise=True)
@@ -47,15 +48,16 @@ def rsub(call: Call, x: Any, y: Any, alpha: Any = 1) -> Array:
 
 def _is_unrounded(call: Call, y: Any, dtype: DType) -> bool:
     """Whether a second factor reaches the arithmetic without being rounded to `dtype`."""
-    if isinstance(y, Scalar) or not (call.on_cpu and dtype.is_half):
-        return isinstance(y, Scalar)
-    # The CPU kernels treat any tensor of one repeated element as a scalar.
+    if isinstance(y, Scalar):
+        return True
+    if not (call.features.reads_uniform_factor_as_scalar and dtype.is_half):
+        return False
     steps = zip(y.shape, y.strides, strict=True)
     return all(is_zero((size - 1) * stride) for size, stride in steps)
 
 
 def _scale(call: Call, formula: Callable[..., Node], dtype: DType, x: Any, y: Any) -> Array:
-    if isinstance(x, Scalar) and call.on_cpu:
+    if isinstance(x, Scalar) and call.features.rounds_scalar_operands:
         x = Array((), x.node(dtype))
     if isinstance(y, Array) and y.dtype is not dtype and _is_unrounded(call, y, dtype):
         x = x.to(dtype)
@@ -66,15 +68,15 @@ def _scale(call: Call, formula: Callable[..., Node], dtype: DType, x: Any, y: An
 @lowers("mul", exact=True, elementwise=True)
 def mul(call: Call, x: Any, y: Any) -> Array:
     if "mul_.Scalar" in call.overload:
-        x, y = y, x  # as eager does here, and so a CPU rounds the scalar
+        x, y = y, x  # Eager swaps them too, which matters where it rounds a first scalar.
     return _scale(call, lambda a, b: a * b, call.promoted(x, y), x, y)
 
 
 def _divider(call: Call, y: Any, dtype: DType) -> Callable[[Node, Node], Node]:
-    """CUDA divides by a scalar through its reciprocal."""
-    if call.on_cpu or not isinstance(y, Scalar):
-        return lambda a, b: a / b
-    return lambda a, b: a * y.reciprocal(dtype.compute)
+    """The formula by which eager divides by `y`."""
+    if call.features.divides_by_reciprocal and isinstance(y, Scalar):
+        return lambda a, b: a * y.reciprocal(dtype.compute)
+    return lambda a, b: a / b
 
 
 @lowers("div", exact=True, elementwise=True)
@@ -155,10 +157,11 @@ def power(call: Call, x: Any, exponent: Any) -> Array:
     special = (
         literal(exponent) if isinstance(exponent, Scalar) and not exponent.tensor_dtype else None
     )
+    is_general = call.features.float16_pow_is_general and dtype is FLOAT16
 
     def square(a: Node) -> Node:
-        # Eager multiplies in the tensor's own type, except for fp16 on a CPU.
-        return a * a if call.on_cpu and dtype is FLOAT16 else convert(a * a, dtype).to(a.dtype)
+        # Eager's special cases multiply in the tensor's own type, so they round the square.
+        return a * a if is_general else convert(a * a, dtype).to(a.dtype)
 
     formulas: dict[Any, Callable[[Node], Node]] = {
         0: lambda a: const(1, a.dtype),
@@ -166,11 +169,11 @@ def power(call: Call, x: Any, exponent: Any) -> Array:
         2: lambda a: a * a,
         3: lambda a: square(a) * a,
     }
-    if special not in formulas or (call.on_cpu and dtype is FLOAT16):
+    if special not in formulas or is_general:
         require(dtype.is_float, "integer power")
         call.approximate()
         formulas |= {-1: lambda a: 1 / a, -2: lambda a: 1 / square(a)}
-        if not (call.on_cpu and dtype is FLOAT16):
+        if not is_general:
             formulas |= {0.5: lambda a: apply("sqrt", a), -0.5: lambda a: apply("rsqrt", a)}
     if special in formulas:
         return call.map(formulas[special], dtype, x)
@@ -218,7 +221,7 @@ def lerp(call: Call, *args: Any) -> Array:
         # From the nearer end, so that weights of 0 and 1 are exact.
         near = abs(weight) < 0.5
         # At a weight of 1 these are zeros of opposite signs.
-        back = weight - 1 if call.on_cpu else -(1 - weight)
+        back = -(1 - weight) if call.features.lerp_subtracts_from_end else weight - 1
         return fma(where(near, weight, back), end - start, where(near, start, end))
 
     return call.map(formula, call.promoted(*args), *args)

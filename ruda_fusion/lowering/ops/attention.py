@@ -16,13 +16,14 @@ from ruda_fusion.lowering.call import Call
 from ruda_fusion.lowering.ops.libraries import laid_out, padded
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import floordiv, hint, is_zero, mod
+from ruda_fusion.trace.features import DeviceFeatures
 
 LONGEST_WINDOW, MIN_SCORES = 64, 2**20
 # In elements, of the rows of each operand.
 ALIGNMENT = 8
 
 
-def _is_short_and_ragged(named: dict[str, Any]) -> bool:
+def _is_short_and_ragged(named: dict[str, Any], features: DeviceFeatures) -> bool:
     query, key, value, bias = (named[name] for name in ("query", "key", "value", "attn_bias"))
     unusual = ("compute_log_sumexp", "dropout_p", "is_causal", "return_debug_mask")
     if bias is None or any(named[name] for name in unusual) or len(query.shape) != 4:

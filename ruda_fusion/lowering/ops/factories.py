@@ -53,11 +53,12 @@ def arange(call: Call, *bounds: Any, step: Any = 1, **_: Any) -> Array:
     require(all(low <= x <= high for x in (first, last, stride)), "scalar out of range")
     if call.dtype.is_float and not (whole and max(abs(first), abs(last)) <= 2**24):
         call.approximate()
-    # Eager's CPU kernel rounds the start of each vector, and then the steps from it.
-    require(not (call.on_cpu and call.dtype.is_half), "eager's result depends on the vector width")
+    if call.features.half_arange_rounds_per_vector:
+        require(not call.dtype.is_half, "eager's result depends on the vector width")
     length: Int = call.shapes[0][0] if call.shapes else math.ceil((last - first) / stride)
     require(call.shapes or (isinstance(length, int) and length > 0), "the result is empty")
-    inner = INT64 if whole else FLOAT64 if call.on_cpu else call.dtype.compute
+    floating = FLOAT64 if call.features.accumulates_in_float64 else call.dtype.compute
+    inner = INT64 if whole else floating
     return Array.of(
         [length],
         lambda at: convert(

@@ -1,6 +1,7 @@
-"""Where one item of a `_foreach_` op is not the elementwise op of the same name.
+"""The `_foreach_` ops whose items are not computed by the elementwise rule of the same name.
 
-A CPU calls that op for each item. CUDA has kernels of its own, with some formulas of their own.
+Without `has_foreach_kernels`, eager calls the ordinary op for each item. With it, eager has
+multi-tensor kernels, and the rules here follow the formulas in which those differ.
 """
 
 import operator
@@ -27,25 +28,26 @@ lowers("_foreach_addcmul.Tensor", "_foreach_addcdiv.Tensor")(
 
 @lowers("_foreach_max", exact=True)
 def largest(call: Call, x: Array) -> Array:
-    """CUDA starts from the lowest finite number."""
+    """The largest element. The multi-tensor kernel starts from the lowest finite number."""
     top = RULES["amax"].build(call, x)
-    if call.on_cpu or not x.dtype.is_float:
+    if not call.features.has_foreach_kernels or not x.dtype.is_float:
         return top
     return each(lambda a: apply("max", a, torch.finfo(getattr(torch, x.dtype.name)).min), top)
 
 
 @lowers("_foreach_div.ScalarList", exact=True, elementwise=True)
 def div(call: Call, x: Array, y: Any) -> Array:
-    """Here CUDA divides, though it multiplies by the reciprocal of a lone scalar."""
-    if call.on_cpu or not x.dtype.is_float:
+    """Division by a list of scalars, for which the multi-tensor kernel takes no reciprocals."""
+    if not call.features.has_foreach_kernels or not x.dtype.is_float:
         return arithmetic.div(call, x, y)
     return call.map(operator.truediv, x.dtype, x, y)
 
 
 @lowers("_foreach_pow", exact=True, elementwise=True, literal=("exponent",))
 def power(call: Call, x: Any, exponent: Any) -> Array:
-    """CUDA neither rounds a scalar to 16 bits, nor takes a square root for a power of a half."""
-    if call.on_cpu:
+    """A power. The multi-tensor kernel neither rounds a scalar to 16 bits, nor takes a square root
+    for an exponent of 0.5."""
+    if not call.features.has_foreach_kernels:
         return arithmetic.power(call, x, exponent)
     dtype = call.promoted(x, exponent)
     require(all(a.dtype.is_float for a in (x, exponent) if isinstance(a, Array)), "integer power")
@@ -58,8 +60,8 @@ def power(call: Call, x: Any, exponent: Any) -> Array:
 def _add_bound(name: str, alias: str, keeps: Callable[[Node, Node], Node]) -> None:
     @lowers(f"_foreach_{name}", f"_foreach_{alias}", exact=True, elementwise=True)
     def bound(call: Call, x: Array, y: Any) -> Array:
-        """Of two zeros, CUDA takes the second."""
-        if call.on_cpu or not x.dtype.is_float:
+        """A one-sided clamp. Of two zeros, the multi-tensor kernel returns the second."""
+        if not call.features.has_foreach_kernels or not x.dtype.is_float:
             return RULES[name].build(call, x, y)
         return call.map(lambda a, b: where(logic.isnan(a) | keeps(a, b), a, b), x.dtype, x, y)
 

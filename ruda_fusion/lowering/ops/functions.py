@@ -37,8 +37,8 @@ pointwise("rad2deg", floating=True)(lambda x: x * (180 / math.pi))
 
 @lowers("sqrt", exact=True, elementwise=True)
 def sqrt(call: Call, x: Array) -> Array:
-    if call.on_cpu:
-        call.approximate()  # ours is correctly rounded, and a CPU's eager one is not always
+    if not call.features.sqrt_is_correctly_rounded:
+        call.approximate()
     return call.map(_primitive("sqrt"), call.floating(x), x)
 
 
@@ -87,7 +87,8 @@ def logit(call: Call, x: Array, eps: Any) -> Array:
     dtype = call.floating(x)
     if eps is not None:
         require(0 <= eps.sample <= 0.5, "unusual bound")
-        require(not (call.on_cpu and dtype.is_half), "eager's bound depends on the layout")
+        if call.features.half_logit_depends_on_layout:
+            require(not dtype.is_half, "eager's bound depends on the layout")
 
     def formula(p: Node, eps: Node | None) -> Node:
         p = p if eps is None else apply("min", apply("max", p, eps), 1 - eps)

@@ -27,11 +27,10 @@ from ruda_fusion.lowering.ops import products
 from ruda_fusion.lowering.ops.layout import may_be_channels_last
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, decide, equal, floordiv, hint, is_zero, mod, product
+from ruda_fusion.trace.features import DeviceFeatures
 
 aten = torch.ops.aten
 
-# The devices whose libraries want aligned rows and channels last.
-DEVICES = ("cuda",)
 # On an H200 a 16-bit matmul takes 8 times as long if its rows have an odd length, and 3 times as
 # long if they are even but fill no whole vectors. So it must do this many operations for each
 # byte that is copied, and this many in all.
@@ -96,7 +95,7 @@ def _is_transposed(x: Operand) -> bool:
 
 def _padded_sizes(call: Call, a: Operand, b: Operand) -> list[Int] | None:
     """Of the rows, the depth and the columns, if padding some of them pays."""
-    if call.device_type not in DEVICES or not a.dtype.is_half:
+    if not call.features.matmul_prefers_aligned_rows or not a.dtype.is_half:
         return None
     sizes, itemsize = [*a.shape[-2:], b.shape[-1]], a.dtype.itemsize
     if not decide(MIN_OPERATIONS, 2 * product(a.shape) * sizes[2]):
@@ -140,9 +139,9 @@ def _operand(call: Call, x: Operand, shape: Shape) -> View:
     return place._replace(shape=shape, strides=(0, *place.strides[1:]))
 
 
-def _may_gain(named: dict[str, Any]) -> bool:
+def _may_gain(named: dict[str, Any], features: DeviceFeatures) -> bool:
     is_pointwise = all(size == 1 for size in named["weight"].shape[2:])
-    return (named["input"].device.type in DEVICES or is_pointwise) and not named["transposed"]
+    return (features.convolution_prefers_channels_last or is_pointwise) and not named["transposed"]
 
 
 def _small_convolution(named: dict[str, Any]) -> None:
@@ -189,7 +188,7 @@ def convolution(
     is_pointwise = {count, *steps, *weight.shape[2:]} == {1} and not any(pads)
     if is_pointwise and (own := products.pointwise_convolution(call, x, weight)):
         return with_bias(own)
-    require(call.shapes or call.device_type in DEVICES, "nothing to gain")
+    require(call.shapes or call.features.convolution_prefers_channels_last, "nothing to gain")
     is_last = may_be_channels_last(x)
     # Other kernels than cuDNN's add the bias before they round, and take huge tensors.
     require(count == 1 or (x.rank == 4 and (is_last or bias is None)))

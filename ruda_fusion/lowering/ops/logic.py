@@ -93,11 +93,11 @@ _by_a_count(shift_right, "__rshift__.Scalar", "bitwise_right_shift.Tensor_Scalar
 
 @lowers("clamp", exact=True, elementwise=True)
 def clamp(call: Call, x: Array, low: Any, high: Any) -> Array:
-    # Against a scalar, a CPU keeps the sign of a zero that equals its bound.
-    keeps = call.on_cpu and not isinstance(low, Array) and not isinstance(high, Array)
+    scalar_bounds = not isinstance(low, Array) and not isinstance(high, Array)
+    keeps_sign = call.features.clamp_keeps_sign_of_zero and scalar_bounds
 
     def formula(value: Node, low: Node | None, high: Node | None) -> Node:
-        if keeps and value.dtype.is_float:
+        if keeps_sign and value.dtype.is_float:
             value = value if low is None else where((value < low) | isnan(low), low, value)
             return value if high is None else where((value > high) | isnan(high), high, value)
         value = value if low is None else apply("max", value, low)

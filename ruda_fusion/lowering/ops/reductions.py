@@ -65,8 +65,7 @@ def sum_(call: Call, x: Array, dim: Dims = None, keepdim: bool = False, *, dtype
 @lowers("mean")
 def mean(call: Call, x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any) -> Array:
     dims = axes_of(x, dim)
-    # A CPU widens a 16-bit mean's input without rounding it first.
-    x = x.to(call.dtype.compute) if call.on_cpu else x.to(call.dtype).widened()
+    x = x.to(call.dtype).widened() if call.features.mean_rounds_input else x.to(call.dtype.compute)
     return _finish(average(call, x, dims), dims, keepdim)
 
 
@@ -234,7 +233,7 @@ def _spread(call: Call, x: Array, dim: Dims, correction: Any, keepdim: bool) -> 
     # Eager warns where nothing is left to divide by.
     require(literal(correction) is not None, "unusual correction")
     require(decide(math.floor(literal(correction)) + 1, size), "too few elements")
-    x = x.to(FLOAT64) if call.on_cpu else x.widened()
+    x = x.to(FLOAT64) if call.features.accumulates_in_float64 else x.widened()
     centre, squares, drift = moments(call, x, dims)
     n = count(x, dims, x.dtype)
 
@@ -312,7 +311,8 @@ def _scan(call: Call, combine: str, x: Array, dim: int) -> Array:
     call.pays_if(
         lambda: decide(length, LONG_SCAN) or decide(128 * length, x.numel), "few long rows"
     )
-    inner: DType = FLOAT64 if call.on_cpu and call.dtype.is_float else call.dtype.compute
+    in_float64 = call.features.accumulates_in_float64 and call.dtype.is_float
+    inner: DType = FLOAT64 if in_float64 else call.dtype.compute
     result = call.scan(combine, x.to(call.dtype).to(inner), dim)
     return each(lambda s: s + 0, result) if combine == "add" and x.rank else result
 

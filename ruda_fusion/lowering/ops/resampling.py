@@ -60,11 +60,14 @@ def position_of(i: Node, size: Int, count: Int, align_corners: bool, scale: Any)
 
 def _linear(call: Call, x: Array, dim: int, count: Int, align_corners: bool, scale: Any) -> Array:
     size, dtype = x.shape[dim], x.dtype
-    # A CPU blends each element of such an axis with itself, so no infinity reaches a neighbour.
-    unchanged = call.on_cpu and is_zero(count - size) and (scale is None or literal(scale) == 1)
+    blends_with_itself = (
+        call.features.upsampling_blends_element_with_itself
+        and is_zero(count - size)
+        and (scale is None or literal(scale) == 1)
+    )
 
     def element(at: Index) -> Node:
-        if unchanged:
+        if blends_with_itself:
             return x[at] + 0 * x[at]
         last = index(size - 1)
         position = position_of(index(at[dim]).to(dtype), size, count, align_corners, scale)
@@ -104,7 +107,8 @@ def _add_blend(name: str, blend: Callable[..., Array]) -> None:
     @lowers(f"upsample_{name}.default", **_OPTIONS)
     def upsample(call: Call, x: Array, counts: Shape, align_corners: bool, *scales: Any) -> Array:
         require(x.dtype.is_float, "integer interpolation")
-        if not call.on_cpu and all(map(is_zero, map(operator.sub, counts, x.shape[2:]))):
+        growths = map(operator.sub, counts, x.shape[2:])
+        if call.features.upsampling_copies_at_same_size and all(map(is_zero, growths)):
             return x
         x = x.widened()
         for dim in reversed(range(len(counts))):

@@ -47,8 +47,8 @@ def grid_sample(
     require(not x.dtype.is_half, "eager rounds 16-bit positions in its own way")
     require(equal(grid.shape[3], 2))
     sizes = x.shape[2:]
-    # So at a position that is not finite these give NaN, where PyTorch's own CUDA kernel gives 0.
-    weighs_padding = call.on_cpu or "cudnn" in call.overload
+    # cuDNN's sampler weighs the padding too, whatever the device's own kernel does.
+    weighs_padding = call.features.grid_sample_weighs_padding or "cudnn" in call.overload
 
     def taps(at: Index, axis: int) -> list[tuple[Int, Node, Node]]:
         size = sizes[axis]

@@ -68,7 +68,7 @@ def gelu_backward(call: Call, grad: Array, x: Array, approximate: str) -> Array:
             t = tanh(rate * (a + 0.044715 * (square * a)))
             inner = rate * (1 + 3 * 0.044715 * square)
             return 0.5 * (1 + t) + 0.5 * a * (1 - t * t) * inner
-        if dtype.is_half and not call.on_cpu:
+        if dtype.is_half and call.features.gelu_prefers_polynomial:
             return quick_gelu_slope(a)
         density = apply("quick_exp", -0.5 * a * a) * (1 / math.sqrt(2 * math.pi))
         return 0.5 * (1 + apply("erf", a * math.sqrt(0.5))) + a * density
@@ -81,7 +81,8 @@ def threshold_backward(call: Call, grad: Array, x: Array, limit: Scalar) -> Arra
     def formula(g: Node, a: Node, limit: Node) -> Node:
         return where(a <= limit, 0, g)
 
-    return call.map(formula, call.promoted(grad, x), grad, x, limit, rounded=not call.on_cpu)
+    rounded = call.features.threshold_rounds_scalars
+    return call.map(formula, call.promoted(grad, x), grad, x, limit, rounded=rounded)
 
 
 @pointwise("hardtanh_backward", exact=True)
@@ -130,7 +131,8 @@ def logit_backward(call: Call, grad: Array, x: Array, eps: Scalar | None) -> Arr
     dtype = call.promoted(grad, x)
     if eps is not None:
         require(0 <= eps.sample <= 0.5, "unusual bound")
-        require(not (call.on_cpu and dtype.is_half), "eager's bound depends on the layout")
+        if call.features.half_logit_depends_on_layout:
+            require(not dtype.is_half, "eager's bound depends on the layout")
 
     def formula(g: Node, p: Node, eps: Node | None) -> Node:
         low, outside = (0, math.nan) if eps is None else (eps, 0)

@@ -147,10 +147,9 @@ def cudnn_batch_norm_backward(call: Call, x: Array, grad: Array, *rest: Any) -> 
 def softmax_backward(call: Call, grad: Array, y: Array, dim: int, input_dtype: Any) -> Array:
     own = grad.dtype
     grad, y = _like(grad, y)
-    if call.on_cpu:
+    if not call.features.softmax_backward_rounds_products:
         sums = call.reduce("add", _times(grad, y), [y.axis(dim)])
         return each(lambda g, p, s: (g - s) * p, grad, y, sums)
-    # CUDA rounds the products first.
     products = _times(grad, y).to(own).widened()
     sums = call.reduce("add", products, [y.axis(dim)])
     return each(lambda t, p, s: apply("fma", -p, s, t), products, y, sums)

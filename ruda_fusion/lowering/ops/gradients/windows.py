@@ -104,9 +104,9 @@ def _add_pooling(rank: int) -> None:
     @lowers(f"avg_pool{rank}d_backward.default", shrink=shrink)
     def avg_pool(call: Call, grad: Array, x: Array, width: Any, stride: Any, *rest: Any) -> Array:
         padding, ceil_mode, *options = rest
-        if not call.on_cpu and rank == 2 and layout.may_be_channels_last(x):
-            # That kernel takes no account of padding when it looks for an element's windows.
-            require(not any(padding), "CUDA's kernel for channels last has other results")
+        ignores_padding = call.features.avg_pool_backward_ignores_padding
+        if ignores_padding and rank == 2 and layout.may_be_channels_last(x):
+            require(not any(padding), "eager's kernel for channels last has other results")
         windows = pooling.fixed(x, rank, ceil_mode, width, stride or width, padding, [1])
         return _to_all(grad, x, windows, *options)
 
