@@ -43,7 +43,7 @@ class Call:
         signature: OpSignature,
         name: str,
         dtypes: Sequence[DType],
-        places: Sequence[View] = (),
+        results: Sequence[View] = (),
         private: Iterable[int] = (),
         returned: Sequence[int] = (),
         target: Target | None = None,
@@ -55,15 +55,19 @@ class Call:
         self._private, self._returned = frozenset(private), returned
         self.features = signature.features
         self.default_dtype = from_torch(signature.default_dtype)
-        # Of what the op returns. Their layouts are unknown when a call is first judged.
+        # The types of the op's results, and their layouts. Only the build run knows the layouts.
         self.dtypes = dtypes
-        self.shapes = [place.shape for place in places]
-        self.strides = places[0].strides if places else None
+        self.results = results
         self.stages: list[Stage] = []
         self.calls: list[LibraryCall] = []
         self.unpacked: int | None = None
         self.updates: list[tuple[Operand, Array]] = []
         self.checks: list[tuple[int, Callable[[torch.Tensor], bool]]] = []
+
+    @property
+    def is_inferring(self) -> bool:
+        """True in a rule's inference run, and False in its build run."""
+        return not self.results
 
     @property
     def dtype(self) -> DType:
@@ -78,9 +82,18 @@ class Call:
         """Declare that the result may differ from eager's in its last bits."""
         require(self._signature.options.numerics != "exact", "not bit for bit")
 
+    def defer_only_if(self, condition: Callable[[], object], reason: str) -> None:
+        """Like `require`, for a condition that only inference asks about.
+
+        The build run does not call `condition`, which therefore adds no guard to the kernel.
+        """
+        if self.is_inferring:
+            require(condition(), reason)
+
     def pays_if(self, condition: Callable[[], bool], reason: str) -> None:
-        """Leave the op to PyTorch's faster kernel, unless a backend was named."""
-        require(self.shapes or self._signature.options.backend is not None or condition(), reason)
+        """Like `defer_only_if`, for a condition on speed, which naming a backend overrides."""
+        if self._signature.options.backend is None:
+            self.defer_only_if(condition, reason)
 
     def promoted(self, *args: Any) -> DType:
         """PyTorch's result type: a 0-dim tensor or a number counts only if of higher kind."""

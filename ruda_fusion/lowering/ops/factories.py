@@ -55,8 +55,9 @@ def arange(call: Call, *bounds: Any, step: Any = 1, **_: Any) -> Array:
         call.approximate()
     if call.features.half_arange_rounds_per_vector:
         require(not call.dtype.is_half, "eager's result depends on the vector width")
-    length: Int = call.shapes[0][0] if call.shapes else math.ceil((last - first) / stride)
-    require(call.shapes or (isinstance(length, int) and length > 0), "the result is empty")
+    # A kernel serves other scalars than these samples, so its length is the trace's.
+    length = math.ceil((last - first) / stride) if call.is_inferring else call.results[0].shape[0]
+    call.defer_only_if(lambda: decide(1, length), "the result is empty")
     floating = FLOAT64 if call.features.accumulates_in_float64 else call.dtype.compute
     inner = INT64 if whole else floating
     return Array.of(

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ruda_fusion.ir.node import Node, apply, const, index, inside, where
@@ -92,9 +93,13 @@ def _small_padding(named: dict[str, Any]) -> None:
 @lowers("constant_pad_nd", exact=True, shrink=_small_padding)
 def constant_pad(call: Call, x: Array, pad: Shape, value: Any) -> Array:
     before, shape = padding(x, pad)
-    # Eager crops by cloning a view, and the strides of its unit axes depend on what is cut.
-    if not call.shapes and all(decide(amount, 0) for amount in pad) and not is_zero(sum(pad)):
-        require(all(decide(2, size) for size in shape), "stride order")
+
+    def has_known_strides() -> bool:
+        # Eager crops by cloning a view, and the strides of its unit axes depend on what is cut.
+        only_crops = all(decide(amount, 0) for amount in pad) and not is_zero(sum(pad))
+        return not only_crops or all(decide(2, size) for size in shape)
+
+    call.defer_only_if(has_known_strides, "stride order")
 
     def element(at: Index) -> Node:
         own = [i - start for i, start in zip(at, before, strict=True)]
@@ -148,6 +153,17 @@ def may_be_channels_last(x: Array) -> bool:
     return hint(x.strides[1]) <= hint(x.strides[-1])
 
 
+def _rolls_as_probed(x: Array, shift: Int, dim: int) -> bool:
+    """Whether eager's result has the stride order of the probe's.
+
+    A whole turn or a unit axis can lose a channels-last layout where the probe keeps it.
+    """
+    if not may_be_channels_last(x):
+        return True
+    whole_turn = not is_zero(shift) and is_zero(mod(shift, x.shape[dim]))
+    return not whole_turn and 1 not in x.shape[1:]
+
+
 @lowers("roll", exact=True, shrink=_small_shifts)
 def roll(call: Call, x: Array, shifts: Shape, dims: Sequence[int]) -> Array:
     require(0 not in x.shape, "the result is empty")
@@ -156,10 +172,7 @@ def roll(call: Call, x: Array, shifts: Shape, dims: Sequence[int]) -> Array:
     moved: list[Int] = [0] * x.rank
     for shift, dim in zip(shifts, dims, strict=True):
         moved[x.axis(dim)] += shift
-        # A whole turn or a unit axis can lose a channels-last layout where the probe keeps it.
-        if not call.shapes and may_be_channels_last(x):
-            turns = not is_zero(shift) and is_zero(mod(shift, x.shape[dim]))
-            require(not turns and 1 not in x.shape[1:], "stride order")
+        call.defer_only_if(partial(_rolls_as_probed, x, shift, dim), "stride order")
     return Array.of(
         x.shape, lambda at: x[[mod(i - by, n) for i, by, n in zip(at, moved, x.shape, strict=True)]]
     )

@@ -79,7 +79,7 @@ def _matmul(call: Call, a: Operand, b: Operand, bias: Operand | None) -> Array:
         result = call.library(func, operands, (*batch, m, n))
         return Array.of((*batch, rows, columns), result.__getitem__)
     weight, others = (b, rows) if decide(rows, columns) else (a, columns)
-    require(call.shapes or (not batch and decide(others, MAX_PACKED_ROWS)), "nothing to gain")
+    call.defer_only_if(lambda: not batch and decide(others, MAX_PACKED_ROWS), "nothing to gain")
     call.only_if_unpacked(weight)
     operands = [x.place for x in (bias, a, b) if x]
     return call.library(func, operands, (*batch, rows, columns), is_matmul=not batch)
@@ -188,7 +188,7 @@ def convolution(
     is_pointwise = {count, *steps, *weight.shape[2:]} == {1} and not any(pads)
     if is_pointwise and (own := products.pointwise_convolution(call, x, weight)):
         return with_bias(own)
-    require(call.shapes or call.features.convolution_prefers_channels_last, "nothing to gain")
+    call.defer_only_if(lambda: call.features.convolution_prefers_channels_last, "nothing to gain")
     is_last = may_be_channels_last(x)
     # Other kernels than cuDNN's add the bias before they round, and take huge tensors.
     require(count == 1 or (x.rank == 4 and (is_last or bias is None)))
@@ -197,12 +197,13 @@ def convolution(
     # In fp32 the layout would decide whether cuDNN takes TF32.
     moves = x.dtype.is_half and not is_last and decide(2, x.shape[1])
     large = decide(MIN_CONVOLVED_BYTES, elements * x.dtype.itemsize)
-    require(call.shapes or (large and (moves or bias)), "nothing to gain")
+    call.defer_only_if(lambda: large and (moves or bias), "nothing to gain")
     # A pointwise convolution of aligned planes is as fast either way, and worth no copy.
     if {*steps, *weight.shape[2:]} == {1} and _is_aligned(product(shape[2:]), x):
         moves &= call.is_private(x) and call.is_private()
 
-    operands, strides = [x.place, weight.place], call.strides
+    operands = [x.place, weight.place]
+    strides = None if call.is_inferring else call.results[0].strides
     if moves:
         order = [0, *range(2, x.rank), 1]
         operands = [call.stored(x, laid_out(x.shape, order)), weight.place]
