@@ -23,7 +23,7 @@ from ruda_fusion.lowering.array import (
     stored_as,
     view,
 )
-from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.table import Overload, overload_of
 from ruda_fusion.symbolic import Int, equal, hint
 from ruda_fusion.trace.trace import (
@@ -73,7 +73,7 @@ def lower(
             ends[slot] = max(ends.get(slot, 0), place.end, key=hint)
     real = (slot for slot, state in enumerate(trace.states) if state & SlotState.REAL)
     inputs = {slot: Value(f"x{slot}", ends[slot]) for slot in real}
-    builder = _Builder(dict(inputs), trace.states, target)
+    builder = _GraphBuilder(dict(inputs), trace.states, target)
     for position, (entry, (sizes, views)) in enumerate(zip(trace.entries, calls, strict=True)):
         builder.add(position, entry, sizes, views)
     pending = {slot for position in rematerialized for slot in trace.entries[position].slots[-1:]}
@@ -104,7 +104,7 @@ def _read_numbers(entry: Entry, source: Iterator[Int]) -> tuple[Shape, list[View
     return sizes, views
 
 
-def _is_all_of(array: Array, made: View, wanted: View) -> bool:
+def _is_library_result(array: Array, made: View, wanted: View) -> bool:
     """Whether the array is what a call made, and lies as it should. It then needs no copy."""
     if array.element is not view(made).element:
         return False
@@ -112,7 +112,7 @@ def _is_all_of(array: Array, made: View, wanted: View) -> bool:
     return same_shape(made.shape, wanted.shape) and all(n == 1 or equal(a, b) for n, a, b in steps)
 
 
-class _Builder:
+class _GraphBuilder:
     def __init__(self, inputs: dict[int, Value], states: Sequence[int], target: Target) -> None:
         self.current = inputs
         self.stages: list[Stage] = []
@@ -177,7 +177,9 @@ class _Builder:
         places = [views[at] for at in returned]
         private = {at for at, slot in enumerate(entry.slots) if not self._states[slot]}
         dtypes = [place.dtype for place in places]
-        call = Call(entry.op.signature, name, dtypes, places, private, returned, self._target)
+        call = LoweringCall(
+            entry.op.signature, name, dtypes, places, private, returned, self._target
+        )
         writes = list(zip(returned, overload.build(call, named, entry.op.undefined), strict=True))
         writes += [(operand.position, array) for operand, array in call.updates]
 
@@ -189,7 +191,7 @@ class _Builder:
                 if not (isinstance(result.base, Operand) and result.base.position == at):
                     self._write(f"{label}.base", entry.slots[at], views[at], result.base)
                 self._scatter(label, entry.slots[at], views[at], result)
-            elif call.calls and _is_all_of(result, call.calls[-1].results[0], views[at]):
+            elif call.calls and _is_library_result(result, call.calls[-1].results[0], views[at]):
                 self.current[entry.slots[at]] = call.calls[-1].results[0].value
             elif 0 not in views[at].shape:
                 self._write(label, entry.slots[at], views[at], result)

@@ -34,10 +34,10 @@ from ruda_fusion.symbolic import Int, Lookup, hint, product
 from ruda_fusion.trace.trace import OpSignature, TensorArg
 
 # A reduction of this few elements is written out, and then fuses like any elementwise op.
-UNROLLED_REDUCTION = 9
+MAX_UNROLLED_REDUCTION = 9
 
 
-class Call:
+class LoweringCall:
     def __init__(
         self,
         signature: OpSignature,
@@ -74,7 +74,7 @@ class Call:
         return self.dtypes[0]
 
     @property
-    def overload(self) -> str:
+    def overload_name(self) -> str:
         """Its full name, such as `aten.add_.Tensor`."""
         return str(self._signature.func)
 
@@ -141,7 +141,7 @@ class Call:
         return Array.of(broadcast_shapes(*(a.shape for a in args if isinstance(a, Array))), element)
 
     def reduce(
-        self, combine: str, x: Array, dims: Sequence[int], unroll: int = UNROLLED_REDUCTION
+        self, combine: str, x: Array, dims: Sequence[int], unroll: int = MAX_UNROLLED_REDUCTION
     ) -> Array:
         """Combine over `dims`, which stay, with size 1."""
         dims = [d for d in dims if d < x.rank]
@@ -160,24 +160,24 @@ class Call:
             return Array.of(shape, element)
         axes = make_axes(x.shape)
         over = Reduction(combine, tuple(axes[d] for d in dims if x.shape[d] != 1))
-        return self._keep(Array(shape, Node("reduce", x.dtype, (x.element,), over)))
+        return self._materialized(Array(shape, Node("reduce", x.dtype, (x.element,), over)))
 
     def scan(self, combine: str, x: Array, dim: int) -> Array:
         if x.rank == 0 or x.shape[dim] == 1:
             return x
         over = Reduction(combine, (make_axes(x.shape)[dim],))
-        return self._keep(Array(x.shape, Node("scan", x.dtype, (x.element,), over)))
+        return self._materialized(Array(x.shape, Node("scan", x.dtype, (x.element,), over)))
 
     def contract(self, left: Array, right: Array) -> Array:
         """Add up the products of two arrays of one shape, along their last axis."""
         self.approximate()
         dot = Node("dot", left.dtype, (right.element, left.element))
         total = Node("reduce", dot.dtype, (dot,), Reduction("add", make_axes(left.shape)[-1:]))
-        result = self._keep(Array(left.shape[:-1], total))
+        result = self._materialized(Array(left.shape[:-1], total))
         self.stages[-1] = replace(self.stages[-1], is_matmul=True)
         return result
 
-    def _keep(self, x: Array) -> Array:
+    def _materialized(self, x: Array) -> Array:
         return view(self.stored(x, dense_strides(x.shape)))
 
     def stored(self, x: Array, strides: Shape) -> View:

@@ -12,9 +12,9 @@ from ruda_fusion.ir.node import Value
 from ruda_fusion.ir.target import Target
 from ruda_fusion.lowering.array import Scatter, from_torch, require
 from ruda_fusion.lowering.build import bind
-from ruda_fusion.lowering.call import Call
-from ruda_fusion.lowering.lists import judge_items
-from ruda_fusion.lowering.probe import Probe, miniatures
+from ruda_fusion.lowering.call import LoweringCall
+from ruda_fusion.lowering.lists import infer_items
+from ruda_fusion.lowering.probe import Probe, probe_layouts
 from ruda_fusion.lowering.table import Overload, overload_of
 from ruda_fusion.symbolic import Guards, hint
 from ruda_fusion.symbolic.fitting import fit
@@ -37,7 +37,7 @@ from ruda_fusion.trace.trace import (
     TensorArg,
 )
 
-MAX_MINIATURES = 8192
+MAX_PROBES = 8192
 
 
 def roles_of(func: Any) -> ArgumentRoles | None:
@@ -64,58 +64,58 @@ class OpInferrer:
     ) -> None:
         self._target_of = target_of
         self._known: Lru[Hashable, tuple[OpSignature, Probe, ShapeCache[_Outline]]] = Lru(
-            MAX_MINIATURES
+            MAX_PROBES
         )
 
-    def __call__(self, request: OpCall, scalars: Sequence[Number]) -> Op:
+    def __call__(self, op_call: OpCall, scalars: Sequence[Number]) -> Op:
         """Raises `Unfusible` for a bad call too, so that PyTorch gets to raise its own error."""
-        overload = overload_of(request.func)
+        overload = overload_of(op_call.func)
         assert overload is not None
         if not overload.lists:
-            return self._single(overload, request, scalars)
-        reader = _Reader(overload, scalars)
-        signature = reader.signature(request)
-        items = judge_items(partial(self._single, overload), overload, request, signature, scalars)
+            return self._single(overload, op_call, scalars)
+        reader = _OpCallReader(overload, scalars)
+        signature = reader.signature(op_call)
+        items = infer_items(partial(self._single, overload), overload, op_call, signature, scalars)
         results = tuple(result for item in items for result in item.results)
         # The list that it writes comes first.
         written = tuple(range(len(items) if overload.destinations else 0))
-        operands, elementwise = tuple(reader.operands), overload.row.elementwise
+        operands, elementwise = tuple(reader.operands), overload.rule.elementwise
         counts = items[0].counts_writes
         return Op(signature, (), operands, results, written, elementwise, counts_writes=counts)
 
-    def _single(self, overload: Overload, request: OpCall, scalars: Sequence[Number]) -> Op:
-        row = overload.row
-        require(not dict(request.kwargs).get("pin_memory"), "pinned memory")
-        if row.admits:
-            named = overload.named(list(request.args), dict(request.kwargs))
-            require(row.admits(named, request.features), "nothing to gain")
-        if row.library:
+    def _single(self, overload: Overload, op_call: OpCall, scalars: Sequence[Number]) -> Op:
+        rule = overload.rule
+        require(not dict(op_call.kwargs).get("pin_memory"), "pinned memory")
+        if rule.admits:
+            named = overload.named(list(op_call.args), dict(op_call.kwargs))
+            require(rule.admits(named, op_call.features), "nothing to gain")
+        if rule.library:
             require(
-                request.libraries_enabled and request.options.backend != EAGER, "nothing to gain"
+                op_call.libraries_enabled and op_call.options.backend != EAGER, "nothing to gain"
             )
         require(all(abs(s) < 2**63 for s in scalars if isinstance(s, int)), "scalar out of range")
-        reader = _Reader(overload, scalars)
-        signature = reader.signature(request)
+        reader = _OpCallReader(overload, scalars)
+        signature = reader.signature(op_call)
         operands, sizes = tuple(reader.operands), tuple(reader.sizes)
 
-        small = miniatures(operands, row.size_multiple)
-        probed = tuple([max(-3, min(size, 3)) for size in sizes]) if row.shrink else sizes
+        layouts = probe_layouts(operands, rule.size_multiple)
+        probed = tuple([max(-3, min(size, 3)) for size in sizes]) if rule.shrink else sizes
         key = (
             signature,
-            small,
+            layouts,
             probed,
-            *(() if row.shaped_by_scalars else map(scalar_range, scalars)),
+            *(() if rule.shaped_by_scalars else map(scalar_range, scalars)),
         )
         if (known := self._known.get(key)) is None:
             known = self._known[key] = (
                 signature,
-                Probe(overload, signature, sizes, small, scalars),
+                Probe(overload, signature, sizes, layouts, scalars),
                 ShapeCache(),
             )
-        signature, probe, family = known
+        signature, probe, outlines = known
         numbers = [*sizes, *(size for layout in operands for size in layout.shape)]
-        outline, filled = family.find(numbers) or _lower(
-            overload, signature, probe, family, numbers, scalars, self._target_of(signature)
+        outline, filled = outlines.find(numbers) or _run_rule(
+            overload, signature, probe, outlines, numbers, scalars, self._target_of(signature)
         )
 
         source = iter(filled)
@@ -137,30 +137,30 @@ class OpInferrer:
             operands,
             results,
             written,
-            row.elementwise,
+            rule.elementwise,
             outline.checks,
             probe.undefined,
             probe.counts_writes,
-            row.library,
+            rule.library,
             outline.unpacked,
-            integers=row.integers,
+            integers=rule.integers,
         )
 
 
-def _lower(
+def _run_rule(
     overload: Overload,
     signature: OpSignature,
     probe: Probe,
-    family: ShapeCache[_Outline],
+    outlines: ShapeCache[_Outline],
     numbers: list[int],
     scalars: Sequence[Number],
     target: Target | None,
 ) -> tuple[_Outline, tuple[int, ...]]:
     guards = Guards()
-    pattern = fit(family.samples(numbers), guards)
+    pattern = fit(outlines.samples(numbers), guards)
     source = iter(pattern)
     sizes = list(itertools.islice(source, len(numbers) - sum(len(x.shape) for x in probe.operands)))
-    # A row may ask only which strides are zero, and for their order. The miniature's will do.
+    # A rule may ask only which strides are zero, and for their order. The miniature's will do.
     views = [
         View(
             Value("x", 0),
@@ -172,11 +172,13 @@ def _lower(
         for shape, strides, dtype in probe.operands
     ]
     named = bind(overload, signature, views.__getitem__, sizes, scalars)
-    call = Call(signature, "probe", [from_torch(x.dtype) for x in probe.results], target=target)
+    call = LoweringCall(
+        signature, "probe", [from_torch(x.dtype) for x in probe.results], target=target
+    )
     built = overload.build(call, named, probe.undefined)
     arrays = [result.base if isinstance(result, Scatter) else result for result in built]
     destinations = tuple(named[name].position for name in overload.destinations)
-    if overload.row.elementwise:
+    if overload.rule.elementwise:
         # The probe has the last word on promotion.
         got, wanted = arrays[0].dtype, call.dtype
         require(got.kind <= wanted.kind if destinations else got is wanted, "unusual promotion")
@@ -186,9 +188,9 @@ def _lower(
     outline = _Outline(ranks, destinations, updated, tuple(call.checks), call.unpacked)
     flat = [size for array in arrays for size in array.shape]
     # These have this call's numbers built in.
-    if call.checks or overload.row.shaped_by_scalars:
+    if call.checks or overload.rule.shaped_by_scalars:
         return outline, tuple(map(hint, flat))
-    return family.add(guards.evaluator(pattern, flat), outline, numbers)
+    return outlines.add(guards.evaluator(pattern, flat), outline, numbers)
 
 
 def _may_overlap(layout: Layout) -> bool:
@@ -200,8 +202,8 @@ def _may_overlap(layout: Layout) -> bool:
     return False
 
 
-class _Reader:
-    """Splits a request into its form, its operands and its sizes."""
+class _OpCallReader:
+    """Splits a op_call into its form, its operands and its sizes."""
 
     def __init__(self, overload: Overload, scalars: Sequence[Number]) -> None:
         self._overload = overload
@@ -209,14 +211,14 @@ class _Reader:
         self.operands: list[Layout] = []
         self.sizes: list[int] = []
 
-    def signature(self, request: OpCall) -> OpSignature:
+    def signature(self, op_call: OpCall) -> OpSignature:
         names = (argument.name for argument in self._overload.arguments)
-        args = tuple(map(self._read, names, request.args))
-        kwargs = tuple((name, self._read(name, arg)) for name, arg in request.kwargs)
-        device, features = request.device, request.features
+        args = tuple(map(self._read, names, op_call.args))
+        kwargs = tuple((name, self._read(name, arg)) for name, arg in op_call.kwargs)
+        device, features = op_call.device, op_call.features
         assert device is not None
         return OpSignature(
-            request.func, args, kwargs, device, features, request.default_dtype, request.options
+            op_call.func, args, kwargs, device, features, op_call.default_dtype, op_call.options
         )
 
     def _read(self, name: str, arg: Any) -> Any:
@@ -225,7 +227,7 @@ class _Reader:
             return TensorArg(len(self.operands) - 1)
         if isinstance(arg, ScalarKey):
             position, value = next(self._scalars)
-            special = name in self._overload.row.literal and value in SPECIAL_SCALARS
+            special = name in self._overload.rule.literal and value in SPECIAL_SCALARS
             return ScalarArg(position, arg.kind, arg.dtype, value if special else None)
         if isinstance(arg, tuple):
             return tuple(self._read(name, item) for item in arg)

@@ -9,13 +9,13 @@ from ruda_fusion.trace.call import OpCall, TensorKey
 from ruda_fusion.trace.trace import Number, Op, OpSignature, ScalarArg
 
 # Each item is compiled: an AdamW step takes about 20 ms a tensor, before any kernel is built.
-ITEMS_THAT_PAY = 1024
+MAX_ITEMS = 1024
 
 
-def judge_items(
-    judge: Callable[[OpCall, Sequence[Number]], Op],
+def infer_items(
+    infer: Callable[[OpCall, Sequence[Number]], Op],
     overload: Overload,
-    request: OpCall,
+    op_call: OpCall,
     signature: OpSignature,
     scalars: Sequence[Number],
 ) -> list[Op]:
@@ -25,15 +25,15 @@ def judge_items(
     )
     keywords = _scalars([value for _, value in signature.kwargs])
     known: dict[tuple[Any, ...], Op] = {}
-    items = overload.items(request.args)
-    require(signature.options.backend or len(items) <= ITEMS_THAT_PAY, "many tensors")
+    items = overload.items(op_call.args)
+    require(signature.options.backend or len(items) <= MAX_ITEMS, "many tensors")
     for keys, args in zip(items, overload.items(signature.args), strict=True):
         if keys not in known:
             own = [scalars[arg.position] for arg in (*_scalars(args), *keywords)]
-            known[keys] = judge(request._replace(args=keys), own)
+            known[keys] = infer(op_call._replace(args=keys), own)
     require(not any(op.checks for op in known.values()), "an operand must be checked")
     if signature.features.has_foreach_kernels:
-        require(_take_one_route(overload, known), "the tensors differ in type or layout")
+        require(_are_uniform(overload, known), "the tensors differ in type or layout")
     return [known[keys] for keys in items]
 
 
@@ -42,7 +42,7 @@ def _scalars(args: Sequence[Any]) -> list[ScalarArg]:
     return [leaf for leaf in leaves if isinstance(leaf, ScalarArg)]
 
 
-def _take_one_route(overload: Overload, items: dict[tuple[Any, ...], Op]) -> bool:
+def _are_uniform(overload: Overload, items: dict[tuple[Any, ...], Op]) -> bool:
     """Whether the multi-tensor kernel would treat the items together as it treats each alone.
 
     One odd item sends the whole call through the ordinary ops, which differ in rounding, strides

@@ -17,7 +17,7 @@ from ruda_fusion.trace.trace import Layout, Number, OpSignature, ScalarArg, Size
 _MAX_ELEMENTS = 2**20
 
 
-def miniatures(operands: Sequence[Layout], size_multiple: int) -> tuple[Layout, ...]:
+def probe_layouts(operands: Sequence[Layout], size_multiple: int) -> tuple[Layout, ...]:
     """Sizes keep their order, their equalities, and their 0s and 1s."""
     shapes = [list(layout.shape) for layout in operands]
     places = [(size, shape, d) for shape in shapes for d, size in enumerate(shape)]
@@ -29,7 +29,7 @@ def miniatures(operands: Sequence[Layout], size_multiple: int) -> tuple[Layout, 
         if size != last:
             last, small = size, next(counter) if size > 1 else 1
         shape[d] = small
-    return tuple(map(_shrink, operands, map(tuple, shapes)))
+    return tuple(map(_shrunk, operands, map(tuple, shapes)))
 
 
 class Probe:
@@ -55,14 +55,14 @@ class Probe:
 
         named = overload.named(*signature.bind(fill))
         try:
-            if overload.row.shrink:
-                overload.row.shrink(named)
+            if overload.rule.shrink:
+                overload.rule.shrink(named)
             for name in overload.destinations:
                 # The miniature of an `out` need not have the shape of the miniature result.
                 if name != "self":
                     named[name] = named[name].new_empty(0)
             results = overload.run(signature.func, named)
-            self.counts_writes = not signature.func._schema.returns and _counts(
+            self.counts_writes = not signature.func._schema.returns and _advances_version(
                 overload, signature, named
             )
         except (RuntimeError, IndexError, ValueError, TypeError, OverflowError) as error:
@@ -85,17 +85,17 @@ class Probe:
             all(a > 1 or b == 1 for a, b in zip(small.shape, shape, strict=True)), "stride order"
         )
         order = _inner_first(small, range(len(shape)))
-        steps = [_running(sizes[d] for d in order) for sizes in (small.shape, shape)]
+        steps = [_running_products(sizes[d] for d in order) for sizes in (small.shape, shape)]
         require([small.strides[d] for d in order] == steps[0][:-1], "the result is not dense")
         # An axis of one element has any stride: a step of the dense layout, or an operand's own.
         known = dict(zip(*steps, strict=True))
-        for mini, real in zip(self.operands, operands, strict=True):
-            if (mini.shape, mini.strides, real.shape) == (small.shape, small.strides, shape):
-                known = dict(zip(mini.strides, real.strides, strict=True)) | known
+        for probed, real in zip(self.operands, operands, strict=True):
+            if (probed.shape, probed.strides, real.shape) == (small.shape, small.strides, shape):
+                known = dict(zip(probed.strides, real.strides, strict=True)) | known
         return Layout(shape, tuple(known.get(s, steps[1][-1]) for s in small.strides), small.dtype)
 
 
-def _counts(overload: Overload, signature: OpSignature, named: dict[str, Any]) -> bool:
+def _advances_version(overload: Overload, signature: OpSignature, named: dict[str, Any]) -> bool:
     """Whether the kernel advances the version counter of what it writes.
 
     Some multi-tensor kernels do not.
@@ -109,7 +109,7 @@ def _counts(overload: Overload, signature: OpSignature, named: dict[str, Any]) -
         return target._version > before
 
 
-def _shrink(layout: Layout, shape: tuple[int, ...]) -> Layout:
+def _shrunk(layout: Layout, shape: tuple[int, ...]) -> Layout:
     """Strides keep their order, and stay dense, gapped or overlapping."""
     strides = [0] * len(shape)
     last = small_last = 0
@@ -131,7 +131,7 @@ def _inner_first(layout: Layout, dims: Iterable[int]) -> list[int]:
     return sorted((d for d in dims if layout.shape[d] > 1), key=layout.strides.__getitem__)
 
 
-def _running(sizes: Iterable[int]) -> list[int]:
+def _running_products(sizes: Iterable[int]) -> list[int]:
     return list(itertools.accumulate(sizes, operator.mul, initial=1))
 
 

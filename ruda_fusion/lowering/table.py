@@ -1,7 +1,7 @@
 """The table from PyTorch's ops to their lowerings.
 
-One row serves an op's overloads and its in-place and `out=` forms. It is called with the
-schema's arguments, defaults filled in and `out` left off. An elementwise row also serves each item
+One rule serves an op's overloads and its in-place and `out=` forms. It is called with the
+schema's arguments, defaults filled in and `out` left off. An elementwise rule also serves each item
 of the `_foreach_` op of its name.
 """
 
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from ruda_fusion.ir.node import Node
 from ruda_fusion.lowering.array import Array, Scalar, Scatter, require
-from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.trace.call import ArgumentRoles
 from ruda_fusion.trace.features import DeviceFeatures
 
@@ -25,7 +25,7 @@ _LISTS = ("List[Tensor]", "List[number]")
 @dataclass(frozen=True)
 class LoweringRule:
     build: Callable[..., Any]
-    # Whether floating results equal eager's bit for bit. A row may still call `approximate`.
+    # Whether floating results equal eager's bit for bit. A rule may still call `approximate`.
     exact: bool = False
     elementwise: bool = False
     # Scalar arguments whose special values are compiled in.
@@ -49,7 +49,7 @@ RULES: dict[str, LoweringRule] = {}
 
 
 def lowers(*names: str, **options: Any) -> Callable[[Function], Function]:
-    """Add a row for the ATen ops with these names. `name.overload` picks a single overload."""
+    """Add a rule for the ATen ops with these names. `name.overload` picks a single overload."""
 
     def register(build: Function) -> Function:
         RULES.update(dict.fromkeys(names, LoweringRule(build, **options)))
@@ -61,10 +61,10 @@ def lowers(*names: str, **options: Any) -> Callable[[Function], Function]:
 def pointwise(
     *names: str, floating: bool = False, exact: bool = False, **conversion: bool
 ) -> Callable[[Function], Function]:
-    """Add a row from a formula on one element. `floating` ops turn integers into floats."""
+    """Add a rule from a formula on one element. `floating` ops turn integers into floats."""
 
     def register(formula: Function) -> Function:
-        def build(call: Call, *args: Any, **kwargs: Any) -> Array:
+        def build(call: LoweringCall, *args: Any, **kwargs: Any) -> Array:
             # Keyword scalars, such as `alpha`, take no part in promotion.
             dtype = call.floating(*args) if floating else call.promoted(*args)
             return call.map(formula, dtype, *args, *kwargs.values(), **conversion)
@@ -84,9 +84,9 @@ def _with_any_keywords(formula: Callable[..., Node]) -> inspect.Signature:
 
 @dataclass(frozen=True)
 class Overload:
-    """A row, and how one overload's schema maps onto it."""
+    """A rule, and how one overload's schema maps onto it."""
 
-    row: LoweringRule
+    rule: LoweringRule
     arguments: tuple[Any, ...]
     # Names of the arguments that it writes and returns, and of those that hold sizes.
     destinations: tuple[str, ...]
@@ -104,8 +104,8 @@ class Overload:
             )
         ]
         return ArgumentRoles(
-            frozenset(key for pair in numbers for key in pair if not self.row.library),
-            self.row.shaped_by_scalars,
+            frozenset(key for pair in numbers for key in pair if not self.rule.library),
+            self.rule.shaped_by_scalars,
             self.sizes.union(at for at, a in enumerate(self.arguments) if a.name in self.sizes),
         )
 
@@ -140,14 +140,14 @@ class Overload:
         }
 
     def build(
-        self, call: Call, named: dict[str, Any], undefined: tuple[int, ...]
+        self, call: LoweringCall, named: dict[str, Any], undefined: tuple[int, ...]
     ) -> tuple[Array | Scatter, ...]:
         args, kwargs = self.split(named)
-        built = self.row.build(call, *args, **kwargs)
+        built = self.rule.build(call, *args, **kwargs)
         results = (built,) if isinstance(built, Array | Scatter) else tuple(built)
         results = tuple(result for at, result in enumerate(results) if at not in undefined)
         dtypes = [*call.dtypes, *(a.dtype for a in args if isinstance(a, Array | Scalar))]
-        if not self.row.exact and any(dtype.is_float for dtype in dtypes):
+        if not self.rule.exact and any(dtype.is_float for dtype in dtypes):
             call.approximate()
         require(len(results) == len(call.dtypes) and None not in results, "unexpected results")
         return results
@@ -162,26 +162,26 @@ def overload_of(func: Any) -> Overload | None:
     name = (
         re.sub(r"^__i(\w+)__$", r"__\1__", name) if name.endswith("__") else name.removesuffix("_")
     )
-    row = RULES.get(f"{name}.{schema.overload_name or 'default'}") or RULES.get(name)
+    rule = RULES.get(f"{name}.{schema.overload_name or 'default'}") or RULES.get(name)
     arguments = tuple(schema.arguments)
     written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
     returns = [str(r.type) for r in schema.returns]
     lists = {}
     if name.startswith("_foreach_"):
         single = RULES.get(name.removeprefix("_foreach_"))
-        row = row or (single if single and single.elementwise else None)
+        rule = rule or (single if single and single.elementwise else None)
         lists = {a.name: at for at, a in enumerate(arguments) if str(a.type) in _LISTS}
         usual = (written, returns) in ((("self",), []), ((), ["List[Tensor]"]))
     else:
-        integers = {"int"} if row and row.integers else set()
+        integers = {"int"} if rule and rule.integers else set()
         usual = set(returns) - integers == {"Tensor"} and len(written) in (0, len(returns))
-    if row is None or not usual or (row.library and written):
+    if rule is None or not usual or (rule.library and written):
         return None
-    sizes = frozenset(re.findall(r"SymInt\S* (\w+)", str(schema))).union(row.sizes)
-    overload = Overload(row, arguments, written, sizes, lists)
+    sizes = frozenset(re.findall(r"SymInt\S* (\w+)", str(schema))).union(rule.sizes)
+    overload = Overload(rule, arguments, written, sizes, lists)
     args, kwargs = overload.split(overload.named([], {}))
     try:
-        inspect.signature(row.build).bind(None, *args, **kwargs)
+        inspect.signature(rule.build).bind(None, *args, **kwargs)
     except TypeError:
         return None
     return overload

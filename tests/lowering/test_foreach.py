@@ -275,7 +275,7 @@ def test_grouping_a_list_takes_linear_work(monkeypatch):
 
 
 def test_a_very_long_list_is_left_to_pytorch(monkeypatch):
-    monkeypatch.setattr(lists, "ITEMS_THAT_PAY", 2)
+    monkeypatch.setattr(lists, "MAX_ITEMS", 2)
     x = [torch.randn(2**23), torch.randn(3), torch.randn(3)]
     stats = check_against_eager(lambda: torch._foreach_neg(x), None)
     assert list(stats.eager_reasons) == [("_foreach_neg", "many tensors")]

@@ -29,7 +29,12 @@ def _at_any_size(monkeypatch):
     """And on a CPU too."""
     wishes = {"matmul_prefers_aligned_rows": True, "convolution_prefers_channels_last": True}
     monkeypatch.setattr(features, "CPU", replace(features.CPU, **wishes))
-    for name in ("MIN_OPERATIONS", "ODD_ROWS", "EVEN_ROWS", "MIN_CONVOLVED_BYTES"):
+    for name in (
+        "MIN_OPERATIONS",
+        "MIN_ODD_INTENSITY",
+        "MIN_EVEN_INTENSITY",
+        "MIN_CONVOLVED_BYTES",
+    ):
         monkeypatch.setattr(libraries, name, 0)
     monkeypatch.setattr("ruda_fusion.compiler._inferrer", inference.OpInferrer())
     context._scopes.choice.forget_plans()

@@ -7,7 +7,7 @@ from typing import Any
 from ruda_fusion.ir.dtypes import DType
 from ruda_fusion.ir.node import Node, Operand, apply, where
 from ruda_fusion.lowering.array import Array, Scalar, replaced, require
-from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops.functions import exp, log1p, tanh
 from ruda_fusion.lowering.ops.gaussian import quick_cdf
 from ruda_fusion.lowering.ops.logic import clamp
@@ -21,7 +21,9 @@ def logistic(numerator: Operand, x: Node, dtype: DType) -> Node:
     return apply(f"{quick}div", numerator, 1 + apply(f"{quick}exp", -x))
 
 
-def _logistic(call: Call, numerator: Callable[..., Operand], x: Array, *others: Array) -> Array:
+def _logistic(
+    call: LoweringCall, numerator: Callable[..., Operand], x: Array, *others: Array
+) -> Array:
     dtype = call.floating(x)
     return call.map(lambda a, *rest: logistic(numerator(a, *rest), a, dtype), dtype, x, *others)
 
@@ -40,13 +42,13 @@ def halves(x: Array, dim: int) -> tuple[Array, Array]:
 
 
 @lowers("glu")
-def glu(call: Call, x: Array, dim: int) -> Array:
+def glu(call: LoweringCall, x: Array, dim: int) -> Array:
     values, gate = halves(x, dim)
     return _logistic(call, lambda _, value: value, gate, values)
 
 
 @lowers("relu", exact=True, elementwise=True)
-def relu(call: Call, x: Array) -> Array:
+def relu(call: LoweringCall, x: Array) -> Array:
     return clamp(call, x, Scalar(0, False, literal=0), None)
 
 
@@ -60,7 +62,7 @@ def _scalar(value: Any) -> Scalar:
 
 
 @lowers("gelu", elementwise=True)
-def gelu(call: Call, x: Array, approximate: str) -> Array:
+def gelu(call: LoweringCall, x: Array, approximate: str) -> Array:
     def formula(a: Node) -> Node:
         if approximate == "tanh":
             return 0.5 * a * (1 + tanh(math.sqrt(2 / math.pi) * (a + 0.044715 * (a * a * a))))
@@ -104,7 +106,7 @@ def log_sigmoid(x: Node) -> Node:
 
 
 @lowers("log_sigmoid_forward.default")
-def log_sigmoid_forward(call: Call, x: Array) -> list[Array]:
+def log_sigmoid_forward(call: LoweringCall, x: Array) -> list[Array]:
     """The result, and a buffer for the backward pass, which is empty on some devices."""
     return [call.map(formula, x.dtype, x) for formula in (log_sigmoid, lambda a: exp(-abs(a)))]
 
@@ -118,7 +120,7 @@ pointwise("hardswish")(lambda x: x * _ramp(x) / 6)
 
 
 @lowers("threshold", exact=True, elementwise=True)
-def threshold(call: Call, x: Array, limit: Scalar, value: Scalar) -> Array:
+def threshold(call: LoweringCall, x: Array, limit: Scalar, value: Scalar) -> Array:
     def formula(a: Node, limit: Node, value: Node) -> Node:
         return where(a <= limit, value, a)
 

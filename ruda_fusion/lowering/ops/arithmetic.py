@@ -7,7 +7,7 @@ from ruda_fusion.ir.dtypes import BOOL, FLOAT16, DType
 from ruda_fusion.ir.node import Node, Operand, apply, const, where
 from ruda_fusion.lowering import array
 from ruda_fusion.lowering.array import Array, Scalar, convert, literal, require
-from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.table import lowers, pointwise
 from ruda_fusion.symbolic import is_zero
 
@@ -16,7 +16,7 @@ def fma(a: Operand, b: Operand, c: Node) -> Node:
     return apply("fma", a, b, c) if c.dtype.is_float else apply("mul", a, b) + c
 
 
-def _add(call: Call, x: Any, y: Any, alpha: Any, subtract: bool) -> Array:
+def _add(call: LoweringCall, x: Any, y: Any, alpha: Any, subtract: bool) -> Array:
     dtype = call.promoted(x, y)
     scaled = isinstance(alpha, Scalar)
     if scaled and dtype.is_float:
@@ -32,21 +32,21 @@ def _add(call: Call, x: Any, y: Any, alpha: Any, subtract: bool) -> Array:
 
 
 @lowers("add", exact=True, elementwise=True)
-def add(call: Call, x: Any, y: Any, alpha: Any = 1) -> Array:
+def add(call: LoweringCall, x: Any, y: Any, alpha: Any = 1) -> Array:
     return _add(call, x, y, alpha, subtract=False)
 
 
 @lowers("sub", exact=True, elementwise=True)
-def sub(call: Call, x: Any, y: Any, alpha: Any = 1) -> Array:
+def sub(call: LoweringCall, x: Any, y: Any, alpha: Any = 1) -> Array:
     return _add(call, x, y, alpha, subtract=True)
 
 
 @lowers("rsub", exact=True, elementwise=True)
-def rsub(call: Call, x: Any, y: Any, alpha: Any = 1) -> Array:
+def rsub(call: LoweringCall, x: Any, y: Any, alpha: Any = 1) -> Array:
     return _add(call, y, x, alpha, subtract=True)
 
 
-def _is_unrounded(call: Call, y: Any, dtype: DType) -> bool:
+def _is_unrounded(call: LoweringCall, y: Any, dtype: DType) -> bool:
     """Whether a second factor reaches the arithmetic without being rounded to `dtype`."""
     if isinstance(y, Scalar):
         return True
@@ -56,7 +56,7 @@ def _is_unrounded(call: Call, y: Any, dtype: DType) -> bool:
     return all(is_zero((size - 1) * stride) for size, stride in steps)
 
 
-def _scale(call: Call, formula: Callable[..., Node], dtype: DType, x: Any, y: Any) -> Array:
+def _scale(call: LoweringCall, formula: Callable[..., Node], dtype: DType, x: Any, y: Any) -> Array:
     if isinstance(x, Scalar) and call.features.rounds_scalar_operands:
         x = Array((), x.node(dtype))
     if isinstance(y, Array) and y.dtype is not dtype and _is_unrounded(call, y, dtype):
@@ -66,13 +66,13 @@ def _scale(call: Call, formula: Callable[..., Node], dtype: DType, x: Any, y: An
 
 
 @lowers("mul", exact=True, elementwise=True)
-def mul(call: Call, x: Any, y: Any) -> Array:
-    if "mul_.Scalar" in call.overload:
+def mul(call: LoweringCall, x: Any, y: Any) -> Array:
+    if "mul_.Scalar" in call.overload_name:
         x, y = y, x  # Eager swaps them too, which matters where it rounds a first scalar.
     return _scale(call, lambda a, b: a * b, call.promoted(x, y), x, y)
 
 
-def _divider(call: Call, y: Any, dtype: DType) -> Callable[[Node, Node], Node]:
+def _divider(call: LoweringCall, y: Any, dtype: DType) -> Callable[[Node, Node], Node]:
     """The formula by which eager divides by `y`."""
     if call.features.divides_by_reciprocal and isinstance(y, Scalar):
         return lambda a, b: a * y.reciprocal(dtype.compute)
@@ -80,7 +80,7 @@ def _divider(call: Call, y: Any, dtype: DType) -> Callable[[Node, Node], Node]:
 
 
 @lowers("div", exact=True, elementwise=True)
-def div(call: Call, x: Any, y: Any, rounding_mode: str | None = None) -> Array:
+def div(call: LoweringCall, x: Any, y: Any, rounding_mode: str | None = None) -> Array:
     if isinstance(x, Scalar):
         x = Array((), x.node(call.floating(x, y) if rounding_mode is None else call.promoted(x, y)))
     if rounding_mode is None:
@@ -109,7 +109,7 @@ def div(call: Call, x: Any, y: Any, rounding_mode: str | None = None) -> Array:
 
 
 @lowers("floor_divide", exact=True, elementwise=True)
-def floor_divide(call: Call, x: Any, y: Any) -> Array:
+def floor_divide(call: LoweringCall, x: Any, y: Any) -> Array:
     return div(call, x, y, "floor")
 
 
@@ -125,7 +125,7 @@ def _floor_quotient(a: Node, b: Node) -> Node:
     return _quotient(a, b) - _opposes(apply("rem", a, b), b).to(a.dtype)
 
 
-def _with_divisor(call: Call, formula: Callable[..., Node], x: Any, y: Any) -> Array:
+def _with_divisor(call: LoweringCall, formula: Callable[..., Node], x: Any, y: Any) -> Array:
     dtype = call.promoted(x, y)
     if not dtype.is_float and isinstance(y, array.Operand):
         # Zero, that is, once it has been cast to the type of the result.
@@ -137,12 +137,12 @@ def _with_divisor(call: Call, formula: Callable[..., Node], x: Any, y: Any) -> A
 
 
 @lowers("fmod", elementwise=True)
-def fmod(call: Call, x: Any, y: Any) -> Array:
+def fmod(call: LoweringCall, x: Any, y: Any) -> Array:
     return _with_divisor(call, lambda a, b: apply("rem", a, b), x, y)
 
 
 @lowers("remainder", elementwise=True)
-def remainder(call: Call, x: Any, y: Any) -> Array:
+def remainder(call: LoweringCall, x: Any, y: Any) -> Array:
     def formula(a: Node, b: Node) -> Node:
         rest = apply("rem", a, b)
         return where(_opposes(rest, b), rest + b, rest)
@@ -151,7 +151,7 @@ def remainder(call: Call, x: Any, y: Any) -> Array:
 
 
 @lowers("pow", exact=True, elementwise=True, literal=("exponent",))
-def power(call: Call, x: Any, exponent: Any) -> Array:
+def power(call: LoweringCall, x: Any, exponent: Any) -> Array:
     dtype = call.promoted(x, exponent)
     require(dtype is not BOOL, "power of a bool")
     special = (
@@ -216,7 +216,7 @@ def addcdiv(x: Node, a: Node, b: Node, value: Operand) -> Node:
 
 
 @lowers("lerp", elementwise=True)
-def lerp(call: Call, *args: Any) -> Array:
+def lerp(call: LoweringCall, *args: Any) -> Array:
     def formula(start: Node, end: Node, weight: Node) -> Node:
         # From the nearer end, so that weights of 0 and 1 are exact.
         near = abs(weight) < 0.5

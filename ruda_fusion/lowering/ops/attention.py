@@ -1,7 +1,7 @@
 """Attention over short windows with a bias, whose rows cuDNN reads element by element.
 
 With windows of 49 on an H200 it takes 4 times as long as the memory-efficient kernel does on a
-padded bias. Other attention runs at once.
+padded bias. Other attention unit_strides at once.
 """
 
 from typing import Any
@@ -12,13 +12,13 @@ from ruda_fusion.ir.dtypes import INT64
 from ruda_fusion.ir.library import View
 from ruda_fusion.ir.node import const
 from ruda_fusion.lowering.array import Array, Operand, require, same_shape
-from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops.libraries import laid_out, padded
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import floordiv, hint, is_zero, mod
 from ruda_fusion.trace.features import DeviceFeatures
 
-LONGEST_WINDOW, MIN_SCORES = 64, 2**20
+MAX_WINDOW, MIN_SCORES = 64, 2**20
 # In elements, of the rows of each operand.
 ALIGNMENT = 8
 
@@ -30,14 +30,14 @@ def _is_short_and_ragged(named: dict[str, Any], features: DeviceFeatures) -> boo
         return False
     batch, heads, rows, _ = query.shape
     columns = key.shape[2]
-    short = rows <= LONGEST_WINDOW and columns <= LONGEST_WINDOW and columns % ALIGNMENT != 0
+    short = rows <= MAX_WINDOW and columns <= MAX_WINDOW and columns % ALIGNMENT != 0
     strides = (stride for x in (query, key, value) for stride in (*x.strides[:-1], x.shape[-1]))
     aligned = short and not any(stride % ALIGNMENT for stride in strides)
-    runs = all(x.strides[-1] == 1 for x in (query, key, value))
-    return aligned and runs and batch * heads * rows * columns >= MIN_SCORES
+    unit_strides = all(x.strides[-1] == 1 for x in (query, key, value))
+    return aligned and unit_strides and batch * heads * rows * columns >= MIN_SCORES
 
 
-def _aligned(call: Call, x: Operand) -> View:
+def _aligned(call: LoweringCall, x: Operand) -> View:
     if is_zero(mod(x.place.offset, ALIGNMENT)):
         return x.place
     return call.stored(x, laid_out(x.shape, range(x.rank)))
@@ -51,7 +51,13 @@ def _aligned(call: Call, x: Operand) -> View:
     integers=((4, 0, 2), (5, 1, 2)),
 )
 def attention(
-    call: Call, query: Operand, key: Operand, value: Operand, bias: Operand, *_: Any, scale: Any
+    call: LoweringCall,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    bias: Operand,
+    *_: Any,
+    scale: Any,
 ) -> list[Array | None]:
     scores = (*query.shape[:3], key.shape[2])
     require(same_shape(key.shape[:2], scores[:2]) and same_shape(value.shape[:3], key.shape[:3]))

@@ -6,19 +6,19 @@ from typing import Any
 from ruda_fusion.ir.dtypes import FLOAT64, INT64
 from ruda_fusion.ir.node import Node, apply, index, inside, where
 from ruda_fusion.lowering.array import Array, Index, Scalar, Shape, convert, number, require
-from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.probe import capped
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, decide
 
 
 @lowers("full", exact=True, shrink=capped("size"))
-def full(call: Call, size: Shape, value: Any, **_: Any) -> Array:
+def full(call: LoweringCall, size: Shape, value: Any, **_: Any) -> Array:
     return Array(tuple(size), number(value, call.dtype))
 
 
 @lowers("full_like", "fill", exact=True)
-def full_like(call: Call, x: Array, value: Any, **_: Any) -> Array:
+def full_like(call: LoweringCall, x: Array, value: Any, **_: Any) -> Array:
     if isinstance(value, Array):
         require(call.dtype.holds(value.dtype), "the value may overflow")
         return value.to(call.dtype).expand(x.shape)
@@ -43,7 +43,7 @@ def _two_steps(named: dict[str, Any]) -> None:
 
 
 @lowers("arange", exact=True, shaped_by_scalars=True, shrink=_two_steps)
-def arange(call: Call, *bounds: Any, step: Any = 1, **_: Any) -> Array:
+def arange(call: LoweringCall, *bounds: Any, step: Any = 1, **_: Any) -> Array:
     start, end, step = (0, *bounds, step) if len(bounds) == 1 else (*bounds, step)[:3]
     first, last, stride = (x.sample if isinstance(x, Scalar) else x for x in (start, end, step))
     whole = all(isinstance(x, int) for x in (first, last, stride))
@@ -73,7 +73,7 @@ def _few_steps(named: dict[str, Any]) -> None:
 
 
 @lowers("linspace.default", sizes=("steps",), shrink=_few_steps)
-def linspace(call: Call, start: Scalar, end: Scalar, steps: Int, **_: Any) -> Array:
+def linspace(call: LoweringCall, start: Scalar, end: Scalar, steps: Int, **_: Any) -> Array:
     dtype = call.dtype
     require(dtype.is_float and not dtype.is_half, "eager rounds each step in its own way")
     require(decide(2, steps), "too few elements")

@@ -12,7 +12,7 @@ import torch
 
 from ruda_fusion.ir.node import Node, apply, where
 from ruda_fusion.lowering.array import Array, each, literal, require
-from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops import arithmetic, factories, layout, logic, reductions  # noqa: F401
 from ruda_fusion.lowering.table import RULES, lowers
 
@@ -27,7 +27,7 @@ lowers("_foreach_addcmul.Tensor", "_foreach_addcdiv.Tensor")(
 
 
 @lowers("_foreach_max", exact=True)
-def largest(call: Call, x: Array) -> Array:
+def largest(call: LoweringCall, x: Array) -> Array:
     """The largest element. The multi-tensor kernel starts from the lowest finite number."""
     top = RULES["amax"].build(call, x)
     if not call.features.has_foreach_kernels or not x.dtype.is_float:
@@ -36,7 +36,7 @@ def largest(call: Call, x: Array) -> Array:
 
 
 @lowers("_foreach_div.ScalarList", exact=True, elementwise=True)
-def div(call: Call, x: Array, y: Any) -> Array:
+def div(call: LoweringCall, x: Array, y: Any) -> Array:
     """Division by a list of scalars, for which the multi-tensor kernel takes no reciprocals."""
     if not call.features.has_foreach_kernels or not x.dtype.is_float:
         return arithmetic.div(call, x, y)
@@ -44,7 +44,7 @@ def div(call: Call, x: Array, y: Any) -> Array:
 
 
 @lowers("_foreach_pow", exact=True, elementwise=True, literal=("exponent",))
-def power(call: Call, x: Any, exponent: Any) -> Array:
+def power(call: LoweringCall, x: Any, exponent: Any) -> Array:
     """A power. The multi-tensor kernel neither rounds a scalar to 16 bits, nor takes a square root
     for an exponent of 0.5."""
     if not call.features.has_foreach_kernels:
@@ -59,7 +59,7 @@ def power(call: Call, x: Any, exponent: Any) -> Array:
 
 def _add_bound(name: str, alias: str, keeps: Callable[[Node, Node], Node]) -> None:
     @lowers(f"_foreach_{name}", f"_foreach_{alias}", exact=True, elementwise=True)
-    def bound(call: Call, x: Array, y: Any) -> Array:
+    def bound(call: LoweringCall, x: Array, y: Any) -> Array:
         """A one-sided clamp. Of two zeros, the multi-tensor kernel returns the second."""
         if not call.features.has_foreach_kernels or not x.dtype.is_float:
             return RULES[name].build(call, x, y)

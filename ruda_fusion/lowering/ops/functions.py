@@ -7,7 +7,7 @@ from typing import Any
 
 from ruda_fusion.ir.node import Node, apply, where
 from ruda_fusion.lowering.array import Array, require
-from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops.logic import isnan
 from ruda_fusion.lowering.table import lowers, pointwise
 
@@ -36,14 +36,14 @@ pointwise("rad2deg", floating=True)(lambda x: x * (180 / math.pi))
 
 
 @lowers("sqrt", exact=True, elementwise=True)
-def sqrt(call: Call, x: Array) -> Array:
+def sqrt(call: LoweringCall, x: Array) -> Array:
     if not call.features.sqrt_is_correctly_rounded:
         call.approximate()
     return call.map(_primitive("sqrt"), call.floating(x), x)
 
 
 @lowers("round.decimals", "round.decimals_out", exact=True, elementwise=True)
-def round_decimals(call: Call, x: Array, *, decimals: int) -> Array:
+def round_decimals(call: LoweringCall, x: Array, *, decimals: int) -> Array:
     require(x.dtype.is_float and not x.dtype.is_half and abs(decimals) <= 22, "unusual rounding")
     scale = 10.0 ** abs(decimals)
     if decimals < 0:
@@ -83,7 +83,7 @@ def sinc(x: Node) -> Node:
 
 
 @lowers("logit", elementwise=True)
-def logit(call: Call, x: Array, eps: Any) -> Array:
+def logit(call: LoweringCall, x: Array, eps: Any) -> Array:
     dtype = call.floating(x)
     if eps is not None:
         require(0 <= eps.sample <= 0.5, "unusual bound")

@@ -4,7 +4,7 @@ from typing import Any
 
 from ruda_fusion.ir.node import Node, inside, where
 from ruda_fusion.lowering.array import Array, Index, broadcast_shapes, replaced, require
-from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import equal
 
@@ -14,7 +14,7 @@ def _three_components(named: dict[str, Any]) -> None:
 
 
 @lowers("linalg_cross", shrink=_three_components)
-def cross(call: Call, x: Array, y: Array, *, dim: int) -> Array:
+def cross(call: LoweringCall, x: Array, y: Array, *, dim: int) -> Array:
     dim = x.axis(dim)
     require(equal(x.shape[dim], 3) and equal(y.shape[dim], 3))
     x, y = x.widened(), y.widened()

@@ -18,17 +18,17 @@ from ruda_fusion.lowering.array import (
     require,
     same_shape,
 )
-from ruda_fusion.lowering.call import Call, lookup
+from ruda_fusion.lowering.call import LoweringCall, lookup
 from ruda_fusion.lowering.probe import zeroed
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import decide
 
-Source = Callable[[Index], Index]
+IndexMap = Callable[[Index], Index]
 
 
 def _advanced(
-    call: Call, x: Array, indices: Sequence[Operand | None], negative: bool = True
-) -> tuple[Shape, Source]:
+    call: LoweringCall, x: Array, indices: Sequence[Operand | None], negative: bool = True
+) -> tuple[Shape, IndexMap]:
     """The shape of `x[indices]`, and where in `x` each of its elements is."""
     require(all(i is None or isinstance(i, Operand) for i in indices), "the index is on the host")
     chosen = {
@@ -53,8 +53,8 @@ def _advanced(
 
 
 def _along(
-    call: Call, x: Array, dim: int, indices: Operand, negative: bool = False
-) -> tuple[Shape, Source]:
+    call: LoweringCall, x: Array, dim: int, indices: Operand, negative: bool = False
+) -> tuple[Shape, IndexMap]:
     """As `_advanced`, for a vector of positions on one axis."""
     x = x.at_least_1d()
     dim = x.axis(dim)
@@ -66,7 +66,7 @@ def _along(
     return replaced(x.shape, dim, positions.shape[0]), source
 
 
-def _per_element(call: Call, x: Array, dim: int, indices: Operand) -> Source:
+def _per_element(call: LoweringCall, x: Array, dim: int, indices: Operand) -> IndexMap:
     """As `_advanced`, for a position on one axis at each element."""
     require(x.rank and x.rank == indices.rank, "0-dim tensor")
     dim = x.axis(dim)
@@ -75,37 +75,37 @@ def _per_element(call: Call, x: Array, dim: int, indices: Operand) -> Source:
     return lambda at: replaced(at, dim, lookup(positions[at], x.shape[dim]))
 
 
-def _take(x: Array, shape: Shape, source: Source) -> Array:
+def _take(x: Array, shape: Shape, source: IndexMap) -> Array:
     return Array.of(shape, lambda at: x[source(at)])
 
 
 @lowers("index", exact=True, shrink=zeroed("indices"))
-def index(call: Call, x: Array, indices: Sequence[Operand | None]) -> Array:
+def index(call: LoweringCall, x: Array, indices: Sequence[Operand | None]) -> Array:
     return _take(x, *_advanced(call, x, indices))
 
 
 @lowers("embedding", exact=True, shrink=zeroed("indices"))
-def embedding(call: Call, weight: Array, indices: Operand, *for_backward: Any) -> Array:
+def embedding(call: LoweringCall, weight: Array, indices: Operand, *for_backward: Any) -> Array:
     return _take(weight, *_advanced(call, weight, [indices], negative=False))
 
 
 @lowers("index_select", exact=True, shrink=zeroed("index"))
-def index_select(call: Call, x: Array, dim: int, indices: Operand) -> Array:
+def index_select(call: LoweringCall, x: Array, dim: int, indices: Operand) -> Array:
     require(x.rank, "0-dim tensor")
     return _take(x, *_along(call, x, dim, indices))
 
 
 @lowers("gather", exact=True, shrink=zeroed("index"))
-def gather(call: Call, x: Array, dim: int, indices: Operand, *, sparse_grad: bool) -> Array:
+def gather(call: LoweringCall, x: Array, dim: int, indices: Operand, *, sparse_grad: bool) -> Array:
     return _take(x, indices.shape, _per_element(call, x, dim, indices))
 
 
 @lowers("take", exact=True, shrink=zeroed("index"))
-def take(call: Call, x: Array, indices: Operand) -> Array:
+def take(call: LoweringCall, x: Array, indices: Operand) -> Array:
     return index(call, x.reshape([x.numel]), [indices])
 
 
-def _scatter(x: Array, values: Any, shape: Shape, target: Source) -> Scatter:
+def _scatter(x: Array, values: Any, shape: Shape, target: IndexMap) -> Scatter:
     require(0 not in shape, "nothing is written")
     if isinstance(values, Scalar):
         values = Array((), values.node(x.dtype))
@@ -113,7 +113,7 @@ def _scatter(x: Array, values: Any, shape: Shape, target: Source) -> Scatter:
 
 
 @lowers("scatter", exact=True, shrink=zeroed("index"))
-def scatter(call: Call, x: Array, dim: int, indices: Operand, values: Any) -> Scatter:
+def scatter(call: LoweringCall, x: Array, dim: int, indices: Operand, values: Any) -> Scatter:
     target = _per_element(call, x, dim, indices)
     if isinstance(values, Array):
         require(values.rank == x.rank and all(map(decide, indices.shape, values.shape)))
@@ -122,7 +122,7 @@ def scatter(call: Call, x: Array, dim: int, indices: Operand, values: Any) -> Sc
 
 
 @lowers("index_copy", exact=True, shrink=zeroed("index"))
-def index_copy(call: Call, x: Array, dim: int, indices: Operand, values: Array) -> Scatter:
+def index_copy(call: LoweringCall, x: Array, dim: int, indices: Operand, values: Array) -> Scatter:
     require(x.rank, "0-dim tensor")
     shape, target = _along(call, x, dim, indices)
     require(same_shape(values.shape, shape))
@@ -130,14 +130,14 @@ def index_copy(call: Call, x: Array, dim: int, indices: Operand, values: Array) 
 
 
 @lowers("index_fill.int_Scalar", exact=True, shrink=zeroed("index"))
-def index_fill(call: Call, x: Array, dim: int, indices: Operand, value: Scalar) -> Scatter:
+def index_fill(call: LoweringCall, x: Array, dim: int, indices: Operand, value: Scalar) -> Scatter:
     require(x.rank, "0-dim tensor")
     return _scatter(x, value, *_along(call, x, dim, indices, negative=True))
 
 
 @lowers("index_put", exact=True, shrink=zeroed("indices"))
 def index_put(
-    call: Call, x: Array, indices: Sequence[Operand | None], values: Any, accumulate: bool
+    call: LoweringCall, x: Array, indices: Sequence[Operand | None], values: Any, accumulate: bool
 ) -> Array | Scatter:
     require(not accumulate, "accumulating writes")
     mask = indices[0]

@@ -18,31 +18,31 @@ from ruda_fusion.lowering.array import (
     require,
     same_shape,
 )
-from ruda_fusion.lowering.call import Call, lookup
+from ruda_fusion.lowering.call import LoweringCall, lookup
 from ruda_fusion.lowering.probe import capped
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, decide, divide, hint, is_zero, mod, within
 
 # Every element of a concatenation tests each piece, so eager's kernel wins for many of them.
-PIECES_THAT_PAY = 9
+MAX_FAST_PIECES = 9
 MAX_PIECES = 64
 
 lowers("clone", "_to_copy", exact=True)(lambda call, x, **_: x.to(call.dtype))
 
 
 @lowers("copy", exact=True, elementwise=True)
-def copy(call: Call, x: Array, source: Any, non_blocking: bool) -> Array:
+def copy(call: LoweringCall, x: Array, source: Any, non_blocking: bool) -> Array:
     if isinstance(source, Scalar):
         return Array(x.shape, source.node(x.dtype))
     return source.to(x.dtype).expand(x.shape)
 
 
 @lowers("cat", exact=True)
-def cat(call: Call, tensors: Sequence[Array], dim: int) -> Array:
+def cat(call: LoweringCall, tensors: Sequence[Array], dim: int) -> Array:
     require(
         len(tensors) <= MAX_PIECES and all(isinstance(x, Array) for x in tensors), "many pieces"
     )
-    call.pays_if(lambda: len(tensors) <= PIECES_THAT_PAY, "many pieces")
+    call.pays_if(lambda: len(tensors) <= MAX_FAST_PIECES, "many pieces")
     dtype = call.promoted(*tensors)
     # An empty vector goes with any shape.
     pieces = [x.to(dtype) for x in tensors if x.shape != (0,)]
@@ -68,7 +68,7 @@ def cat(call: Call, tensors: Sequence[Array], dim: int) -> Array:
 
 
 @lowers("stack", exact=True)
-def stack(call: Call, tensors: Sequence[Array], dim: int) -> Array:
+def stack(call: LoweringCall, tensors: Sequence[Array], dim: int) -> Array:
     require(all(isinstance(x, Array) and same_shape(x.shape, tensors[0].shape) for x in tensors))
     dim %= tensors[0].rank + 1
     return cat(call, [x.unsqueeze(dim) for x in tensors], dim)
@@ -91,7 +91,7 @@ def _small_padding(named: dict[str, Any]) -> None:
 
 
 @lowers("constant_pad_nd", exact=True, shrink=_small_padding)
-def constant_pad(call: Call, x: Array, pad: Shape, value: Any) -> Array:
+def constant_pad(call: LoweringCall, x: Array, pad: Shape, value: Any) -> Array:
     before, shape = padding(x, pad)
 
     def has_known_strides() -> bool:
@@ -135,7 +135,7 @@ for _rank in (1, 2, 3):
 
 
 @lowers("flip", exact=True)
-def flip(call: Call, x: Array, dims: Sequence[int]) -> Array:
+def flip(call: LoweringCall, x: Array, dims: Sequence[int]) -> Array:
     flipped = set(map(x.axis, dims))
     return Array.of(
         x.shape, lambda at: x[[x.shape[d] - 1 - i if d in flipped else i for d, i in enumerate(at)]]
@@ -165,7 +165,7 @@ def _rolls_as_probed(x: Array, shift: Int, dim: int) -> bool:
 
 
 @lowers("roll", exact=True, shrink=_small_shifts)
-def roll(call: Call, x: Array, shifts: Shape, dims: Sequence[int]) -> Array:
+def roll(call: LoweringCall, x: Array, shifts: Shape, dims: Sequence[int]) -> Array:
     require(0 not in x.shape, "the result is empty")
     if not dims or not x.rank:
         return roll(call, x.reshape([x.numel]), shifts, [0]).reshape(x.shape)
@@ -179,7 +179,7 @@ def roll(call: Call, x: Array, shifts: Shape, dims: Sequence[int]) -> Array:
 
 
 @lowers("repeat", exact=True, shrink=capped("repeats"))
-def repeat(call: Call, x: Array, repeats: Shape) -> Array:
+def repeat(call: LoweringCall, x: Array, repeats: Shape) -> Array:
     require(0 not in x.shape, "the result is empty")
     x = x.unsqueeze(0, len(repeats) - x.rank)
     shape = [size * times for size, times in zip(x.shape, repeats, strict=True)]
@@ -197,7 +197,7 @@ def _small_factor(name: str) -> Any:
 
 
 @lowers("pixel_shuffle", exact=True, shrink=_small_factor("upscale_factor"), size_multiple=4)
-def pixel_shuffle(call: Call, x: Array, factor: int) -> Array:
+def pixel_shuffle(call: LoweringCall, x: Array, factor: int) -> Array:
     *batch, channels, height, width = x.shape
 
     def element(at: Index) -> Node:
@@ -210,7 +210,7 @@ def pixel_shuffle(call: Call, x: Array, factor: int) -> Array:
 
 
 @lowers("pixel_unshuffle", exact=True, shrink=_small_factor("downscale_factor"), size_multiple=2)
-def pixel_unshuffle(call: Call, x: Array, factor: int) -> Array:
+def pixel_unshuffle(call: LoweringCall, x: Array, factor: int) -> Array:
     *batch, channels, height, width = x.shape
 
     def element(at: Index) -> Node:
@@ -223,7 +223,7 @@ def pixel_unshuffle(call: Call, x: Array, factor: int) -> Array:
 
 
 @lowers("channel_shuffle", exact=True, shrink=_small_factor("groups"), size_multiple=2)
-def channel_shuffle(call: Call, x: Array, groups: Int) -> Array:
+def channel_shuffle(call: LoweringCall, x: Array, groups: Int) -> Array:
     # Where nothing moves, eager may return a view.
     require(decide(2, groups) and decide(groups + 1, x.shape[1]), "nothing moves")
     members = _divided(x.shape[1], groups)
@@ -236,7 +236,7 @@ def channel_shuffle(call: Call, x: Array, groups: Int) -> Array:
 
 
 @lowers("rot90", exact=True)
-def rot90(call: Call, x: Array, turns: int, dims: Sequence[int]) -> Array:
+def rot90(call: LoweringCall, x: Array, turns: int, dims: Sequence[int]) -> Array:
     a, b = map(x.axis, dims)
     x = flip(call, x, [[], [b], [a, b], [a]][turns % 4])
     return x.permute([{a: b, b: a}.get(d, d) for d in range(x.rank)]) if turns % 2 else x

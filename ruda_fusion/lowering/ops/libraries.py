@@ -22,7 +22,7 @@ from ruda_fusion.lowering.array import (
     require,
     same_shape,
 )
-from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops import products
 from ruda_fusion.lowering.ops.layout import may_be_channels_last
 from ruda_fusion.lowering.table import lowers
@@ -34,9 +34,9 @@ aten = torch.ops.aten
 # On an H200 a 16-bit matmul takes 8 times as long if its rows have an odd length, and 3 times as
 # long if they are even but fill no whole vectors. So it must do this many operations for each
 # byte that is copied, and this many in all.
-ODD_ROWS, EVEN_ROWS, MIN_OPERATIONS = 100, 300, 2 * 10**9
+MIN_ODD_INTENSITY, MIN_EVEN_INTENSITY, MIN_OPERATIONS = 100, 300, 2 * 10**9
 # Long rows are padded to whole cache lines, which gains another 4%.
-LONG_ROW, LINE_BYTES = 1024, 128
+MIN_LONG_ROW, LINE_BYTES = 1024, 128
 # The time of a smaller convolution is the host's.
 MIN_CONVOLVED_BYTES = 2**22
 
@@ -48,24 +48,26 @@ def laid_out(shape: Shape, order: Sequence[int]) -> Shape:
 
 
 @lowers("mm.default", "bmm.default", library=True)
-def mm(call: Call, a: Operand, b: Operand) -> Array:
+def mm(call: LoweringCall, a: Operand, b: Operand) -> Array:
     return _matmul(call, a, b, None)
 
 
 @lowers("addmm.default", library=True)
-def addmm(call: Call, bias: Operand, a: Operand, b: Operand, beta: Any, alpha: Any) -> Array:
+def addmm(
+    call: LoweringCall, bias: Operand, a: Operand, b: Operand, beta: Any, alpha: Any
+) -> Array:
     require(beta == alpha == 1 and bias.rank == 1)
     return _matmul(call, a, b, bias)
 
 
 @lowers("mv.default", library=True)
-def mv(call: Call, a: Operand, b: Operand) -> Array:
+def mv(call: LoweringCall, a: Operand, b: Operand) -> Array:
     require(a.dtype.is_float and 0 not in a.shape)
     call.only_if_unpacked(a)
     return call.library(aten.mv.default, [a.place, b.place], a.shape[:1], is_matmul=True)
 
 
-def _matmul(call: Call, a: Operand, b: Operand, bias: Operand | None) -> Array:
+def _matmul(call: LoweringCall, a: Operand, b: Operand, bias: Operand | None) -> Array:
     (*batch, rows, depth), columns = a.shape, b.shape[-1]
     require(same_shape(b.shape, (*batch, depth, columns)) and 0 not in a.shape + b.shape)
     require(a.dtype.is_float and (bias is None or equal(bias.shape[0], columns)))
@@ -74,8 +76,11 @@ def _matmul(call: Call, a: Operand, b: Operand, bias: Operand | None) -> Array:
     func = aten.bmm.default if batch else aten.addmm.default if bias else aten.mm.default
     if sizes := _padded_sizes(call, a, b):
         m, k, n = sizes
-        operands = [_operand(call, bias, (n,))] if bias else []
-        operands += [_operand(call, a, (*batch, m, k)), _operand(call, b, (*batch, k, n))]
+        operands = [_padded_operand(call, bias, (n,))] if bias else []
+        operands += [
+            _padded_operand(call, a, (*batch, m, k)),
+            _padded_operand(call, b, (*batch, k, n)),
+        ]
         result = call.library(func, operands, (*batch, m, n))
         return Array.of((*batch, rows, columns), result.__getitem__)
     weight, others = (b, rows) if decide(rows, columns) else (a, columns)
@@ -93,7 +98,7 @@ def _is_transposed(x: Operand) -> bool:
     return x.rank > 1 and 0 < hint(x.strides[-2]) < hint(x.strides[-1])
 
 
-def _padded_sizes(call: Call, a: Operand, b: Operand) -> list[Int] | None:
+def _padded_sizes(call: LoweringCall, a: Operand, b: Operand) -> list[Int] | None:
     """Of the rows, the depth and the columns, if padding some of them pays."""
     if not call.features.matmul_prefers_aligned_rows or not a.dtype.is_half:
         return None
@@ -106,11 +111,13 @@ def _padded_sizes(call: Call, a: Operand, b: Operand) -> list[Int] | None:
     if not ragged:
         return None
     copied = sum(sizes[i] * sizes[j] for i, j in ((0, 1), (1, 2), (0, 2)) if ragged & {i, j})
-    least = EVEN_ROWS if all(is_zero(mod(sizes[d], 2)) for d in ragged) else ODD_ROWS
-    if not decide(least * itemsize * copied, 2 * product(sizes)):
+    intensity = (
+        MIN_EVEN_INTENSITY if all(is_zero(mod(sizes[d], 2)) for d in ragged) else MIN_ODD_INTENSITY
+    )
+    if not decide(intensity * itemsize * copied, 2 * product(sizes)):
         return None
     for d in ragged:
-        unit = (LINE_BYTES if decide(LONG_ROW, sizes[d]) else VECTOR_BYTES) // itemsize
+        unit = (LINE_BYTES if decide(MIN_LONG_ROW, sizes[d]) else VECTOR_BYTES) // itemsize
         sizes[d] = floordiv(sizes[d] + unit - 1, unit) * unit
     return sizes
 
@@ -125,7 +132,7 @@ def padded(x: Array, shape: Shape) -> Array:
     return Array.of(shape, element)
 
 
-def _operand(call: Call, x: Operand, shape: Shape) -> View:
+def _padded_operand(call: LoweringCall, x: Operand, shape: Shape) -> View:
     if shape == x.shape:
         return x.place
     order = list(range(x.rank))
@@ -156,7 +163,7 @@ def _small_convolution(named: dict[str, Any]) -> None:
 
 @lowers("convolution.default", library=True, admits=_may_gain, shrink=_small_convolution)
 def convolution(
-    call: Call,
+    call: LoweringCall,
     x: Operand,
     weight: Operand,
     bias: Operand | None,
@@ -189,22 +196,22 @@ def convolution(
     if is_pointwise and (own := products.pointwise_convolution(call, x, weight)):
         return with_bias(own)
     call.defer_only_if(lambda: call.features.convolution_prefers_channels_last, "nothing to gain")
-    is_last = may_be_channels_last(x)
+    is_channels_last = may_be_channels_last(x)
     # Other kernels than cuDNN's add the bias before they round, and take huge tensors.
-    require(count == 1 or (x.rank == 4 and (is_last or bias is None)))
+    require(count == 1 or (x.rank == 4 and (is_channels_last or bias is None)))
     elements = x.numel + product(shape)
     require(decide(elements, 2**31 - 1))
     # In fp32 the layout would decide whether cuDNN takes TF32.
-    moves = x.dtype.is_half and not is_last and decide(2, x.shape[1])
+    converts = x.dtype.is_half and not is_channels_last and decide(2, x.shape[1])
     large = decide(MIN_CONVOLVED_BYTES, elements * x.dtype.itemsize)
-    call.defer_only_if(lambda: large and (moves or bias), "nothing to gain")
+    call.defer_only_if(lambda: large and (converts or bias), "nothing to gain")
     # A pointwise convolution of aligned planes is as fast either way, and worth no copy.
     if {*steps, *weight.shape[2:]} == {1} and _is_aligned(product(shape[2:]), x):
-        moves &= call.is_private(x) and call.is_private()
+        converts &= call.is_private(x) and call.is_private()
 
     operands = [x.place, weight.place]
     strides = None if call.is_inferring else call.results[0].strides
-    if moves:
+    if converts:
         order = [0, *range(2, x.rank), 1]
         operands = [call.stored(x, laid_out(x.shape, order)), weight.place]
         if {*weight.shape[2:]} != {1} and weight.shape[1] != 1:

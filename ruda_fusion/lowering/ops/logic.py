@@ -10,7 +10,7 @@ import torch
 from ruda_fusion.ir.dtypes import BOOL, FLOAT32, INT32, INT64, Kind
 from ruda_fusion.ir.node import Node, apply, const, index, where
 from ruda_fusion.lowering.array import Array, Scalar, each, require
-from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.table import lowers, pointwise
 from ruda_fusion.symbolic import decide
 
@@ -79,7 +79,7 @@ def _by_a_count(formula: Callable[[Node, Node], Node], *names: str) -> None:
     """A count is taken for a size, and so is compiled in until it changes."""
 
     @lowers(*names, elementwise=True, sizes=("other",))
-    def shift(call: Call, x: Array, count: Any) -> Array:
+    def shift(call: LoweringCall, x: Array, count: Any) -> Array:
         if not isinstance(count, Scalar):
             require(x.dtype.kind is Kind.INT and decide(int(x.dtype.lowest), count))
             require(decide(count, int(x.dtype.highest)), "scalar out of range")
@@ -92,7 +92,7 @@ _by_a_count(shift_right, "__rshift__.Scalar", "bitwise_right_shift.Tensor_Scalar
 
 
 @lowers("clamp", exact=True, elementwise=True)
-def clamp(call: Call, x: Array, low: Any, high: Any) -> Array:
+def clamp(call: LoweringCall, x: Array, low: Any, high: Any) -> Array:
     scalar_bounds = not isinstance(low, Array) and not isinstance(high, Array)
     keeps_sign = call.features.clamp_keeps_sign_of_zero and scalar_bounds
 
@@ -111,7 +111,7 @@ lowers("clamp_max", exact=True, elementwise=True)(lambda call, x, high: clamp(ca
 
 
 @lowers("where", exact=True, elementwise=True)
-def select(call: Call, condition: Any, yes: Any, no: Any) -> Array:
+def select(call: LoweringCall, condition: Any, yes: Any, no: Any) -> Array:
     require(isinstance(condition, Array) and condition.dtype is BOOL, "the condition is no mask")
     dtype = call.promoted(yes, no)
     yes, no = (
@@ -121,7 +121,7 @@ def select(call: Call, condition: Any, yes: Any, no: Any) -> Array:
 
 
 @lowers("masked_fill", exact=True, elementwise=True)
-def masked_fill(call: Call, x: Array, mask: Array, value: Any) -> Array:
+def masked_fill(call: LoweringCall, x: Array, mask: Array, value: Any) -> Array:
     # Eager reads a tensor's value on the host, and raises if the type cannot hold it.
     require(isinstance(value, Scalar) or x.dtype.holds(value.dtype), "the value may overflow")
     fill = Array((), value.node(x.dtype)) if isinstance(value, Scalar) else value.to(x.dtype)
@@ -129,7 +129,7 @@ def masked_fill(call: Call, x: Array, mask: Array, value: Any) -> Array:
 
 
 @lowers("nan_to_num", exact=True, elementwise=True)
-def nan_to_num(call: Call, x: Array, nan: Any, posinf: Any, neginf: Any) -> Array:
+def nan_to_num(call: LoweringCall, x: Array, nan: Any, posinf: Any, neginf: Any) -> Array:
     if not x.dtype.is_float:
         return x
     largest = torch.finfo(getattr(torch, x.dtype.name)).max

@@ -5,7 +5,7 @@ from typing import Any
 
 from ruda_fusion.ir.node import Node, Operand, where
 from ruda_fusion.lowering.array import Array
-from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops.activations import log_sigmoid
 from ruda_fusion.lowering.ops.reductions import average, total
 from ruda_fusion.lowering.table import lowers
@@ -13,7 +13,7 @@ from ruda_fusion.lowering.table import lowers
 NONE, MEAN = 0, 1
 
 
-def _reduced(call: Call, losses: Array, reduction: int) -> Array:
+def _reduced(call: LoweringCall, losses: Array, reduction: int) -> Array:
     if reduction == NONE:
         return losses
     dims = range(losses.rank)
@@ -22,7 +22,7 @@ def _reduced(call: Call, losses: Array, reduction: int) -> Array:
 
 @lowers("binary_cross_entropy_with_logits")
 def entropy_of_logits(
-    call: Call, x: Array, target: Array, weight: Any, positive: Any, reduction: int
+    call: LoweringCall, x: Array, target: Array, weight: Any, positive: Any, reduction: int
 ) -> Array:
     def formula(x: Node, target: Node, weight: Node | None, positive: Node | None) -> Node:
         hit = log_sigmoid(x) if positive is None else log_sigmoid(x) * ((positive - 1) * target + 1)
@@ -34,7 +34,7 @@ def entropy_of_logits(
 
 
 def _distance_loss(formula: Callable[[Node, Operand], Node]) -> Callable[..., Array]:
-    def build(call: Call, x: Array, target: Array, reduction: int, limit: Any) -> Array:
+    def build(call: LoweringCall, x: Array, target: Array, reduction: int, limit: Any) -> Array:
         dtype = call.promoted(x, target)
         losses = call.map(lambda a, b, c: formula(abs(a - b), c), dtype, x, target, limit)
         return _reduced(call, losses, reduction)

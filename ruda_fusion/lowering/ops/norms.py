@@ -16,7 +16,7 @@ from ruda_fusion.lowering.array import (
     require,
     same_shape,
 )
-from ruda_fusion.lowering.call import Call, count, lie_in, lookup
+from ruda_fusion.lowering.call import LoweringCall, count, lie_in, lookup
 from ruda_fusion.lowering.ops.arithmetic import fma
 from ruda_fusion.lowering.ops.functions import log
 from ruda_fusion.lowering.ops.layout import may_be_channels_last
@@ -26,7 +26,7 @@ from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, decide, divide, equal, hint, is_zero, product
 
 
-def _moments(call: Call, x: Array, dims: Sequence[int]) -> tuple[Array, Array]:
+def _moments(call: LoweringCall, x: Array, dims: Sequence[int]) -> tuple[Array, Array]:
     """Mean and biased variance."""
     mean, squares, _ = moments(call, x, dims)
     return mean, each(lambda s: s / count(x, dims, s.dtype), squares)
@@ -59,7 +59,9 @@ def small_normalized_shape(named: dict[str, Any]) -> None:
 
 
 @lowers("native_layer_norm", shrink=small_normalized_shape)
-def layer_norm(call: Call, x: Array, shape: Shape, weight: Any, bias: Any, eps: Any) -> list[Array]:
+def layer_norm(
+    call: LoweringCall, x: Array, shape: Shape, weight: Any, bias: Any, eps: Any
+) -> list[Array]:
     x = x.widened()
     mean, variance = _moments(call, x, trailing(x, shape, weight, bias))
     scale = inverse_root(variance, eps)
@@ -67,7 +69,7 @@ def layer_norm(call: Call, x: Array, shape: Shape, weight: Any, bias: Any, eps: 
 
 
 @lowers("_fused_rms_norm", shrink=small_normalized_shape)
-def rms_norm(call: Call, x: Array, shape: Shape, weight: Any, eps: Any) -> list[Array]:
+def rms_norm(call: LoweringCall, x: Array, shape: Shape, weight: Any, eps: Any) -> list[Array]:
     x = x.widened()
     squares = average(call, each(lambda a: a * a, x), trailing(x, shape, weight))
     machine_epsilon = 2.0 ** (-23 if x.dtype.itemsize == 4 else -52)
@@ -108,7 +110,15 @@ def out_of_groups(x: Array) -> Array:
 
 @lowers("native_group_norm", shrink=small_groups)
 def group_norm(
-    call: Call, x: Array, weight: Any, bias: Any, n: Int, c: Int, area: Int, groups: int, eps: Any
+    call: LoweringCall,
+    x: Array,
+    weight: Any,
+    bias: Any,
+    n: Int,
+    c: Int,
+    area: Int,
+    groups: int,
+    eps: Any,
 ) -> list[Array]:
     x = x.widened()
     grouped = in_groups(x, (n, c, area), groups)
@@ -122,7 +132,7 @@ def group_norm(
 
 @lowers("native_batch_norm.default")
 def batch_norm(
-    call: Call,
+    call: LoweringCall,
     x: Array,
     weight: Any,
     bias: Any,
@@ -152,14 +162,14 @@ def batch_norm(
 
 
 @lowers("cudnn_batch_norm.default")
-def cudnn_batch_norm(call: Call, *args: Any) -> list[Array]:
+def cudnn_batch_norm(call: LoweringCall, *args: Any) -> list[Array]:
     # Only its kernel for channels last leaves a reserve, which its backward pass then needs.
     require(not (args[5] and may_be_channels_last(args[0])), "cuDNN keeps a reserve")
     require(0 <= args[6].sample <= 1, "unusual momentum")
     return [*batch_norm(call, *args), Array((0,), const(0, call.dtypes[3]))]
 
 
-def _exponentials(call: Call, x: Array, dim: int) -> tuple[Array, Array, Array, Array]:
+def _exponentials(call: LoweringCall, x: Array, dim: int) -> tuple[Array, Array, Array, Array]:
     """The maximum, the distances from it, their exponentials, and the sum of those."""
     dims = [x.axis(dim)]
     top = call.reduce("max", x, dims)
@@ -170,19 +180,19 @@ def _exponentials(call: Call, x: Array, dim: int) -> tuple[Array, Array, Array, 
 
 
 @lowers("_softmax")
-def softmax(call: Call, x: Array, dim: int, half_to_float: bool) -> Array:
+def softmax(call: LoweringCall, x: Array, dim: int, half_to_float: bool) -> Array:
     _, _, powers, sums = _exponentials(call, x.widened(), dim)
     return each(lambda p, s: p * (1 / s), powers, sums)
 
 
 @lowers("_safe_softmax")
-def safe_softmax(call: Call, x: Array, dim: int, dtype: Any) -> Array:
+def safe_softmax(call: LoweringCall, x: Array, dim: int, dtype: Any) -> Array:
     top, _, powers, sums = _exponentials(call, x.to(call.dtype).widened(), dim)
     return each(lambda m, p, s: where(m.eq(-math.inf), 0, p * (1 / s)), top, powers, sums)
 
 
 @lowers("_log_softmax")
-def log_softmax(call: Call, x: Array, dim: int, half_to_float: bool) -> Array:
+def log_softmax(call: LoweringCall, x: Array, dim: int, half_to_float: bool) -> Array:
     _, shifted, _, sums = _exponentials(call, x.widened(), dim)
     return each(lambda a, s: a - log(s), shifted, sums)
 
@@ -191,7 +201,7 @@ class Labels:
     """The class that each row of `x` should have, checked, and the row's weight in the loss."""
 
     def __init__(
-        self, call: Call, x: Array, target: Operand, weight: Array | None, ignored: Int
+        self, call: LoweringCall, x: Array, target: Operand, weight: Array | None, ignored: Int
     ) -> None:
         self.dim = dim = min(1, x.rank - 1)
         self._target, self._weight, self._ignored = target, weight, ignored
@@ -205,14 +215,14 @@ class Labels:
 
         call.expect(target, valid)
 
-    def counts(self, at: Index) -> Node:
+    def is_counted(self, at: Index) -> Node:
         return self._target[at].to(INT64).ne(index(self._ignored))
 
     def label(self, at: Index) -> Int:
-        position = where(self.counts(at), self._target[at].to(INT64), 0)
+        position = where(self.is_counted(at), self._target[at].to(INT64), 0)
         return lookup(check(position, self._classes), self._classes)
 
-    def share(self, at: Index) -> Node:
+    def weight_of(self, at: Index) -> Node:
         if self._weight is None:
             return const(1, self._dtype)
         return self._weight[[self.label(at)]].to(self._dtype)
@@ -220,25 +230,27 @@ class Labels:
 
 @lowers("nll_loss_forward", "nll_loss2d_forward", shrink=zeroed("target"))
 def nll_loss(
-    call: Call, x: Array, target: Operand, weight: Any, reduction: int, ignored: Int
+    call: LoweringCall, x: Array, target: Operand, weight: Any, reduction: int, ignored: Int
 ) -> list[Array]:
     x, labels = x.widened(), Labels(call, x, target, weight, ignored)
-    counts, share, dim = labels.counts, labels.share, labels.dim
+    is_counted, weight_of, dim = labels.is_counted, labels.weight_of, labels.dim
 
     def loss(at: Index) -> Node:
-        return where(counts(at), -x[(*at[:dim], labels.label(at), *at[dim:])] * share(at), 0)
+        return where(
+            is_counted(at), -x[(*at[:dim], labels.label(at), *at[dim:])] * weight_of(at), 0
+        )
 
     losses = Array.of(target.shape, loss)
     if reduction == 0 and target.rank:
         return [losses, Array((), const(0, x.dtype))]
-    shares = Array.of(target.shape, lambda at: where(counts(at), share(at), 0))
+    row_weights = Array.of(target.shape, lambda at: where(is_counted(at), weight_of(at), 0))
     dims = range(target.rank)
-    result, weights = (total(call, part, dims).squeeze(dims) for part in (losses, shares))
+    result, weights = (total(call, part, dims).squeeze(dims) for part in (losses, row_weights))
     return [each(lambda a, b: a / b, result, weights) if reduction == 1 else result, weights]
 
 
 @lowers("mse_loss")
-def mse_loss(call: Call, x: Array, target: Array, reduction: int) -> Array:
+def mse_loss(call: LoweringCall, x: Array, target: Array, reduction: int) -> Array:
     squares = call.map(lambda a, b: (a - b) * (a - b), call.floating(x, target), x, target)
     if reduction == 0:
         return squares

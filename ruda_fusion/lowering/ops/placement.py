@@ -6,7 +6,7 @@ from typing import Any
 from ruda_fusion.ir.node import Node, const, inside, where
 from ruda_fusion.ir.rewrite import choose
 from ruda_fusion.lowering.array import Array, Index, replaced, require, same_shape
-from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, decide, divide, floordiv, within
 
@@ -32,7 +32,13 @@ def _small_slice(named: dict[str, Any]) -> None:
 
 @lowers("slice_scatter.default", exact=True, shrink=_small_slice)
 def slice_scatter(
-    call: Call, x: Array, values: Array, dim: int, start: Int | None, end: Int | None, step: Int
+    call: LoweringCall,
+    x: Array,
+    values: Array,
+    dim: int,
+    start: Int | None,
+    end: Int | None,
+    step: Int,
 ) -> Array:
     dim = x.axis(dim)
     size = x.shape[dim]
@@ -45,7 +51,7 @@ def slice_scatter(
 
 
 @lowers("select_scatter.default", exact=True, shrink=lambda named: named.update(index=0))
-def select_scatter(call: Call, x: Array, values: Array, dim: int, position: Int) -> Array:
+def select_scatter(call: LoweringCall, x: Array, values: Array, dim: int, position: Int) -> Array:
     dim = x.axis(dim)
     size = x.shape[dim]
     require(decide(-size, position) and decide(position, size - 1))
@@ -62,7 +68,7 @@ def _small_offset(named: dict[str, Any]) -> None:
 
 
 @lowers("diag_embed", exact=True, shrink=_small_offset)
-def diag_embed(call: Call, x: Array, offset: int, *dims: int) -> Array:
+def diag_embed(call: LoweringCall, x: Array, offset: int, *dims: int) -> Array:
     require(x.rank and 0 not in x.shape, "an axis is empty")
     side = x.shape[-1] + abs(offset)
 
@@ -82,7 +88,7 @@ def _small_sides(named: dict[str, Any]) -> None:
 
 
 @lowers("eye", exact=True, shrink=_small_sides)
-def eye(call: Call, *sides: Int, **_: Any) -> Array:
+def eye(call: LoweringCall, *sides: Int, **_: Any) -> Array:
     one = const(1, call.dtype)
     return Array.of((sides[0], sides[-1]), lambda at: where(inside(_on_diagonal(*at)), one, 0))
 
@@ -92,7 +98,7 @@ def _small_patches(named: dict[str, Any]) -> None:
 
 
 @lowers("im2col", exact=True, shrink=_small_patches)
-def im2col(call: Call, x: Array, *settings: Sequence[int]) -> Array:
+def im2col(call: LoweringCall, x: Array, *settings: Sequence[int]) -> Array:
     require(all(len(setting) == 2 for setting in settings))
     widths, dilations, paddings, strides = settings
     require(min(*widths, *dilations, *strides) > 0 and min(paddings) >= 0)

@@ -7,16 +7,16 @@ from ruda_fusion.ir.dtypes import INT64
 from ruda_fusion.ir.node import Node, apply, const, identity, index, inside, where
 from ruda_fusion.ir.rewrite import choose
 from ruda_fusion.lowering.array import Array, Index, Shape, each, require
-from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops.logic import isnan
 from ruda_fusion.lowering.probe import capped
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, decide, flatten, floordiv, quotient, within
 
-UNROLLED_WINDOW = 32
+MAX_UNROLLED_WINDOW = 32
 
 
-class Window(NamedTuple):
+class PooledAxis(NamedTuple):
     """How one axis is pooled: `outputs` windows of `width` taps, `step` apart."""
 
     size: Int
@@ -31,17 +31,17 @@ class Window(NamedTuple):
     padding: int = 0
 
 
-def fixed(x: Array, rank: int, ceil_mode: bool, *settings: Sequence[int]) -> list[Window]:
+def fixed(x: Array, rank: int, ceil_mode: bool, *settings: Sequence[int]) -> list[PooledAxis]:
     require(all(len(setting) in (1, rank) for setting in settings))
 
-    def window(size: Int, width: int, stride: int, padding: int, step: int) -> Window:
+    def window(size: Int, width: int, stride: int, padding: int, step: int) -> PooledAxis:
         require(min(width, stride, step) > 0 and 0 <= 2 * padding <= width)
         reach = step * (width - 1) + 1
         require(decide(reach, size + 2 * padding) and (rank < 3 or decide(width, size)))
         count = floordiv(size + 2 * padding - reach + (stride - 1) * ceil_mode, stride) + 1
         if ceil_mode and decide(size + padding, (count - 1) * stride):
             count -= 1  # the last window would start in the padding
-        return Window(
+        return PooledAxis(
             size,
             count,
             width,
@@ -55,11 +55,11 @@ def fixed(x: Array, rank: int, ceil_mode: bool, *settings: Sequence[int]) -> lis
     return list(map(window, x.shape[-rank:], *(list(s) * (rank // len(s)) for s in settings)))
 
 
-def adaptive(x: Array, counts: Shape) -> list[Window]:
-    def window(size: Int, count: Int) -> Window:
+def adaptive(x: Array, counts: Shape) -> list[PooledAxis]:
+    def window(size: Int, count: Int) -> PooledAxis:
         require(size != 0 and decide(1, count), "the result is empty")
         if (width := quotient(size, count)) is not None:
-            return Window(
+            return PooledAxis(
                 size,
                 count,
                 width,
@@ -76,12 +76,14 @@ def adaptive(x: Array, counts: Shape) -> list[Window]:
             return floordiv((i + 1) * count - 1, size)
 
         # Two at most hold an element, if there are fewer windows than elements.
-        return Window(size, count, floordiv(size, count) + 2, 1, ends, last, 2)
+        return PooledAxis(size, count, floordiv(size, count) + 2, 1, ends, last, 2)
 
     return list(map(window, x.shape[-len(counts) :], counts))
 
 
-def _taps(x: Array, windows: list[Window], formula: Callable[[Index, list[Int]], Node]) -> Array:
+def _taps(
+    x: Array, windows: list[PooledAxis], formula: Callable[[Index, list[Int]], Node]
+) -> Array:
     """`formula(source index, conditions for the tap to count)`, for every tap of every window."""
     rank = len(windows)
 
@@ -97,14 +99,16 @@ def _taps(x: Array, windows: list[Window], formula: Callable[[Index, list[Int]],
     return Array.of((*x.shape[:-rank], *counts, *widths), element)
 
 
-def _pool(call: Call, combine: str, x: Array, windows: list[Window]) -> tuple[Array, Array, range]:
+def _pool(
+    call: LoweringCall, combine: str, x: Array, windows: list[PooledAxis]
+) -> tuple[Array, Array, range]:
     neutral = identity(combine, x.dtype)
     taps = _taps(x, windows, lambda source, conditions: choose(conditions, x[source], neutral))
     dims = range(x.rank, taps.rank)
-    return taps, call.reduce(combine, taps, dims, UNROLLED_WINDOW), dims
+    return taps, call.reduce(combine, taps, dims, MAX_UNROLLED_WINDOW), dims
 
 
-def _maximum(call: Call, x: Array, windows: list[Window]) -> list[Array]:
+def _maximum(call: LoweringCall, x: Array, windows: list[PooledAxis]) -> list[Array]:
     x = x.widened()
     taps, best, dims = _pool(call, "max", x, windows)
     rank = len(windows)
@@ -118,19 +122,21 @@ def _maximum(call: Call, x: Array, windows: list[Window]) -> list[Array]:
         return where(isnan(value), -1 - place, where(value.eq(best), place, INT64.highest))
 
     first = call.reduce(
-        "min", each(key, taps, best, _taps(x, windows, place)), dims, UNROLLED_WINDOW
+        "min", each(key, taps, best, _taps(x, windows, place)), dims, MAX_UNROLLED_WINDOW
     )
     return [best.squeeze(dims), each(lambda k: where(k < 0, -1 - k, k), first).squeeze(dims)]
 
 
-def _average(call: Call, x: Array, windows: list[Window], padded: bool, divisor: Any) -> Array:
+def _average(
+    call: LoweringCall, x: Array, windows: list[PooledAxis], padded: bool, divisor: Any
+) -> Array:
     require(x.dtype.is_float, "integer pooling")
     x = x.widened()
     _, sums, dims = _pool(call, "add", x, windows)
     return by_area(each(lambda s: s + 0, sums.squeeze(dims)), windows, padded, divisor)
 
 
-def by_area(x: Array, windows: list[Window], padded: bool, divisor: Any) -> Array:
+def by_area(x: Array, windows: list[PooledAxis], padded: bool, divisor: Any) -> Array:
     """Each element divided by the area of its window."""
 
     def element(at: Index) -> Node:
@@ -153,10 +159,16 @@ def _small_window(named: dict[str, Any]) -> None:
     named.update(kernel_size=[1], stride=[1], padding=[0])
 
 
-def _add_rows(rank: int) -> None:
+def _add_rules(rank: int) -> None:
     @lowers(f"max_pool{rank}d_with_indices", shrink=_small_window)
     def max_pool(
-        call: Call, x: Array, width: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+        call: LoweringCall,
+        x: Array,
+        width: Any,
+        stride: Any,
+        padding: Any,
+        dilation: Any,
+        ceil_mode: bool,
     ) -> list[Array]:
         require(set(dilation) == {1} or set(padding) == {0}, "a window may hold only padding")
         return _maximum(
@@ -165,7 +177,13 @@ def _add_rows(rank: int) -> None:
 
     @lowers(f"avg_pool{rank}d", shrink=_small_window)
     def avg_pool(
-        call: Call, x: Array, width: Any, stride: Any, padding: Any, ceil_mode: bool, *options: Any
+        call: LoweringCall,
+        x: Array,
+        width: Any,
+        stride: Any,
+        padding: Any,
+        ceil_mode: bool,
+        *options: Any,
     ) -> Array:
         windows = fixed(x, rank, ceil_mode, width, stride or width, padding, [1])
         return _average(call, x, windows, *options)
@@ -178,5 +196,5 @@ def _add_rows(rank: int) -> None:
     )
 
 
-_add_rows(2)
-_add_rows(3)
+_add_rules(2)
+_add_rules(3)

@@ -9,7 +9,7 @@ import torch
 
 from ruda_fusion.ir.dtypes import FLOAT32
 from ruda_fusion.lowering.array import Array, Operand
-from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops.layout import may_be_channels_last
 from ruda_fusion.symbolic import Int, decide, hint, product
 
@@ -21,7 +21,7 @@ MAX_DEPTH = 2**14
 RESULTS_PER_THREAD = 2**12
 
 
-def matmul(call: Call, a: Operand, b: Operand) -> Array | None:
+def matmul(call: LoweringCall, a: Operand, b: Operand) -> Array | None:
     (*batch, rows, depth), columns = a.shape, b.shape[-1]
     if not _outruns_library(call, (a, b), product(batch), rows, depth, columns):
         return None
@@ -31,7 +31,7 @@ def matmul(call: Call, a: Operand, b: Operand) -> Array | None:
     return call.contract(left, right)
 
 
-def pointwise_convolution(call: Call, x: Operand, weight: Operand) -> Array | None:
+def pointwise_convolution(call: LoweringCall, x: Operand, weight: Operand) -> Array | None:
     """Of planes, which the library would repack twice. For wider filters that pays."""
     (batch, channels, *plane), filters = x.shape, weight.shape[0]
     sizes = filters, channels, batch * product(plane)
@@ -47,7 +47,7 @@ def pointwise_convolution(call: Call, x: Operand, weight: Operand) -> Array | No
 
 
 def _outruns_library(
-    call: Call, factors: Sequence[Operand], count: Int, rows: Int, depth: Int, columns: Int
+    call: LoweringCall, factors: Sequence[Operand], count: Int, rows: Int, depth: Int, columns: Int
 ) -> bool:
     fewest = call.target.fewest_dense_products if call.target else None
     steps = (step for x in factors for n, step in zip(x.shape, x.strides, strict=True) if n != 1)

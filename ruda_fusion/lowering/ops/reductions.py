@@ -10,7 +10,7 @@ from ruda_fusion.ir.graph import make_axes
 from ruda_fusion.ir.node import Node, apply, const, index, inside, where
 from ruda_fusion.ir.rewrite import choose, walk
 from ruda_fusion.lowering.array import Array, Index, each, literal, number, replaced, require
-from ruda_fusion.lowering.call import UNROLLED_REDUCTION, Call, count
+from ruda_fusion.lowering.call import MAX_UNROLLED_REDUCTION, LoweringCall, count
 from ruda_fusion.lowering.ops.functions import log
 from ruda_fusion.lowering.ops.logic import isnan, signbit
 from ruda_fusion.lowering.table import lowers
@@ -30,12 +30,12 @@ from ruda_fusion.symbolic import (
 
 Dims = int | Sequence[int] | None
 # One program scans a row from end to end, so eager's kernel wins when few rows are this long.
-LONG_SCAN = 2**14
-FEW_CHOICES = 9
+MAX_LONE_SCAN = 2**14
+MAX_CHOICES = 9
 # Elements that a tile holds with ease, and the fewest that take longer to read than a launch.
 CHUNK, MIN_TO_CHUNK = 2**13, 2**22
 # So many rows fill a GPU with one program each, whose later passes find this length in the cache.
-MANY_ROWS, CACHED_ROW = 256, 2**15
+MIN_PARALLEL_ROWS, MAX_CACHED_ROW = 256, 2**15
 
 
 def axes_of(x: Array, dims: Dims) -> list[int]:
@@ -47,45 +47,59 @@ def _finish(x: Array, dims: Sequence[int], keepdim: bool) -> Array:
     return x if keepdim else x.squeeze(dims)
 
 
-def total(call: Call, x: Array, dims: Sequence[int], unroll: int = UNROLLED_REDUCTION) -> Array:
+def total(
+    call: LoweringCall, x: Array, dims: Sequence[int], unroll: int = MAX_UNROLLED_REDUCTION
+) -> Array:
     # A sum starts from +0, so it is never -0.
     return each(lambda s: s + 0, call.reduce("add", x, dims, unroll))
 
 
-def average(call: Call, x: Array, dims: Sequence[int]) -> Array:
+def average(call: LoweringCall, x: Array, dims: Sequence[int]) -> Array:
     return each(lambda s: s / count(x, dims, s.dtype), total(call, x, dims))
 
 
 @lowers("sum")
-def sum_(call: Call, x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any) -> Array:
+def sum_(
+    call: LoweringCall, x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any
+) -> Array:
     dims = axes_of(x, dim)
     return _finish(total(call, x.to(call.dtype).widened(), dims), dims, keepdim)
 
 
 @lowers("mean")
-def mean(call: Call, x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any) -> Array:
+def mean(
+    call: LoweringCall, x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any
+) -> Array:
     dims = axes_of(x, dim)
     x = x.to(call.dtype).widened() if call.features.mean_rounds_input else x.to(call.dtype.compute)
     return _finish(average(call, x, dims), dims, keepdim)
 
 
 @lowers("prod")
-def prod(call: Call, x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any) -> Array:
+def prod(
+    call: LoweringCall, x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any
+) -> Array:
     dims = axes_of(x, dim)
     return _finish(call.reduce("mul", x.to(call.dtype).widened(), dims), dims, keepdim)
 
 
-def _extreme(call: Call, combine: str, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+def _extreme(
+    call: LoweringCall, combine: str, x: Array, dim: Dims = None, keepdim: bool = False
+) -> Array:
     dims = axes_of(x, dim)
     return _finish(call.reduce(combine, x.widened(), dims), dims, keepdim)
 
 
-def _truth(call: Call, combine: str, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+def _any_or_all(
+    call: LoweringCall, combine: str, x: Array, dim: Dims = None, keepdim: bool = False
+) -> Array:
     # Here alone, no dimensions means none.
     return x.to(BOOL) if dim == [] else _extreme(call, combine, x.to(BOOL), dim, keepdim)
 
 
-def _first_extreme(call: Call, combine: str, x: Array, dim: Dims, keepdim: bool) -> list[Array]:
+def _first_extreme(
+    call: LoweringCall, combine: str, x: Array, dim: Dims, keepdim: bool
+) -> list[Array]:
     """The first extreme element, or the first NaN, and its position."""
     dims = [d for d in axes_of(x, dim) if d < x.rank]
     x, sizes = x.widened(), [x.shape[d] for d in dims]
@@ -106,7 +120,7 @@ def _first_extreme(call: Call, combine: str, x: Array, dim: Dims, keepdim: bool)
 
 
 def _in_one_pass(
-    call: Call, combine: str, x: Array, marks: Array, dims: Sequence[int]
+    call: LoweringCall, combine: str, x: Array, marks: Array, dims: Sequence[int]
 ) -> tuple[Array, Array]:
     """The best element's size and its mark, from the least key: a rank, and below it the mark."""
 
@@ -123,18 +137,18 @@ def _in_one_pass(
 
 def _add_extremes(combine: str, truth: str) -> None:
     @lowers(f"a{combine}", f"{combine}.default", f"{combine}.unary_out", exact=True)
-    def values(call: Call, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    def values(call: LoweringCall, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
         return _extreme(call, combine, x, dim, keepdim)
 
     @lowers(f"{combine}.dim", f"{combine}.dim_{combine}", exact=True)
-    def both(call: Call, x: Array, dim: int, keepdim: bool) -> list[Array]:
+    def both(call: LoweringCall, x: Array, dim: int, keepdim: bool) -> list[Array]:
         return _first_extreme(call, combine, x, dim, keepdim)
 
     @lowers(f"arg{combine}", exact=True)
-    def positions(call: Call, x: Array, dim: Dims, keepdim: bool) -> Array:
+    def positions(call: LoweringCall, x: Array, dim: Dims, keepdim: bool) -> Array:
         return _first_extreme(call, combine, x, dim, keepdim)[1]
 
-    lowers(truth, exact=True)(lambda call, *args: _truth(call, combine, *args))
+    lowers(truth, exact=True)(lambda call, *args: _any_or_all(call, combine, *args))
 
 
 _add_extremes("max", "any")
@@ -142,11 +156,11 @@ _add_extremes("min", "all")
 
 
 @lowers("aminmax", exact=True)
-def aminmax(call: Call, x: Array, *, dim: Dims, keepdim: bool) -> list[Array]:
+def aminmax(call: LoweringCall, x: Array, *, dim: Dims, keepdim: bool) -> list[Array]:
     return [_extreme(call, combine, x, dim, keepdim) for combine in ("min", "max")]
 
 
-def moments(call: Call, x: Array, dims: Sequence[int]) -> tuple[Array, Array, Array]:
+def moments(call: LoweringCall, x: Array, dims: Sequence[int]) -> tuple[Array, Array, Array]:
     """The mean, and the sums of the distances from it: squared, and plain to show its rounding.
 
     Two passes stay accurate for data far from zero. Over a long row they go chunk by chunk, so
@@ -169,7 +183,7 @@ def moments(call: Call, x: Array, dims: Sequence[int]) -> tuple[Array, Array, Ar
     return mean, total(call, squares, dims, unroll=1), total(call, drift, dims, unroll=1)
 
 
-def _distances(call: Call, offsets: Array, dims: Sequence[int]) -> tuple[Array, Array]:
+def _distances(call: LoweringCall, offsets: Array, dims: Sequence[int]) -> tuple[Array, Array]:
     return total(call, each(operator.mul, offsets, offsets), dims), total(call, offsets, dims)
 
 
@@ -195,7 +209,9 @@ def _in_chunks(x: Array, dims: Sequence[int]) -> _Chunks | None:
     # Columns are read side by side.
     room = CHUNK // min(32, math.prod(hint(x.shape[d]) for _, d in order[:1] if d not in dims))
     length = hint(product(x.shape[d] for d in across))
-    stays_cached = room == CHUNK and length <= min(CACHED_ROW, hint(x.numel) // MANY_ROWS)
+    stays_cached = room == CHUNK and length <= min(
+        MAX_CACHED_ROW, hint(x.numel) // MIN_PARALLEL_ROWS
+    )
     if length <= 2 * room or stays_cached:
         return None
     within: list[int] = []
@@ -225,7 +241,9 @@ def _in_chunks(x: Array, dims: Sequence[int]) -> _Chunks | None:
     )
 
 
-def _spread(call: Call, x: Array, dim: Dims, correction: Any, keepdim: bool) -> list[Array]:
+def _variance_and_mean(
+    call: LoweringCall, x: Array, dim: Dims, correction: Any, keepdim: bool
+) -> list[Array]:
     """Variance and mean."""
     dims = axes_of(x, dim)
     correction = 1 if correction is None else correction
@@ -244,14 +262,14 @@ def _spread(call: Call, x: Array, dim: Dims, correction: Any, keepdim: bool) -> 
     return [_finish(result, dims, keepdim) for result in results]
 
 
-def _add_spread(name: str, finish: Any) -> None:
+def _add_variance_rules(name: str, finish: Any) -> None:
     options: Any = {"literal": ("correction",), "shrink": lambda named: named.update(correction=0)}
 
     @lowers(f"{name}_mean.correction", **options)
     def with_mean(
-        call: Call, x: Array, dim: Dims, *, correction: Any, keepdim: bool
+        call: LoweringCall, x: Array, dim: Dims, *, correction: Any, keepdim: bool
     ) -> list[Array]:
-        variance, centre = _spread(call, x, dim, correction, keepdim)
+        variance, centre = _variance_and_mean(call, x, dim, correction, keepdim)
         return [each(finish, variance), centre]
 
     lowers(f"{name}.correction", f"{name}.correction_out", **options)(
@@ -259,12 +277,14 @@ def _add_spread(name: str, finish: Any) -> None:
     )
 
 
-_add_spread("var", lambda variance: variance)
-_add_spread("std", lambda variance: apply("sqrt", variance))
+_add_variance_rules("var", lambda variance: variance)
+_add_variance_rules("std", lambda variance: apply("sqrt", variance))
 
 
 @lowers("linalg_vector_norm", literal=("ord",))
-def norm(call: Call, x: Array, order: Any, dim: Dims, keepdim: bool, *, dtype: Any) -> Array:
+def norm(
+    call: LoweringCall, x: Array, order: Any, dim: Dims, keepdim: bool, *, dtype: Any
+) -> Array:
     dims = axes_of(x, dim)
     sizes = each(abs, x.to(call.dtype).widened())
     special = literal(order)
@@ -284,7 +304,7 @@ def norm(call: Call, x: Array, order: Any, dim: Dims, keepdim: bool, *, dtype: A
 
 
 @lowers("logsumexp")
-def logsumexp(call: Call, x: Array, dim: Dims, keepdim: bool) -> Array:
+def logsumexp(call: LoweringCall, x: Array, dim: Dims, keepdim: bool) -> Array:
     require(dim != [], "no dimensions")
     dims = axes_of(x, dim)
     x = x.to(call.floating(x)).widened()
@@ -294,9 +314,11 @@ def logsumexp(call: Call, x: Array, dim: Dims, keepdim: bool) -> Array:
 
 
 @lowers("isin.Tensor_Tensor", exact=True)
-def isin(call: Call, x: Array, choices: Array, *, assume_unique: bool, invert: bool) -> Array:
+def isin(
+    call: LoweringCall, x: Array, choices: Array, *, assume_unique: bool, invert: bool
+) -> Array:
     # Eager sorts many choices, which also changes what it makes of repeats and NaN.
-    require(decide(choices.numel, FEW_CHOICES), "many choices")
+    require(decide(choices.numel, MAX_CHOICES), "many choices")
     dtype = call.promoted(x, choices)
     require(not dtype.is_float or x.dtype is choices.dtype, "unusual promotion")
     require(dtype.holds(x.dtype) and dtype.holds(choices.dtype), "unusual promotion")
@@ -305,11 +327,11 @@ def isin(call: Call, x: Array, choices: Array, *, assume_unique: bool, invert: b
     return each(lambda hit: ~hit, found) if invert else found
 
 
-def _scan(call: Call, combine: str, x: Array, dim: int) -> Array:
+def _scan(call: LoweringCall, combine: str, x: Array, dim: int) -> Array:
     dim = x.axis(dim)
     length = x.shape[dim] if x.rank else 1
     call.pays_if(
-        lambda: decide(length, LONG_SCAN) or decide(128 * length, x.numel), "few long rows"
+        lambda: decide(length, MAX_LONE_SCAN) or decide(128 * length, x.numel), "few long rows"
     )
     in_float64 = call.features.accumulates_in_float64 and call.dtype.is_float
     inner: DType = FLOAT64 if in_float64 else call.dtype.compute

@@ -8,7 +8,7 @@ from typing import Any
 from ruda_fusion.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from ruda_fusion.ir.node import Node, apply, const, index
 from ruda_fusion.lowering.array import Array, Index, Shape, literal, replaced, require
-from ruda_fusion.lowering.call import Call, lookup
+from ruda_fusion.lowering.call import LoweringCall, lookup
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, floordiv, is_zero
 
@@ -58,7 +58,9 @@ def position_of(i: Node, size: Int, count: Int, align_corners: bool, scale: Any)
     return index(size - 1).to(i.dtype) / index(count - 1).to(i.dtype) * i
 
 
-def _linear(call: Call, x: Array, dim: int, count: Int, align_corners: bool, scale: Any) -> Array:
+def _linear(
+    call: LoweringCall, x: Array, dim: int, count: Int, align_corners: bool, scale: Any
+) -> Array:
     size, dtype = x.shape[dim], x.dtype
     blends_with_itself = (
         call.features.upsampling_blends_element_with_itself
@@ -73,14 +75,16 @@ def _linear(call: Call, x: Array, dim: int, count: Int, align_corners: bool, sca
         position = position_of(index(at[dim]).to(dtype), size, count, align_corners, scale)
         position = position if align_corners else apply("max", position, 0)
         low = apply("min", position.to(INT64), last)
-        share = apply("min", position - low.to(dtype), 1)
+        fraction = apply("min", position - low.to(dtype), 1)
         a, b = (x[replaced(at, dim, lookup(n, size))] for n in (low, apply("min", low + 1, last)))
-        return (1 - share) * a + share * b
+        return (1 - fraction) * a + fraction * b
 
     return Array.of(replaced(x.shape, dim, count), element)
 
 
-def _cubic(call: Call, x: Array, dim: int, count: Int, align_corners: bool, scale: Any) -> Array:
+def _cubic(
+    call: LoweringCall, x: Array, dim: int, count: Int, align_corners: bool, scale: Any
+) -> Array:
     """Keys's cubic convolution, with a slope of -3/4 at a distance of one pixel."""
     size = x.shape[dim]
 
@@ -105,7 +109,9 @@ def _cubic(call: Call, x: Array, dim: int, count: Int, align_corners: bool, scal
 
 def _add_blend(name: str, blend: Callable[..., Array]) -> None:
     @lowers(f"upsample_{name}.default", **_OPTIONS)
-    def upsample(call: Call, x: Array, counts: Shape, align_corners: bool, *scales: Any) -> Array:
+    def upsample(
+        call: LoweringCall, x: Array, counts: Shape, align_corners: bool, *scales: Any
+    ) -> Array:
         require(x.dtype.is_float, "integer interpolation")
         growths = map(operator.sub, counts, x.shape[2:])
         if call.features.upsampling_copies_at_same_size and all(map(is_zero, growths)):
@@ -116,7 +122,7 @@ def _add_blend(name: str, blend: Callable[..., Array]) -> None:
         return x
 
 
-def _add_rows(rank: int, linear_name: str) -> None:
+def _add_rules(rank: int, linear_name: str) -> None:
     for name, centre in ((f"upsample_nearest{rank}d", 0), (f"_upsample_nearest_exact{rank}d", 0.5)):
         lowers(f"{name}.default", exact=True, **_OPTIONS)(
             lambda call, x, counts, *scales, centre=centre: _nearest(x, counts, scales, centre)
@@ -124,7 +130,7 @@ def _add_rows(rank: int, linear_name: str) -> None:
     _add_blend(f"{linear_name}{rank}d", _linear)
 
 
-_add_rows(1, "linear")
-_add_rows(2, "bilinear")
-_add_rows(3, "trilinear")
+_add_rules(1, "linear")
+_add_rules(2, "bilinear")
+_add_rules(3, "trilinear")
 _add_blend("bicubic2d", _cubic)

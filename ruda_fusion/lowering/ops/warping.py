@@ -8,7 +8,7 @@ from typing import Any
 from ruda_fusion.ir.dtypes import INT64
 from ruda_fusion.ir.node import Node, apply, const, index, where
 from ruda_fusion.lowering.array import Array, Index, require
-from ruda_fusion.lowering.call import Call, lookup
+from ruda_fusion.lowering.call import LoweringCall, lookup
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, decide, equal
 
@@ -41,14 +41,14 @@ def _two_coordinates(named: dict[str, Any]) -> None:
 
 @lowers("grid_sampler_2d", shrink=_two_coordinates)
 def grid_sample(
-    call: Call, x: Array, grid: Array, mode: int, padding: int, align_corners: bool
+    call: LoweringCall, x: Array, grid: Array, mode: int, padding: int, align_corners: bool
 ) -> Array:
     require(mode in (BILINEAR, NEAREST) and padding in (ZEROS, BORDER), "unusual sampling")
     require(not x.dtype.is_half, "eager rounds 16-bit positions in its own way")
     require(equal(grid.shape[3], 2))
     sizes = x.shape[2:]
     # cuDNN's sampler weighs the padding too, whatever the device's own kernel does.
-    weighs_padding = call.features.grid_sample_weighs_padding or "cudnn" in call.overload
+    weighs_padding = call.features.grid_sample_weighs_padding or "cudnn" in call.overload_name
 
     def taps(at: Index, axis: int) -> list[tuple[Int, Node, Node]]:
         size = sizes[axis]

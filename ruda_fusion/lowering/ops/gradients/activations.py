@@ -6,7 +6,7 @@ from typing import Any
 
 from ruda_fusion.ir.node import Node, apply, where
 from ruda_fusion.lowering.array import Array, Scalar, require, same_shape
-from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops.activations import halves, logistic
 from ruda_fusion.lowering.ops.functions import exp, log1p, tanh
 from ruda_fusion.lowering.ops.gaussian import quick_gelu_slope
@@ -22,19 +22,21 @@ pointwise("hardshrink_backward", "softshrink_backward", exact=True, rounded=True
 )
 
 
-def _by_logistic(call: Call, formula: Callable[..., Node], x: Array, *others: Array) -> Array:
+def _by_logistic(
+    call: LoweringCall, formula: Callable[..., Node], x: Array, *others: Array
+) -> Array:
     """`formula(sigmoid(x), x, *others)`."""
     dtype = call.promoted(x, *others)
     return call.map(lambda a, *rest: formula(logistic(1, a, dtype), a, *rest), dtype, x, *others)
 
 
 @lowers("silu_backward", elementwise=True)
-def silu_backward(call: Call, grad: Array, x: Array) -> Array:
+def silu_backward(call: LoweringCall, grad: Array, x: Array) -> Array:
     return _by_logistic(call, lambda s, a, g: g * s * apply("fma", a, 1 - s, 1), x, grad)
 
 
 @lowers("mish_backward", elementwise=True)
-def mish_backward(call: Call, grad: Array, x: Array) -> Array:
+def mish_backward(call: LoweringCall, grad: Array, x: Array) -> Array:
     def formula(s: Node, a: Node, g: Node) -> Node:
         t = tanh(log1p(exp(a)))
         return g * (t + a * s * (1 - t * t))
@@ -48,7 +50,7 @@ def _halve(named: dict[str, Any]) -> None:
 
 
 @lowers("glu_backward.default", size_multiple=2, shrink=_halve)
-def glu_backward(call: Call, grad: Array, x: Array, dim: int) -> Array:
+def glu_backward(call: LoweringCall, grad: Array, x: Array, dim: int) -> Array:
     value, gate = halves(x, dim)
     require(same_shape(grad.shape, gate.shape))
     parts = [
@@ -59,7 +61,7 @@ def glu_backward(call: Call, grad: Array, x: Array, dim: int) -> Array:
 
 
 @lowers("gelu_backward", elementwise=True)
-def gelu_backward(call: Call, grad: Array, x: Array, approximate: str) -> Array:
+def gelu_backward(call: LoweringCall, grad: Array, x: Array, approximate: str) -> Array:
     dtype = call.promoted(grad, x)
 
     def slope(a: Node) -> Node:
@@ -77,7 +79,7 @@ def gelu_backward(call: Call, grad: Array, x: Array, approximate: str) -> Array:
 
 
 @lowers("threshold_backward", exact=True, elementwise=True)
-def threshold_backward(call: Call, grad: Array, x: Array, limit: Scalar) -> Array:
+def threshold_backward(call: LoweringCall, grad: Array, x: Array, limit: Scalar) -> Array:
     def formula(g: Node, a: Node, limit: Node) -> Node:
         return where(a <= limit, 0, g)
 
@@ -101,7 +103,7 @@ def leaky_relu_backward(grad: Node, x: Node, negative_slope: Node, is_result: bo
 
 
 @lowers("_prelu_kernel_backward", exact=True)
-def prelu_backward(call: Call, grad: Array, x: Array, weight: Array) -> list[Array]:
+def prelu_backward(call: LoweringCall, grad: Array, x: Array, weight: Array) -> list[Array]:
     formulas = lambda g, a, w: where(a > 0, g, g * w), lambda g, a, w: where(a > 0, 0, a * g)
     return [call.map(formula, x.dtype, grad, x, weight) for formula in formulas]
 
@@ -121,13 +123,13 @@ def softplus_backward(grad: Node, x: Node, beta: Node, threshold: Node) -> Node:
 
 
 @lowers("log_sigmoid_backward.default")
-def log_sigmoid_backward(call: Call, grad: Array, x: Array, buffer: Array) -> Array:
+def log_sigmoid_backward(call: LoweringCall, grad: Array, x: Array, buffer: Array) -> Array:
     dtype = call.promoted(grad, x)
     return call.map(lambda g, a: logistic(g, -a, dtype), dtype, grad, x)
 
 
 @lowers("logit_backward", elementwise=True)
-def logit_backward(call: Call, grad: Array, x: Array, eps: Scalar | None) -> Array:
+def logit_backward(call: LoweringCall, grad: Array, x: Array, eps: Scalar | None) -> Array:
     dtype = call.promoted(grad, x)
     if eps is not None:
         require(0 <= eps.sample <= 0.5, "unusual bound")

@@ -6,7 +6,7 @@ from typing import Any
 from ruda_fusion.ir.dtypes import INT64
 from ruda_fusion.ir.node import Node, const, index, where
 from ruda_fusion.lowering.array import Array, Index, Operand, replaced, require, same_shape
-from ruda_fusion.lowering.call import Call, count
+from ruda_fusion.lowering.call import LoweringCall, count
 from ruda_fusion.lowering.ops.losses import MEAN, NONE
 from ruda_fusion.lowering.ops.norms import Labels
 from ruda_fusion.lowering.probe import zeroed
@@ -16,7 +16,7 @@ from ruda_fusion.symbolic import Int, equal
 
 @lowers("nll_loss_backward.default", "nll_loss2d_backward.default", shrink=zeroed("target"))
 def nll_loss_backward(
-    call: Call,
+    call: LoweringCall,
     grad: Array,
     x: Array,
     target: Operand,
@@ -37,8 +37,8 @@ def nll_loss_backward(
     def element(at: Index) -> Node:
         row = replaced(at, labels.dim)
         # No class equals -1, so the test for an ignored row is made once and not for each class.
-        label = where(labels.counts(row), target[row].to(INT64), -1)
-        slope = -(grad[row] / divisor) * labels.share(row)
+        label = where(labels.is_counted(row), target[row].to(INT64), -1)
+        slope = -(grad[row] / divisor) * labels.weight_of(row)
         return where(label.eq(index(at[labels.dim])), slope, 0)
 
     return Array.of(x.shape, element)
@@ -47,7 +47,7 @@ def nll_loss_backward(
 def _add_distance(name: str, slope: Callable[..., Node]) -> None:
     @lowers(f"{name}_loss_backward.default")
     def backward(
-        call: Call, grad: Array, x: Array, target: Array, reduction: int, *limit: Any
+        call: LoweringCall, grad: Array, x: Array, target: Array, reduction: int, *limit: Any
     ) -> Array:
         def formula(g: Node, a: Node, b: Node, *limit: Node) -> Node:
             size = count(x, range(x.rank), g.dtype)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ruda_fusion.ir.node import apply
 from ruda_fusion.lowering.array import Array, Shape, each, require, same_shape
-from ruda_fusion.lowering.call import Call, count
+from ruda_fusion.lowering.call import LoweringCall, count
 from ruda_fusion.lowering.ops.norms import (
     affine,
     in_groups,
@@ -30,7 +30,7 @@ def _times(a: Array, b: Array) -> Array:
     return each(operator.mul, a, b)
 
 
-def _like(grad: Array, x: Array) -> tuple[Array, Array]:
+def _widened_pair(grad: Array, x: Array) -> tuple[Array, Array]:
     require(same_shape(grad.shape, x.shape))
     return grad.widened(), x.to(grad.dtype.compute)
 
@@ -42,40 +42,44 @@ def _saved(values: Array, x: Array, dims: Sequence[int]) -> Array:
     return values.to(x.dtype).reshape(shape)
 
 
-def _projected(grad: Array, normal: Array, shift: Array, tilt: Array, scale: Array) -> Array:
+def _projected(
+    grad: Array, normal: Array, grad_mean: Array, projection: Array, scale: Array
+) -> Array:
     """`grad` without the parts that standardising undoes: its mean, and its mean along `normal`."""
-    return each(lambda g, n, a, b, s: (g - a - n * b) * s, grad, normal, shift, tilt, scale)
+    return each(
+        lambda g, n, a, b, s: (g - a - n * b) * s, grad, normal, grad_mean, projection, scale
+    )
 
 
-def _over_rows(call: Call, x: Array, dims: Sequence[int]) -> Array:
+def _over_rows(call: LoweringCall, x: Array, dims: Sequence[int]) -> Array:
     rows = range(x.rank - len(dims))
     return total(call, x, rows).squeeze(rows)
 
 
 @lowers("native_layer_norm_backward.default", shrink=small_normalized_shape)
 def layer_norm_backward(
-    call: Call, grad: Array, x: Array, shape: Shape, mean: Array, scale: Array, *rest: Any
+    call: LoweringCall, grad: Array, x: Array, shape: Shape, mean: Array, scale: Array, *rest: Any
 ) -> list[Array]:
     weight, bias, _ = rest
-    grad, x = _like(grad, x)
+    grad, x = _widened_pair(grad, x)
     dims = trailing(x, shape, weight, bias)
     scale = _saved(scale, x, dims)
     normal, inner = standardise(x, _saved(mean, x, dims), scale), affine(grad, weight, None)
-    shift, tilt = (average(call, part, dims) for part in (inner, _times(inner, normal)))
+    grad_mean, projection = (average(call, part, dims) for part in (inner, _times(inner, normal)))
     sums = (_over_rows(call, part, dims) for part in (_times(grad, normal), grad))
-    return [_projected(inner, normal, shift, tilt, scale), *sums]
+    return [_projected(inner, normal, grad_mean, projection, scale), *sums]
 
 
 @lowers("_fused_rms_norm_backward", shrink=small_normalized_shape)
 def rms_norm_backward(
-    call: Call, grad: Array, x: Array, shape: Shape, scale: Array, weight: Any, mask: Any
+    call: LoweringCall, grad: Array, x: Array, shape: Shape, scale: Array, weight: Any, mask: Any
 ) -> list[Array]:
-    grad, x = _like(grad, x)
+    grad, x = _widened_pair(grad, x)
     dims = trailing(x, shape, weight)
     scale = _saved(scale, x, dims)
     normal, inner = _times(x, scale), affine(grad, weight, None)
-    tilt = average(call, _times(inner, normal), dims)
-    result = each(lambda g, n, b, s: (g - n * b) * s, inner, normal, tilt, scale)
+    projection = average(call, _times(inner, normal), dims)
+    result = each(lambda g, n, b, s: (g - n * b) * s, inner, normal, projection, scale)
     return [result, _over_rows(call, _times(grad, normal), dims)]
 
 
@@ -87,9 +91,9 @@ def _small_statistics(named: dict[str, Any]) -> None:
 
 @lowers("native_group_norm_backward.default", shrink=_small_statistics)
 def group_norm_backward(
-    call: Call, grad: Array, x: Array, mean: Array, scale: Array, weight: Any, *rest: Any
+    call: LoweringCall, grad: Array, x: Array, mean: Array, scale: Array, weight: Any, *rest: Any
 ) -> list[Array]:
-    grad, x = _like(grad, x)
+    grad, x = _widened_pair(grad, x)
     sizes: list[Int] = list(rest[:3])
     groups = rest[3]
     grouped = in_groups(x, sizes, groups)
@@ -114,10 +118,10 @@ def group_norm_backward(
 
 @lowers("native_batch_norm_backward.default")
 def batch_norm_backward(
-    call: Call, grad: Array, x: Array, weight: Array | None, *rest: Any
+    call: LoweringCall, grad: Array, x: Array, weight: Array | None, *rest: Any
 ) -> list[Array]:
     running_mean, running_variance, mean, scale, training, eps, _ = rest
-    grad, x = _like(grad, x)
+    grad, x = _widened_pair(grad, x)
     dims = [0, *range(2, x.rank)]
     if training:
         mean, scale = per_channel(x, mean), per_channel(x, scale)
@@ -127,9 +131,11 @@ def batch_norm_backward(
     normal = standardise(x, mean, scale)
     along, plain = (total(call, part, dims) for part in (_times(grad, normal), grad))
     size = count(x, dims, x.dtype)
-    shift, tilt = (each(lambda s: s / size, sums) for sums in (plain, along))
+    grad_mean, projection = (each(lambda s: s / size, sums) for sums in (plain, along))
     scale = affine(scale, per_channel(x, weight), None)
-    result = _projected(grad, normal, shift, tilt, scale) if training else _times(grad, scale)
+    result = (
+        _projected(grad, normal, grad_mean, projection, scale) if training else _times(grad, scale)
+    )
     return [result, along.squeeze(dims), plain.squeeze(dims)]
 
 
@@ -138,15 +144,17 @@ def _without_reserve(named: dict[str, Any]) -> None:
 
 
 @lowers("cudnn_batch_norm_backward.default", shrink=_without_reserve)
-def cudnn_batch_norm_backward(call: Call, x: Array, grad: Array, *rest: Any) -> list[Array]:
+def cudnn_batch_norm_backward(call: LoweringCall, x: Array, grad: Array, *rest: Any) -> list[Array]:
     *tensors, eps, _ = rest
     return batch_norm_backward(call, grad, x, *tensors, True, eps, None)
 
 
 @lowers("_softmax_backward_data.default")
-def softmax_backward(call: Call, grad: Array, y: Array, dim: int, input_dtype: Any) -> Array:
+def softmax_backward(
+    call: LoweringCall, grad: Array, y: Array, dim: int, input_dtype: Any
+) -> Array:
     own = grad.dtype
-    grad, y = _like(grad, y)
+    grad, y = _widened_pair(grad, y)
     if not call.features.softmax_backward_rounds_products:
         sums = call.reduce("add", _times(grad, y), [y.axis(dim)])
         return each(lambda g, p, s: (g - s) * p, grad, y, sums)
@@ -156,7 +164,9 @@ def softmax_backward(call: Call, grad: Array, y: Array, dim: int, input_dtype: A
 
 
 @lowers("_log_softmax_backward_data.default")
-def log_softmax_backward(call: Call, grad: Array, y: Array, dim: int, input_dtype: Any) -> Array:
-    grad, y = _like(grad, y)
+def log_softmax_backward(
+    call: LoweringCall, grad: Array, y: Array, dim: int, input_dtype: Any
+) -> Array:
+    grad, y = _widened_pair(grad, y)
     sums = call.reduce("add", grad, [y.axis(dim)])
     return each(lambda g, a, s: g - apply("quick_exp", a) * s, grad, y, sums)

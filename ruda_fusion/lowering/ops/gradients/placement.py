@@ -3,7 +3,7 @@
 from typing import Any
 
 from ruda_fusion.lowering.array import Array, Shape
-from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops.factories import full
 from ruda_fusion.lowering.ops.placement import select_scatter, slice_scatter
 from ruda_fusion.lowering.table import lowers
@@ -24,10 +24,12 @@ def _small_selection(named: dict[str, Any]) -> None:
 
 
 @lowers("slice_backward.default", exact=True, shrink=_small_slice)
-def slice_backward(call: Call, grad: Array, shape: Shape, dim: int, *bounds: Int) -> Array:
+def slice_backward(call: LoweringCall, grad: Array, shape: Shape, dim: int, *bounds: Int) -> Array:
     return slice_scatter(call, full(call, shape, 0), grad, dim, *bounds)
 
 
 @lowers("select_backward.default", exact=True, shrink=_small_selection)
-def select_backward(call: Call, grad: Array, shape: Shape, dim: int, position: Int) -> Array:
+def select_backward(
+    call: LoweringCall, grad: Array, shape: Shape, dim: int, position: Int
+) -> Array:
     return select_scatter(call, full(call, shape, 0), grad, dim, position)

@@ -18,9 +18,9 @@ from ruda_fusion.lowering.array import (
     require,
     same_shape,
 )
-from ruda_fusion.lowering.call import Call
+from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops import layout, pooling, resampling
-from ruda_fusion.lowering.ops.pooling import Window
+from ruda_fusion.lowering.ops.pooling import PooledAxis
 from ruda_fusion.lowering.probe import zeroed
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, decide, flatten, hint, is_zero, within
@@ -55,10 +55,10 @@ def _gathered(
     return Array(shape, result)
 
 
-def _window_taps(grad: Array, x: Array, windows: list[Window]) -> list[list[Tap]]:
+def _window_taps(grad: Array, x: Array, windows: list[PooledAxis]) -> list[list[Tap]]:
     require(same_shape(grad.shape[-len(windows) :], [window.outputs for window in windows]))
 
-    def taps(window: Window, i: Int) -> list[Tap]:
+    def taps(window: PooledAxis, i: Int) -> list[Tap]:
         require(window.overlap <= MAX_TAPS, "many outputs read each element")
         outputs = (window.last(i) - back for back in range(window.overlap))
         return [Tap(output, [window.ends(output)[1] - 1 - i]) for output in outputs]
@@ -66,7 +66,7 @@ def _window_taps(grad: Array, x: Array, windows: list[Window]) -> list[list[Tap]
     return list(map(taps, windows, every_index(x.shape)[-len(windows) :]))
 
 
-def _to_the_maximum(grad: Array, x: Array, windows: list[Window], indices: Array) -> Array:
+def _to_the_maximum(grad: Array, x: Array, windows: list[PooledAxis], indices: Array) -> Array:
     require(same_shape(indices.shape, grad.shape))
     grad, rank = grad.widened(), len(windows)
     own = index(flatten(every_index(x.shape)[-rank:], x.shape[-rank:]))
@@ -74,11 +74,11 @@ def _to_the_maximum(grad: Array, x: Array, windows: list[Window], indices: Array
     return _gathered(grad, x.shape, taps, lambda at: where(indices[at].eq(own), grad[at], 0))
 
 
-def _to_all(grad: Array, x: Array, windows: list[Window], padded: bool, divisor: Any) -> Array:
+def _to_all(grad: Array, x: Array, windows: list[PooledAxis], padded: bool, divisor: Any) -> Array:
     require(grad.dtype.is_float, "integer pooling")
     taps = _window_taps(grad, x, windows)
-    shares = pooling.by_area(grad.widened(), windows, padded, divisor)
-    return _gathered(shares, x.shape, taps, shares.__getitem__)
+    divided = pooling.by_area(grad.widened(), windows, padded, divisor)
+    return _gathered(divided, x.shape, taps, divided.__getitem__)
 
 
 def _growth(named: dict[str, Any], rank: int) -> list[int]:
@@ -95,14 +95,18 @@ def _add_pooling(rank: int) -> None:
             named.update(dilation=[1] * rank, indices=named["indices"].zero_())
 
     @lowers(f"max_pool{rank}d_with_indices_backward.default", shrink=shrink)
-    def max_pool(call: Call, grad: Array, x: Array, width: Any, stride: Any, *rest: Any) -> Array:
+    def max_pool(
+        call: LoweringCall, grad: Array, x: Array, width: Any, stride: Any, *rest: Any
+    ) -> Array:
         padding, dilation, ceil_mode, indices = rest
         require(set(dilation) == {1} or set(padding) == {0}, "a window may hold only padding")
         windows = pooling.fixed(x, rank, ceil_mode, width, stride or width, padding, dilation)
         return _to_the_maximum(grad, x, windows, indices)
 
     @lowers(f"avg_pool{rank}d_backward.default", shrink=shrink)
-    def avg_pool(call: Call, grad: Array, x: Array, width: Any, stride: Any, *rest: Any) -> Array:
+    def avg_pool(
+        call: LoweringCall, grad: Array, x: Array, width: Any, stride: Any, *rest: Any
+    ) -> Array:
         padding, ceil_mode, *options = rest
         ignores_padding = call.features.avg_pool_backward_ignores_padding
         if ignores_padding and rank == 2 and layout.may_be_channels_last(x):
@@ -110,7 +114,7 @@ def _add_pooling(rank: int) -> None:
         windows = pooling.fixed(x, rank, ceil_mode, width, stride or width, padding, [1])
         return _to_all(grad, x, windows, *options)
 
-    def adaptive(grad: Array, x: Array) -> list[Window]:
+    def adaptive(grad: Array, x: Array) -> list[PooledAxis]:
         counts = grad.shape[-rank:]
         require(all(map(decide, counts, x.shape[-rank:])), "many outputs read each element")
         return pooling.adaptive(x, counts)
@@ -145,7 +149,7 @@ def _add_padding(name: str, rank: int, copies: Callable[..., list[Tap]]) -> None
         named["padding"] = [side for n in growths for side in (n // 2, n - n // 2)]
 
     @lowers(f"{name}_pad{rank}d_backward.default", shrink=shrink)
-    def backward(call: Call, grad: Array, x: Array, pad: Shape) -> Array:
+    def backward(call: LoweringCall, grad: Array, x: Array, pad: Shape) -> Array:
         require(len(pad) == 2 * rank and all(decide(0, n) for n in pad), "negative padding")
         require(same_shape(grad.shape, layout.padding(x, pad)[1]))
         sides = every_index(x.shape)[-rank:], x.shape[-rank:], pad[::2][::-1], pad[1::2][::-1]
@@ -181,12 +185,12 @@ def _doubled(
     return _gathered(grad, shape, along, grad.__getitem__)
 
 
-def _nearest(call: Call, grad: Array, counts: Shape, shape: Shape, *scales: Any) -> Array:
+def _nearest(call: LoweringCall, grad: Array, counts: Shape, shape: Shape, *scales: Any) -> Array:
     return _doubled(grad, counts, shape, scales, lambda i, size: [Tap(2 * i), Tap(2 * i + 1)])
 
 
 def _linear(
-    call: Call, grad: Array, counts: Shape, shape: Shape, align_corners: bool, *scales: Any
+    call: LoweringCall, grad: Array, counts: Shape, shape: Shape, align_corners: bool, *scales: Any
 ) -> Array:
     dtype = grad.dtype.compute
 
