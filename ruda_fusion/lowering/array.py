@@ -1,4 +1,4 @@
-"""What a lowering computes with: arrays given by a formula for each element, and scalars."""
+"""The values that rules compute with: arrays given by a formula for each element, and scalars."""
 
 from __future__ import annotations
 
@@ -22,10 +22,11 @@ _FROM_TORCH = {getattr(torch, dtype.name): dtype for dtype in DTYPES}
 
 
 class Unfusible(Exception):
-    """The op must run in PyTorch, for the reason given."""
+    """The op must run eagerly. The message is the reason shown in `stats.eager_reasons`."""
 
 
 def require(condition: object, reason: str = "invalid arguments") -> None:
+    """Leave the op to PyTorch unless the condition holds."""
     if not condition:
         raise Unfusible(reason)
 
@@ -36,16 +37,21 @@ def from_torch(dtype: torch.dtype) -> DType:
 
 
 def stored_as(dtype: torch.dtype) -> DType:
-    """Of a type that only opaque ops touch, the size is all that matters."""
+    """The IR type of a tensor in memory, even if rules do not support that type.
+
+    Only opaque ops touch an unsupported type, so an integer type of its size stands in.
+    """
     name = str(dtype).removeprefix("torch.")
     return _FROM_TORCH.get(dtype) or DType(name, Kind.INT, dtype.itemsize)
 
 
 def every_index(shape: Sequence[Int]) -> Index:
+    """The symbolic index of any element: a loop variable for each axis, or 0 if its size is 1."""
     return tuple(0 if axis.size == 1 else axis.expr for axis in make_axes(shape))
 
 
 def replaced(items: Sequence[Int], position: int, *new: Int) -> tuple[Int, ...]:
+    """`items`, with the one at `position` replaced by `new`, or removed if there is no `new`."""
     return (*items[:position], *new, *items[position + 1 :])
 
 
@@ -65,13 +71,17 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 @dataclass(frozen=True, eq=False)
 class Array:
-    """`element` is the formula for the element at `every_index(shape)`."""
+    """A tensor as a formula: `element` computes the element at `every_index(shape)`.
+
+    An array has no memory. Indexing it substitutes into the formula, so layout ops cost nothing.
+    """
 
     shape: Shape
     element: Node
 
     @staticmethod
     def of(shape: Sequence[Int], formula: Callable[[Index], Node]) -> Array:
+        """The array whose element at each index is `formula(index)`."""
         return Array(tuple(shape), formula(every_index(shape)))
 
     @property
@@ -87,14 +97,14 @@ class Array:
         return product(self.shape)
 
     def __getitem__(self, index: Sequence[Int]) -> Node:
-        """An index longer than the shape broadcasts."""
+        """The element at an index. Extra leading entries are ignored, which broadcasts."""
         require(len(index) >= self.rank, "shapes do not broadcast")
         own = index[len(index) - self.rank :]
         axes = dict(zip(make_axes(self.shape), own, strict=True))
         return Rewriter(axes=axes).node(self.element)
 
     def axis(self, dim: int) -> int:
-        """A dimension as PyTorch counts them, from 0."""
+        """The non-negative form of a `dim` argument, which may count from the end."""
         rank = max(self.rank, 1)
         require(-rank <= dim < rank, "dimension out of range")
         return dim % rank
@@ -103,6 +113,7 @@ class Array:
         return Array(self.shape, convert(self.element, dtype))
 
     def widened(self) -> Array:
+        """The array in the type that arithmetic uses, which is fp32 for 16-bit floats."""
         return self.to(self.dtype.compute)
 
     def expand(self, shape: Sequence[Int]) -> Array:
@@ -135,8 +146,9 @@ class Array:
 
 @dataclass(frozen=True, eq=False)
 class Operand(Array):
-    """A tensor argument: a strided view of a value."""
+    """A tensor argument: an array that loads from a strided view of a value."""
 
+    # Among the op's operands.
     position: int
     place: View
 
@@ -150,6 +162,7 @@ def address(index: Sequence[Int], strides: Sequence[Int], offset: Int = 0) -> In
 
 
 def view(place: View) -> Array:
+    """The array that loads its elements from `place`."""
     value, shape, strides, offset, dtype = place
     return Array.of(shape, lambda at: load(value, dtype, address(at, strides, offset)))
 
@@ -159,7 +172,7 @@ def dense_strides(shape: Shape) -> Shape:
 
 
 class Scatter(NamedTuple):
-    """`base`, with the element at `target(index)` replaced by `values[index]`."""
+    """A result that is `base`, with each element at `target(index)` replaced by `values[index]`."""
 
     base: Array
     values: Array
@@ -168,15 +181,15 @@ class Scatter(NamedTuple):
 
 @dataclass(frozen=True)
 class Scalar:
-    """A number that the kernel takes as an argument, or `literal`ly if the row asked for that.
+    """A number that the kernel takes as an argument, so that a new value needs no new kernel."""
 
-    The `sample` is the value of one call. It may decide only whether the op can be fused.
-    """
-
+    # Among the trace's scalars.
     position: int
+    # The value in one call. It may decide only whether the op can be fused, and never the formula.
     sample: Number
-    # Of the 0-dim tensor that it was read from.
+    # The type of the 0-dim tensor that the number was read from, if there was one.
     tensor_dtype: DType | None = None
+    # The value, if it is compiled in instead. See `LoweringRule.literal`.
     literal: Number | None = None
 
     @property
@@ -193,20 +206,22 @@ class Scalar:
         return convert(Node("scalar", passed, (), Parameter(self.position)), dtype)
 
     def reciprocal(self, dtype: DType) -> Node:
+        """`1 / self`, which the host computes in fp64."""
         return Node("scalar", dtype, (), Parameter(self.position, inverted=True))
 
 
 def number(value: Any, dtype: DType) -> Node:
-    """A scalar argument, or the plain number that is its default."""
+    """The node for a scalar argument, or for the plain number that is its default."""
     return value.node(dtype) if isinstance(value, Scalar) else const(value, dtype)
 
 
 def literal(value: Any) -> Any:
+    """The value of a scalar argument if it is known at compile time, and otherwise None."""
     return value.literal if isinstance(value, Scalar) else value
 
 
 def convert(node: Node, dtype: DType) -> Node:
-    """A cast by PyTorch's route, which decides how it rounds and wraps."""
+    """A cast through the intermediate types that PyTorch uses, so it rounds and wraps alike."""
     if node.dtype is dtype:
         return node
     if node.dtype.is_half or dtype.is_half:
@@ -219,6 +234,6 @@ def convert(node: Node, dtype: DType) -> Node:
 
 
 def each(formula: Callable[..., Node], *arrays: Array) -> Array:
-    """Apply a formula to the elements of arrays that broadcast."""
+    """Apply a formula to the elements of arrays that broadcast. No type is converted."""
     shape = broadcast_shapes(*(array.shape for array in arrays))
     return Array.of(shape, lambda at: formula(*(array[at] for array in arrays)))

@@ -1,4 +1,4 @@
-"""Turn a trace into a graph of stages."""
+"""The build run: turn a trace into a graph of stages, by running each entry's rule."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -46,7 +46,10 @@ def bind(
     scalars: Sequence[Number],
     first_scalar: int = 0,
 ) -> dict[str, Any]:
-    """The arguments of a row, by name."""
+    """A rule's arguments by name, with `Operand`s, `Scalar`s and sizes in place of the stand-ins.
+
+    `first_scalar` is the position of the op's first scalar among those of the trace.
+    """
 
     def fill(arg: TensorArg | ScalarArg | SizeArg) -> Any:
         if isinstance(arg, SizeArg):
@@ -63,18 +66,22 @@ def bind(
 def lower(
     trace: Trace, numbers: Sequence[Int], rematerialized: frozenset[int], target: Target
 ) -> Graph:
-    """`numbers` stand for `trace.numbers()`. Rematerialized results are not outputs."""
+    """The graph of a trace.
+
+    `numbers` are the sizes, strides and offsets of `trace.numbers()`, some of them symbolic. The
+    results of the entries in `rematerialized` stay pending, and so are not outputs.
+    """
     source = iter(numbers)
-    calls = [_read_numbers(entry, source) for entry in trace.entries]
+    geometry = [_read_numbers(entry, source) for entry in trace.entries]
     # A storage reaches at least as far as any view of it.
     ends: dict[int, Int] = {}
-    for entry, (_, views) in zip(trace.entries, calls, strict=True):
+    for entry, (_, views) in zip(trace.entries, geometry, strict=True):
         for slot, place in zip(entry.slots, views, strict=True):
             ends[slot] = max(ends.get(slot, 0), place.end, key=hint)
     real = (slot for slot, state in enumerate(trace.states) if state & SlotState.REAL)
     inputs = {slot: Value(f"x{slot}", ends[slot]) for slot in real}
     builder = _GraphBuilder(dict(inputs), trace.states, target)
-    for position, (entry, (sizes, views)) in enumerate(zip(trace.entries, calls, strict=True)):
+    for position, (entry, (sizes, views)) in enumerate(zip(trace.entries, geometry, strict=True)):
         builder.add(position, entry, sizes, views)
     pending = {slot for position in rematerialized for slot in trace.entries[position].slots[-1:]}
     outputs = {
@@ -87,10 +94,13 @@ def lower(
     return Graph(inputs, outputs, calls=builder.calls).with_stages(builder.stages)
 
 
+# A view's value until the builder knows which version of the storage is current.
 _UNKNOWN = Value("unknown", 0)
 
 
 def _read_numbers(entry: Entry, source: Iterator[Int]) -> tuple[Shape, list[View]]:
+    """Take one entry's numbers from `source`: its size arguments, and a view for each tensor."""
+
     def take(like: Sequence[Any]) -> Shape:
         return tuple(itertools.islice(source, len(like)))
 
@@ -105,7 +115,7 @@ def _read_numbers(entry: Entry, source: Iterator[Int]) -> tuple[Shape, list[View
 
 
 def _is_library_result(array: Array, made: View, wanted: View) -> bool:
-    """Whether the array is what a call made, and lies as it should. It then needs no copy."""
+    """Whether the array is the library result `made`, laid out as `wanted`, so needs no copy."""
     if array.element is not view(made).element:
         return False
     steps = zip(made.shape, made.strides, wanted.strides, strict=True)
@@ -113,11 +123,15 @@ def _is_library_result(array: Array, made: View, wanted: View) -> bool:
 
 
 class _GraphBuilder:
+    """Collects the stages and library calls of a trace. Each write makes a new value, as in SSA."""
+
     def __init__(self, inputs: dict[int, Value], states: Sequence[int], target: Target) -> None:
+        # The latest value of each slot.
         self.current = inputs
         self.stages: list[Stage] = []
         self.calls: list[LibraryCall] = []
         self._states, self._target = states, target
+        # How many scalars the entries so far have had.
         self._scalars = 0
 
     def add(self, position: int, entry: Entry, sizes: Shape, views: list[View]) -> None:
@@ -137,7 +151,9 @@ class _GraphBuilder:
             signature = replace(op.signature, args=args)
             named = bind(overload, signature, operand, sizes, entry.scalars, self._scalars)
             if overload.lists:
-                self._add_item(f"{name}_{item}", overload, named, made[item:][:1], entry, views)
+                self._add_item(
+                    f"{name}_{item}", overload, named, made[item : item + 1], entry, views
+                )
             else:
                 self._add_item(name, overload, named, made, entry, views)
         self._scalars += len(entry.scalars)
@@ -148,6 +164,7 @@ class _GraphBuilder:
         self.calls[first_call:] = [replace(c, origin=position) for c in self.calls[first_call:]]
 
     def _add_opaque(self, name: str, position: int, entry: Entry, views: list[View]) -> None:
+        """Add an op that has no rule, as a library call."""
         op, slots = entry.op, entry.slots
         count = len(op.operands)
         operands = [views[at]._replace(value=self.current[slots[at]]) for at in range(count)]
@@ -173,6 +190,7 @@ class _GraphBuilder:
         entry: Entry,
         views: list[View],
     ) -> None:
+        """Run the rule, and store its results. `made` are the new tensors' positions in `views`."""
         returned = [named[argument].position for argument in overload.destinations] or made
         places = [views[at] for at in returned]
         private = {at for at, slot in enumerate(entry.slots) if not self._states[slot]}
@@ -197,6 +215,7 @@ class _GraphBuilder:
                 self._write(label, entry.slots[at], views[at], result)
 
     def _write(self, name: str, slot: int, place: View, array: Array) -> None:
+        """Store an array to a view of a slot. The rest of the slot keeps its elements."""
         base = self.current.get(slot)
         nbytes = base.nbytes if base else place.nbytes
         # Overwriting all of a pending storage needs nothing of its old memory.

@@ -1,4 +1,4 @@
-"""What a row may ask about the call that it lowers, and the steps that rows share."""
+"""`LoweringCall`, the first argument of every rule, and helpers for computed indices."""
 
 import functools
 import itertools
@@ -33,11 +33,16 @@ from ruda_fusion.lowering.array import (
 from ruda_fusion.symbolic import Int, Lookup, hint, product
 from ruda_fusion.trace.trace import OpSignature, TensorArg
 
-# A reduction of this few elements is written out, and then fuses like any elementwise op.
+# A reduction of up to this many elements is unrolled, and then fuses like any elementwise op.
 MAX_UNROLLED_REDUCTION = 9
 
 
 class LoweringCall:
+    """One run of a rule: what the rule may ask about the op, and what it leaves besides results.
+
+    The docstring of `lowering` explains the two kinds of run, inference and build.
+    """
+
     def __init__(
         self,
         signature: OpSignature,
@@ -48,7 +53,10 @@ class LoweringCall:
         returned: Sequence[int] = (),
         target: Target | None = None,
     ) -> None:
-        """`private` and `returned` are positions among the op's layouts."""
+        """`private` and `returned` are positions among the op's operands and results.
+
+        They name the tensors that only this trace sees, and the tensors that the op returns.
+        """
         self.target = target
         self._signature = signature
         self._name = name
@@ -58,10 +66,14 @@ class LoweringCall:
         # The types of the op's results, and their layouts. Only the build run knows the layouts.
         self.dtypes = dtypes
         self.results = results
+        # The intermediate values and library calls that the rule has added.
         self.stages: list[Stage] = []
         self.calls: list[LibraryCall] = []
+        # The operand given to `only_if_unpacked`.
         self.unpacked: int | None = None
+        # Operands that the op overwrites without returning them, such as running statistics.
         self.updates: list[tuple[Operand, Array]] = []
+        # The tests given to `expect`, each with its operand's position.
         self.checks: list[tuple[int, Callable[[torch.Tensor], bool]]] = []
 
     @property
@@ -71,11 +83,12 @@ class LoweringCall:
 
     @property
     def dtype(self) -> DType:
+        """The type of the first result."""
         return self.dtypes[0]
 
     @property
     def overload_name(self) -> str:
-        """Its full name, such as `aten.add_.Tensor`."""
+        """The op's full name, such as `aten.add_.Tensor`."""
         return str(self._signature.func)
 
     def approximate(self) -> None:
@@ -96,18 +109,23 @@ class LoweringCall:
             self.defer_only_if(condition, reason)
 
     def promoted(self, *args: Any) -> DType:
-        """PyTorch's result type: a 0-dim tensor or a number counts only if of higher kind."""
-        ranks: list[list[DType]] = [[], [], []]
+        """PyTorch's type promotion of the arguments.
+
+        A 0-dim tensor, and after it a number, counts only if its kind is higher (bool < int <
+        float).
+        """
+        tiers: list[list[DType]] = [[], [], []]
         for arg in args:
             if isinstance(arg, Array):
-                ranks[arg.rank == 0].append(arg.dtype)
+                tiers[arg.rank == 0].append(arg.dtype)
             elif isinstance(arg, Scalar) and arg.tensor_dtype:
-                ranks[1].append(arg.tensor_dtype)
+                tiers[1].append(arg.tensor_dtype)
             elif isinstance(arg, Scalar):
-                ranks[2].append(self.default_dtype if arg.dtype.is_float else arg.dtype)
-        return max((functools.reduce(promote, rank) for rank in ranks if rank), key=_kind)
+                tiers[2].append(self.default_dtype if arg.dtype.is_float else arg.dtype)
+        return max((functools.reduce(promote, tier) for tier in tiers if tier), key=_kind)
 
     def floating(self, *args: Any) -> DType:
+        """The promoted type, or the default float type if that is not a float."""
         dtype = self.promoted(*args)
         return dtype if dtype.is_float else self.default_dtype
 
@@ -119,10 +137,11 @@ class LoweringCall:
         rounded: bool = False,
         wraps: bool = False,
     ) -> Array:
-        """An elementwise op: operands are cast to `dtype`, and widened for the arithmetic.
+        """Apply an elementwise formula to arrays and scalars, with a result of `dtype` or bool.
 
-        Scalars skip that cast unless they are `rounded`. Only an op that `wraps` takes a
-        scalar that an integer type cannot hold.
+        Arrays are cast to `dtype`, and then widened for the arithmetic. Scalars skip that cast
+        unless `rounded` is set. A scalar that an integer `dtype` cannot hold is refused unless
+        `wraps` is set. Other arguments reach the formula unchanged.
         """
 
         def operand(arg: Any, at: Index) -> Any:
@@ -143,7 +162,7 @@ class LoweringCall:
     def reduce(
         self, combine: str, x: Array, dims: Sequence[int], unroll: int = MAX_UNROLLED_REDUCTION
     ) -> Array:
-        """Combine over `dims`, which stay, with size 1."""
+        """Reduce over `dims` with the primitive `combine`. Those axes stay, with size 1."""
         dims = [d for d in dims if d < x.rank]
         shape = tuple(1 if d in dims else size for d, size in enumerate(x.shape))
         sizes: list[Any] = [x.shape[d] for d in dims]
@@ -163,13 +182,14 @@ class LoweringCall:
         return self._materialized(Array(shape, Node("reduce", x.dtype, (x.element,), over)))
 
     def scan(self, combine: str, x: Array, dim: int) -> Array:
+        """The inclusive scan (prefix sum) along `dim`, with the primitive `combine`."""
         if x.rank == 0 or x.shape[dim] == 1:
             return x
         over = Reduction(combine, (make_axes(x.shape)[dim],))
         return self._materialized(Array(x.shape, Node("scan", x.dtype, (x.element,), over)))
 
     def contract(self, left: Array, right: Array) -> Array:
-        """Add up the products of two arrays of one shape, along their last axis."""
+        """A generated matmul: the dot products of two arrays of one shape along the last axis."""
         self.approximate()
         dot = Node("dot", left.dtype, (right.element, left.element))
         total = Node("reduce", dot.dtype, (dot,), Reduction("add", make_axes(left.shape)[-1:]))
@@ -181,7 +201,7 @@ class LoweringCall:
         return view(self.stored(x, dense_strides(x.shape)))
 
     def stored(self, x: Array, strides: Shape) -> View:
-        """Give an array a stage of its own. The strides must be dense."""
+        """Write an array to a new value, in a stage of its own. The strides must be dense."""
         value = Value(f"{self._name}.{len(self.stages)}", x.numel * x.dtype.itemsize)
         axes = tuple(axis for axis in make_axes(x.shape) if axis.size != 1)
         self.stages.append(Stage(value, axes, address(every_index(x.shape), strides), x.element))
@@ -195,7 +215,10 @@ class LoweringCall:
         strides: Shape | None = None,
         is_matmul: bool = False,
     ) -> Array:
-        """Call an op of PyTorch's, on views and constants. Its first result should be dense."""
+        """Add a call of a PyTorch op on views and constants, and return its first result.
+
+        That result is expected to have these dense `strides`, which are row-major by default.
+        """
         positions = itertools.count()
         stand_ins = tuple(TensorArg(next(positions)) if isinstance(a, View) else a for a in args)
         named = list(zip(func._schema.arguments, stand_ins, strict=False))
@@ -212,11 +235,17 @@ class LoweringCall:
         return view(result)
 
     def is_private(self, operand: Operand | None = None) -> bool:
-        """Whether only this trace sees the operand, or else the result. Then it may lie any way."""
+        """Whether only this trace sees the operand or, without an operand, the op's results.
+
+        The passes are free to choose the layout of such a tensor.
+        """
         return self._private.issuperset([operand.position] if operand else self._returned)
 
     def only_if_unpacked(self, operand: Operand) -> None:
-        """The call gains from waiting only if the operand is pending, and made of fewer bytes."""
+        """Defer the op only if the operand is pending, and computed from far fewer bytes.
+
+        A dequantized weight is such an operand. The engine makes the test at each call.
+        """
         self.unpacked = operand.position
 
     def expect(self, operand: Operand, valid: Callable[[torch.Tensor], object]) -> None:
@@ -228,7 +257,10 @@ class LoweringCall:
             self.checks.append((operand.position, lambda tensor: bool(valid(tensor))))
 
     def positions(self, indices: Operand, size: Int, negative: bool = False) -> Array:
-        """Indices into an axis, checked. With `negative`, they may count from its end."""
+        """Bounds-checked int64 indices into an axis of `size` elements.
+
+        With `negative`, an index may count from the end.
+        """
         require(indices.dtype.kind is Kind.INT and indices.dtype.itemsize >= 4, "mask index")
         require(size != 0, "an axis is empty")
         stop = hint(size)
@@ -240,16 +272,18 @@ class LoweringCall:
 
 
 def lie_in(indices: torch.Tensor, start: int, stop: int) -> bool:
+    """Whether every element of a real tensor is in `range(start, stop)`."""
     ends = indices.aminmax() if indices.numel() else ()
     return all(start <= end.item() < stop for end in ends)
 
 
 def lookup(position: Node, size: Int) -> Int:
-    """A computed index, which the caller keeps inside `range(size)`."""
+    """An index that is computed from data. The caller must keep it inside `range(size)`."""
     return position.detail if position.op == "const" else Lookup(position, size).expr
 
 
 def count(x: Array, dims: Sequence[int], dtype: DType) -> Node:
+    """The number of elements that a reduction over `dims` combines, as a node of `dtype`."""
     return index_node(product(x.shape[d] for d in dims if d < x.rank)).to(dtype)
 
 

@@ -1,4 +1,8 @@
-"""Decide whether a call can stay pending, and what its results look like."""
+"""The inference run: decide whether an op call can be deferred, and find its results' layouts.
+
+The engine traces this code into a program that serves other sizes. So the code may compare and
+multiply sizes, but hashing a size pins that program to it.
+"""
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
@@ -37,27 +41,34 @@ from ruda_fusion.trace.trace import (
     TensorArg,
 )
 
+# How many probes an inferrer caches.
 MAX_PROBES = 8192
 
 
 def roles_of(func: Any) -> ArgumentRoles | None:
+    """Which of an op's arguments are scalars and which are sizes, or None if it has no rule."""
     overload = overload_of(func)
     return overload.roles if overload else None
 
 
 class _Outline(NamedTuple):
-    """What a lowering says of a call, besides the sizes of its results."""
+    """What a rule's inference run says of a call, besides the sizes of its results."""
 
     ranks: tuple[int, ...]
+    # The positions of the operands that the op writes and returns, and of those it only writes.
     destinations: tuple[int, ...]
     updated: tuple[int, ...]
+    # As in `LoweringCall`.
     checks: tuple[Any, ...]
     unpacked: int | None
 
 
 class OpInferrer:
-    """Calls with one miniature share a probe, and a lowering on symbolic sizes. So a decoding loop
-    pays for neither at each new length."""
+    """Turns an `OpCall` into an `Op`.
+
+    Calls with the same probe tensors share a probe, and a run of the rule on symbolic sizes. So a
+    decoding loop pays for neither at each new length.
+    """
 
     def __init__(
         self, target_of: Callable[[OpSignature], Target | None] = lambda signature: None
@@ -68,7 +79,10 @@ class OpInferrer:
         )
 
     def __call__(self, op_call: OpCall, scalars: Sequence[Number]) -> Op:
-        """Raises `Unfusible` for a bad call too, so that PyTorch gets to raise its own error."""
+        """The op that a call is recorded as. Raises `Unfusible` if the call must run eagerly.
+
+        That includes an invalid call, so that PyTorch gets to raise its own error.
+        """
         overload = overload_of(op_call.func)
         assert overload is not None
         if not overload.lists:
@@ -77,13 +91,14 @@ class OpInferrer:
         signature = reader.signature(op_call)
         items = infer_items(partial(self._single, overload), overload, op_call, signature, scalars)
         results = tuple(result for item in items for result in item.results)
-        # The list that it writes comes first.
+        # The list that an in-place op writes is its first argument.
         written = tuple(range(len(items) if overload.destinations else 0))
         operands, elementwise = tuple(reader.operands), overload.rule.elementwise
         counts = items[0].counts_writes
         return Op(signature, (), operands, results, written, elementwise, counts_writes=counts)
 
     def _single(self, overload: Overload, op_call: OpCall, scalars: Sequence[Number]) -> Op:
+        """Infer an ordinary call, or one item of a `_foreach_` call."""
         rule = overload.rule
         require(not dict(op_call.kwargs).get("pin_memory"), "pinned memory")
         if rule.admits:
@@ -99,6 +114,7 @@ class OpInferrer:
         operands, sizes = tuple(reader.operands), tuple(reader.sizes)
 
         layouts = probe_layouts(operands, rule.size_multiple)
+        # A shrinker treats all larger size arguments alike, so they can share a probe.
         probed = tuple([max(-3, min(size, 3)) for size in sizes]) if rule.shrink else sizes
         key = (
             signature,
@@ -156,11 +172,16 @@ def _run_rule(
     scalars: Sequence[Number],
     target: Target | None,
 ) -> tuple[_Outline, tuple[int, ...]]:
+    """Run the rule, and return its outline and a flat tuple of its results' sizes.
+
+    `numbers` are the size arguments, and then the operands' shapes. Those that have changed between
+    calls become symbols, so that the answer added to `outlines` serves other sizes too.
+    """
     guards = Guards()
     pattern = fit(outlines.samples(numbers), guards)
     source = iter(pattern)
     sizes = list(itertools.islice(source, len(numbers) - sum(len(x.shape) for x in probe.operands)))
-    # A rule may ask only which strides are zero, and for their order. The miniature's will do.
+    # A rule may ask only which strides are zero, and for their order. So the probe's strides do.
     views = [
         View(
             Value("x", 0),
@@ -187,13 +208,14 @@ def _run_rule(
     ranks = tuple(array.rank for array in arrays)
     outline = _Outline(ranks, destinations, updated, tuple(call.checks), call.unpacked)
     flat = [size for array in arrays for size in array.shape]
-    # These have this call's numbers built in.
+    # Such an answer has this call's numbers built in, so it is not cached.
     if call.checks or overload.rule.shaped_by_scalars:
         return outline, tuple(map(hint, flat))
     return outlines.add(guards.evaluator(pattern, flat), outline, numbers)
 
 
 def _may_overlap(layout: Layout) -> bool:
+    """Whether two elements of a tensor might share an address."""
     reach = 0
     for stride, size in sorted(zip(layout.strides, layout.shape, strict=True)):
         if size > 1 and stride <= reach:
@@ -203,7 +225,7 @@ def _may_overlap(layout: Layout) -> bool:
 
 
 class _OpCallReader:
-    """Splits a op_call into its form, its operands and its sizes."""
+    """Splits an op call into its signature, its operands' layouts and its size arguments."""
 
     def __init__(self, overload: Overload, scalars: Sequence[Number]) -> None:
         self._overload = overload

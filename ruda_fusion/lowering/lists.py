@@ -1,4 +1,4 @@
-"""OpInferrer a `_foreach_` call by its items, each as a call of its own."""
+"""Inference for a `_foreach_` call, which infers each item as a call of its own."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +8,8 @@ from ruda_fusion.lowering.table import Overload
 from ruda_fusion.trace.call import OpCall, TensorKey
 from ruda_fusion.trace.trace import Number, Op, OpSignature, ScalarArg
 
-# Each item is compiled: an AdamW step takes about 20 ms a tensor, before any kernel is built.
+# A longer list runs eagerly, since each item is compiled. An AdamW step takes about 20 ms a tensor
+# to compile, before any kernel is built.
 MAX_ITEMS = 1024
 
 
@@ -19,7 +20,8 @@ def infer_items(
     signature: OpSignature,
     scalars: Sequence[Number],
 ) -> list[Op]:
-    """`form` is that of the whole call. Equal items are judged once."""
+    """The `Op` of each item. `signature` is the whole call's. Equal items are inferred once."""
+    # A scalar with a type was read from a 0-dim tensor on the host.
     require(
         not any(getattr(a, "dtype", None) for a in _scalars(signature.args)), "copy between devices"
     )
@@ -57,7 +59,7 @@ def _are_uniform(overload: Overload, items: dict[tuple[Any, ...], Op]) -> bool:
         if len({_dense_order(key) for key in tensors}) > 1 or _dense_order(tensors[0]) is None:
             return False
         types.update(key.dtype for key in tensors)
-        # A number of its own can promote one item and not the others.
+        # With a list of scalars, one item may be promoted and the others not.
         promoted = [r.dtype for r in op.results] != [r.dtype for r in first.results]
         if promoted and len(tensors) < len(overload.lists):
             return False
@@ -65,7 +67,7 @@ def _are_uniform(overload: Overload, items: dict[tuple[Any, ...], Op]) -> bool:
 
 
 def _dense_order(key: TensorKey) -> tuple[Any, ...] | None:
-    """Its shape and the strides that matter, or None if it has gaps or overlaps."""
+    """A tensor's shape and the strides that matter, or None if it has gaps or overlaps."""
     strides = [
         stride if size > 1 else 0 for size, stride in zip(key.shape, key.strides, strict=True)
     ]

@@ -1,6 +1,7 @@
-"""Ask the real op for its errors, types and stride order, on miniature tensors.
+"""Find an op's errors, result types and stride order by running it on tiny probe tensors.
 
-The meta device is no substitute: it is slow, and its strides and errors are not a device's.
+The meta device is no substitute: it is slow, and its strides and errors are not a real device's.
+The caller has switched torch function modes off, so `torch.set_default_device` has no effect here.
 """
 
 import itertools
@@ -14,14 +15,19 @@ from ruda_fusion.lowering.array import Unfusible, require
 from ruda_fusion.lowering.table import Overload
 from ruda_fusion.trace.trace import Layout, Number, OpSignature, ScalarArg, SizeArg, TensorArg
 
+# An op whose probe tensor would be larger, because it has many axes, runs eagerly.
 _MAX_ELEMENTS = 2**20
 
 
 def probe_layouts(operands: Sequence[Layout], size_multiple: int) -> tuple[Layout, ...]:
-    """Sizes keep their order, their equalities, and their 0s and 1s."""
+    """The layouts of the probe tensors for these operands.
+
+    Sizes keep their order, their equalities, and their 0s and 1s. For example, the shapes [512, 1,
+    768] and [768] become [4, 1, 5] and [5].
+    """
     shapes = [list(layout.shape) for layout in operands]
     places = [(size, shape, d) for shape in shapes for d, size in enumerate(shape)]
-    # From 4 on, which leaves room between two dense strides for those of axes of one element.
+    # Sizes start at 4, which leaves room between two dense strides for the strides of unit axes.
     counter = itertools.count(max(4, 2 * size_multiple), size_multiple)
     last = small = 0
     # Sizes are only compared, never hashed, so that a `Tape` of this serves others.
@@ -33,7 +39,11 @@ def probe_layouts(operands: Sequence[Layout], size_multiple: int) -> tuple[Layou
 
 
 class Probe:
-    """One call in miniature. A row's shrinker must treat all sizes beyond 2 of a sign alike."""
+    """One run of the real op on probe tensors. Raises `Unfusible` if PyTorch refuses the call.
+
+    `results` holds the layouts of the tensors that the op returned, and `undefined` the positions
+    at which it returned something else.
+    """
 
     def __init__(
         self,
@@ -58,7 +68,7 @@ class Probe:
             if overload.rule.shrink:
                 overload.rule.shrink(named)
             for name in overload.destinations:
-                # The miniature of an `out` need not have the shape of the miniature result.
+                # An `out` probe tensor may not have the result's shape, so let PyTorch resize it.
                 if name != "self":
                     named[name] = named[name].new_empty(0)
             results = overload.run(signature.func, named)
@@ -87,7 +97,7 @@ class Probe:
         order = _inner_first(small, range(len(shape)))
         steps = [_running_products(sizes[d] for d in order) for sizes in (small.shape, shape)]
         require([small.strides[d] for d in order] == steps[0][:-1], "the result is not dense")
-        # An axis of one element has any stride: a step of the dense layout, or an operand's own.
+        # A unit axis may have any stride. It is a step of the dense layout, or an operand's stride.
         known = dict(zip(*steps, strict=True))
         for probed, real in zip(self.operands, operands, strict=True):
             if (probed.shape, probed.strides, real.shape) == (small.shape, small.strides, shape):
@@ -110,7 +120,10 @@ def _advances_version(overload: Overload, signature: OpSignature, named: dict[st
 
 
 def _shrunk(layout: Layout, shape: tuple[int, ...]) -> Layout:
-    """Strides keep their order, and stay dense, gapped or overlapping."""
+    """The layout at a smaller shape.
+
+    Strides keep their order, and stay dense, gapped or overlapping.
+    """
     strides = [0] * len(shape)
     last = small_last = 0
     dense = small_dense = 1
@@ -136,7 +149,10 @@ def _running_products(sizes: Iterable[int]) -> list[int]:
 
 
 def _ones(layout: Layout, device: torch.device) -> torch.Tensor:
-    """Ones, so that nothing divides by zero. A row that takes indices zeroes them."""
+    """A probe tensor, filled with ones so that nothing divides by zero.
+
+    A rule that takes indices makes them valid with `zeroed`.
+    """
     count = layout.span // layout.dtype.itemsize
     require(count <= _MAX_ELEMENTS, "too many dimensions")
     flat = torch.ones(count, dtype=layout.dtype, device=device)
@@ -144,7 +160,7 @@ def _ones(layout: Layout, device: torch.device) -> torch.Tensor:
 
 
 def zeroed(*names: str) -> Any:
-    """A shrinker for an op whose arguments of these names hold indices."""
+    """A shrinker that sets the index tensors of these names to zero, so that they are in range."""
 
     def shrink(named: dict[str, Any]) -> None:
         for name in names:
@@ -156,7 +172,7 @@ def zeroed(*names: str) -> Any:
 
 
 def capped(*names: str) -> Any:
-    """A shrinker for an op whose arguments of these names are shapes."""
+    """A shrinker that caps each size at 2 in the shape arguments of these names."""
 
     def shrink(named: dict[str, Any]) -> None:
         named.update({name: [min(size, 2) for size in named[name]] for name in names})

@@ -1,8 +1,24 @@
-"""The table from PyTorch's ops to their lowerings.
+"""The table of lowering rules, and the mapping from an ATen overload's schema to its rule.
 
-One rule serves an op's overloads and its in-place and `out=` forms. It is called with the
-schema's arguments, defaults filled in and `out` left off. An elementwise rule also serves each item
-of the `_foreach_` op of its name.
+To add an elementwise op, write its formula for one element in a file of `ops/`:
+
+    @pointwise("softplus")
+    def softplus(x: Node, beta: Operand, threshold: Operand) -> Node:
+        return where(x * beta > threshold, x, log1p(exp(x * beta)) / beta)
+
+The name is ATen's. `pointwise` does the broadcasting and the type promotion, and computes 16-bit
+floats in fp32. A formula may use any primitive of `ir/node.py`. Other rules use `lowers`. They take
+a `LoweringCall` first, get tensors as `Array`s, and return an `Array` or a list of them:
+
+    @lowers("count_nonzero", exact=True)
+    def count_nonzero(call: LoweringCall, x: Array, dim: Dims) -> Array:
+        return sum_(call, x.to(BOOL), dim, dtype=None)
+
+A rule is called with the schema's arguments, with defaults filled in and without `out`. It serves
+every overload whose arguments fit its parameters, including the in-place and `out=` variants. An
+elementwise rule also serves each item of the `_foreach_` op of the same name.
+
+tests/differential/test_opinfo.py compares a new rule with eager, if PyTorch has samples for the op.
 """
 
 import functools
@@ -19,37 +35,48 @@ from ruda_fusion.trace.call import ArgumentRoles
 from ruda_fusion.trace.features import DeviceFeatures
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+# The schema types that have one entry for each item of a `_foreach_` op.
 _LISTS = ("List[Tensor]", "List[number]")
 
 
 @dataclass(frozen=True)
 class LoweringRule:
+    """The function that lowers an op, and the options that `lowers` was given for it."""
+
     build: Callable[..., Any]
     # Whether floating results equal eager's bit for bit. A rule may still call `approximate`.
     exact: bool = False
+    # Whether each element of the result depends only on the same element of each operand.
     elementwise: bool = False
-    # Scalar arguments whose special values are compiled in.
+    # The scalar arguments that are compiled in when their value is one of `SPECIAL_SCALARS`.
     literal: tuple[str, ...] = ()
+    # Whether the scalars' values decide the result's shape, as in `arange`.
     shaped_by_scalars: bool = False
     # Integer arguments that are sizes, though the schema does not say so.
     sizes: tuple[str, ...] = ()
-    # Makes the other arguments fit miniature tensors, by name and in place; see `probe`.
+    # A "shrinker", which edits the dict of named arguments so that they fit the probe tensors.
+    # It must treat all size arguments from 3 up alike, and all from -3 down, as they share a probe.
     shrink: Callable[[dict[str, Any]], None] | None = None
-    # Each miniature size above 1 is a multiple of this.
+    # Each size of a probe tensor, other than 0 and 1, is a multiple of this.
     size_multiple: int = 1
-    # Whether a library does its work, whenever that runs. All of its numbers are constants.
+    # Whether the op is a library's, such as a matmul. Its numbers are constants, not `Scalar`s.
     library: bool = False
-    # From the arguments by name, with keys for tensors: whether the call is worth a probe.
+    # A cheap test of whether the call is worth a probe. It gets the arguments by name, with a
+    # `TensorKey` for each tensor.
     admits: Callable[[dict[str, Any], DeviceFeatures], bool] | None = None
-    # For each integer that it returns: the position, and the operand and axis whose size it is.
+    # For each integer that the op returns: its position, and the operand and axis whose size it is.
     integers: tuple[tuple[int, int, int], ...] = ()
 
 
+# By ATen name, such as "add", or by the name of one overload, such as "mm.default".
 RULES: dict[str, LoweringRule] = {}
 
 
 def lowers(*names: str, **options: Any) -> Callable[[Function], Function]:
-    """Add a rule for the ATen ops with these names. `name.overload` picks a single overload."""
+    """A decorator that registers a rule for these ATen ops. `options` are `LoweringRule`'s fields.
+
+    A name of the form `name.overload` picks a single overload.
+    """
 
     def register(build: Function) -> Function:
         RULES.update(dict.fromkeys(names, LoweringRule(build, **options)))
@@ -61,7 +88,10 @@ def lowers(*names: str, **options: Any) -> Callable[[Function], Function]:
 def pointwise(
     *names: str, floating: bool = False, exact: bool = False, **conversion: bool
 ) -> Callable[[Function], Function]:
-    """Add a rule from a formula on one element. `floating` ops turn integers into floats."""
+    """A decorator that registers an elementwise rule, given the formula for one element.
+
+    A `floating` op turns integers into floats. `conversion` holds options of `LoweringCall.map`.
+    """
 
     def register(formula: Function) -> Function:
         def build(call: LoweringCall, *args: Any, **kwargs: Any) -> Array:
@@ -69,14 +99,15 @@ def pointwise(
             dtype = call.floating(*args) if floating else call.promoted(*args)
             return call.map(formula, dtype, *args, *kwargs.values(), **conversion)
 
-        build.__signature__ = _with_any_keywords(formula)  # type: ignore[attr-defined]
+        build.__signature__ = _rule_signature(formula)  # type: ignore[attr-defined]
         lowers(*names, exact=exact, elementwise=True)(build)
         return formula
 
     return register
 
 
-def _with_any_keywords(formula: Callable[..., Node]) -> inspect.Signature:
+def _rule_signature(formula: Callable[..., Node]) -> inspect.Signature:
+    """The formula's signature with `call` in front, which `overload_of` matches schemas against."""
     own = inspect.signature(formula)
     call = inspect.Parameter("call", inspect.Parameter.POSITIONAL_ONLY)
     return own.replace(parameters=[call, *own.parameters.values()])
@@ -84,18 +115,20 @@ def _with_any_keywords(formula: Callable[..., Node]) -> inspect.Signature:
 
 @dataclass(frozen=True)
 class Overload:
-    """A rule, and how one overload's schema maps onto it."""
+    """One overload of an ATen op: its rule, and how its schema maps onto that rule."""
 
     rule: LoweringRule
     arguments: tuple[Any, ...]
-    # Names of the arguments that it writes and returns, and of those that hold sizes.
+    # The names of the arguments that the op writes and returns, such as `self` or `out`.
     destinations: tuple[str, ...]
+    # The names of the arguments that hold sizes.
     sizes: frozenset[str]
     # For a `_foreach_` op, the names and positions of the arguments that have an entry per item.
     lists: dict[str, int]
 
     @functools.cached_property
     def roles(self) -> ArgumentRoles:
+        """Which arguments the engine should read as scalars, and which as sizes."""
         numbers = [
             (at, argument.name)
             for at, argument in enumerate(self.arguments)
@@ -110,7 +143,7 @@ class Overload:
         )
 
     def items(self, args: tuple[Any, ...]) -> list[tuple[Any, ...]]:
-        """The positional arguments of each item. Most ops are one item."""
+        """The positional arguments of each item of a `_foreach_` op. Any other op is one item."""
         lists = self.lists.values()
         lengths = {len(args[at]) for at in lists} or {1}
         require(len(lengths) == 1 and 0 not in lengths)
@@ -120,7 +153,7 @@ class Overload:
         ]
 
     def run(self, func: Any, named: dict[str, Any]) -> tuple[Any, ...]:
-        """What PyTorch makes of one item."""
+        """Run one item in PyTorch, and return its results."""
         args, kwargs = self.split(named | {name: [named[name]] for name in self.lists}, outs=True)
         returned = func(*args, **kwargs)
         if self.lists:
@@ -128,11 +161,12 @@ class Overload:
         return returned if isinstance(returned, tuple) else (returned,)
 
     def named(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Every argument by name, with defaults filled in."""
         given = dict(zip((argument.name for argument in self.arguments), args, strict=False))
         return {a.name: (given | kwargs).get(a.name, a.default_value) for a in self.arguments}
 
     def split(self, named: dict[str, Any], outs: bool = False) -> tuple[list[Any], dict[str, Any]]:
-        """Positional and keyword arguments again."""
+        """The inverse of `named`. It leaves off the `out` arguments unless `outs` is set."""
         used = [argument for argument in self.arguments if outs or not argument.is_out]
         args = [named[argument.name] for argument in used if not argument.kwarg_only]
         return args, {
@@ -142,6 +176,7 @@ class Overload:
     def build(
         self, call: LoweringCall, named: dict[str, Any], undefined: tuple[int, ...]
     ) -> tuple[Array | Scatter, ...]:
+        """Run the rule. Results at the positions in `undefined` are dropped."""
         args, kwargs = self.split(named)
         built = self.rule.build(call, *args, **kwargs)
         results = (built,) if isinstance(built, Array | Scatter) else tuple(built)
@@ -155,10 +190,12 @@ class Overload:
 
 @functools.cache
 def overload_of(func: Any) -> Overload | None:
+    """The `Overload` for a PyTorch op, or None if no rule serves it."""
     if func.namespace != "aten":
         return None
     schema = func._schema
     name = func.overloadpacket.__name__
+    # An in-place op has its plain op's rule: `add_` that of `add`, `__ior__` that of `__or__`.
     name = (
         re.sub(r"^__i(\w+)__$", r"__\1__", name) if name.endswith("__") else name.removesuffix("_")
     )
@@ -171,11 +208,11 @@ def overload_of(func: Any) -> Overload | None:
         single = RULES.get(name.removeprefix("_foreach_"))
         rule = rule or (single if single and single.elementwise else None)
         lists = {a.name: at for at, a in enumerate(arguments) if str(a.type) in _LISTS}
-        usual = (written, returns) in ((("self",), []), ((), ["List[Tensor]"]))
+        is_supported = (written, returns) in ((("self",), []), ((), ["List[Tensor]"]))
     else:
         integers = {"int"} if rule and rule.integers else set()
-        usual = set(returns) - integers == {"Tensor"} and len(written) in (0, len(returns))
-    if rule is None or not usual or (rule.library and written):
+        is_supported = set(returns) - integers == {"Tensor"} and len(written) in (0, len(returns))
+    if rule is None or not is_supported or (rule.library and written):
         return None
     sizes = frozenset(re.findall(r"SymInt\S* (\w+)", str(schema))).union(rule.sizes)
     overload = Overload(rule, arguments, written, sizes, lists)

@@ -1,1 +1,1 @@
-"""The table of lowerings, by family."""
+"""The lowering rules, by family of op. The docstring of `lowering` says which file holds what."""

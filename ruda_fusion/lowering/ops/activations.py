@@ -16,7 +16,10 @@ from ruda_fusion.symbolic import divide, is_zero
 
 
 def logistic(numerator: Operand, x: Node, dtype: DType) -> Node:
-    """`numerator / (1 + exp(-x))`. Rounding to a `dtype` of 16 bits hides a few ulp of fp32."""
+    """`numerator / (1 + exp(-x))`, for a result of `dtype`.
+
+    A 16-bit result uses the quick primitives, since its rounding hides their few ulp of fp32.
+    """
     quick = "quick_" if dtype.is_half else ""
     return apply(f"{quick}div", numerator, 1 + apply(f"{quick}exp", -x))
 
@@ -24,6 +27,7 @@ def logistic(numerator: Operand, x: Node, dtype: DType) -> Node:
 def _logistic(
     call: LoweringCall, numerator: Callable[..., Operand], x: Array, *others: Array
 ) -> Array:
+    """The elementwise op `numerator(x, *others) / (1 + exp(-x))`."""
     dtype = call.floating(x)
     return call.map(lambda a, *rest: logistic(numerator(a, *rest), a, dtype), dtype, x, *others)
 
@@ -33,6 +37,7 @@ lowers("silu", elementwise=True)(lambda call, x: _logistic(call, lambda value: v
 
 
 def halves(x: Array, dim: int) -> tuple[Array, Array]:
+    """The first and the second half of an array along `dim`."""
     dim = x.axis(dim)
     half, odd = divide(x.shape[dim], 2)
     require(is_zero(odd))
@@ -49,6 +54,7 @@ def glu(call: LoweringCall, x: Array, dim: int) -> Array:
 
 @lowers("relu", exact=True, elementwise=True)
 def relu(call: LoweringCall, x: Array) -> Array:
+    # The zero is a bool, so that it promotes no type.
     return clamp(call, x, Scalar(0, False, literal=0), None)
 
 
@@ -58,6 +64,7 @@ lowers("hardtanh", exact=True, elementwise=True)(
 
 
 def _scalar(value: Any) -> Scalar:
+    """A scalar argument, or a literal `Scalar` for the plain number that is its default."""
     return value if isinstance(value, Scalar) else Scalar(0, value, literal=value)
 
 
@@ -112,6 +119,7 @@ def log_sigmoid_forward(call: LoweringCall, x: Array) -> list[Array]:
 
 
 def _ramp(x: Node) -> Node:
+    """`relu6(x + 3)`."""
     return apply("min", apply("max", x + 3, 0), 6)
 
 

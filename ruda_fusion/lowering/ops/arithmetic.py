@@ -1,4 +1,4 @@
-"""Arithmetic. Where eager's rounding depends on the device, so does the row."""
+"""Arithmetic. Where eager's rounding depends on the device, a rule asks `call.features`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +13,13 @@ from ruda_fusion.symbolic import is_zero
 
 
 def fma(a: Operand, b: Operand, c: Node) -> Node:
+    """`a * b + c`, which is a fused multiply-add for floats."""
     return apply("fma", a, b, c) if c.dtype.is_float else apply("mul", a, b) + c
 
 
 def _add(call: LoweringCall, x: Any, y: Any, alpha: Any, subtract: bool) -> Array:
     dtype = call.promoted(x, y)
+    # An `alpha` that was left at its default is the plain number 1.
     scaled = isinstance(alpha, Scalar)
     if scaled and dtype.is_float:
         call.approximate()
@@ -57,6 +59,7 @@ def _is_unrounded(call: LoweringCall, y: Any, dtype: DType) -> bool:
 
 
 def _scale(call: LoweringCall, formula: Callable[..., Node], dtype: DType, x: Any, y: Any) -> Array:
+    """Apply the formula of a product or a quotient, with its operands rounded as eager does."""
     if isinstance(x, Scalar) and call.features.rounds_scalar_operands:
         x = Array((), x.node(dtype))
     if isinstance(y, Array) and y.dtype is not dtype and _is_unrounded(call, y, dtype):
@@ -94,7 +97,7 @@ def div(call: LoweringCall, x: Any, y: Any, rounding_mode: str | None = None) ->
     divide = _divider(call, y, dtype)
 
     def floor(a: Node, b: Node) -> Node:
-        # As Python does: from the remainder, since a / b may have been rounded up.
+        # Start from the remainder, as Python does, since a / b may have been rounded up.
         rest = apply("rem", a, b)
         near = divide(a - rest, b) - _opposes(rest, b).to(dtype)
         whole = apply("floor", near)
@@ -114,6 +117,7 @@ def floor_divide(call: LoweringCall, x: Any, y: Any) -> Array:
 
 
 def _opposes(rest: Node, divisor: Node) -> Node:
+    """Whether a remainder is nonzero, and has the opposite sign to its divisor."""
     return rest.ne(0) & (rest < 0).ne(divisor < 0)
 
 
@@ -126,9 +130,10 @@ def _floor_quotient(a: Node, b: Node) -> Node:
 
 
 def _with_divisor(call: LoweringCall, formula: Callable[..., Node], x: Any, y: Any) -> Array:
+    """Apply the formula of a division. An integer divisor is first checked for zero."""
     dtype = call.promoted(x, y)
     if not dtype.is_float and isinstance(y, array.Operand):
-        # Zero, that is, once it has been cast to the type of the result.
+        # Only the bits that survive the cast to the result's type count.
         bits = (1 << 8 * dtype.itemsize) - 1 if dtype.itemsize < 8 else -1
         call.expect(y, lambda divisor: (divisor.long() & bits).all())
     elif not dtype.is_float:
@@ -218,9 +223,9 @@ def addcdiv(x: Node, a: Node, b: Node, value: Operand) -> Node:
 @lowers("lerp", elementwise=True)
 def lerp(call: LoweringCall, *args: Any) -> Array:
     def formula(start: Node, end: Node, weight: Node) -> Node:
-        # From the nearer end, so that weights of 0 and 1 are exact.
+        # Start from the nearer end, so that weights of 0 and 1 are exact.
         near = abs(weight) < 0.5
-        # At a weight of 1 these are zeros of opposite signs.
+        # At a weight of 1 the two forms are zeros of opposite signs.
         back = -(1 - weight) if call.features.lerp_subtracts_from_end else weight - 1
         return fma(where(near, weight, back), end - start, where(near, start, end))
 

@@ -1,7 +1,8 @@
-"""Attention over short windows with a bias, whose rows cuDNN reads element by element.
+"""Attention with a bias over short windows, which is redirected to a faster library kernel.
 
-With windows of 49 on an H200 it takes 4 times as long as the memory-efficient kernel does on a
-padded bias. Other attention unit_strides at once.
+cuDNN reads the unaligned rows of such a bias element by element. With windows of 49 on an H200, it
+takes 4 times as long as the memory-efficient kernel does on a padded bias. So the rule pads the
+bias and calls that kernel. All other attention runs eagerly.
 """
 
 from typing import Any
@@ -18,12 +19,16 @@ from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import floordiv, hint, is_zero, mod
 from ruda_fusion.trace.features import DeviceFeatures
 
-MAX_WINDOW, MIN_SCORES = 64, 2**20
-# In elements, of the rows of each operand.
+# The most queries, and the most keys, in a window.
+MAX_WINDOW = 64
+# The fewest attention scores, over all windows and heads, for which the op is deferred.
+MIN_SCORES = 2**20
+# The rows of each operand must start at multiples of this many elements.
 ALIGNMENT = 8
 
 
 def _is_short_and_ragged(named: dict[str, Any], features: DeviceFeatures) -> bool:
+    """Whether this is plain attention over many short windows, with only its bias unaligned."""
     query, key, value, bias = (named[name] for name in ("query", "key", "value", "attn_bias"))
     unusual = ("compute_log_sumexp", "dropout_p", "is_causal", "return_debug_mask")
     if bias is None or any(named[name] for name in unusual) or len(query.shape) != 4:
@@ -38,6 +43,7 @@ def _is_short_and_ragged(named: dict[str, Any], features: DeviceFeatures) -> boo
 
 
 def _aligned(call: LoweringCall, x: Operand) -> View:
+    """The operand's own view if its offset is aligned, and otherwise a dense copy."""
     if is_zero(mod(x.place.offset, ALIGNMENT)):
         return x.place
     return call.stored(x, laid_out(x.shape, range(x.rank)))
@@ -62,7 +68,7 @@ def attention(
     scores = (*query.shape[:3], key.shape[2])
     require(same_shape(key.shape[:2], scores[:2]) and same_shape(value.shape[:3], key.shape[:3]))
     require(bias.dtype is query.dtype and bias.rank == 4)
-    # What the bias repeats over the batch or the heads is stored once.
+    # A bias that is broadcast over the batch or the heads is stored only once.
     outer = [size if hint(bias.strides[d]) else 1 for d, size in enumerate(bias.shape[:2])]
     once = Array.of((*outer, *scores[2:]), bias.expand(scores).__getitem__)
     pitch = floordiv(scores[3] + ALIGNMENT - 1, ALIGNMENT) * ALIGNMENT
@@ -78,6 +84,6 @@ def attention(
         shape,
         laid_out(shape, (0, 2, 1, 3)),
     )
-    # The state of a generator that nothing drew from.
+    # The random seed and offset, which are unused without dropout.
     unset = Array((), const(0, INT64))
     return [result, None, None, None, None, None, unset, unset, None]

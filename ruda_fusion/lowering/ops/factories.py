@@ -1,4 +1,4 @@
-"""Ops that make a tensor from nothing, or fill one. The probe settles their types."""
+"""Ops that make a tensor from nothing, or fill one. Their result types come from the probe."""
 
 import math
 from typing import Any
@@ -44,6 +44,7 @@ def _two_steps(named: dict[str, Any]) -> None:
 
 @lowers("arange", exact=True, shaped_by_scalars=True, shrink=_two_steps)
 def arange(call: LoweringCall, *bounds: Any, step: Any = 1, **_: Any) -> Array:
+    # The overloads take (end), (start, end) or (start, end, step).
     start, end, step = (0, *bounds, step) if len(bounds) == 1 else (*bounds, step)[:3]
     first, last, stride = (x.sample if isinstance(x, Scalar) else x for x in (start, end, step))
     whole = all(isinstance(x, int) for x in (first, last, stride))
@@ -81,7 +82,7 @@ def linspace(call: LoweringCall, start: Scalar, end: Scalar, steps: Int, **_: An
     step = (last - first) / index(steps - 1).to(dtype)
 
     def element(at: Index) -> Node:
-        # From the nearer end, so that both ends are exact.
+        # Start from the nearer end, so that both ends are exact.
         early = inside([steps - 2 - 2 * at[0]])
         distance = where(early, index(at[0]), index(at[0] + 1 - steps)).to(dtype)
         return apply("fma", step, distance, where(early, first, last))

@@ -58,6 +58,8 @@ def power(call: LoweringCall, x: Any, exponent: Any) -> Array:
 
 
 def _add_bound(name: str, alias: str, keeps: Callable[[Node, Node], Node]) -> None:
+    """Register a one-sided clamp, which returns `x` where `keeps(x, bound)` or `x` is NaN."""
+
     @lowers(f"_foreach_{name}", f"_foreach_{alias}", exact=True, elementwise=True)
     def bound(call: LoweringCall, x: Array, y: Any) -> Array:
         """A one-sided clamp. Of two zeros, the multi-tensor kernel returns the second."""

@@ -1,4 +1,4 @@
-"""Mathematical functions."""
+"""Mathematical functions: exponentials, logarithms, trigonometry and rounding."""
 
 import functools
 import math
@@ -13,6 +13,7 @@ from ruda_fusion.lowering.table import lowers, pointwise
 
 
 def _primitive(name: str) -> Callable[[Node], Node]:
+    """The formula that applies a primitive to a float, and leaves an integer as it is."""
     return lambda x: apply(name, x) if x.dtype.is_float else x
 
 
@@ -70,7 +71,7 @@ def logaddexp2(a: Node, b: Node) -> Node:
 
 @pointwise("hypot")
 def hypot(a: Node, b: Node) -> Node:
-    # From the ratio of the sides, since their squares may overflow or vanish.
+    # Use the ratio of the sides, since their squares may overflow or underflow.
     long, short = apply("max", abs(a), abs(b)), apply("min", abs(a), abs(b))
     ratio = where(short.eq(0), 0, short / long)
     infinite = abs(a).eq(math.inf) | abs(b).eq(math.inf)

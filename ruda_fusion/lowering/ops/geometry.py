@@ -1,4 +1,4 @@
-"""Vectors in space."""
+"""The cross product."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Loads and stores at positions that are read from other tensors."""
+"""Gathers and scatters: loads and stores at positions that are read from other tensors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,13 +23,14 @@ from ruda_fusion.lowering.probe import zeroed
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import decide
 
+# From the index of a gathered or scattered element to its index in the indexed tensor.
 IndexMap = Callable[[Index], Index]
 
 
 def _advanced(
     call: LoweringCall, x: Array, indices: Sequence[Operand | None], negative: bool = True
 ) -> tuple[Shape, IndexMap]:
-    """The shape of `x[indices]`, and where in `x` each of its elements is."""
+    """Advanced indexing: the shape of `x[indices]`, and where in `x` each of its elements is."""
     require(all(i is None or isinstance(i, Operand) for i in indices), "the index is on the host")
     chosen = {
         dim: call.positions(positions, x.shape[dim], negative)
@@ -55,7 +56,7 @@ def _advanced(
 def _along(
     call: LoweringCall, x: Array, dim: int, indices: Operand, negative: bool = False
 ) -> tuple[Shape, IndexMap]:
-    """As `_advanced`, for a vector of positions on one axis."""
+    """Like `_advanced`, for a vector of positions along one axis, as in `index_select`."""
     x = x.at_least_1d()
     dim = x.axis(dim)
     positions = call.positions(indices, x.shape[dim], negative).at_least_1d()
@@ -67,7 +68,7 @@ def _along(
 
 
 def _per_element(call: LoweringCall, x: Array, dim: int, indices: Operand) -> IndexMap:
-    """As `_advanced`, for a position on one axis at each element."""
+    """The index map of `gather` and `scatter`, where each element has a position along `dim`."""
     require(x.rank and x.rank == indices.rank, "0-dim tensor")
     dim = x.axis(dim)
     require(all(d == dim or decide(indices.shape[d], size) for d, size in enumerate(x.shape)))

@@ -1,4 +1,4 @@
-"""Ops that only move elements. Each is a formula for where an element comes from."""
+"""Ops that only move elements. Each rule is a formula for where an element comes from."""
 
 import itertools
 from collections.abc import Sequence
@@ -23,8 +23,9 @@ from ruda_fusion.lowering.probe import capped
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, decide, divide, hint, is_zero, mod, within
 
-# Every element of a concatenation tests each piece, so eager's kernel wins for many of them.
+# Every element of a concatenation tests each piece, so eager's kernel wins for more pieces.
 MAX_FAST_PIECES = 9
+# A concatenation of more pieces runs eagerly even if a backend was named.
 MAX_PIECES = 64
 
 lowers("clone", "_to_copy", exact=True)(lambda call, x, **_: x.to(call.dtype))
@@ -44,7 +45,7 @@ def cat(call: LoweringCall, tensors: Sequence[Array], dim: int) -> Array:
     )
     call.pays_if(lambda: len(tensors) <= MAX_FAST_PIECES, "many pieces")
     dtype = call.promoted(*tensors)
-    # An empty vector goes with any shape.
+    # PyTorch lets a tensor of shape [0] be concatenated with any shape.
     pieces = [x.to(dtype) for x in tensors if x.shape != (0,)]
     require(pieces, "the result is empty")
     dim = pieces[0].axis(dim)
@@ -75,7 +76,10 @@ def stack(call: LoweringCall, tensors: Sequence[Array], dim: int) -> Array:
 
 
 def padding(x: Array, pad: Shape) -> tuple[Shape, Shape]:
-    """What is added before each axis, and the padded shape."""
+    """The amount of padding before each axis, and the padded shape.
+
+    `pad` is in PyTorch's order: (before, after) for each padded axis, the last axis first.
+    """
     missing = (0,) * (x.rank - len(pad) // 2)
     before, after = (missing + tuple(pad[side::2][::-1]) for side in (0, 1))
     require(0 not in x.shape, "an axis is empty")
@@ -110,6 +114,7 @@ def constant_pad(call: LoweringCall, x: Array, pad: Shape, value: Any) -> Array:
 
 
 def _edge_pad(x: Array, pad: Shape, reflect: bool) -> Array:
+    """Reflection padding, or else replication padding."""
     before, shape = padding(x, pad)
     require(all(decide(0, amount) for amount in pad), "negative padding")
     for amount, size in zip(pad, (n for n in x.shape[::-1] for _ in range(2)), strict=False):
@@ -143,11 +148,12 @@ def flip(call: LoweringCall, x: Array, dims: Sequence[int]) -> Array:
 
 
 def _small_shifts(named: dict[str, Any]) -> None:
-    """Eager's strides can depend on whether a shift moves anything."""
+    """A shrinker that keeps zero shifts zero, since eager's strides can depend on that."""
     named["shifts"] = [int(shift != 0) for shift in named["shifts"]]
 
 
 def may_be_channels_last(x: Array) -> bool:
+    """Whether `x` is an image or a volume whose channel stride is at most its last stride."""
     if not isinstance(x, Operand) or x.rank not in (4, 5):
         return False
     return hint(x.strides[1]) <= hint(x.strides[-1])
@@ -187,6 +193,7 @@ def repeat(call: LoweringCall, x: Array, repeats: Shape) -> Array:
 
 
 def _divided(size: Int, factor: Int) -> Int:
+    """`size / factor`, which must be a whole number other than zero."""
     whole, rest = divide(size, factor)
     require(size != 0 and is_zero(rest))
     return whole
@@ -243,6 +250,7 @@ def rot90(call: LoweringCall, x: Array, turns: int, dims: Sequence[int]) -> Arra
 
 
 def _triangle(x: Array, diagonal: Int, side: int) -> Array:
+    """Keep the elements on a diagonal and above it (`side` is 1) or below it (`side` is -1)."""
     zero = const(0, x.dtype)
     return Array.of(x.shape, lambda at: choose([side * (at[-1] - at[-2] - diagonal)], x[at], zero))
 

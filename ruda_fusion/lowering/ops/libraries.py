@@ -1,7 +1,10 @@
-"""Matmul and convolution. They stay pending only where the library then gets better operands, or
-where `products` takes its place.
+"""Matmul and convolution, which usually run eagerly in PyTorch's libraries.
 
-A row asks for a layout by copying. The passes fuse those copies into their neighbours.
+Such an op is deferred only if the library then gets better operands or a fused epilogue, if its
+weight is being unpacked, or if a generated matmul (`products.py`) takes the library's place.
+
+A rule asks for a layout by copying the operands into it, and the result out of it. The passes fuse
+those copies into the neighbouring kernels.
 """
 
 from collections.abc import Sequence
@@ -31,13 +34,18 @@ from ruda_fusion.trace.features import DeviceFeatures
 
 aten = torch.ops.aten
 
-# On an H200 a 16-bit matmul takes 8 times as long if its rows have an odd length, and 3 times as
-# long if they are even but fill no whole vectors. So it must do this many operations for each
-# byte that is copied, and this many in all.
-MIN_ODD_INTENSITY, MIN_EVEN_INTENSITY, MIN_OPERATIONS = 100, 300, 2 * 10**9
-# Long rows are padded to whole cache lines, which gains another 4%.
-MIN_LONG_ROW, LINE_BYTES = 1024, 128
-# The time of a smaller convolution is the host's.
+# On an H200, a 16-bit matmul takes 8 times as long if its rows have an odd length. Padding them
+# pays if the matmul does this many operations for each byte that is copied.
+MIN_ODD_INTENSITY = 100
+# The same for even rows that fill no whole vectors, on which it takes 3 times as long.
+MIN_EVEN_INTENSITY = 300
+# A matmul of fewer operations in all is never padded.
+MIN_OPERATIONS = 2 * 10**9
+# Rows of this many elements or more are padded to whole cache lines, which gains another 4%.
+MIN_LONG_ROW = 1024
+# The size of a cache line.
+LINE_BYTES = 128
+# A convolution whose input and result total fewer bytes is bound by the host, and runs eagerly.
 MIN_CONVOLVED_BYTES = 2**22
 
 
@@ -68,6 +76,7 @@ def mv(call: LoweringCall, a: Operand, b: Operand) -> Array:
 
 
 def _matmul(call: LoweringCall, a: Operand, b: Operand, bias: Operand | None) -> Array:
+    """A generated matmul, a library call on padded operands, or one on an unpacked weight."""
     (*batch, rows, depth), columns = a.shape, b.shape[-1]
     require(same_shape(b.shape, (*batch, depth, columns)) and 0 not in a.shape + b.shape)
     require(a.dtype.is_float and (bias is None or equal(bias.shape[0], columns)))
@@ -91,6 +100,7 @@ def _matmul(call: LoweringCall, a: Operand, b: Operand, bias: Operand | None) ->
 
 
 def _is_aligned(length: Int, x: Array) -> bool:
+    """Whether `length` elements of `x` fill whole vectors."""
     return is_zero(mod(length * x.dtype.itemsize, VECTOR_BYTES))
 
 
@@ -99,14 +109,14 @@ def _is_transposed(x: Operand) -> bool:
 
 
 def _padded_sizes(call: LoweringCall, a: Operand, b: Operand) -> list[Int] | None:
-    """Of the rows, the depth and the columns, if padding some of them pays."""
+    """The padded rows, depth and columns (M, K and N), or None if padding would not pay."""
     if not call.features.matmul_prefers_aligned_rows or not a.dtype.is_half:
         return None
     sizes, itemsize = [*a.shape[-2:], b.shape[-1]], a.dtype.itemsize
     if not decide(MIN_OPERATIONS, 2 * product(a.shape) * sizes[2]):
         return None
-    # Those that run along memory in `a`, in `b`, or in the result.
-    along = {1 - _is_transposed(a), 2 - _is_transposed(b), 2}
+    # Which of the three sizes are contiguous in `a`, in `b` and in the result.
+    along = {0 if _is_transposed(a) else 1, 1 if _is_transposed(b) else 2, 2}
     ragged = {d for d in along if not _is_aligned(sizes[d], a)}
     if not ragged:
         return None
@@ -123,7 +133,7 @@ def _padded_sizes(call: LoweringCall, a: Operand, b: Operand) -> list[Int] | Non
 
 
 def padded(x: Array, shape: Shape) -> Array:
-    """With zeros at the ends of its axes."""
+    """The array extended to `shape`, with zeros at the ends of its axes."""
 
     def element(at: Index) -> Node:
         inside = [size - 1 - i for i, size in zip(at, x.shape, strict=True)]
@@ -133,20 +143,22 @@ def padded(x: Array, shape: Shape) -> Array:
 
 
 def _padded_operand(call: LoweringCall, x: Operand, shape: Shape) -> View:
+    """A view of a matmul's operand padded to `shape`. A transposed operand stays transposed."""
     if shape == x.shape:
         return x.place
     order = list(range(x.rank))
     if _is_transposed(x):
-        order[-2:] = order[:-3:-1]
+        order[-2], order[-1] = order[-1], order[-2]
     if x.rank < 3 or not is_zero(x.strides[0]):
         return call.stored(padded(x, shape), laid_out(shape, order))
-    # One matrix for the whole batch is stored once.
+    # A matrix that is broadcast over the batch is stored only once.
     one = (1, *shape[1:])
     place = call.stored(padded(x, one), laid_out(one, order))
     return place._replace(shape=shape, strides=(0, *place.strides[1:]))
 
 
 def _may_gain(named: dict[str, Any], features: DeviceFeatures) -> bool:
+    """Whether a convolution might gain from channels-last operands or a generated matmul."""
     is_pointwise = all(size == 1 for size in named["weight"].shape[2:])
     return (features.convolution_prefers_channels_last or is_pointwise) and not named["transposed"]
 
@@ -197,11 +209,12 @@ def convolution(
         return with_bias(own)
     call.defer_only_if(lambda: call.features.convolution_prefers_channels_last, "nothing to gain")
     is_channels_last = may_be_channels_last(x)
-    # Other kernels than cuDNN's add the bias before they round, and take huge tensors.
+    # Leave out the calls that may not reach cuDNN: some grouped ones, and huge tensors. The other
+    # kernels add the bias before they round.
     require(count == 1 or (x.rank == 4 and (is_channels_last or bias is None)))
     elements = x.numel + product(shape)
     require(decide(elements, 2**31 - 1))
-    # In fp32 the layout would decide whether cuDNN takes TF32.
+    # Only 16-bit inputs become channels-last. In fp32 the layout decides whether cuDNN uses TF32.
     converts = x.dtype.is_half and not is_channels_last and decide(2, x.shape[1])
     large = decide(MIN_CONVOLVED_BYTES, elements * x.dtype.itemsize)
     call.defer_only_if(lambda: large and (converts or bias), "nothing to gain")
@@ -222,6 +235,6 @@ def convolution(
 
 
 def _per_axis(numbers: Sequence[Int], rank: int) -> tuple[int, ...]:
-    """As constants. One number serves every axis."""
+    """One constant for each of `rank` axes. A single number serves every axis."""
     require(len(numbers) in (1, rank) and all(equal(number, hint(number)) for number in numbers))
     return tuple(map(hint, numbers)) * (rank // len(numbers))

@@ -59,6 +59,7 @@ def signbit(x: Node) -> Node:
 
 
 def _shiftable(count: Node) -> Node:
+    """Whether a shift count is valid for the shift primitives: from 0 to below the width."""
     return (count >= 0) & (count < 8 * count.dtype.itemsize)
 
 
@@ -76,7 +77,10 @@ def shift_right(x: Node, count: Node) -> Node:
 
 
 def _by_a_count(formula: Callable[[Node, Node], Node], *names: str) -> None:
-    """A count is taken for a size, and so is compiled in until it changes."""
+    """Register a shift by a Python integer.
+
+    The count is treated as a size, and so is compiled in until it changes.
+    """
 
     @lowers(*names, elementwise=True, sizes=("other",))
     def shift(call: LoweringCall, x: Array, count: Any) -> Array:

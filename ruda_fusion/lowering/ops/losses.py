@@ -10,6 +10,7 @@ from ruda_fusion.lowering.ops.activations import log_sigmoid
 from ruda_fusion.lowering.ops.reductions import average, total
 from ruda_fusion.lowering.table import lowers
 
+# Values of ATen's `reduction` argument. The third value, 2, asks for the sum.
 NONE, MEAN = 0, 1
 
 
@@ -34,6 +35,8 @@ def entropy_of_logits(
 
 
 def _distance_loss(formula: Callable[[Node, Operand], Node]) -> Callable[..., Array]:
+    """The rule for a loss that is `formula(|x - target|, limit)` at each element."""
+
     def build(call: LoweringCall, x: Array, target: Array, reduction: int, limit: Any) -> Array:
         dtype = call.promoted(x, target)
         losses = call.map(lambda a, b, c: formula(abs(a - b), c), dtype, x, target, limit)

@@ -1,4 +1,4 @@
-"""Normalisations, softmax and the losses that follow it."""
+"""Normalisations, softmax, and the NLL and MSE losses."""
 
 import math
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ from ruda_fusion.lowering.call import LoweringCall, count, lie_in, lookup
 from ruda_fusion.lowering.ops.arithmetic import fma
 from ruda_fusion.lowering.ops.functions import log
 from ruda_fusion.lowering.ops.layout import may_be_channels_last
+from ruda_fusion.lowering.ops.losses import MEAN, NONE
 from ruda_fusion.lowering.ops.reductions import average, moments, total
 from ruda_fusion.lowering.probe import zeroed
 from ruda_fusion.lowering.table import lowers
@@ -27,7 +28,7 @@ from ruda_fusion.symbolic import Int, decide, divide, equal, hint, is_zero, prod
 
 
 def _moments(call: LoweringCall, x: Array, dims: Sequence[int]) -> tuple[Array, Array]:
-    """Mean and biased variance."""
+    """The mean and the biased variance."""
     mean, squares, _ = moments(call, x, dims)
     return mean, each(lambda s: s / count(x, dims, s.dtype), squares)
 
@@ -37,6 +38,7 @@ def inverse_root(variance: Array, eps: Any) -> Array:
 
 
 def affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
+    """`x * weight + bias`, where either parameter may be absent."""
     if weight is not None and bias is not None:
         return each(fma, x, weight.to(x.dtype), bias.to(x.dtype))
     if weight is not None:
@@ -49,6 +51,7 @@ def standardise(x: Array, mean: Array, scale: Array) -> Array:
 
 
 def trailing(x: Array, shape: Shape, *parameters: Array | None) -> list[int]:
+    """The last axes of `x`, which a layer norm reduces. They and the parameters have `shape`."""
     shapes = [x.shape[-len(shape) :], *(p.shape for p in parameters if p is not None)]
     require(all(same_shape(own, shape) for own in shapes))
     return list(range(x.rank - len(shape), x.rank))
@@ -78,6 +81,7 @@ def rms_norm(call: LoweringCall, x: Array, shape: Shape, weight: Any, eps: Any) 
 
 
 def per_channel(x: Array, values: Array | None) -> Any:
+    """A vector of per-channel values, shaped to broadcast against `x`. None stays None."""
     if values is None:
         return None
     require(same_shape(values.shape, x.shape[1:2]))
@@ -92,7 +96,7 @@ def small_groups(named: dict[str, Any]) -> None:
 
 
 def in_groups(x: Array, sizes: Sequence[Int], groups: int) -> Array:
-    """With an axis for the groups and one for their channels. `sizes` are N, C and HxW."""
+    """`x` with its channel axis split into groups and their members. `sizes` are N, C and HxW."""
     require(groups > 0 and 0 not in x.shape)
     require(same_shape(sizes, (*x.shape[:2], product(x.shape[2:]))))
     batch, channels, *rest = x.shape
@@ -103,6 +107,7 @@ def in_groups(x: Array, sizes: Sequence[Int], groups: int) -> Array:
 
 
 def out_of_groups(x: Array) -> Array:
+    """The inverse of `in_groups`."""
     batch, groups, members, *rest = x.shape
     shape = (batch, groups * members, *rest)
     return Array.of(shape, lambda at: x[(at[0], *divide(at[1], members), *at[2:])])
@@ -163,14 +168,16 @@ def batch_norm(
 
 @lowers("cudnn_batch_norm.default")
 def cudnn_batch_norm(call: LoweringCall, *args: Any) -> list[Array]:
-    # Only its kernel for channels last leaves a reserve, which its backward pass then needs.
-    require(not (args[5] and may_be_channels_last(args[0])), "cuDNN keeps a reserve")
-    require(0 <= args[6].sample <= 1, "unusual momentum")
+    x, *_, training, momentum, _ = args
+    # cuDNN's channels-last training kernel fills a reserve buffer, which its backward pass needs.
+    # The other kernels leave that fourth result empty.
+    require(not (training and may_be_channels_last(x)), "cuDNN keeps a reserve")
+    require(0 <= momentum.sample <= 1, "unusual momentum")
     return [*batch_norm(call, *args), Array((0,), const(0, call.dtypes[3]))]
 
 
 def _exponentials(call: LoweringCall, x: Array, dim: int) -> tuple[Array, Array, Array, Array]:
-    """The maximum, the distances from it, their exponentials, and the sum of those."""
+    """The parts of a stable softmax: the maximum, `x - max`, `exp(x - max)`, and its sum."""
     dims = [x.axis(dim)]
     top = call.reduce("max", x, dims)
     shifted = each(lambda a, m: a - m, x, top)
@@ -198,7 +205,7 @@ def log_softmax(call: LoweringCall, x: Array, dim: int, half_to_float: bool) -> 
 
 
 class Labels:
-    """The class that each row of `x` should have, checked, and the row's weight in the loss."""
+    """The targets of an NLL loss: the class of each row of `x`, and the row's weight."""
 
     def __init__(
         self, call: LoweringCall, x: Array, target: Operand, weight: Array | None, ignored: Int
@@ -216,9 +223,11 @@ class Labels:
         call.expect(target, valid)
 
     def is_counted(self, at: Index) -> Node:
+        """Whether a row's label is other than `ignore_index`."""
         return self._target[at].to(INT64).ne(index(self._ignored))
 
     def label(self, at: Index) -> Int:
+        """A row's bounds-checked class, or 0 for an ignored row."""
         position = where(self.is_counted(at), self._target[at].to(INT64), 0)
         return lookup(check(position, self._classes), self._classes)
 
@@ -236,23 +245,22 @@ def nll_loss(
     is_counted, weight_of, dim = labels.is_counted, labels.weight_of, labels.dim
 
     def loss(at: Index) -> Node:
-        return where(
-            is_counted(at), -x[(*at[:dim], labels.label(at), *at[dim:])] * weight_of(at), 0
-        )
+        score = x[(*at[:dim], labels.label(at), *at[dim:])]
+        return where(is_counted(at), -score * weight_of(at), 0)
 
     losses = Array.of(target.shape, loss)
-    if reduction == 0 and target.rank:
+    if reduction == NONE and target.rank:
         return [losses, Array((), const(0, x.dtype))]
     row_weights = Array.of(target.shape, lambda at: where(is_counted(at), weight_of(at), 0))
     dims = range(target.rank)
     result, weights = (total(call, part, dims).squeeze(dims) for part in (losses, row_weights))
-    return [each(lambda a, b: a / b, result, weights) if reduction == 1 else result, weights]
+    return [each(lambda a, b: a / b, result, weights) if reduction == MEAN else result, weights]
 
 
 @lowers("mse_loss")
 def mse_loss(call: LoweringCall, x: Array, target: Array, reduction: int) -> Array:
     squares = call.map(lambda a, b: (a - b) * (a - b), call.floating(x, target), x, target)
-    if reduction == 0:
+    if reduction == NONE:
         return squares
     dims = range(squares.rank)
-    return (average if reduction == 1 else total)(call, squares.widened(), dims).squeeze(dims)
+    return (average if reduction == MEAN else total)(call, squares.widened(), dims).squeeze(dims)

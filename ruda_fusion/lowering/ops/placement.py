@@ -12,6 +12,8 @@ from ruda_fusion.symbolic import Int, decide, divide, floordiv, within
 
 
 def _placed(x: Array, values: Array, dim: int, start: Int, step: Int) -> Array:
+    """`x`, with `values` in place of the slice that has this start and step along `dim`."""
+
     def element(at: Index) -> Node:
         own, between = divide(at[dim] - start, step)
         conditions = [*within(own, values.shape[dim]), -between]
@@ -21,6 +23,7 @@ def _placed(x: Array, values: Array, dim: int, start: Int, step: Int) -> Array:
 
 
 def _slice_end(position: Int, size: Int) -> Int:
+    """A slice's start or end as Python reads it: from the end if negative, and clamped."""
     if decide(0, position):
         return size if decide(size, position) else position
     return position + size if decide(0, position + size) else 0
@@ -60,6 +63,7 @@ def select_scatter(call: LoweringCall, x: Array, values: Array, dim: int, positi
 
 
 def _on_diagonal(row: Int, column: Int) -> list[Int]:
+    """The conditions, each of the form `expression >= 0`, for `row == column`."""
     return [row - column, column - row]
 
 

@@ -1,4 +1,4 @@
-"""Pooling: a reduction over a window, which gets axes of its own."""
+"""Pooling, as a reduction over extra axes that hold the taps (elements) of each window."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,11 +13,12 @@ from ruda_fusion.lowering.probe import capped
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, decide, flatten, floordiv, quotient, within
 
+# The reduction over a window of up to this many taps is unrolled.
 MAX_UNROLLED_WINDOW = 32
 
 
 class PooledAxis(NamedTuple):
-    """How one axis is pooled: `outputs` windows of `width` taps, `step` apart."""
+    """How an axis of `size` elements is pooled: `outputs` windows of `width` taps, `step` apart."""
 
     size: Int
     outputs: Int
@@ -25,20 +26,26 @@ class PooledAxis(NamedTuple):
     step: int
     # From the position of a window to its start and its end, padding included.
     ends: Callable[[Int], tuple[Int, Int]]
-    # The last window that starts at or before an element, and how many windows can hold one.
+    # From the position of an element to the last window that starts at or before it.
     last: Callable[[Int], Int]
+    # The most windows that can hold one element.
     overlap: int
     padding: int = 0
 
 
 def fixed(x: Array, rank: int, ceil_mode: bool, *settings: Sequence[int]) -> list[PooledAxis]:
+    """The last `rank` axes under ordinary pooling.
+
+    `settings` are the widths, strides, paddings and dilations.
+    """
     require(all(len(setting) in (1, rank) for setting in settings))
 
-    def window(size: Int, width: int, stride: int, padding: int, step: int) -> PooledAxis:
+    def pooled(size: Int, width: int, stride: int, padding: int, step: int) -> PooledAxis:
         require(min(width, stride, step) > 0 and 0 <= 2 * padding <= width)
         reach = step * (width - 1) + 1
         require(decide(reach, size + 2 * padding) and (rank < 3 or decide(width, size)))
-        count = floordiv(size + 2 * padding - reach + (stride - 1) * ceil_mode, stride) + 1
+        round_up = stride - 1 if ceil_mode else 0
+        count = floordiv(size + 2 * padding - reach + round_up, stride) + 1
         if ceil_mode and decide(size + padding, (count - 1) * stride):
             count -= 1  # the last window would start in the padding
         return PooledAxis(
@@ -52,11 +59,13 @@ def fixed(x: Array, rank: int, ceil_mode: bool, *settings: Sequence[int]) -> lis
             padding,
         )
 
-    return list(map(window, x.shape[-rank:], *(list(s) * (rank // len(s)) for s in settings)))
+    return list(map(pooled, x.shape[-rank:], *(list(s) * (rank // len(s)) for s in settings)))
 
 
 def adaptive(x: Array, counts: Shape) -> list[PooledAxis]:
-    def window(size: Int, count: Int) -> PooledAxis:
+    """The last axes under adaptive pooling to the sizes in `counts`."""
+
+    def pooled(size: Int, count: Int) -> PooledAxis:
         require(size != 0 and decide(1, count), "the result is empty")
         if (width := quotient(size, count)) is not None:
             return PooledAxis(
@@ -75,43 +84,43 @@ def adaptive(x: Array, counts: Shape) -> list[PooledAxis]:
         def last(i: Int) -> Int:
             return floordiv((i + 1) * count - 1, size)
 
-        # Two at most hold an element, if there are fewer windows than elements.
+        # At most two windows hold an element, if there are fewer windows than elements.
         return PooledAxis(size, count, floordiv(size, count) + 2, 1, ends, last, 2)
 
-    return list(map(window, x.shape[-len(counts) :], counts))
+    return list(map(pooled, x.shape[-len(counts) :], counts))
 
 
-def _taps(
-    x: Array, windows: list[PooledAxis], formula: Callable[[Index, list[Int]], Node]
-) -> Array:
+def _taps(x: Array, axes: list[PooledAxis], formula: Callable[[Index, list[Int]], Node]) -> Array:
     """`formula(source index, conditions for the tap to count)`, for every tap of every window."""
-    rank = len(windows)
+    rank = len(axes)
 
     def element(at: Index) -> Node:
         source, conditions = list(at[: -2 * rank]), []
-        for window, i, tap in zip(windows, at[-2 * rank : -rank], at[-rank:], strict=True):
-            start, end = window.ends(i)
-            source.append(start + tap * window.step)
-            conditions += [*within(source[-1], window.size), end - 1 - source[-1]]
+        for axis, i, tap in zip(axes, at[-2 * rank : -rank], at[-rank:], strict=True):
+            start, end = axis.ends(i)
+            source.append(start + tap * axis.step)
+            conditions += [*within(source[-1], axis.size), end - 1 - source[-1]]
         return formula(tuple(source), conditions)
 
-    counts, widths = [w.outputs for w in windows], [w.width for w in windows]
+    counts, widths = [a.outputs for a in axes], [a.width for a in axes]
     return Array.of((*x.shape[:-rank], *counts, *widths), element)
 
 
 def _pool(
-    call: LoweringCall, combine: str, x: Array, windows: list[PooledAxis]
+    call: LoweringCall, combine: str, x: Array, axes: list[PooledAxis]
 ) -> tuple[Array, Array, range]:
+    """The array of all taps, its reduction over each window, and the axes that were reduced."""
     neutral = identity(combine, x.dtype)
-    taps = _taps(x, windows, lambda source, conditions: choose(conditions, x[source], neutral))
+    taps = _taps(x, axes, lambda source, conditions: choose(conditions, x[source], neutral))
     dims = range(x.rank, taps.rank)
     return taps, call.reduce(combine, taps, dims, MAX_UNROLLED_WINDOW), dims
 
 
-def _maximum(call: LoweringCall, x: Array, windows: list[PooledAxis]) -> list[Array]:
+def _maximum(call: LoweringCall, x: Array, axes: list[PooledAxis]) -> list[Array]:
+    """The maximum of each window, and its flat index in the pooled axes."""
     x = x.widened()
-    taps, best, dims = _pool(call, "max", x, windows)
-    rank = len(windows)
+    taps, best, dims = _pool(call, "max", x, axes)
+    rank = len(axes)
 
     def place(source: Index, conditions: list[Int]) -> Node:
         flat = index(flatten(source[-rank:], x.shape[-rank:]))
@@ -122,32 +131,33 @@ def _maximum(call: LoweringCall, x: Array, windows: list[PooledAxis]) -> list[Ar
         return where(isnan(value), -1 - place, where(value.eq(best), place, INT64.highest))
 
     first = call.reduce(
-        "min", each(key, taps, best, _taps(x, windows, place)), dims, MAX_UNROLLED_WINDOW
+        "min", each(key, taps, best, _taps(x, axes, place)), dims, MAX_UNROLLED_WINDOW
     )
     return [best.squeeze(dims), each(lambda k: where(k < 0, -1 - k, k), first).squeeze(dims)]
 
 
 def _average(
-    call: LoweringCall, x: Array, windows: list[PooledAxis], padded: bool, divisor: Any
+    call: LoweringCall, x: Array, axes: list[PooledAxis], padded: bool, divisor: Any
 ) -> Array:
     require(x.dtype.is_float, "integer pooling")
     x = x.widened()
-    _, sums, dims = _pool(call, "add", x, windows)
-    return by_area(each(lambda s: s + 0, sums.squeeze(dims)), windows, padded, divisor)
+    _, sums, dims = _pool(call, "add", x, axes)
+    return by_area(each(lambda s: s + 0, sums.squeeze(dims)), axes, padded, divisor)
 
 
-def by_area(x: Array, windows: list[PooledAxis], padded: bool, divisor: Any) -> Array:
-    """Each element divided by the area of its window."""
+def by_area(x: Array, axes: list[PooledAxis], padded: bool, divisor: Any) -> Array:
+    """Each element divided by `divisor`, or without one by the area of its window.
+
+    With `padded`, the area includes the padding.
+    """
 
     def element(at: Index) -> Node:
         area = const(1, INT64)
-        for window, i in zip(windows, at[-len(windows) :], strict=True):
-            start, end = window.ends(i)
-            margin = window.padding * padded
+        for axis, i in zip(axes, at[-len(axes) :], strict=True):
+            start, end = axis.ends(i)
+            margin = axis.padding if padded else 0
             low = where(inside([start + margin]), index(start), -margin)
-            high = where(
-                inside([window.size + margin - end]), index(end), index(window.size + margin)
-            )
+            high = where(inside([axis.size + margin - end]), index(end), index(axis.size + margin))
             whole = low is index(start) and high is index(end)
             area = area * (index(end - start) if whole else apply("sub", high, low))
         return x[at] / (area.to(x.dtype) if divisor is None else divisor)
@@ -185,8 +195,8 @@ def _add_rules(rank: int) -> None:
         ceil_mode: bool,
         *options: Any,
     ) -> Array:
-        windows = fixed(x, rank, ceil_mode, width, stride or width, padding, [1])
-        return _average(call, x, windows, *options)
+        axes = fixed(x, rank, ceil_mode, width, stride or width, padding, [1])
+        return _average(call, x, axes, *options)
 
     lowers(f"adaptive_max_pool{rank}d", shrink=capped("output_size"))(
         lambda call, x, counts: _maximum(call, x, adaptive(x, counts))

@@ -1,6 +1,6 @@
-"""Matmul and convolution as a `dot` of our own, for a target whose kernels outrun the library's.
+"""Matmul and convolution as a generated `dot`, for a target whose kernels outrun the library's.
 
-Each function gives None where the library should do the work. The bias is left to the caller.
+Each function returns None where the library should do the work. The caller adds the bias.
 """
 
 from collections.abc import Sequence
@@ -15,9 +15,9 @@ from ruda_fusion.symbolic import Int, decide, hint, product
 
 # A thinner product leaves most of a tile empty.
 MIN_ROWS, MIN_COLUMNS, MIN_DEPTH = 16, 48, 16
-# The library may split a deeper one among its threads, and would then err much less.
+# The library may split a deeper product among its threads (split-K), and would then err much less.
 MAX_DEPTH = 2**14
-# Our threads share out the results alone, so with fewer some would stand idle.
+# A generated kernel divides only the results among its threads. With fewer, some would stand idle.
 RESULTS_PER_THREAD = 2**12
 
 
@@ -32,7 +32,10 @@ def matmul(call: LoweringCall, a: Operand, b: Operand) -> Array | None:
 
 
 def pointwise_convolution(call: LoweringCall, x: Operand, weight: Operand) -> Array | None:
-    """Of planes, which the library would repack twice. For wider filters that pays."""
+    """A 1x1 convolution of channels-first images, as a matmul.
+
+    The library would repack such images twice, which pays only for wider filters.
+    """
     (batch, channels, *plane), filters = x.shape, weight.shape[0]
     sizes = filters, channels, batch * product(plane)
     # The layout of a volume's result depends on its size, which a probe cannot tell.
@@ -49,6 +52,7 @@ def pointwise_convolution(call: LoweringCall, x: Operand, weight: Operand) -> Ar
 def _outruns_library(
     call: LoweringCall, factors: Sequence[Operand], count: Int, rows: Int, depth: Int, columns: Int
 ) -> bool:
+    """Whether to generate `count` fp32 matmuls of these sizes. No factor may be broadcast."""
     fewest = call.target.fewest_dense_products if call.target else None
     steps = (step for x in factors for n, step in zip(x.shape, x.strides, strict=True) if n != 1)
     return (

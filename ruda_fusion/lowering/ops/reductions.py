@@ -1,4 +1,4 @@
-"""Reductions and scans, all made of four: sum, product, maximum and minimum."""
+"""Reductions and scans. All are built from four primitives: sum, product, maximum and minimum."""
 
 import math
 import operator
@@ -29,16 +29,22 @@ from ruda_fusion.symbolic import (
 )
 
 Dims = int | Sequence[int] | None
-# One program scans a row from end to end, so eager's kernel wins when few rows are this long.
+# One tile scans a row from end to end, so eager's kernel wins on a few rows longer than this.
 MAX_LONE_SCAN = 2**14
+# `isin` compares each element with up to this many choices.
 MAX_CHOICES = 9
-# Elements that a tile holds with ease, and the fewest that take longer to read than a launch.
-CHUNK, MIN_TO_CHUNK = 2**13, 2**22
-# So many rows fill a GPU with one program each, whose later passes find this length in the cache.
-MIN_PARALLEL_ROWS, MAX_CACHED_ROW = 256, 2**15
+# The number of elements that a tile holds with ease.
+CHUNK = 2**13
+# Fewer elements take less time to read than a launch, so their variance is not taken in chunks.
+MIN_TO_CHUNK = 2**22
+# This many rows fill a GPU with one tile each.
+MIN_PARALLEL_ROWS = 256
+# A tile's second pass over a row of up to this many elements then finds the row in the cache.
+MAX_CACHED_ROW = 2**15
 
 
 def axes_of(x: Array, dims: Dims) -> list[int]:
+    """The sorted axes that a `dim` argument names. None or an empty list names all of them."""
     chosen = [dims] if isinstance(dims, int) else dims or range(x.rank)
     return sorted(map(x.axis, chosen))
 
@@ -50,6 +56,7 @@ def _finish(x: Array, dims: Sequence[int], keepdim: bool) -> Array:
 def total(
     call: LoweringCall, x: Array, dims: Sequence[int], unroll: int = MAX_UNROLLED_REDUCTION
 ) -> Array:
+    """The sum over `dims`, which stay with size 1."""
     # A sum starts from +0, so it is never -0.
     return each(lambda s: s + 0, call.reduce("add", x, dims, unroll))
 
@@ -93,7 +100,7 @@ def _extreme(
 def _any_or_all(
     call: LoweringCall, combine: str, x: Array, dim: Dims = None, keepdim: bool = False
 ) -> Array:
-    # Here alone, no dimensions means none.
+    # Unlike other reductions, these reduce nothing if the list of dimensions is empty.
     return x.to(BOOL) if dim == [] else _extreme(call, combine, x.to(BOOL), dim, keepdim)
 
 
@@ -105,7 +112,7 @@ def _first_extreme(
     x, sizes = x.widened(), [x.shape[d] for d in dims]
     keys = INT32 if decide(product(sizes), 2**30 - 1) else INT64
     places = Array.of(x.shape, lambda at: index(flatten([at[d] for d in dims], sizes)).to(keys))
-    # The lowest bit carries the sign, which tells equal zeros apart.
+    # A mark is an element's position, with its sign in the lowest bit to tell equal zeros apart.
     marks = each(lambda value, place: place * 2 + signbit(value).to(keys), x, places)
     if x.dtype is FLOAT32 and keys is INT32 and hint(product(sizes)) > CHUNK:
         best, first = _in_one_pass(call, combine, x, marks, dims)
@@ -122,7 +129,11 @@ def _first_extreme(
 def _in_one_pass(
     call: LoweringCall, combine: str, x: Array, marks: Array, dims: Sequence[int]
 ) -> tuple[Array, Array]:
-    """The best element's size and its mark, from the least key: a rank, and below it the mark."""
+    """The magnitude and the mark of the best fp32 element, from a single reduction.
+
+    Each element becomes an int64 key, with its rank in the high half and its mark in the low half.
+    The least key is then the first of the best elements.
+    """
 
     def key(value: Node, mark: Node) -> Node:
         size = abs(value).bitcast(INT32)
@@ -136,6 +147,8 @@ def _in_one_pass(
 
 
 def _add_extremes(combine: str, truth: str) -> None:
+    """Register the ops built on `combine`, such as amax, max, argmax and any for "max"."""
+
     @lowers(f"a{combine}", f"{combine}.default", f"{combine}.unary_out", exact=True)
     def values(call: LoweringCall, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
         return _extreme(call, combine, x, dim, keepdim)
@@ -161,10 +174,11 @@ def aminmax(call: LoweringCall, x: Array, *, dim: Dims, keepdim: bool) -> list[A
 
 
 def moments(call: LoweringCall, x: Array, dims: Sequence[int]) -> tuple[Array, Array, Array]:
-    """The mean, and the sums of the distances from it: squared, and plain to show its rounding.
+    """The mean, the sum of squared distances from it, and the sum of plain distances from it.
 
-    Two passes stay accurate for data far from zero. Over a long row they go chunk by chunk, so
-    that memory is read once.
+    The last is the "drift", which shows the mean's rounding error (the corrected two-pass
+    algorithm). Two passes stay accurate for data far from zero. Over a long row they go chunk by
+    chunk, and the chunks' moments are combined, so that memory is read once.
     """
     if (chunks := _in_chunks(x, dims)) is None:
         centre = average(call, x, dims)
@@ -175,7 +189,7 @@ def moments(call: LoweringCall, x: Array, dims: Sequence[int]) -> tuple[Array, A
     offsets = each(lambda a, c, exists: where(exists, a - c, 0), parts, centre, exists)
     per_chunk = sums, centre, counts, *_distances(call, offsets, within)
     sums, centre, counts, squares, drift = (y.squeeze([x.rank]) for y in per_chunk)
-    # Written out, these few sums would be repeated for each element that is normalised.
+    # If unrolled, these few sums would be repeated for each element that is normalised.
     mean = each(lambda s: s / count(x, dims, s.dtype), total(call, sums, dims, unroll=1))
     gaps = each(operator.sub, centre, mean)
     squares = each(lambda s, d, n, gap: s + gap * (2 * d + n * gap), squares, drift, counts, gaps)
@@ -188,16 +202,20 @@ def _distances(call: LoweringCall, offsets: Array, dims: Sequence[int]) -> tuple
 
 
 class _Chunks(NamedTuple):
-    """An array with one more axis, cut from a reduced one. The last chunk may end in zeros."""
+    """An array with one reduced axis cut into chunks. A new last axis runs along each chunk."""
 
+    # The elements. The last chunk may end in zeros.
     parts: Array
+    # False at those zeros.
     exists: Array
+    # The number of real elements in each chunk.
     counts: Array
     # The dimensions that make up a chunk.
     within: list[int]
 
 
 def _in_chunks(x: Array, dims: Sequence[int]) -> _Chunks | None:
+    """Cut an operand's reduction into chunks that fit a tile, or None if that gains nothing."""
     if hint(x.numel) < MIN_TO_CHUNK:
         return None
     (load,) = (node for node in walk([x.element]) if node.op == "load")
@@ -206,7 +224,7 @@ def _in_chunks(x: Array, dims: Sequence[int]) -> _Chunks | None:
         (hint(steps[axis]), d) for d, axis in enumerate(make_axes(x.shape)) if axis in steps
     )
     across = [d for _, d in order if d in dims]
-    # Columns are read side by side.
+    # If the innermost axis is not reduced, a tile reads up to 32 columns side by side.
     room = CHUNK // min(32, math.prod(hint(x.shape[d]) for _, d in order[:1] if d not in dims))
     length = hint(product(x.shape[d] for d in across))
     stays_cached = room == CHUNK and length <= min(
@@ -244,11 +262,10 @@ def _in_chunks(x: Array, dims: Sequence[int]) -> _Chunks | None:
 def _variance_and_mean(
     call: LoweringCall, x: Array, dim: Dims, correction: Any, keepdim: bool
 ) -> list[Array]:
-    """Variance and mean."""
     dims = axes_of(x, dim)
     correction = 1 if correction is None else correction
     size = product(x.shape[d] for d in dims if d < x.rank)
-    # Eager warns where nothing is left to divide by.
+    # Eager warns if the correction leaves no degrees of freedom, so such a call must run eagerly.
     require(literal(correction) is not None, "unusual correction")
     require(decide(math.floor(literal(correction)) + 1, size), "too few elements")
     x = x.to(FLOAT64) if call.features.accumulates_in_float64 else x.widened()
@@ -263,6 +280,7 @@ def _variance_and_mean(
 
 
 def _add_variance_rules(name: str, finish: Any) -> None:
+    """Register `var` or `std`, and its `_mean` variant. `finish` maps a variance to the result."""
     options: Any = {"literal": ("correction",), "shrink": lambda named: named.update(correction=0)}
 
     @lowers(f"{name}_mean.correction", **options)

@@ -12,6 +12,7 @@ from ruda_fusion.lowering.call import LoweringCall, lookup
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, floordiv, is_zero
 
+# The names of the scale factors in the ops' schemas.
 SCALES = ("scales", "scales_d", "scales_h", "scales_w")
 
 
@@ -34,6 +35,8 @@ def _step(size: Int, count: Int, scale: Any, dtype: DType) -> Node:
 
 
 def _nearest(x: Array, counts: Shape, scales: Sequence[Any], centre: float) -> Array:
+    """Nearest-neighbour upsampling to `counts`. `centre` is 0.5 for "nearest-exact", and else 0."""
+
     def source(i: Int, size: Int, count: Int, scale: Any) -> Int:
         for factor in (1, 2):
             if is_zero(count - factor * size):
@@ -50,7 +53,7 @@ def _nearest(x: Array, counts: Shape, scales: Sequence[Any], centre: float) -> A
 
 
 def position_of(i: Node, size: Int, count: Int, align_corners: bool, scale: Any) -> Node:
-    """Where in the input an element of the output lies."""
+    """The fractional position in an input axis of `size` of output element `i` of `count`."""
     if not align_corners:
         return apply("fma", _step(size, count, scale, i.dtype), i + 0.5, -0.5)
     if is_zero(count - 1):
@@ -61,6 +64,7 @@ def position_of(i: Node, size: Int, count: Int, align_corners: bool, scale: Any)
 def _linear(
     call: LoweringCall, x: Array, dim: int, count: Int, align_corners: bool, scale: Any
 ) -> Array:
+    """Linear interpolation along one axis, to `count` elements."""
     size, dtype = x.shape[dim], x.dtype
     blends_with_itself = (
         call.features.upsampling_blends_element_with_itself
@@ -85,7 +89,7 @@ def _linear(
 def _cubic(
     call: LoweringCall, x: Array, dim: int, count: Int, align_corners: bool, scale: Any
 ) -> Array:
-    """Keys's cubic convolution, with a slope of -3/4 at a distance of one pixel."""
+    """Keys's cubic convolution along one axis, with a slope of -3/4 at a distance of one pixel."""
     size = x.shape[dim]
 
     def near(d: Node) -> Node:
@@ -108,6 +112,8 @@ def _cubic(
 
 
 def _add_blend(name: str, blend: Callable[..., Array]) -> None:
+    """Register an upsampling op that applies `blend` along each spatial axis in turn."""
+
     @lowers(f"upsample_{name}.default", **_OPTIONS)
     def upsample(
         call: LoweringCall, x: Array, counts: Shape, align_corners: bool, *scales: Any

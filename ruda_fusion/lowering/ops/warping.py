@@ -1,4 +1,4 @@
-"""Sampling an image at the positions that a grid holds."""
+"""`grid_sample`: sampling an image at the positions that a grid holds."""
 
 import functools
 import itertools
@@ -12,16 +12,19 @@ from ruda_fusion.lowering.call import LoweringCall, lookup
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, decide, equal
 
+# Values of ATen's `interpolation_mode`.
 BILINEAR, NEAREST = 0, 1
+# Values of ATen's `padding_mode`.
 ZEROS, BORDER = 0, 1
 
 
 def _clipped(position: Node, size: Int) -> Node:
-    """NaN goes to the first pixel."""
+    """A position clamped to the image. NaN goes to the first pixel."""
     return where(position > 0, apply("min", position, index(size - 1).to(position.dtype)), 0)
 
 
 def _in_pixels(coordinate: Node, size: Int, align_corners: bool) -> Node:
+    """The position in pixels of a grid coordinate, which runs from -1 to 1."""
     if align_corners:
         return (coordinate + 1) * (index(size - 1).to(coordinate.dtype) * 0.5)
     return apply("fma", coordinate + 1, index(size).to(coordinate.dtype) * 0.5, -0.5)
@@ -51,6 +54,7 @@ def grid_sample(
     weighs_padding = call.features.grid_sample_weighs_padding or "cudnn" in call.overload_name
 
     def taps(at: Index, axis: int) -> list[tuple[Int, Node, Node]]:
+        """For each tap along one axis: its pixel, whether that is in the image, and its weight."""
         size = sizes[axis]
         position = _in_pixels(grid[(at[0], *at[2:], 1 - axis)], size, align_corners)
         position = _clipped(position, size) if padding == BORDER else position

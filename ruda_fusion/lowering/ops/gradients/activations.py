@@ -25,7 +25,7 @@ pointwise("hardshrink_backward", "softshrink_backward", exact=True, rounded=True
 def _by_logistic(
     call: LoweringCall, formula: Callable[..., Node], x: Array, *others: Array
 ) -> Array:
-    """`formula(sigmoid(x), x, *others)`."""
+    """The elementwise op `formula(sigmoid(x), x, *others)`."""
     dtype = call.promoted(x, *others)
     return call.map(lambda a, *rest: formula(logistic(1, a, dtype), a, *rest), dtype, x, *others)
 

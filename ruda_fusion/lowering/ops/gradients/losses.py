@@ -45,6 +45,8 @@ def nll_loss_backward(
 
 
 def _add_distance(name: str, slope: Callable[..., Node]) -> None:
+    """Register the gradient of a loss whose derivative is `slope(x - target, *limit)`."""
+
     @lowers(f"{name}_loss_backward.default")
     def backward(
         call: LoweringCall, grad: Array, x: Array, target: Array, reduction: int, *limit: Any

@@ -1,6 +1,6 @@
 """Gradients of normalisations and of softmax.
 
-A row gives every gradient. Those that the caller's mask leaves undefined are dropped.
+A rule gives every gradient. Those that the caller's mask leaves undefined are dropped.
 """
 
 import operator
@@ -45,13 +45,18 @@ def _saved(values: Array, x: Array, dims: Sequence[int]) -> Array:
 def _projected(
     grad: Array, normal: Array, grad_mean: Array, projection: Array, scale: Array
 ) -> Array:
-    """`grad` without the parts that standardising undoes: its mean, and its mean along `normal`."""
+    """The input's gradient: `(grad - grad_mean - normal * projection) * scale`.
+
+    `normal` is the standardised input, and `projection` is the mean of `grad * normal`.
+    Standardising undoes both parts that are subtracted.
+    """
     return each(
         lambda g, n, a, b, s: (g - a - n * b) * s, grad, normal, grad_mean, projection, scale
     )
 
 
 def _over_rows(call: LoweringCall, x: Array, dims: Sequence[int]) -> Array:
+    """The sum over the leading axes, which are those not in `dims`."""
     rows = range(x.rank - len(dims))
     return total(call, x, rows).squeeze(rows)
 

@@ -1,4 +1,4 @@
-"""Gradients of slices: the incoming one in its place, among zeros."""
+"""Gradients of `slice` and `select`: zeros, with the incoming gradient in the slice's place."""
 
 from typing import Any
 
@@ -13,7 +13,8 @@ from ruda_fusion.symbolic import Int
 def _small_slice(named: dict[str, Any]) -> None:
     shape, dim = list(named["grad_output"].shape), named["dim"]
     named.update(start=0, end=shape[dim], step=1)
-    shape[dim] += named["input_sizes"][dim] > 1
+    if named["input_sizes"][dim] > 1:
+        shape[dim] += 1
     named["input_sizes"] = shape
 
 

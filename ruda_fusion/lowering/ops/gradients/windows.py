@@ -25,22 +25,28 @@ from ruda_fusion.lowering.probe import zeroed
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, decide, flatten, hint, is_zero, within
 
-# Every element tests each of its taps. With more, eager's scatter does less work.
+# Every input element tests each of its taps. With more taps, eager's scatter does less work.
 MAX_TAPS = 16
 
 
 class Tap(NamedTuple):
-    """An output along one axis that, under these conditions, read an element with this weight."""
+    """An output position along one axis that may have read an input element."""
 
     output: Int
+    # The output did read the element if all of these are at least 0.
     conditions: Sequence[Int] = ()
+    # None stands for a weight of 1.
     weight: Node | None = None
 
 
 def _gathered(
     grad: Array, shape: Shape, taps: Sequence[Sequence[Tap]], term: Callable[[Index], Node]
 ) -> Array:
-    """`taps` are those of `every_index(shape)` along the last axes. `term` reads one output."""
+    """The input's gradient: at each element, the weighted sum of `term(output index)` over its
+    taps.
+
+    `taps` has a list for each of the last axes, written for the element at `every_index(shape)`.
+    """
     require(math.prod(map(len, taps)) <= MAX_TAPS, "many outputs read each element")
     batch = every_index(shape)[: -len(taps)]
     require(same_shape(grad.shape[: -len(taps)], shape[: -len(taps)]))
@@ -55,34 +61,37 @@ def _gathered(
     return Array(shape, result)
 
 
-def _window_taps(grad: Array, x: Array, windows: list[PooledAxis]) -> list[list[Tap]]:
-    require(same_shape(grad.shape[-len(windows) :], [window.outputs for window in windows]))
+def _window_taps(grad: Array, x: Array, axes: list[PooledAxis]) -> list[list[Tap]]:
+    """For each pooled axis, the windows that may hold an element."""
+    require(same_shape(grad.shape[-len(axes) :], [axis.outputs for axis in axes]))
 
-    def taps(window: PooledAxis, i: Int) -> list[Tap]:
-        require(window.overlap <= MAX_TAPS, "many outputs read each element")
-        outputs = (window.last(i) - back for back in range(window.overlap))
-        return [Tap(output, [window.ends(output)[1] - 1 - i]) for output in outputs]
+    def taps(axis: PooledAxis, i: Int) -> list[Tap]:
+        require(axis.overlap <= MAX_TAPS, "many outputs read each element")
+        outputs = (axis.last(i) - back for back in range(axis.overlap))
+        return [Tap(output, [axis.ends(output)[1] - 1 - i]) for output in outputs]
 
-    return list(map(taps, windows, every_index(x.shape)[-len(windows) :]))
+    return list(map(taps, axes, every_index(x.shape)[-len(axes) :]))
 
 
-def _to_the_maximum(grad: Array, x: Array, windows: list[PooledAxis], indices: Array) -> Array:
+def _to_the_maximum(grad: Array, x: Array, axes: list[PooledAxis], indices: Array) -> Array:
+    """The gradient of max pooling: each output's gradient goes to the element that it chose."""
     require(same_shape(indices.shape, grad.shape))
-    grad, rank = grad.widened(), len(windows)
+    grad, rank = grad.widened(), len(axes)
     own = index(flatten(every_index(x.shape)[-rank:], x.shape[-rank:]))
-    taps = _window_taps(grad, x, windows)
+    taps = _window_taps(grad, x, axes)
     return _gathered(grad, x.shape, taps, lambda at: where(indices[at].eq(own), grad[at], 0))
 
 
-def _to_all(grad: Array, x: Array, windows: list[PooledAxis], padded: bool, divisor: Any) -> Array:
+def _to_all(grad: Array, x: Array, axes: list[PooledAxis], padded: bool, divisor: Any) -> Array:
+    """The gradient of average pooling: each output's gradient is spread over its window."""
     require(grad.dtype.is_float, "integer pooling")
-    taps = _window_taps(grad, x, windows)
-    divided = pooling.by_area(grad.widened(), windows, padded, divisor)
+    taps = _window_taps(grad, x, axes)
+    divided = pooling.by_area(grad.widened(), axes, padded, divisor)
     return _gathered(divided, x.shape, taps, divided.__getitem__)
 
 
 def _growth(named: dict[str, Any], rank: int) -> list[int]:
-    """How much longer each of the last axes of the miniature gradient is than the input's."""
+    """How much longer each last axis is in the gradient's probe tensor than in the input's."""
     outer, inner = (named[name].shape[-rank:] for name in ("grad_output", "self"))
     return list(map(operator.sub, outer, inner))
 
@@ -100,8 +109,8 @@ def _add_pooling(rank: int) -> None:
     ) -> Array:
         padding, dilation, ceil_mode, indices = rest
         require(set(dilation) == {1} or set(padding) == {0}, "a window may hold only padding")
-        windows = pooling.fixed(x, rank, ceil_mode, width, stride or width, padding, dilation)
-        return _to_the_maximum(grad, x, windows, indices)
+        axes = pooling.fixed(x, rank, ceil_mode, width, stride or width, padding, dilation)
+        return _to_the_maximum(grad, x, axes, indices)
 
     @lowers(f"avg_pool{rank}d_backward.default", shrink=shrink)
     def avg_pool(
@@ -111,8 +120,8 @@ def _add_pooling(rank: int) -> None:
         ignores_padding = call.features.avg_pool_backward_ignores_padding
         if ignores_padding and rank == 2 and layout.may_be_channels_last(x):
             require(not any(padding), "eager's kernel for channels last has other results")
-        windows = pooling.fixed(x, rank, ceil_mode, width, stride or width, padding, [1])
-        return _to_all(grad, x, windows, *options)
+        axes = pooling.fixed(x, rank, ceil_mode, width, stride or width, padding, [1])
+        return _to_all(grad, x, axes, *options)
 
     def adaptive(grad: Array, x: Array) -> list[PooledAxis]:
         counts = grad.shape[-rank:]
@@ -132,11 +141,13 @@ _add_pooling(3)
 
 
 def _reflected(i: Int, size: Int, before: Int, after: Int) -> list[Tap]:
+    """The taps at which reflection padding copied element `i`."""
     require(decide(before, size - 1) and decide(after, size - 1))
     return [Tap(before - i, [i - 1]), Tap(before + 2 * (size - 1) - i, [size - 2 - i])]
 
 
 def _replicated(i: Int, size: Int, before: Int, after: Int) -> list[Tap]:
+    """The taps at which replication padding copied element `i`."""
     require(decide(before + after, MAX_TAPS), "many outputs read each element")
     require(all(is_zero(amount - hint(amount)) for amount in (before, after)))
     first = [Tap(at, [-i]) for at in range(hint(before))]
@@ -175,7 +186,10 @@ def _small_input(named: dict[str, Any]) -> None:
 def _doubled(
     grad: Array, counts: Shape, shape: Shape, scales: Any, taps: Callable[..., list[Tap]]
 ) -> Array:
-    """Other factors would leave it to rounding which outputs read an element."""
+    """The gradient of upsampling by a factor of 2.
+
+    With other factors, rounding would decide which outputs read an element.
+    """
     require(grad.dtype.is_float and same_shape(grad.shape[2:], counts))
     for count, size, scale in zip(counts, shape[2:], scales, strict=True):
         require(is_zero(count - 2 * size), "unusual scale")
