@@ -206,10 +206,10 @@ class Graph:
     # Grouping puts these among the kernels too. Until then their values say when they run.
     calls: Sequence[LibraryCall] = ()
     # What each value that is written in place ultimately takes its memory from.
-    homes: Mapping[Value, Value] = field(default_factory=dict)
+    backing_buffers: Mapping[Value, Value] = field(default_factory=dict)
 
     def backing_buffer(self, value: Value) -> Value:
-        return self.homes.get(value, value)
+        return self.backing_buffers.get(value, value)
 
     @property
     def observed(self) -> set[Value]:
@@ -222,12 +222,12 @@ class Graph:
 
     def with_stages(self, stages: Iterable[Stage]) -> Graph:
         ordered = tuple(stages)
-        homes = {stage.value: stage.base for stage in ordered if stage.base is not None}
-        homes.update(update for call in self.calls for update in call.updates.items())
-        for value in homes:
-            while homes[value] in homes:
-                homes[value] = homes[homes[value]]
-        return replace(self, stages=ordered, homes=homes)
+        backing_buffers = {stage.value: stage.base for stage in ordered if stage.base is not None}
+        backing_buffers.update(update for call in self.calls for update in call.updates.items())
+        for value in backing_buffers:
+            while backing_buffers[value] in backing_buffers:
+                backing_buffers[value] = backing_buffers[backing_buffers[value]]
+        return replace(self, stages=ordered, backing_buffers=backing_buffers)
 
     def with_calls_reading(self, same: Mapping[Value, Value]) -> Graph:
         return replace(self, calls=[call.redirect(same) for call in self.calls])

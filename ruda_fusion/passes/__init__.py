@@ -6,48 +6,48 @@ from collections.abc import Callable
 from ruda_fusion.ir.graph import Graph
 from ruda_fusion.ir.printer import show
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.approximating import approximate
-from ruda_fusion.passes.bundling import bundle_small_kernels
-from ruda_fusion.passes.constants import fold_constants
-from ruda_fusion.passes.conversions import convert_by_bits
-from ruda_fusion.passes.copies import remove_self_copies
-from ruda_fusion.passes.cse import share_common_stages
-from ruda_fusion.passes.dead_code import remove_dead_code
-from ruda_fusion.passes.grouping import group_into_kernels
-from ruda_fusion.passes.indices import simplify_indices
-from ruda_fusion.passes.inlining import inline_producers
-from ruda_fusion.passes.loops import order_loops
-from ruda_fusion.passes.masks import loosen_masks
-from ruda_fusion.passes.matmuls import generate_matmuls
-from ruda_fusion.passes.narrowing import narrow_arithmetic
-from ruda_fusion.passes.one_hot import sum_one_hot_rows
-from ruda_fusion.passes.overlay import overlay_partial_writes
-from ruda_fusion.passes.packing import pack_narrow_accesses
-from ruda_fusion.passes.pairing import unpack_in_pairs
-from ruda_fusion.passes.propagate_layouts import read_library_layouts
-from ruda_fusion.passes.scalarize_tiny_axes import split_into_components
-from ruda_fusion.passes.split_cat import cut_at_seams
-from ruda_fusion.passes.splitting import split_reductions
+from ruda_fusion.passes.bundle_small_kernels import bundle_small_kernels
+from ruda_fusion.passes.convert_by_bits import convert_by_bits
+from ruda_fusion.passes.cse import cse
+from ruda_fusion.passes.fold_constants import fold_constants
+from ruda_fusion.passes.fold_one_hot_sums import fold_one_hot_sums
+from ruda_fusion.passes.generate_matmuls import generate_matmuls
+from ruda_fusion.passes.group_into_kernels import group_into_kernels
+from ruda_fusion.passes.inline_producers import inline_producers
+from ruda_fusion.passes.loosen_masks import loosen_masks
+from ruda_fusion.passes.narrow_arithmetic import narrow_arithmetic
+from ruda_fusion.passes.order_loops import order_loops
+from ruda_fusion.passes.overlay_partial_writes import overlay_partial_writes
+from ruda_fusion.passes.pack_narrow_accesses import pack_narrow_accesses
+from ruda_fusion.passes.propagate_layouts import propagate_layouts
+from ruda_fusion.passes.remove_dead_code import remove_dead_code
+from ruda_fusion.passes.remove_self_copies import remove_self_copies
+from ruda_fusion.passes.scalarize_tiny_axes import scalarize_tiny_axes
+from ruda_fusion.passes.simplify_indices import simplify_indices
+from ruda_fusion.passes.split_cat import split_cat
+from ruda_fusion.passes.split_reductions import split_reductions
 from ruda_fusion.passes.tiles import choose_tiles
-from ruda_fusion.passes.unrolling import unroll_tiny_axes
-from ruda_fusion.passes.widening import widen_intermediates
+from ruda_fusion.passes.unpack_in_pairs import unpack_in_pairs
+from ruda_fusion.passes.unroll_tiny_axes import unroll_tiny_axes
+from ruda_fusion.passes.use_fast_math import use_fast_math
+from ruda_fusion.passes.widen_intermediates import widen_intermediates
 
 PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
     remove_self_copies,
     remove_dead_code,
     generate_matmuls,
     remove_dead_code,
-    share_common_stages,
+    cse,
     overlay_partial_writes,
-    read_library_layouts,
+    propagate_layouts,
     widen_intermediates,
-    split_into_components,
+    scalarize_tiny_axes,
     remove_dead_code,
     inline_producers,
     fold_constants,
-    sum_one_hot_rows,
+    fold_one_hot_sums,
     remove_dead_code,
-    approximate,
+    use_fast_math,
     simplify_indices,
     split_reductions,
     group_into_kernels,
@@ -60,7 +60,7 @@ PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
     unpack_in_pairs,
     convert_by_bits,
     choose_tiles,
-    cut_at_seams,
+    split_cat,
     bundle_small_kernels,
 )
 

@@ -9,7 +9,7 @@ from ruda_fusion.ir.rewrite import redirect
 from ruda_fusion.ir.target import Target
 
 
-def share_common_stages(graph: Graph, target: Target) -> Graph:
+def cse(graph: Graph, target: Target) -> Graph:
     overwritten = {stage.base for stage in graph.stages} | graph.updated_by_calls
     outputs = set(graph.outputs.values())
     first: dict[Any, int] = {}

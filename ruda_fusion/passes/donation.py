@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.node import Value
-from ruda_fusion.passes.analysis.memory import Touch, touches
+from ruda_fusion.passes.analysis.memory import MemoryAccess, accesses_of
 from ruda_fusion.symbolic import equal
 
 
-def overwrite_donated_inputs(graph: Graph, dying: Sequence[int]) -> Graph:
+def overwrite_donated_inputs(graph: Graph, donatable: Sequence[int]) -> Graph:
     """`dying` are slots. This comes after every other pass, and changes no loop or index."""
-    spare = [graph.inputs[slot] for slot in dying]
+    spare = [graph.inputs[slot] for slot in donatable]
     for position in range(len(graph.kernels) if spare else 0):
         outputs = set(map(graph.backing_buffer, graph.outputs.values()))
         written = dict.fromkeys(
@@ -19,9 +19,11 @@ def overwrite_donated_inputs(graph: Graph, dying: Sequence[int]) -> Graph:
         )
         fresh = [value for value in written if value not in graph.inputs.values()]
         for value in sorted(fresh, key=lambda value: value not in outputs):
-            home = next((old for old in spare if _can_overwrite(graph, position, old, value)), None)
-            if home is not None:
-                graph = _overwrite(graph, home, value)
+            buffer = next(
+                (old for old in spare if _can_overwrite(graph, position, old, value)), None
+            )
+            if buffer is not None:
+                graph = _overwrite(graph, buffer, value)
     return graph
 
 
@@ -32,11 +34,11 @@ def _can_overwrite(graph: Graph, position: int, old: Value, new: Value) -> bool:
     parts = [
         part
         for part in launch.parts or (launch,)
-        if _touches(graph, [part], old) or _touches(graph, [part], new)
+        if _accesses_to(graph, [part], old) or _accesses_to(graph, [part], new)
     ]
     if len(parts) != 1:
         return False
-    reads, writes = _touches(graph, parts, old), _touches(graph, parts, new)
+    reads, writes = _accesses_to(graph, parts, old), _accesses_to(graph, parts, new)
     stages = [stage for stage in parts[0].stages if graph.backing_buffer(stage.value) is new]
     if not reads or any(read.is_store for read in reads):
         return False
@@ -44,8 +46,8 @@ def _can_overwrite(graph: Graph, position: int, old: Value, new: Value) -> bool:
         return False
     return (
         all(any(write.coincides(read) for write in writes) for read in reads)
-        and not _touches(graph, graph.kernels[:position], new)
-        and not _touches(graph, later, old)
+        and not _accesses_to(graph, graph.kernels[:position], new)
+        and not _accesses_to(graph, later, old)
         and not any(
             graph.backing_buffer(value) is old for k in later if k.call for value in k.call.read
         )
@@ -54,9 +56,11 @@ def _can_overwrite(graph: Graph, position: int, old: Value, new: Value) -> bool:
     )
 
 
-def _touches(graph: Graph, kernels: Iterable[Kernel], home: Value) -> list[Touch]:
+def _accesses_to(graph: Graph, kernels: Iterable[Kernel], buffer: Value) -> list[MemoryAccess]:
     stages = (stage for kernel in kernels for stage in kernel.stages)
-    return [touch for touch in touches(stages) if graph.backing_buffer(touch.value) is home]
+    return [
+        access for access in accesses_of(stages) if graph.backing_buffer(access.value) is buffer
+    ]
 
 
 def _overwrite(graph: Graph, old: Value, new: Value) -> Graph:
@@ -66,5 +70,7 @@ def _overwrite(graph: Graph, old: Value, new: Value) -> Graph:
         stages = (replace(s, base=old) if s.value is new else s for s in kernel.stages)
         return replace(kernel, stages=tuple(stages), parts=tuple(map(rebased, kernel.parts)))
 
-    homes = {value: old if home is new else home for value, home in graph.homes.items()}
-    return replace(graph.each_kernel(rebased), homes=homes | {new: old})
+    backing_buffers = {
+        value: old if buffer is new else buffer for value, buffer in graph.backing_buffers.items()
+    }
+    return replace(graph.each_kernel(rebased), backing_buffers=backing_buffers | {new: old})

@@ -13,7 +13,7 @@ from ruda_fusion.passes.analysis.memory import load_of, recompute
 from ruda_fusion.symbolic import equal
 
 
-def read_library_layouts(graph: Graph, target: Target) -> Graph:
+def propagate_layouts(graph: Graph, target: Target) -> Graph:
     given = {value for call in graph.calls for value in call.read}
     given -= graph.updated_by_calls | {stage.base for stage in graph.stages}
     fixed = graph.observed | {stage.base for stage in graph.stages}

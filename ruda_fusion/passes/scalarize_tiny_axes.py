@@ -11,15 +11,15 @@ from ruda_fusion.ir.graph import Graph, Stage, extent
 from ruda_fusion.ir.node import Node, Value, inside, load, where
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.analysis.cost import TINY, elements, is_negligible
-from ruda_fusion.passes.analysis.memory import heavy_touches, recompute, steps_as_one, store_of
-from ruda_fusion.passes.indices import without_divisions
+from ruda_fusion.passes.analysis.cost import MAX_TINY_AXIS, elements, is_negligible
+from ruda_fusion.passes.analysis.memory import can_collapse, dominant_accesses, recompute, store_of
+from ruda_fusion.passes.simplify_indices import without_divisions
 from ruda_fusion.symbolic import Int, Var, flatten, variables
 
 MAX_COMPONENTS = 12
 
 
-def split_into_components(graph: Graph, target: Target) -> Graph:
+def scalarize_tiny_axes(graph: Graph, target: Target) -> Graph:
     # For each value that has been split, a stage that selects among its components.
     selections: dict[Value, Stage] = {}
     stages: list[Stage] = []
@@ -44,10 +44,10 @@ def split_into_components(graph: Graph, target: Target) -> Graph:
 
 
 def _is_tiny(axis: Var) -> bool:
-    return isinstance(axis.size, int) and axis.size <= TINY
+    return isinstance(axis.size, int) and axis.size <= MAX_TINY_AXIS
 
 
-def _conditions(stage: Stage) -> list[frozenset[Var]]:
+def _selection_axes(stage: Stage) -> list[frozenset[Var]]:
     """The axes that each of its selections goes by."""
     return [variables(c) for node in stage.nodes if node.op == "inside" for c in node.detail]
 
@@ -60,7 +60,7 @@ def _read_components(stage: Stage, selections: dict[Value, Stage]) -> Stage:
         return None if selection is None else recompute(selection, node)
 
     def undecided(stage: Stage) -> int:
-        return sum(not all(map(_is_tiny, axes)) for axes in _conditions(stage))
+        return sum(not all(map(_is_tiny, axes)) for axes in _selection_axes(stage))
 
     if not any(node.detail.value in selections for node in stage.loads):
         return stage
@@ -69,16 +69,16 @@ def _read_components(stage: Stage, selections: dict[Value, Stage]) -> Stage:
 
 
 def _axes_to_split(stage: Stage, computed: set[Value]) -> list[Var]:
-    wanted = [a for axes in _conditions(stage) if all(map(_is_tiny, axes)) for a in axes]
+    wanted = [a for axes in _selection_axes(stage) if all(map(_is_tiny, axes)) for a in axes]
     wanted.sort(key=stage.loops.index)
-    for touch in heavy_touches([stage]):
-        inner, outer, *_ = [*sorted(touch.strides, key=touch.strides.__getitem__), None, None]
-        if inner and outer and _is_tiny(inner) and not steps_as_one([stage], outer, inner):
+    for access in dominant_accesses([stage]):
+        inner, outer, *_ = [*sorted(access.strides, key=access.strides.__getitem__), None, None]
+        if inner and outer and _is_tiny(inner) and not can_collapse([stage], outer, inner):
             # A tile can have a dimension of 2, 4 or 8, unless something is transposed, or each of
             # its lanes would compute the same value.
             size, own = elements([inner]), inner in stage.axes
             per_row = {n.detail.value for n in stage.loads if {outer, inner} & n.axes == {outer}}
-            repeated = not per_row.isdisjoint({touch.value, *computed})
+            repeated = not per_row.isdisjoint({access.value, *computed})
             if size & (size - 1) or (own and (repeated or inner != store_of(stage).inner)):
                 wanted.append(inner)
     scanned = [axis for node in stage.reductions if node.op == "scan" for axis in node.detail.axes]

@@ -17,7 +17,7 @@ MIN_PIECES = 4
 MAX_NODES = 400
 
 
-def cut_at_seams(graph: Graph, target: Target) -> Graph:
+def split_cat(graph: Graph, target: Target) -> Graph:
     def cut(kernel: Kernel) -> Kernel:
         large = moved_bytes(kernel) * target.byte_cost > target.launch_cost
         if not large or kernel.reductions or not kernel.can_unroll:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import ruda_fusion
 from ruda_fusion import compiler
+from ruda_fusion.passes import order_loops
 from ruda_fusion.symbolic import Guards, floordiv, is_zero, nesting
 from tests.compare import check_against_eager
 
@@ -133,7 +134,7 @@ def test_a_pass_that_stops_short_loses_no_kernel(backend, monkeypatch):
     def exhausted(*_):
         return next(iter(()))
 
-    monkeypatch.setattr("ruda_fusion.passes.loops._order", exhausted)
+    monkeypatch.setitem(order_loops.__globals__, "_order", exhausted)
     x = torch.randn(7, 11, 13)
     with pytest.raises((StopIteration, RuntimeError)), ruda_fusion.fuse(backend=backend):
         ruda_fusion.sync(x.sinh().cosh())

@@ -7,7 +7,7 @@ import torch
 
 import ruda_fusion
 from ruda_fusion.lowering import inference, lists
-from ruda_fusion.passes import grouping
+from ruda_fusion.passes.group_into_kernels import _Grouper
 from tests.compare import check_against_eager
 
 SCALARS = [0.3, -7.7, 3, 1e-3]
@@ -257,9 +257,9 @@ def test_parts_of_one_buffer_share_a_launch(backend, device):
 
 
 def test_grouping_a_list_takes_linear_work(monkeypatch):
-    looks, shared_bytes = [], grouping._Grouper._shared_bytes
+    looks, shared_bytes = [], _Grouper._shared_bytes
     monkeypatch.setattr(
-        grouping._Grouper, "_shared_bytes", lambda *args: looks.append(1) or shared_bytes(*args)
+        _Grouper, "_shared_bytes", lambda *args: looks.append(1) or shared_bytes(*args)
     )
 
     def work(count):

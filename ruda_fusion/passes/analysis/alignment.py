@@ -6,28 +6,28 @@ from collections.abc import Iterable, Sequence
 from ruda_fusion.symbolic import Int, Var, affine, equal, hint, quotient, substitute, variables
 
 
-class Alignment:
+class LoopAlignment:
     """A guess, which the caller verifies. `host` and `guest` map their axes to common ones."""
 
-    def __init__(self, host: Sequence[Var], guest: Sequence[Var], whole: Iterable[Var]) -> None:
+    def __init__(self, first: Sequence[Var], second: Sequence[Var], whole: Iterable[Var]) -> None:
         """The axes in `whole` are never split."""
-        self._names = (f"a{number}" for number in itertools.count(len(host)))
-        fresh = {axis: Var(f"g{at}", axis.size) for at, axis in enumerate(guest)}
-        self.host: dict[Var, Int] = {axis: axis.expr for axis in host}
-        self.guest: dict[Var, Int] = {axis: var.expr for axis, var in fresh.items()}
-        self._free_host, self._free_guest = list(host), list(fresh.values())
+        self._names = (f"a{number}" for number in itertools.count(len(first)))
+        fresh = {axis: Var(f"g{at}", axis.size) for at, axis in enumerate(second)}
+        self.first: dict[Var, Int] = {axis: axis.expr for axis in first}
+        self.second: dict[Var, Int] = {axis: var.expr for axis, var in fresh.items()}
+        self._free_first, self._free_second = list(first), list(fresh.values())
         self._whole = {var for axis in whole for var in (axis, fresh.get(axis))}
-        self._used = {axis.name for axis in host}
+        self._used = {axis.name for axis in first}
 
-    def match(self, host_index: Int, guest_index: Int) -> None:
+    def match(self, first_index: Int, second_index: Int) -> None:
         """Pair up the free axes that the two indices step through alike."""
-        while self._free_host and self._free_guest:
-            ours = affine(substitute(host_index, dict(self.host.items())))
-            theirs = affine(substitute(guest_index, dict(self.guest.items())))
+        while self._free_first and self._free_second:
+            ours = affine(substitute(first_index, dict(self.first.items())))
+            theirs = affine(substitute(second_index, dict(self.second.items())))
             pairs = [
                 (a, b)
-                for a in self._free_host
-                for b in self._free_guest
+                for a in self._free_first
+                for b in self._free_second
                 if a in ours and b in theirs and hint(ours[a]) == hint(theirs[b])
             ]
             if not any(self._join(a, b) for a, b in pairs):
@@ -35,22 +35,22 @@ class Alignment:
 
     def finish(self) -> None:
         """Pair up what is left by size. A guest axis without a partner becomes a new axis."""
-        for var in list(self._free_guest):
-            partner = next((a for a in self._free_host if equal(a.size, var.size)), None)
+        for var in list(self._free_second):
+            partner = next((a for a in self._free_first if equal(a.size, var.size)), None)
             if partner is None:
-                self._replace(self.guest, var, self._fresh(var.size).expr)
+                self._replace(self.second, var, self._fresh(var.size).expr)
             else:
                 self._join(partner, var)
 
     def _join(self, ours: Var, theirs: Var) -> bool:
         if hint(ours.size) > hint(theirs.size):
-            return self._split(self.host, self._free_host, ours, theirs.size)
+            return self._split(self.first, self._free_first, ours, theirs.size)
         if hint(ours.size) < hint(theirs.size):
-            return self._split(self.guest, self._free_guest, theirs, ours.size)
+            return self._split(self.second, self._free_second, theirs, ours.size)
         equal(ours.size, theirs.size)
-        self._replace(self.guest, theirs, ours.expr)
-        self._free_host.remove(ours)
-        self._free_guest.remove(theirs)
+        self._replace(self.second, theirs, ours.expr)
+        self._free_first.remove(ours)
+        self._free_second.remove(theirs)
         return True
 
     def _split(self, side: dict[Var, Int], free: list[Var], var: Var, inner: Int) -> bool:

@@ -9,12 +9,12 @@ from ruda_fusion.ir.target import Target
 from ruda_fusion.symbolic import FloorDiv, Mod, Var, affine, atoms, hint
 
 # What a tile repeats of a value that is the same along one of its dimensions.
-BROADCAST_SHARE = 1 / 16
+BROADCAST_FRACTION = 1 / 16
 DIVISION_COST = 4
 # An axis this short is written out: the nine directions of a lattice, or a 3 x 3 matrix.
-TINY = 9
+MAX_TINY_AXIS = 9
 # Loops this much shorter than a launch have nothing to gain, and compile faster as they are.
-NEGLIGIBLE = 1 / 4096
+NEGLIGIBLE_FRACTION = 1 / 4096
 
 
 def elements(axes: Iterable[Var]) -> int:
@@ -24,7 +24,7 @@ def elements(axes: Iterable[Var]) -> int:
 def is_negligible(axes: Iterable[Var], target: Target) -> bool:
     """A size that changes may grow, so it never is."""
     size = extent(axes)
-    return isinstance(size, int) and size < NEGLIGIBLE * target.launch_cost
+    return isinstance(size, int) and size < NEGLIGIBLE_FRACTION * target.launch_cost
 
 
 def operations(node: Node) -> int:
@@ -61,9 +61,9 @@ def cost(stage: Stage, target: Target) -> float:
     # A short odd inner axis gets no dimension of its own, and a tile then repeats everything.
     steps = affine(stage.at)
     run = elements(axis for axis in stage.axes if hint(steps.get(axis, 0)) == 1)
-    share = 1 if TINY < run < 1 / BROADCAST_SHARE and run % 8 else BROADCAST_SHARE
+    repeated = 1 if MAX_TINY_AXIS < run < 1 / BROADCAST_FRACTION and run % 8 else BROADCAST_FRACTION
     work = sum(
-        count * max(elements(axes), everything * share if axes else 0)
+        count * max(elements(axes), everything * repeated if axes else 0)
         for axes, count in by_axes.items()
     )
     return work + (loaded_bytes(stage.loads) + stored_bytes(stage)) * target.byte_cost

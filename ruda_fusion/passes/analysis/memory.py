@@ -30,7 +30,7 @@ from ruda_fusion.symbolic import (
 MIN_COLUMNS = 16
 
 
-class Touch(NamedTuple):
+class MemoryAccess(NamedTuple):
     """A load or a store."""
 
     value: Value
@@ -53,12 +53,12 @@ class Touch(NamedTuple):
         strides = self.strides
         return min(strides, key=strides.__getitem__, default=None)
 
-    def coincides(self, other: "Touch") -> bool:
+    def coincides(self, other: "MemoryAccess") -> bool:
         """Whether each point of the loops touches one element by both, which no other does."""
         plain = len(affine(self.at)) == len(linear(self.at)[0])
         return plain and (self.at, self.itemsize) == (other.at, other.itemsize)
 
-    def avoids(self, other: "Touch") -> bool:
+    def avoids(self, other: "MemoryAccess") -> bool:
         """Whether they lie apart, in the whole storage or in each period of it."""
         periods = [step for step in linear(self.at)[0].values() if hint(step) > 1]
         for period in (None, *periods) if self.itemsize == other.itemsize else (None,):
@@ -72,26 +72,26 @@ class Touch(NamedTuple):
         return low * self.itemsize, (high + 1) * self.itemsize
 
 
-def store_of(stage: Stage) -> Touch:
-    return Touch(stage.value, stage.at, stage.expr.dtype.itemsize, True)
+def store_of(stage: Stage) -> MemoryAccess:
+    return MemoryAccess(stage.value, stage.at, stage.expr.dtype.itemsize, True)
 
 
-def load_of(node: Node) -> Touch:
-    return Touch(node.detail.value, node.detail.at, node.dtype.itemsize, False)
+def load_of(node: Node) -> MemoryAccess:
+    return MemoryAccess(node.detail.value, node.detail.at, node.dtype.itemsize, False)
 
 
-def touches(stages: Iterable[Stage]) -> list[Touch]:
+def accesses_of(stages: Iterable[Stage]) -> list[MemoryAccess]:
     found = (t for stage in stages for t in (store_of(stage), *map(load_of, stage.loads)))
     return list(dict.fromkeys(found))
 
 
-def heavy_touches(stages: Iterable[Stage]) -> list[Touch]:
+def dominant_accesses(stages: Iterable[Stage]) -> list[MemoryAccess]:
     """The accesses that matter, the largest first."""
-    accesses = sorted(touches(stages), key=lambda touch: -touch.nbytes)
-    return [touch for touch in accesses if 16 * touch.nbytes >= accesses[0].nbytes]
+    accesses = sorted(accesses_of(stages), key=lambda access: -access.nbytes)
+    return [access for access in accesses if 16 * access.nbytes >= accesses[0].nbytes]
 
 
-def column_of(leader: Touch, kept: Sequence[Var]) -> Var | None:
+def column_axis(leader: MemoryAccess, kept: Sequence[Var]) -> Var | None:
     """Of the axes that a reduction keeps, the one along which its outputs share what they read."""
     if leader.inner in kept:
         return leader.inner
@@ -101,7 +101,9 @@ def column_of(leader: Touch, kept: Sequence[Var]) -> Var | None:
 
 def is_interleaved(stages: Iterable[Stage]) -> bool:
     """Whether a lane reads or writes neighbours that no other lane does."""
-    strided = [t for t in heavy_touches(stages) if min(t.strides.values(), default=0) > t.itemsize]
+    strided = [
+        t for t in dominant_accesses(stages) if min(t.strides.values(), default=0) > t.itemsize
+    ]
     starts = {(t.is_store or t.value, t.at) for t in strided}
     return any((side, at + 1) in starts for side, at in starts)
 
@@ -117,7 +119,7 @@ def seams(kernel: Kernel) -> dict[Var, list[int]]:
     return found
 
 
-def steps_as_one(stages: Sequence[Stage], outer: Var, inner: Var) -> bool:
+def can_collapse(stages: Sequence[Stage], outer: Var, inner: Var) -> bool:
     """Whether two loops can be merged into one."""
     spans = [span for s in stages for span in (s.axes, *(n.detail.axes for n in s.reductions))]
     if any((outer in span) != (inner in span) for span in spans):
@@ -160,7 +162,7 @@ def locate(stage: Stage, at: Int) -> tuple[dict[Var, Int], list[Int]] | None:
     return point, [*conditions, at - skipped, skipped - at]
 
 
-def narrowing(at: Int, mask: Mask) -> tuple[dict[Var, Int], dict[Var, Int]]:
+def restrict_to_mask(at: Int, mask: Mask) -> tuple[dict[Var, Int], dict[Var, Int]]:
     """To variables that range only over what the mask allows, and back again."""
     there: dict[Var, Int] = {}
     back: dict[Var, Int] = {}
@@ -179,7 +181,7 @@ def recompute(stage: Stage, load: Node) -> Node | None:
     _, at, mask = load.detail
     if store_of(stage).coincides(load_of(load)):
         return Rewriter(conditions=mask).node(stage.expr).bitcast(load.dtype)
-    there, back = narrowing(at, mask)
+    there, back = restrict_to_mask(at, mask)
     located = locate(stage, Rewriter(axes=there).index(at))
     if located is None or (stage.base is not None and conjoin(located[1]) != ()):
         return None

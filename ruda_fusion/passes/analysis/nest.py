@@ -8,9 +8,9 @@ from ruda_fusion.ir.graph import Graph, Stage, extent
 from ruda_fusion.ir.node import Node, Value, sides
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.analysis.alignment import Alignment
+from ruda_fusion.passes.analysis.alignment import LoopAlignment
 from ruda_fusion.passes.analysis.cost import elements
-from ruda_fusion.passes.analysis.memory import Touch, touches
+from ruda_fusion.passes.analysis.memory import MemoryAccess, accesses_of
 from ruda_fusion.symbolic import Var, decide, linear
 
 # Compile time, registers and the space for a kernel's arguments.
@@ -19,12 +19,12 @@ MAX_VALUES = 48
 MAX_DOTS = 2
 
 
-class Apart(Exception):
+class CannotFuse(Exception):
     """Why two nests stay apart."""
 
 
 @dataclass(frozen=True, eq=False)
-class Nest:
+class LoopNest:
     """Stages over common axes, by their positions in the graph."""
 
     members: dict[int, Stage]
@@ -46,56 +46,64 @@ class Nest:
         return {frozenset(node.detail.axes) for node in self.reductions}
 
     @cached_property
-    def touches(self) -> list[Touch]:
-        return touches(self.stages)
+    def accesses(self) -> list[MemoryAccess]:
+        return accesses_of(self.stages)
 
     @cached_property
-    def outline(self) -> tuple[int, ...]:
+    def iteration_counts(self) -> tuple[int, ...]:
         return elements(self.axes), *sorted(map(elements, self.reduced))
 
-    def rewrite(self, rewriter: Rewriter) -> "Nest":
-        return Nest({at: stage.rewrite(rewriter) for at, stage in self.members.items()})
+    def rewrite(self, rewriter: Rewriter) -> "LoopNest":
+        return LoopNest({at: stage.rewrite(rewriter) for at, stage in self.members.items()})
 
 
-def merge(host: Nest, guest: Nest, graph: Graph, target: Target) -> Nest:
+def merge(first: LoopNest, second: LoopNest, graph: Graph, target: Target) -> LoopNest:
     """Raises `Apart` if they cannot be one."""
-    small, large = sorted((elements(host.axes), elements(guest.axes)))
-    if small != large and not (host.reduced or guest.reduced):
-        raise Apart("their shapes differ")
-    scans = (node for node in host.reductions + guest.reductions if node.op == "scan")
-    alignment = Alignment(host.axes, guest.axes, (a for node in scans for a in node.detail.axes))
-    pairs = [(a, b) for a, b in _meetings(host, guest, graph) if linear(a.at)[1] == linear(b.at)[1]]
-    for a, b in sorted(pairs, key=lambda pair: (not _conflict(*pair), -pair[0].nbytes)):
+    small, large = sorted((elements(first.axes), elements(second.axes)))
+    if small != large and not (first.reduced or second.reduced):
+        raise CannotFuse("their shapes differ")
+    scans = (node for node in first.reductions + second.reductions if node.op == "scan")
+    alignment = LoopAlignment(
+        first.axes, second.axes, (a for node in scans for a in node.detail.axes)
+    )
+    pairs = [
+        (a, b)
+        for a, b in _aliasing_pairs(first, second, graph)
+        if linear(a.at)[1] == linear(b.at)[1]
+    ]
+    for a, b in sorted(pairs, key=lambda pair: (not _is_dependence(*pair), -pair[0].nbytes)):
         alignment.match(a.at, b.at)
     alignment.finish()
-    host = host.rewrite(Rewriter(axes=alignment.host))
-    guest = guest.rewrite(Rewriter(axes=alignment.guest))
+    first = first.rewrite(Rewriter(axes=alignment.first))
+    second = second.rewrite(Rewriter(axes=alignment.second))
 
-    merged = Nest(host.members | guest.members)
+    merged = LoopNest(first.members | second.members)
     _check_loops(merged, target)
-    for a, b in _meetings(host, guest, graph):
-        if _conflict(a, b) and not a.coincides(b) and not a.avoids(b):
-            raise Apart("it needs elements that other threads of that kernel read or write")
+    for a, b in _aliasing_pairs(first, second, graph):
+        if _is_dependence(a, b) and not a.coincides(b) and not a.avoids(b):
+            raise CannotFuse("it needs elements that other threads of that kernel read or write")
     nodes = {node for stage in merged.stages for node in stage.nodes}
-    inputs = {t.value for t in merged.touches} - {stage.value for stage in merged.stages}
+    inputs = {t.value for t in merged.accesses} - {stage.value for stage in merged.stages}
     if len(nodes) > MAX_NODES or len(inputs) + len(merged.stages) // 2 > MAX_VALUES:
-        raise Apart("one kernel would be too large")
+        raise CannotFuse("one kernel would be too large")
     return merged
 
 
-def _meetings(host: Nest, guest: Nest, graph: Graph) -> list[tuple[Touch, Touch]]:
+def _aliasing_pairs(
+    first: LoopNest, second: LoopNest, graph: Graph
+) -> list[tuple[MemoryAccess, MemoryAccess]]:
     """The pairs of accesses to one memory."""
-    theirs: dict[Value, list[Touch]] = {}
-    for touch in guest.touches:
-        theirs.setdefault(graph.backing_buffer(touch.value), []).append(touch)
-    return [(a, b) for a in host.touches for b in theirs.get(graph.backing_buffer(a.value), ())]
+    theirs: dict[Value, list[MemoryAccess]] = {}
+    for access in second.accesses:
+        theirs.setdefault(graph.backing_buffer(access.value), []).append(access)
+    return [(a, b) for a in first.accesses for b in theirs.get(graph.backing_buffer(a.value), ())]
 
 
-def _conflict(a: Touch, b: Touch) -> bool:
+def _is_dependence(a: MemoryAccess, b: MemoryAccess) -> bool:
     return a.is_store or b.is_store
 
 
-def _check_loops(nest: Nest, target: Target) -> None:
+def _check_loops(nest: LoopNest, target: Target) -> None:
     """Each stage spans the whole nest, or is computed once for each row that is reduced."""
     if any(stage.has_dots for stage in nest.stages):
         _check_dots(nest)
@@ -106,22 +114,22 @@ def _check_loops(nest: Nest, target: Target) -> None:
     for stage in nest.stages:
         missing = everything - set(stage.loops)
         if missing and (stage.reductions or missing not in rows):
-            raise Apart("their shapes differ")
+            raise CannotFuse("their shapes differ")
 
 
-def _check_dots(nest: Nest) -> None:
+def _check_dots(nest: LoopNest) -> None:
     """They share one tile, which holds nothing else that spans their depth."""
     (depth, *others), dots = nest.reduced, nest.reductions
     plain = (stage for stage in nest.stages if not stage.has_dots)
     if others or len(dots) > MAX_DOTS or any(depth.intersection(s.loops) for s in plain):
-        raise Apart("a matmul's tile has no room for it")
+        raise CannotFuse("a matmul's tile has no room for it")
     if len({(dot.axes, sides(dot.args[0])[1]) for dot in dots}) > 1:
-        raise Apart("the matmuls share no operand")
+        raise CannotFuse("the matmuls share no operand")
 
 
-def _rows_beside_columns(nest: Nest, target: Target) -> frozenset[Var]:
+def _rows_beside_columns(nest: LoopNest, target: Target) -> frozenset[Var]:
     """A tile can hold whole rows, and add up columns as it steps from row to row."""
-    read = {touch.value for touch in nest.touches if not touch.is_store}
+    read = {access.value for access in nest.accesses if not access.is_store}
     used = {
         frozenset(node.detail.axes)
         for stage in nest.stages
@@ -131,10 +139,10 @@ def _rows_beside_columns(nest: Nest, target: Target) -> frozenset[Var]:
     if len(nest.reduced) == 2 and len(used) == 1 and all(n.op != "scan" for n in nest.reductions):
         (rows,) = used
         (columns,) = nest.reduced - used
-        apart: Sequence[Var] = [axis for axis in nest.axes if axis not in rows | columns]
-        busy = not target.loops or elements(apart) >= target.parallel_tiles // 2
+        batch: Sequence[Var] = [axis for axis in nest.axes if axis not in rows | columns]
+        busy = not target.loops or elements(batch) >= target.parallel_tiles // 2
         # Without threads, a tile keeps the results of all its rows at once.
         fits = target.is_gpu or decide(extent(columns), 2 * target.longest_row)
         if not rows & columns and busy and fits and decide(extent(rows), target.longest_row // 2):
             return rows
-    raise Apart("they reduce over different axes")
+    raise CannotFuse("they reduce over different axes")

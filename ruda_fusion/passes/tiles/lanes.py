@@ -6,40 +6,45 @@ from ruda_fusion.ir.graph import Dim, Kernel, extent
 from ruda_fusion.ir.node import Node, Value
 from ruda_fusion.ir.target import VECTOR_BYTES, Target
 from ruda_fusion.passes.analysis.cost import elements, loaded_bytes, operations, stored_bytes
-from ruda_fusion.passes.analysis.memory import Touch, heavy_touches, is_interleaved, load_of
+from ruda_fusion.passes.analysis.memory import (
+    MemoryAccess,
+    dominant_accesses,
+    is_interleaved,
+    load_of,
+)
 from ruda_fusion.symbolic import Int, Var, hint, linear, power_above, power_below, variables
 
 # The dimensions of a tile, and the lanes that one thread takes.
 Schedule = tuple[list[Dim], int]
 
 # A target's tiles are sized for lanes that move this many bytes, this many to a thread.
-PLAIN_BYTES, PLAIN_SHARE = 4, 8
+PLAIN_BYTES, PLAIN_PER_THREAD = 4, 8
 # What a thread can keep of its inputs, and still have registers to compute with.
-HELD_BYTES, HELD_ELEMENTS = 256, 128
+MAX_HELD_BYTES, MAX_HELD_ELEMENTS = 256, 128
 # A thread takes few lanes of this many operations: each costs registers, and time to compile.
-HEAVY_LANE = 56
+HEAVY_OPERATIONS = 56
 
 
-class Lane:
+class LaneProfile:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self._kernel, self._target = kernel, target
         self.count = elements(kernel.axes)
-        self.heavy = heavy_touches(kernel.stages)
-        self.stores = [touch for touch in self.heavy if touch.is_store]
+        self.dominant = dominant_accesses(kernel.stages)
+        self.stores = [access for access in self.dominant if access.is_store]
         self.is_interleaved = is_interleaved(kernel.stages)
         self.loaded = max(1, loaded_bytes(kernel.loads) / self.count)
         self.stored = sum(map(stored_bytes, kernel.stages)) / self.count
         # A thread computes once for all of its lanes what is the same along the inner axis.
         inner = set(kernel.axes[-1:])
         self.operations = sum(
-            operations(node) / (PLAIN_SHARE if inner.isdisjoint(node.axes) else 1)
+            operations(node) / (PLAIN_PER_THREAD if inner.isdisjoint(node.axes) else 1)
             for node in kernel.nodes
         )
         # The lanes that fill a vector of each access.
-        self.vector = VECTOR_BYTES // min(touch.itemsize for touch in self.heavy)
+        self.vector_lanes = VECTOR_BYTES // min(access.itemsize for access in self.dominant)
 
     @property
-    def copies(self) -> int:
+    def loads_per_tensor(self) -> int:
         """The most elements that it reads of one tensor, up to a power of two."""
         loads: dict[Value, list[Node]] = {}
         for node in self._kernel.loads:
@@ -48,13 +53,13 @@ class Lane:
         return max(power_above(max([self.count, *counts]) // self.count), 4 * self.is_interleaved)
 
     @property
-    def held(self) -> int:
+    def max_held_lanes(self) -> int:
         """The lanes whose inputs one thread can keep."""
-        narrowest = VECTOR_BYTES // self.vector
-        return power_below(min(HELD_BYTES, HELD_ELEMENTS * narrowest) / self.loaded)
+        narrowest = VECTOR_BYTES // self.vector_lanes
+        return power_below(min(MAX_HELD_BYTES, MAX_HELD_ELEMENTS * narrowest) / self.loaded)
 
     @property
-    def fewest(self) -> int:
+    def min_tile_lanes(self) -> int:
         """Tiles start at a limited rate: those that move 2 KB take 1.30, and of 4 KB 1.04."""
         moved = round(self.loaded + self.stored)
         return power_above(max(1, self._target.stream_tile * PLAIN_BYTES // moved))
@@ -64,15 +69,15 @@ class Lane:
         varying = (load for load in self._kernel.loads if not load.axes.isdisjoint(axes))
         return sum(not is_vectorised(load_of(load), axes) for load in varying)
 
-    def spread(self, share: int, least: int) -> int:
+    def spread(self, per_thread: int, minimum: int) -> int:
         """A smaller share, where that is needed to give the whole machine work."""
-        tiles = self.count * PLAIN_SHARE // self._target.stream_tile
-        return min(share, max(least, power_below(tiles / self._target.parallel_tiles / 4)))
+        tiles = self.count * PLAIN_PER_THREAD // self._target.stream_tile
+        return min(per_thread, max(minimum, power_below(tiles / self._target.parallel_tiles / 4)))
 
 
-def is_vectorised(touch: Touch, axes: Sequence[Var]) -> bool:
+def is_vectorised(access: MemoryAccess, axes: Sequence[Var]) -> bool:
     """Whether neighbours along these axes, flattened, lie in aligned runs of half a vector."""
-    strides, offset = linear(touch.at)
+    strides, offset = linear(access.at)
     steps = {monomial: hint(step) for monomial, step in strides.items()}
     run = 1
     for axis in reversed(axes):
@@ -84,7 +89,7 @@ def is_vectorised(touch: Touch, axes: Sequence[Var]) -> bool:
     inner = axes[-1] if axes else None
     if any(inner in variables(atom.expr) for monomial in steps for atom in monomial):
         return False
-    width = max(2, VECTOR_BYTES // 2 // touch.itemsize)
+    width = max(2, VECTOR_BYTES // 2 // access.itemsize)
     return not any(step % width for step in (hint(offset), *steps.values()))
 
 
@@ -95,7 +100,7 @@ def dim(axes: Sequence[Var], block: int) -> Dim:
     )
 
 
-def even_block(size: Int, most: int) -> int | None:
+def even_block(size: Int, maximum: int) -> int | None:
     """The largest block that leaves at most an eighth of its lanes idle."""
-    blocks = (most >> shift for shift in range(most.bit_length()))
+    blocks = (maximum >> shift for shift in range(maximum.bit_length()))
     return next((b for b in blocks if isinstance(size, int) and -size % b * 8 <= size), None)

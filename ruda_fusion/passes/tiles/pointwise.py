@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from ruda_fusion.ir.graph import Kernel
 from ruda_fusion.ir.target import SECTOR_BYTES, STAGED_BYTES, Target
 from ruda_fusion.passes.analysis.cost import elements
-from ruda_fusion.passes.analysis.memory import Touch, load_of
+from ruda_fusion.passes.analysis.memory import MemoryAccess, load_of
 from ruda_fusion.passes.tiles.lanes import (
-    HEAVY_LANE,
-    HELD_BYTES,
-    PLAIN_SHARE,
-    Lane,
+    HEAVY_OPERATIONS,
+    MAX_HELD_BYTES,
+    PLAIN_PER_THREAD,
+    LaneProfile,
     Schedule,
     dim,
     even_block,
@@ -21,39 +21,41 @@ from ruda_fusion.symbolic import Var, hint, linear, power_below
 # A run of this many bytes streams as well as any longer one.
 RUN_BYTES = 256
 # With this many nodes that are the same for each row, a tile takes several rows.
-PER_COLUMN, OUTER_PRODUCT_ROWS = 5, 8
+MIN_COLUMN_NODES, OUTER_PRODUCT_ROWS = 5, 8
 # A five-point stencil takes 1.20 by single rows, and 1.06 by four.
 STENCIL_ROWS = 4
 
 
-def schedule(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
+def schedule(kernel: Kernel, lane: LaneProfile, target: Target) -> Schedule:
     if len(kernel.axes) < 2:
         return _flat(kernel, lane, target)
     *outer, inner = kernel.axes
-    for touch in lane.heavy:
-        steps = touch.strides
-        if touch.inner and steps[touch.inner] < SECTOR_BYTES <= steps.get(inner, 0) < 2**62:
-            return _transposed(kernel, touch, lane, target)
+    for access in lane.dominant:
+        steps = access.strides
+        if access.inner and steps[access.inner] < SECTOR_BYTES <= steps.get(inner, 0) < 2**62:
+            return _transposed(kernel, access, lane, target)
     # With a dimension of its own the inner axis needs no division, and whatever is the same along
     # either dimension is computed once.
-    lanes, share = _size(kernel, lane, [inner], target)
+    lanes, per_thread = _size(kernel, lane, [inner], target)
     rows = 1
-    if sum(node.axes == {inner} for node in kernel.nodes) >= PER_COLUMN:
+    if sum(node.axes == {inner} for node in kernel.nodes) >= MIN_COLUMN_NODES:
         rows = OUTER_PRODUCT_ROWS
     elif _rows_overlap(kernel, outer[-1]):
         rows = STENCIL_ROWS
     if rows > 1 and target.is_gpu:
         lanes = max(lanes, 2 * target.stream_tile)
         spanning = sum(len(load.axes) > 1 for load in kernel.loads)
-        share = share if min(spanning, lane.scattered([inner])) >= 4 else max(share, 2 * rows)
+        per_thread = (
+            per_thread if min(spanning, lane.scattered([inner])) >= 4 else max(per_thread, 2 * rows)
+        )
     block = even_block(inner.size, max(1, lanes // rows))
-    long = block and (block == inner.size or block * lane.heavy[0].itemsize >= RUN_BYTES)
+    long = block and (block == inner.size or block * lane.dominant[0].itemsize >= RUN_BYTES)
     if not block or not long or (target.is_gpu and _is_better_flat(kernel, lane, rows)):
         return _flat(kernel, lane, target)
-    return [dim(outer, lanes // block), dim([inner], block)], share
+    return [dim(outer, lanes // block), dim([inner], block)], per_thread
 
 
-def _is_better_flat(kernel: Kernel, lane: Lane, rows: int) -> bool:
+def _is_better_flat(kernel: Kernel, lane: LaneProfile, rows: int) -> bool:
     """In two dimensions, loads of different widths meet through shared memory, and the
     threads of a gather lie along the first.
 
@@ -66,7 +68,7 @@ def _is_better_flat(kernel: Kernel, lane: Lane, rows: int) -> bool:
         return True
     if rows == OUTER_PRODUCT_ROWS or any(load.inputs for load in kernel.loads):
         return False
-    odd = not all(is_vectorised(touch, inner) for touch in lane.stores)
+    odd = not all(is_vectorised(access, inner) for access in lane.stores)
     return odd or (rows == 1 and lane.scattered(inner) > 0)
 
 
@@ -78,50 +80,54 @@ def _gathers_along(kernel: Kernel, axes: Sequence[Var]) -> bool:
 def _rows_overlap(kernel: Kernel, row: Var) -> bool:
     """Whether one row of the tile reads what the next one does."""
     loads = [load_of(node) for node in kernel.loads if row in node.axes]
-    starts = {(touch.value, touch.at) for touch in loads}
+    starts = {(access.value, access.at) for access in loads}
     return any((t.value, t.at + linear(t.at)[0].get((row,), -t.at)) in starts for t in loads)
 
 
-def _flat(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
-    lanes, share = _size(kernel, lane, list(kernel.axes), target)
-    return [dim(kernel.axes, lanes)], share
+def _flat(kernel: Kernel, lane: LaneProfile, target: Target) -> Schedule:
+    lanes, per_thread = _size(kernel, lane, list(kernel.axes), target)
+    return [dim(kernel.axes, lanes)], per_thread
 
 
-def _size(kernel: Kernel, lane: Lane, inner: list[Var], target: Target) -> tuple[int, int]:
+def _size(kernel: Kernel, lane: LaneProfile, inner: list[Var], target: Target) -> tuple[int, int]:
     """The lanes of a tile whose last dimension has these axes, and those of a thread."""
     if not target.is_gpu:
-        return max(2, target.stream_tile // (lane.copies if lane.is_interleaved else 1)), 1
-    threads, share = max(2, target.stream_tile // PLAIN_SHARE), lane.vector
+        return max(
+            2, target.stream_tile // (lane.loads_per_tensor if lane.is_interleaved else 1)
+        ), 1
+    threads, per_thread = max(2, target.stream_tile // PLAIN_PER_THREAD), lane.vector_lanes
     scattered = lane.scattered(inner)
     if _gathers_along(kernel, inner[-1:]) and not lane.is_interleaved:
         # A larger tile finds more of what it gathers in the cache.
-        threads, share = 2 * threads, min(share, 4)
+        threads, per_thread = 2 * threads, min(per_thread, 4)
     elif lane.is_interleaved:
-        share = 1 if sum(load.dtype.itemsize for load in kernel.loads) >= HELD_BYTES / 3 else 2
-        threads //= share
-    elif lane.operations > HEAVY_LANE and lane.loaded + lane.stored <= 16 and not scattered:
-        share = min(share, 2)
+        per_thread = (
+            1 if sum(load.dtype.itemsize for load in kernel.loads) >= MAX_HELD_BYTES / 3 else 2
+        )
+        threads //= per_thread
+    elif lane.operations > HEAVY_OPERATIONS and lane.loaded + lane.stored <= 16 and not scattered:
+        per_thread = min(per_thread, 2)
     elif scattered >= 4:
         # Neighbouring threads then load neighbours.
-        share = min(share, 4)
+        per_thread = min(per_thread, 4)
     elif lane.operations >= target.byte_cost * (lane.loaded + lane.stored) and lane.loaded <= 4:
         # What a thread does once counts, where arithmetic sets the pace.
-        more = 2 if scattered else 4 if lane.operations < HEAVY_LANE / 2 else 1
-        threads, share = threads // 2, more * min(share, PLAIN_SHARE)
+        more = 2 if scattered else 4 if lane.operations < HEAVY_OPERATIONS / 2 else 1
+        threads, per_thread = threads // 2, more * min(per_thread, PLAIN_PER_THREAD)
     else:
-        share = max(share, lane.fewest // threads)
-    share = lane.spread(share, min(share, PLAIN_SHARE))
-    return max(threads * share, min(lane.fewest, target.stream_tile)), share
+        per_thread = max(per_thread, lane.min_tile_lanes // threads)
+    per_thread = lane.spread(per_thread, min(per_thread, PLAIN_PER_THREAD))
+    return max(threads * per_thread, min(lane.min_tile_lanes, target.stream_tile)), per_thread
 
 
-def _transposed(kernel: Kernel, other: Touch, lane: Lane, target: Target) -> Schedule:
+def _transposed(kernel: Kernel, other: MemoryAccess, lane: LaneProfile, target: Target) -> Schedule:
     """One side of the tile runs along the kernel's inner axes, and one along the other access's."""
-    narrowest = min(touch.itemsize for touch in lane.heavy)
-    area = max(4, target.square_tile * 4 // narrowest // lane.copies)
+    narrowest = min(access.itemsize for access in lane.dominant)
+    area = max(4, target.square_tile * 4 // narrowest // lane.loads_per_tensor)
     if not target.is_gpu or lane.count < area * target.parallel_tiles:
         area = min(area, target.square_tile)
     if target.is_gpu:
-        area = min(area, STAGED_BYTES // max(touch.itemsize for touch in lane.heavy))
+        area = min(area, STAGED_BYTES // max(access.itemsize for access in lane.dominant))
     side = power_below(area**0.5)
     across: list[Var] = []
     for axis in reversed(kernel.axes):
@@ -136,13 +142,15 @@ def _transposed(kernel: Kernel, other: Touch, lane: Lane, target: Target) -> Sch
     second = dim(across, area // side if unaligned else side)
     if second.block <= 4:
         area = max(target.stream_tile, second.block)
-    share = lane.spread((2 if unaligned else 4) * lane.vector, min(lane.vector, PLAIN_SHARE))
+    per_thread = lane.spread(
+        (2 if unaligned else 4) * lane.vector_lanes, min(lane.vector_lanes, PLAIN_PER_THREAD)
+    )
     if target.is_gpu and sum(bool(load.detail.mask) for load in kernel.loads) > 2:
         # The pieces of a `cat` each take registers, and a trip through shared memory.
-        area, share = max(area // 4, second.block), 8 * lane.vector
+        area, per_thread = max(area // 4, second.block), 8 * lane.vector_lanes
     first = dim(rest[-1:], area // second.block)
     whole = even_block(first.size, first.block) == first.block
     if whole and hint(first.size) >= min(side // 2, 16):
-        return [dim(rest[:-1], area // (first.block * second.block)), first, second], share
+        return [dim(rest[:-1], area // (first.block * second.block)), first, second], per_thread
     first = dim(rest, area // second.block)
-    return [first, dim(across, area // first.block)], share
+    return [first, dim(across, area // first.block)], per_thread

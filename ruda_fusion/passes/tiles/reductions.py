@@ -6,11 +6,11 @@ from dataclasses import replace
 from ruda_fusion.ir.graph import Dim, Kernel, extent
 from ruda_fusion.ir.target import SECTOR_BYTES, WARP, Target
 from ruda_fusion.passes.analysis.cost import elements
-from ruda_fusion.passes.analysis.memory import column_of
+from ruda_fusion.passes.analysis.memory import column_axis
 from ruda_fusion.passes.tiles.lanes import (
-    HEAVY_LANE,
-    PLAIN_SHARE,
-    Lane,
+    HEAVY_OPERATIONS,
+    PLAIN_PER_THREAD,
+    LaneProfile,
     Schedule,
     dim,
     even_block,
@@ -18,16 +18,16 @@ from ruda_fusion.passes.tiles.lanes import (
 from ruda_fusion.symbolic import Var, decide, hint, power_above
 
 # A length that changes gets one of few blocks, so that it needs few kernels.
-SYMBOLIC_ROWS = (128, 1024)
+SYMBOLIC_ROW_BLOCKS = (128, 1024)
 # Each thread pays for each reduction across threads, so it takes many lanes.
-MAX_SHARE = 32
+MAX_PER_THREAD = 32
 # Threads that share a short odd row. A whole warp would take 4.6.
-SHORT_ROW, SHORT_ROW_THREADS = 128, 8
+MAX_SHORT_ROW, SHORT_ROW_THREADS = 128, 8
 # Of a packed matrix times a vector.
 VECTOR_ROWS, VECTOR_THREADS = 4, 64
 
 
-def schedule(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
+def schedule(kernel: Kernel, lane: LaneProfile, target: Target) -> Schedule:
     if len(kernel.reduced) == 2:
         return _rows_and_columns(kernel, lane, target)
     (reduced,) = kernel.reduced
@@ -36,11 +36,11 @@ def schedule(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
     if target.loops and _has_windows(kernel, outer, lane, target):
         # Each thread steps through windows of its own, and finds its neighbours' in the cache.
         return [dim(outer, target.stream_tile // 4), Dim(tuple(inner), 1, "loop")], 2
-    if column := column_of(lane.heavy[0], outer):
+    if column := column_axis(lane.dominant[0], outer):
         return _columns(inner, sorted(outer, key=lambda axis: axis == column), lane, target)
     if target.is_gpu and outer and _rows_share_a_vector(kernel, inner):
         steps = replace(dim(inner, VECTOR_THREADS), mode="loop")
-        rows = dim(outer, _busy(VECTOR_ROWS, 2, target.stream_tile, outer, target))
+        rows = dim(outer, _shrink_for_occupancy(VECTOR_ROWS, 2, target.stream_tile, outer, target))
         return [steps, rows], rows.block
     return _rows(kernel, inner, outer, lane, target)
 
@@ -55,9 +55,9 @@ def _rows_share_a_vector(kernel: Kernel, inner: list[Var]) -> bool:
     return len(shared) >= 4 and 0 < 2 * widest <= sum(node.dtype.itemsize for node in shared)
 
 
-def _has_windows(kernel: Kernel, outer: list[Var], lane: Lane, target: Target) -> bool:
+def _has_windows(kernel: Kernel, outer: list[Var], lane: LaneProfile, target: Target) -> bool:
     """Whether many outputs reduce what mostly overlaps."""
-    leader = lane.heavy[0]
+    leader = lane.dominant[0]
     overlaps = leader.nbytes >= 4 * hint(leader.value.nbytes) and set(outer) <= set(leader.strides)
     many = elements(outer) >= target.parallel_tiles * target.stream_tile
     return overlaps and many and not _is_read_again(kernel)
@@ -74,91 +74,107 @@ def _is_read_again(kernel: Kernel) -> bool:
 def _whole(axes: Sequence[Var], longest: int) -> Dim | None:
     """A reduced dimension in one block, if it is no longer than `longest`."""
     size = extent(axes)
-    blocks = [power_above(size)] if isinstance(size, int) else SYMBOLIC_ROWS
+    blocks = [power_above(size)] if isinstance(size, int) else SYMBOLIC_ROW_BLOCKS
     fitting = (block for block in blocks if block <= longest and decide(size, block))
     return next((Dim(tuple(axes), block, "whole") for block in fitting), None)
 
 
 def _rows(
-    kernel: Kernel, inner: list[Var], outer: list[Var], lane: Lane, target: Target
+    kernel: Kernel, inner: list[Var], outer: list[Var], lane: LaneProfile, target: Target
 ) -> Schedule:
     held, size = _is_read_again(kernel), extent(inner)
     if not outer and target.is_gpu and decide(size, target.stream_tile):
         # Such as a mask of one prompt. Its time is the launch's, so one kernel serves any length.
-        return [Dim(tuple(inner), target.stream_tile, "whole", any_size=True)], PLAIN_SHARE
-    step, share = _step(inner, elements(outer), held, lane, target)
-    longest = max(2, target.longest_row // lane.copies)
+        return [Dim(tuple(inner), target.stream_tile, "whole", any_size=True)], PLAIN_PER_THREAD
+    step, per_thread = _loop_step(inner, elements(outer), held, lane, target)
+    longest = max(2, target.longest_row // lane.loads_per_tensor)
     if target.is_gpu and not held:
         longest = min(longest, 4 * step)
-        short = isinstance(size, int) and SHORT_ROW_THREADS < size <= SHORT_ROW and size % 4
+        short = isinstance(size, int) and SHORT_ROW_THREADS < size <= MAX_SHORT_ROW and size % 4
         if short and lane.scattered(inner) and elements(outer) > target.stream_tile:
             steps = Dim(tuple(inner), SHORT_ROW_THREADS, "loop")
-            return [dim(outer, target.stream_tile // SHORT_ROW_THREADS), steps], share
+            return [dim(outer, target.stream_tile // SHORT_ROW_THREADS), steps], per_thread
     if (row := _whole(inner, longest)) is None:
-        return [dim(outer, 1), replace(dim(inner, step), mode="loop")], share
-    lanes = lane.fewest if target.is_gpu else 2 * target.stream_tile // lane.copies
+        return [dim(outer, 1), replace(dim(inner, step), mode="loop")], per_thread
+    lanes = (
+        lane.min_tile_lanes if target.is_gpu else 2 * target.stream_tile // lane.loads_per_tensor
+    )
     mostly_reduces = lane.stored < 1 or len(kernel.reductions) > 3
-    most = min(lane.held, MAX_SHARE * (2 if mostly_reduces else 1))
-    share = lane.spread(most, min(most, PLAIN_SHARE))
-    if target.is_gpu and row.block > WARP * PLAIN_SHARE:
+    most = min(lane.max_held_lanes, MAX_PER_THREAD * (2 if mostly_reduces else 1))
+    per_thread = lane.spread(most, min(most, PLAIN_PER_THREAD))
+    if target.is_gpu and row.block > WARP * PLAIN_PER_THREAD:
         # A second warp would share the first one's rows, and wait for it at each reduction.
-        lanes = min(lanes, WARP * share)
-    return [dim(outer, _busy(max(1, lanes // row.block), 1, row.block, outer, target)), row], share
+        lanes = min(lanes, WARP * per_thread)
+    return [
+        dim(outer, _shrink_for_occupancy(max(1, lanes // row.block), 1, row.block, outer, target)),
+        row,
+    ], per_thread
 
 
-def _step(inner: list[Var], rows: int, held: bool, lane: Lane, target: Target) -> tuple[int, int]:
+def _loop_step(
+    inner: list[Var], rows: int, held: bool, lane: LaneProfile, target: Target
+) -> tuple[int, int]:
     """The block of a loop through a long row, and a thread's share of it."""
     if not target.is_gpu:
         return 2 * target.stream_tile, 1
-    threads, share = max(2, target.stream_tile // 4), lane.vector
-    if lane.is_interleaved or lane.operations > HEAVY_LANE:
-        share = min(share, 2 if lane.is_interleaved else 4)
+    threads, per_thread = max(2, target.stream_tile // 4), lane.vector_lanes
+    if lane.is_interleaved or lane.operations > HEAVY_OPERATIONS:
+        per_thread = min(per_thread, 2 if lane.is_interleaved else 4)
     elif held and lane.stored < 1:
         # A running maximum is reduced at each step.
-        threads, share = threads // 2, min(lane.held, MAX_SHARE)
+        threads, per_thread = threads // 2, min(lane.max_held_lanes, MAX_PER_THREAD)
     elif held:
         # With few rows in flight, the second pass finds its own still in the cache.
         threads *= 4
     elif lane.scattered(inner):
-        threads, share = 2 * threads, min(share, 4)
+        threads, per_thread = 2 * threads, min(per_thread, 4)
     elif rows < 4 * target.parallel_tiles:
         threads *= 2
-    return threads * share, share
+    return threads * per_thread, per_thread
 
 
-def _busy(block: int, least: int, across: int, outer: list[Var], target: Target) -> int:
+def _shrink_for_occupancy(
+    block: int, minimum: int, across: int, outer: list[Var], target: Target
+) -> int:
     """A block that leaves enough tiles for the whole machine, unless they would be tiny."""
-    while block > least and elements(outer) < block * target.parallel_tiles:
+    while block > minimum and elements(outer) < block * target.parallel_tiles:
         if block * across <= target.stream_tile // 4:
             break
         block //= 2
     return block
 
 
-def _columns(inner: list[Var], outer: list[Var], lane: Lane, target: Target) -> Schedule:
+def _columns(inner: list[Var], outer: list[Var], lane: LaneProfile, target: Target) -> Schedule:
     """The tile must be wide enough to use the sectors that it reads."""
-    leader = lane.heavy[0]
-    area, is_broadcast = max(4, target.square_tile // lane.copies), outer[-1] not in leader.strides
+    leader = lane.dominant[0]
+    area, is_broadcast = (
+        max(4, target.square_tile // lane.loads_per_tensor),
+        outer[-1] not in leader.strides,
+    )
     sector = SECTOR_BYTES // (2 if is_broadcast else leader.itemsize)
     narrow, wide = (dim(outer, min(n * sector, area // 4)).block for n in (2, 4))
     if row := _whole(inner, 2 * area // narrow):
         block = max(wide if row.block * wide <= 2 * area else narrow, area // row.block)
-        block = _busy(block, min(narrow, sector), row.block, outer, target)
+        block = _shrink_for_occupancy(block, min(narrow, sector), row.block, outer, target)
     else:
-        block = _busy(wide, min(narrow, sector), area, outer, target)
+        block = _shrink_for_occupancy(wide, min(narrow, sector), area, outer, target)
         row = Dim(tuple(inner), max(2, area // block), "loop")
     # A broadcast is the same along a dimension only if that holds no other axis.
-    apart = is_broadcast and even_block(outer[-1].size, block)
+    own_block = is_broadcast and even_block(outer[-1].size, block)
     # Triton lays threads along the runs that it sees, and it sees none through a division.
     if lane.scattered(outer) and len(outer) > 1 and hint(outer[-1].size) >= 2 * WARP:
-        apart = min(block, max(even_block(outer[-1].size, block) or 0, WARP))
-    columns = [dim(outer[:-1], 1), dim(outer[-1:], apart)] if apart else [dim(outer, block)]
-    share = lane.held if row.mode == "whole" else min(lane.held, PLAIN_SHARE)
-    share = lane.spread(share, min(share, PLAIN_SHARE))
-    return [*columns, row], min(share, 2 * PLAIN_SHARE) if lane.scattered(outer) else share
+        own_block = min(block, max(even_block(outer[-1].size, block) or 0, WARP))
+    columns = [dim(outer[:-1], 1), dim(outer[-1:], own_block)] if own_block else [dim(outer, block)]
+    per_thread = (
+        lane.max_held_lanes if row.mode == "whole" else min(lane.max_held_lanes, PLAIN_PER_THREAD)
+    )
+    per_thread = lane.spread(per_thread, min(per_thread, PLAIN_PER_THREAD))
+    return [*columns, row], min(per_thread, 2 * PLAIN_PER_THREAD) if lane.scattered(
+        outer
+    ) else per_thread
 
 
-def _rows_and_columns(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
+def _rows_and_columns(kernel: Kernel, lane: LaneProfile, target: Target) -> Schedule:
     """Rows are whole, since their results are used. Column sums grow as the tile steps on."""
     used = {source for node in kernel.nodes for source in node.inputs}
     uses = [frozenset(node.detail.axes) for node in kernel.reductions if node in used]
@@ -172,4 +188,4 @@ def _rows_and_columns(kernel: Kernel, lane: Lane, target: Target) -> Schedule:
         replace(dim(steps, target.square_tile // block), mode="loop"),
         Dim(row, block, "whole"),
     ]
-    return dims, min(lane.held, MAX_SHARE)
+    return dims, min(lane.max_held_lanes, MAX_PER_THREAD)

@@ -9,7 +9,7 @@ from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.node import Node, load
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import VECTOR_BYTES, Target
-from ruda_fusion.passes.analysis.memory import load_of, narrowing
+from ruda_fusion.passes.analysis.memory import load_of, restrict_to_mask
 from ruda_fusion.symbolic import Int, at_most, bounds, hint, interval, substitute, variables
 
 # Reading junk costs bandwidth, so most of what is read must be used.
@@ -38,6 +38,6 @@ def _loosen(kernel: Kernel, node: Node) -> Node | None:
     if not (mostly_used and (splits_a_vector(start) or splits_a_vector(stop))):
         return None
     kept = tuple(condition for condition in mask if variables(condition) != {inner})
-    low, high = bounds(substitute(at, dict(narrowing(at, kept)[0].items())))
+    low, high = bounds(substitute(at, dict(restrict_to_mask(at, kept)[0].items())))
     fits = at_most(0, low) and at_most((high + 1) * node.dtype.itemsize, value.nbytes)
     return load(value, node.dtype, at, kept) if fits else None

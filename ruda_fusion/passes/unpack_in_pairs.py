@@ -44,8 +44,8 @@ def _unpacked(word: Node, start: int, width: int, dtype: DType) -> Node | None:
     sign, unit = 1 << width - 1, 2 ** (mantissa - place)
     word = apply("shr", word, start - place) if start > place else word
     mask, flips = (1 << width) - 1 << place, _bits(unit, dtype) | sign << place
-    pair = apply("field", word, _both(mask), _both(flips))
-    one, offset = _both(_bits(1, dtype)), _both(_bits(-unit - sign, dtype))
+    pair = apply("field", word, _in_both_halves(mask), _in_both_halves(flips))
+    one, offset = _in_both_halves(_bits(1, dtype)), _in_both_halves(_bits(-unit - sign, dtype))
     return _half(apply(f"fma_{dtype}_pair", pair, one, offset), bool(is_high), dtype)
 
 
@@ -55,7 +55,9 @@ def _scaled(element: Node, scale: Node) -> Node | None:
     if pair is None or pair.args[0].op != "field":
         return None
     scales = apply("twice", scale.bitcast(INT16).to(INT32))
-    return _half(apply(pair.op, pair, scales, _both(_NEGATIVE_ZERO)), is_high, scale.dtype)
+    return _half(
+        apply(pair.op, pair, scales, _in_both_halves(_NEGATIVE_ZERO)), is_high, scale.dtype
+    )
 
 
 def _widened(factor: Node) -> Node | None:
@@ -86,5 +88,5 @@ def _bits(number: int, dtype: DType) -> int:
     return struct.unpack(">H", struct.pack(">e" if dtype is FLOAT16 else ">f", number)[:2])[0]
 
 
-def _both(bits: int) -> int:
+def _in_both_halves(bits: int) -> int:
     return int(INT32.convert(bits << 16 | bits))

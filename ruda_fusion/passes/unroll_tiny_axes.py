@@ -7,13 +7,13 @@ Each copy then has its own branch of a selection, and the copies share their loa
 from ruda_fusion.ir.graph import Graph, Kernel, extent, splitting
 from ruda_fusion.ir.target import Target
 from ruda_fusion.passes.analysis.cost import elements, is_negligible
-from ruda_fusion.passes.analysis.memory import is_interleaved, seams, touches
+from ruda_fusion.passes.analysis.memory import accesses_of, is_interleaved, seams
 from ruda_fusion.symbolic import Var
 
-TINY = 4
+MAX_COPIES = 4
 MAX_NODES = 400
 # A run of elements that is still long enough for vector loads.
-SHORTEST_RUN = 16
+MIN_RUN = 16
 
 
 def unroll_tiny_axes(graph: Graph, target: Target) -> Graph:
@@ -34,7 +34,7 @@ def _split_odd_row(kernel: Kernel, target: Target) -> Kernel:
         return kernel
     run = size & -size
     pieces = size // run
-    if pieces not in (3, 5) or run < 2 * SHORTEST_RUN or len(kernel.nodes) * pieces > MAX_NODES:
+    if pieces not in (3, 5) or run < 2 * MIN_RUN or len(kernel.nodes) * pieces > MAX_NODES:
         return kernel
     axis = next(axis for axis in row if elements([axis]) % pieces == 0)
     rewriter, piece, _ = splitting(axis, pieces, elements([axis]) // pieces)
@@ -51,20 +51,20 @@ def _unroll(kernel: Kernel) -> Kernel:
 
 def _split_at_seam(kernel: Kernel) -> Kernel:
     for axis, places in seams(kernel).items():
-        for pieces in range(2, TINY + 1) if isinstance(axis.size, int) else ():
+        for pieces in range(2, MAX_COPIES + 1) if isinstance(axis.size, int) else ():
             run, rest = divmod(axis.size, pieces)  # type: ignore[operator]
-            if not rest and run >= SHORTEST_RUN and all(seam % run == 0 for seam in places):
+            if not rest and run >= MIN_RUN and all(seam % run == 0 for seam in places):
                 return kernel.rewrite(splitting(axis, pieces, run)[0])
     return kernel
 
 
 def _tiny_axis(kernel: Kernel) -> Var | None:
-    accesses = touches(kernel.stages)
-    largest = max(touch.nbytes for touch in accesses)
+    accesses = accesses_of(kernel.stages)
+    largest = max(access.nbytes for access in accesses)
     interleaved = [t.inner for t in accesses if not t.is_store and 8 * t.nbytes >= largest]
     # Unrolling the inner axis of a store would scatter it.
-    stored = {touch.inner for touch in accesses if touch.is_store}
+    stored = {access.inner for access in accesses if access.is_store}
     for axis in (*seams(kernel), *interleaved):
-        if axis and axis not in stored and isinstance(axis.size, int) and axis.size <= TINY:
+        if axis and axis not in stored and isinstance(axis.size, int) and axis.size <= MAX_COPIES:
             return axis
     return None

@@ -20,7 +20,7 @@ from ruda_fusion.symbolic import nesting
 MAX_NODES = 400
 MAX_LOADS = 48
 # An index can triple in length with each division that is nested in another.
-DEEPEST_DIVISION = 2
+MAX_DIVISION_DEPTH = 2
 
 
 def inline_producers(graph: Graph, target: Target) -> Graph:
@@ -33,8 +33,8 @@ def inline_producers(graph: Graph, target: Target) -> Graph:
 class _Inliner:
     def __init__(self, graph: Graph, target: Target) -> None:
         self.stages = dict(enumerate(graph.stages))
-        self._target, self._calls = target, [call.origin for call in graph.calls]
-        self._observed, self._fleeting = graph.observed, graph.updated_by_calls
+        self._target, self._call_origins = target, [call.origin for call in graph.calls]
+        self._observed, self._updated_by_calls = graph.observed, graph.updated_by_calls
         self._overwriter = {stage.base: at for at, stage in self.stages.items() if stage.base}
         self._readers: dict[Value, dict[int, None]] = {}
         for at, stage in self.stages.items():
@@ -43,7 +43,11 @@ class _Inliner:
 
     def visit(self, position: int) -> None:
         stage = self.stages[position]
-        if stage.reductions or stage.lookups or max(map(nesting, stage.indices)) > DEEPEST_DIVISION:
+        if (
+            stage.reductions
+            or stage.lookups
+            or max(map(nesting, stage.indices)) > MAX_DIVISION_DEPTH
+        ):
             return
         readers = list(self._readers.get(stage.value, ()))
         inlined = {at: new for at in readers if (new := _inline(stage, self.stages[at]))}
@@ -68,15 +72,17 @@ class _Inliner:
                 self.stages[at] = new
 
     def _span_a_call(self, readers: list[int]) -> bool:
-        latest = (max(self.stages[at].source_ops, default=0) for at in readers if self._calls)
-        return len({bisect.bisect(self._calls, origin) for origin in latest}) > 1
+        latest = (
+            max(self.stages[at].source_ops, default=0) for at in readers if self._call_origins
+        )
+        return len({bisect.bisect(self._call_origins, origin) for origin in latest}) > 1
 
     def _is_safe(
         self, stage: Stage, at: int, reader: Stage, moved: dict[Value | None, int]
     ) -> bool:
         for value in {load.detail.value for load in stage.loads}:
             overwritten_at = moved.get(value, self._overwriter.get(value, at + 1))
-            if overwritten_at < at or value in self._fleeting:
+            if overwritten_at < at or value in self._updated_by_calls:
                 return False
             loads = (load_of(load) for load in reader.loads if load.detail.value is value)
             if overwritten_at == at and not all(map(store_of(reader).coincides, loads)):

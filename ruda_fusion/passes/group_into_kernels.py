@@ -13,7 +13,7 @@ from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import Target
 from ruda_fusion.passes.analysis.cost import cost
 from ruda_fusion.passes.analysis.memory import covers, load_of, store_of
-from ruda_fusion.passes.analysis.nest import Apart, Nest, merge
+from ruda_fusion.passes.analysis.nest import CannotFuse, LoopNest, merge
 
 # A merge must save this share of the smaller kernel's cost, since it also takes registers.
 MIN_GAIN = 0.1
@@ -27,12 +27,12 @@ def group_into_kernels(graph: Graph, target: Target) -> Graph:
         grouper.add(position)
     grouper.add_calls(len(graph.calls), len(graph.stages))
     for position in list(grouper.nests):
-        grouper.absorb(position, grouper.look_alikes)
-    order = nx.lexicographical_topological_sort(grouper.order, grouper.turn)
-    needed = grouper.crossing_values()
+        grouper.absorb(position, grouper.same_size_nests)
+    order = nx.lexicographical_topological_sort(grouper.order, grouper.priority)
+    needed = grouper.escaping_values()
     return graph.with_kernels(
         grouper.calls.get(key)
-        or _kernel(grouper.nests[key], graph, needed, grouper.boundaries.get(key, ""))
+        or _make_kernel(grouper.nests[key], graph, needed, grouper.boundaries.get(key, ""))
         for key in order
     )
 
@@ -42,43 +42,50 @@ class _Grouper:
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self._graph, self._target = graph, target
-        self.nests: dict[int, Nest] = {}
+        self.nests: dict[int, LoopNest] = {}
         self.calls: dict[Any, Kernel] = {}
         self.order: nx.DiGraph[Any] = nx.DiGraph()
         self.boundaries: dict[int, str] = {}
         # Lists of tensors bring thousands of stages, so no step may look at every nest.
         self._users: defaultdict[Value, set[int]] = defaultdict(set)
-        self._alike: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
+        self._by_size: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
         self._writers: dict[Value, Any] = {}
         self._costs: dict[int, float] = {}
         # For each value, the number of the call that writes it, and of the last one that reads it.
-        self._made = {value: at for at, call in enumerate(graph.calls) for value in call.written}
-        self._last_read = {value: at for at, call in enumerate(graph.calls) for value in call.read}
+        self._writing_call = {
+            value: at for at, call in enumerate(graph.calls) for value in call.written
+        }
+        self._last_reading_call = {
+            value: at for at, call in enumerate(graph.calls) for value in call.read
+        }
         self._call_keys: list[float] = []
         self._call_origins = [call.origin for call in graph.calls]
-        self._origins = sorted(max(stage.source_ops, default=-1) for stage in graph.stages)
+        self._stage_origins = sorted(max(stage.source_ops, default=-1) for stage in graph.stages)
 
     def add(self, position: int) -> None:
         stage = self._graph.stages[position]
         read = {load.detail.value for load in stage.loads}
-        calls = [self._made.get(value, -1) for value in read]
+        calls = [self._writing_call.get(value, -1) for value in read]
         if stage.base:
-            calls += [self._made.get(stage.base, -1), self._last_read.get(stage.base, -1)]
+            calls += [
+                self._writing_call.get(stage.base, -1),
+                self._last_reading_call.get(stage.base, -1),
+            ]
         count = max(calls, default=-1) + 1
         self.add_calls(count, position)
-        self._follow(position, read, [stage.base] if stage.base else [], count)
-        self._enter(position, Nest({position: stage}), cost(stage, self._target))
-        self.absorb(position, self.neighbours)
+        self._add_dependences(position, read, [stage.base] if stage.base else [], count)
+        self._register(position, LoopNest({position: stage}), cost(stage, self._target))
+        self.absorb(position, self.memory_sharers)
 
     def add_calls(self, count: int, before: int) -> None:
         """A call is added once a stage must follow it. By then all that it follows is here."""
         for at, call in enumerate(self._graph.calls[len(self.calls) : count], len(self.calls)):
             key = before - 1 / (at + 2)
-            self._follow(key, call.read, call.updates.values(), at)
+            self._add_dependences(key, call.read, call.updates.values(), at)
             self.calls[key] = Kernel((), (), frozenset([call.origin]), call=call)
             self._call_keys.append(key)
 
-    def _follow(
+    def _add_dependences(
         self, key: float, read: Iterable[Value], overwritten: Iterable[Value], calls: int
     ) -> None:
         """Order it after the writers of what it reads, the users of what it overwrites, and
@@ -87,32 +94,36 @@ class _Grouper:
         earlier.update(self._call_keys[:calls][-1:])
         for value in overwritten:
             users = self._users[self._graph.backing_buffer(value)]
-            earlier.update(k for k in users if any(t.value is value for t in self.nests[k].touches))
+            earlier.update(
+                k for k in users if any(t.value is value for t in self.nests[k].accesses)
+            )
         self.order.add_node(key)
         self.order.add_edges_from((other, key) for other in sorted(earlier))
 
-    def turn(self, key: float) -> float:
+    def priority(self, key: float) -> float:
         """A call runs where the program made it. Left until later, its operands would pile up."""
         if key not in self.calls:
             return key
-        return min(key, bisect.bisect(self._origins, max(self.calls[key].source_ops)) - 0.5)
+        return min(key, bisect.bisect(self._stage_origins, max(self.calls[key].source_ops)) - 0.5)
 
-    def neighbours(self, key: int) -> Iterator[int]:
+    def memory_sharers(self, key: int) -> Iterator[int]:
         """Earlier nests that touch the same memory, those that would save the most first."""
         nest = self.nests[key]
         # Sharing one number is no reason to fill a kernel before its own readers have joined.
-        shared = (t for t in nest.touches if t.is_store or t.nbytes > t.itemsize or not nest.axes)
+        shared = (t for t in nest.accesses if t.is_store or t.nbytes > t.itemsize or not nest.axes)
         others = set(self.order.pred[key]).union(
-            *(self._users[self._graph.backing_buffer(touch.value)] for touch in shared)
+            *(self._users[self._graph.backing_buffer(access.value)] for access in shared)
         )
         savings = {other: self._shared_bytes(key, other) for other in others if other < key}
         for other in sorted(savings, key=lambda other: (-savings[other], -other)):
-            if savings[other] and (self.order.has_edge(other, key) or self._gains(key, other)):
+            if savings[other] and (
+                self.order.has_edge(other, key) or self._is_worth_merging(key, other)
+            ):
                 yield other
 
-    def look_alikes(self, key: int) -> Iterator[int]:
-        for other in sorted(self._alike[self.nests[key].outline], reverse=True):
-            if other < key and self._gains(key, other):
+    def same_size_nests(self, key: int) -> Iterator[int]:
+        for other in sorted(self._by_size[self.nests[key].iteration_counts], reverse=True):
+            if other < key and self._is_worth_merging(key, other):
                 yield other
 
     def absorb(self, key: int, candidates: Callable[[int], Iterator[int]]) -> None:
@@ -121,54 +132,56 @@ class _Grouper:
             if not any(self._merge(other, key) for _, other in partners):
                 return
 
-    def crossing_values(self) -> set[Value | None]:
+    def escaping_values(self) -> set[Value | None]:
         """Those that are needed outside the nest that writes them."""
         needed: set[Value | None] = set(self._graph.observed)
         for nest in self.nests.values():
-            used = {touch.value for touch in nest.touches} | {stage.base for stage in nest.stages}
+            used = {access.value for access in nest.accesses} | {
+                stage.base for stage in nest.stages
+            }
             needed |= used - {stage.value for stage in nest.stages}
         return needed
 
     def _merge(self, other: int, key: int) -> bool:
         try:
-            if self._is_between(other, key) or self._is_between(key, other):
-                raise Apart("another kernel must run between them")
+            if self._has_indirect_path(other, key) or self._has_indirect_path(key, other):
+                raise CannotFuse("another kernel must run between them")
             merged = merge(self.nests[other], self.nests[key], self._graph, self._target)
-        except Apart as why:
+        except CannotFuse as why:
             if self.order.has_edge(other, key):
                 self.boundaries.setdefault(key, f"it follows another kernel, and {why}")
             return False
         nx.contracted_nodes(self.order, key, other, self_loops=False, copy=False)
-        self._enter(key, merged, self._leave(key) + self._leave(other))
+        self._register(key, merged, self._unregister(key) + self._unregister(other))
         del self.nests[other]
         if other in self.boundaries:
             self.boundaries[key] = self.boundaries[other]
         return True
 
-    def _enter(self, key: int, nest: Nest, total: float) -> None:
+    def _register(self, key: int, nest: LoopNest, total: float) -> None:
         self.nests[key], self._costs[key] = nest, total
         self._writers.update((stage.value, key) for stage in nest.stages)
-        for keys in self._lists(nest):
+        for keys in self._indexes_of(nest):
             keys.add(key)
 
-    def _leave(self, key: int) -> float:
-        for keys in self._lists(self.nests[key]):
+    def _unregister(self, key: int) -> float:
+        for keys in self._indexes_of(self.nests[key]):
             keys.discard(key)
         return self._costs.pop(key)
 
-    def _lists(self, nest: Nest) -> list[set[int]]:
-        users = (self._users[self._graph.backing_buffer(touch.value)] for touch in nest.touches)
-        return [self._alike[nest.outline], *users]
+    def _indexes_of(self, nest: LoopNest) -> list[set[int]]:
+        users = (self._users[self._graph.backing_buffer(access.value)] for access in nest.accesses)
+        return [self._by_size[nest.iteration_counts], *users]
 
-    def _is_between(self, first: int, last: int) -> bool:
+    def _has_indirect_path(self, first: int, last: int) -> bool:
         others = (key for key in self.order.successors(first) if key != last)
         return any(nx.has_path(self.order, key, last) for key in others)
 
     def _shared_bytes(self, key: int, other: int) -> int:
-        users, home = self._users, self._graph.backing_buffer
-        return sum(t.nbytes for t in self.nests[key].touches if other in users[home(t.value)])
+        users, buffer = self._users, self._graph.backing_buffer
+        return sum(t.nbytes for t in self.nests[key].accesses if other in users[buffer(t.value)])
 
-    def _gains(self, key: int, other: int) -> bool:
+    def _is_worth_merging(self, key: int, other: int) -> bool:
         target = self._target
         saved = self._shared_bytes(key, other) * target.byte_cost + target.launch_cost
         # Across a call, what the two touch must wait in memory. So neither may be large.
@@ -178,7 +191,7 @@ class _Grouper:
         return saved >= MIN_GAIN * measure(self._costs[key], self._costs[other])
 
 
-def _kernel(nest: Nest, graph: Graph, needed: set[Value | None], boundary: str) -> Kernel:
+def _make_kernel(nest: LoopNest, graph: Graph, needed: set[Value | None], boundary: str) -> Kernel:
     """Hand values from stage to stage in registers, and store only those that others need."""
     done: dict[Value, Stage] = {}
 
@@ -194,8 +207,8 @@ def _kernel(nest: Nest, graph: Graph, needed: set[Value | None], boundary: str) 
         done[stage.value] = stage.rewrite(Rewriter(forward))
     stores: list[Stage] = []
     for stage in reversed(done.values()):
-        home = graph.backing_buffer(stage.value)
-        later = [other for other in stores if graph.backing_buffer(other.value) is home]
+        buffer = graph.backing_buffer(stage.value)
+        later = [other for other in stores if graph.backing_buffer(other.value) is buffer]
         if (later or stage.value in needed) and not any(covers(other, stage) for other in later):
             stores.insert(0, stage)
     source_ops = frozenset().union(*(stage.source_ops for stage in nest.stages))

@@ -21,7 +21,7 @@ def overlay_partial_writes(graph: Graph, target: Target) -> Graph:
         layers = 0
         if stage.base in whole:
             below, layers = whole[stage.base]
-            if layers < MAX_LAYERS and _pays(stage, below, target):
+            if layers < MAX_LAYERS and _is_worth_overlaying(stage, below, target):
                 stage, layers = _overlay(stage, below), layers + 1
         if stage.base is None:
             whole[stage.value] = stage, layers
@@ -29,7 +29,7 @@ def overlay_partial_writes(graph: Graph, target: Target) -> Graph:
     return graph.with_stages(stages)
 
 
-def _pays(stage: Stage, below: Stage, target: Target) -> bool:
+def _is_worth_overlaying(stage: Stage, below: Stage, target: Target) -> bool:
     wasted = (elements(below.axes) - elements(stage.axes)) * (4 + sum(map(operations, stage.nodes)))
     return wasted <= target.launch_cost + stored_bytes(stage) * target.byte_cost
 

@@ -4,10 +4,10 @@ from ruda_fusion.ir.graph import Graph
 from ruda_fusion.ir.node import Node, const, index, where
 from ruda_fusion.ir.rewrite import Rewriter, walk
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.constants import fold
+from ruda_fusion.passes.fold_constants import fold
 
 
-def sum_one_hot_rows(graph: Graph, target: Target) -> Graph:
+def fold_one_hot_sums(graph: Graph, target: Target) -> Graph:
     rewriter = Rewriter(_only_term)
     return graph.with_stages(s.rewrite(rewriter) if s.reductions else s for s in graph.stages)
 

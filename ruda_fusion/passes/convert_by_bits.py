@@ -7,7 +7,7 @@ from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import Target
 from ruda_fusion.passes.analysis.fields import signed_field
 
-_MIDWAY, _MIDWAY_BITS = 1.5 * 2**23, 0x4B400000
+_MAGIC, _MAGIC_BITS = 1.5 * 2**23, 0x4B400000
 
 
 def convert_by_bits(graph: Graph, target: Target) -> Graph:
@@ -23,7 +23,7 @@ def _to_float(node: Node) -> Node | None:
     if integer.dtype not in (UINT8, INT8, INT16):
         return None
     # In a float this large, the last bit counts one.
-    return (integer.to(INT32) + _MIDWAY_BITS).bitcast(FLOAT32) - _MIDWAY
+    return (integer.to(INT32) + _MAGIC_BITS).bitcast(FLOAT32) - _MAGIC
 
 
 def _field_to_float(word: Node, start: int, width: int) -> Node:

@@ -7,7 +7,7 @@ import itertools
 
 from ruda_fusion.ir.graph import Graph, Stage, merging, renumbering, splitting
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.analysis.memory import heavy_touches, steps_as_one
+from ruda_fusion.passes.analysis.memory import can_collapse, dominant_accesses
 from ruda_fusion.symbolic import FloorDiv, Int, Mod, Var, affine, atoms, hint, quotient
 
 
@@ -22,9 +22,9 @@ def without_divisions(stage: Stage) -> Stage:
 
 
 def _merged(stage: Stage) -> Stage:
-    strides = heavy_touches([stage])[0].strides
+    strides = dominant_accesses([stage])[0].strides
     neighbours = itertools.pairwise(sorted(strides, key=strides.__getitem__, reverse=True))
-    pair = next((pair for pair in neighbours if steps_as_one([stage], *pair)), None)
+    pair = next((pair for pair in neighbours if can_collapse([stage], *pair)), None)
     return (
         _merged(stage.rewrite(merging(*pair))) if pair else stage.rewrite(renumbering(stage.loops))
     )

@@ -14,12 +14,12 @@ from ruda_fusion.ir.node import Node, Value, apply, load
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import VECTOR_BYTES, Target
 from ruda_fusion.passes.analysis.cost import is_negligible
-from ruda_fusion.passes.analysis.memory import heavy_touches, is_interleaved
+from ruda_fusion.passes.analysis.memory import dominant_accesses, is_interleaved
 from ruda_fusion.symbolic import Int, divisor, floordiv, quotient, split_constant
 
-WORD = 4
+WORD_BYTES = 4
 MAX_NODES = 600
-SMALL = 160
+MAX_SMALL_NODES = 160
 _INTEGERS = {1: INT8, 2: INT16}
 
 
@@ -31,8 +31,8 @@ def pack_narrow_accesses(graph: Graph, target: Target) -> Graph:
             or not is_interleaved(kernel.stages)
         ):
             return kernel
-        kernel = _fill_words(kernel).rewrite(Rewriter(_unpacked))
-        kernel = replace(kernel, stages=_packed(kernel.stages, graph.backing_buffer))
+        kernel = _fill_words(kernel).rewrite(Rewriter(_load_by_word))
+        kernel = replace(kernel, stages=_store_by_words(kernel.stages, graph.backing_buffer))
         return kernel.rewrite(renumbering(kernel.axes))
 
     return graph.each_kernel(pack) if target.is_gpu else graph
@@ -41,14 +41,16 @@ def pack_narrow_accesses(graph: Graph, target: Target) -> Graph:
 def _fill_words(kernel: Kernel) -> Kernel:
     """Unroll the inner axis until accesses step by words, and those of small kernels by vectors."""
     while kernel.can_unroll and 2 * len(kernel.nodes) <= MAX_NODES:
-        accesses = heavy_touches(kernel.stages)
+        accesses = dominant_accesses(kernel.stages)
         inner = accesses[0].inner
         if inner is None:
             break
-        steps = [touch.strides.get(inner, 0) for touch in accesses]
-        stored = [step for step, touch in zip(steps, accesses, strict=True) if touch.is_store]
+        steps = [access.strides.get(inner, 0) for access in accesses]
+        stored = [step for step, access in zip(steps, accesses, strict=True) if access.is_store]
         short = max(steps) < VECTOR_BYTES and all(step in (0, 4, 8) for step in stored)
-        if not any(step % WORD for step in steps) and not (short and len(kernel.nodes) <= SMALL):
+        if not any(step % WORD_BYTES for step in steps) and not (
+            short and len(kernel.nodes) <= MAX_SMALL_NODES
+        ):
             break
         if inner.size == 2 and len(kernel.axes) > 1:
             kernel = kernel.unrolled(inner)
@@ -62,14 +64,14 @@ def _fill_words(kernel: Kernel) -> Kernel:
 
 def _word_of(at: Int, dtype: DType) -> tuple[Int, int] | None:
     """The word that holds an element and the element's place in it, if that place is constant."""
-    count = WORD // dtype.itemsize
+    count = WORD_BYTES // dtype.itemsize
     moving, offset = split_constant(at)
     if count < 2 or isinstance(moving, int) or divisor(moving) % count:
         return None
     return floordiv(moving, count) + offset // count, offset % count
 
 
-def _unpacked(node: Node) -> Node | None:
+def _load_by_word(node: Node) -> Node | None:
     """A storage starts on a word, so the rest of one is there to be read, if only as junk."""
     if node.op != "load" or not (word := _word_of(node.detail.at, node.dtype)):
         return None
@@ -79,17 +81,19 @@ def _unpacked(node: Node) -> Node | None:
     return bits.to(_INTEGERS[node.dtype.itemsize]).bitcast(node.dtype)
 
 
-def _packed(stages: tuple[Stage, ...], home: Callable[[Value], Value]) -> tuple[Stage, ...]:
+def _store_by_words(
+    stages: tuple[Stage, ...], backing_buffer: Callable[[Value], Value]
+) -> tuple[Stage, ...]:
     words: dict[Any, dict[int, Stage]] = {}
     for stage in stages:
         dtype = stage.expr.dtype
         if word := _word_of(stage.at, dtype):
-            key = word[0], dtype, home(stage.value), frozenset(stage.axes)
+            key = word[0], dtype, backing_buffer(stage.value), frozenset(stage.axes)
             words.setdefault(key, {})[word[1]] = stage
     result: dict[Stage, Stage] = {stage: stage for stage in stages}
     for (at, dtype, *_), parts in words.items():
-        if len(parts) * dtype.itemsize == WORD:
-            fields = (_field(stage.expr, place) for place, stage in parts.items())
+        if len(parts) * dtype.itemsize == WORD_BYTES:
+            fields = (_shifted_into_place(stage.expr, place) for place, stage in parts.items())
             *others, last = parts.values()
             result[last] = replace(last, at=at, expr=functools.reduce(Node.__or__, fields))
             for stage in others:
@@ -97,7 +101,7 @@ def _packed(stages: tuple[Stage, ...], home: Callable[[Value], Value]) -> tuple[
     return tuple(result.values())
 
 
-def _field(element: Node, place: int) -> Node:
+def _shifted_into_place(element: Node, place: int) -> Node:
     size = element.dtype.itemsize
     bits = element if element.dtype is BOOL else element.bitcast(_INTEGERS[size])
     bits = bits.to(INT32) & (256**size - 1)

@@ -14,8 +14,8 @@ from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import MAX_PACKED_ROWS, Target
 from ruda_fusion.passes.analysis.cost import elements, loaded_bytes
 from ruda_fusion.passes.analysis.memory import load_of, recompute
-from ruda_fusion.passes.constants import fold
-from ruda_fusion.passes.indices import without_divisions
+from ruda_fusion.passes.fold_constants import fold
+from ruda_fusion.passes.simplify_indices import without_divisions
 from ruda_fusion.passes.tiles import matrices
 from ruda_fusion.symbolic import Int, Var, decide, flatten, hint, product, quotient
 
@@ -52,7 +52,7 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
     k += part * shape[-1]
     left, right = _element(a, m, k), _element(b, k, n)
     packed, other = (left, right) if swapped else (right, left)
-    weight, source_ops = _unpacked(packed, graph)
+    weight, source_ops = _inline_unpacking(packed, graph)
     if not source_ops:
         return []
 
@@ -63,7 +63,9 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
     terms = Node("reduce", wide, (Node("dot", wide, (weight, other)),), Reduction("add", (inner,)))
     at = flatten([part, m, n], shape[:3])
     stage = Stage(sums, kept, at, terms, None, source_ops, is_matmul=True)
-    stage = _by_words(without_divisions(stage), 0 if as_dot or not target.is_gpu else LANE_BYTES)
+    stage = _unroll_packed_words(
+        without_divisions(stage), 0 if as_dot or not target.is_gpu else LANE_BYTES
+    )
     if inner.size == 1 or not stage.expr.detail.axes or (as_dot and not matrices.fits(stage)):
         return []
 
@@ -71,7 +73,7 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
     total = reduce(Node.__add__, [*partial_sums, *(_element(x, n).to(wide) for x in bias)])
     own = tuple(axis for axis in axes[1:] if axis.size != 1)
     last = Stage(result.value, own, m * columns + n, total.to(a.dtype), None, source_ops)
-    first = stage if as_dot else stage.rewrite(Rewriter(_multiplied_out))
+    first = stage if as_dot else stage.rewrite(Rewriter(_dot_as_fmas))
     return [new.rewrite(renumbering(new.loops)) for new in (first, last)]
 
 
@@ -80,7 +82,7 @@ def _element(view: View, *index: Int) -> Node:
     return load(view.value, view.dtype, sum(steps, view.offset))
 
 
-def _unpacked(element: Node, graph: Graph) -> tuple[Node, frozenset[int]]:
+def _inline_unpacking(element: Node, graph: Graph) -> tuple[Node, frozenset[int]]:
     """The element from what is in memory, and the ops that this takes. None, unless that pays."""
     overwritten = {stage.base for stage in graph.stages} | graph.updated_by_calls
     stored = overwritten.union(graph.outputs.values())
@@ -108,13 +110,13 @@ def _unpacked(element: Node, graph: Graph) -> tuple[Node, frozenset[int]]:
     return weight, frozenset(source_ops if pays else ())
 
 
-def _by_words(stage: Stage, least_bytes: int) -> Stage:
+def _unroll_packed_words(stage: Stage, min_bytes: int) -> Stage:
     """Write out the positions within a packed element, and then enough to load so many bytes."""
-    packed = max(map(load_of, matrices.loads_of(stage, 0)), key=lambda touch: touch.nbytes)
+    packed = max(map(load_of, matrices.loads_of(stage, 0)), key=lambda access: access.nbytes)
     within = [axis for axis in stage.expr.detail.axes if axis not in packed.strides]
     if any(not isinstance(axis.size, int) for axis in within) or elements(within) > MAX_NEIGHBOURS:
         return stage
-    count = min(least_bytes // packed.itemsize, MAX_NEIGHBOURS // elements(within))
+    count = min(min_bytes // packed.itemsize, MAX_NEIGHBOURS // elements(within))
     inner = packed.inner
     runs = count > 1 and inner in stage.expr.detail.axes
     if runs and inner and (outer := quotient(inner.size, count)):
@@ -122,10 +124,10 @@ def _by_words(stage: Stage, least_bytes: int) -> Stage:
             rewriter, _, inner = splitting(inner, outer, count)
             stage = stage.rewrite(rewriter)
         within.insert(0, inner)
-    return reduce(_widened, reversed(within), stage)
+    return reduce(_unroll_into_dot, reversed(within), stage)
 
 
-def _widened(stage: Stage, axis: Var) -> Stage:
+def _unroll_into_dot(stage: Stage, axis: Var) -> Stage:
     """The `dot` takes a pair of factors for each position on the axis."""
     (dot,) = stage.expr.args
     points = [Rewriter(fold, {axis: at}) for at in range(hint(axis.size))]
@@ -134,7 +136,7 @@ def _widened(stage: Stage, axis: Var) -> Stage:
     return replace(stage, expr=Node("reduce", dot.dtype, (Node("dot", dot.dtype, factors),), rest))
 
 
-def _multiplied_out(node: Node) -> Node | None:
+def _dot_as_fmas(node: Node) -> Node | None:
     if node.op != "dot":
         return None
     total = const(0, node.dtype)

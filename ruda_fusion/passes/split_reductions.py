@@ -10,7 +10,7 @@ from ruda_fusion.ir.node import Node, Reduction, Value, identity, load
 from ruda_fusion.ir.rewrite import choose
 from ruda_fusion.ir.target import VECTOR_BYTES, Target
 from ruda_fusion.passes.analysis.cost import elements
-from ruda_fusion.passes.analysis.memory import column_of, load_of
+from ruda_fusion.passes.analysis.memory import column_axis, load_of
 from ruda_fusion.symbolic import (
     Int,
     Var,
@@ -34,8 +34,8 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
 def _split(stage: Stage, target: Target) -> list[Stage]:
     if stage.expr.op != "reduce" or stage.has_dots:
         return [stage]
-    largest = max(map(load_of, stage.loads), key=lambda touch: touch.nbytes, default=None)
-    columns = largest is not None and column_of(largest, stage.axes) is not None
+    largest = max(map(load_of, stage.loads), key=lambda access: access.nbytes, default=None)
+    columns = largest is not None and column_axis(largest, stage.axes) is not None
     chunk = _chunk_length(extent(stage.axes), extent(stage.expr.detail.axes), columns, target)
     if chunk is None:
         return [stage]

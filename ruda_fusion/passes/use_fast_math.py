@@ -7,12 +7,12 @@ from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import Target
 
 
-def approximate(graph: Graph, target: Target) -> Graph:
+def use_fast_math(graph: Graph, target: Target) -> Graph:
     exact = target.rounds_as_eager or not target.is_gpu
-    return graph if exact else graph.rewrite(Rewriter(_quicker))
+    return graph if exact else graph.rewrite(Rewriter(_fast_form))
 
 
-def _quicker(node: Node) -> Node | None:
+def _fast_form(node: Node) -> Node | None:
     # A quotient just short of a whole number would lose a whole one.
     if _drops_the_fraction(node) and node.args[0].op == "quick_div":
         return Node(node.op, node.dtype, (apply("div", *node.args[0].args),))

@@ -28,7 +28,7 @@ def _before_rounding(node: Node) -> Node | None:
 
 def _in_16_bits(node: Node) -> Node | None:
     (wide,) = node.args
-    operands = [narrow for arg in wide.args if (narrow := _as(node.dtype, arg)) is not None]
+    operands = [narrow for arg in wide.args if (narrow := _narrowed(node.dtype, arg)) is not None]
     if len(operands) < len(wide.args):
         return None
     # fp32 has more than twice their digits, so rounding twice equals rounding once.
@@ -40,7 +40,7 @@ def _in_16_bits(node: Node) -> Node | None:
     return None
 
 
-def _as(dtype: DType, wide: Node) -> Node | None:
+def _narrowed(dtype: DType, wide: Node) -> Node | None:
     """The same number in the narrow type, if it is known to fit."""
     if wide.op == "cast" and wide.args[0].dtype is dtype:
         return wide.args[0]
