@@ -16,7 +16,7 @@ from ruda_fusion.symbolic import Int, Mask, Var
 
 def show(graph: Graph) -> str:
     """The graph as text. Before grouping, the library calls are listed after all the stages."""
-    lines = [f"inputs {', '.join(value.name for value in graph.inputs.values())}"]
+    lines = [f"inputs {', '.join(value.name for value in graph.inputs.values())}".rstrip()]
     for stage in graph.stages:
         lines += [f"for {_axes(stage.axes)}:", *_body([stage])]
     lines += map(show_kernel, graph.kernels) if graph.kernels else map(_call, graph.calls)
