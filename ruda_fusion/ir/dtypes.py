@@ -9,7 +9,7 @@ Number = bool | int | float
 
 
 class Kind(IntEnum):
-    """In the order of promotion."""
+    """The category of a type, in the order of type promotion."""
 
     BOOL = 0
     INT = 1
@@ -18,6 +18,8 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class DType:
+    """An element type, with its size in bytes and its range. Each has a single instance."""
+
     name: str
     kind: Kind
     itemsize: int
@@ -37,7 +39,7 @@ class DType:
 
     @property
     def compute(self) -> "DType":
-        """The type in which PyTorch does this one's arithmetic."""
+        """The type in which PyTorch does arithmetic on elements of this type."""
         return FLOAT32 if self.is_half else self
 
     def holds(self, other: "DType") -> bool:
@@ -59,12 +61,14 @@ class DType:
         value = _round("f", value)
         if self is BFLOAT16:
             (bits,) = struct.unpack("I", struct.pack("f", value))
+            # Round to nearest, ties to even.
             bits = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
             return struct.unpack("f", struct.pack("I", bits))[0]
         return _round("e", value) if self is FLOAT16 else value
 
 
 def _round(code: str, value: Number) -> float:
+    """The value rounded to the float that `struct` calls `code`, or infinity on overflow."""
     try:
         return struct.unpack(f"<{code}", struct.pack(f"<{code}", float(value)))[0]
     except OverflowError:

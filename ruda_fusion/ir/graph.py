@@ -16,29 +16,35 @@ from ruda_fusion.symbolic import Int, Lookup, Var, atoms, product
 
 
 def make_axes(shape: Iterable[Int]) -> tuple[Var, ...]:
-    """Loops of one shape get the same variables, which lets their expressions be compared."""
+    """Loop variables `i0, i1, ...`. Equal shapes get equal ones, so expressions can be compared."""
     return tuple(Var(f"i{at}", size) for at, size in enumerate(shape))
 
 
 def renumbering(axes: Sequence[Var]) -> Rewriter:
+    """A rewriter that renames the axes to `i0, i1, ...`, in order."""
     new = make_axes(axis.size for axis in axes)
     return Rewriter(axes={old: axis.expr for old, axis in zip(axes, new, strict=True)})
 
 
 def splitting(axis: Var, outer: Int, inner: Int) -> tuple[Rewriter, Var, Var]:
+    """A rewriter that strip-mines a loop as `axis = inner * high + low`, with `high` and `low`."""
     high, low = Var(f"{axis}h", outer), Var(f"{axis}l", inner)
     return Rewriter(axes={axis: high.expr * inner + low.expr}), high, low
 
 
 def merging(outer: Var, inner: Var) -> Rewriter:
+    """A rewriter that collapses two loops into one. Every index must step through them as one."""
     return Rewriter(axes={outer: 0, inner: Var(f"{inner}m", outer.size * inner.size).expr})
 
 
 def extent(axes: Iterable[Var]) -> Int:
+    """The number of iterations of a loop nest."""
     return product(axis.size for axis in axes)
 
 
 class _Computation(ABC):
+    """What a stage and a kernel have in common: their nodes."""
+
     @cached_property
     @abstractmethod
     def nodes(self) -> list[Node]:
@@ -59,10 +65,11 @@ class _Computation(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Stage(_Computation):
-    """`value[at] = expr` for every point of `axes`.
+    """A loop nest with one store: `value[at] = expr` for every point of `axes`.
 
-    With a `base` the write is in place: `value` takes over its memory, and keeps the elements that
-    are not written. Without one it has memory of its own, which is filled before anything reads it.
+    With a `base`, the write is in place: `value` takes over the memory of `base`, and keeps the
+    elements that are not written. Without one, `value` has memory of its own, which is filled
+    before anything reads it.
     """
 
     value: Value
@@ -70,14 +77,14 @@ class Stage(_Computation):
     at: Int
     expr: Node
     base: Value | None = None
-    # Positions in the trace of the ops that it computes.
+    # The positions in the trace of the ops that the stage computes.
     source_ops: frozenset[int] = frozenset()
-    # If so, it has all of its prologue. Each tile would repeat any more that it took in.
+    # Whether this is a matmul. Nothing is inlined into its prologue, as each tile would repeat it.
     is_matmul: bool = False
 
     @cached_property
     def lookups(self) -> tuple[Node, ...]:
-        """The nodes that choose where it writes."""
+        """The nodes whose results the store's index uses. Only a scatter has any."""
         return tuple(atom.source for atom in atoms(self.at) if isinstance(atom, Lookup))
 
     @cached_property
@@ -86,7 +93,7 @@ class Stage(_Computation):
 
     @cached_property
     def loops(self) -> tuple[Var, ...]:
-        """Its own axes, then those that it reduces."""
+        """The stage's own axes, then the axes that it reduces."""
         reduced = (axis for node in self.reductions for axis in node.detail.axes)
         return tuple(dict.fromkeys((*self.axes, *reduced)))
 
@@ -101,7 +108,7 @@ class Stage(_Computation):
         return replace(self, axes=axes, at=at, expr=expr)
 
     def unrolled(self, axis: Var) -> list[Stage]:
-        """A copy for each position on the axis. A reduction over it combines copies instead."""
+        """A copy of the stage for each position on the axis, or one stage if that is reduced."""
         assert isinstance(axis.size, int)
         points = [Rewriter(axes={axis: at}) for at in range(axis.size)]
 
@@ -118,16 +125,16 @@ class Stage(_Computation):
 
 @dataclass(frozen=True)
 class Dim:
-    """One dimension of a tile: some axes, flattened, and taken `block` at a time.
+    """One dimension of a tile: some axes, flattened, and taken `block` positions at a time.
 
-    The blocks of a `grid` dimension run in parallel and those of a `loop` in turn. A `whole`
-    dimension has a single block.
+    The blocks of a `grid` dimension run in parallel, and those of a `loop` dimension run in turn
+    within one tile. A `whole` dimension has a single block.
     """
 
     axes: tuple[Var, ...]
     block: int
     mode: Literal["grid", "loop", "whole"] = "grid"
-    # Whether the code should assume nothing of its size, even of a constant one.
+    # Whether the code takes the size as an argument even if it is constant, to serve other sizes.
     any_size: bool = False
 
     @property
@@ -137,23 +144,29 @@ class Dim:
 
 @dataclass(frozen=True, eq=False)
 class Kernel(_Computation):
-    """Stages that share one loop nest. All loads see memory as it was before the kernel."""
+    """Stages that share one loop nest. All loads see memory as it was before the kernel.
+
+    A tile is the block of the nest that one GPU thread block, or one task, computes at a time. A
+    lane is one point of a tile.
+    """
 
     axes: tuple[Var, ...]
     stages: tuple[Stage, ...]
     source_ops: frozenset[int]
-    # Why it is not part of an earlier kernel.
+    # Why the kernel was not fused with the earlier one that it depends on, for reports.
     boundary: str = ""
+    # Empty until `choose_tiles` has run.
     tile: tuple[Dim, ...] = ()
     # The lanes of the tile that one thread takes.
     elements_per_thread: int = 1
-    # If it has parts, it is only the launch that they share, and its stages are theirs.
+    # Independent kernels that share one launch. If there are any, `stages` lists all of theirs.
     parts: tuple[Kernel, ...] = ()
-    # If it is a library's, it has no stages.
+    # The library call that this entry stands for. If there is one, there are no stages.
     call: LibraryCall | None = None
 
     @staticmethod
     def of_parts(parts: Sequence[Kernel]) -> Kernel:
+        """One launch that runs all the parts, in any order. A single part is returned as it is."""
         first, *others = parts
         stages = tuple(stage for part in parts for stage in part.stages)
         source_ops = first.source_ops.union(*(part.source_ops for part in others))
@@ -167,7 +180,7 @@ class Kernel(_Computation):
 
     @cached_property
     def reduced(self) -> list[frozenset[Var]]:
-        """The distinct sets of axes that it reduces, first used first."""
+        """The distinct sets of axes that the kernel reduces, in the order of first use."""
         return list(dict.fromkeys(frozenset(node.detail.axes) for node in self.reductions))
 
     @cached_property
@@ -180,7 +193,7 @@ class Kernel(_Computation):
 
     @property
     def can_unroll(self) -> bool:
-        """A scan has an order, and so on a CPU has a scatter. A dot has its own tile."""
+        """False for a scan or a scatter, whose order matters, and a dot, which has its own tile."""
         scans = (node.op == "scan" for node in self.reductions)
         return not (any(scans) or self.has_dots or any(stage.lookups for stage in self.stages))
 
@@ -195,20 +208,25 @@ class Kernel(_Computation):
 
 @dataclass(frozen=True)
 class Graph:
-    """Run in order, each stage or kernel finds every value that it reads still in memory."""
+    """A program: stages and library calls before grouping, and kernels after it.
 
-    # Both by the trace's slots. An output must be in memory at the end.
+    Run in order, each stage or kernel finds every value that it reads still in memory.
+    """
+
+    # Inputs and outputs are keyed by the trace's slots. An output must be in memory at the end.
     inputs: Mapping[int, Value]
     outputs: Mapping[int, Value]
     stages: Sequence[Stage] = ()
     # Grouping moves the stages here.
     kernels: Sequence[Kernel] = ()
-    # Grouping puts these among the kernels too. Until then their values say when they run.
+    # Grouping also lists the calls among the kernels. Until then, only data flow orders them
+    # relative to the stages.
     calls: Sequence[LibraryCall] = ()
-    # What each value that is written in place ultimately takes its memory from.
+    # For each value that is written in place, the first version of its storage.
     backing_buffers: Mapping[Value, Value] = field(default_factory=dict)
 
     def backing_buffer(self, value: Value) -> Value:
+        """The value that owns this value's memory. Two values alias if they have the same one."""
         return self.backing_buffers.get(value, value)
 
     @property
@@ -218,16 +236,18 @@ class Graph:
 
     @property
     def updated_by_calls(self) -> set[Value]:
+        """The values that a library call overwrites in place."""
         return {old for call in self.calls for old in call.updates.values()}
 
     def with_stages(self, stages: Iterable[Stage]) -> Graph:
+        """The graph with these stages, and with its backing buffers found anew."""
         ordered = tuple(stages)
-        backing_buffers = {stage.value: stage.base for stage in ordered if stage.base is not None}
-        backing_buffers.update(update for call in self.calls for update in call.updates.items())
-        for value in backing_buffers:
-            while backing_buffers[value] in backing_buffers:
-                backing_buffers[value] = backing_buffers[backing_buffers[value]]
-        return replace(self, stages=ordered, backing_buffers=backing_buffers)
+        roots = {stage.value: stage.base for stage in ordered if stage.base is not None}
+        roots.update(update for call in self.calls for update in call.updates.items())
+        for value in roots:
+            while roots[value] in roots:
+                roots[value] = roots[roots[value]]
+        return replace(self, stages=ordered, backing_buffers=roots)
 
     def with_calls_reading(self, same: Mapping[Value, Value]) -> Graph:
         return replace(self, calls=[call.redirect(same) for call in self.calls])
@@ -236,7 +256,8 @@ class Graph:
         return replace(self, stages=(), kernels=tuple(kernels))
 
     def each_kernel(self, change: Callable[[Kernel], Kernel]) -> Graph:
-        # Not by `map`, which would take a stray StopIteration for the end, and drop the rest.
+        """The graph with `change` applied to each generated kernel."""
+        # `map` would take a stray StopIteration for the end of the list, and drop the rest.
         return self.with_kernels([k if k.call else change(k) for k in self.kernels])
 
     def rewrite(self, rewriter: Rewriter) -> Graph:

@@ -1,4 +1,4 @@
-"""A call into PyTorch as a node of the graph. All that the passes know of it is its memory."""
+"""A call into PyTorch as a node of the graph. The passes see only what it reads and writes."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class View(NamedTuple):
 
     @property
     def end(self) -> Int:
-        """In bytes."""
+        """The byte offset just past the view's last element, or 0 if the view is empty."""
         if 0 in self.shape:
             return 0
         steps = ((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
@@ -35,17 +35,17 @@ class View(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LibraryCall:
-    """Calls run in their own order, and each allocates its results itself."""
+    """An op that PyTorch runs. Calls keep the program's order, and allocate their own results."""
 
     # The op and its other arguments, for the runtime.
     signature: Any
     operands: tuple[View, ...]
     results: tuple[View, ...]
-    # Its position in the trace.
+    # The op's position in the trace.
     origin: int = 0
-    # For each operand that it writes: the new version, and the one whose memory that takes over.
+    # For each operand that is written in place, a map from its new version to its old one.
     updates: Mapping[Value, Value] = field(default_factory=dict)
-    # Whether it is `operands[-2] @ operands[-1]`, plus the operand before those if there is one.
+    # Whether the call is `operands[-2] @ operands[-1]`. A third operand comes first, as the bias.
     is_matmul: bool = False
 
     @property
@@ -57,6 +57,7 @@ class LibraryCall:
         return [*(result.value for result in self.results), *self.updates]
 
     def redirect(self, same: Mapping[Value, Value]) -> LibraryCall:
+        """The call with each operand that is a key of `same` replaced by the value it maps to."""
         operands = tuple(x._replace(value=same.get(x.value, x.value)) for x in self.operands)
         updates = {new: same.get(old, old) for new, old in self.updates.items()}
         return replace(self, operands=operands, updates=updates)

@@ -1,6 +1,6 @@
 """Scalar expressions: the one node type, and the primitives that a backend must provide.
 
-Nodes are interned, so equal expressions are one object and are computed once.
+Nodes are interned (hash-consed), so equal expressions are one object and are computed once.
 """
 
 from __future__ import annotations
@@ -15,10 +15,11 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 from ruda_fusion.ir.dtypes import BOOL, INT64, DType, Number
 from ruda_fusion.symbolic import Int, Lookup, Mask, Var, atoms, conjoin, variables
 
-# Each primitive with its cost, roughly in GPU instructions. Operands have one type, never a
-# 16-bit float unless the target asks for that. `max` and `min` keep NaN; `quot` and `rem` round
-# toward zero; a shift count is less than the width; the `quick_` ones may err by a few ulp,
-# and `quick_div` may take a divisor below 2**-124 for zero.
+# Each primitive with its cost, roughly in GPU instructions.
+# - The operands have one type, which is a 16-bit float only on a target with `half_arithmetic`.
+# - `max` and `min` propagate NaN. `quot` and `rem` round toward zero.
+# - A shift count is less than the width of the type.
+# - A `quick_` primitive may err by a few ulp. `quick_div` may take a divisor below 2**-124 for 0.
 PRIMITIVES: dict[str, int] = {
     **dict.fromkeys(("add", "sub", "mul", "neg", "abs", "max", "min", "copysign"), 1),
     **dict.fromkeys(("and", "or", "xor", "shl", "shr", "lt", "le", "eq", "ne", "where"), 1),
@@ -29,8 +30,9 @@ PRIMITIVES: dict[str, int] = {
     **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh"), 30),
     **dict.fromkeys(("asinh", "acosh", "atanh", "atan2", "pow"), 50),
     "bitcast": 0,
-    # Only targets with `half_arithmetic` meet the rest. `field` is `a & b ^ c`. `round_bfloat16`
-    # keeps its type. A pair is two 16-bit floats in an int32, and `twice` repeats a low half.
+    # The rest appear only on targets with `half_arithmetic`. `field(a, b, c)` is `a & b ^ c`.
+    # `round_bfloat16` rounds an fp32 to bf16's precision, and returns an fp32. A pair is two
+    # 16-bit floats in an int32, and `twice` copies the low half of an int32 into its high half.
     **dict.fromkeys(("field", "round_bfloat16", "twice"), 1),
     **dict.fromkeys(("fma_bfloat16_pair", "fma_float16_pair"), 1),
 }
@@ -39,7 +41,7 @@ COMPARISONS = ("lt", "le", "eq", "ne")
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """One version of one storage, of which at least `nbytes` exist."""
+    """One version of one storage. The storage has at least `nbytes` bytes."""
 
     name: str
     nbytes: Int
@@ -49,7 +51,7 @@ class Value:
 
 
 class Access(NamedTuple):
-    """Element `index` of a value. Where the mask fails nothing is read, and the result is junk."""
+    """A load of element `at`. Where the mask fails nothing is read, and the result is junk."""
 
     value: Value
     at: Int
@@ -57,42 +59,53 @@ class Access(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """Combine over `axes`, by the primitive `add`, `mul`, `max` or `min`."""
+    """A reduction or a scan over `axes`, by the primitive `add`, `mul`, `max` or `min`."""
 
     combine: str
     axes: tuple[Var, ...]
 
 
 class Parameter(NamedTuple):
-    """One of the trace's scalars, or its reciprocal, which the host takes in float64."""
+    """One of the trace's scalars, or its reciprocal, which the host computes in float64."""
 
     position: int
     inverted: bool = False
 
 
 class Check(NamedTuple):
-    """An index must be in `range(size)` wherever the mask holds. The result always is."""
+    """A bounds check: an index must be in `range(size)` wherever the mask holds.
+
+    The node's result is always in that range, so an access at it is safe.
+    """
 
     size: Int
     mask: Mask
 
 
 class Node:
-    """`op` is a primitive, or one of these, with its `detail`:
+    """A scalar expression. `op` is a key of `PRIMITIVES`, or one of these:
 
-    const: the number. scalar: a `Parameter`. index: an `Int`.
-    inside: a `Mask`. load: an `Access`. check: a `Check`. reduce, scan: a `Reduction`.
-    A dot has none. It adds up the products of its two `sides`, and is always reduced.
+    op       detail       value
+    const    a number     that number
+    scalar   Parameter    an argument of the kernel
+    index    Int          an expression of the loop variables, as an int64
+    inside   Mask         whether the mask holds
+    load     Access       an element of a value
+    check    Check        its argument, checked against bounds
+    reduce   Reduction    its argument, combined over some axes
+    scan     Reduction    the running results of that
+    dot      None         the sum of the products of its two `sides`; always under a `reduce`
     """
 
     op: str
     dtype: DType
     args: tuple[Node, ...]
     detail: Any
-    # Its arguments, and the nodes that its indices look up.
+    # The arguments, and the nodes whose results the indices use, as in a gather.
     inputs: tuple[Node, ...]
-    # The loop variables that its value depends on.
+    # The loop variables that the node's value depends on.
     axes: frozenset[Var]
+    # A hash that is the same in every process, and names the node in text.
     digest: int
 
     _interned: ClassVar[weakref.WeakValueDictionary[Any, Node]] = weakref.WeakValueDictionary()
@@ -100,7 +113,7 @@ class Node:
     def __new__(
         cls, op: str, dtype: DType, args: tuple[Node, ...] = (), detail: Any = None
     ) -> Node:
-        # By text, since 0.0 equals -0.0 and NaN equals nothing.
+        # A constant is keyed by its text, since 0.0 equals -0.0 and NaN equals nothing.
         key = (op, dtype, args, repr(detail) if op == "const" else detail)
         node = cls._interned.get(key)
         if node is None:
@@ -124,7 +137,7 @@ class Node:
 
     @cached_property
     def indices(self) -> tuple[Int, ...]:
-        """Every integer expression in its detail."""
+        """Every integer expression in the node's detail."""
         match self.op:
             case "index":
                 return (self.detail,)
@@ -218,7 +231,7 @@ def const(value: Number, dtype: DType) -> Node:
 
 
 def apply(op: str, *operands: Operand) -> Node:
-    """A primitive. Plain numbers take the type of the nodes beside them."""
+    """The node for a primitive. Plain numbers take the type of the nodes beside them."""
     args = _of_one_type(operands)
     dtype = args[0].dtype
     if dtype is BOOL:
@@ -238,11 +251,13 @@ def index(value: Int) -> Node:
 
 
 def inside(conditions: Iterable[Int]) -> Node:
+    """The boolean node for: none of the conditions is negative."""
     mask = conjoin(conditions)
     return Node("inside", BOOL, (), mask) if mask else const(mask is not None, BOOL)
 
 
 def load(value: Value, dtype: DType, at: Int, conditions: Iterable[Int] = ()) -> Node:
+    """A load that reads only where no condition is negative. It is zero if that is nowhere."""
     mask = conjoin(conditions)
     return const(0, dtype) if mask is None else Node("load", dtype, (), Access(value, at, mask))
 
@@ -253,12 +268,13 @@ def check(position: Node, size: Int, conditions: Iterable[Int] = ()) -> Node:
 
 
 def sides(dot: Node) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+    """The left factors of a `dot`, and the right ones. Each is half of its arguments."""
     half = len(dot.args) // 2
     return dot.args[:half], dot.args[half:]
 
 
 def identity(combine: str, dtype: DType) -> Node:
-    """What a reduction starts from."""
+    """The constant that a reduction starts from."""
     start = {"add": 0, "mul": 1, "max": dtype.lowest, "min": dtype.highest}[combine]
     return const(start, dtype)
 

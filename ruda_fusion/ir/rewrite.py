@@ -1,15 +1,16 @@
-"""Walking and rebuilding expressions. Nothing here recurses: chains can be very long."""
+"""Walk and rebuild expressions. Nothing here recurses, since chains can be very long."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ruda_fusion.ir.node import Node, Reduction, Value, check, index, inside, load, where
 from ruda_fusion.symbolic import Atom, Int, Lookup, Var, atoms, substitute, variables
 
+# Returns the replacement for a node, or None to keep the node.
 Rule = Callable[[Node], Node | None]
 
 
 def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
-    """Each node once, after its inputs. The inputs of a node that `stop` accepts are skipped."""
+    """Each node once, in post-order. The inputs of a node that `stop` accepts are skipped."""
     order: dict[Node, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -25,10 +26,10 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) 
 
 
 class Rewriter:
-    """Rebuilds expressions from the leaves up.
+    """A memoized rewrite of expressions, from the leaves up.
 
-    Loop variables are replaced by `axes`, memory is touched only where `conditions` hold as well,
-    and `rule` may then replace each node.
+    Loop variables are replaced as `axes` says, and `conditions` are added to the mask of every load
+    and check. `rule` then sees each rebuilt node, and may replace it.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class Rewriter:
         return substitute(value, mapping)
 
     def axes(self, axes: Iterable[Var]) -> tuple[Var, ...]:
-        """The loop variables that these became."""
+        """The loop variables that `axes` become. A split axis gives two, and a fixed one none."""
         parts = (variables(self._axes.get(axis, axis.expr)) for axis in axes)
         return tuple(dict.fromkeys(var for part in parts for var in sorted(part, key=_position)))
 
@@ -94,6 +95,7 @@ class Rewriter:
 
 
 def _position(var: Var) -> tuple[int, str]:
+    """A sort key that puts `i2` before `i10`."""
     return len(var.name), var.name
 
 
@@ -103,11 +105,12 @@ def masked(conditions: Sequence[Int], node: Node) -> Node:
 
 
 def choose(conditions: Sequence[Int], yes: Node, no: Node) -> Node:
+    """`yes` where the conditions hold, else `no`. Only the loads of `yes` gain a mask."""
     return where(inside(conditions), masked(conditions, yes), no)
 
 
 def redirect(values: Mapping[Value, Value]) -> Rewriter:
-    """Makes loads read other values."""
+    """A rewriter that makes each load of a key of `values` read the value it maps to."""
 
     def rule(node: Node) -> Node | None:
         if node.op == "load" and node.detail.value in values:

@@ -3,41 +3,46 @@
 import math
 from dataclasses import dataclass
 
-# The widest load or store. Every storage starts on a multiple of it.
+# The widest load or store. Every storage starts on a multiple of this many bytes.
 VECTOR_BYTES = 16
-# Memory moves in sectors. An access that steps farther wastes most of each.
+# Memory moves in sectors of this size. An access with a longer stride wastes most of each sector.
 SECTOR_BYTES = 32
-# What a tile may stage in shared memory. Some GPUs have only 99 KB, and reductions need a part.
+# The shared memory that a tile may use. Some GPUs have only 99 KB, and reductions need a part.
 STAGED_BYTES = 2**16
-# The threads that run in step, and exchange values without shared memory.
+# The threads in a warp. They run in step, and exchange values without shared memory.
 WARP = 32
-# For a matmul of more rows, unpacking a weight once is faster than doing so in each tile.
+# In a matmul of more rows than this, unpacking a weight once is faster than doing so in each tile.
 MAX_PACKED_ROWS = 256
 
 
 @dataclass(frozen=True)
 class Target:
-    # Costs, in units of one simple operation on one element.
+    """A backend's costs, tile sizes and abilities. A cost of 1 is one simple scalar operation."""
+
+    # The cost of moving one byte to or from memory.
     byte_cost: float
+    # The cost of launching one kernel.
     launch_cost: float
-    # Elements in a tile, for a plain stream and when accesses disagree about the inner axis.
+    # The elements in a tile of a stream: a kernel whose accesses all run along one inner axis.
     stream_tile: int
+    # The elements in a tile whose accesses disagree about the inner axis, as in a transpose.
     square_tile: int
-    # The longest row that one tile holds.
+    # The elements in the longest reduced row that one tile holds whole.
     longest_row: int
-    # The tiles that must be in flight to keep the machine busy.
+    # The number of tiles that must be in flight to keep the machine busy.
     parallel_tiles: int
-    # Whether a tile can step through a row that is longer than that.
+    # Whether a tile can loop over a row that is longer than `longest_row`.
     loops: bool
-    # Whether it adds and multiplies 16-bit floats without widening them.
+    # Whether the machine adds and multiplies 16-bit floats without widening them. Such a target
+    # must also provide the bit-level primitives that end `PRIMITIVES`.
     half_arithmetic: bool
-    # Whether threads share the lanes of a tile, each with registers of its own.
+    # Whether a tile's lanes are divided among threads, each with registers of its own.
     is_gpu: bool
-    # Whether it has a `dot` of 16-bit floats.
+    # Whether the machine has matrix units (tensor cores) for a `dot` of 16-bit floats.
     matrix_units: bool = False
-    # The bytes from which a cheap value is better computed again than stored, if there are any.
+    # A cheap value of at least this many bytes is rematerialized instead of stored.
     recomputed_bytes: float = math.inf
-    # Whether each op's result is rounded as eager rounds it.
+    # Whether each op's result is rounded as eager rounds it. False under `numerics="fast"`.
     rounds_as_eager: bool = True
-    # The multiplications from which an fp32 `dot` beats the library's kernels, if it ever does.
+    # The multiplications from which a generated fp32 matmul beats the library's. None for never.
     fewest_dense_products: int | None = None

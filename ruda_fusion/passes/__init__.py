@@ -1,4 +1,9 @@
-"""Graph in, graph out, one pass a file. The helpers that they share are in `analysis`."""
+"""The optimisation pipeline. A pass is a function from a graph and a target to a new graph.
+
+Each pass has a file of its own name, and a test of that name in tests/passes/. The analyses that
+passes share are in `analysis`. Sizes may be symbolic. Each question that a pass asks of one, with
+`equal`, `at_most` or `decide`, leaves a guard. `hint` leaves none, so only speed may depend on it.
+"""
 
 import logging
 from collections.abc import Callable
@@ -33,6 +38,7 @@ from ruda_fusion.passes.use_fast_math import use_fast_math
 from ruda_fusion.passes.widen_intermediates import widen_intermediates
 
 PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
+    # Clean up the lowered stages, and bring them into forms that fuse.
     remove_self_copies,
     remove_dead_code,
     generate_matmuls,
@@ -43,14 +49,17 @@ PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
     widen_intermediates,
     scalarize_tiny_axes,
     remove_dead_code,
+    # Fuse producers into their readers, and simplify what that exposes.
     inline_producers,
     fold_constants,
     fold_one_hot_sums,
     remove_dead_code,
     use_fast_math,
     simplify_indices,
+    # Form kernels. The later passes see kernels, not stages.
     split_reductions,
     group_into_kernels,
+    # Optimise each kernel's loops, accesses and instructions.
     unroll_tiny_axes,
     fold_constants,
     narrow_arithmetic,
@@ -59,6 +68,7 @@ PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
     pack_narrow_accesses,
     unpack_in_pairs,
     convert_by_bits,
+    # Schedule: tiles, then launches.
     choose_tiles,
     split_cat,
     bundle_small_kernels,
@@ -68,17 +78,17 @@ _log = logging.getLogger(__name__)
 
 
 def optimise(graph: Graph, target: Target) -> Graph:
-    """At the DEBUG level, logs the graph as each pass leaves it."""
-    _print("lowering", graph)
+    """Run the pipeline. At the DEBUG level, log the graph as each pass leaves it."""
+    _log_graph("lowering", graph)
     for step in PIPELINE:
         graph = step(graph, target)
-        _print(step.__name__, graph)
+        _log_graph(step.__name__, graph)
     written = {stage.value for kernel in graph.kernels for stage in kernel.stages}
     written.update(value for call in graph.calls for value in call.written)
     assert written.union(graph.inputs.values()).issuperset(graph.outputs.values()), "a lost output"
     return graph
 
 
-def _print(after: str, graph: Graph) -> None:
+def _log_graph(after: str, graph: Graph) -> None:
     if _log.isEnabledFor(logging.DEBUG):
         _log.debug("after %s:\n%s", after, show(graph))

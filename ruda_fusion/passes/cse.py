@@ -1,4 +1,11 @@
-"""Compute equal stages once. Within a stage, equal nodes are one object already."""
+"""Common subexpression elimination (CSE) of whole stages.
+
+    before:  a[i] = x[i] * 2;  b[i] = x[i] * 2;  y[i] = a[i] + b[i]
+    after:   a[i] = x[i] * 2;  y[i] = a[i] + a[i]
+
+A value that is later overwritten in place is never shared. Within a stage no pass is needed, since
+equal nodes are one object.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -21,7 +28,7 @@ def cse(graph: Graph, target: Target) -> Graph:
             at = first.setdefault((stage.axes, stage.at, stage.expr), len(kept))
             if at < len(kept):
                 same[stage.value] = kept[at].value
-                # An output needs memory of its own, whoever else holds the same numbers.
+                # An output needs memory of its own, even if another value holds its numbers.
                 if stage.value not in outputs:
                     kept[at] = replace(kept[at], source_ops=kept[at].source_ops | stage.source_ops)
                     continue

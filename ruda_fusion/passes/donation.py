@@ -1,4 +1,11 @@
-"""Write a value over an input that nothing else will read, in the kernel that reads it last."""
+"""Buffer donation: write a result over a donatable input, in the kernel that reads it last.
+
+    before:  y[i] = -x[i]
+    after:   y[i] = -x[i], in place of x
+
+An input is donatable if only pending ops hold it. A kernel may write over such an input if each
+element is read only in the iteration that overwrites it, and by no other part of the launch.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -10,7 +17,10 @@ from ruda_fusion.symbolic import equal
 
 
 def overwrite_donated_inputs(graph: Graph, donatable: Sequence[int]) -> Graph:
-    """`dying` are slots. This comes after every other pass, and changes no loop or index."""
+    """The graph with results placed over the inputs in the `donatable` slots, where that is safe.
+
+    This runs after every other pass, and changes no loop or index.
+    """
     spare = [graph.inputs[slot] for slot in donatable]
     for position in range(len(graph.kernels) if spare else 0):
         outputs = set(map(graph.backing_buffer, graph.outputs.values()))
@@ -18,19 +28,19 @@ def overwrite_donated_inputs(graph: Graph, donatable: Sequence[int]) -> Graph:
             graph.backing_buffer(stage.value) for stage in graph.kernels[position].stages
         )
         fresh = [value for value in written if value not in graph.inputs.values()]
+        # Outputs choose first.
         for value in sorted(fresh, key=lambda value: value not in outputs):
-            buffer = next(
-                (old for old in spare if _can_overwrite(graph, position, old, value)), None
-            )
-            if buffer is not None:
-                graph = _overwrite(graph, buffer, value)
+            for old in spare:
+                if _can_overwrite(graph, position, old, value):
+                    graph = _overwrite(graph, old, value)
+                    break
     return graph
 
 
 def _can_overwrite(graph: Graph, position: int, old: Value, new: Value) -> bool:
-    """Each element must be read only at the point of the loops that overwrites it."""
+    """Whether the kernel at `position` can write `new` into the memory of `old`."""
     launch, *later = graph.kernels[position:]
-    # The parts of a launch run in any order, so only one may have to do with the two.
+    # The parts of a launch run in any order, so only one of them may access either value.
     parts = [
         part
         for part in launch.parts or (launch,)
@@ -70,7 +80,5 @@ def _overwrite(graph: Graph, old: Value, new: Value) -> Graph:
         stages = (replace(s, base=old) if s.value is new else s for s in kernel.stages)
         return replace(kernel, stages=tuple(stages), parts=tuple(map(rebased, kernel.parts)))
 
-    backing_buffers = {
-        value: old if buffer is new else buffer for value, buffer in graph.backing_buffers.items()
-    }
-    return replace(graph.each_kernel(rebased), backing_buffers=backing_buffers | {new: old})
+    roots = {value: old if root is new else root for value, root in graph.backing_buffers.items()}
+    return replace(graph.each_kernel(rebased), backing_buffers=roots | {new: old})

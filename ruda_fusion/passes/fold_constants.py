@@ -1,4 +1,10 @@
-"""Fold constants and casts. Every rule keeps each bit: `x + 0` and `x * 0` are not among them."""
+"""Constant folding, and the removal of neutral operands and of casts that cancel.
+
+    before:  y[i] = x[i] * (3 - 2) + fp32(2)
+    after:   y[i] = x[i] + 2.0
+
+Every rule preserves every bit. So `x + 0` and `x * 0` stay as they are for floats.
+"""
 
 import math
 import operator
@@ -10,7 +16,7 @@ from ruda_fusion.ir.node import Node, const, where
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import Target
 
-# Python's doubles round these as a narrower float would.
+# Computing these in Python's doubles and then rounding gives a narrower float's own result.
 _EVALUATE: dict[str, Callable[..., Number]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -31,6 +37,7 @@ def fold_constants(graph: Graph, target: Target) -> Graph:
 
 
 def fold(node: Node) -> Node | None:
+    """A simpler node with the same bits, or None. Other passes use this rule too."""
     rules = (_of_constants, _neutral_operand, _cast_of_exact_cast, _cast_of_selection)
     return next((new for rule in rules if (new := rule(node)) is not None), None)
 
@@ -64,7 +71,7 @@ def _neutral_operand(node: Node) -> Node | None:
 
 
 def _cast_of_exact_cast(node: Node) -> Node | None:
-    """Widening and narrowing again changes nothing."""
+    """Cancel a widening cast and its inverse, or two bitcasts."""
     if node.op not in ("cast", "bitcast") or node.args[0].op != node.op:
         return None
     middle = node.args[0]
@@ -74,7 +81,7 @@ def _cast_of_exact_cast(node: Node) -> Node | None:
 
 
 def _cast_of_selection(node: Node) -> Node | None:
-    """Choose among narrow values without widening them."""
+    """Move a cast into both branches of a `where`, if it folds away in both."""
     if node.op != "cast" or node.args[0].op != "where":
         return None
     condition, *choices = node.args[0].args

@@ -1,7 +1,13 @@
-"""Generate a matmul whose weight is unpacked from fewer bytes, so that the weight never exists.
+"""Generate a matmul whose weight is unpacked from fewer bytes, so the weight is never stored.
 
-Each lane takes the neighbours of a whole word or more. Several rows go to the matrix units, as a
-`dot`, and a single one is faster as a plain reduction.
+    before:  w[k, n] = bf16(codes[k, n]);  y = mm(x, w)    (a library call)
+    after:   sums[m, n] = sum(dot(bf16(codes[k, n]), x[m, k]) for k);  y[m, n] = bf16(sums[m, n])
+
+The unpacking (dequantization) becomes the matmul's prologue, and the bias and the rounding its
+epilogue. Each lane takes all the elements of a packed word, or of several words.
+
+A few rows go to the matrix units, as a `dot`, and the depth is split (split-K) while tiles are too
+few. A single row is faster as a plain reduction, in which a lane takes 8 bytes of a weight's row.
 """
 
 from dataclasses import replace
@@ -19,11 +25,13 @@ from ruda_fusion.passes.simplify_indices import without_divisions
 from ruda_fusion.passes.tiles import matrices
 from ruda_fusion.symbolic import Int, Var, decide, flatten, hint, product, quotient
 
-# Without matrix units each row unpacks the weight again.
+# The rows of a matmul that does not use matrix units. Each row unpacks the weight again.
 MAX_PLAIN_ROWS = 4
+# The nodes in the formula that unpacks one element of the weight.
 MAX_NODES = 100
+# The adjacent elements of the weight that one lane may take.
 MAX_NEIGHBOURS = 32
-# What a lane of a plain reduction loads of each row of the weight, on a GPU.
+# The bytes that a lane of a plain reduction loads from each row of the weight, on a GPU.
 LANE_BYTES = 8
 
 
@@ -39,8 +47,10 @@ def generate_matmuls(graph: Graph, target: Target) -> Graph:
 
 
 def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
+    """The two stages that replace a matmul call, or none if the library should keep it."""
     (*bias, a, b), (result,) = call.operands, call.results
     rows, depth, columns = *a.shape, b.shape[1] if b.shape[1:] else 1
+    # The weight is the larger factor.
     swapped = hint(rows) > hint(columns)
     few, many = (columns, rows) if swapped else (rows, columns)
     as_dot = target.matrix_units and a.dtype.is_half and decide(2, few)
@@ -63,9 +73,8 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
     terms = Node("reduce", wide, (Node("dot", wide, (weight, other)),), Reduction("add", (inner,)))
     at = flatten([part, m, n], shape[:3])
     stage = Stage(sums, kept, at, terms, None, source_ops, is_matmul=True)
-    stage = _unroll_packed_words(
-        without_divisions(stage), 0 if as_dot or not target.is_gpu else LANE_BYTES
-    )
+    min_bytes = LANE_BYTES if target.is_gpu and not as_dot else 0
+    stage = _unroll_packed_words(without_divisions(stage), min_bytes)
     if inner.size == 1 or not stage.expr.detail.axes or (as_dot and not matrices.fits(stage)):
         return []
 
@@ -83,7 +92,10 @@ def _element(view: View, *index: Int) -> Node:
 
 
 def _inline_unpacking(element: Node, graph: Graph) -> tuple[Node, frozenset[int]]:
-    """The element from what is in memory, and the ops that this takes. None, unless that pays."""
+    """A weight's element as a formula of what is in memory, and the source ops of that formula.
+
+    The set of ops is empty unless the formula is small, and reads at most two thirds of the bytes.
+    """
     overwritten = {stage.base for stage in graph.stages} | graph.updated_by_calls
     stored = overwritten.union(graph.outputs.values())
     formulas = {
@@ -103,7 +115,7 @@ def _inline_unpacking(element: Node, graph: Graph) -> tuple[Node, frozenset[int]
     weight = Rewriter(rule).node(element)
     whole = Stage(element.detail.value, tuple(element.axes), 0, weight)
     read = {node.detail.value for node in whole.loads}
-    # With less than a bit for each element it is no weight, but a formula such as an outer product.
+    # Less than a bit for each element means no packed weight, but a formula like an outer product.
     nbytes = loaded_bytes(whole.loads)
     packed = elements(whole.axes) <= 8 * nbytes and 3 * nbytes <= 2 * loaded_bytes([element])
     pays = packed and len(whole.nodes) <= MAX_NODES and read.isdisjoint(overwritten)
@@ -111,7 +123,7 @@ def _inline_unpacking(element: Node, graph: Graph) -> tuple[Node, frozenset[int]
 
 
 def _unroll_packed_words(stage: Stage, min_bytes: int) -> Stage:
-    """Write out the positions within a packed element, and then enough to load so many bytes."""
+    """Unroll the positions within a packed word, and then enough words to load `min_bytes`."""
     packed = max(map(load_of, matrices.loads_of(stage, 0)), key=lambda access: access.nbytes)
     within = [axis for axis in stage.expr.detail.axes if axis not in packed.strides]
     if any(not isinstance(axis.size, int) for axis in within) or elements(within) > MAX_NEIGHBOURS:
@@ -128,7 +140,7 @@ def _unroll_packed_words(stage: Stage, min_bytes: int) -> Stage:
 
 
 def _unroll_into_dot(stage: Stage, axis: Var) -> Stage:
-    """The `dot` takes a pair of factors for each position on the axis."""
+    """Unroll a reduced axis, so that the `dot` has a pair of factors for each position on it."""
     (dot,) = stage.expr.args
     points = [Rewriter(fold, {axis: at}) for at in range(hint(axis.size))]
     factors = tuple(at.node(factor) for side in sides(dot) for at in points for factor in side)

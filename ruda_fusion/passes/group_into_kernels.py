@@ -1,4 +1,16 @@
-"""Group stages into kernels: first those that share memory, then small ones that share a shape."""
+"""Loop fusion: group the stages into kernels, and put kernels and library calls in order.
+
+    before:  s[i] = sum(x[i, j] for j);  y[i, j] = x[i, j] / s[i]
+    after:   kernel i, j:  t = x[i, j];  y[i, j] = t / sum(t for j)
+
+One stage's loops are laid over another's. The two merge if every dependence stays within a thread,
+and no cycle arises among the kernels. That gives kernels with several outputs, and norms that read
+their input once. Stages that share memory are merged first, and then small ones of equal size
+(horizontal fusion).
+
+Library calls run in the program's order. Across a call only small kernels merge, since what they
+touch must wait in memory.
+"""
 
 import bisect
 from collections import defaultdict
@@ -15,9 +27,9 @@ from ruda_fusion.passes.analysis.cost import cost
 from ruda_fusion.passes.analysis.memory import covers, load_of, store_of
 from ruda_fusion.passes.analysis.nest import CannotFuse, LoopNest, merge
 
-# A merge must save this share of the smaller kernel's cost, since it also takes registers.
+# A merge must save this fraction of the smaller kernel's cost, since it also takes registers.
 MIN_GAIN = 0.1
-# Partners to try for each stage. More would only slow down the compiling of long traces.
+# The partners to try for each stage. More would only slow down the compiling of long traces.
 MAX_CANDIDATES = 6
 
 
@@ -38,39 +50,41 @@ def group_into_kernels(graph: Graph, target: Target) -> Graph:
 
 
 class _Grouper:
-    """A nest is known by the position of its last stage, and a call by a fraction between two."""
+    """The loop nests and library calls so far, and the dependence graph among them.
+
+    A nest's key is the position of its last stage. A call's key is a fraction between two
+    positions.
+    """
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self._graph, self._target = graph, target
         self.nests: dict[int, LoopNest] = {}
         self.calls: dict[Any, Kernel] = {}
         self.order: nx.DiGraph[Any] = nx.DiGraph()
+        # For each nest, why it did not merge with a nest that it depends on.
         self.boundaries: dict[int, str] = {}
-        # Lists of tensors bring thousands of stages, so no step may look at every nest.
+        # Lists of tensors bring thousands of stages, so no step may look at every nest. These index
+        # the nests by the buffers that they access, by their sizes, and by the values they write.
         self._users: defaultdict[Value, set[int]] = defaultdict(set)
         self._by_size: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
         self._writers: dict[Value, Any] = {}
         self._costs: dict[int, float] = {}
         # For each value, the number of the call that writes it, and of the last one that reads it.
-        self._writing_call = {
-            value: at for at, call in enumerate(graph.calls) for value in call.written
-        }
-        self._last_reading_call = {
-            value: at for at, call in enumerate(graph.calls) for value in call.read
-        }
+        calls = list(enumerate(graph.calls))
+        self._writing_call = {value: at for at, call in calls for value in call.written}
+        self._last_reading_call = {value: at for at, call in calls for value in call.read}
         self._call_keys: list[float] = []
         self._call_origins = [call.origin for call in graph.calls]
         self._stage_origins = sorted(max(stage.source_ops, default=-1) for stage in graph.stages)
 
     def add(self, position: int) -> None:
+        """Add a stage after the calls that it must follow, and merge it with earlier nests."""
         stage = self._graph.stages[position]
         read = {load.detail.value for load in stage.loads}
         calls = [self._writing_call.get(value, -1) for value in read]
         if stage.base:
-            calls += [
-                self._writing_call.get(stage.base, -1),
-                self._last_reading_call.get(stage.base, -1),
-            ]
+            calls.append(self._writing_call.get(stage.base, -1))
+            calls.append(self._last_reading_call.get(stage.base, -1))
         count = max(calls, default=-1) + 1
         self.add_calls(count, position)
         self._add_dependences(position, read, [stage.base] if stage.base else [], count)
@@ -78,7 +92,11 @@ class _Grouper:
         self.absorb(position, self.memory_sharers)
 
     def add_calls(self, count: int, before: int) -> None:
-        """A call is added once a stage must follow it. By then all that it follows is here."""
+        """Make sure that the first `count` calls are present, ahead of the stage at `before`.
+
+        A call is added once a stage must follow it. By then all that the call depends on is
+        present.
+        """
         for at, call in enumerate(self._graph.calls[len(self.calls) : count], len(self.calls)):
             key = before - 1 / (at + 2)
             self._add_dependences(key, call.read, call.updates.values(), at)
@@ -88,8 +106,11 @@ class _Grouper:
     def _add_dependences(
         self, key: float, read: Iterable[Value], overwritten: Iterable[Value], calls: int
     ) -> None:
-        """Order it after the writers of what it reads, the users of what it overwrites, and
-        the first so many calls."""
+        """Add a nest or a call to the dependence graph.
+
+        It follows the writers of what it reads, the users of what it overwrites, and the first
+        `calls` library calls.
+        """
         earlier = {self._writers[value] for value in read if value in self._writers}
         earlier.update(self._call_keys[:calls][-1:])
         for value in overwritten:
@@ -101,24 +122,27 @@ class _Grouper:
         self.order.add_edges_from((other, key) for other in sorted(earlier))
 
     def priority(self, key: float) -> float:
-        """A call runs where the program made it. Left until later, its operands would pile up."""
+        """The sort key that orders whatever the dependences leave free.
+
+        A call runs where the program made it. If it were left until later, its operands would pile
+        up.
+        """
         if key not in self.calls:
             return key
         return min(key, bisect.bisect(self._stage_origins, max(self.calls[key].source_ops)) - 0.5)
 
     def memory_sharers(self, key: int) -> Iterator[int]:
-        """Earlier nests that touch the same memory, those that would save the most first."""
+        """The earlier nests that access the same memory, ordered by the bytes a merge saves."""
         nest = self.nests[key]
-        # Sharing one number is no reason to fill a kernel before its own readers have joined.
+        # A shared scalar is no reason to fill a kernel before that kernel's readers have joined it.
         shared = (t for t in nest.accesses if t.is_store or t.nbytes > t.itemsize or not nest.axes)
         others = set(self.order.pred[key]).union(
             *(self._users[self._graph.backing_buffer(access.value)] for access in shared)
         )
         savings = {other: self._shared_bytes(key, other) for other in others if other < key}
         for other in sorted(savings, key=lambda other: (-savings[other], -other)):
-            if savings[other] and (
-                self.order.has_edge(other, key) or self._is_worth_merging(key, other)
-            ):
+            is_dependent = self.order.has_edge(other, key)
+            if savings[other] and (is_dependent or self._is_worth_merging(key, other)):
                 yield other
 
     def same_size_nests(self, key: int) -> Iterator[int]:
@@ -127,18 +151,18 @@ class _Grouper:
                 yield other
 
     def absorb(self, key: int, candidates: Callable[[int], Iterator[int]]) -> None:
+        """Merge candidates into the nest at `key`, until none of the best few will merge."""
         while key in self.nests:
             partners = zip(range(MAX_CANDIDATES), candidates(key), strict=False)
             if not any(self._merge(other, key) for _, other in partners):
                 return
 
     def escaping_values(self) -> set[Value | None]:
-        """Those that are needed outside the nest that writes them."""
+        """The values that are needed outside the nest that writes them."""
         needed: set[Value | None] = set(self._graph.observed)
         for nest in self.nests.values():
-            used = {access.value for access in nest.accesses} | {
-                stage.base for stage in nest.stages
-            }
+            bases = {stage.base for stage in nest.stages}
+            used = {access.value for access in nest.accesses} | bases
             needed |= used - {stage.value for stage in nest.stages}
         return needed
 
@@ -174,12 +198,13 @@ class _Grouper:
         return [self._by_size[nest.iteration_counts], *users]
 
     def _has_indirect_path(self, first: int, last: int) -> bool:
+        """Whether something else must run between the two, so that a merge would make a cycle."""
         others = (key for key in self.order.successors(first) if key != last)
         return any(nx.has_path(self.order, key, last) for key in others)
 
     def _shared_bytes(self, key: int, other: int) -> int:
-        users, buffer = self._users, self._graph.backing_buffer
-        return sum(t.nbytes for t in self.nests[key].accesses if other in users[buffer(t.value)])
+        users, backing = self._users, self._graph.backing_buffer
+        return sum(t.nbytes for t in self.nests[key].accesses if other in users[backing(t.value)])
 
     def _is_worth_merging(self, key: int, other: int) -> bool:
         target = self._target
@@ -192,7 +217,7 @@ class _Grouper:
 
 
 def _make_kernel(nest: LoopNest, graph: Graph, needed: set[Value | None], boundary: str) -> Kernel:
-    """Hand values from stage to stage in registers, and store only those that others need."""
+    """The nest as a kernel, with store-to-load forwarding. Only `needed` values are stored."""
     done: dict[Value, Stage] = {}
 
     def forward(node: Node) -> Node | None:

@@ -1,7 +1,12 @@
-"""Compute a value where it is read, when that costs less than a trip through memory.
+"""Producer-consumer fusion: compute a value in its readers instead of storing it.
 
-Inlining moves a stage's loads to the position of its reader, so it stops at any write to what
-they read.
+    before:  a[i] = x[i] * 2;  y[i] = a[7 - i] + 1
+    after:   y[i] = x[7 - i] * 2 + 1
+
+A value is recomputed where the cost model, which counts bytes and operations, prefers that to a
+trip through memory. Inlining moves a stage's loads to the position of its reader, so it stops at
+any write to what they read. Reductions and scatters are not inlined: `group_into_kernels` fuses
+them.
 """
 
 import bisect
@@ -16,10 +21,11 @@ from ruda_fusion.passes.analysis.cost import cost
 from ruda_fusion.passes.analysis.memory import covers, load_of, recompute, store_of
 from ruda_fusion.symbolic import nesting
 
-# Compile time and registers grow with these. They also stop a repeated stencil from exploding.
+# The nodes that a stage may grow to. Compile time and register use grow with them.
 MAX_NODES = 400
+# The loads that a stage may grow to. Both limits also stop a repeated stencil from exploding.
 MAX_LOADS = 48
-# An index can triple in length with each division that is nested in another.
+# A stage whose index divisions nest deeper is not inlined. Each level can triple an index's length.
 MAX_DIVISION_DEPTH = 2
 
 
@@ -31,6 +37,8 @@ def inline_producers(graph: Graph, target: Target) -> Graph:
 
 
 class _Inliner:
+    """The stages by position as inlining changes them, and who reads or overwrites each value."""
+
     def __init__(self, graph: Graph, target: Target) -> None:
         self.stages = dict(enumerate(graph.stages))
         self._target, self._call_origins = target, [call.origin for call in graph.calls]
@@ -42,6 +50,10 @@ class _Inliner:
                 self._readers.setdefault(load.detail.value, {})[at] = None
 
     def visit(self, position: int) -> None:
+        """Inline one stage into all of its readers and drop it, if that pays.
+
+        Otherwise inline it only into the readers that become no more costly.
+        """
         stage = self.stages[position]
         if (
             stage.reductions
@@ -58,10 +70,10 @@ class _Inliner:
         later = self._overwriter.get(stage.value)
         needed = stage.value in self._observed or len(inlined) < len(readers)
         needed |= later is not None and not covers(self.stages[later], stage)
-        # Small work is cheap beside one launch. It is not, if it is done again in every layer.
+        # Saving a launch justifies some extra work, but not work that every layer would repeat.
         launch = 0 if self._span_a_call(readers) else self._target.launch_cost
         if not needed and sum(extra.values()) <= cost(stage, self._target) + launch:
-            # Without the stage, what it overwrote lasts until its own overwriter.
+            # Once the stage is gone, its base stays intact until the next in-place write.
             moved = {stage.base: sys.maxsize if later is None else later}
             if all(self._is_safe(stage, at, new, moved) for at, new in inlined.items()):
                 self.stages.update(inlined)
@@ -72,6 +84,7 @@ class _Inliner:
                 self.stages[at] = new
 
     def _span_a_call(self, readers: list[int]) -> bool:
+        """Whether a library call comes between two of the readers."""
         latest = (
             max(self.stages[at].source_ops, default=0) for at in readers if self._call_origins
         )
@@ -80,6 +93,10 @@ class _Inliner:
     def _is_safe(
         self, stage: Stage, at: int, reader: Stage, moved: dict[Value | None, int]
     ) -> bool:
+        """Whether all that the stage loads is still intact when the reader, at position `at`, runs.
+
+        `moved` overrides the positions at which values are overwritten.
+        """
         for value in {load.detail.value for load in stage.loads}:
             overwritten_at = moved.get(value, self._overwriter.get(value, at + 1))
             if overwritten_at < at or value in self._updated_by_calls:
@@ -90,6 +107,7 @@ class _Inliner:
         return True
 
     def _drop(self, position: int, later: int | None) -> None:
+        """Remove a stage. Its overwriter, at `later`, writes in place of its base instead."""
         base = self.stages.pop(position).base
         if later is not None:
             self.stages[later] = replace(self.stages[later], base=base)
@@ -99,6 +117,7 @@ class _Inliner:
 
 
 def _inline(producer: Stage, reader: Stage) -> Stage | None:
+    """The reader with the producer's expression in place of each load of it, if that is allowed."""
     if reader.is_matmul:
         return None
     refused: list[Node] = []

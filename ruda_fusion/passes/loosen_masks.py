@@ -1,6 +1,9 @@
-"""Mask a load only as far as keeps it inside its storage.
+"""Make a load's mask only as tight as is needed to keep the load inside its storage.
 
-A selection discards the junk anyway, and an exact mask on the inner axis loses vector loads.
+    before:  t = x[i + 1] masked by i < 63;  y[i] = t if i < 63 else 0    (x has 65 elements)
+    after:   t = x[i + 1];                   y[i] = t if i < 63 else 0
+
+The selection discards the junk anyway, and an exact mask on the inner axis prevents vector loads.
 """
 
 import functools
@@ -12,7 +15,7 @@ from ruda_fusion.ir.target import VECTOR_BYTES, Target
 from ruda_fusion.passes.analysis.memory import load_of, restrict_to_mask
 from ruda_fusion.symbolic import Int, at_most, bounds, hint, interval, substitute, variables
 
-# Reading junk costs bandwidth, so most of what is read must be used.
+# The fraction of a loosened load that must be used, since reading junk costs bandwidth.
 MIN_USED = 0.75
 
 
@@ -24,6 +27,7 @@ def _loosen(kernel: Kernel, node: Node) -> Node | None:
     if node.op != "load" or not node.detail.mask or node.inputs:
         return None
     value, at, mask = node.detail
+    # If the kernel also makes this load without a mask, it is in bounds everywhere.
     if (bare := load(value, node.dtype, at)) in kernel.loads:
         return bare
     inner = load_of(node).inner

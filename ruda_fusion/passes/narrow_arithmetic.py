@@ -1,4 +1,11 @@
-"""Use cheaper instructions for narrow types, where they give the same bits."""
+"""Use cheaper instructions for 16-bit floats, where they give the same bits.
+
+    before:  y[i] = bf16(fp32(a[i]) * fp32(b[i]))
+    after:   y[i] = a[i] * b[i]
+
+Sums, differences and products are computed in 16 bits, and bf16 `tanh` takes the approximate
+instruction. Tests compare the bits with eager's on every input.
+"""
 
 from ruda_fusion.ir.dtypes import BFLOAT16, FLOAT32, DType
 from ruda_fusion.ir.graph import Graph
@@ -18,7 +25,7 @@ def _narrow(node: Node) -> Node | None:
 
 
 def _before_rounding(node: Node) -> Node | None:
-    """The fp32 value that was cast to bf16 and back, which takes one instruction as a whole."""
+    """The `x` of `fp32(bf16(x))`, for an fp32 `x`. That round trip can be a single instruction."""
     if node.op != "cast" or node.dtype is not FLOAT32:
         return None
     (narrow,) = node.args
@@ -31,10 +38,10 @@ def _in_16_bits(node: Node) -> Node | None:
     operands = [narrow for arg in wide.args if (narrow := _narrowed(node.dtype, arg)) is not None]
     if len(operands) < len(wide.args):
         return None
-    # fp32 has more than twice their digits, so rounding twice equals rounding once.
+    # fp32 has more than twice the digits of a 16-bit float, so rounding twice equals rounding once.
     if wide.op in ("add", "sub", "mul"):
         return apply(wide.op, *operands)
-    # The same bits for all 65,536 inputs, which a test checks.
+    # After rounding, `quick_tanh` gives the same bits for all 65,536 inputs, which a test checks.
     if wide.op == "tanh" and node.dtype is BFLOAT16:
         return apply("quick_tanh", *wide.args).to(BFLOAT16)
     return None

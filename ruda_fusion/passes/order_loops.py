@@ -1,4 +1,11 @@
-"""Order a kernel's loops as its memory lies, and merge those that it steps through as one."""
+"""Loop interchange and collapsing: order a kernel's loops as its memory lies.
+
+    before:  y[i + 3*j] = x[5*i + j] for i < 3, j < 5
+    after:   y[3*i + j] = x[i + 5*j] for i < 5, j < 3
+
+The leading access gets its smallest stride innermost, so that it coalesces. Adjacent loops that
+every index steps through as one then become a single loop.
+"""
 
 import itertools
 from dataclasses import replace
@@ -13,7 +20,7 @@ def order_loops(graph: Graph, target: Target) -> Graph:
 
 
 def _order(kernel: Kernel) -> Kernel:
-    # Stores lead, where they span the kernel: a scattered store costs more than a scattered load.
+    # A store that spans the kernel leads, since a scattered store costs more than a scattered load.
     spanning = len(kernel.axes)
     leader = max(
         accesses_of(kernel.stages),

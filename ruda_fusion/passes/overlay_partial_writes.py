@@ -1,6 +1,9 @@
-"""Turn a write into part of a new tensor into a selection over the whole of it.
+"""Turn an in-place write into part of a new tensor into a selection over the whole tensor.
 
-After `out = u.clone(); out[1:-1] = f(u)`, each element is then written once.
+    before:  a[i] = u[i] for i < 8;  b[i + 1] = f(i) for i < 6, in place of a
+    after:   a[i] = u[i] for i < 8;  b[i] = f(i - 1) if 1 <= i < 7 else a[i] for i < 8
+
+Once `a` is inlined, `out = u.clone(); out[1:-1] = f(u)` writes each element once.
 """
 
 from ruda_fusion.ir.graph import Graph, Stage
@@ -10,11 +13,12 @@ from ruda_fusion.ir.target import Target
 from ruda_fusion.passes.analysis.cost import elements, operations, stored_bytes
 from ruda_fusion.passes.analysis.memory import locate
 
-# Every element tests each layer.
+# The partial writes that may be laid over one tensor. Every element tests each of them.
 MAX_LAYERS = 8
 
 
 def overlay_partial_writes(graph: Graph, target: Target) -> Graph:
+    # For each value that a stage writes whole: that stage, and the writes it has absorbed.
     whole: dict[Value | None, tuple[Stage, int]] = {}
     stages = []
     for stage in graph.stages:
@@ -30,6 +34,7 @@ def overlay_partial_writes(graph: Graph, target: Target) -> Graph:
 
 
 def _is_worth_overlaying(stage: Stage, below: Stage, target: Target) -> bool:
+    """Whether computing the stage for the unwritten elements costs less than its own kernel."""
     wasted = (elements(below.axes) - elements(stage.axes)) * (4 + sum(map(operations, stage.nodes)))
     return wasted <= target.launch_cost + stored_bytes(stage) * target.byte_cost
 

@@ -1,6 +1,10 @@
-"""Move interleaved narrow elements as 32-bit words, and take those apart in registers.
+"""On a GPU, move interleaved narrow elements as 32-bit words, and take those apart in registers.
 
-A lane then works on as many neighbours as fill whole words: four RGB pixels make three.
+    before:  a = x[2*i];  b = x[2*i + 1]    (two loads of int16)
+    after:   w = x[i];  a = int16(w);  b = int16(w >> 16)    (one load of int32)
+
+The inner loop is first unrolled until a lane works on whole words: four RGB pixels make three.
+Stores that together fill a word become one store.
 """
 
 import functools
@@ -18,8 +22,11 @@ from ruda_fusion.passes.analysis.memory import dominant_accesses, is_interleaved
 from ruda_fusion.symbolic import Int, divisor, floordiv, quotient, split_constant
 
 WORD_BYTES = 4
+# The nodes that a kernel may have after unrolling.
 MAX_NODES = 600
+# A kernel of up to this many nodes is unrolled further, until its accesses step by whole vectors.
 MAX_SMALL_NODES = 160
+# The integer type of each narrow size, in bytes.
 _INTEGERS = {1: INT8, 2: INT16}
 
 
@@ -39,7 +46,7 @@ def pack_narrow_accesses(graph: Graph, target: Target) -> Graph:
 
 
 def _fill_words(kernel: Kernel) -> Kernel:
-    """Unroll the inner axis until accesses step by words, and those of small kernels by vectors."""
+    """Unroll the inner axis until accesses step by words, or in a small kernel by vectors."""
     while kernel.can_unroll and 2 * len(kernel.nodes) <= MAX_NODES:
         accesses = dominant_accesses(kernel.stages)
         inner = accesses[0].inner
@@ -48,9 +55,8 @@ def _fill_words(kernel: Kernel) -> Kernel:
         steps = [access.strides.get(inner, 0) for access in accesses]
         stored = [step for step, access in zip(steps, accesses, strict=True) if access.is_store]
         short = max(steps) < VECTOR_BYTES and all(step in (0, 4, 8) for step in stored)
-        if not any(step % WORD_BYTES for step in steps) and not (
-            short and len(kernel.nodes) <= MAX_SMALL_NODES
-        ):
+        by_words = not any(step % WORD_BYTES for step in steps)
+        if by_words and not (short and len(kernel.nodes) <= MAX_SMALL_NODES):
             break
         if inner.size == 2 and len(kernel.axes) > 1:
             kernel = kernel.unrolled(inner)
@@ -72,7 +78,10 @@ def _word_of(at: Int, dtype: DType) -> tuple[Int, int] | None:
 
 
 def _load_by_word(node: Node) -> Node | None:
-    """A storage starts on a word, so the rest of one is there to be read, if only as junk."""
+    """A narrow load as a load of its word and a shift.
+
+    A storage starts on a word, so the rest of the word is there to be read, if only as junk.
+    """
     if node.op != "load" or not (word := _word_of(node.detail.at, node.dtype)):
         return None
     at, place = word
@@ -84,6 +93,7 @@ def _load_by_word(node: Node) -> Node | None:
 def _store_by_words(
     stages: tuple[Stage, ...], backing_buffer: Callable[[Value], Value]
 ) -> tuple[Stage, ...]:
+    """The stages, with each set of narrow stores that fills a word merged into the last of them."""
     words: dict[Any, dict[int, Stage]] = {}
     for stage in stages:
         dtype = stage.expr.dtype

@@ -1,7 +1,11 @@
-"""Where a library gets a value in another layout, let its other readers take that one too.
+"""Layout propagation: produce a value in the layout in which a library call reads it.
 
-The value and its copy swap roles. Inlining then removes what has become the copy, so a residual
-stream is written once, and stays channels-last.
+    before:  y[c, p] = f(c, p);  t[p, c] = y[c, p];  conv(t)
+    after:   t[p, c] = f(c, p);  y[c, p] = t[p, c];  conv(t)
+
+The value and its copy swap roles. Inlining then removes what has become the copy, so the value's
+other readers take the library's layout too. A residual stream is thus written once, and stays
+channels-last.
 """
 
 from dataclasses import replace
@@ -14,6 +18,7 @@ from ruda_fusion.symbolic import equal
 
 
 def propagate_layouts(graph: Graph, target: Target) -> Graph:
+    # The values that calls read and nothing overwrites, and those whose layout must stay.
     given = {value for call in graph.calls for value in call.read}
     given -= graph.updated_by_calls | {stage.base for stage in graph.stages}
     fixed = graph.observed | {stage.base for stage in graph.stages}
@@ -29,11 +34,12 @@ def propagate_layouts(graph: Graph, target: Target) -> Graph:
 
 
 def _swap(producer: Stage, copy: Stage) -> list[Stage] | None:
+    """The two stages with their roles swapped, or None unless the copy is a permutation."""
     if producer.base or producer.reductions or copy.expr.detail.mask:
         return None
     dtype = producer.expr.dtype
     inverse = replace(copy, at=load_of(copy.expr).at, expr=load(copy.value, dtype, copy.at))
-    # `recompute` finds the inverse only if the copy reads no element twice. So it reads them all.
+    # `recompute` inverts only a copy that reads no element twice. With equal sizes, it reads all.
     if not equal(producer.value.nbytes, extent(copy.axes) * dtype.itemsize):
         return None
     expr = recompute(producer, copy.expr)

@@ -1,4 +1,11 @@
-"""Drop the stages whose values nobody reads, and the writes that are overwritten unread."""
+"""Dead code and dead store elimination (DCE, DSE).
+
+    before:  a[i] = x[i] + 1;  y[i] = -x[i]    (only y is an output)
+    after:   y[i] = -x[i]
+
+A stage is removed if nothing reads its value. If a later stage writes in place of that value, it
+must overwrite every element that the removed stage wrote.
+"""
 
 from dataclasses import replace
 

@@ -1,4 +1,7 @@
-"""Drop copies of elements onto themselves, which `x[a:b] += y` ends with.
+"""Remove in-place copies of elements onto themselves, which `x[a:b] += y` ends with.
+
+    before:  x1[i] = x0[i] + y[i];  x2[i] = x1[i];  z[i] = -x2[i]    (x0, x1, x2 share memory)
+    after:   x1[i] = x0[i] + y[i];  z[i] = -x1[i]
 
 Other copies that nobody can observe vanish when they are inlined into their readers.
 """

@@ -1,7 +1,13 @@
-"""Give each position on a tiny axis, such as a channel of a pixel, a stage of its own.
+"""Scalarization: give each position on a tiny axis, such as a pixel's channel, its own stage.
 
-A `stack` of three formulas and the ops that take it apart again then all loop over pixels alone.
-So they fuse, each formula is computed once, and no selection is left.
+    before:  y[i, c] = a[i] if c == 0 else b[i];  z[i] = -y[i, 1]
+    after:   y0[i] = a[i];  y1[i] = b[i];  y[i, 0] = y0[i];  y[i, 1] = y1[i];  z[i] = -y1[i]
+
+`y0` and `y1` are the components of `y`. A `stack` of three formulas, and the ops that take it apart
+again, then all loop over pixels alone. So they fuse, each formula is computed once, and no
+selection is left. A reduction over a tiny axis is unrolled. Components that are neighbours in
+memory still move as one run, which the code generator finds, and `pack_narrow_accesses` moves
+narrow ones as 32-bit words.
 """
 
 import itertools
@@ -16,6 +22,7 @@ from ruda_fusion.passes.analysis.memory import can_collapse, dominant_accesses, 
 from ruda_fusion.passes.simplify_indices import without_divisions
 from ruda_fusion.symbolic import Int, Var, flatten, variables
 
+# The components that one stage may be split into.
 MAX_COMPONENTS = 12
 
 
@@ -48,12 +55,16 @@ def _is_tiny(axis: Var) -> bool:
 
 
 def _selection_axes(stage: Stage) -> list[frozenset[Var]]:
-    """The axes that each of its selections goes by."""
+    """The axes of each condition by which the stage selects."""
     return [variables(c) for node in stage.nodes if node.op == "inside" for c in node.detail]
 
 
 def _read_components(stage: Stage, selections: dict[Value, Stage]) -> Stage:
-    """Only if the stage's own tiny axes, or constants, say which component each load wants."""
+    """The stage, loading components in place of the values that were split.
+
+    The stage is unchanged unless constants, or its own tiny axes, say which component each load
+    wants.
+    """
 
     def rule(node: Node) -> Node | None:
         selection = selections.get(node.detail.value) if node.op == "load" else None
@@ -69,13 +80,14 @@ def _read_components(stage: Stage, selections: dict[Value, Stage]) -> Stage:
 
 
 def _axes_to_split(stage: Stage, computed: set[Value]) -> list[Var]:
+    """The tiny axes that selections go by, or that are inner axes which a tile handles badly."""
     wanted = [a for axes in _selection_axes(stage) if all(map(_is_tiny, axes)) for a in axes]
     wanted.sort(key=stage.loops.index)
     for access in dominant_accesses([stage]):
         inner, outer, *_ = [*sorted(access.strides, key=access.strides.__getitem__), None, None]
         if inner and outer and _is_tiny(inner) and not can_collapse([stage], outer, inner):
-            # A tile can have a dimension of 2, 4 or 8, unless something is transposed, or each of
-            # its lanes would compute the same value.
+            # An axis of 2, 4 or 8 can stay, as a dimension of the tile, unless an access is
+            # transposed or each lane along the axis would compute the same value.
             size, own = elements([inner]), inner in stage.axes
             per_row = {n.detail.value for n in stage.loads if {outer, inner} & n.axes == {outer}}
             repeated = not per_row.isdisjoint({access.value, *computed})
@@ -90,9 +102,10 @@ def _axes_to_split(stage: Stage, computed: set[Value]) -> list[Var]:
 
 
 def _split(stage: Stage, tiny: list[Var]) -> tuple[list[Stage], Stage]:
-    """The components, and then the writes of the value itself, which are dead if nobody needs it.
+    """The stages that replace `stage`, and a stage that selects among its components, for readers.
 
-    Also the stage as a selection among the components.
+    The replacements compute the components, and then write the value itself. Those writes are dead
+    code if every reader takes the components.
     """
     copies = [stage]
     for axis in tiny:

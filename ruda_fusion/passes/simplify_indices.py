@@ -1,6 +1,10 @@
-"""Split the loops that divisions take apart, and merge those that every index steps through as one.
+"""Keep indices affine: split the loops that divisions take apart, and collapse contiguous ones.
 
-A reshape between two ops leaves `i // n` and `i % n`. With `i = n*high + low`, both are plain.
+    before:  y[i] = x[5*(i % 3) + i // 3] for i < 15
+    after:   y[3*i + j] = x[5*j + i] for i < 5, j < 3
+
+A reshape between two ops leaves `i // n` and `i % n`. Once the loop is split as `i = n*high + low`,
+those are `high` and `low`. Two loops that every index steps through as one become a single loop.
 """
 
 import itertools
@@ -12,25 +16,27 @@ from ruda_fusion.symbolic import FloorDiv, Int, Mod, Var, affine, atoms, hint, q
 
 
 def simplify_indices(graph: Graph, target: Target) -> Graph:
-    return graph.with_stages(_merged(without_divisions(stage)) for stage in graph.stages)
+    return graph.with_stages(_collapsed(without_divisions(stage)) for stage in graph.stages)
 
 
 def without_divisions(stage: Stage) -> Stage:
+    """The stage with its loops split until no further split removes a division."""
     while split := _find_split(stage):
         stage = stage.rewrite(splitting(*split)[0])
     return stage.rewrite(renumbering(stage.loops))
 
 
-def _merged(stage: Stage) -> Stage:
+def _collapsed(stage: Stage) -> Stage:
     strides = dominant_accesses([stage])[0].strides
     neighbours = itertools.pairwise(sorted(strides, key=strides.__getitem__, reverse=True))
     pair = next((pair for pair in neighbours if can_collapse([stage], *pair)), None)
-    return (
-        _merged(stage.rewrite(merging(*pair))) if pair else stage.rewrite(renumbering(stage.loops))
-    )
+    if pair:
+        return _collapsed(stage.rewrite(merging(*pair)))
+    return stage.rewrite(renumbering(stage.loops))
 
 
 def _find_split(stage: Stage) -> tuple[Var, Int, Int] | None:
+    """An axis whose split removes a division, with the outer and inner sizes. Scans stay whole."""
     scanned = {axis for node in stage.reductions if node.op == "scan" for axis in node.detail.axes}
     for atom in (atom for index in stage.indices for atom in atoms(index)):
         if not isinstance(atom, FloorDiv | Mod):

@@ -1,6 +1,10 @@
-"""Give each piece of a large `cat` along an outer axis its own part of the launch.
+"""Index set splitting: give each piece of a large `cat` its own part of the launch.
 
-Otherwise every element tests every piece, and eight pieces take 1.75 times the floor.
+    before:  kernel i < 4, j:  y[i, j] = a[j] if i < 1 else b[j] if i < 2 else ...
+    after:   in one launch:  kernel j: y[0, j] = a[j];  kernel j: y[1, j] = b[j];  ...
+
+This applies on a GPU, to many pieces along an outer axis, and leaves no selection. Otherwise every
+element tests every piece, and eight pieces take 1.75 times as long as their memory traffic alone.
 """
 
 import itertools
@@ -13,7 +17,9 @@ from ruda_fusion.passes.analysis.cost import moved_bytes
 from ruda_fusion.passes.analysis.memory import seams
 from ruda_fusion.symbolic import Var
 
+# A `cat` of fewer pieces stays whole.
 MIN_PIECES = 4
+# The limit on the number of pieces times the kernel's nodes.
 MAX_NODES = 400
 
 
@@ -34,6 +40,7 @@ def split_cat(graph: Graph, target: Target) -> Graph:
 
 
 def _piece(kernel: Kernel, axis: Var, start: int, stop: int) -> Kernel:
+    """The kernel, and its tile, for the positions from `start` to `stop` on the axis."""
     rewriter = Rewriter(axes={axis: Var(axis.name, stop - start).expr + start})
     dims = (replace(dim, axes=rewriter.axes(dim.axes)) for dim in kernel.tile)
     return replace(kernel.rewrite(rewriter), tile=tuple(dim for dim in dims if dim.axes))

@@ -1,6 +1,10 @@
-"""Reduce in two stages where one would leave the machine idle, or overflow a tile.
+"""Split a reduction in two stages where one would leave the machine idle, or overflow a tile.
 
-The chunks are fixed when the kernel is compiled, so every run adds in the same order.
+    before:  y = sum(x[k] for k < 2**20)
+    after:   part[c] = sum(x[4096*c + k] for k < 4096);  y = sum(part[c] for c < 256)
+
+This serves few outputs from much data. The chunks are fixed when the kernel is compiled, so every
+run adds in the same order.
 """
 
 from dataclasses import replace
@@ -23,7 +27,8 @@ from ruda_fusion.symbolic import (
     quotient,
 )
 
-# Fewer elements than a launch's cost over this are done before a second kernel could start.
+# The cost of one element of an unsplit reduction. A reduction that costs less than a launch in all
+# is done before a second kernel could start.
 COST_OF_A_SERIAL_ELEMENT = 256
 
 
@@ -45,6 +50,7 @@ def _split(stage: Stage, target: Target) -> list[Stage]:
 
 
 def _chunk_length(outputs: Int, length: Int, columns: bool, target: Target) -> int | None:
+    """The elements that the first stage reduces at a time, or None if one stage is better."""
     # The outputs that one tile works on side by side.
     lanes = min(512, target.stream_tile // 2) if columns else 1
     if not target.loops:
@@ -62,8 +68,10 @@ def _chunk_length(outputs: Int, length: Int, columns: bool, target: Target) -> i
 
 
 def _in_two_stages(stage: Stage, inner_first: list[Var], chunk: int, columns: bool) -> list[Stage]:
+    """The stage that reduces each chunk, and the stage that reduces the partial results."""
     node, combine = stage.expr, stage.expr.detail.combine
     (element,) = node.args
+    # The reduced axes that lie within a chunk, and those that run across the chunks.
     within: list[Var] = []
     across = list(inner_first)
     while len(across) > 1 and elements([*within, across[0]]) <= chunk:
@@ -77,6 +85,7 @@ def _in_two_stages(stage: Stage, inner_first: list[Var], chunk: int, columns: bo
         rewriter, high, low = splitting(across[0], count or floordiv(size + step - 1, step), step)
         element = rewriter.node(element)
         if count is None:
+            # The last chunk is short, and is padded with the identity.
             before_end = size - 1 - high.expr * step - low.expr
             element = choose([before_end], element, identity(combine, node.dtype))
         within.append(low)

@@ -1,7 +1,11 @@
-"""Write out tiny axes, such as three channels or the two halves of a `cat`.
+"""Loop unrolling of tiny axes, such as three channels or the two halves of a `cat`.
 
-Each copy then has its own branch of a selection, and the copies share their loads. A reduced row of
-96 is written out as three of 32, where one tile of 128 would leave a quarter of its lanes idle.
+    before:  y[j] = a[j] if j < 32 else b[j - 32] for j < 64
+    after:   y[j] = a[j];  y[j + 32] = b[j] for j < 32
+
+Each copy has its own branch of a selection, so no selection is left, and the copies share their
+loads. On a GPU, a reduced row of 96 is unrolled as three of 32, since one tile of 128 would leave a
+quarter of its lanes idle.
 """
 
 from ruda_fusion.ir.graph import Graph, Kernel, extent, splitting
@@ -10,9 +14,11 @@ from ruda_fusion.passes.analysis.cost import elements, is_negligible
 from ruda_fusion.passes.analysis.memory import accesses_of, is_interleaved, seams
 from ruda_fusion.symbolic import Var
 
+# The longest axis that is unrolled in a kernel without reductions.
 MAX_COPIES = 4
+# The nodes that a kernel may have after unrolling.
 MAX_NODES = 400
-# A run of elements that is still long enough for vector loads.
+# The elements in the shortest run that is still long enough for vector loads.
 MIN_RUN = 16
 
 
@@ -26,13 +32,14 @@ def unroll_tiny_axes(graph: Graph, target: Target) -> Graph:
 
 
 def _split_odd_row(kernel: Kernel, target: Target) -> Kernel:
+    """Unroll a reduced row that is three or five times a power of two into that many pieces."""
     row, *others = kernel.reduced
     size = extent(row)
     if others or not target.is_gpu or not isinstance(size, int) or size > target.longest_row:
         return kernel
     if is_interleaved(kernel.stages):
         return kernel
-    run = size & -size
+    run = size & -size  # The largest power of two that divides the size.
     pieces = size // run
     if pieces not in (3, 5) or run < 2 * MIN_RUN or len(kernel.nodes) * pieces > MAX_NODES:
         return kernel
@@ -50,6 +57,7 @@ def _unroll(kernel: Kernel) -> Kernel:
 
 
 def _split_at_seam(kernel: Kernel) -> Kernel:
+    """Split an axis into a few equal pieces, if all of its seams then fall between pieces."""
     for axis, places in seams(kernel).items():
         for pieces in range(2, MAX_COPIES + 1) if isinstance(axis.size, int) else ():
             run, rest = divmod(axis.size, pieces)  # type: ignore[operator]
@@ -59,6 +67,7 @@ def _split_at_seam(kernel: Kernel) -> Kernel:
 
 
 def _tiny_axis(kernel: Kernel) -> Var | None:
+    """An axis to unroll: one that a selection goes by, or the inner axis of a large load."""
     accesses = accesses_of(kernel.stages)
     largest = max(access.nbytes for access in accesses)
     interleaved = [t.inner for t in accesses if not t.is_store and 8 * t.nbytes >= largest]

@@ -1,4 +1,8 @@
-"""For `numerics="fast"`: contract to FMA, and take a GPU's quick functions."""
+"""For `numerics="fast"` on a GPU: contract to FMA, and use approximate fp32 functions.
+
+before:  y[i] = exp(a[i] * b[i] + 1) / b[i]
+after:   y[i] = quick_div(quick_exp(fma(a[i], b[i], 1)), b[i])
+"""
 
 from ruda_fusion.ir.dtypes import FLOAT32
 from ruda_fusion.ir.graph import Graph
@@ -13,14 +17,14 @@ def use_fast_math(graph: Graph, target: Target) -> Graph:
 
 
 def _fast_form(node: Node) -> Node | None:
-    # A quotient just short of a whole number would lose a whole one.
+    # Divide exactly before truncating: a quotient just short of a whole number would be off by 1.
     if _drops_the_fraction(node) and node.args[0].op == "quick_div":
         return Node(node.op, node.dtype, (apply("div", *node.args[0].args),))
     if node.dtype is not FLOAT32:
         return None
     if node.op in ("div", "exp", "log", "tanh"):
         return apply(f"quick_{node.op}", *node.args)
-    # Not a difference: softmax needs a product less its own rounded maximum to be zero.
+    # A difference is not contracted: softmax needs a product minus its rounded maximum to be zero.
     for product, other in (node.args, node.args[::-1]) if node.op == "add" else ():
         if product.op == "mul":
             return apply("fma", *product.args, other)

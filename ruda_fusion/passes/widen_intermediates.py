@@ -1,6 +1,10 @@
-"""For `numerics="fast"`: keep in fp32 the 16-bit values that only other ops read.
+"""For `numerics="fast"`: keep in fp32 the 16-bit values that only other stages read.
 
-A whole value is widened or not, so that all of its readers see the same numbers.
+    before:  a[i] = bf16(fp32(x[i]) + 1);  b[i] = bf16(fp32(a[i]) * 3)
+    after:   a[i] = fp32(x[i]) + 1;        b[i] = bf16(a[i] * 3)
+
+A chain of ops is then rounded once. A value is widened for all of its readers or for none, so that
+they all see the same numbers.
 """
 
 from collections import defaultdict
@@ -16,7 +20,7 @@ from ruda_fusion.ir.target import Target
 def widen_intermediates(graph: Graph, target: Target) -> Graph:
     if target.rounds_as_eager:
         return graph
-    kept = {*graph.observed, *(stage.base for stage in graph.stages)}
+    fixed = {*graph.observed, *(stage.base for stage in graph.stages)}
     read_as: defaultdict[Value, set[DType]] = defaultdict(set)
     for node in (node for stage in graph.stages for node in stage.loads):
         read_as[node.detail.value].add(node.dtype)
@@ -35,7 +39,7 @@ def widen_intermediates(graph: Graph, target: Target) -> Graph:
     stages = []
     for stage in graph.stages:
         stage, value, dtype = stage.rewrite(Rewriter(rule)), stage.value, stage.expr.dtype
-        private = value not in kept and stage.base is None and read_as[value] <= {dtype}
+        private = value not in fixed and stage.base is None and read_as[value] <= {dtype}
         if private and dtype.is_half and stage.expr.op == "cast":
             wide[value] = Value(value.name, 2 * value.nbytes)
             stage = replace(stage, value=wide[value], expr=stage.expr.args[0])

@@ -1,1 +1,1 @@
-"""Questions that several passes ask of stages and kernels."""
+"""Analyses that several passes share. They answer questions, and change no graph."""

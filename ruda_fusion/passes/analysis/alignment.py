@@ -1,4 +1,8 @@
-"""Lay the loops of one set of stages over those of another, so that their accesses agree."""
+"""Loop alignment: map the loops of two nests onto common ones, so that their accesses agree.
+
+If one nest writes `a[i]` for `i < 32`, and another reads `a[8*j + k]` for `j < 4, k < 8`, then `i`
+is split in two, and `j` and `k` are mapped onto its parts.
+"""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -7,7 +11,11 @@ from ruda_fusion.symbolic import Int, Var, affine, equal, hint, quotient, substi
 
 
 class LoopAlignment:
-    """A guess, which the caller verifies. `host` and `guest` map their axes to common ones."""
+    """A guess at common loops for two nests, which the caller must verify.
+
+    `first` and `second` map each nest's axes to expressions of the common axes. An axis is free
+    until it has a partner in the other nest.
+    """
 
     def __init__(self, first: Sequence[Var], second: Sequence[Var], whole: Iterable[Var]) -> None:
         """The axes in `whole` are never split."""
@@ -20,7 +28,7 @@ class LoopAlignment:
         self._used = {axis.name for axis in first}
 
     def match(self, first_index: Int, second_index: Int) -> None:
-        """Pair up the free axes that the two indices step through alike."""
+        """Pair up the free axes that have equal strides in the two indices."""
         while self._free_first and self._free_second:
             ours = affine(substitute(first_index, dict(self.first.items())))
             theirs = affine(substitute(second_index, dict(self.second.items())))
@@ -34,7 +42,7 @@ class LoopAlignment:
                 return
 
     def finish(self) -> None:
-        """Pair up what is left by size. A guest axis without a partner becomes a new axis."""
+        """Pair up the other axes by size. An axis of `second` with no partner becomes a new one."""
         for var in list(self._free_second):
             partner = next((a for a in self._free_first if equal(a.size, var.size)), None)
             if partner is None:
@@ -43,6 +51,7 @@ class LoopAlignment:
                 self._join(partner, var)
 
     def _join(self, ours: Var, theirs: Var) -> bool:
+        """Pair two axes of one size, or else split the longer. Returns whether anything changed."""
         if hint(ours.size) > hint(theirs.size):
             return self._split(self.first, self._free_first, ours, theirs.size)
         if hint(ours.size) < hint(theirs.size):

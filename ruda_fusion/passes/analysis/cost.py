@@ -8,27 +8,31 @@ from ruda_fusion.ir.node import PRIMITIVES, Node, Value
 from ruda_fusion.ir.target import Target
 from ruda_fusion.symbolic import FloorDiv, Mod, Var, affine, atoms, hint
 
-# What a tile repeats of a value that is the same along one of its dimensions.
+# A value that is constant along one dimension of a tile is still computed for this fraction of
+# all the elements, since each tile repeats it.
 BROADCAST_FRACTION = 1 / 16
+# The cost of a `//` or a `%` in an index.
 DIVISION_COST = 4
-# An axis this short is written out: the nine directions of a lattice, or a 3 x 3 matrix.
+# An axis up to this size can be scalarized: the nine directions of a lattice, or a 3 x 3 matrix.
 MAX_TINY_AXIS = 9
-# Loops this much shorter than a launch have nothing to gain, and compile faster as they are.
+# A loop with fewer iterations than this fraction of a launch's cost has nothing to gain from
+# optional passes, and compiles faster without them.
 NEGLIGIBLE_FRACTION = 1 / 4096
 
 
 def elements(axes: Iterable[Var]) -> int:
+    """The iterations of a loop nest for the sizes at hand. Only speed may depend on this."""
     return math.prod(hint(axis.size) for axis in axes)
 
 
 def is_negligible(axes: Iterable[Var], target: Target) -> bool:
-    """A size that changes may grow, so it never is."""
+    """Whether a loop nest is too short to optimise. A symbolic size may grow, so it never is."""
     size = extent(axes)
     return isinstance(size, int) and size < NEGLIGIBLE_FRACTION * target.launch_cost
 
 
 def operations(node: Node) -> int:
-    """For one element."""
+    """The cost of computing the node for one element, without its inputs."""
     if node.op in ("const", "scalar"):
         return 0
     divisions = (isinstance(a, FloorDiv | Mod) for index in node.indices for a in atoms(index))
@@ -36,7 +40,7 @@ def operations(node: Node) -> int:
 
 
 def loaded_bytes(loads: Iterable[Node]) -> int:
-    """Reading a value twice, as a stencil does, finds it in the cache."""
+    """The bytes that the loads read. A value counts once at most: a stencil hits the cache."""
     read: dict[Value, int] = {}
     for load in loads:
         value = load.detail.value
@@ -53,7 +57,7 @@ def moved_bytes(kernel: Kernel) -> int:
 
 
 def cost(stage: Stage, target: Target) -> float:
-    """Of running the stage as a kernel of its own, without the launch."""
+    """The cost of running the stage as a kernel of its own, without the launch."""
     by_axes: dict[frozenset[Var], int] = {}
     for node in stage.nodes:
         by_axes[node.axes] = by_axes.get(node.axes, 0) + operations(node)

@@ -1,4 +1,4 @@
-"""Which elements a stage touches, and in what order they lie."""
+"""Access analysis: which elements a stage reads and writes, and with what strides."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -27,11 +27,14 @@ from ruda_fusion.symbolic import (
     variables,
 )
 
+# A broadcast axis needs this many positions to be tiled as a reduction's columns.
 MIN_COLUMNS = 16
+# The stride that an axis is given if it is inside a division or a lookup: larger than any real one.
+UNKNOWN_STRIDE = 2**62
 
 
 class MemoryAccess(NamedTuple):
-    """A load or a store."""
+    """A load or a store of element `at` of a value."""
 
     value: Value
     at: Int
@@ -40,26 +43,28 @@ class MemoryAccess(NamedTuple):
 
     @property
     def nbytes(self) -> int:
+        """The bytes accessed over all the loops that the index depends on."""
         return elements(variables(self.at)) * self.itemsize
 
     @property
     def strides(self) -> dict[Var, int]:
-        """In bytes, for the sizes at hand. An axis inside a division counts as far apart."""
+        """The absolute stride of each axis in bytes, for the sizes at hand."""
         known = {var: abs(hint(step)) * self.itemsize for var, step in affine(self.at).items()}
-        return dict.fromkeys(sorted(variables(self.at), key=str), 2**62) | known
+        return dict.fromkeys(sorted(variables(self.at), key=str), UNKNOWN_STRIDE) | known
 
     @property
     def inner(self) -> Var | None:
+        """The axis with the smallest stride."""
         strides = self.strides
         return min(strides, key=strides.__getitem__, default=None)
 
     def coincides(self, other: "MemoryAccess") -> bool:
-        """Whether each point of the loops touches one element by both, which no other does."""
+        """Whether both touch the same element in each iteration, and no other iteration does."""
         plain = len(affine(self.at)) == len(linear(self.at)[0])
         return plain and (self.at, self.itemsize) == (other.at, other.itemsize)
 
     def avoids(self, other: "MemoryAccess") -> bool:
-        """Whether they lie apart, in the whole storage or in each period of it."""
+        """Whether the two are provably disjoint, in the whole storage or modulo a stride."""
         periods = [step for step in linear(self.at)[0].values() if hint(step) > 1]
         for period in (None, *periods) if self.itemsize == other.itemsize else (None,):
             (low, high), (start, stop) = self._span(period), other._span(period)
@@ -68,6 +73,7 @@ class MemoryAccess(NamedTuple):
         return False
 
     def _span(self, period: Int | None) -> tuple[Int, Int]:
+        """The start and stop of the accessed bytes, with the index taken modulo `period`."""
         low, high = bounds(mod(self.at, period) if period and at_most(1, period) else self.at)
         return low * self.itemsize, (high + 1) * self.itemsize
 
@@ -81,18 +87,23 @@ def load_of(node: Node) -> MemoryAccess:
 
 
 def accesses_of(stages: Iterable[Stage]) -> list[MemoryAccess]:
+    """The distinct loads and stores of some stages."""
     found = (t for stage in stages for t in (store_of(stage), *map(load_of, stage.loads)))
     return list(dict.fromkeys(found))
 
 
 def dominant_accesses(stages: Iterable[Stage]) -> list[MemoryAccess]:
-    """The accesses that matter, the largest first."""
+    """The accesses with at least a sixteenth of the largest one's bytes, largest first."""
     accesses = sorted(accesses_of(stages), key=lambda access: -access.nbytes)
     return [access for access in accesses if 16 * access.nbytes >= accesses[0].nbytes]
 
 
 def column_axis(leader: MemoryAccess, kept: Sequence[Var]) -> Var | None:
-    """Of the axes that a reduction keeps, the one along which its outputs share what they read."""
+    """The axis of a reduction's columns, or None if it reduces rows.
+
+    `kept` are the axes that are not reduced, and `leader` is the largest access. Columns run along
+    the kept axis on which that access is contiguous, or else along one on which it is broadcast.
+    """
     if leader.inner in kept:
         return leader.inner
     broadcast = [axis for axis in kept if axis not in leader.strides]
@@ -100,7 +111,7 @@ def column_axis(leader: MemoryAccess, kept: Sequence[Var]) -> Var | None:
 
 
 def is_interleaved(stages: Iterable[Stage]) -> bool:
-    """Whether a lane reads or writes neighbours that no other lane does."""
+    """Whether a lane accesses adjacent elements that no other lane does, as in RGB pixels."""
     strided = [
         t for t in dominant_accesses(stages) if min(t.strides.values(), default=0) > t.itemsize
     ]
@@ -109,7 +120,7 @@ def is_interleaved(stages: Iterable[Stage]) -> bool:
 
 
 def seams(kernel: Kernel) -> dict[Var, list[int]]:
-    """The positions on an axis at which a selection changes its branch."""
+    """For each axis, the positions at which a selection changes its branch, as in a `cat`."""
     found: dict[Var, list[int]] = {}
     for condition in (c for node in kernel.nodes if node.op == "inside" for c in node.detail):
         parts, offset = linear(condition)
@@ -120,7 +131,7 @@ def seams(kernel: Kernel) -> dict[Var, list[int]]:
 
 
 def can_collapse(stages: Sequence[Stage], outer: Var, inner: Var) -> bool:
-    """Whether two loops can be merged into one."""
+    """Whether every index steps through the two loops as one, and all reduce both or neither."""
     spans = [span for s in stages for span in (s.axes, *(n.detail.axes for n in s.reductions))]
     if any((outer in span) != (inner in span) for span in spans):
         return False
@@ -131,11 +142,15 @@ def can_collapse(stages: Sequence[Stage], outer: Var, inner: Var) -> bool:
 
 
 def covers(later: Stage, earlier: Stage) -> bool:
+    """Whether the later stage overwrites every element that the earlier one writes."""
     return store_of(later).coincides(store_of(earlier))
 
 
 def locate(stage: Stage, at: Int) -> tuple[dict[Var, Int], list[Int]] | None:
-    """The point at which a stage writes element `at`, and the conditions that there is one."""
+    """Invert a store: the iteration that writes element `at`, and the conditions that one does.
+
+    Returns None unless the store's index is affine and writes no element twice.
+    """
     strides = affine(stage.at)
     if stage.lookups or set(strides) != set(stage.axes):
         return None
@@ -163,7 +178,7 @@ def locate(stage: Stage, at: Int) -> tuple[dict[Var, Int], list[Int]] | None:
 
 
 def restrict_to_mask(at: Int, mask: Mask) -> tuple[dict[Var, Int], dict[Var, Int]]:
-    """To variables that range only over what the mask allows, and back again."""
+    """Substitutions to loop variables that range only where the mask holds, and back again."""
     there: dict[Var, Int] = {}
     back: dict[Var, Int] = {}
     for var in sorted(variables(at), key=str) if mask else ():
@@ -175,7 +190,7 @@ def restrict_to_mask(at: Int, mask: Mask) -> tuple[dict[Var, Int], dict[Var, Int
 
 
 def recompute(stage: Stage, load: Node) -> Node | None:
-    """What a load of the stage's value would read, as an expression, if the stage wrote it."""
+    """The expression for what a load of the stage's value reads, or None if that is unknown."""
     if load.dtype.itemsize != stage.expr.dtype.itemsize:
         return None
     _, at, mask = load.detail

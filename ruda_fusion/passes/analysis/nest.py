@@ -1,4 +1,4 @@
-"""Whether two loop nests can run as one."""
+"""The legality of loop fusion: whether two loop nests can run as one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,19 +13,21 @@ from ruda_fusion.passes.analysis.cost import elements
 from ruda_fusion.passes.analysis.memory import MemoryAccess, accesses_of
 from ruda_fusion.symbolic import Var, decide, linear
 
-# Compile time, registers and the space for a kernel's arguments.
+# The nodes in one kernel. Compile time and register use grow with them.
 MAX_NODES = 800
+# The tensors of one kernel, with a store counted as half. Each takes space among its arguments.
 MAX_VALUES = 48
+# The matmuls in one kernel.
 MAX_DOTS = 2
 
 
 class CannotFuse(Exception):
-    """Why two nests stay apart."""
+    """Two nests must stay apart. The message says why, and appears in reports."""
 
 
 @dataclass(frozen=True, eq=False)
 class LoopNest:
-    """Stages over common axes, by their positions in the graph."""
+    """Stages over common axes: a kernel in the making. `members` is keyed by graph position."""
 
     members: dict[int, Stage]
 
@@ -51,6 +53,7 @@ class LoopNest:
 
     @cached_property
     def iteration_counts(self) -> tuple[int, ...]:
+        """The iterations of the whole nest, then those of each set of reduced axes."""
         return elements(self.axes), *sorted(map(elements, self.reduced))
 
     def rewrite(self, rewriter: Rewriter) -> "LoopNest":
@@ -58,19 +61,16 @@ class LoopNest:
 
 
 def merge(first: LoopNest, second: LoopNest, graph: Graph, target: Target) -> LoopNest:
-    """Raises `Apart` if they cannot be one."""
+    """The two nests as one, over common axes. Raises `CannotFuse` if that is not possible."""
     small, large = sorted((elements(first.axes), elements(second.axes)))
     if small != large and not (first.reduced or second.reduced):
         raise CannotFuse("their shapes differ")
     scans = (node for node in first.reductions + second.reductions if node.op == "scan")
-    alignment = LoopAlignment(
-        first.axes, second.axes, (a for node in scans for a in node.detail.axes)
-    )
-    pairs = [
-        (a, b)
-        for a, b in _aliasing_pairs(first, second, graph)
-        if linear(a.at)[1] == linear(b.at)[1]
-    ]
+    scanned = (axis for node in scans for axis in node.detail.axes)
+    alignment = LoopAlignment(first.axes, second.axes, scanned)
+    # Accesses with equal offsets guide the alignment: dependences first, then the largest.
+    pairs = _aliasing_pairs(first, second, graph)
+    pairs = [(a, b) for a, b in pairs if linear(a.at)[1] == linear(b.at)[1]]
     for a, b in sorted(pairs, key=lambda pair: (not _is_dependence(*pair), -pair[0].nbytes)):
         alignment.match(a.at, b.at)
     alignment.finish()
@@ -92,7 +92,7 @@ def merge(first: LoopNest, second: LoopNest, graph: Graph, target: Target) -> Lo
 def _aliasing_pairs(
     first: LoopNest, second: LoopNest, graph: Graph
 ) -> list[tuple[MemoryAccess, MemoryAccess]]:
-    """The pairs of accesses to one memory."""
+    """The pairs of accesses, one from each nest, to the same backing buffer."""
     theirs: dict[Value, list[MemoryAccess]] = {}
     for access in second.accesses:
         theirs.setdefault(graph.backing_buffer(access.value), []).append(access)
@@ -104,7 +104,7 @@ def _is_dependence(a: MemoryAccess, b: MemoryAccess) -> bool:
 
 
 def _check_loops(nest: LoopNest, target: Target) -> None:
-    """Each stage spans the whole nest, or is computed once for each row that is reduced."""
+    """Require that each stage spans the whole nest, or runs once for each reduced row."""
     if any(stage.has_dots for stage in nest.stages):
         _check_dots(nest)
     rows = nest.reduced
@@ -118,7 +118,7 @@ def _check_loops(nest: LoopNest, target: Target) -> None:
 
 
 def _check_dots(nest: LoopNest) -> None:
-    """They share one tile, which holds nothing else that spans their depth."""
+    """Require that the matmuls can share a tile, and that no other stage spans their depth."""
     (depth, *others), dots = nest.reduced, nest.reductions
     plain = (stage for stage in nest.stages if not stage.has_dots)
     if others or len(dots) > MAX_DOTS or any(depth.intersection(s.loops) for s in plain):
@@ -128,7 +128,11 @@ def _check_dots(nest: LoopNest) -> None:
 
 
 def _rows_beside_columns(nest: LoopNest, target: Target) -> frozenset[Var]:
-    """A tile can hold whole rows, and add up columns as it steps from row to row."""
+    """The row axes of a nest that reduces both rows and columns. Raises `CannotFuse` if none fit.
+
+    A tile can hold whole rows, and accumulate columns as it steps from row to row. So only the
+    rows' results may be used within the nest.
+    """
     read = {access.value for access in nest.accesses if not access.is_store}
     used = {
         frozenset(node.detail.axes)

@@ -1,6 +1,14 @@
-"""Choose each kernel's tile: its dimensions, their blocks, and the lanes that a thread takes.
+"""Tiling: choose each kernel's tile dimensions, their blocks, and its elements per thread.
 
-The figures in these files are multiples of the memory floor on an H200.
+    before:  kernel i < 16777216
+    after:   kernel grid i < 16777216 by 512; 4 per thread
+
+A tile is sized by what one of its lanes moves and computes. It moves at least 4 KB, and each thread
+takes one 16-byte vector unless there is a reason for more or less. The rules are in `pointwise`,
+`reductions` and `matrices`. The autotuner starts from these tiles, and searches with `neighbours`.
+
+A time in these files, such as 1.30x, is a multiple of the memory floor on an H200: the time that it
+takes to read the inputs once and write the outputs once.
 """
 
 from dataclasses import replace
@@ -17,8 +25,7 @@ def choose_tiles(graph: Graph, target: Target) -> Graph:
             return matrices.tiled(kernel) if target.matrix_units else kernel
         schedule = reductions.schedule if kernel.reductions else pointwise.schedule
         dims, per_thread = schedule(kernel, LaneProfile(kernel, target), target)
-        return replace(
-            kernel, tile=tuple(dim for dim in dims if dim.axes), elements_per_thread=per_thread
-        )
+        used = tuple(dim for dim in dims if dim.axes)
+        return replace(kernel, tile=used, elements_per_thread=per_thread)
 
     return graph.each_kernel(tile)

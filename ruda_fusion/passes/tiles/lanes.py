@@ -1,4 +1,4 @@
-"""What one lane of a tile has to do, and the sizes that follow from that."""
+"""What one lane of a tile moves and computes, and the tile sizes that follow from that."""
 
 from collections.abc import Sequence
 
@@ -14,18 +14,28 @@ from ruda_fusion.passes.analysis.memory import (
 )
 from ruda_fusion.symbolic import Int, Var, hint, linear, power_above, power_below, variables
 
-# The dimensions of a tile, and the lanes that one thread takes.
+# The dimensions of a tile, and the elements per thread.
 Schedule = tuple[list[Dim], int]
 
-# A target's tiles are sized for lanes that move this many bytes, this many to a thread.
-PLAIN_BYTES, PLAIN_PER_THREAD = 4, 8
-# What a thread can keep of its inputs, and still have registers to compute with.
-MAX_HELD_BYTES, MAX_HELD_ELEMENTS = 256, 128
-# A thread takes few lanes of this many operations: each costs registers, and time to compile.
+# A target's `stream_tile` is sized for lanes that each move this many bytes.
+PLAIN_BYTES = 4
+# The elements per thread that a target's `stream_tile` is sized for.
+PLAIN_PER_THREAD = 8
+# The bytes of input that a thread can hold, and still have registers to compute with.
+MAX_HELD_BYTES = 256
+# The same limit in elements, which is the tighter one for single bytes.
+MAX_HELD_ELEMENTS = 128
+# A thread takes few lanes with more operations than this: each costs registers and compile time.
 HEAVY_OPERATIONS = 56
 
 
 class LaneProfile:
+    """The work of one lane of a kernel, on average.
+
+    `loaded` and `stored` are in bytes, `operations` is a cost, and `count` is the number of lanes
+    in the whole kernel.
+    """
+
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self._kernel, self._target = kernel, target
         self.count = elements(kernel.axes)
@@ -40,37 +50,42 @@ class LaneProfile:
             operations(node) / (PLAIN_PER_THREAD if inner.isdisjoint(node.axes) else 1)
             for node in kernel.nodes
         )
-        # The lanes that fill a vector of each access.
+        # The lanes that it takes to fill a vector in every dominant access.
         self.vector_lanes = VECTOR_BYTES // min(access.itemsize for access in self.dominant)
 
     @property
     def loads_per_tensor(self) -> int:
-        """The most elements that it reads of one tensor, up to a power of two."""
+        """The most elements that a lane reads of one tensor, rounded up to a power of two."""
         loads: dict[Value, list[Node]] = {}
         for node in self._kernel.loads:
             loads.setdefault(node.detail.value, []).append(node)
         counts = (loaded_bytes(own) // own[0].dtype.itemsize for own in loads.values())
-        return max(power_above(max([self.count, *counts]) // self.count), 4 * self.is_interleaved)
+        most = power_above(max([self.count, *counts]) // self.count)
+        return max(most, 4) if self.is_interleaved else most
 
     @property
     def max_held_lanes(self) -> int:
-        """The lanes whose inputs one thread can keep."""
+        """The number of lanes whose inputs one thread can hold in registers."""
         narrowest = VECTOR_BYTES // self.vector_lanes
         return power_below(min(MAX_HELD_BYTES, MAX_HELD_ELEMENTS * narrowest) / self.loaded)
 
     @property
     def min_tile_lanes(self) -> int:
-        """Tiles start at a limited rate: those that move 2 KB take 1.30, and of 4 KB 1.04."""
+        """The lanes that a tile needs in order to move enough bytes.
+
+        Tiles start at a limited rate: tiles that move 2 KB take 1.30x, and tiles of 4 KB take
+        1.04x.
+        """
         moved = round(self.loaded + self.stored)
         return power_above(max(1, self._target.stream_tile * PLAIN_BYTES // moved))
 
     def scattered(self, axes: Sequence[Var]) -> int:
-        """The loads that vary along a dimension of these axes, and are not vector loads."""
+        """The number of loads that vary along these axes, and cannot be vector loads."""
         varying = (load for load in self._kernel.loads if not load.axes.isdisjoint(axes))
         return sum(not is_vectorised(load_of(load), axes) for load in varying)
 
     def spread(self, per_thread: int, minimum: int) -> int:
-        """A smaller share, where that is needed to give the whole machine work."""
+        """`per_thread`, lowered toward `minimum` if that is needed to occupy the whole machine."""
         tiles = self.count * PLAIN_PER_THREAD // self._target.stream_tile
         return min(per_thread, max(minimum, power_below(tiles / self._target.parallel_tiles / 4)))
 
@@ -94,6 +109,7 @@ def is_vectorised(access: MemoryAccess, axes: Sequence[Var]) -> bool:
 
 
 def dim(axes: Sequence[Var], block: int) -> Dim:
+    """A grid dimension. Its block is at most a constant size, rounded up to a power of two."""
     size = extent(axes)
     return Dim(
         tuple(axes), max(1, min(block, power_above(size)) if isinstance(size, int) else block)
@@ -101,6 +117,6 @@ def dim(axes: Sequence[Var], block: int) -> Dim:
 
 
 def even_block(size: Int, maximum: int) -> int | None:
-    """The largest block that leaves at most an eighth of its lanes idle."""
+    """The largest block up to `maximum` that pads a constant size by at most an eighth."""
     blocks = (maximum >> shift for shift in range(maximum.bit_length()))
     return next((b for b in blocks if isinstance(size, int) and -size % b * 8 <= size), None)

@@ -1,4 +1,8 @@
-"""Tiles for a matmul on the matrix units, whose first factor is an unpacked weight."""
+"""Tiles for a matmul on the matrix units, whose first factor is an unpacked weight.
+
+A tile takes 64 rows of the weight and a block of the other factor's rows, and loops over the depth.
+While the tiles are too few to fill the machine, the depth is split among them (split-K).
+"""
 
 import math
 from dataclasses import replace
@@ -7,15 +11,23 @@ from ruda_fusion.ir.graph import Dim, Kernel, Stage, extent, splitting
 from ruda_fusion.ir.node import Node, sides
 from ruda_fusion.ir.rewrite import walk
 from ruda_fusion.ir.target import WARP, Target
-from ruda_fusion.passes.analysis.memory import load_of
+from ruda_fusion.passes.analysis.memory import UNKNOWN_STRIDE, load_of
 from ruda_fusion.symbolic import Int, Var, decide, divisor, hint, quotient
 
+# The blocks for the other factor's rows. A tile takes the first that holds them all, or the last.
 ROW_BLOCKS = (16, 64, 128)
-WEIGHT_ROWS, WARPS = 64, 4
-# The depth of one step, and the least that the units take.
-DEPTH, MIN_DEPTH = 128, 16
-# Where tiles are too few, each takes a part of the depth, which is a multiple of this.
-MAX_PARTS, PART_DEPTH = 8, 256
+# The rows of the weight in one tile.
+WEIGHT_ROWS = 64
+# The warps of one tile.
+WARPS = 4
+# The depth that one step of the loop covers.
+DEPTH = 128
+# The least depth that the matrix units accept.
+MIN_DEPTH = 16
+# The parts that split-K may cut the depth into.
+MAX_PARTS = 8
+# The depth of each part is a multiple of this.
+PART_DEPTH = 256
 
 
 def _row_block(rows: Int) -> int:
@@ -23,6 +35,7 @@ def _row_block(rows: Int) -> int:
 
 
 def parts(rows: Int, weight_rows: Int, depth: Int, target: Target) -> int:
+    """The split-K factor: the number of parts of the depth that gives the machine enough tiles."""
     block = _row_block(rows)
     tiles = math.ceil(hint(rows) / block) * math.ceil(hint(weight_rows) / WEIGHT_ROWS)
     wanted = target.parallel_tiles * (1 if block == ROW_BLOCKS[-1] else 2)
@@ -33,19 +46,21 @@ def parts(rows: Int, weight_rows: Int, depth: Int, target: Target) -> int:
 
 
 def loads_of(stage: Stage, side: int) -> list[Node]:
+    """The loads of one side of the stage's `dot`. Side 0 is the weight."""
     return [node for node in walk(sides(stage.expr.args[0])[side]) if node.op == "load"]
 
 
 def fits(stage: Stage) -> bool:
+    """Whether the stage's `dot` has a shape that the matrix units accept."""
     reduction = stage.expr
     width, (_, step) = len(reduction.args[0].args) // 2, _step(reduction)
-    # The sides of a plane are powers of two, and a step of one would be no side at all.
+    # A step's depth is a `step` by `width` plane. Both must be powers of two, and `step` above 1.
     is_plane = step > 1 and width.bit_count() == 1
     return all(roles(reduction)) and is_plane and step * width >= MIN_DEPTH
 
 
 def roles(reduction: Node) -> tuple[frozenset[Var], frozenset[Var]]:
-    """The axes along which only the weight varies, and only the other factor."""
+    """The axes along which only the weight varies, and those along which only the other does."""
     weight, other = (
         frozenset().union(*(n.axes for n in side)) for side in sides(reduction.args[0])
     )
@@ -53,19 +68,26 @@ def roles(reduction: Node) -> tuple[frozenset[Var], frozenset[Var]]:
 
 
 def _step(reduction: Node, depth: int = DEPTH) -> tuple[Var, int]:
-    """The reduced axis that a tile spans, and by how much. A scale is then the same along it."""
+    """The reduced axis that one step of the loop spans, and by how many positions.
+
+    A step spans only this one axis, so a quantization scale is constant within it.
+    """
     other = sides(reduction.args[0])[1]
     strides = load_of(other[0]).strides
-    inner = min(reduction.detail.axes, key=lambda axis: strides.get(axis, 2**62))
+    inner = min(reduction.detail.axes, key=lambda axis: strides.get(axis, UNKNOWN_STRIDE))
     size = inner.size if isinstance(inner.size, int) else divisor(inner.size)
     return inner, math.gcd(size, depth // len(other))
 
 
 def tiled(kernel: Kernel) -> Kernel:
-    """Its dimensions are the parts, the weight's rows, the other's, the steps and their depth."""
+    """The kernel with its tile.
+
+    The five dimensions are the split-K parts, the weight's rows, the other factor's rows, the steps
+    of the loop, and the depth within a step.
+    """
     first, *others = kernel.reductions
     rows = _row_block(extent(roles(first)[1]))
-    # At their full depth, two dots of the most rows outgrow the 99 KB that some GPUs can share.
+    # At full depth, two dots of the largest block outgrow the 99 KB of shared memory of some GPUs.
     inner, width = _step(first, DEPTH // 2 if others and rows == ROW_BLOCKS[-1] else DEPTH)
     if inner.size != width:
         rewriter, _, inner = splitting(inner, quotient(inner.size, width) or 1, width)

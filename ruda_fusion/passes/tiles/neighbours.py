@@ -1,4 +1,4 @@
-"""The schedules that are one step from a kernel's own, for a tuner to try."""
+"""The autotuner's search space: the schedules that are one step from a kernel's own."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,12 +9,16 @@ from ruda_fusion.ir.target import STAGED_BYTES, WARP, Target
 from ruda_fusion.passes.analysis.memory import dominant_accesses
 from ruda_fusion.symbolic import hint
 
-# More of either would take long to compile, and spill.
-MAX_PER_THREAD, MAX_SQUARES = 128, 8
+# More elements per thread would take long to compile, and spill registers.
+MAX_PER_THREAD = 128
+# The largest tile, in multiples of the target's `square_tile`, for the same reasons.
+MAX_SQUARES = 8
+# The threads of one tile.
 MAX_THREADS = 1024
 
 
 def neighbours(kernel: Kernel, target: Target) -> list[Kernel]:
+    """Copies of the kernel, each with another schedule that is worth timing."""
     if kernel.has_dots:
         return []
     found = dict.fromkeys(
@@ -31,12 +35,13 @@ def neighbours(kernel: Kernel, target: Target) -> list[Kernel]:
 
 
 def _steps(kernel: Kernel) -> Iterator[tuple[tuple[Dim, ...], int]]:
+    """Schedules with a block or the elements per thread doubled or halved, and the flat one."""
     tile, per_thread = kernel.tile, kernel.elements_per_thread
     free = [dim for dim in tile if dim.mode != "whole"]
 
     def scaled(doubled: Dim | None, halved: Dim | None) -> tuple[Dim, ...]:
-        factors = {doubled: 4, halved: 1}
-        return tuple(replace(dim, block=dim.block * factors.get(dim, 2) // 2) for dim in tile)
+        factors = {doubled: 2, halved: 0.5}
+        return tuple(replace(dim, block=int(dim.block * factors.get(dim, 1))) for dim in tile)
 
     yield from ((tile, 2 * per_thread), (tile, per_thread // 2))
     for dim in free:
@@ -50,7 +55,7 @@ def _steps(kernel: Kernel) -> Iterator[tuple[tuple[Dim, ...], int]]:
 def _is_worth_trying(new: Kernel, old: Kernel, target: Target) -> bool:
     scans = any(node.op == "scan" for node in new.reductions)
     blocks = (
-        1 + (scans and dim.mode == "loop") <= dim.block < 2 * hint(dim.size)
+        (2 if scans and dim.mode == "loop" else 1) <= dim.block < 2 * hint(dim.size)
         for dim in new.tile
         if dim not in old.tile
     )

@@ -1,11 +1,17 @@
-"""Tiles for kernels that reduce nothing: streams, stencils, outer products and transposes."""
+"""Tiles for kernels that reduce nothing.
+
+- A stream has a flat tile, so only the last tile of an odd length is masked.
+- A stencil or an outer product takes several rows in a tile, and the rows share their loads.
+- A transpose takes a tile of 16 KB, with one side along the store and one along the load, so that
+  both coalesce.
+"""
 
 from collections.abc import Sequence
 
 from ruda_fusion.ir.graph import Kernel
 from ruda_fusion.ir.target import SECTOR_BYTES, STAGED_BYTES, Target
 from ruda_fusion.passes.analysis.cost import elements
-from ruda_fusion.passes.analysis.memory import MemoryAccess, load_of
+from ruda_fusion.passes.analysis.memory import UNKNOWN_STRIDE, MemoryAccess, load_of
 from ruda_fusion.passes.tiles.lanes import (
     HEAVY_OPERATIONS,
     MAX_HELD_BYTES,
@@ -20,9 +26,11 @@ from ruda_fusion.symbolic import Var, hint, linear, power_below
 
 # A run of this many bytes streams as well as any longer one.
 RUN_BYTES = 256
-# With this many nodes that are the same for each row, a tile takes several rows.
-MIN_COLUMN_NODES, OUTER_PRODUCT_ROWS = 5, 8
-# A five-point stencil takes 1.20 by single rows, and 1.06 by four.
+# A kernel with this many nodes that are the same in every row is tiled as an outer product.
+MIN_COLUMN_NODES = 5
+# The rows in a tile of an outer product.
+OUTER_PRODUCT_ROWS = 8
+# The rows in a tile of a stencil. A five-point stencil takes 1.20x with one, and 1.06x with four.
 STENCIL_ROWS = 4
 
 
@@ -32,7 +40,8 @@ def schedule(kernel: Kernel, lane: LaneProfile, target: Target) -> Schedule:
     *outer, inner = kernel.axes
     for access in lane.dominant:
         steps = access.strides
-        if access.inner and steps[access.inner] < SECTOR_BYTES <= steps.get(inner, 0) < 2**62:
+        is_strided = SECTOR_BYTES <= steps.get(inner, 0) < UNKNOWN_STRIDE
+        if is_strided and access.inner and steps[access.inner] < SECTOR_BYTES:
             return _transposed(kernel, access, lane, target)
     # With a dimension of its own the inner axis needs no division, and whatever is the same along
     # either dimension is computed once.
@@ -45,9 +54,8 @@ def schedule(kernel: Kernel, lane: LaneProfile, target: Target) -> Schedule:
     if rows > 1 and target.is_gpu:
         lanes = max(lanes, 2 * target.stream_tile)
         spanning = sum(len(load.axes) > 1 for load in kernel.loads)
-        per_thread = (
-            per_thread if min(spanning, lane.scattered([inner])) >= 4 else max(per_thread, 2 * rows)
-        )
+        if min(spanning, lane.scattered([inner])) < 4:
+            per_thread = max(per_thread, 2 * rows)
     block = even_block(inner.size, max(1, lanes // rows))
     long = block and (block == inner.size or block * lane.dominant[0].itemsize >= RUN_BYTES)
     if not block or not long or (target.is_gpu and _is_better_flat(kernel, lane, rows)):
@@ -56,10 +64,11 @@ def schedule(kernel: Kernel, lane: LaneProfile, target: Target) -> Schedule:
 
 
 def _is_better_flat(kernel: Kernel, lane: LaneProfile, rows: int) -> bool:
-    """In two dimensions, loads of different widths meet through shared memory, and the
-    threads of a gather lie along the first.
+    """Whether a flat tile beats a tile of two dimensions, on a GPU.
 
-    Also, rows of an odd length are aligned when they are taken end to end.
+    In two dimensions, loads of different widths meet through shared memory, and a gather's threads
+    lie along the first dimension. In a flat tile, rows of an odd length are aligned, as they lie
+    end to end.
     """
     inner = kernel.axes[-1:]
     if lane.is_interleaved:
@@ -90,28 +99,26 @@ def _flat(kernel: Kernel, lane: LaneProfile, target: Target) -> Schedule:
 
 
 def _size(kernel: Kernel, lane: LaneProfile, inner: list[Var], target: Target) -> tuple[int, int]:
-    """The lanes of a tile whose last dimension has these axes, and those of a thread."""
+    """The lanes and the elements per thread of a tile whose last dimension has these axes."""
     if not target.is_gpu:
-        return max(
-            2, target.stream_tile // (lane.loads_per_tensor if lane.is_interleaved else 1)
-        ), 1
+        per_lane = lane.loads_per_tensor if lane.is_interleaved else 1
+        return max(2, target.stream_tile // per_lane), 1
     threads, per_thread = max(2, target.stream_tile // PLAIN_PER_THREAD), lane.vector_lanes
     scattered = lane.scattered(inner)
     if _gathers_along(kernel, inner[-1:]) and not lane.is_interleaved:
         # A larger tile finds more of what it gathers in the cache.
         threads, per_thread = 2 * threads, min(per_thread, 4)
     elif lane.is_interleaved:
-        per_thread = (
-            1 if sum(load.dtype.itemsize for load in kernel.loads) >= MAX_HELD_BYTES / 3 else 2
-        )
+        held_bytes = sum(load.dtype.itemsize for load in kernel.loads)
+        per_thread = 1 if held_bytes >= MAX_HELD_BYTES / 3 else 2
         threads //= per_thread
     elif lane.operations > HEAVY_OPERATIONS and lane.loaded + lane.stored <= 16 and not scattered:
         per_thread = min(per_thread, 2)
     elif scattered >= 4:
-        # Neighbouring threads then load neighbours.
+        # With few elements each, adjacent threads load adjacent elements, which coalesces.
         per_thread = min(per_thread, 4)
     elif lane.operations >= target.byte_cost * (lane.loaded + lane.stored) and lane.loaded <= 4:
-        # What a thread does once counts, where arithmetic sets the pace.
+        # The kernel is compute-bound, so more elements amortize what each thread does once.
         more = 2 if scattered else 4 if lane.operations < HEAVY_OPERATIONS / 2 else 1
         threads, per_thread = threads // 2, more * min(per_thread, PLAIN_PER_THREAD)
     else:
@@ -121,7 +128,7 @@ def _size(kernel: Kernel, lane: LaneProfile, inner: list[Var], target: Target) -
 
 
 def _transposed(kernel: Kernel, other: MemoryAccess, lane: LaneProfile, target: Target) -> Schedule:
-    """One side of the tile runs along the kernel's inner axes, and one along the other access's."""
+    """A tile with one side along the kernel's inner axes, and one along those of `other`."""
     narrowest = min(access.itemsize for access in lane.dominant)
     area = max(4, target.square_tile * 4 // narrowest // lane.loads_per_tensor)
     if not target.is_gpu or lane.count < area * target.parallel_tiles:

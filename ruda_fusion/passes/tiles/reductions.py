@@ -1,4 +1,17 @@
-"""Tiles for kernels that reduce rows, columns, or both."""
+"""Tiles for kernels that reduce rows, columns, or both.
+
+- A row that fits is held whole, in registers. One warp takes a row of up to 1,024 elements.
+- A longer row is a loop. The code generator makes one pass over it for each round of reductions,
+  takes a single pass for softmax's two (online softmax), and peels odd rows to align them.
+- A lone row of up to 1,024 elements gets one kernel for any length, as its time is the launch's.
+- A tile of columns is 128 bytes wide, so that its loads coalesce.
+- Where large windows overlap, as in pooling, each thread steps through windows of its own.
+- In a packed matrix times a vector, a thread takes 8 bytes of each of 4 rows, and those rows share
+  the vector's loads.
+- To reduce rows and columns at once, persistent programs hold whole rows, and column sums that grow
+  from row to row. The code generator loads ahead (software pipelining) as far as 64 KB of shared
+  memory allows.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,20 +30,25 @@ from ruda_fusion.passes.tiles.lanes import (
 )
 from ruda_fusion.symbolic import Var, decide, hint, power_above
 
-# A length that changes gets one of few blocks, so that it needs few kernels.
+# A row of symbolic length gets one of these few blocks, so that it needs few kernels.
 SYMBOLIC_ROW_BLOCKS = (128, 1024)
-# Each thread pays for each reduction across threads, so it takes many lanes.
+# Each thread pays for each reduction across threads, so it takes up to this many elements.
 MAX_PER_THREAD = 32
-# Threads that share a short odd row. A whole warp would take 4.6.
-MAX_SHORT_ROW, SHORT_ROW_THREADS = 128, 8
-# Of a packed matrix times a vector.
-VECTOR_ROWS, VECTOR_THREADS = 4, 64
+# A row of up to this many elements is short.
+MAX_SHORT_ROW = 128
+# The threads that share a short row of odd length. With a whole warp, the kernel would take 4.6x.
+SHORT_ROW_THREADS = 8
+# The rows that a thread takes in a packed matrix times a vector.
+VECTOR_ROWS = 4
+# The threads that step along those rows.
+VECTOR_THREADS = 64
 
 
 def schedule(kernel: Kernel, lane: LaneProfile, target: Target) -> Schedule:
     if len(kernel.reduced) == 2:
         return _rows_and_columns(kernel, lane, target)
     (reduced,) = kernel.reduced
+    # In this file `inner` are the reduced axes and `outer` the others, whatever their strides.
     inner = [axis for axis in kernel.axes if axis in reduced]
     outer = [axis for axis in kernel.axes if axis not in reduced]
     if target.loops and _has_windows(kernel, outer, lane, target):
@@ -46,7 +64,11 @@ def schedule(kernel: Kernel, lane: LaneProfile, target: Target) -> Schedule:
 
 
 def _rows_share_a_vector(kernel: Kernel, inner: list[Var]) -> bool:
-    """As a packed weight's do, whose words each meet a longer run of it. A thread takes several."""
+    """Whether the kernel is like a packed matrix times a vector.
+
+    Each word of such a matrix meets a longer run of the vector, so a thread should take several
+    rows.
+    """
     if _is_read_again(kernel):
         return False
     stepping = [node for node in kernel.loads if inner[-1] in node.axes]
@@ -56,7 +78,7 @@ def _rows_share_a_vector(kernel: Kernel, inner: list[Var]) -> bool:
 
 
 def _has_windows(kernel: Kernel, outer: list[Var], lane: LaneProfile, target: Target) -> bool:
-    """Whether many outputs reduce what mostly overlaps."""
+    """Whether many outputs each reduce a window, and the windows mostly overlap."""
     leader = lane.dominant[0]
     overlaps = leader.nbytes >= 4 * hint(leader.value.nbytes) and set(outer) <= set(leader.strides)
     many = elements(outer) >= target.parallel_tiles * target.stream_tile
@@ -64,7 +86,7 @@ def _has_windows(kernel: Kernel, outer: list[Var], lane: LaneProfile, target: Ta
 
 
 def _is_read_again(kernel: Kernel) -> bool:
-    """Whether a row's elements meet its result, and so must be held or loaded twice."""
+    """Whether a row's elements are used with its result, and so must be held or loaded twice."""
     (reduced,) = kernel.reduced
     later = set(kernel.reductions)
     later.update(node for node in kernel.nodes if not later.isdisjoint(node.inputs))
@@ -84,7 +106,7 @@ def _rows(
 ) -> Schedule:
     held, size = _is_read_again(kernel), extent(inner)
     if not outer and target.is_gpu and decide(size, target.stream_tile):
-        # Such as a mask of one prompt. Its time is the launch's, so one kernel serves any length.
+        # A lone short row, such as the mask of one prompt.
         return [Dim(tuple(inner), target.stream_tile, "whole", any_size=True)], PLAIN_PER_THREAD
     step, per_thread = _loop_step(inner, elements(outer), held, lane, target)
     longest = max(2, target.longest_row // lane.loads_per_tensor)
@@ -96,25 +118,24 @@ def _rows(
             return [dim(outer, target.stream_tile // SHORT_ROW_THREADS), steps], per_thread
     if (row := _whole(inner, longest)) is None:
         return [dim(outer, 1), replace(dim(inner, step), mode="loop")], per_thread
-    lanes = (
-        lane.min_tile_lanes if target.is_gpu else 2 * target.stream_tile // lane.loads_per_tensor
-    )
+    if target.is_gpu:
+        lanes = lane.min_tile_lanes
+    else:
+        lanes = 2 * target.stream_tile // lane.loads_per_tensor
     mostly_reduces = lane.stored < 1 or len(kernel.reductions) > 3
     most = min(lane.max_held_lanes, MAX_PER_THREAD * (2 if mostly_reduces else 1))
     per_thread = lane.spread(most, min(most, PLAIN_PER_THREAD))
     if target.is_gpu and row.block > WARP * PLAIN_PER_THREAD:
         # A second warp would share the first one's rows, and wait for it at each reduction.
         lanes = min(lanes, WARP * per_thread)
-    return [
-        dim(outer, _shrink_for_occupancy(max(1, lanes // row.block), 1, row.block, outer, target)),
-        row,
-    ], per_thread
+    rows = _shrink_for_occupancy(max(1, lanes // row.block), 1, row.block, outer, target)
+    return [dim(outer, rows), row], per_thread
 
 
 def _loop_step(
     inner: list[Var], rows: int, held: bool, lane: LaneProfile, target: Target
 ) -> tuple[int, int]:
-    """The block of a loop through a long row, and a thread's share of it."""
+    """The block of a loop through a long row, and its elements per thread."""
     if not target.is_gpu:
         return 2 * target.stream_tile, 1
     threads, per_thread = max(2, target.stream_tile // 4), lane.vector_lanes
@@ -124,7 +145,7 @@ def _loop_step(
         # A running maximum is reduced at each step.
         threads, per_thread = threads // 2, min(lane.max_held_lanes, MAX_PER_THREAD)
     elif held:
-        # With few rows in flight, the second pass finds its own still in the cache.
+        # With few rows in flight, the second pass finds its row still in the cache.
         threads *= 4
     elif lane.scattered(inner):
         threads, per_thread = 2 * threads, min(per_thread, 4)
@@ -136,7 +157,11 @@ def _loop_step(
 def _shrink_for_occupancy(
     block: int, minimum: int, across: int, outer: list[Var], target: Target
 ) -> int:
-    """A block that leaves enough tiles for the whole machine, unless they would be tiny."""
+    """The block of `outer`, halved until there are enough tiles for the whole machine.
+
+    `across` is the tile's extent in its other dimension. The halving stops before tiles become
+    tiny.
+    """
     while block > minimum and elements(outer) < block * target.parallel_tiles:
         if block * across <= target.stream_tile // 4:
             break
@@ -145,12 +170,10 @@ def _shrink_for_occupancy(
 
 
 def _columns(inner: list[Var], outer: list[Var], lane: LaneProfile, target: Target) -> Schedule:
-    """The tile must be wide enough to use the sectors that it reads."""
+    """A tile for a reduction of columns, wide enough to use the sectors that it reads."""
     leader = lane.dominant[0]
-    area, is_broadcast = (
-        max(4, target.square_tile // lane.loads_per_tensor),
-        outer[-1] not in leader.strides,
-    )
+    area = max(4, target.square_tile // lane.loads_per_tensor)
+    is_broadcast = outer[-1] not in leader.strides
     sector = SECTOR_BYTES // (2 if is_broadcast else leader.itemsize)
     narrow, wide = (dim(outer, min(n * sector, area // 4)).block for n in (2, 4))
     if row := _whole(inner, 2 * area // narrow):
@@ -159,30 +182,30 @@ def _columns(inner: list[Var], outer: list[Var], lane: LaneProfile, target: Targ
     else:
         block = _shrink_for_occupancy(wide, min(narrow, sector), area, outer, target)
         row = Dim(tuple(inner), max(2, area // block), "loop")
-    # A broadcast is the same along a dimension only if that holds no other axis.
+    # A broadcast load is constant along a dimension only if the dimension has no other axis.
     own_block = is_broadcast and even_block(outer[-1].size, block)
     # Triton lays threads along the runs that it sees, and it sees none through a division.
     if lane.scattered(outer) and len(outer) > 1 and hint(outer[-1].size) >= 2 * WARP:
         own_block = min(block, max(even_block(outer[-1].size, block) or 0, WARP))
     columns = [dim(outer[:-1], 1), dim(outer[-1:], own_block)] if own_block else [dim(outer, block)]
-    per_thread = (
-        lane.max_held_lanes if row.mode == "whole" else min(lane.max_held_lanes, PLAIN_PER_THREAD)
-    )
+    per_thread = lane.max_held_lanes
+    if row.mode != "whole":
+        per_thread = min(per_thread, PLAIN_PER_THREAD)
     per_thread = lane.spread(per_thread, min(per_thread, PLAIN_PER_THREAD))
-    return [*columns, row], min(per_thread, 2 * PLAIN_PER_THREAD) if lane.scattered(
-        outer
-    ) else per_thread
+    if lane.scattered(outer):
+        per_thread = min(per_thread, 2 * PLAIN_PER_THREAD)
+    return [*columns, row], per_thread
 
 
 def _rows_and_columns(kernel: Kernel, lane: LaneProfile, target: Target) -> Schedule:
-    """Rows are whole, since their results are used. Column sums grow as the tile steps on."""
+    """A tile that holds whole rows, since their results are used, and loops from row to row."""
     used = {source for node in kernel.nodes for source in node.inputs}
     uses = [frozenset(node.detail.axes) for node in kernel.reductions if node in used]
     rows = uses[0] if uses else min(kernel.reduced, key=elements)
     (columns,) = (axes for axes in kernel.reduced if axes != rows)
     row, steps = (tuple(a for a in kernel.axes if a in part) for part in (rows, columns))
     block = power_above(hint(extent(row)))
-    decide(extent(row), block)
+    decide(extent(row), block)  # Leaves the guard that the row fits the block.
     dims = [
         Dim(tuple(axis for axis in kernel.axes if axis not in rows | columns), 1),
         replace(dim(steps, target.square_tile // block), mode="loop"),
