@@ -1,7 +1,9 @@
 """The pass `split_reductions` alone, on printed IR."""
 
+from dataclasses import replace
+
 from ruda_fusion.passes import split_reductions
-from tests.passes.graphs import GPU, GraphBuilder, check, check_unchanged
+from tests.passes.graphs import CPU, GPU, GraphBuilder, check, check_unchanged
 
 
 def row_sums(rows, length):
@@ -106,6 +108,8 @@ def test_a_small_sum_is_not_worth_a_second_launch():
 
 
 def test_a_scan_is_not_split():
+    """A target without loops splits every reduction that overflows a tile."""
+    without_loops = replace(CPU, loops=False)
     g = GraphBuilder()
     x = g.input("x", [2**20])
-    check_unchanged(split_reductions, g.stages(g.scan("y", [2**20], lambda i: x[i])), GPU)
+    check_unchanged(split_reductions, g.stages(g.scan("y", [2**20], lambda i: x[i])), without_loops)
