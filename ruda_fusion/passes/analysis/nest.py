@@ -1,4 +1,4 @@
-"""Whether two loop nests can run as one."""
+"""The legality of loop fusion: whether two loop nests can run as one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,24 +8,26 @@ from ruda_fusion.ir.graph import Graph, Stage, extent
 from ruda_fusion.ir.node import Node, Value, sides
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.analysis.alignment import Alignment
+from ruda_fusion.passes.analysis.alignment import LoopAlignment
 from ruda_fusion.passes.analysis.cost import elements
-from ruda_fusion.passes.analysis.memory import Touch, touches
+from ruda_fusion.passes.analysis.memory import MemoryAccess, accesses_of
 from ruda_fusion.symbolic import Var, decide, linear
 
-# Compile time, registers and the space for a kernel's arguments.
+# The nodes in one kernel. Compile time and register use grow with them.
 MAX_NODES = 800
+# The tensors of one kernel, with a store counted as half. Each takes space among its arguments.
 MAX_VALUES = 48
+# The matmuls in one kernel.
 MAX_DOTS = 2
 
 
-class Apart(Exception):
-    """Why two nests stay apart."""
+class CannotFuse(Exception):
+    """Two nests must stay apart. The message says why, and appears in reports."""
 
 
 @dataclass(frozen=True, eq=False)
-class Nest:
-    """Stages over common axes, by their positions in the graph."""
+class LoopNest:
+    """Stages over common axes: a kernel in the making. `members` is keyed by graph position."""
 
     members: dict[int, Stage]
 
@@ -46,57 +48,63 @@ class Nest:
         return {frozenset(node.detail.axes) for node in self.reductions}
 
     @cached_property
-    def touches(self) -> list[Touch]:
-        return touches(self.stages)
+    def accesses(self) -> list[MemoryAccess]:
+        return accesses_of(self.stages)
 
     @cached_property
-    def outline(self) -> tuple[int, ...]:
+    def iteration_counts(self) -> tuple[int, ...]:
+        """The iterations of the whole nest, then those of each set of reduced axes."""
         return elements(self.axes), *sorted(map(elements, self.reduced))
 
-    def rewrite(self, rewriter: Rewriter) -> "Nest":
-        return Nest({at: stage.rewrite(rewriter) for at, stage in self.members.items()})
+    def rewrite(self, rewriter: Rewriter) -> "LoopNest":
+        return LoopNest({at: stage.rewrite(rewriter) for at, stage in self.members.items()})
 
 
-def merge(host: Nest, guest: Nest, graph: Graph, target: Target) -> Nest:
-    """Raises `Apart` if they cannot be one."""
-    small, large = sorted((elements(host.axes), elements(guest.axes)))
-    if small != large and not (host.reduced or guest.reduced):
-        raise Apart("their shapes differ")
-    scans = (node for node in host.reductions + guest.reductions if node.op == "scan")
-    alignment = Alignment(host.axes, guest.axes, (a for node in scans for a in node.detail.axes))
-    pairs = [(a, b) for a, b in _meetings(host, guest, graph) if linear(a.at)[1] == linear(b.at)[1]]
-    for a, b in sorted(pairs, key=lambda pair: (not _conflict(*pair), -pair[0].nbytes)):
+def merge(first: LoopNest, second: LoopNest, graph: Graph, target: Target) -> LoopNest:
+    """The two nests as one, over common axes. Raises `CannotFuse` if that is not possible."""
+    small, large = sorted((elements(first.axes), elements(second.axes)))
+    if small != large and not (first.reduced or second.reduced):
+        raise CannotFuse("their shapes differ")
+    scans = (node for node in first.reductions + second.reductions if node.op == "scan")
+    scanned = (axis for node in scans for axis in node.detail.axes)
+    alignment = LoopAlignment(first.axes, second.axes, scanned)
+    # Accesses with equal offsets guide the alignment: dependences first, then the largest.
+    pairs = _aliasing_pairs(first, second, graph)
+    pairs = [(a, b) for a, b in pairs if linear(a.at)[1] == linear(b.at)[1]]
+    for a, b in sorted(pairs, key=lambda pair: (not _is_dependence(*pair), -pair[0].nbytes)):
         alignment.match(a.at, b.at)
     alignment.finish()
-    host = host.rewrite(Rewriter(axes=alignment.host))
-    guest = guest.rewrite(Rewriter(axes=alignment.guest))
+    first = first.rewrite(Rewriter(axes=alignment.first))
+    second = second.rewrite(Rewriter(axes=alignment.second))
 
-    merged = Nest(host.members | guest.members)
+    merged = LoopNest(first.members | second.members)
     _check_loops(merged, target)
-    for a, b in _meetings(host, guest, graph):
-        if _conflict(a, b) and not a.coincides(b) and not a.avoids(b):
-            raise Apart("it needs elements that other threads of that kernel read or write")
+    for a, b in _aliasing_pairs(first, second, graph):
+        if _is_dependence(a, b) and not a.coincides(b) and not a.avoids(b):
+            raise CannotFuse("it needs elements that other threads of that kernel read or write")
     nodes = {node for stage in merged.stages for node in stage.nodes}
-    inputs = {t.value for t in merged.touches} - {stage.value for stage in merged.stages}
+    inputs = {t.value for t in merged.accesses} - {stage.value for stage in merged.stages}
     if len(nodes) > MAX_NODES or len(inputs) + len(merged.stages) // 2 > MAX_VALUES:
-        raise Apart("one kernel would be too large")
+        raise CannotFuse("one kernel would be too large")
     return merged
 
 
-def _meetings(host: Nest, guest: Nest, graph: Graph) -> list[tuple[Touch, Touch]]:
-    """The pairs of accesses to one memory."""
-    theirs: dict[Value, list[Touch]] = {}
-    for touch in guest.touches:
-        theirs.setdefault(graph.backing_buffer(touch.value), []).append(touch)
-    return [(a, b) for a in host.touches for b in theirs.get(graph.backing_buffer(a.value), ())]
+def _aliasing_pairs(
+    first: LoopNest, second: LoopNest, graph: Graph
+) -> list[tuple[MemoryAccess, MemoryAccess]]:
+    """The pairs of accesses, one from each nest, to the same backing buffer."""
+    theirs: dict[Value, list[MemoryAccess]] = {}
+    for access in second.accesses:
+        theirs.setdefault(graph.backing_buffer(access.value), []).append(access)
+    return [(a, b) for a in first.accesses for b in theirs.get(graph.backing_buffer(a.value), ())]
 
 
-def _conflict(a: Touch, b: Touch) -> bool:
+def _is_dependence(a: MemoryAccess, b: MemoryAccess) -> bool:
     return a.is_store or b.is_store
 
 
-def _check_loops(nest: Nest, target: Target) -> None:
-    """Each stage spans the whole nest, or is computed once for each row that is reduced."""
+def _check_loops(nest: LoopNest, target: Target) -> None:
+    """Require that each stage spans the whole nest, or runs once for each reduced row."""
     if any(stage.has_dots for stage in nest.stages):
         _check_dots(nest)
     rows = nest.reduced
@@ -106,22 +114,26 @@ def _check_loops(nest: Nest, target: Target) -> None:
     for stage in nest.stages:
         missing = everything - set(stage.loops)
         if missing and (stage.reductions or missing not in rows):
-            raise Apart("their shapes differ")
+            raise CannotFuse("their shapes differ")
 
 
-def _check_dots(nest: Nest) -> None:
-    """They share one tile, which holds nothing else that spans their depth."""
+def _check_dots(nest: LoopNest) -> None:
+    """Require that the matmuls can share a tile, and that no other stage spans their depth."""
     (depth, *others), dots = nest.reduced, nest.reductions
     plain = (stage for stage in nest.stages if not stage.has_dots)
     if others or len(dots) > MAX_DOTS or any(depth.intersection(s.loops) for s in plain):
-        raise Apart("a matmul's tile has no room for it")
+        raise CannotFuse("a matmul's tile has no room for it")
     if len({(dot.axes, sides(dot.args[0])[1]) for dot in dots}) > 1:
-        raise Apart("the matmuls share no operand")
+        raise CannotFuse("the matmuls share no operand")
 
 
-def _rows_beside_columns(nest: Nest, target: Target) -> frozenset[Var]:
-    """A tile can hold whole rows, and add up columns as it steps from row to row."""
-    read = {touch.value for touch in nest.touches if not touch.is_store}
+def _rows_beside_columns(nest: LoopNest, target: Target) -> frozenset[Var]:
+    """The row axes of a nest that reduces both rows and columns. Raises `CannotFuse` if none fit.
+
+    A tile can hold whole rows, and accumulate columns as it steps from row to row. So only the
+    rows' results may be used within the nest.
+    """
+    read = {access.value for access in nest.accesses if not access.is_store}
     used = {
         frozenset(node.detail.axes)
         for stage in nest.stages
@@ -131,10 +143,10 @@ def _rows_beside_columns(nest: Nest, target: Target) -> frozenset[Var]:
     if len(nest.reduced) == 2 and len(used) == 1 and all(n.op != "scan" for n in nest.reductions):
         (rows,) = used
         (columns,) = nest.reduced - used
-        apart: Sequence[Var] = [axis for axis in nest.axes if axis not in rows | columns]
-        busy = not target.loops or elements(apart) >= target.parallel_tiles // 2
+        batch: Sequence[Var] = [axis for axis in nest.axes if axis not in rows | columns]
+        busy = not target.loops or elements(batch) >= target.parallel_tiles // 2
         # Without threads, a tile keeps the results of all its rows at once.
         fits = target.is_gpu or decide(extent(columns), 2 * target.longest_row)
         if not rows & columns and busy and fits and decide(extent(rows), target.longest_row // 2):
             return rows
-    raise Apart("they reduce over different axes")
+    raise CannotFuse("they reduce over different axes")

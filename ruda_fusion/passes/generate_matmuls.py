@@ -1,0 +1,157 @@
+"""Generate a matmul whose weight is unpacked from fewer bytes, so the weight is never stored.
+
+    before:  w[k, n] = bf16(codes[k, n]);  y = mm(x, w)    (a library call)
+    after:   sums[m, n] = sum(dot(bf16(codes[k, n]), x[m, k]) for k);  y[m, n] = bf16(sums[m, n])
+
+The unpacking (dequantization) becomes the matmul's prologue, and the bias and the rounding its
+epilogue. Each lane takes all the elements of a packed word, or of several words.
+
+A few rows go to the matrix units, as a `dot`, and the depth is split (split-K) while tiles are too
+few. A single row is faster as a plain reduction, in which a lane takes 8 bytes of a weight's row.
+"""
+
+from dataclasses import replace
+from functools import reduce
+
+from ruda_fusion.ir.graph import Graph, Stage, make_axes, renumbering, splitting
+from ruda_fusion.ir.library import LibraryCall, View
+from ruda_fusion.ir.node import Node, Reduction, Value, apply, const, load, sides
+from ruda_fusion.ir.rewrite import Rewriter
+from ruda_fusion.ir.target import MAX_PACKED_ROWS, Target
+from ruda_fusion.passes.analysis.cost import elements, loaded_bytes
+from ruda_fusion.passes.analysis.memory import load_of, recompute
+from ruda_fusion.passes.fold_constants import fold
+from ruda_fusion.passes.simplify_indices import without_divisions
+from ruda_fusion.passes.tiles import matrices
+from ruda_fusion.symbolic import Int, Var, decide, flatten, hint, product, quotient
+
+# The rows of a matmul that does not use matrix units. Each row unpacks the weight again.
+MAX_PLAIN_ROWS = 4
+# The nodes in the formula that unpacks one element of the weight.
+MAX_NODES = 100
+# The adjacent elements of the weight that one lane may take.
+MAX_NEIGHBOURS = 32
+# The bytes that a lane of a plain reduction loads from each row of the weight, on a GPU.
+LANE_BYTES = 8
+
+
+def generate_matmuls(graph: Graph, target: Target) -> Graph:
+    for call in (call for call in graph.calls if call.is_matmul):
+        if new := _as_stages(call, graph, target):
+            stages = list(graph.stages)
+            at = sum(min(stage.source_ops) < call.origin for stage in stages)
+            stages[at:at] = new
+            calls = [other for other in graph.calls if other is not call]
+            graph = replace(graph, calls=calls).with_stages(stages)
+    return graph
+
+
+def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
+    """The two stages that replace a matmul call, or none if the library should keep it."""
+    (*bias, a, b), (result,) = call.operands, call.results
+    rows, depth, columns = *a.shape, b.shape[1] if b.shape[1:] else 1
+    # The weight is the larger factor.
+    swapped = hint(rows) > hint(columns)
+    few, many = (columns, rows) if swapped else (rows, columns)
+    as_dot = target.matrix_units and a.dtype.is_half and decide(2, few)
+    if not decide(few, MAX_PACKED_ROWS if as_dot else MAX_PLAIN_ROWS):
+        return []
+    parts = matrices.parts(few, many, depth, target) if as_dot else 1
+    shape = parts, rows, columns, quotient(depth, parts) or depth
+    part, m, n, k = (0 if axis.size == 1 else axis.expr for axis in make_axes(shape))
+    k += part * shape[-1]
+    left, right = _element(a, m, k), _element(b, k, n)
+    packed, other = (left, right) if swapped else (right, left)
+    weight, source_ops = _inline_unpacking(packed, graph)
+    if not source_ops:
+        return []
+
+    wide, source_ops = a.dtype.compute, source_ops | {call.origin}
+    sums = Value(f"{result.value}.sums", product(shape[:3]) * wide.itemsize)
+    *axes, inner = make_axes(shape)
+    kept = tuple(axis for axis in axes if axis.size != 1)
+    terms = Node("reduce", wide, (Node("dot", wide, (weight, other)),), Reduction("add", (inner,)))
+    at = flatten([part, m, n], shape[:3])
+    stage = Stage(sums, kept, at, terms, None, source_ops, is_matmul=True)
+    min_bytes = LANE_BYTES if target.is_gpu and not as_dot else 0
+    stage = _unroll_packed_words(without_divisions(stage), min_bytes)
+    if inner.size == 1 or not stage.expr.detail.axes or (as_dot and not matrices.fits(stage)):
+        return []
+
+    partial_sums = (load(sums, wide, flatten([p, m, n], shape[:3])) for p in range(parts))
+    total = reduce(Node.__add__, [*partial_sums, *(_element(x, n).to(wide) for x in bias)])
+    own = tuple(axis for axis in axes[1:] if axis.size != 1)
+    last = Stage(result.value, own, m * columns + n, total.to(a.dtype), None, source_ops)
+    first = stage if as_dot else stage.rewrite(Rewriter(_dot_as_fmas))
+    return [new.rewrite(renumbering(new.loops)) for new in (first, last)]
+
+
+def _element(view: View, *index: Int) -> Node:
+    steps = (at * stride for at, stride in zip(index, view.strides, strict=False))
+    return load(view.value, view.dtype, sum(steps, view.offset))
+
+
+def _inline_unpacking(element: Node, graph: Graph) -> tuple[Node, frozenset[int]]:
+    """A weight's element as a formula of what is in memory, and the source ops of that formula.
+
+    The set of ops is empty unless the formula is small, and reads at most two thirds of the bytes.
+    """
+    overwritten = {stage.base for stage in graph.stages} | graph.updated_by_calls
+    stored = overwritten.union(graph.outputs.values())
+    formulas = {
+        stage.value: stage
+        for stage in graph.stages
+        if not (stage.base or stage.reductions or stage.value in stored)
+    }
+    source_ops: set[int] = set()
+
+    def rule(node: Node) -> Node | None:
+        stage = formulas.get(node.detail.value) if node.op == "load" else None
+        if stage is None or (new := recompute(stage, node)) is None:
+            return fold(node)
+        source_ops.update(stage.source_ops)
+        return Rewriter(rule).node(new) if len(source_ops) < MAX_NODES else None
+
+    weight = Rewriter(rule).node(element)
+    whole = Stage(element.detail.value, tuple(element.axes), 0, weight)
+    read = {node.detail.value for node in whole.loads}
+    # Less than a bit for each element means no packed weight, but a formula like an outer product.
+    nbytes = loaded_bytes(whole.loads)
+    packed = elements(whole.axes) <= 8 * nbytes and 3 * nbytes <= 2 * loaded_bytes([element])
+    pays = packed and len(whole.nodes) <= MAX_NODES and read.isdisjoint(overwritten)
+    return weight, frozenset(source_ops if pays else ())
+
+
+def _unroll_packed_words(stage: Stage, min_bytes: int) -> Stage:
+    """Unroll the positions within a packed word, and then enough words to load `min_bytes`."""
+    packed = max(map(load_of, matrices.loads_of(stage, 0)), key=lambda access: access.nbytes)
+    within = [axis for axis in stage.expr.detail.axes if axis not in packed.strides]
+    if any(not isinstance(axis.size, int) for axis in within) or elements(within) > MAX_NEIGHBOURS:
+        return stage
+    count = min(min_bytes // packed.itemsize, MAX_NEIGHBOURS // elements(within))
+    inner = packed.inner
+    runs = count > 1 and inner in stage.expr.detail.axes
+    if runs and inner and (outer := quotient(inner.size, count)):
+        if outer != 1:
+            rewriter, _, inner = splitting(inner, outer, count)
+            stage = stage.rewrite(rewriter)
+        within.insert(0, inner)
+    return reduce(_unroll_into_dot, reversed(within), stage)
+
+
+def _unroll_into_dot(stage: Stage, axis: Var) -> Stage:
+    """Unroll a reduced axis, so that the `dot` has a pair of factors for each position on it."""
+    (dot,) = stage.expr.args
+    points = [Rewriter(fold, {axis: at}) for at in range(hint(axis.size))]
+    factors = tuple(at.node(factor) for side in sides(dot) for at in points for factor in side)
+    rest = Reduction("add", tuple(other for other in stage.expr.detail.axes if other != axis))
+    return replace(stage, expr=Node("reduce", dot.dtype, (Node("dot", dot.dtype, factors),), rest))
+
+
+def _dot_as_fmas(node: Node) -> Node | None:
+    if node.op != "dot":
+        return None
+    total = const(0, node.dtype)
+    for weight, other in zip(*sides(node), strict=True):
+        total = apply("fma", weight.to(node.dtype), other.to(node.dtype), total)
+    return total

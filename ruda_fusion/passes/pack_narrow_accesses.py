@@ -1,0 +1,118 @@
+"""On a GPU, move interleaved narrow elements as 32-bit words, and take those apart in registers.
+
+    before:  a = x[2*i];  b = x[2*i + 1]    (two loads of int16)
+    after:   w = x[i];  a = int16(w);  b = int16(w >> 16)    (one load of int32)
+
+The inner loop is first unrolled until a lane works on whole words: four RGB pixels make three.
+Stores that together fill a word become one store.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ruda_fusion.ir.dtypes import BOOL, INT8, INT16, INT32, DType
+from ruda_fusion.ir.graph import Graph, Kernel, Stage, renumbering, splitting
+from ruda_fusion.ir.node import Node, Value, apply, load
+from ruda_fusion.ir.rewrite import Rewriter
+from ruda_fusion.ir.target import VECTOR_BYTES, Target
+from ruda_fusion.passes.analysis.cost import is_negligible
+from ruda_fusion.passes.analysis.memory import dominant_accesses, is_interleaved
+from ruda_fusion.symbolic import Int, divisor, floordiv, quotient, split_constant
+
+WORD_BYTES = 4
+# The nodes that a kernel may have after unrolling.
+MAX_NODES = 600
+# A kernel of up to this many nodes is unrolled further, until its accesses step by whole vectors.
+MAX_SMALL_NODES = 160
+# The integer type of each narrow size, in bytes.
+_INTEGERS = {1: INT8, 2: INT16}
+
+
+def pack_narrow_accesses(graph: Graph, target: Target) -> Graph:
+    def pack(kernel: Kernel) -> Kernel:
+        if (
+            kernel.has_dots
+            or is_negligible(kernel.axes, target)
+            or not is_interleaved(kernel.stages)
+        ):
+            return kernel
+        kernel = _fill_words(kernel).rewrite(Rewriter(_load_by_word))
+        kernel = replace(kernel, stages=_store_by_words(kernel.stages, graph.backing_buffer))
+        return kernel.rewrite(renumbering(kernel.axes))
+
+    return graph.each_kernel(pack) if target.is_gpu else graph
+
+
+def _fill_words(kernel: Kernel) -> Kernel:
+    """Unroll the inner axis until accesses step by words, or in a small kernel by vectors."""
+    while kernel.can_unroll and 2 * len(kernel.nodes) <= MAX_NODES:
+        accesses = dominant_accesses(kernel.stages)
+        inner = accesses[0].inner
+        if inner is None:
+            break
+        steps = [access.strides.get(inner, 0) for access in accesses]
+        stored = [step for step, access in zip(steps, accesses, strict=True) if access.is_store]
+        short = max(steps) < VECTOR_BYTES and all(step in (0, 4, 8) for step in stored)
+        by_words = not any(step % WORD_BYTES for step in steps)
+        if by_words and not (short and len(kernel.nodes) <= MAX_SMALL_NODES):
+            break
+        if inner.size == 2 and len(kernel.axes) > 1:
+            kernel = kernel.unrolled(inner)
+        elif inner.size != 2 and (half := quotient(inner.size, 2)):
+            rewriter, _, pair = splitting(inner, half, 2)
+            kernel = kernel.rewrite(rewriter).unrolled(pair)
+        else:
+            break
+    return kernel
+
+
+def _word_of(at: Int, dtype: DType) -> tuple[Int, int] | None:
+    """The word that holds an element and the element's place in it, if that place is constant."""
+    count = WORD_BYTES // dtype.itemsize
+    moving, offset = split_constant(at)
+    if count < 2 or isinstance(moving, int) or divisor(moving) % count:
+        return None
+    return floordiv(moving, count) + offset // count, offset % count
+
+
+def _load_by_word(node: Node) -> Node | None:
+    """A narrow load as a load of its word and a shift.
+
+    A storage starts on a word, so the rest of the word is there to be read, if only as junk.
+    """
+    if node.op != "load" or not (word := _word_of(node.detail.at, node.dtype)):
+        return None
+    at, place = word
+    bits = load(node.detail.value, INT32, at, node.detail.mask)
+    bits = apply("shr", bits, 8 * node.dtype.itemsize * place) if place else bits
+    return bits.to(_INTEGERS[node.dtype.itemsize]).bitcast(node.dtype)
+
+
+def _store_by_words(
+    stages: tuple[Stage, ...], backing_buffer: Callable[[Value], Value]
+) -> tuple[Stage, ...]:
+    """The stages, with each set of narrow stores that fills a word merged into the last of them."""
+    words: dict[Any, dict[int, Stage]] = {}
+    for stage in stages:
+        dtype = stage.expr.dtype
+        if word := _word_of(stage.at, dtype):
+            key = word[0], dtype, backing_buffer(stage.value), frozenset(stage.axes)
+            words.setdefault(key, {})[word[1]] = stage
+    result: dict[Stage, Stage] = {stage: stage for stage in stages}
+    for (at, dtype, *_), parts in words.items():
+        if len(parts) * dtype.itemsize == WORD_BYTES:
+            fields = (_shifted_into_place(stage.expr, place) for place, stage in parts.items())
+            *others, last = parts.values()
+            result[last] = replace(last, at=at, expr=functools.reduce(Node.__or__, fields))
+            for stage in others:
+                del result[stage]
+    return tuple(result.values())
+
+
+def _shifted_into_place(element: Node, place: int) -> Node:
+    size = element.dtype.itemsize
+    bits = element if element.dtype is BOOL else element.bitcast(_INTEGERS[size])
+    bits = bits.to(INT32) & (256**size - 1)
+    return apply("shl", bits, 8 * size * place) if place else bits
