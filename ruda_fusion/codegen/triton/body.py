@@ -1,4 +1,4 @@
-"""The lines of a function as they are written, and the names that are in scope."""
+"""Builds the body of a Triton function, line by line."""
 
 import contextlib
 import itertools
@@ -7,6 +7,8 @@ from collections.abc import Hashable, Iterator
 
 
 class Body:
+    """The lines written so far, and the variables in scope, by their node or their text."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.names: ChainMap[Hashable, str] = ChainMap()
@@ -19,18 +21,20 @@ class Body:
         return f"{prefix}{next(self._counters[prefix])}"
 
     def assign(self, text: str, prefix: str = "t") -> str:
+        """Assign an expression to a new variable, and return the variable's name."""
         name = self.fresh(prefix)
         self.add(f"{name} = {text}")
         return name
 
-    def shared(self, text: str, prefix: str) -> str:
-        """A name for the expression, which is written out once in each scope."""
+    def cse(self, text: str, prefix: str) -> str:
+        """Like `assign`, but reuse a variable in scope that holds the same expression."""
         if text not in self.names:
             self.names[text] = self.assign(text, prefix)
         return self.names[text]
 
     @contextlib.contextmanager
     def block(self, header: str) -> Iterator[None]:
+        """Open an indented block. The names that are defined inside go out of scope with it."""
         self.add(header)
         self.names = self.names.new_child()
         yield

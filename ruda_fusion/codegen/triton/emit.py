@@ -1,20 +1,23 @@
-"""A kernel as Triton source."""
+"""Writes a kernel as the source of a Triton function.
+
+Small independent kernels may share one launch, as its *parts* (horizontal fusion). Each part then
+takes its own range of program ids, behind an `if`.
+"""
 
 import itertools
 
 from ruda_fusion.codegen.backend import KernelArguments, Source
 from ruda_fusion.codegen.triton.body import Body
 from ruda_fusion.codegen.triton.helpers import definitions
-from ruda_fusion.codegen.triton.indexing import fits_int32, programs
+from ruda_fusion.codegen.triton.indexing import fits_int32, program_count
 from ruda_fusion.codegen.triton.matmul import MatmulWriter
-from ruda_fusion.codegen.triton.primitives import (
-    signature_name,
-)
+from ruda_fusion.codegen.triton.primitives import signature_name
 from ruda_fusion.codegen.triton.tile import TileWriter
 from ruda_fusion.ir.graph import Kernel
 from ruda_fusion.ir.target import WARP
 from ruda_fusion.symbolic import Int
 
+# A thread block has at most 1,024 threads.
 MAX_WARPS = 32
 _HEADER = """\
 import triton
@@ -24,23 +27,24 @@ from triton.language.extra import libdevice
 
 
 def emit(name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
+    """Return the kernel's source, with its grid and the options that `toolchain` compiles by."""
     parts, body = kernel.parts or (kernel,), Body()
     wide = not all(map(fits_int32, parts))
     warps = max(
         min(max(1, part.lanes // part.elements_per_thread // WARP), MAX_WARPS) for part in parts
     )
-    ends: list[Int] = list(itertools.accumulate(map(programs, parts), initial=0))
+    ends: list[Int] = list(itertools.accumulate(map(program_count, parts), initial=0))
     multiples: dict[str, int] = {}
     for part, (first, stop) in zip(parts, itertools.pairwise(ends), strict=True):
-        writer = MatmulWriter if part.has_dots else TileWriter
-        emitter = writer(part, arguments, body, wide, WARP * warps)
+        writer_class = MatmulWriter if part.has_dots else TileWriter
+        writer = writer_class(part, arguments, body, wide, WARP * warps)
         if kernel.parts:
             start, end = arguments.variable(first) if first else 0, arguments.variable(stop)
             with body.block(f"if (tl.program_id(0) >= {start}) & (tl.program_id(0) < {end}):"):
-                emitter.write(f"(tl.program_id(0) - {start})")
+                writer.write(f"(tl.program_id(0) - {start})")
         else:
-            emitter.write("tl.program_id(0)")
-        multiples |= emitter.multiples()
+            writer.write("tl.program_id(0)")
+        multiples |= writer.multiples()
 
     types = {
         **{text: f"*{signature_name(dtype)}" for (_, dtype), text in arguments.buffers.items()},

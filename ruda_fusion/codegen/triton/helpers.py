@@ -1,11 +1,26 @@
-"""The functions that generated kernels call. Each is defined in the source of those that use it."""
+"""The source of the helper functions that Triton kernels call.
+
+A helper's text is pasted into each kernel that uses it, so changing the text changes the kernel's
+cache key. `NVIDIA` holds the forms that run, many of them inline PTX. `PORTABLE` holds a form of
+each in plain Triton, without NVIDIA's instructions. The tests run the portable forms in Triton's
+interpreter and compile them for AMD's gfx942. They have never run on an AMD GPU, and tensors on
+ROCm are left to PyTorch.
+
+The `quick_` helpers are approximate. The others give the same bits as the plain operation with
+cheaper instructions: they convert 16-bit floats and unpack narrow integers two at a time, and
+divide with one range check for four elements. The passes decide where a substitution is exact, as
+they do for 16-bit sums and products, bf16 `tanh` and casts of narrow integers to floats. Tests
+check the substitutions on every input that can matter.
+"""
 
 import re
 
-_HALVES = {"bfloat16": "bf16", "float16": "f16"}
+_PTX_HALF_TYPES = {"bfloat16": "bf16", "float16": "f16"}
 
 
 def _fma_pair(name: str) -> str:
+    """Return the portable FMA of two 16-bit floats that are packed in an int32."""
+
     def half(shift: int) -> str:
         a, b, c = (f"({x} >> {shift}).to(tl.int16).to(tl.{name}, bitcast=True)" for x in "abc")
         total = f"{a}.to(tl.float32) * {b}.to(tl.float32) + {c}.to(tl.float32)"
@@ -29,33 +44,37 @@ PORTABLE = {
     "round_bfloat16": "def round_bfloat16(x):\n    return x.to(tl.bfloat16).to(tl.float32)",
     "field": "def field(word, mask, flips):\n    return word & mask ^ flips",
     "twice": "def twice(x):\n    return x & 65535 | x << 16",
-    **{f"fma_{name}_pair": _fma_pair(name) for name in _HALVES},
+    **{f"fma_{name}_pair": _fma_pair(name) for name in _PTX_HALF_TYPES},
     **{f"divide{n}": f"def divide{n}(a, b):\n    return tl.div_rn(a, b)" for n in (1, 2, 4)},
 }
 
 
 def _instruction(name: str, operands: str = "x") -> str:
+    """Return the expression that applies a unary fp32 PTX instruction."""
     code = f"{name}.f32 $0, $1;"
     return f'tl.inline_asm_elementwise("{code}", "=f,f", [{operands}], tl.float32, True, 1)'
 
 
 def _divide(count: int) -> str:
-    """The steps of `div.rn`, which branches for each element and is slow for a zero numerator.
+    """Return a correctly rounded fp32 division that takes `count` elements at a time.
 
-    Here `count` elements share one branch, and a broadcast divisor has one reciprocal. No step
-    loses bits while the divisor and the quotient are below 2**60, and the numerator is zero or
-    above 2**-60.
+    PTX's `div.rn` branches for each element, and is slow for a zero numerator. This takes the same
+    Newton-Raphson steps, but `count` elements share one range check, and a broadcast divisor needs
+    only one reciprocal. No step loses bits while the divisor and the quotient are below 2**60, and
+    the numerator is zero or above 2**-60. Outside that range the code falls back to `div.rn`.
     """
     quick, slow = [], []
     for at in range(count):
         q, a, b, r = (f"${at + count * operand}" for operand in range(4))
+        # From the second element on, the range check includes that of the earlier elements.
+        and_, earlier = (".and", ", safe") if at else ("", "")
         quick += [
             f"mul.rn.f32 q, {a}, {r}; neg.f32 t, {b}; fma.rn.f32 t, t, q, {a};",
             f"fma.rn.f32 t, t, {r}, q; copysign.f32 {q}, q, t;",
             f"abs.f32 t, t; abs.f32 q, {b}; add.f32 t, t, q; "
             + ("add.f32 size, size, t;" if at else "mov.f32 size, t;"),
             f"mov.b32 bits, {a}; mad.lo.u32 bits, bits, 2, -1; "
-            f"setp.gt{'.and' * bool(at)}.u32 safe, bits, 0x43000000{', safe' * bool(at)};",
+            f"setp.gt{and_}.u32 safe, bits, 0x43000000{earlier};",
         ]
         slow.append(f"div.rn.f32 {q}, {a}, {b};")
     lines = [
@@ -76,7 +95,8 @@ def _divide(count: int) -> str:
 
 
 NVIDIA = PORTABLE | {
-    # The quick instructions flush subnormal results, so these scale theirs out of that range.
+    # The `.ftz` instructions flush subnormal results to zero, so the operand is scaled to keep
+    # the instruction's result out of that range.
     "quick_div": f"""def quick_div(a, b):
     return a * ({_instruction("rcp.approx.ftz", "b * 0.25")} * 0.25)""",
     "quick_exp": f"""def quick_exp(x):
@@ -84,12 +104,12 @@ NVIDIA = PORTABLE | {
     return root * root""",
     "quick_log": f"def quick_log(x):\n    return {_instruction('lg2.approx')} * 0.6931471805599453",
     "quick_tanh": f"def quick_tanh(x):\n    return {_instruction('tanh.approx')}",
-    # Two at a time. Triton's own casts take each alone, on a slower unit.
+    # These casts take two elements at a time. Triton's own take one, on a slower unit.
     **{
         f"to_{name}": f"""def to_{name}(x):
     code: tl.constexpr = "cvt.rn.{short}x2.f32 $0, $2, $1;"
     return tl.inline_asm_elementwise(code, "=r,f,f", [x], tl.{name}, True, 2)"""
-        for name, short in _HALVES.items()
+        for name, short in _PTX_HALF_TYPES.items()
     },
     "from_bfloat16": """def from_bfloat16(x):
     code: tl.constexpr = "{ .reg .b32 x; mov.b32 x, $2; shl.b32 $0, x, 16; and.b32 $1, x, -65536; }"
@@ -100,7 +120,7 @@ NVIDIA = PORTABLE | {
     "field": """def field(word, mask, flips):
     code: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0x6a;"
     return tl.inline_asm_elementwise(code, "=r,r,r,r", [word, mask, flips], tl.int32, True, 1)""",
-    # Written so, it becomes part of the instruction that reads it.
+    # Written as moves, the duplication is folded into the instruction that reads its result.
     "twice": """def twice(x):
     code: tl.constexpr = "{ .reg .b16 x, y; mov.b32 {x, y}, $1; mov.b32 $0, {x, x}; }"
     return tl.inline_asm_elementwise(code, "=r,r", [x], tl.int32, True, 1)""",
@@ -108,18 +128,19 @@ NVIDIA = PORTABLE | {
         f"fma_{name}_pair": f"""def fma_{name}_pair(a, b, c):
     code: tl.constexpr = "fma.rn.{short}x2 $0, $1, $2, $3;"
     return tl.inline_asm_elementwise(code, "=r,r,r,r", [a, b, c], tl.int32, True, 1)"""
-        for name, short in _HALVES.items()
+        for name, short in _PTX_HALF_TYPES.items()
     },
     **{f"divide{count}": _divide(count) for count in (1, 2, 4)},
 }
 
 
 def definitions(body: str) -> list[str]:
+    """Return the source of each helper that a kernel's body mentions."""
     return [text for name, text in NVIDIA.items() if re.search(rf"(?<![\w.]){name}\b", body)]
 
 
 def portable(source: str) -> str:
-    """The same kernel without NVIDIA's instructions."""
+    """Return a kernel's source with each helper replaced by its portable form."""
     for name, text in NVIDIA.items():
         source = source.replace(text, PORTABLE[name])
     return source

@@ -1,4 +1,9 @@
-"""The indices of a tile: from the program's number to addresses and masks."""
+"""Writes a tile's index arithmetic: from the program id to positions, addresses and masks.
+
+Each dimension of the tile has a *position* (`x0`, `x1`, ...), from which the kernel's loop axes are
+derived. Triton makes vector loads only where it can prove that the address is aligned and that the
+mask is the same for the whole vector, so much of this module serves to make that provable.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -33,102 +38,113 @@ from ruda_fusion.symbolic import (
     variables,
 )
 
-# Below 2**31 by more than any block, so that the idle lanes of a last tile do not wrap.
-INT32_LIMIT = 2**31 - 2**20
-MAX_STEPS_AHEAD = 2
-# Peeling doubles the code to compile.
+# This is below 2**31 by more than any block, so that a last tile's idle lanes do not overflow.
+MAX_INT32_INDEX = 2**31 - 2**20
+# How many iterations ahead a software-pipelined loop may load.
+MAX_PREFETCH_STEPS = 2
+# Peeling the last tile doubles the code to compile, so it takes at least this many tiles to pay.
 MIN_TILES_TO_PEEL = 256
-# Views of one flat buffer share their code, if such offsets are parameters.
-FAR_OFFSET = 2**16
+# Constant offsets from this many elements on are parameters, so views of a flat buffer share code.
+MIN_OFFSET_PARAMETER = 2**16
 
 
 class Indexer:
+    """Writes the positions and loops of a tile. With `wide`, indices have 64 bits, not 32."""
+
     def __init__(self, kernel: Kernel, arguments: KernelArguments, body: Body, wide: bool) -> None:
         self._kernel, self._arguments, self._body, self.wide = kernel, arguments, body, wide
         self.dims = kernel.tile
         # A dimension with a block of one element is a scalar, and takes no axis of the tensors.
         self.tensor_dims = [dim for dim in self.dims if dim.block > 1]
         self._position = {dim: Var(f"x{at}", dim.size) for at, dim in enumerate(self.dims)}
-        self._digits: dict[Atom, Int] = {}
+        # Each loop axis of the kernel, as an expression of its dimension's position.
+        self._axis_values: dict[Atom, Int] = {}
         for dim, position in self._position.items():
             digits = unflatten(position.expr, [axis.size for axis in dim.axes])
-            self._digits.update(zip(dim.axes, digits, strict=True))
-        # While an unmasked part is written: its dimension, and the index that it aligns.
+            self._axis_values.update(zip(dim.axes, digits, strict=True))
+        # Inside peeled code: the dimension that needs no mask, and the index that is aligned.
         self._unmasked: Dim | None = None
         self._aligned: Int | None = None
-        # What each offset that is a parameter is a multiple of.
-        self._offsets: dict[str, int] = {}
+        # The known divisor of each offset that became a parameter.
+        self._offset_multiples: dict[str, int] = {}
 
     def spanned(self, axes: Iterable[Var]) -> list[Dim]:
+        """Return the tile's dimensions that contain any of these axes."""
         used = set(axes)
         return [dim for dim in self.dims if not used.isdisjoint(dim.axes)]
 
     def shape(self, dims: Iterable[Dim]) -> list[int]:
+        """Return the shape of a tensor that varies along these dimensions only."""
         used = set(dims)
         return [dim.block if dim in used else 1 for dim in self.tensor_dims]
 
     def tiles(self, program: str) -> Iterator[None]:
-        """Yield for each form of the tile's body.
+        """Define the tile's positions, then yield for each copy of the body to be written.
 
-        A mask that ends inside a vector rules out vector loads, so only the last tile takes it.
+        A mask that ends inside a vector rules out vector loads. So where only the length is odd,
+        the last tile is peeled: it gets a masked copy of the body, and all others an unmasked copy.
         """
-        starts = self._begin(program)
-        if not starts or self.dims[-1] not in starts or not self._only_the_end_is_odd():
+        starts = self._define_grid(program)
+        if not starts or self.dims[-1] not in starts or not self._peels_last_tile():
             yield
             return
         dim = self.dims[-1]
-        with self._body.block(f"if {starts[dim]} < {self._arguments.number(_blocks(dim) - 1)}:"):
+        last = self._arguments.number(_block_count(dim) - 1)
+        with self._body.block(f"if {starts[dim]} < {last}:"):
             self._unmasked = dim
             yield
             self._unmasked = None
         with self._body.block("else:"):
             yield
 
-    def _only_the_end_is_odd(self) -> bool:
+    def _peels_last_tile(self) -> bool:
+        """Whether a long store is aligned to vectors except for its length."""
         dim, kernel = self.dims[-1], self._kernel
         if kernel.reductions or hint(dim.size) < MIN_TILES_TO_PEEL * dim.block:
             return False
         position = self._position[dim]
         for stage in kernel.stages:
             width = min(dim.block, VECTOR_BYTES // stage.expr.dtype.itemsize)
-            strides, offset = linear(substitute(stage.at, self._digits) - position.expr)
+            strides, offset = linear(substitute(stage.at, self._axis_values) - position.expr)
             aligned = not any(hint(n) % width for n in (offset, *strides.values()))
             if aligned and (position,) not in strides and hint(dim.size) % width:
                 return True
         return False
 
-    def _begin(self, program: str) -> dict[Dim, str]:
-        """Define the positions that no loop steps through. Returns the number of each block."""
-        grid = [dim for dim in self.dims if dim.mode == "grid" and _blocks(dim) != 1]
+    def _define_grid(self, program: str) -> dict[Dim, str]:
+        """Define every position but the loop's. Return each grid dimension's block number."""
+        grid = [dim for dim in self.dims if dim.mode == "grid" and _block_count(dim) != 1]
         if grid:
-            self._body.add(f"program = {program}{'.to(tl.int64)' * self.wide}")
+            widen = ".to(tl.int64)" if self.wide else ""
+            self._body.add(f"program = {program}{widen}")
         starts: dict[Dim, str] = {}
         for dim in reversed(grid):
             starts[dim] = "program"
             if dim is not grid[0]:
-                count = self._arguments.number(_blocks(dim))
+                count = self._arguments.number(_block_count(dim))
                 starts[dim] = f"block{self.dims.index(dim)}"
                 self._body.add(f"{starts[dim]} = program % {count}")
                 self._body.add(f"program = program // {count}")
         for dim in self.dims:
             if dim.mode != "loop":
-                scale = f" * {dim.block}" * (dim.block > 1)
-                self._define(dim, starts[dim] + scale if dim in starts else None)
+                scale = f" * {dim.block}" if dim.block > 1 else ""
+                self._define_position(dim, starts[dim] + scale if dim in starts else None)
         return starts
 
     def steps(self, dim: Dim, in_order: bool) -> Iterator[None]:
-        """Write loops that cover the dimension, and yield for the body of each.
+        """Write the loops that cover a dimension, and yield inside the body of each.
 
-        Rows of an odd length start anywhere, which rules out vector loads. So one loop takes the
-        whole blocks from the first aligned element on, and another what lies before and after.
+        Rows of an odd length start at any alignment, which rules out vector loads. So unless the
+        elements must be taken `in_order`, the loop is peeled. One loop takes the whole blocks from
+        the first aligned element on, and a masked loop takes what lies before and after them.
         """
         body, size = self._body, self._arguments.number(dim.size)
         row = None if in_order else self._unaligned_row(dim)
         if row is None:
-            ahead = self._steps_ahead(dim)
+            ahead = self._prefetch_depth(dim)
             stages = f", num_stages={ahead + 1}" if ahead else ""
             with body.block(f"for start in tl.range(0, {size}, {dim.block}{stages}):"):
-                self._define(dim, "start")
+                self._define_position(dim, "start")
                 yield
             return
         position = self._position[dim]
@@ -137,25 +153,29 @@ class Indexer:
         middle = body.assign(f"({size} - {head}) // {dim.block} * {dim.block}", "middle")
         with body.block(f"for start in tl.range({head}, {head} + {middle}, {dim.block}):"):
             self._unmasked, self._aligned = dim, row
-            self._define(dim, "start")
+            self._define_position(dim, "start")
             yield
             self._unmasked = self._aligned = None
         with body.block(f"for start in tl.range(0, {size} - {middle}, {dim.block}):"):
-            self._define(
+            self._define_position(
                 dim, f"tl.where(start + {self._lanes(dim)} < {head}, start, start + {middle})"
             )
             yield
 
-    def _steps_ahead(self, loop: Dim) -> int:
-        """A tile of whole rows waits for its reductions, so it loads ahead into shared memory."""
+    def _prefetch_depth(self, loop: Dim) -> int:
+        """Return how many iterations ahead the loop loads (software pipelining).
+
+        A tile of whole rows waits for its reductions in each iteration, so it loads the next rows
+        into shared memory meanwhile, as far ahead as `STAGED_BYTES` allows.
+        """
         if all(dim.mode != "whole" for dim in self.dims):
             return 0
         loads = (node for node in self._kernel.loads if loop in self.spanned(node.axes))
         nbytes = sum(math.prod(self.shape(self.spanned(n.axes))) * n.dtype.itemsize for n in loads)
-        return min(MAX_STEPS_AHEAD, STAGED_BYTES // max(nbytes, 1))
+        return min(MAX_PREFETCH_STEPS, STAGED_BYTES // max(nbytes, 1))
 
     def _unaligned_row(self, dim: Dim) -> Int | None:
-        """The index of the largest load, if the tile is one row of it that no hint can align."""
+        """Return the index of the largest load, if the tile is one unaligned row of it."""
         if self.tensor_dims != [dim] or dim.block < VECTOR_BYTES:
             return None
         loads = [
@@ -163,7 +183,7 @@ class Indexer:
         ]
         if not loads:
             return None
-        at = substitute(max(loads, key=lambda node: len(node.axes)).detail.at, self._digits)
+        at = substitute(max(loads, key=lambda node: len(node.axes)).detail.at, self._axis_values)
         position = self._position[dim]
         strides, offset = linear(at - position.expr)
         odd = any(hint(n) % (VECTOR_BYTES // 2) for n in (dim.size, offset, *strides.values()))
@@ -171,15 +191,17 @@ class Indexer:
 
     def _lanes(self, dim: Dim) -> str:
         axes = ", ".join(":" if other is dim else "None" for other in self.tensor_dims)
-        return f"tl.arange(0, {dim.block})" + f"[{axes}]" * (len(self.tensor_dims) > 1)
+        lanes = f"tl.arange(0, {dim.block})"
+        return f"{lanes}[{axes}]" if len(self.tensor_dims) > 1 else lanes
 
-    def _is_ragged(self, dim: Dim) -> bool:
+    def _needs_mask(self, dim: Dim) -> bool:
         whole = dim.size % dim.block == 0 if isinstance(dim.size, int) else dim.block == 1
         peeled = dim.mode == "loop" and self._unaligned_row(dim) is not None
         return (peeled or dim.any_size or not whole) and dim is not self._unmasked
 
-    def _define(self, dim: Dim, start: str | None) -> None:
-        # A loop counts in 32 bits if its own bounds fit, whatever its counter is multiplied by.
+    def _define_position(self, dim: Dim, start: str | None) -> None:
+        """Write `x0 = start + lanes`, and the mask `x0_inside` if the dimension needs one."""
+        # Triton's loop counter has 32 bits if its bounds fit, so a wide kernel must widen it.
         narrow_counter = self.wide and dim.mode == "loop"
         lanes = "tl.full([], 0, tl.int32)" if start is None or narrow_counter else None
         if dim.block > 1:
@@ -188,31 +210,31 @@ class Indexer:
             lanes += ".to(tl.int64)"
         position = self._position[dim]
         self._body.add(f"{position} = {' + '.join(filter(None, (start, lanes)))}")
-        if self._is_ragged(dim):
+        if self._needs_mask(dim):
             name = self._arguments.variable if dim.any_size else self._arguments.number
             self._body.add(f"{position}_inside = {position} < {name(dim.size)}")
 
     def index(self, index: Int) -> str:
-        return self._arguments.polynomial(substitute(index, self._digits), self._atom)
+        return self._arguments.polynomial(substitute(index, self._axis_values), self._atom)
 
     def address(self, index: Int, dims: Iterable[Dim]) -> str:
-        """An index that is a tensor with at least these dimensions."""
-        if substitute(index, self._digits) == self._aligned:
+        """Return an element index as a tensor that spans at least these dimensions."""
+        if substitute(index, self._axis_values) == self._aligned:
             return f"tl.multiple_of({self.index(index)}, {VECTOR_BYTES})"
         shape, text = self.shape(dims), self.index(index)
-        if isinstance(offset := linear(index)[1], int) and offset >= FAR_OFFSET:
+        if isinstance(offset := linear(index)[1], int) and offset >= MIN_OFFSET_PARAMETER:
             name = self._arguments.variable(offset)
-            self._offsets[name] = math.gcd(offset, VECTOR_BYTES)
+            self._offset_multiples[name] = math.gcd(offset, VECTOR_BYTES)
             text = f"{self.index(index - offset)} + {name}"
         if not shape or self.shape(self.spanned(variables(index))) == shape != self.shape(()):
             return text
         return f"{text} + tl.full({shape}, 0, tl.int{64 if self.wide else 32})"
 
     def conditions(self, dims: Iterable[Dim], mask: Mask = ()) -> str:
-        """That a lane lies inside these dimensions and the mask. Empty if every lane does."""
-        parts = [f"{self._position[dim]}_inside" for dim in dims if self._is_ragged(dim)]
+        """Return the test that a lane is inside `dims` and the mask, or "" if all lanes are."""
+        parts = [f"{self._position[dim]}_inside" for dim in dims if self._needs_mask(dim)]
         for condition in mask:
-            # With a rising left side Triton can see where a whole vector shares the answer.
+            # With an increasing left side, Triton can see that a whole vector has one answer.
             strides, offset = linear(condition)
             if all(hint(stride) < 0 for stride in strides.values()):
                 parts.append(f"({self.index(offset - condition)} < {self.index(offset + 1)})")
@@ -224,22 +246,22 @@ class Indexer:
         if isinstance(atom, Var):
             return atom.name
         if isinstance(atom, Lookup):
-            return self._body.names[atom.source] + ".to(tl.int32)" * (not self.wide)
+            name = self._body.names[atom.source]
+            return name if self.wide else f"{name}.to(tl.int32)"
         numerator = self._arguments.polynomial(atom.numerator, self._atom)
         numerator = numerator if numerator.isalnum() else f"({numerator})"
         operator = "//" if isinstance(atom, FloorDiv) else "%"
-        # Neither side is negative, and a signed division is the longer.
+        # Neither operand is negative, and an unsigned division takes fewer instructions.
         kind = "int64" if self.wide else "int32"
         size = self._arguments.number(atom.denominator)
         size = size if size.isdigit() else f"{size}.to(tl.u{kind})"
-        return self._body.shared(
-            f"({numerator}.to(tl.u{kind}) {operator} {size}).to(tl.{kind})", "i"
-        )
+        return self._body.cse(f"({numerator}.to(tl.u{kind}) {operator} {size}).to(tl.{kind})", "i")
 
     def multiples(self) -> dict[str, int]:
-        """What each number is a multiple of. Without that, no load is a vector load.
+        """Return a known divisor of each integer parameter. Vector loads need these hints.
 
-        One guard covers all the numbers that matter, so a kernel has just two variants.
+        One guard covers all the parameters that matter, so a kernel has only two variants: aligned
+        and unaligned.
         """
         if any(dim.any_size for dim in self.dims):
             return {}
@@ -252,28 +274,31 @@ class Indexer:
         width = VECTOR_BYTES // min(dtype.itemsize for _, dtype in addresses)
         relevant = [size for dim in self.dims[-1:] for size in (dim.size, dim.axes[-1].size)]
         for at, _ in addresses:
-            strides, offset = linear(substitute(at, self._digits))
+            strides, offset = linear(substitute(at, self._axis_values))
             relevant += [*strides.values(), offset]
         doubtful = [n for n in dict.fromkeys(relevant) if known.get(n, width) < width]
         if is_zero(sum(mod(number, width) for number in doubtful)):
             known.update(dict.fromkeys(doubtful, width))
-        named = self._offsets | {numbers[number]: factor for number, factor in known.items()}
+        named = self._offset_multiples | {numbers[n]: factor for n, factor in known.items()}
         return {name: factor for name, factor in named.items() if factor > 1}
 
 
-def _blocks(dim: Dim) -> Int:
+def _block_count(dim: Dim) -> Int:
     return floordiv(dim.size + dim.block - 1, dim.block)
 
 
-def programs(kernel: Kernel) -> Int:
-    return product(_blocks(dim) for dim in kernel.tile if dim.mode == "grid")
+def program_count(kernel: Kernel) -> Int:
+    return product(_block_count(dim) for dim in kernel.tile if dim.mode == "grid")
 
 
 def fits_int32(kernel: Kernel) -> bool:
+    """Whether every index of the kernel fits in 32 bits. The answer leaves guards."""
     divisions = (
         a for index in kernel.indices for a in atoms(index) if isinstance(a, FloorDiv | Mod)
     )
     indices = [*kernel.indices, *(a.numerator for a in divisions), *(d.size for d in kernel.tile)]
     strides = [stride for index in indices for stride in linear(index)[0].values()]
     ranges = dict.fromkeys(map(bounds, [*indices, *strides, *(linear(i)[1] for i in indices)]))
-    return all(at_most(-INT32_LIMIT, low) and at_most(high, INT32_LIMIT) for low, high in ranges)
+    return all(
+        at_most(-MAX_INT32_INDEX, low) and at_most(high, MAX_INT32_INDEX) for low, high in ranges
+    )

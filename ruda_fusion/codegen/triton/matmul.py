@@ -1,4 +1,9 @@
-"""A kernel whose reductions are `dot`s. Each factor and the result is a plane of its own."""
+"""Writes a matmul kernel, whose reductions become `tl.dot` on the matrix units.
+
+The first factor is a packed weight, which the kernel unpacks as its prologue. The ops that follow
+the matmul are its epilogue. Each factor, and the result, is a two-dimensional tensor, or *plane*,
+over two of the tile's dimensions.
+"""
 
 from collections.abc import Sequence
 
@@ -12,34 +17,38 @@ from ruda_fusion.ir.node import Node, sides
 from ruda_fusion.ir.target import VECTOR_BYTES
 from ruda_fusion.symbolic import affine
 
-STAGES = 3
+# Triton's `num_stages`: the depth of software pipelining in the loop over the matmul's depth.
+PIPELINE_STAGES = 3
 
 
-class _Planes(Indexer):
-    """Positions are defined once it is known which two dimensions their tensors have."""
+class _MatmulIndexer(Indexer):
+    """An indexer that defines a dimension's positions only once their plane is known."""
 
     def __init__(self, kernel: Kernel, arguments: KernelArguments, body: Body, wide: bool) -> None:
         super().__init__(kernel, arguments, body, wide)
         self._starts: dict[Dim, str | None] = {}
 
-    def _define(self, dim: Dim, start: str | None) -> None:
+    def _define_position(self, dim: Dim, start: str | None) -> None:
         if dim.block > 1:
             self._starts[dim] = start
         else:
-            super()._define(dim, start)
+            super()._define_position(dim, start)
 
-    def _steps_ahead(self, loop: Dim) -> int:
-        return STAGES - 1
+    def _prefetch_depth(self, loop: Dim) -> int:
+        return PIPELINE_STAGES - 1
 
-    def turn_to(self, *plane: Dim) -> None:
+    def select_plane(self, *plane: Dim) -> None:
+        """Make these two dimensions the axes of the tensors that are written next."""
         self.tensor_dims = list(plane)
         for dim in plane:
-            super()._define(dim, self._starts[dim])
+            super()._define_position(dim, self._starts[dim])
 
 
 class MatmulWriter(TileWriter):
-    indexer: _Planes
-    _Indexer = _Planes
+    """Writes a kernel whose reductions are all `dot`s."""
+
+    indexer: _MatmulIndexer
+    _indexer_class = _MatmulIndexer
 
     def multiples(self) -> dict[str, int]:
         buffers = dict.fromkeys(self._arguments.buffers.values(), VECTOR_BYTES)
@@ -52,28 +61,28 @@ class MatmulWriter(TileWriter):
             zeros = f"tl.full({[weight_rows.block, rows.block]}, 0, tl.float32)"
             body.names[node] = body.assign(zeros, "total")
         for _ in self.indexer.steps(steps, in_order=True):
-            self.indexer.turn_to(weight_rows, depth)
+            self.indexer.select_plane(weight_rows, depth)
             weights = [self._factor(sides(node.args[0])[0]) for node in dots]
-            self.indexer.turn_to(rows, depth)
+            self.indexer.select_plane(rows, depth)
             for node, weight in zip(dots, weights, strict=True):
                 total, other = body.names[node], self._factor(sides(node.args[0])[1])
                 body.add(f"{total} = tl.dot({weight}, tl.trans({other}), {total})")
-            self._assert()
-        self.indexer.turn_to(weight_rows, rows)
+            self._write_assertions()
+        self.indexer.select_plane(weight_rows, rows)
         self._store(list(self._kernel.stages))
 
     def _factor(self, neighbours: Sequence[Node]) -> str:
-        """The plane that has these side by side, for each position on the depth."""
+        """Return a factor's plane. Each position on the depth holds these nodes side by side."""
         first, (rows, depth) = neighbours[0], self.indexer.tensor_dims
         shape = [rows.block, depth.block * len(neighbours)]
         if self._is_one_run(neighbours, depth):
-            # Loaded whole, it goes to the units through shared memory alone.
+            # A plane that is one load reaches the matrix units through shared memory alone.
             (axis,), buffer = depth.axes, self._arguments.buffer(first.detail.value, first.dtype)
             start = self.indexer.index(first.detail.at - axis.expr * len(neighbours))
             operands = [f"{buffer} + ({start}) + tl.arange(0, {shape[1]})[None, :]"]
             operands += filter(None, [self.indexer.conditions([rows])])
-            return self._body.shared(f"tl.load({', '.join(operands)})", "t")
-        # Narrowed afterwards, each pair takes one instruction.
+            return self._body.cse(f"tl.load({', '.join(operands)})", "t")
+        # Cast to 16 bits after joining, so that one instruction converts each pair.
         if all(
             node.op == "cast" and node.args[0].dtype is first.dtype.compute for node in neighbours
         ):
@@ -81,7 +90,7 @@ class MatmulWriter(TileWriter):
         self._compute(neighbours)
         axes = (*rows.axes, *depth.axes)
         names = [self._name(node) for node in neighbours]
-        joined = self._memory.join(names, axes)
+        joined = self._accesses.join(names, axes)
         whole = (
             f"tl.reshape({joined}, {shape})" if names[1:] else f"tl.broadcast_to({joined}, {shape})"
         )
@@ -89,6 +98,7 @@ class MatmulWriter(TileWriter):
 
     @staticmethod
     def _is_one_run(nodes: Sequence[Node], depth: Dim) -> bool:
+        """Whether the nodes are unmasked loads that together are contiguous along the depth."""
         if any(node.op != "load" or node.detail.mask or node.inputs for node in nodes):
             return False
         value, start, _ = nodes[0].detail

@@ -1,4 +1,8 @@
-"""Each scalar primitive as Triton source. Triton's own `/`, `sqrt` and `exp` are approximate."""
+"""Writes each scalar primitive as a Triton expression.
+
+Triton's own fp32 `/`, `sqrt` and `exp` are approximate, so exact forms are used in their place. A
+primitive that no table lists is a call to libdevice.
+"""
 
 import math
 import struct
@@ -23,6 +27,7 @@ _OPERATORS = {
     "eq": "==",
     "ne": "!=",
 }
+# Format strings by primitive. The later tables override this one for some operand types.
 _ANY_TYPE = {
     **{op: f"{{0}} {symbol} {{1}}" for op, symbol in _OPERATORS.items()},
     "neg": "-{0}",
@@ -60,6 +65,7 @@ _BOOLS = _ANY_TYPE | {
     "le": "{0}.to(tl.int8) <= {1}.to(tl.int8)",
 }
 
+# The helper function that combines two values, for each kind of reduction.
 COMBINERS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
@@ -68,7 +74,7 @@ def type_name(dtype: DType) -> str:
 
 
 def signature_name(dtype: DType) -> str:
-    """Of a parameter or of an element in memory, where a bool is a byte."""
+    """Return a type's name in a kernel signature, such as `fp32`. A bool is stored as a byte."""
     name = "int8" if dtype is BOOL else dtype.name
     for long, short in (("uint", "u"), ("int", "i"), ("bfloat", "bf"), ("float", "fp")):
         name = name.replace(long, short)
@@ -76,6 +82,7 @@ def signature_name(dtype: DType) -> str:
 
 
 def constant(value: Any, dtype: DType) -> str:
+    """Return a constant of this type. Infinities, NaN and -0.0 are written as their bits."""
     if dtype.is_half:
         return f"{constant(value, FLOAT32)}.to({type_name(dtype)})"
     negative_zero = value == 0 and math.copysign(1, value) < 0
@@ -87,7 +94,7 @@ def constant(value: Any, dtype: DType) -> str:
 
 
 def primitive(node: Node, args: list[str], lanes: int = 1, threads: int = 1) -> str:
-    """The result has so many lanes, which so many threads share."""
+    """Return the expression for a node, whose result has `lanes` lanes shared by `threads`."""
     operand = node.args[-1].dtype
     if node.op == "cast" and lanes > 1 and operand is BFLOAT16:
         return f"from_bfloat16({args[0]})"

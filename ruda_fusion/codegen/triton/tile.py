@@ -1,7 +1,10 @@
-"""The body of one tile.
+"""Writes the code that one Triton program runs for its tile.
 
-A tile that does not hold a reduced dimension whole steps through it once for each round of
-reductions, where a round is those that need nothing of each other, and once more to store.
+A *lane* is one element of a tile. Where the tile holds a reduced dimension whole, a reduction is a
+single `tl.reduce` in registers. A longer dimension is the tile's *loop*. The loop then runs once
+for each *round*, which is a set of reductions that do not depend on one another, and once more for
+the stores if those need the last round's results. A softmax's maximum and sum share one round, as
+an online softmax.
 """
 
 import math
@@ -11,12 +14,7 @@ from ruda_fusion.codegen.backend import KernelArguments
 from ruda_fusion.codegen.triton.accesses import Accesses
 from ruda_fusion.codegen.triton.body import Body
 from ruda_fusion.codegen.triton.indexing import Indexer
-from ruda_fusion.codegen.triton.primitives import (
-    COMBINERS,
-    constant,
-    primitive,
-    type_name,
-)
+from ruda_fusion.codegen.triton.primitives import COMBINERS, constant, primitive, type_name
 from ruda_fusion.ir.dtypes import INT32, DType
 from ruda_fusion.ir.graph import Dim, Kernel, Stage
 from ruda_fusion.ir.node import Node, apply, identity
@@ -28,74 +26,87 @@ def _accumulator_type(dtype: DType) -> DType:
 
 
 class TileWriter:
-    _Indexer = Indexer
+    """Writes one kernel, or one part of a launch, into a `Body`."""
+
+    _indexer_class = Indexer
 
     def __init__(
         self, kernel: Kernel, arguments: KernelArguments, body: Body, wide: bool, threads: int
     ) -> None:
         self._kernel, self._arguments, self._body, self._threads = kernel, arguments, body, threads
-        self.indexer = self._Indexer(kernel, arguments, body, wide)
-        self._memory = Accesses(kernel, arguments, body, self.indexer)
+        self.indexer = self._indexer_class(kernel, arguments, body, wide)
+        self._accesses = Accesses(kernel, arguments, body, self.indexer)
         self._loop = next((dim for dim in kernel.tile if dim.mode == "loop"), None)
-        # Running totals of the scans in the loop that is being written.
+        # For each scan in the loop being written, the variable that holds its running total.
         self._carries: dict[Node, str] = {}
-        # Each assertion makes the threads wait for one another, so they come after the loads.
+        # Bounds checks not yet written. Each synchronizes the threads, so they follow the loads.
         self._assertions: list[str] = []
 
     def multiples(self) -> dict[str, int]:
-        return self._memory.alignments() | self.indexer.multiples()
+        """Return Triton's divisibility hints, by the name of the parameter."""
+        return self._accesses.alignments() | self.indexer.multiples()
 
     def write(self, program: str) -> None:
+        """Write the tile's code. `program` is the expression for the tile's number."""
         for _ in self.indexer.tiles(program):
             self._write_tile()
 
     def _write_tile(self) -> None:
-        stepped = [stage for stage in self._kernel.stages if self._steps(stage.axes)]
+        in_loop = [stage for stage in self._kernel.stages if self._spans_loop(stage.axes)]
         rounds = self._rounds()
         # Stores go in the last loop, after every load of what they may overwrite.
-        needed = walk(root for stage in stepped for root in (stage.expr, *stage.lookups))
-        if stepped and (not rounds or not set(needed).isdisjoint(rounds[-1])):
+        needed = walk(root for stage in in_loop for root in (stage.expr, *stage.lookups))
+        if in_loop and (not rounds or not set(needed).isdisjoint(rounds[-1])):
             rounds.append([])
         for reductions in rounds:
-            self._step_through(reductions, stepped if reductions is rounds[-1] else [])
-        self._store([stage for stage in self._kernel.stages if stage not in stepped])
+            self._write_loop(reductions, in_loop if reductions is rounds[-1] else [])
+        self._store([stage for stage in self._kernel.stages if stage not in in_loop])
 
-    def _steps(self, axes: Sequence[object] | frozenset[object]) -> bool:
+    def _spans_loop(self, axes: Sequence[object] | frozenset[object]) -> bool:
         return self._loop is not None and any(axis in axes for axis in self._loop.axes)
 
     def _is_looped(self, node: Node, op: str = "reduce") -> bool:
-        return node.op == op and self._steps(node.detail.axes)
+        return node.op == op and self._spans_loop(node.detail.axes)
 
     def _rounds(self) -> list[list[Node]]:
+        """Group the reductions over the loop into rounds, each as early as its inputs allow."""
+        # How many rounds must finish before each node is known.
         after: dict[Node, int] = {}
         rounds: list[list[Node]] = []
         for node in self._kernel.nodes:
             after[node] = max((after[source] for source in node.inputs), default=0)
             if self._is_looped(node):
-                if (top := _softmax_maximum(node)) is not None:
-                    after[node] = after[top] - 1
+                if (maximum := _softmax_maximum(node)) is not None:
+                    after[node] = after[maximum] - 1
                 if after[node] == len(rounds):
                     rounds.append([])
                 rounds[after[node]].append(node)
                 after[node] += 1
         return rounds
 
-    def _step_through(self, reductions: list[Node], stores: list[Stage]) -> None:
+    def _write_loop(self, reductions: list[Node], stores: list[Stage]) -> None:
+        """Write one pass over the loop dimension, which does these reductions and stores."""
         loop, body = self._loop, self._body
         assert loop is not None
-        online = {top: node for node in reductions if (top := _softmax_maximum(node)) is not None}
+        online = {
+            maximum: node for node in reductions if (maximum := _softmax_maximum(node)) is not None
+        }
         plain = [node for node in reductions if node not in online.values()]
         roots = [node.args[0] for node in plain]
         roots += [root for stage in stores for root in (stage.expr, *stage.lookups)]
         nodes = walk(roots, body.names.__contains__)
-        self._compute([node for node in nodes if not self._steps(node.axes)])
-        self._assert()
-        totals = {
-            node: self._start(node, self.indexer.spanned(node.axes) + [loop] * (node not in online))
-            for node in reductions
-        }
+        # Hoist the loop invariants.
+        self._compute([node for node in nodes if not self._spans_loop(node.axes)])
+        self._write_assertions()
+        # Each lane of the loop keeps its own total. An online softmax has one maximum for all.
+        totals = {}
+        for node in reductions:
+            dims = self.indexer.spanned(node.axes)
+            totals[node] = self._new_accumulator(node, dims if node in online else [*dims, loop])
         self._carries = {
-            node: self._start(node, [d for d in self.indexer.spanned(node.axes) if d is not loop])
+            node: self._new_accumulator(
+                node, [d for d in self.indexer.spanned(node.axes) if d is not loop]
+            )
             for node in nodes
             if self._is_looped(node, "scan")
         }
@@ -114,31 +125,36 @@ class TileWriter:
             total = totals[node]
             if node in online:
                 # An infinite maximum makes the sum NaN, as it does in two passes.
-                sums = self._collapse(online[node], totals[online[node]], loop)
+                sums = self._finish_reduction(online[node], totals[online[node]], loop)
                 body.names[online[node]] = body.assign(f"{sums} + ({total} - {total})")
             body.names[node] = (
-                total if node in online else body.assign(self._collapse(node, total, loop))
+                total if node in online else body.assign(self._finish_reduction(node, total, loop))
             )
 
-    def _start(self, node: Node, dims: list[Dim]) -> str:
+    def _new_accumulator(self, node: Node, dims: list[Dim]) -> str:
         dtype = _accumulator_type(node.dtype)
         start = constant(dtype.convert(identity(node.detail.combine, node.dtype).detail), dtype)
         shape = self.indexer.shape(dims)
         return self._body.assign(f"tl.broadcast_to({start}, {shape})" if shape else start, "total")
 
-    def _update_softmax(self, node: Node, top: str, sums: str, value: str, loop: Dim) -> None:
-        """Keep the lanes' sums relative to the maximum so far, with one exponential a step."""
+    def _update_softmax(self, node: Node, maximum: str, sums: str, value: str, loop: Dim) -> None:
+        """Write one step of an online softmax: rescale the lanes' sums to the new maximum.
+
+        The lanes share their maximum, so a step takes only one exponential for each lane.
+        """
         body = self._body
-        higher = body.assign(self._combine(node, top, self._across(node, value, loop)))
+        higher = body.assign(self._combine(node, maximum, self._reduce_lanes(node, value, loop)))
         shift = body.assign(
             f"tl.where({higher} == {constant(-math.inf, node.dtype)}, 0.0, {higher})"
         )
-        scale, new = (primitive(apply("quick_exp", node), [f"{x} - {shift}"]) for x in (top, value))
+        scale, new = (
+            primitive(apply("quick_exp", node), [f"{x} - {shift}"]) for x in (maximum, value)
+        )
         body.add(f"{sums} = tl.fma({sums}, {scale}, {new})")
-        body.add(f"{top} = {higher}")
+        body.add(f"{maximum} = {higher}")
 
     def _contribution(self, node: Node, dim: Dim) -> str:
-        """The operand of a reduction, in every lane of the dimension, and neutral in idle ones."""
+        """Return a reduction's operand, broadcast along `dim`, with the identity in idle lanes."""
         (operand,) = node.args
         dtype = _accumulator_type(node.dtype)
         text = self._name(operand)
@@ -155,17 +171,18 @@ class TileWriter:
     def _combine(self, node: Node, a: str, b: str) -> str:
         return f"{COMBINERS[node.detail.combine]}({a}, {b})"
 
-    def _across(self, node: Node, lanes: str, dim: Dim) -> str:
+    def _reduce_lanes(self, node: Node, lanes: str, dim: Dim) -> str:
         if dim.block == 1:
             return lanes
         axis = self.indexer.tensor_dims.index(dim)
         return f"tl.reduce({lanes}, {axis}, {COMBINERS[node.detail.combine]}, keep_dims=True)"
 
-    def _collapse(self, node: Node, lanes: str, dim: Dim) -> str:
-        return self._narrow(node, self._across(node, lanes, dim))
+    def _finish_reduction(self, node: Node, lanes: str, dim: Dim) -> str:
+        return self._narrow(node, self._reduce_lanes(node, lanes, dim))
 
     @staticmethod
     def _narrow(node: Node, text: str) -> str:
+        """Cast an accumulator back to the node's own type."""
         narrow = _accumulator_type(node.dtype) is not node.dtype
         return f"{text}.to({type_name(node.dtype)})" if narrow else text
 
@@ -176,7 +193,7 @@ class TileWriter:
         if carry := self._carries.get(node):
             text = self._body.assign(self._combine(node, carry, text))
             self._body.add(
-                f"{carry} = {self._combine(node, carry, self._across(node, lanes, dim))}"
+                f"{carry} = {self._combine(node, carry, self._reduce_lanes(node, lanes, dim))}"
             )
         return self._narrow(node, text)
 
@@ -184,6 +201,7 @@ class TileWriter:
         return self._body.names[node]
 
     def _compute(self, roots: Sequence[Node]) -> None:
+        """Write the roots and everything that they need, except what is already in scope."""
         names = self._body.names
         for node in walk(roots, names.__contains__):
             if node not in names:
@@ -202,19 +220,22 @@ class TileWriter:
             case "inside":
                 return indexer.conditions((), node.detail)
             case "load":
-                return self._memory.load(node)
+                return self._accesses.load(node)
             case "check":
                 return self._check(node)
             case "reduce":
                 (dim,) = indexer.spanned(node.detail.axes)
-                return self._collapse(node, self._contribution(node, dim), dim)
+                return self._finish_reduction(node, self._contribution(node, dim), dim)
             case "scan":
                 return self._scan(node, *indexer.spanned(node.detail.axes))
         lanes = math.prod(dim.block for dim in indexer.spanned(node.axes))
         return primitive(node, [self._name(arg) for arg in node.args], lanes, self._threads)
 
     def _check(self, node: Node) -> str:
-        """Fail as eager does, by an assertion. Other threads run on, so the index is mended."""
+        """Return a bounds-checked index. As in eager, a bad index fails a device assertion.
+
+        Other threads keep running after the assertion, so a bad index is also replaced by 0.
+        """
         position, (size, mask) = self._name(node.args[0]), node.detail
         valid = self._body.assign(f"({position} >= 0) & ({position} < {self.indexer.index(size)})")
         inside = self.indexer.conditions(self.indexer.spanned(node.axes), mask)
@@ -222,24 +243,28 @@ class TileWriter:
         self._assertions.append(valid + excused)
         return f"tl.where({valid}, {position}, 0)"
 
-    def _assert(self) -> None:
+    def _write_assertions(self) -> None:
         for condition in self._assertions:
             self._body.add(f'tl.device_assert({condition}, "index out of bounds")')
         self._assertions.clear()
 
     def _store(self, stages: list[Stage]) -> None:
         self._compute([root for stage in stages for root in (*stage.lookups, stage.expr)])
-        self._memory.store(stages)
-        self._assert()
+        self._accesses.store(stages)
+        self._write_assertions()
 
 
 def _softmax_maximum(node: Node) -> Node | None:
-    """For `sum(exp(x - max(x)))`, the maximum. The two can share one pass."""
+    """Return the node `max(x)` if this node is `sum(exp(x - max(x)))`, and else None."""
     if node.detail.combine != "add" or node.args[0].op != "quick_exp":
         return None
     (shifted,) = node.args[0].args
     if shifted.op != "sub":
         return None
-    x, top = shifted.args
-    alike = top.op == "reduce" and top.args[0] is x and top.detail == ("max", node.detail.axes)
-    return top if alike else None
+    x, maximum = shifted.args
+    alike = (
+        maximum.op == "reduce"
+        and maximum.args[0] is x
+        and maximum.detail == ("max", node.detail.axes)
+    )
+    return maximum if alike else None
