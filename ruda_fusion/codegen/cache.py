@@ -1,4 +1,8 @@
-"""Built kernels, in memory and on disk."""
+"""The kernel cache: compiled kernels, in memory and on disk.
+
+A kernel's key is its source and options, the compiler's version and the target machine. CUDA
+kernels are launched through the driver, so a process that finds them all here never imports Triton.
+"""
 
 import os
 import threading
@@ -11,13 +15,16 @@ from ruda_fusion.codegen.backend import Source
 from ruda_fusion.codegen.threads import OUR_THREADS
 from ruda_fusion.trace.plan import Code
 
-KERNELS_IN_MEMORY = 4096
+MAX_KERNELS_IN_MEMORY = 4096
+# The part of the disk cache that holds kernels.
 _SHELF = "kernels"
 
 
 class KernelCache:
+    """One backend's loaded kernels: an LRU cache in front of the disk cache."""
+
     def __init__(self) -> None:
-        self._memory: Lru[str, Code] = Lru(KERNELS_IN_MEMORY)
+        self._memory: Lru[str, Code] = Lru(MAX_KERNELS_IN_MEMORY)
 
     def build(
         self,
@@ -26,13 +33,18 @@ class KernelCache:
         compile_: Callable[[Source], bytes],
         load: Callable[[Source, bytes], Code],
     ) -> tuple[list[Code], int]:
-        """`environment` names all that a compiled kernel depends on, besides its source."""
+        """Return the loaded code for each source, and how many kernels had to be compiled.
+
+        `environment` must name everything that a compiled kernel depends on, besides its source.
+        """
         keys = [store.key_of(environment, s.options, s.text) for s in sources]
         distinct = dict(zip(keys, sources, strict=True))
         codes = {key: code for key in distinct if (code := self._memory.get(key))}
         stored = {key: store.read(_SHELF, key) for key in distinct if key not in codes}
         missing = [key for key, data in stored.items() if data is None]
-        compiled = dict(zip(missing, _each(compile_, [distinct[k] for k in missing]), strict=True))
+        compiled = dict(
+            zip(missing, _compile_all(compile_, [distinct[k] for k in missing]), strict=True)
+        )
         for key, data in compiled.items():
             store.write(_SHELF, key, data)
         for key, found in stored.items():
@@ -40,8 +52,8 @@ class KernelCache:
         return [codes[key] for key in keys], len(missing)
 
 
-def _each(compile_: Callable[[Source], bytes], sources: list[Source]) -> list[bytes]:
-    # In the background, the cores are the program's.
+def _compile_all(compile_: Callable[[Source], bytes], sources: list[Source]) -> list[bytes]:
+    # Background compilation stays on its one thread, to leave the other cores to the program.
     if len(sources) < 2 or threading.current_thread().name.startswith(OUR_THREADS):
         return list(map(compile_, sources))
     with ThreadPoolExecutor(min(len(sources), os.cpu_count() or 1)) as pool:

@@ -1,4 +1,4 @@
-"""What a graph costs on the CPU, in the units and at the rates that a backend gives."""
+"""The cost model that the CPU backends share. Each backend gives its own units and rates."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,17 +9,19 @@ from ruda_fusion.symbolic import hint
 from ruda_fusion.trace.trace import FRESH_BYTES
 
 
-class Pages(NamedTuple):
-    """The cost of a byte that is written to new pages, and to used ones."""
+class PageCosts(NamedTuple):
+    """The cost of writing one byte to freshly mapped pages, which fault, and to used pages."""
 
     fresh: float
     used: float
 
     def writing(self, nbytes: int, new: bool) -> float:
+        """Return the cost of one write. Only a large new allocation gets fresh pages."""
         return nbytes * (self.fresh if new and nbytes >= FRESH_BYTES else self.used)
 
 
-def cost(graph: Graph, per_element: Callable[[Node], float], pages: Pages) -> float:
+def cost(graph: Graph, per_element: Callable[[Node], float], pages: PageCosts) -> float:
+    """Return the cost of computing each node at each point of its loops, and of all stores."""
     total = 0.0
     for kernel in graph.kernels:
         for node in kernel.nodes:

@@ -1,15 +1,15 @@
-"""The threads that kernels run on, where they cannot use PyTorch's."""
+"""The thread pool for CPU kernels that cannot run on PyTorch's own OpenMP threads."""
 
 import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-# The start of the name of each thread that this package starts.
+# The prefix of the name of every thread that this package starts.
 OUR_THREADS = "ruda_fusion"
 
 
 def pool() -> ThreadPoolExecutor:
-    """One for each process, since a fork copies no threads."""
+    """Return this process's pool. A forked child gets a new pool, since fork copies no threads."""
     return _pool_of(os.getpid())
 
 

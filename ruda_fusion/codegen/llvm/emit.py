@@ -1,4 +1,13 @@
-"""A kernel as LLVM IR: plain loops over each tile, which LLVM turns into vector code."""
+"""Writes a kernel as LLVM IR.
+
+The code is plain scalar loops over each tile. The innermost loop is marked as independent, and
+vectorization and loop tails are left to LLVM.
+
+Every thread calls the same function, and takes tiles from a shared atomic counter until none are
+left. The threads are PyTorch's own where it uses GNU's OpenMP interface, and else those of
+`codegen/threads.py`. A reduction never spans two tiles, so no order of summation depends on the
+number of threads.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,94 +15,109 @@ from ruda_fusion.codegen.backend import KernelArguments, Source
 from ruda_fusion.codegen.llvm import toolchain
 from ruda_fusion.codegen.llvm.function import (
     INDEPENDENT,
-    NO_TAIL,
-    ROLLED,
-    Function,
-    side_by_side,
-    width,
+    MASKED_TAIL,
+    NO_UNROLL,
+    FunctionBuilder,
+    interleave,
+    vector_width,
 )
-from ruda_fusion.codegen.llvm.matmul import multiply
-from ruda_fusion.codegen.llvm.pieces import SHORT_LOOP, Piece
+from ruda_fusion.codegen.llvm.matmul import emit_matmul
+from ruda_fusion.codegen.llvm.pieces import MAX_UNROLLED_LENGTH, Piece
 from ruda_fusion.codegen.llvm.schedule import Schedule, schedule
 from ruda_fusion.codegen.llvm.sweep import Sweep
-from ruda_fusion.codegen.llvm.transposes import copy_turned, square_for
-from ruda_fusion.codegen.llvm.values import Array, Values
+from ruda_fusion.codegen.llvm.transposes import copy_transposed, square_for
+from ruda_fusion.codegen.llvm.values import StackArray, ValueEmitter
 from ruda_fusion.ir.graph import Kernel, extent
 from ruda_fusion.ir.node import PRIMITIVES, Node, identity
 from ruda_fusion.ir.rewrite import walk
 from ruda_fusion.ir.target import Target
 from ruda_fusion.symbolic import Var, affine, floordiv, hint
 
-# A thread takes its tiles in this many turns, so that a slow one holds up no other for long.
-TURNS = 8
-# With fewer, a thread is done before it has woken.
-ELEMENTS_PER_THREAD = 2**14
-# A long chain of arithmetic waits on itself, unless several vectors go through it side by side.
-MAX_VECTORS, VECTOR_BYTES = 4, 32
-# Fewer do if that would be much to compile, or leave more than this share of a row to its tail.
-MAX_OPERATIONS, LONGEST_TAIL = 400, 1 / 16
+# A thread takes its tiles in about this many chunks, so that a slow thread delays the end little.
+CHUNKS_PER_THREAD = 8
+# Waking a thread takes longer than computing fewer elements than this.
+MIN_ELEMENTS_PER_THREAD = 2**14
+# A long chain of arithmetic is bound by latency, unless up to this many vectors are interleaved.
+MAX_INTERLEAVE = 4
+# Fewer are interleaved if the loop's body would cost more than this, and so be slow to compile.
+MAX_INTERLEAVED_COST = 400
+# Fewer are also interleaved if more than this fraction of a row would be left to the loop's tail.
+MAX_TAIL_FRACTION = 1 / 16
+# The size of a vector, for estimating that tail.
+NOMINAL_VECTOR_BYTES = 32
 
 
 def emit(name: str, kernel: Kernel, arguments: KernelArguments, target: Target) -> Source:
-    code = Function()
-    _Emitter(schedule(kernel, target, arguments.backing_buffer), arguments, code).write()
+    """Return the kernel's source. Its grid is the number of threads that can be of use.
+
+    The function takes a pointer to a record of 8-byte fields: the kernel's parameters, the shared
+    counter and the number of threads. The options are the parameters' `struct` format.
+    """
+    code = FunctionBuilder()
+    _KernelEmitter(schedule(kernel, target, arguments.backing_buffer), arguments, code).write()
     fields = [
         *((text, "P") for text in arguments.buffers.values()),
         *((text, "q") for text in arguments.numbers.values()),
         *((text, "d" if node.dtype.is_float else "q") for node, text in arguments.scalars.items()),
     ]
-    first = [f"  %next = getelementptr i64, ptr %record, i64 {len(fields)}"]
+    entry = [f"  %next = getelementptr i64, ptr %record, i64 {len(fields)}"]
     for at, (text, letter) in [*enumerate(fields), (len(fields) + 1, ("threads", "q"))]:
         kind = {"P": "ptr", "q": "i64", "d": "double"}[letter]
-        first.append(f"  %{text}.at = getelementptr i64, ptr %record, i64 {at}")
-        first.append(f"  %{text} = load {kind}, ptr %{text}.at")
-    # Where two elements go to one place, eager keeps the later.
+        entry.append(f"  %{text}.at = getelementptr i64, ptr %record, i64 {at}")
+        entry.append(f"  %{text} = load {kind}, ptr %{text}.at")
+    # When a scatter writes one place twice, eager keeps the later value. So it gets one thread.
     in_order = any(stage.lookups for stage in kernel.stages)
-    threads = 1 if in_order else floordiv(extent(kernel.axes), ELEMENTS_PER_THREAD)
+    threads = 1 if in_order else floordiv(extent(kernel.axes), MIN_ELEMENTS_PER_THREAD)
     layout = "".join(letter for _, letter in fields)
-    return Source(name, code.text(name, first), arguments, threads, layout)
+    return Source(name, code.text(name, entry), arguments, threads, layout)
 
 
-class _Emitter:
-    def __init__(self, plan: Schedule, arguments: KernelArguments, code: Function) -> None:
-        self._axes, self._blocks, self._sweeps = plan
-        self._code, self._values = code, Values(code, arguments, plan.blocks)
+class _KernelEmitter:
+    """Writes the loop over a kernel's tiles, and each sweep inside it."""
+
+    def __init__(
+        self, cpu_schedule: Schedule, arguments: KernelArguments, code: FunctionBuilder
+    ) -> None:
+        self._axes, self._blocks, self._sweeps = cpu_schedule
+        self._code, self._values = code, ValueEmitter(code, arguments, cpu_schedule.blocks)
 
     def write(self) -> None:
         code = self._code
         tiles = self._values.count_tiles(self._axes)
-        turns = code.assign(f"mul i64 %threads, {TURNS}")
-        step = code.assign(f"add i64 {code.assign(f'udiv i64 {tiles}, {turns}')}, 1", "step")
+        chunks = code.assign(f"mul i64 %threads, {CHUNKS_PER_THREAD}")
+        step = code.assign(f"add i64 {code.assign(f'udiv i64 {tiles}, {chunks}')}, 1", "step")
         with code.repeating():
             first = code.assign(f"atomicrmw add ptr %next, i64 {step} monotonic", "first")
             code.leave_if(code.assign(f"icmp sge i64 {first}, {tiles}"))
-            with code.loop("tile", first, code.end(first, step, tiles)) as tile:
+            with code.loop("tile", first, code.range_end(first, step, tiles)) as tile:
                 self._values.enter_tile(self._axes, tile)
                 for sweep in self._sweeps:
-                    self._values.finished |= self._run(sweep)
+                    self._values.finished |= self._write_sweep(sweep)
 
-    def _run(self, sweep: Sweep) -> dict[Node, Array]:
-        """Returns what it leaves on the stack."""
+    def _write_sweep(self, sweep: Sweep) -> dict[Node, StackArray]:
+        """Write a sweep, and return the arrays that it leaves on the stack."""
         values = self._values
-        if sweep.product:
-            return multiply(self._code, values, sweep.product, self._hold)
+        if sweep.matmul:
+            return emit_matmul(self._code, values, sweep.matmul, self._hold)
         results = {
             node: values.array(node, [axis for axis in sweep.axes if axis in node.axes])
             for node in (*sweep.reductions, *sweep.held)
         }
-        self._sweep(sweep, results)
+        self._write_nest(sweep, results)
         return results
 
-    def _hold(self, node: Node, array: Array) -> None:
-        self._sweep(Sweep(list(array.steps), held=[node], is_compact=True), {node: array})
+    def _hold(self, node: Node, array: StackArray) -> None:
+        """Write a sweep that only computes one node into an array."""
+        self._write_nest(Sweep(list(array.steps), held=[node], is_compact=True), {node: array})
 
-    def _sweep(self, sweep: Sweep, results: dict[Node, Array]) -> None:
+    def _write_nest(self, sweep: Sweep, results: dict[Node, StackArray]) -> None:
+        """Write the loop nest of a sweep that is not a matmul."""
         code, values = self._code, self._values
         only_holds = not sweep.reductions and len(sweep.held) == 1
         if only_holds and (square := square_for(sweep.held[0], sweep.axes, self._blocks)):
             others = [axis for axis in sweep.axes if axis not in (square.read, square.written)]
-            for _ in self._loops(others, {}, [], ROLLED):
-                copy_turned(code, values, sweep.held[0], results[sweep.held[0]], square)
+            for _ in self._loops(others, {}, [], NO_UNROLL):
+                copy_transposed(code, values, sweep.held[0], results[sweep.held[0]], square)
             return
         nodes, pieces = sweep.nodes(values.finished), sweep.pieces(values.finished)
         values.carries = {
@@ -109,13 +133,14 @@ class _Emitter:
 
         outer, inner = sweep.axes[:-1], sweep.axes[-1:]
         hoisted = walk(sweep.roots, values.finished.__contains__)
-        # Copies of a vector loop would only take longer to compile.
-        is_long = sweep.is_compact or any(hint(axis.size) > SHORT_LOOP for axis in inner)
-        for _ in self._loops(outer, pieces, hoisted, *[ROLLED] * is_long):
+        # Unrolling around a vectorized loop would only take longer to compile.
+        is_long = sweep.is_compact or any(hint(axis.size) > MAX_UNROLLED_LENGTH for axis in inner)
+        outer_hints = [NO_UNROLL] if is_long else []
+        for _ in self._loops(outer, pieces, hoisted, *outer_hints):
             values.hoist(hoisted)
-            # A total along the inner loop stays in a register, which lets that become vectors.
+            # A total over the inner loop stays in a register, so that the loop can be vectorized.
             along = {node: a for node, a in totals.items() if not set(inner) & set(a.steps)}
-            registers = {node: code.variable(array.kind) for node, array in along.items()}
+            registers = {node: code.alloca(array.kind) for node, array in along.items()}
             for node, register in registers.items():
                 values.put(node.dtype, values.get(node.dtype, values.place(totals[node])), register)
             for _ in self._loops(inner, pieces, [], *self._vector_hints(sweep, nodes)):
@@ -131,51 +156,55 @@ class _Emitter:
                 values.put(node.dtype, values.get(node.dtype, register), values.place(totals[node]))
 
     def _length(self, axis: Var) -> int:
+        """Return the likely length of an axis within one tile."""
         return min(self._blocks.get(axis, 2**62), hint(axis.size))
 
     def _vector_hints(self, sweep: Sweep, nodes: list[Node]) -> list[str]:
+        """Return the hints for the innermost loop. A scan along it, or a scatter, gets none."""
         scanned = {axis for node in nodes if node.op == "scan" for axis in node.detail.axes}
         if not sweep.axes or sweep.axes[-1] in scanned or any(s.lookups for s in sweep.stages):
             return []
+        lanes = toolchain.vector_bytes() // 4
         if sweep.is_compact:
-            return [INDEPENDENT, side_by_side(1), NO_TAIL, width(toolchain.vector_bytes() // 4)]
+            return [INDEPENDENT, interleave(1), MASKED_TAIL, vector_width(lanes)]
         inner = sweep.axes[-1]
         varying = [node for node in nodes if inner in node.axes]
         widest = max((node.dtype.itemsize for node in varying if node.op != "index"), default=4)
-        vectors, step = MAX_VECTORS, VECTOR_BYTES // min(widest, 4)
-        # Totals of columns do not wait on one another, and what rows share is computed seldom.
+        vectors, step = MAX_INTERLEAVE, NOMINAL_VECTOR_BYTES // min(widest, 4)
+        # Interleaving gains nothing for column totals, which do not depend on one another, nor
+        # for values that rows share, which are seldom computed.
         if not sweep.stages and all(inner in node.axes for node in sweep.reductions):
             vectors = 1
         weight = sum(PRIMITIVES.get(node.op, 1) for node in varying)
         while vectors > 1 and (
-            vectors * weight > MAX_OPERATIONS
-            or self._length(inner) % (vectors * step) > self._length(inner) * LONGEST_TAIL
+            vectors * weight > MAX_INTERLEAVED_COST
+            or self._length(inner) % (vectors * step) > self._length(inner) * MAX_TAIL_FRACTION
         ):
             vectors //= 2
-        # Beside totals in fp64, LLVM would fill only half of each vector of fp32.
-        lanes = toolchain.vector_bytes() // 4
+        # With totals in fp64, LLVM would choose a width that fills only half of an fp32 vector.
         loads = (node for node in varying if node.op == "load")
         streams = all(x.dtype.itemsize <= 4 and affine(x.detail.at).get(inner) == 1 for x in loads)
-        if sweep.reductions and streams and self._length(inner) >= MAX_VECTORS * lanes:
-            return [INDEPENDENT, side_by_side(vectors), width(lanes)]
-        return [INDEPENDENT, side_by_side(vectors)]
+        if sweep.reductions and streams and self._length(inner) >= MAX_INTERLEAVE * lanes:
+            return [INDEPENDENT, interleave(vectors), vector_width(lanes)]
+        return [INDEPENDENT, interleave(vectors)]
 
     def _loops(
         self, axes: Sequence[Var], pieces: dict[Var, list[Piece]], hoisted: list[Node], *hints: str
     ) -> Iterator[None]:
-        """Yields inside a nest of loops, once for each copy of its body."""
+        """Open a nest of loops, and yield inside it once for each copy of its body."""
         if not axes:
             yield
             return
         self._values.hoist(hoisted)
         axis = axes[0]
-        rolled = [ROLLED] * (hint(axis.size) > SHORT_LOOP)
+        rolled = [NO_UNROLL] if hint(axis.size) > MAX_UNROLLED_LENGTH else []
         for start, stop in self._ranges(axis, pieces.get(axis)):
             with self._code.loop(axis.name, start, stop, *hints, *rolled) as counter:
                 self._code.names[axis] = counter
                 yield from self._loops(axes[1:], pieces, hoisted, *hints)
 
     def _ranges(self, axis: Var, pieces: list[Piece] | None) -> Iterator[tuple[str, str]]:
+        """Yield the start and stop of each piece of a loop, with the piece's facts in scope."""
         code, values = self._code, self._values
         first, last = values.ranges[axis]
         if pieces is None:

@@ -1,40 +1,49 @@
-"""The text of an LLVM function as it is written: its registers, loops and branches."""
+"""Builds the text of an LLVM function: its registers, loops and branches.
+
+Throughout this folder, a `kind` is the name of an LLVM type, such as `float` or `<8 x i32>`.
+"""
 
 import contextlib
 import itertools
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
 
-_GROUP = "!0"
-# Hints for a loop. No iteration depends on another, whatever its pointers may alias.
-INDEPENDENT = f'!"llvm.loop.parallel_accesses", {_GROUP}'
-# LLVM would write out even a loop of a hundred steps, and then make no vectors of it.
-ROLLED = '!"llvm.loop.unroll.disable"'
-# The last vector is masked. That is little code, and fast for short rows where masks are cheap.
-NO_TAIL = '!"llvm.loop.vectorize.predicate.enable", i1 true'
+# Every load and store is in this access group, so that one hint can speak of them all.
+_ACCESS_GROUP = "!0"
+# A loop hint: no iteration depends on another, even if the loop's pointers may alias.
+INDEPENDENT = f'!"llvm.loop.parallel_accesses", {_ACCESS_GROUP}'
+# A loop hint. LLVM would fully unroll even a hundred iterations, and then not vectorize them.
+NO_UNROLL = '!"llvm.loop.unroll.disable"'
+# A loop hint: mask the last vector (tail folding), in place of a scalar tail. That gives little
+# code, and is fast for short rows on processors where masks are cheap.
+MASKED_TAIL = '!"llvm.loop.vectorize.predicate.enable", i1 true'
 
 
-def width(lanes: int) -> str:
+def vector_width(lanes: int) -> str:
     return f'!"llvm.loop.vectorize.width", i32 {lanes}'
 
 
-def side_by_side(vectors: int) -> str:
+def interleave(vectors: int) -> str:
+    """Return the loop hint to process this many vectors in each iteration."""
     return f'!"llvm.loop.interleave.count", i32 {vectors}'
 
 
 def _access(kind: str, address: str) -> str:
-    """A vector may start at any element."""
-    return f"ptr {address}{', align 1' * kind.startswith('<')}, !llvm.access.group {_GROUP}"
+    """Return the pointer operand of a load or store. A vector may start at any element."""
+    align = ", align 1" if kind.startswith("<") else ""
+    return f"ptr {address}{align}, !llvm.access.group {_ACCESS_GROUP}"
 
 
-class Function:
+class FunctionBuilder:
+    """The lines written so far, and in `names` the registers and facts that are in scope."""
+
     def __init__(self) -> None:
         self.names: ChainMap[Hashable, str] = ChainMap()
         self.declarations: set[str] = set()
         self._numbers = itertools.count()
-        self._setup: list[str] = []
+        self._allocas: list[str] = []
         self._lines: list[str] = []
-        self._metadata = [f"{_GROUP} = distinct !{{}}"]
+        self._metadata = [f"{_ACCESS_GROUP} = distinct !{{}}"]
         self._label = "start"
 
     def add(self, line: str) -> None:
@@ -45,15 +54,15 @@ class Function:
         self.add(f"{name} = {text}")
         return name
 
-    def shared(self, text: str, prefix: str = "i") -> str:
-        """A name for the expression, which is written out once in each scope."""
+    def cse(self, text: str, prefix: str = "i") -> str:
+        """Like `assign`, but reuse a register in scope that holds the same expression."""
         if text not in self.names:
             self.names[text] = self.assign(text, prefix)
         return self.names[text]
 
-    def variable(self, kind: str, count: str = "1") -> str:
+    def alloca(self, kind: str, count: str = "1") -> str:
         name = f"%local.{next(self._numbers)}"
-        self._setup.append(f"  {name} = alloca {kind}, i64 {count}, align 64")
+        self._allocas.append(f"  {name} = alloca {kind}, i64 {count}, align 64")
         return name
 
     def load(self, kind: str, address: str) -> str:
@@ -63,29 +72,30 @@ class Function:
         self.add(f"store {kind} {value}, {_access(kind, address)}")
 
     def offset(self, kind: str, address: str, count: str | int) -> str:
-        return self.shared(f"getelementptr {kind}, ptr {address}, i64 {count}")
+        return self.cse(f"getelementptr {kind}, ptr {address}, i64 {count}")
 
     def shuffle(self, vector: str, first: str, second: str, picks: Sequence[int]) -> str:
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {at}' for at in picks)}>"
         return self.assign(f"shufflevector {vector} {first}, {vector} {second}, {mask}")
 
     def call(self, name: str, kind: str, *args: str, text: str = "") -> str:
-        """Without the function's `text`, it is declared."""
+        """Call a function. Its definition is `text`, and without that it is only declared."""
         self.declarations.add(text or f"declare {kind} @{name}({', '.join([kind] * len(args))})")
         return self.assign(f"call {kind} @{name}({', '.join(f'{kind} {arg}' for arg in args)})")
 
     def prefetch(self, address: str) -> None:
-        """Into the second-level cache. Any address will do."""
+        """Prefetch into the second-level cache. The address need not be valid."""
         self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         self.add(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)")
 
-    def end(self, start: str, length: str, limit: str) -> str:
+    def range_end(self, start: str, length: str, limit: str) -> str:
+        """Return `min(start + length, limit)`, given that `start` is below the limit."""
         stop = self.assign(f"add nsw i64 {start}, {length}")
         return stop if length == "1" else self.call("llvm.smin.i64", "i64", stop, limit)
 
     @contextlib.contextmanager
     def loop(self, name: str, start: str, stop: str, *hints: str) -> Iterator[str]:
-        """It runs at least once."""
+        """Open a counted loop, and yield its counter. The body runs at least once."""
         head, before = f"{name}.loop.{next(self._numbers)}", self._label
         counter, following = f"%{head}.at", f"%{head}.next"
         self.add(f"br label %{head}")
@@ -96,13 +106,13 @@ class Function:
             self._begin(f"{head}.end")
             self.add(f"{following} = add nsw i64 {counter}, 1")
             more = self.assign(f"icmp slt i64 {following}, {stop}", "more")
-            note = f", !llvm.loop {self._note(hints)}" if hints else ""
+            note = f", !llvm.loop {self._loop_metadata(hints)}" if hints else ""
             self.add(f"br i1 {more}, label %{head}, label %{head}.done{note}")
         self._begin(f"{head}.done")
 
     @contextlib.contextmanager
     def repeating(self) -> Iterator[None]:
-        """Until `leave_if`."""
+        """Open an endless loop, from which `leave_if` returns from the function."""
         self.add("br label %again")
         with self._block("again"):
             yield
@@ -122,18 +132,19 @@ class Function:
         self._begin(f"{label}.done")
 
     def load_if(self, condition: str, kind: str, address: str) -> str:
-        """Zero where the condition fails. A vector loop makes a masked load of it."""
+        """Load if the condition holds, and else give zero. Vectorized, this is a masked load."""
         before = self._label
         with self.when(condition) as label:
             value = self.load(kind, address)
         return self.assign(f"phi {kind} [{value}, %{label}], [zeroinitializer, %{before}]")
 
-    def text(self, name: str, first: list[str]) -> str:
-        head = [f"define void @{name}(ptr %record) nounwind {{", "start:", *first, *self._setup]
+    def text(self, name: str, entry: list[str]) -> str:
+        """Return the whole module. The function begins with the lines of `entry`."""
+        head = [f"define void @{name}(ptr %record) nounwind {{", "start:", *entry, *self._allocas]
         tail = ["leave:", "  ret void", "}", "", *sorted(self.declarations), *self._metadata]
         return "\n".join([*head, *self._lines, *tail, ""])
 
-    def _note(self, hints: Sequence[str]) -> str:
+    def _loop_metadata(self, hints: Sequence[str]) -> str:
         name = f"!{len(self._metadata)}"
         parts = "".join(f", !{{{hint}}}" for hint in hints)
         self._metadata.append(f"{name} = distinct !{{{name}{parts}}}")

@@ -1,4 +1,7 @@
-"""Functions that a kernel calls: PyTorch's own vector ones, if it exports them, and else C's."""
+"""The vector math functions that kernels call: Sleef's, where PyTorch exports them.
+
+Where it does not, a kernel calls the scalar function of the C library.
+"""
 
 import ctypes
 import functools
@@ -7,8 +10,9 @@ import torch
 
 from ruda_fusion.ir.dtypes import FLOAT32, FLOAT64, DType
 
-# Sleef's error bounds, in tenths of an ulp. Its others are right only on a part of their range.
-_BOUNDS = {
+# The Sleef functions that we use, with their error bounds in tenths of an ulp. Sleef's other
+# functions are accurate only on a part of their range.
+_ERROR_BOUNDS = {
     **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan", "atan2"), 35),
     **dict.fromkeys(("exp", "exp2", "expm1", "log", "log2", "log10", "pow"), 10),
     **dict.fromkeys(("tanh", "atanh", "erf"), 10),
@@ -19,27 +23,35 @@ _PURE = "memory(none) nounwind willreturn"
 
 @functools.cache
 def symbols() -> dict[str, int]:
-    """Those that this build of PyTorch exports, with their addresses."""
+    """Return the address of each Sleef function that this build of PyTorch exports."""
     library = ctypes.CDLL(torch._C.__file__)
-    names = (s for name in _BOUNDS for t in (FLOAT32, FLOAT64) for s in _forms(name, t).values())
+    names = (
+        s
+        for name in _ERROR_BOUNDS
+        for t in (FLOAT32, FLOAT64)
+        for s in _sleef_names(name, t).values()
+    )
     found = (name for name in names if hasattr(library, name))
     return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in found}
 
 
 def vector_forms(name: str, dtype: DType) -> dict[int, str]:
-    """A function's symbols, by their lanes."""
-    forms = _forms(name, dtype) if name in _BOUNDS else {}
+    """Return the exported symbols of a function, by their number of lanes."""
+    forms = _sleef_names(name, dtype) if name in _ERROR_BOUNDS else {}
     return {lanes: symbol for lanes, symbol in forms.items() if symbol in symbols()}
 
 
-def _forms(name: str, dtype: DType) -> dict[int, str]:
+def _sleef_names(name: str, dtype: DType) -> dict[int, str]:
     letter = "f" if dtype is FLOAT32 else "d"
     counts = (size // dtype.itemsize for size in _VECTOR_BYTES)
-    return {lanes: f"Sleef_{name}{letter}{lanes}_u{_BOUNDS[name]}" for lanes in counts}
+    return {lanes: f"Sleef_{name}{letter}{lanes}_u{_ERROR_BOUNDS[name]}" for lanes in counts}
 
 
 def definition(name: str, kind: str, arity: int, forms: dict[int, str]) -> str:
-    """A scalar function that LLVM may replace by these. It calls one too, and so gives its bits."""
+    """Return a scalar function that LLVM's vectorizer may replace by the vector `forms`.
+
+    The scalar function calls a vector form too, so that a loop's tail gives the same bits.
+    """
     fewest = min(forms)
     vector, names = f"<{fewest} x {kind}>", "xy"[:arity]
     variants = (f"_ZGV_LLVM_N{n}{'v' * arity}_{name}({symbol})" for n, symbol in forms.items())
@@ -58,6 +70,6 @@ def definition(name: str, kind: str, arity: int, forms: dict[int, str]) -> str:
     for lanes, symbol in forms.items():
         vector = f"<{lanes} x {kind}>"
         lines.append(f"declare {vector} @{symbol}({', '.join([vector] * arity)}) {_PURE}")
-        # Or it would be dropped as unused before the loops become vectors.
+        # Without a use, the declaration would be dropped before the vectorizer runs.
         lines.append(f"@{symbol}.kept = global ptr @{symbol}")
     return "\n".join(lines)

@@ -1,6 +1,6 @@
-"""fp32 functions without branches or calls, so that loops over them become vector code.
+"""fp32 math functions, written as IR without branches or calls so that loops over them vectorize.
 
-Each is within a few ulp. Other functions, and fp64, are calls: see `library`.
+Each is accurate to a few ulp. Other functions, and all in fp64, are calls: see `library.py`.
 """
 
 import functools
@@ -10,14 +10,16 @@ from collections.abc import Callable, Sequence
 from ruda_fusion.ir.dtypes import FLOAT32, FLOAT64, INT32
 from ruda_fusion.ir.node import Node, apply, const, where
 
+# log(2) as the sum of two floats, for Cody-Waite range reduction.
 _LN2_HIGH = FLOAT32.convert(math.log(2))
 _LN2_LOW = math.log(2) - _LN2_HIGH
-# Added to a small number, it leaves the nearest whole one in the low bits.
+# Adding this to a small float leaves the nearest integer in the low bits of the sum.
 _ROUNDER = 1.5 * 2**23
+# The bias of an fp32 exponent.
 _BIAS = 127
-# Minimax fits. This is (expm1(x) - x) / x**2, as far from zero as half of log(2).
+# A minimax polynomial for (expm1(x) - x) / x**2, where abs(x) <= log(2) / 2.
 _EXPM1 = 0.49999997, 0.16666546, 0.041667435, 0.008366272, 0.0013870696
-# And this log(erfc(x)) / x up to 4, for the least relative error in erf.
+# A minimax polynomial for log(erfc(x)) / x up to 4, fitted for the least relative error in erf.
 _LOG_OF_ERFC = (
     *(-1.1283792, -0.63661516, -0.10282924, 0.019379932),
     *(-0.00030922046, -0.0011614541, 0.00034351385, -3.4819637e-05),
@@ -25,7 +27,7 @@ _LOG_OF_ERFC = (
 
 
 def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
-    """Lowest order first."""
+    """Evaluate a polynomial by Horner's rule. The coefficients come lowest order first."""
     result = const(coefficients[-1], FLOAT32)
     for coefficient in reversed(coefficients[:-1]):
         result = apply("fma", result, x, coefficient)
@@ -33,18 +35,18 @@ def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
 
 
 def _clamped(x: Node, low: float, high: float) -> Node:
-    """NaN stays."""
+    """Clamp to a range. NaN stays NaN."""
     x = where(x < low, low, x)
     return where(x > high, high, x)
 
 
 def _power_of_two(biased_exponent: Node) -> Node:
-    """Only the low bits count."""
+    """Return the float with this exponent field. Only the argument's low bits count."""
     return apply("shl", biased_exponent, 23).bitcast(FLOAT32)
 
 
-def _reduced(x: Node, bias: int) -> tuple[Node, Node]:
-    """`n + bias` in the low bits of an integer, and `r`, where `exp(x)` is `2**n * exp(r)`."""
+def _reduce_range(x: Node, bias: int) -> tuple[Node, Node]:
+    """Split exp(x) into 2**n * exp(r). Return an int32 with `n + bias` in its low bits, and r."""
     shifted = apply("fma", x, 1 / math.log(2), _ROUNDER + bias)
     whole = shifted - (_ROUNDER + bias)
     rest = apply("fma", whole, -_LN2_LOW, apply("fma", whole, -_LN2_HIGH, x))
@@ -52,17 +54,18 @@ def _reduced(x: Node, bias: int) -> tuple[Node, Node]:
 
 
 def exp(x: Node) -> Node:
-    """Scales in two steps, which reach subnormal results and infinity.
+    """Return exp(x). Scaling by 2**n in two steps reaches subnormal results and infinity.
 
-    At the lower bound the first is by zero: masked scores are common, and underflow is slow.
+    At the lower clamp the first step multiplies by zero. That avoids an underflow, which is slow,
+    for masked attention scores, which are common.
     """
-    exponent, rest = _reduced(_clamped(x, -253 * math.log(2), 89), 2 * _BIAS)
+    exponent, rest = _reduce_range(_clamped(x, -253 * math.log(2), 89), 2 * _BIAS)
     half = apply("shr", exponent, 1)
     return _polynomial(rest, (1, 1, *_EXPM1)) * _power_of_two(half) * _power_of_two(exponent - half)
 
 
 def _expm1_of_small(x: Node) -> Node:
-    exponent, rest = _reduced(x, _BIAS)
+    exponent, rest = _reduce_range(x, _BIAS)
     excess = apply("fma", rest * rest, _polynomial(rest, _EXPM1), rest)
     scale = _power_of_two(exponent)
     return apply("fma", excess, scale, scale - 1)
@@ -79,10 +82,10 @@ def tanh(x: Node) -> Node:
 
 
 def _logarithm(x: Node, finish: Callable[[Node, Node], Node]) -> Node:
-    """`finish` takes the exponent of two, and the natural logarithm of the rest."""
+    """Split x into 2**n * m, and return `finish(n, log(m))` with the special cases handled."""
     subnormal = x < 2.0**-126
     bits = where(subnormal, x * 2.0**24, x).bitcast(INT32)
-    # This leaves a mantissa between the roots of a half and of two.
+    # The constant is sqrt(0.5), which puts m between sqrt(0.5) and sqrt(2).
     exponent = apply("shr", bits - 0x3F3504F3, 23)
     excess = (bits - apply("shl", exponent, 23)).bitcast(FLOAT32) - 1
     ratio = excess / (excess + 2)
@@ -98,8 +101,8 @@ def log(x: Node) -> Node:
     return _logarithm(x, lambda n, m: apply("fma", n, _LN2_HIGH, apply("fma", n, _LN2_LOW, m)))
 
 
-def _to_base(base: int, x: Node) -> Node:
-    """In fp64, so that a power of the base gives a whole number."""
+def _log_to_base(base: int, x: Node) -> Node:
+    """Return a logarithm, scaled in fp64 so that a power of the base gives a whole number."""
 
     def finish(whole: Node, mantissa: Node) -> Node:
         natural = whole.to(FLOAT64) * math.log(2) + mantissa.to(FLOAT64)
@@ -122,7 +125,7 @@ def erf(x: Node) -> Node:
 
 FUNCTIONS: dict[str, Callable[[Node], Node]] = {
     **{function.__name__: function for function in (exp, expm1, tanh, log, log1p, erf)},
-    **{f"log{base}": functools.partial(_to_base, base) for base in (2, 10)},
+    **{f"log{base}": functools.partial(_log_to_base, base) for base in (2, 10)},
     "quick_exp": exp,
     "quick_log": log,
     "quick_tanh": tanh,

@@ -1,7 +1,7 @@
-"""Cut a loop where a condition on its counter changes, so that no piece needs to test it.
+"""Cuts a loop where a condition on its counter changes (index set splitting).
 
-A `cat`, a pad, a roll or a triangle then becomes plain loops. Masked loads would do, but they are
-slow, and few processors have them for narrow types.
+No piece then has to test the condition, so a `cat`, a pad, a roll or a triangle becomes plain loops
+without masked loads. Masked loads are slow, and few processors have them for narrow types.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,27 +23,29 @@ from ruda_fusion.symbolic import (
 )
 from ruda_fusion.symbolic.guards import never_negative
 
-# Each piece is one more copy of the loop's body to compile.
-MAX_NODES = 1000
-# LLVM writes out a loop this short, and then sees for itself what holds.
-SHORT_LOOP = 8
+# Each piece is another copy of the loop's body to compile. This bounds the nodes in all copies.
+MAX_COPIED_NODES = 1000
+# LLVM fully unrolls a loop this short, and then resolves its conditions itself.
+MAX_UNROLLED_LENGTH = 8
 
 
 class Piece(NamedTuple):
+    """A range of a loop's counter, within which some conditions do not change."""
+
     start: Int
     stop: Int
-    # Whether each of some conditions holds all along it.
+    # The truth of each such condition. A condition is an index, and true where that is >= 0.
     facts: dict[Int, bool]
 
 
 def cut_loops(axes: Sequence[Var], nodes: Sequence[Node]) -> dict[Var, list[Piece]]:
-    """For each of the nested loops that is worth cutting. The innermost is served first."""
-    found, room = {}, MAX_NODES // max(1, len(nodes))
+    """Return the pieces of each loop that is worth cutting. Inner loops get the budget first."""
+    found, room = {}, MAX_COPIED_NODES // max(1, len(nodes))
     conditions = [condition for node in nodes for condition in conditions_of(node)]
     for depth, axis in reversed(list(enumerate(axes))):
         wraps = _wraps(nodes) if axis == axes[-1] else ()
         pieces = _pieces(axis, {*axes[:depth], axis}, [*conditions, *wraps])
-        if 1 < len(pieces) <= room and hint(axis.size) > SHORT_LOOP:
+        if 1 < len(pieces) <= room and hint(axis.size) > MAX_UNROLLED_LENGTH:
             found[axis] = pieces
             room //= len(pieces)
     return found
@@ -54,7 +56,7 @@ def conditions_of(node: Node) -> Sequence[Int]:
 
 
 def wrapping(division: FloorDiv | Mod) -> Int | None:
-    """The condition that the quotient is one, if it can only be that or zero, as in a roll."""
+    """Return the condition that the quotient is 1, if it can only be 0 or 1, as in a roll."""
     excess = division.numerator - division.denominator
     return excess if _at_most(excess, division.denominator - 1) else None
 
@@ -66,7 +68,8 @@ def _wraps(nodes: Iterable[Node]) -> Iterator[Int]:
 
 
 def _pieces(axis: Var, known: set[Var], conditions: Iterable[Int]) -> list[Piece]:
-    # At each edge, what some conditions become.
+    """Cut one loop at the edges whose order is certain. `known` has its and the outer axes."""
+    # For each edge, the conditions that change there, and their truth from there on.
     changes: dict[Int, dict[Int, bool]] = {}
     for condition in conditions:
         if (edge := _edge(axis, known, condition)) is not None:
@@ -84,7 +87,7 @@ def _pieces(axis: Var, known: set[Var], conditions: Iterable[Int]) -> list[Piece
 
 
 def _edge(axis: Var, known: set[Var], condition: Int) -> Int | None:
-    """The first position at which the condition has changed, if outer loops alone decide that."""
+    """Return the first counter at which a condition has changed, if outer loops decide that."""
     step = affine(condition).get(axis)
     looks_up = not all(isinstance(atom, Var) or not atom.varies for atom in atoms(condition))
     if not isinstance(step, int) or looks_up or not variables(condition) <= known:

@@ -1,13 +1,13 @@
-"""Each scalar primitive as LLVM instructions. A 16-bit float is held as its bits.
+"""Writes each scalar primitive as LLVM instructions. A 16-bit float is held as its bits.
 
-Masked lanes compute on junk, so nothing here may trap or give a value that poisons others.
+Masked lanes compute on junk, so no instruction here may trap or produce LLVM's `poison`.
 """
 
 import struct
 from typing import Any
 
 from ruda_fusion.codegen.llvm import library
-from ruda_fusion.codegen.llvm.function import Function
+from ruda_fusion.codegen.llvm.function import FunctionBuilder
 from ruda_fusion.codegen.llvm.mathematics import FUNCTIONS
 from ruda_fusion.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT16, INT32, DType
 from ruda_fusion.ir.node import COMPARISONS, PRIMITIVES, Node, apply, where
@@ -20,6 +20,7 @@ _INTRINSICS = {
     **{op: op for op in ("floor", "ceil", "trunc", "rint", "fma", "sqrt", "copysign")},
     "abs": "fabs",
 }
+# The float primitives that never become a call.
 _INLINE = {*_FLOAT_INSTRUCTIONS, *_INTRINSICS, "max", "min", "rsqrt", "where", "cast", "bitcast"}
 
 
@@ -27,7 +28,8 @@ def type_name(dtype: DType) -> str:
     return {FLOAT32: "float", FLOAT64: "double", BOOL: "i1"}.get(dtype, f"i{8 * dtype.itemsize}")
 
 
-def stored_name(dtype: DType) -> str:
+def storage_type_name(dtype: DType) -> str:
+    """Return the LLVM type of an element in memory, where a bool is a byte."""
     return "i8" if dtype is BOOL else type_name(dtype)
 
 
@@ -39,6 +41,7 @@ def constant(value: Any, dtype: DType) -> str:
 
 
 def is_scalar_call(node: Node) -> bool:
+    """Whether the node becomes a call to the C library, which cannot be vectorized."""
     if node.op not in PRIMITIVES or node.op in _INLINE or not node.dtype.is_float:
         return False
     ours = node.op in FUNCTIONS and node.dtype is FLOAT32
@@ -50,7 +53,7 @@ def _library_name(node: Node) -> str:
 
 
 def expansion(node: Node) -> Node | None:
-    """The same from simpler primitives, for those that LLVM lacks."""
+    """Return the node in simpler primitives if LLVM lacks its primitive, and else None."""
     op, dtype, (a, *rest) = node.op, node.dtype, node.args
     if op in FUNCTIONS and dtype is FLOAT32:
         return FUNCTIONS[op](a)
@@ -70,7 +73,7 @@ def expansion(node: Node) -> Node | None:
     return None
 
 
-def primitive(code: Function, node: Node, args: list[str]) -> str:
+def primitive(code: FunctionBuilder, node: Node, args: list[str]) -> str:
     op, operand = node.op, node.args[-1].dtype
     kind, listed = type_name(operand), ", ".join(args)
     if op == "where":
@@ -80,7 +83,7 @@ def primitive(code: Function, node: Node, args: list[str]) -> str:
     if op == "bitcast":
         return code.assign(f"bitcast {kind} {args[0]} to {type_name(node.dtype)}")
     if not operand.is_float:
-        return _of_integers(code, op, operand, *args)
+        return _integer_primitive(code, op, operand, *args)
     if op in _FLOAT_INSTRUCTIONS:
         return code.assign(f"{_FLOAT_INSTRUCTIONS[op]} {kind} {listed}")
     if op in _INTRINSICS:
@@ -92,17 +95,19 @@ def primitive(code: Function, node: Node, args: list[str]) -> str:
     return code.call(name + "f" * (operand is FLOAT32), kind, *args)
 
 
-def _of_integers(code: Function, op: str, dtype: DType, a: str, b: str) -> str:
+def _integer_primitive(code: FunctionBuilder, op: str, dtype: DType, a: str, b: str) -> str:
     kind, sign = type_name(dtype), "s" if dtype.lowest else "u"
     if op in COMPARISONS:
-        return code.assign(f"icmp {sign * (op in ('lt', 'le'))}{op} {kind} {a}, {b}")
+        predicate = sign + op if op in ("lt", "le") else op
+        return code.assign(f"icmp {predicate} {kind} {a}, {b}")
     if op in ("shl", "shr"):
         count = code.assign(f"and {kind} {b}, {8 * dtype.itemsize - 1}")
         shift = "shl" if op == "shl" else "ashr" if dtype.lowest else "lshr"
         return code.assign(f"{shift} {kind} {a}, {count}")
     if op not in ("quot", "rem"):
         return code.assign(f"{op} {kind} {a}, {b}")
-    # Dividing by 0 traps, and so does dividing the lowest number by -1. Both become products.
+    # Dividing by 0 traps, and so does dividing the lowest number by -1. For those two divisors
+    # the quotient is taken to be `a * b`, and the remainder 0.
     above = code.assign(f"add {kind} {b}, {int(sign == 's')}")
     special = code.assign(f"icmp ule {kind} {above}, {int(sign == 's')}")
     safe = code.assign(f"select i1 {special}, {kind} 1, {kind} {b}")
@@ -114,7 +119,7 @@ def _of_integers(code: Function, op: str, dtype: DType, a: str, b: str) -> str:
     return code.assign(f"select i1 {special}, {kind} {product}, {kind} {quotient}")
 
 
-def convert(code: Function, value: str, source: DType, dtype: DType) -> str:
+def convert(code: FunctionBuilder, value: str, source: DType, dtype: DType) -> str:
     old, new = type_name(source), type_name(dtype)
     if source is FLOAT16:
         return code.assign(f"fpext half {code.assign(f'bitcast i16 {value} to half')} to {new}")
@@ -124,7 +129,7 @@ def convert(code: Function, value: str, source: DType, dtype: DType) -> str:
         test = "fcmp une" if source.is_float else "icmp ne"
         return code.assign(f"{test} {old} {value}, zeroinitializer")
     if source.is_float and not dtype.is_float:
-        # Through 32 bits at least, as a C compiler does.
+        # Convert through at least 32 bits, as a C compiler does.
         wide = dtype if dtype.itemsize >= 4 else INT32
         whole = code.assign(f"fptosi {old} {value} to {type_name(wide)}")
         return convert(code, code.assign(f"freeze {type_name(wide)} {whole}"), wide, dtype)

@@ -1,4 +1,8 @@
-"""Reductions in forms that LLVM may reorder, and so turn into vector code."""
+"""Rewrites floating-point reductions into forms that LLVM may reorder, and so vectorize.
+
+A sum accumulates in fp64, where its order hardly matters. The work before it stays in fp32, on
+whole vectors. A maximum or minimum is taken over integers that are ordered as the floats are.
+"""
 
 import functools
 from dataclasses import replace
@@ -9,14 +13,14 @@ from ruda_fusion.ir.node import Node, Reduction, apply
 from ruda_fusion.ir.rewrite import Rewriter, walk
 from ruda_fusion.symbolic import Var, affine, hint
 
-# The totals of columns are in memory, so this many rows are combined in registers first.
+# Column totals live in memory, so this many rows are first combined in registers (unroll and jam).
 ROWS_AT_ONCE = 4
-# With more nodes for each element, the totals no longer set the pace.
-MAX_NODES = 8
+# With more nodes than this for each element, updating the totals is no longer the bottleneck.
+MAX_UNROLLED_NODES = 8
 
 
 def with_vector_reductions(kernel: Kernel) -> Kernel:
-    """Sums are taken in fp64, where their order hardly matters, and extremes among integers."""
+    """Return the kernel with each of its floating-point reductions rewritten."""
     axes = dict.fromkeys(kernel.axes)
 
     def rule(node: Node) -> Node | None:
@@ -29,19 +33,20 @@ def with_vector_reductions(kernel: Kernel) -> Kernel:
             wide = FLOAT64 if reduction.combine == "add" else node.dtype
             element = functools.reduce(combine, parts).to(wide)
             return Node("reduce", wide, (element,), reduction).to(node.dtype)
-        keys, nans = (INT32, 2**23 - 1) if node.dtype is FLOAT32 else (INT64, 2**52 - 1)
-        # NaNs lie at both ends. Those at the losing end wrap around, so that all of them win.
-        turn = nans if reduction.combine == "min" else -nans
-        ranks = (_ordered(x.bitcast(keys)) + turn for x in parts)
-        best = Node("reduce", keys, (functools.reduce(combine, ranks),), reduction)
-        return _ordered(best - turn).bitcast(node.dtype)
+        key_type, nans = (INT32, 2**23 - 1) if node.dtype is FLOAT32 else (INT64, 2**52 - 1)
+        # NaN must win, but as integers the NaNs lie at both ends of the order. Adding their count
+        # makes those at the losing end wrap around to the winning end.
+        rotation = nans if reduction.combine == "min" else -nans
+        ranks = (_ordered(x.bitcast(key_type)) + rotation for x in parts)
+        best = Node("reduce", key_type, (functools.reduce(combine, ranks),), reduction)
+        return _ordered(best - rotation).bitcast(node.dtype)
 
     stages = kernel.rewrite(Rewriter(rule)).stages
     return replace(kernel, axes=tuple(axes), stages=stages)
 
 
 def in_memory_order(axes: list[Var], nodes: list[Node]) -> list[Var]:
-    """Outermost first, as the load that spans the most of them lies."""
+    """Sort axes by falling stride in the load that spans the most of them."""
     loads = [node for node in nodes if node.op == "load"]
     if not loads:
         return axes
@@ -50,12 +55,12 @@ def in_memory_order(axes: list[Var], nodes: list[Node]) -> list[Var]:
 
 
 def _ordered(bits: Node) -> Node:
-    """From a float's bits to an integer in the same order, and back."""
+    """Map a float's bits to an integer that sorts as the float does. It is its own inverse."""
     return bits ^ (apply("shr", bits, 8 * bits.dtype.itemsize - 1) & bits.dtype.highest)
 
 
 def _rows_at_once(node: Node, kernel: Kernel) -> tuple[list[Node], Reduction]:
-    """What one step combines, and the reduction over those steps."""
+    """Return the elements that one iteration combines, and the reduction over the iterations."""
     (element,), (combine, reduced) = node.args, node.detail
     order = in_memory_order([a for a in kernel.axes if a in element.axes], walk([element]))
     rows = [axis for axis in order if axis in reduced]
@@ -63,7 +68,7 @@ def _rows_at_once(node: Node, kernel: Kernel) -> tuple[list[Node], Reduction]:
         return [element], node.detail
     row = rows[-1]
     own = [part for part in walk([element], lambda part: row not in part.axes) if row in part.axes]
-    light = len(own) <= MAX_NODES and all(
+    light = len(own) <= MAX_UNROLLED_NODES and all(
         part.op not in ("reduce", "scan", "quick_exp") for part in own
     )
     count = row.size // ROWS_AT_ONCE if isinstance(row.size, int) else 0

@@ -1,4 +1,7 @@
-"""How a kernel runs on a CPU: the box of loops that is a tile, and its sweeps over that box."""
+"""Schedules a kernel for a CPU: chooses the box of loops that is a tile, and the sweeps over it.
+
+A tile is swept once for each round of reductions, and then once for each group of stores.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,7 +9,7 @@ from typing import NamedTuple
 
 import networkx as nx
 
-from ruda_fusion.codegen.llvm.matmul import plan_product
+from ruda_fusion.codegen.llvm.matmul import tile_matmul
 from ruda_fusion.codegen.llvm.reductions import in_memory_order, with_vector_reductions
 from ruda_fusion.codegen.llvm.sweep import (
     Sweep,
@@ -20,30 +23,32 @@ from ruda_fusion.ir.rewrite import walk
 from ruda_fusion.ir.target import Target
 from ruda_fusion.symbolic import Var, affine, hint, power_below, product
 
-# Columns that are reduced side by side: enough for vectors, and few enough for the cache.
+# How many columns are reduced side by side: enough to fill vectors, few enough to stay in cache.
 MIN_COLUMNS, MAX_COLUMNS = 64, 1024
 
-# A tile takes a whole axis, sooner than leave less than this part of a block for another.
-SLIVER = 4
+# A tile takes a whole axis if the axis exceeds the block by at most the block divided by this.
+SLIVER_DIVISOR = 4
 
-# The memory that a value is in.
-Home = Callable[[Value], Value]
+# Maps a value to the value whose memory it is in.
+BackingBuffer = Callable[[Value], Value]
 
 
 class Schedule(NamedTuple):
+    """The axes that are tiled, the size of a tile, and the sweeps that each tile runs in order."""
+
     axes: tuple[Var, ...]
-    # For each axis that is cut into tiles. Reduced axes are not, nor a plain scatter's.
+    # A tile's length along each axis that is cut. Reduced axes are not cut, nor a plain scatter's.
     blocks: dict[Var, int]
     sweeps: list[Sweep]
 
 
-def schedule(kernel: Kernel, target: Target, home: Home) -> Schedule:
+def schedule(kernel: Kernel, target: Target, backing_buffer: BackingBuffer) -> Schedule:
     if kernel.has_dots:
-        return _with_product(kernel, home)
+        return _schedule_matmul(kernel, backing_buffer)
     blocks = _blocks(kernel, target)
     size = product(blocks.get(axis, axis.size) for axis in kernel.axes)
     kernel = with_vector_reductions(kernel)
-    sweeps = _rounds(kernel) + _stores(kernel, home)
+    sweeps = _reduction_sweeps(kernel) + _store_sweeps(kernel, backing_buffer)
     if isinstance(size, int) and size <= target.longest_row:
         if kernel.reductions:
             sweeps = with_exponentials_held(sweeps)
@@ -52,18 +57,20 @@ def schedule(kernel: Kernel, target: Target, home: Home) -> Schedule:
     return Schedule(kernel.axes, blocks, with_columns_held(sweeps, blocks))
 
 
-def _with_product(kernel: Kernel, home: Home) -> Schedule:
-    # Vectors run along the last axis, which should be that of the stores.
+def _schedule_matmul(kernel: Kernel, backing_buffer: BackingBuffer) -> Schedule:
+    # Vectors run along the last axis, so order the axes as the stores lie in memory.
     steps = affine(max(kernel.stages, key=lambda stage: len(stage.axes)).at)
     axes = sorted(kernel.axes, key=lambda axis: -abs(hint(steps.get(axis, 2**62))))
     kernel = replace(kernel, axes=tuple(axes))
-    plan = plan_product(kernel.axes, kernel.reductions)
-    sweeps = with_columns_held([Sweep([], product=plan), *_stores(kernel, home)], plan.blocks)
-    kept = tuple(axis for axis in kernel.axes if axis != plan.depth)
-    return Schedule(kept, plan.blocks, [sweep._replace(is_compact=True) for sweep in sweeps])
+    tiling = tile_matmul(kernel.axes, kernel.reductions)
+    sweeps = [Sweep([], matmul=tiling), *_store_sweeps(kernel, backing_buffer)]
+    sweeps = with_columns_held(sweeps, tiling.blocks)
+    kept = tuple(axis for axis in kernel.axes if axis != tiling.depth)
+    return Schedule(kept, tiling.blocks, [sweep._replace(is_compact=True) for sweep in sweeps])
 
 
 def _blocks(kernel: Kernel, target: Target) -> dict[Var, int]:
+    """Return a tile's length along each axis. With reductions, the passes' tile is not used."""
     if any(stage.lookups for stage in kernel.stages) and not kernel.reductions:
         return {}
     groups = [(dim.axes, dim.block) for dim in kernel.tile]
@@ -83,14 +90,14 @@ def _blocks(kernel: Kernel, target: Target) -> dict[Var, int]:
     found = {}
     for axes, room in groups:
         for axis in reversed(axes):
-            fits = isinstance(axis.size, int) and axis.size <= room + room // SLIVER
+            fits = isinstance(axis.size, int) and axis.size <= room + room // SLIVER_DIVISOR
             found[axis] = hint(axis.size) if fits else room
             room = max(1, room // hint(axis.size)) if isinstance(axis.size, int) else 1
     return found
 
 
-def _rounds(kernel: Kernel) -> list[Sweep]:
-    """One for reductions that need nothing of each other, in turn."""
+def _reduction_sweeps(kernel: Kernel) -> list[Sweep]:
+    """Return the sweeps that reduce. Independent reductions over the same axes share one."""
     after: dict[Node, int] = {}
     rounds: dict[tuple[int, frozenset[Var]], list[Node]] = {}
     for node in kernel.nodes:
@@ -105,24 +112,31 @@ def _rounds(kernel: Kernel) -> list[Sweep]:
     return found
 
 
-def _stores(kernel: Kernel, home: Home) -> list[Sweep]:
+def _store_sweeps(kernel: Kernel, backing_buffer: BackingBuffer) -> list[Sweep]:
     found = []
     stores: dict[frozenset[Var], list[Stage]] = {}
-    # What spans more comes first: it may read what a store for each row overwrites.
+    # Stages with more axes come first: they may read what a per-row store overwrites.
     for stage in sorted(kernel.stages, key=lambda stage: -len(stage.axes)):
         stores.setdefault(frozenset(stage.axes), []).append(stage)
     for axes, stages in stores.items():
         order = [axis for axis in kernel.axes if axis in axes]
-        found += [Sweep(order, stages=group) for group in _apart(stages, home)]
+        groups = _independent_groups(stages, backing_buffer)
+        found += [Sweep(order, stages=group) for group in groups]
     return found
 
 
-def _apart(stages: list[Stage], home: Home) -> list[list[Stage]]:
-    """Groups that share no memory. In one loop, their streams would evict one another."""
-    written = {home(stage.value) for stage in stages}
+def _independent_groups(stages: list[Stage], backing_buffer: BackingBuffer) -> list[list[Stage]]:
+    """Split stages into groups that share no memory (loop fission).
+
+    In one loop, the streams of all the groups would evict one another from the cache.
+    """
+    written = {backing_buffer(stage.value) for stage in stages}
     sharing: nx.Graph[Stage | Value] = nx.Graph()
     for stage in stages:
-        read = ((home(load.detail.value), load.axes) for load in stage.loads)
-        touched = [home(stage.value), *(value for value, axes in read if axes or value in written)]
+        read = ((backing_buffer(load.detail.value), load.axes) for load in stage.loads)
+        touched = [
+            backing_buffer(stage.value),
+            *(value for value, axes in read if axes or value in written),
+        ]
         sharing.add_edges_from((stage, value) for value in touched)
     return [[s for s in stages if s in group] for group in nx.connected_components(sharing)]

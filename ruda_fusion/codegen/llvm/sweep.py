@@ -1,9 +1,12 @@
-"""A pass over a tile, and the values that one leaves on the stack for another."""
+"""Sweeps, which are passes over a tile, and the choice of what they hold.
+
+A *held* value is computed by one sweep into an array on the stack, and read by later sweeps.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ruda_fusion.codegen.llvm.matmul import Product
+from ruda_fusion.codegen.llvm.matmul import MatmulTiling
 from ruda_fusion.codegen.llvm.pieces import Piece, cut_loops
 from ruda_fusion.codegen.llvm.reductions import in_memory_order
 from ruda_fusion.codegen.llvm.transposes import square_for
@@ -12,25 +15,30 @@ from ruda_fusion.ir.node import PRIMITIVES, Node
 from ruda_fusion.ir.rewrite import walk
 from ruda_fusion.symbolic import Int, Var, affine, hint, product
 
-FAR_BYTES = 512
-# Each of these takes a tile's worth of the stack.
+# Rows that lie this far apart tend to evict one another from the cache.
+MIN_FAR_STRIDE_BYTES = 512
+# The most exponentials or transposed loads to hold. Each takes a whole tile of the stack.
 MAX_HELD = 4
-# A value that is the same for each row is held if so many share it, and if it costs so much.
-MIN_ROWS, MIN_COST = 4, 4
-MAX_SHARED, LONGEST_SHARED = 8, 4096
+# A value that is the same for every row is held only if this many rows of a tile share it.
+MIN_SHARING_ROWS = 4
+# Such a shared value must also cost this much to compute, in the units of `PRIMITIVES`.
+MIN_SHARED_COST = 4
+# The most shared values to hold, and the most elements of each.
+MAX_SHARED, MAX_SHARED_ELEMENTS = 8, 4096
 
 
 class Sweep(NamedTuple):
-    """One nest of loops over a tile, outermost first."""
+    """One loop nest over a tile. `axes` are its loops, outermost first."""
 
     axes: list[Var]
     reductions: Sequence[Node] = ()
     stages: Sequence[Stage] = ()
-    # What it leaves on the stack for a later sweep.
+    # The nodes that this sweep leaves on the stack for later sweeps.
     held: Sequence[Node] = ()
-    # Matmuls have a sweep to themselves.
-    product: Product | None = None
-    # Whether masks take the place of pieces and tails. Beside a matmul, other work is short.
+    # If this is set, the sweep is a matmul and does nothing else.
+    matmul: MatmulTiling | None = None
+    # Whether to keep the code small, with masks in place of split loops and scalar tails. That is
+    # done around a matmul, where the other work takes little time.
     is_compact: bool = False
 
     @property
@@ -39,14 +47,14 @@ class Sweep(NamedTuple):
         return [*(node.args[0] for node in self.reductions), *self.held, *stored]
 
     def nodes(self, finished: Collection[Node] = ()) -> list[Node]:
-        """What it computes itself, given what earlier sweeps have held."""
-        return _own(self.roots, finished)
+        """Return the nodes that this sweep computes, given those that earlier sweeps hold."""
+        return _computed_nodes(self.roots, finished)
 
     def pieces(self, finished: Collection[Node] = ()) -> dict[Var, list[Piece]]:
         return {} if self.is_compact else cut_loops(self.axes, self.nodes(finished))
 
 
-def _own(roots: Sequence[Node], finished: Collection[Node]) -> list[Node]:
+def _computed_nodes(roots: Sequence[Node], finished: Collection[Node]) -> list[Node]:
     def is_known(node: Node) -> bool:
         return node.op == "reduce" or node in finished
 
@@ -54,7 +62,7 @@ def _own(roots: Sequence[Node], finished: Collection[Node]) -> list[Node]:
 
 
 def with_exponentials_held(sweeps: list[Sweep]) -> list[Sweep]:
-    """Softmax sums them, and then stores them."""
+    """Hold the exponentials that one sweep sums and a later one stores, as in a softmax."""
     stored = (node for sweep in sweeps if sweep.stages for node in sweep.nodes())
     wanted = set([node for node in stored if node.op in ("exp", "quick_exp")][:MAX_HELD])
     found = []
@@ -69,13 +77,17 @@ def with_exponentials_held(sweeps: list[Sweep]) -> list[Sweep]:
 def with_transposes_held(
     sweeps: list[Sweep], kernel: Kernel, blocks: dict[Var, int]
 ) -> list[Sweep]:
-    """Turned, if they can be. Else rows that lie far apart, and would evict one another from the
-    cache, are at least read once and whole."""
+    """Add sweeps that first copy transposed loads to the stack.
+
+    Where it can, the copy transposes squares in registers. Otherwise a load is copied only if its
+    rows lie far apart and would evict one another from the cache. The copy then reads each row
+    once, from start to end.
+    """
     first = []
     for load in kernel.loads if kernel.axes else ():
         axes = [axis for axis in kernel.axes if axis in load.axes]
         steps = {axis: abs(hint(step)) for axis, step in affine(load.detail.at).items()}
-        far = steps.get(kernel.axes[-1], 0) * load.dtype.itemsize >= FAR_BYTES
+        far = steps.get(kernel.axes[-1], 0) * load.dtype.itemsize >= MIN_FAR_STRIDE_BYTES
         if kernel.axes[-1] in axes and square_for(load, axes, blocks):
             first.append(Sweep(axes, held=[load]))
         elif far and 1 in steps.values() and not load.inputs:
@@ -84,7 +96,10 @@ def with_transposes_held(
 
 
 def with_columns_held(sweeps: list[Sweep], blocks: dict[Var, int]) -> list[Sweep]:
-    """No loop can hoist what changes along the inner axis alone, such as a channel's scale."""
+    """Add sweeps that compute what all rows share, such as a channel's scale, once for a tile.
+
+    Such a value varies along the inner loop, so it cannot simply be hoisted out of an outer loop.
+    """
     found: list[Sweep] = []
     finished: set[Node] = set()
     room = MAX_SHARED
@@ -100,7 +115,8 @@ def with_columns_held(sweeps: list[Sweep], blocks: dict[Var, int]) -> list[Sweep
 
 
 def _shared_by_rows(sweep: Sweep, blocks: dict[Var, int], finished: set[Node]) -> list[Node]:
-    if len(sweep.axes) < 2 or sweep.product:
+    """Return the largest expressions of a sweep that rows share and that are worth holding."""
+    if len(sweep.axes) < 2 or sweep.matmul:
         return []
     inner, nodes = sweep.axes[-1], sweep.nodes(finished)
 
@@ -109,17 +125,17 @@ def _shared_by_rows(sweep: Sweep, blocks: dict[Var, int], finished: set[Node]) -
 
     def is_shared(node: Node) -> bool:
         size, rows = area(node.axes), hint(area(set(sweep.axes) - node.axes))
-        fits = isinstance(size, int) and size <= LONGEST_SHARED
-        return inner in node.axes and rows >= MIN_ROWS and fits
+        fits = isinstance(size, int) and size <= MAX_SHARED_ELEMENTS
+        return inner in node.axes and rows >= MIN_SHARING_ROWS and fits
 
     def cost(node: Node) -> int:
         if node.op == "load":
-            return 0 if affine(node.detail.at).get(inner) == 1 else MIN_COST
+            return 0 if affine(node.detail.at).get(inner) == 1 else MIN_SHARED_COST
         return PRIMITIVES.get(node.op, 0)
 
     def pays(node: Node) -> bool:
-        own = [part for part in _own([node], finished) if inner in part.axes]
-        return sum(map(cost, own)) >= MIN_COST
+        own = [part for part in _computed_nodes([node], finished) if inner in part.axes]
+        return sum(map(cost, own)) >= MIN_SHARED_COST
 
     if any(node.op == "scan" for node in nodes):
         return []

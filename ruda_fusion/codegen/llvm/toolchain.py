@@ -1,4 +1,4 @@
-"""Every use of llvmlite. It is imported when first needed."""
+"""All calls into llvmlite, which is imported when it is first needed."""
 
 import functools
 import threading
@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 from ruda_fusion.codegen.backend import Source
 from ruda_fusion.codegen.llvm import library
 
-OLDEST_LLVM = 20
-# Without these, an FMA or a cast to fp16 would call a runtime library.
+MIN_LLVM_VERSION = 20
+# Without these features, an FMA or a cast to fp16 would call a runtime library.
 _NEEDED_ON_X86 = ("avx2", "fma", "f16c")
-# Its modules share one context.
+# All of llvmlite's modules share one LLVM context, so only one thread may use it at a time.
 _lock = threading.Lock()
 
 
 class Machine(NamedTuple):
+    """A processor to compile for, in LLVM's terms."""
+
     triple: str
     cpu: str
     features: str
@@ -53,13 +55,14 @@ def vector_bytes() -> int:
 
 @functools.cache
 def unsupported() -> str | None:
+    """Return why this backend cannot run on this machine, or None if it can."""
     try:
         llvm = _llvm()
     except ModuleNotFoundError:
         return "llvmlite is not installed"
     except (ImportError, OSError) as error:
         return f"llvmlite does not load: {error}"
-    if llvm.llvm_version_info[0] < OLDEST_LLVM:
+    if llvm.llvm_version_info[0] < MIN_LLVM_VERSION:
         return "it needs llvmlite 0.45 or later"
     triple = host().triple
     if triple.startswith("x86_64"):
@@ -69,6 +72,7 @@ def unsupported() -> str | None:
 
 
 def compile_for(machine: Machine, source: Source) -> bytes:
+    """Return the kernel as an object file."""
     with _lock:
         target = _target(machine)
         return target.emit_object(_optimised(source, target))
@@ -81,7 +85,7 @@ def assembly(machine: Machine, source: Source) -> str:
 
 
 def load(image: bytes, symbol: str) -> tuple[object, int]:
-    """A function's address, and what keeps it in memory."""
+    """Load an object file. Return the owner that keeps it in memory, and the symbol's address."""
     llvm = _llvm()
     with _lock:
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target(host()))
@@ -100,7 +104,7 @@ def _optimised(source: Source, target: Any) -> Any:
     module = llvm.parse_assembly(source.text)
     module.triple, module.data_layout = target.triple, str(target.target_data)
     module.verify()
-    # Only this level moves a mask that does not change out of a loop.
+    # Only -O3 moves a loop-invariant mask out of its loop (loop unswitching).
     options = llvm.create_pipeline_tuning_options(speed_level=3)
     options.loop_vectorization = options.loop_interleaving = options.slp_vectorization = True
     passes = llvm.create_pass_builder(target, options)

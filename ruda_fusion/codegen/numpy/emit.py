@@ -1,4 +1,8 @@
-"""A kernel as Python source. Each loop is an axis of the arrays that one tile computes with."""
+"""Writes a kernel as a Python function that calls numpy.
+
+The function defines `compute(tile)`, with one statement for each node, and passes it to
+`tiling.run`. Each loop of the kernel is an axis of the arrays that a tile computes with.
+"""
 
 import math
 from typing import Any
@@ -9,6 +13,7 @@ from ruda_fusion.ir.graph import Kernel, Stage
 from ruda_fusion.ir.node import Node
 from ruda_fusion.symbolic import FloorDiv, Int, Lookup, Mask, Mod, Var, affine, linear
 
+# The primitives whose numpy ufunc has another name.
 _UFUNCS = {
     "sub": "subtract",
     "mul": "multiply",
@@ -30,7 +35,7 @@ _UFUNCS = {
     **{name: f"arc{name[1:]}" for name in ("asin", "acos", "atan", "atan2")},
     **{name: f"arc{name[1:]}" for name in ("asinh", "acosh", "atanh")},
 }
-_HELPERS = ("erf", "fma", "quot", "rsqrt", "where")
+_IN_SCALAR_MODULE = ("erf", "fma", "quot", "rsqrt", "where")
 _HEADER = """\
 import numpy as np
 
@@ -40,20 +45,22 @@ from ruda_fusion.codegen.numpy import scalar, tiling
 
 
 def emit(name: str, kernel: Kernel, arguments: KernelArguments, tile_elements: int) -> str:
-    return _Emitter(kernel, arguments).source(name, tile_elements)
+    return _NumpyEmitter(kernel, arguments).source(name, tile_elements)
 
 
-def _type(dtype: DType) -> str:
-    """numpy has no bfloat16, so its bits are held."""
+def _type_name(dtype: DType) -> str:
+    """Return the numpy type as source text. numpy has no bfloat16, so a uint16 holds its bits."""
     return {BOOL: "np.bool_", BFLOAT16: "np.uint16"}.get(dtype, f"np.{dtype}")
 
 
 def _tuple(items: Any) -> str:
     parts = list(map(str, items))
-    return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+    return f"({parts[0]},)" if len(parts) == 1 else f"({', '.join(parts)})"
 
 
-class _Emitter:
+class _NumpyEmitter:
+    """Writes the source of one kernel."""
+
     def __init__(self, kernel: Kernel, arguments: KernelArguments) -> None:
         self._kernel, self._arguments = kernel, arguments
         self._names: dict[Node, str] = {}
@@ -69,16 +76,16 @@ class _Emitter:
             at for at, axis in enumerate(kernel.axes) if any(axis in r for r in kernel.reduced)
         )
         dims = _tuple((tuple(map(kernel.axes.index, d.axes)), d.block) for d in kernel.tile)
-        # Where two elements go to one place, eager keeps the later.
-        in_order = ", in_order=True" * any(stage.lookups for stage in kernel.stages)
+        # When a scatter writes one place twice, eager keeps the later value.
+        in_order = ", in_order=True" if any(stage.lookups for stage in kernel.stages) else ""
         setup = [
             *(
-                f"{buffer} = tiling.memory(storages[{at}], {_type(dtype)})"
+                f"{buffer} = tiling.memory(storages[{at}], {_type_name(dtype)})"
                 for at, ((_, dtype), buffer) in enumerate(arguments.buffers.items())
             ),
             *(f"{number} = numbers[{at}]" for at, number in enumerate(arguments.numbers.values())),
             *(
-                f"{text} = scalar.number(scalars[{at}], {_type(node.dtype)})"
+                f"{text} = scalar.number(scalars[{at}], {_type_name(node.dtype)})"
                 for at, (node, text) in enumerate(arguments.scalars.items())
             ),
         ]
@@ -94,7 +101,7 @@ class _Emitter:
         return f"{_HEADER}\ndef {name}(storages, numbers, scalars):\n{text}\n"
 
     def _body(self) -> list[str]:
-        """A name is used again once its value is dead, so that few arrays are alive at a time."""
+        """Return the lines of `compute`. Dead values' names are reused, to free their arrays."""
         kernel = self._kernel
         last_use = {source: node for node in kernel.nodes for source in node.inputs}
         stored = {root for stage in kernel.stages for root in (stage.expr, *stage.lookups)}
@@ -102,7 +109,7 @@ class _Emitter:
         lines: list[str] = []
         for node in kernel.nodes:
             text = self._node(node)
-            if node.op in ("const", "scalar"):
+            if not self._is_named(node):
                 self._names[node] = text
                 continue
             for source in dict.fromkeys(node.inputs):
@@ -130,7 +137,7 @@ class _Emitter:
             case "load":
                 return self._load(node)
             case "check":
-                # The recorder has looked at every index that counts.
+                # The engine has checked the indices in use. Others need only stay in bounds.
                 return f"np.clip({args[0]}, 0, {self._index(node.detail.size - 1)})"
             case "reduce" | "scan":
                 combine, axes = node.detail
@@ -141,11 +148,13 @@ class _Emitter:
                     return f"scalar.to_bfloat16({args[0]})"
                 if node.args[0].dtype is BFLOAT16:
                     return f"scalar.from_bfloat16({args[0]})"
-                return f"{args[0]}.astype({_type(node.dtype)})"
+                return f"{args[0]}.astype({_type_name(node.dtype)})"
             case "bitcast":
-                return f"{args[0]}.view({_type(node.dtype)})"
+                return f"{args[0]}.view({_type_name(node.dtype)})"
         function = (
-            f"scalar.{node.op}" if node.op in _HELPERS else f"np.{_UFUNCS.get(node.op, node.op)}"
+            f"scalar.{node.op}"
+            if node.op in _IN_SCALAR_MODULE
+            else f"np.{_UFUNCS.get(node.op, node.op)}"
         )
         return f"{function}({', '.join(args)})"
 
@@ -165,7 +174,7 @@ class _Emitter:
         return " & ".join(f"({self._index(condition)} >= 0)" for condition in mask)
 
     def _address(self, at: Int) -> str:
-        """What is not a plain stride, and the strides."""
+        """Return an index as the source of `start, strides`. `start` is all that has no stride."""
         strides = affine(at)
         start = at - sum(axis.expr * stride for axis, stride in strides.items())
         steps = (self._index(strides.get(axis, 0)) for axis in self._kernel.axes)
@@ -175,17 +184,18 @@ class _Emitter:
         value, at, mask = node.detail
         buffer = self._arguments.buffer(value, node.dtype)
         limits = ""
-        if bounds := [self._bound(condition) for condition in mask if _is_on_one_axis(condition)]:
+        if bounds := [self._limit(condition) for condition in mask if _is_on_one_axis(condition)]:
             limits = f", {_tuple(bounds)}"
         text = f"tile.load({buffer}, {self._address(at)}{limits})"
-        # A view would change under a store that comes before its own.
+        # A load is a view, which one stage's store could change before another stage has used it.
         stale = (
             self._arguments.backing_buffer(value) in self._overwritten
             and len(self._kernel.stages) > 1
         )
         return f"{text}.copy()" if stale else text
 
-    def _bound(self, condition: Int) -> str:
+    def _limit(self, condition: Int) -> str:
+        """Return a condition on one axis as the source of `(axis, start, stop)`."""
         ((axis, sign),) = affine(condition).items()
         offset = linear(condition)[1]
         start, stop = (-offset, axis.size) if sign == 1 else (0, offset + 1)
@@ -197,6 +207,7 @@ class _Emitter:
 
 
 def _is_on_one_axis(condition: Int) -> bool:
+    """Whether the condition has the form `offset + axis >= 0` or `offset - axis >= 0`."""
     return len(linear(condition)[0]) == 1 and list(affine(condition).values()) in ([1], [-1])
 
 
@@ -204,4 +215,4 @@ def _constant(value: Any, dtype: DType) -> str:
     text = repr(value) if math.isfinite(value) else f'"{value}"'
     if dtype is BFLOAT16:
         return f"scalar.to_bfloat16(np.float32({text}))"
-    return f"{_type(dtype)}({text})"
+    return f"{_type_name(dtype)}({text})"
