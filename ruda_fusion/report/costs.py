@@ -1,15 +1,17 @@
-"""Which lines of the program cost the most fusion, and what to change."""
+"""Ranks the lines of a program by how much fusion they prevent, with advice for each."""
 
 import re
 from collections import defaultdict
 from typing import Any
 
-Step = dict[str, Any]
+# One item of a document's "steps".
+StepRecord = dict[str, Any]
 
-# Flushes that no line of the program asked for.
-_ROUTINE = ("the end of the context", "many pending ops", "much memory held by pending ops")
-_WAITS = "pending ops had to run first"
-# The first pattern that is found in "name: reason" gives the advice.
+# The causes of flushes that no line of the program asked for.
+_ROUTINE_CAUSES = ("the end of the context", "many pending ops", "much memory held by pending ops")
+# The reason that is shown for any other flush.
+_FORCED_FLUSH = "pending ops had to run first"
+# Advice by regular expression. The first that is found in the text "name: reason" applies.
 _ADVICE = {
     r"too small|would not pay|found PyTorch faster": "Nothing: PyTorch is as fast here.",
     r"a small integer tensor": "Nothing: C++ may read these directly, so they cannot wait.",
@@ -39,15 +41,17 @@ _ADVICE = {
 }
 
 
-def ranked_costs(steps: list[Step]) -> list[dict[str, Any]]:
-    """Each op that ran in PyTorch and each early read, by its line.
+def ranked_costs(steps: list[StepRecord]) -> list[dict[str, Any]]:
+    """Return the document's "costs": each op that ran eagerly and each forced flush, by line.
 
-    First come those where the kernels on either side, which might have been one, move the most.
+    They are ranked by the bytes that the kernels on either side move, since those kernels might
+    otherwise have been one.
     """
+    # The steps for each (line, op, reason), and the kernels beside each step.
     places: dict[tuple[int | None, str, str], list[int]] = defaultdict(list)
     beside: dict[int, set[int]] = defaultdict(set)
-    # A flush for an op that has a step of its own is that step's doing.
-    explained = {*_ROUTINE, *(s["name"] for s in steps if s["kind"] in ("eager", "library"))}
+    # A flush is not listed if it is routine, or if the op that caused it has a step of its own.
+    explained = {*_ROUTINE_CAUSES, *(s["name"] for s in steps if s["kind"] in ("eager", "library"))}
     for at, step in enumerate(steps):
         if step["kind"] == "eager":
             places[step["line"], step["name"], step["reason"]].append(at)
@@ -57,7 +61,7 @@ def ranked_costs(steps: list[Step]) -> list[dict[str, Any]]:
                 if steps[source]["kind"] == "eager":
                     beside[source].add(at)
             if step["cause"] not in explained:
-                places[step["line"], step["cause"], _WAITS].append(at)
+                places[step["line"], step["cause"], _FORCED_FLUSH].append(at)
                 beside[at].add(at)
     costs: list[dict[str, Any]] = [
         {

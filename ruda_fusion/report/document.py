@@ -1,6 +1,7 @@
-"""A journal as plain data. This is the JSON format, and the other formats are drawn from it.
+"""Turns a journal into a *document*: the plain data that a JSON dump holds.
 
-Keys may be added to a version, and none of its keys changes its meaning.
+The document is a stored format, which docs/viewer.md describes. Keys may be added to a version, but
+no key may change its meaning.
 """
 
 import linecache
@@ -22,6 +23,7 @@ Document = dict[str, Any]
 
 
 def describe(journal: Journal) -> Document:
+    """Return the document for a journal's counts and events."""
     history = _History()
     for event in journal.events:
         if isinstance(event, Flushed):
@@ -50,18 +52,19 @@ def describe(journal: Journal) -> Document:
     }
 
 
-def place(document: Document, line: int | None) -> str:
-    """As in ` at model.py:12`, or nothing."""
+def location(document: Document, line: int | None) -> str:
+    """Return text such as ` at model.py:12` for one of the document's lines, or "" for None."""
     return "" if line is None else " at {file}:{number}".format(**document["lines"][line])
 
 
-def in_bytes(count: float) -> str:
+def format_bytes(count: float) -> str:
+    """Return a number of bytes as text such as `1.5 MB`."""
     power = max((p for p in range(4) if abs(count) >= 1000**p), default=0)
     return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB')[power]}"
 
 
-class _Graph:
-    """Each node follows those that last wrote what it reads."""
+class _DependencyGraph:
+    """A list of nodes. A node's inputs are the nodes that last wrote the storages it reads."""
 
     def __init__(self) -> None:
         self.nodes: list[Document] = []
@@ -75,10 +78,11 @@ class _Graph:
 
 
 class _History:
-    """Steps are what ran. Calls are the ops as the program made them."""
+    """Builds two graphs from events: the steps that ran, and the calls that the program made."""
 
     def __init__(self) -> None:
-        self.steps, self.calls = _Graph(), _Graph()
+        self.steps, self.calls = _DependencyGraph(), _DependencyGraph()
+        # The position in the document of each distinct kernel, and of each distinct line.
         self.kernels: dict[Code, int] = {}
         self.lines: dict[Line, int] = {}
 
@@ -99,9 +103,11 @@ class _History:
             self.steps.add((), (), kind="discarded", name=name, line=None, **details)
 
     def add_flush(self, event: Flushed) -> None:
+        """Add a call for each op that the flush computed, and a step for each of its steps."""
         template, entries = event.template, event.trace.entries
 
         def storage(buffer: int) -> Any:
+            """Return a buffer's key in the graphs. A temporary's key is unique to this flush."""
             return event.storages[buffer] if buffer < len(event.storages) else (id(event), buffer)
 
         calls = {
@@ -118,52 +124,52 @@ class _History:
             for at, entry in enumerate(entries)
             if at not in template.unused
         }
-        # An op that several kernels compute would have run once. A library's still runs.
+        # The bytes that each op would move in eager. Only the first kernel that computes an op
+        # counts them as saved. A library op still runs, so it saves nothing.
         uncounted = {at: entries[at].op.traffic for at in calls if at not in template.called}
         first = len(self.steps.nodes)
-        for launch in template.steps:
-            read, written = map(storage, launch.read), map(storage, launch.written)
+        for step in template.steps:
+            read, written = map(storage, step.read), map(storage, step.written)
             computed: Document = {
-                "ops": [_op(entries[at]) for at in launch.source_ops],
-                "calls": [calls[at] for at in launch.source_ops],
+                "ops": [_format_op(entries[at]) for at in step.source_ops],
+                "calls": [calls[at] for at in step.source_ops],
             }
-            if isinstance(launch, LibraryStep):
-                call = self.calls.nodes[calls[launch.origin]]
+            if isinstance(step, LibraryStep):
+                call = self.calls.nodes[calls[step.origin]]
                 named = {"name": call["name"], "line": call["line"], "reason": _LIBRARY_CALL}
                 self.steps.add(read, written, kind="library", **named, **computed)
                 continue
             reason = f"ends at: {event.cause}"
-            moved = round(
-                launch.traffic_share * sum(entries[i].op.traffic for i in launch.source_ops)
-            )
+            moved = round(step.traffic_share * sum(entries[i].op.traffic for i in step.source_ops))
             self.steps.add(
                 read,
                 written,
                 kind="kernel",
-                name=launch.code.name,
+                name=step.code.name,
                 line=self._line(event.line),
-                reason=f"{launch.boundary}; {reason}" if launch.boundary else reason,
+                reason=f"{step.boundary}; {reason}" if step.boundary else reason,
                 **computed,
-                kernel=self.kernels.setdefault(launch.code, len(self.kernels)),
+                kernel=self.kernels.setdefault(step.code, len(self.kernels)),
                 flush=first,
                 cause=event.cause,
                 device=str(event.trace.signature.device),
                 moved_bytes=moved,
-                saved_bytes=sum(uncounted.pop(at, 0) for at in launch.source_ops) - moved,
+                saved_bytes=sum(uncounted.pop(at, 0) for at in step.source_ops) - moved,
             )
-        for giver, taker in template.donations:
-            self.steps.writers[storage(taker)] = self.steps.writers.pop(storage(giver))
-        # The number of a storage that has died goes to another.
+        for donor, recipient in template.donations:
+            self.steps.writers[storage(recipient)] = self.steps.writers.pop(storage(donor))
+        # Forget who wrote a dead storage, since its number will be given to another.
         for slot, state in enumerate(event.trace.states):
-            for graph in () if state & SlotState.ALIVE else (self.steps, self.calls):
-                graph.writers.pop(storage(slot), None)
+            if not state & SlotState.ALIVE:
+                self.steps.writers.pop(storage(slot), None)
+                self.calls.writers.pop(storage(slot), None)
         self.add_discarded(
             entries[at].op.name for at in sorted(template.unused - template.rematerialized)
         )
 
 
-def _op(entry: Entry) -> str:
-    """As in `v2: float32[8] = add(v0: float32[8], 1)`. Each flush numbers its storages anew."""
+def _format_op(entry: Entry) -> str:
+    """Return text such as `v2: float32[8] = add(v0: float32[8], 1)`, numbered by trace slot."""
     op = entry.op
 
     def tensor(position: int) -> str:

@@ -1,16 +1,16 @@
-"""Write a document to a file, in the format that its suffix names."""
+"""Writes a document to a file, in the format that the file's suffix names."""
 
 import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-from ruda_fusion.report.document import Document, place
+from ruda_fusion.report.document import Document, location
 from ruda_fusion.report.viewer.layout import layout_library
 from ruda_fusion.report.viewer.page import page
 from ruda_fusion.report.viewer.svg import picture
 
-COSTS_SHOWN = 10
+MAX_COSTS_SHOWN = 10
 _COLOURS = {"kernel": "palegreen", "library": "lightblue", "eager": "lightsalmon"}
 
 
@@ -19,8 +19,8 @@ def _text(document: Document) -> str:
     lines += [
         f"{r['count']} x {r['op']} ran eagerly: {r['reason']}" for r in document["eager_reasons"]
     ]
-    for cost in document["costs"][:COSTS_SHOWN]:
-        where = place(document, cost["line"])
+    for cost in document["costs"][:MAX_COSTS_SHOWN]:
+        where = location(document, cost["line"])
         lines.append(f"{cost['count']} x {cost['op']}{where} costs fusion. {cost['advice']}")
     if document["forgotten_events"]:
         lines.append(f"The first {document['forgotten_events']} events are no longer kept.")
@@ -28,10 +28,10 @@ def _text(document: Document) -> str:
     for number, step in enumerate(document["steps"]):
         source = f" (source {step['kernel']})" if "kernel" in step else ""
         after = f", after {', '.join(map(str, step['inputs']))}" if step["inputs"] else ""
-        reason = step["reason"] + place(document, step["line"])
+        reason = step["reason"] + location(document, step["line"])
         lines.append(f"{number}. {step['kind']} {step['name']}{source}{after}: {reason}")
         for op, call in zip(step["ops"], step["calls"], strict=False):
-            lines.append(f"      {op}{place(document, document['calls'][call]['line'])}")
+            lines.append(f"      {op}{location(document, document['calls'][call]['line'])}")
     for number, kernel in enumerate(document["kernels"]):
         lines += ["", f"--- source {number}: {kernel['name']} ---", "", kernel["source"]]
     return "\n".join(lines) + "\n"
@@ -42,6 +42,8 @@ def _json(document: Document) -> str:
 
 
 def _dot(document: Document) -> str:
+    """Return the graph of steps in Graphviz's DOT language."""
+
     def quoted(*lines: str) -> str:
         escaped = (line.replace("\\", "\\\\").replace('"', '\\"') for line in lines)
         return '"' + "".join(f"{line}\\l" for line in escaped) + '"'
@@ -69,6 +71,7 @@ _FORMATS: dict[str, Callable[[Document], str]] = {
 
 
 def check_suffix(path: str | os.PathLike[str]) -> str:
+    """Return the path's suffix. Raise if it is unknown, or its format needs a missing library."""
     suffix = Path(path).suffix.lower()
     if suffix not in _FORMATS:
         raise ValueError(f"cannot dump to {os.fspath(path)!r}; use one of: {', '.join(_FORMATS)}")

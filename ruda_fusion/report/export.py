@@ -1,4 +1,4 @@
-"""A document as a networkx graph."""
+"""Converts a document to a networkx graph."""
 
 from typing import Any
 
@@ -8,7 +8,10 @@ from ruda_fusion.report.document import Document
 
 
 def to_networkx(document: Document, fused: bool) -> "nx.DiGraph[int]":
-    """Nodes are numbered as in the JSON, and have its keys, with lines and sources filled in."""
+    """Return the graph of the document's steps if `fused`, and else of its calls.
+
+    Nodes have the numbers and keys that they have in the JSON, with lines and sources filled in.
+    """
     graph: nx.DiGraph[int] = nx.DiGraph(**document["stats"])
     for at, node in enumerate(document["steps" if fused else "calls"]):
         details: dict[str, Any] = {key: value for key, value in node.items() if key != "inputs"}

@@ -1,4 +1,4 @@
-"""Give a document's kernels the times that `torch.profiler` saw."""
+"""Adds the kernel times that `torch.profiler` measured to a document."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -6,12 +6,15 @@ from typing import Any
 
 from ruda_fusion.report.document import Document
 
-# From a device and a number of bytes to the seconds of a plain copy that moves them.
+# Given a device and a number of bytes, returns the seconds that a plain copy takes to move them.
 Floor = Callable[[str, int], float]
 
 
 def add_times(document: Document, profile: Any, floor: Floor) -> None:
-    """Only their order tells kernels of one name apart, so the profile must match the context."""
+    """Set "seconds" and "floor_seconds" on each kernel step.
+
+    Kernels of one name are matched by their order, so the profile must cover exactly one context.
+    """
     if not hasattr(profile, "events"):
         raise TypeError(f"profile must be a torch.profiler.profile, not {type(profile).__name__}")
     seen, ran = defaultdict(list), defaultdict(list)

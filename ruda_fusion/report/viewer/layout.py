@@ -1,4 +1,4 @@
-"""Where the nodes and edges of a small graph go, in columns and rows. fast-sugiyama decides."""
+"""Places the nodes and edges of a small graph, by fast-sugiyama's layered layout."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,20 +7,24 @@ import networkx as nx
 
 Point = tuple[float, float]
 
-# Parts that no edge joins stand side by side, up to this width.
-WIDEST_SHELF = 4
+# Connected components stand side by side up to this width. The next then starts a new shelf.
+MAX_SHELF_COLUMNS = 4
+# The library's distance between neighbouring nodes, which is one column or row to us.
 _SPACING = 100
 
 
-class Layout(NamedTuple):
+class GraphPlacement(NamedTuple):
+    """The positions of a graph's nodes and edges, and its extent, in columns and rows."""
+
     nodes: dict[int, Point]
-    # Each from its source, by way of its bends, to its target.
+    # Each edge's points: its source, its bends, and its target.
     edges: list[list[Point]]
     columns: float
     rows: float
 
 
 def layout_library() -> Any:
+    """Import and return the optional layout library, or raise with a remedy."""
     try:
         import fast_sugiyama
     except ImportError as error:
@@ -29,7 +33,7 @@ def layout_library() -> Any:
     return fast_sugiyama
 
 
-def lay_out(nodes: Sequence[int], edges: Sequence[tuple[int, int]]) -> Layout:
+def lay_out(nodes: Sequence[int], edges: Sequence[tuple[int, int]]) -> GraphPlacement:
     graph: nx.DiGraph[int] = nx.DiGraph()
     graph.add_nodes_from(nodes)
     graph.add_edges_from(edges)
@@ -37,10 +41,13 @@ def lay_out(nodes: Sequence[int], edges: Sequence[tuple[int, int]]) -> Layout:
     return _side_by_side([_connected(part, list(graph.edges(part))) for part in parts])
 
 
-def _connected(joined: list[int], given: list[tuple[int, int]]) -> Layout:
-    """One part at a time, since the library numbers each part's bends from its count of nodes."""
+def _connected(joined: list[int], given: list[tuple[int, int]]) -> GraphPlacement:
+    """Lay out one connected component.
+
+    The library gets one at a time, since it numbers a component's bends from its count of nodes.
+    """
     if not given:
-        return Layout({joined[0]: (0, 0)}, [], 1, 1)
+        return GraphPlacement({joined[0]: (0, 0)}, [], 1, 1)
     number = {node: at for at, node in enumerate(joined)}
     ((places, _, _, links),) = layout_library().from_edges(
         [(number[source], number[target]) for source, target in given],
@@ -59,18 +66,19 @@ def _connected(joined: list[int], given: list[tuple[int, int]]) -> Layout:
         edges.append([points[at] for at in way])
     nodes = {joined[at]: point for at, point in points.items() if at < len(joined)}
     columns, rows = (max(along) + 1 for along in zip(*points.values(), strict=True))
-    return Layout(nodes, edges, columns, rows)
+    return GraphPlacement(nodes, edges, columns, rows)
 
 
-def _side_by_side(parts: list[Layout]) -> Layout:
+def _side_by_side(parts: list[GraphPlacement]) -> GraphPlacement:
+    """Pack the components' placements into one, in shelves from top to bottom."""
     nodes: dict[int, Point] = {}
     edges: list[list[Point]] = []
     left = top = columns = rows = 0.0
     for part in parts:
-        if left and left + part.columns > WIDEST_SHELF:
+        if left and left + part.columns > MAX_SHELF_COLUMNS:
             left, top = 0, rows
         nodes.update({node: (x + left, y + top) for node, (x, y) in part.nodes.items()})
         edges += [[(x + left, y + top) for x, y in edge] for edge in part.edges]
         left += part.columns
         columns, rows = max(columns, left), max(rows, top + part.rows)
-    return Layout(nodes, edges, columns, rows)
+    return GraphPlacement(nodes, edges, columns, rows)

@@ -1,10 +1,10 @@
 "use strict";
-// The document of document.py, with `outline` and `drawn_as` from page.py. Its text is never
-// parsed as markup; only the pictures are, which drawing.py has escaped.
+// The viewer's script. `data` is the document of document.py, plus `outline` and `drawn_as` from
+// page.py. Its text is never parsed as markup. Only the pictures are, and drawing.py escapes those.
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const { steps, calls, lines } = data;
-const MOST_COSTS = 20;
+const MAX_COSTS_SHOWN = 20;
 const KINDS = { kernel: "generated kernel", library: "library call", eager: "ran in PyTorch" };
 
 function make(tag, className, ...children) {
@@ -75,7 +75,7 @@ function reveal(step) {
   node.scrollIntoView({ block: "center", inline: "nearest" });
 }
 
-// The panel.
+// The side panel: the details of the chosen step, and the ranked costs.
 
 function link(step, words = steps[step].name) {
   return Object.assign(make("button", "", words), { onclick: () => reveal(step) });
@@ -132,7 +132,7 @@ function cost({ line, op, reason, advice, count, steps: found, moved_bytes }) {
     make("p", "", advice));
 }
 
-// Search. Enter goes to the next match, and with Shift to the one before.
+// Search. Enter goes to the next match, and Shift+Enter to the previous one.
 
 let haystacks;
 
@@ -173,7 +173,7 @@ byId("graph").onclick = ({ target }) => {
 byId("details").append(make("p", "quiet", data.outline.length ? "Click a node for its details." : "Nothing ran."));
 byId("costs").append(make("div", "",
   make("h2", "", "What costs the most fusion"),
-  data.costs.length ? make("ol", "", data.costs.slice(0, MOST_COSTS).map(cost)) : "Nothing cuts a chain but library calls.",
+  data.costs.length ? make("ol", "", data.costs.slice(0, MAX_COSTS_SHOWN).map(cost)) : "Nothing cuts a chain but library calls.",
   lines.length ? null : make("p", "quiet", "Use fuse(lines=True) to see your source lines."),
 ));
 Object.assign(byId("search"), { oninput: search, onkeydown: next });

@@ -1,4 +1,4 @@
-"""The viewer: one HTML file that needs nothing else. The program's text reaches it only as data."""
+"""The viewer: one self-contained HTML file. Text from the user's program enters it only as data."""
 
 import base64
 import hashlib
@@ -14,6 +14,7 @@ from ruda_fusion.report.viewer.folding import Item, Repeat, fold, sections, stan
 
 
 def page(document: Document) -> str:
+    """Return the viewer's HTML for a document."""
     items, script = fold(document["steps"]), asset("page.js")
     drawn = stand_ins(items)
     data = document | {
@@ -29,13 +30,14 @@ def page(document: Document) -> str:
 
 
 def framed(document: Document) -> str:
-    """For a notebook, whose own page it can neither see nor restyle."""
+    """Return the viewer for a notebook, in a sandbox that cannot see or restyle the notebook."""
     style = "width: 100%; height: 640px; border: 1px solid #ccc"
     source = html.escape(page(document))
     return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{source}"></iframe>'
 
 
 def _outline(items: Sequence[Item], document: Document, artist: Artist) -> list[dict[str, Any]]:
+    """Return the nested repeats and the pictures of each section, as page.js reads them."""
     return [
         {"times": len(part.copies), "body": _outline(part.copies[0], document, artist)}
         if isinstance(part, Repeat)
