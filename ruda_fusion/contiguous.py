@@ -8,27 +8,29 @@ from torch import Tensor
 
 from ruda_fusion.quantization import Quantized
 
+# The bounds on the alignment of a padded row, in bytes.
 MIN_ALIGNMENT, MAX_ALIGNMENT = 16, 512
 
 Data = TypeVar("Data", Tensor, Quantized)
 
 
 def into_contiguous(tensor: Data) -> Data:
-    """The tensor itself if it is contiguous, and else a contiguous copy."""
+    """Return the tensor itself if it is contiguous, and else a contiguous copy."""
     if isinstance(tensor, Quantized):
         return tensor._map(into_contiguous)
-    return _strided(tensor).contiguous()
+    return _require_dense(tensor).contiguous()
 
 
 def into_contiguous_aligned(tensor: Data) -> Data:
-    """The tensor itself if it is row-major, with or without padded rows. Else a copy with them.
+    """Return the tensor itself if it is row-major, and else a row-major copy with padded rows.
 
-    A padded row's bytes are rounded up to a multiple of the next power of two, held within
-    16 to 512. Tensors of rank 0 or 1, and rows of one element, get no padding.
+    A row's alignment is the power of two at or above its size in bytes, clamped to between 16 and
+    512. The row is padded to a multiple of that. Tensors of rank 0 or 1, and rows of one element,
+    get no padding. A tensor whose rows are padded already counts as row-major.
     """
     if isinstance(tensor, Quantized):
         return tensor._map(into_contiguous_aligned)
-    if _is_row_major(_strided(tensor)):
+    if _is_row_major(_require_dense(tensor)):
         return tensor
     if tensor.dim() < 2 or tensor.shape[-1] == 1:
         return tensor.contiguous()
@@ -39,7 +41,7 @@ def into_contiguous_aligned(tensor: Data) -> Data:
     return padded.contiguous()[..., :length]
 
 
-def _strided(tensor: Tensor) -> Tensor:
+def _require_dense(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -48,6 +50,7 @@ def _strided(tensor: Tensor) -> Tensor:
 
 
 def _is_row_major(tensor: Tensor) -> bool:
+    """Whether the tensor is contiguous, apart from equal padding after each row."""
     if tensor.is_contiguous():
         return True
     *rows, (length, step) = zip(tensor.shape, tensor.stride(), strict=True)

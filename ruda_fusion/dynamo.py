@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="ruda_fusion")`. PyTorch finds this through an entry point."""
+"""The backend for `torch.compile(model, backend="ruda_fusion")`, found through an entry point."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +16,10 @@ def backend(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """Runs the forward and backward graphs under `fuse(**options)`. A `mode` is Inductor's."""
+    """Return a callable that runs the forward and backward graphs under `fuse(**options)`.
+
+    `mode` is an option of Inductor's, and is ignored.
+    """
     context = fuse(**options or {})
 
     def fused(part: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:

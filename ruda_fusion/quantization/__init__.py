@@ -1,4 +1,4 @@
-"""Quantized tensors. They are made of ordinary ops, which fuse inside a context."""
+"""Quantized tensors and layers. They are written in ordinary ops, which fuse inside a context."""
 
 from typing import TypeVar, overload
 
@@ -17,9 +17,9 @@ def quantize(target: Tensor, kind: str, block: int | None = None) -> Quantized: 
 @overload
 def quantize(target: Model, kind: str, block: int | None = None) -> Model: ...
 def quantize(target: Tensor | nn.Module, kind: str, block: int | None = None) -> object:
-    """A tensor in fewer bits, with one scale in all or for each `block` of its last axis.
+    """Return a tensor in fewer bits, with one scale in all or one per `block` of its last axis.
 
-    Given a model, it swaps the weights of its `nn.Linear` layers in place, and returns the model.
+    Given a model, quantize the weights of its `nn.Linear` layers in place, and return the model.
     """
     if isinstance(target, nn.Module):
         return swap_linears(target, kind, block)

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ruda_fusion.quantization.tensor import Quantized, check
+from ruda_fusion.quantization.tensor import Quantized, check_arguments
 
 
 class QuantizedLinear(nn.Module):
-    """What an `nn.Linear` becomes. It stays the same object, with its bias and its hooks."""
+    """An `nn.Linear` after quantizing: the same object, with its bias and hooks, in a new class."""
 
     in_features: int
     out_features: int
@@ -20,7 +20,7 @@ class QuantizedLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """For code that reads it, as attention does. Writing to it changes nothing."""
+        """The dequantized weight, for code such as attention's. Writing to it changes nothing."""
         return self.quantized.dequantize()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -30,10 +30,11 @@ class QuantizedLinear(nn.Module):
         return f"{self.quantized}, bias={self.bias is not None}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """A cast changes the type that is dequantized to, and neither values nor scales."""
+        """Move or cast the layer. A cast changes only the type that `dequantize` returns."""
         old = self.quantized
+        # A probe tensor shows which device and type `fn` gives.
         moved = fn(torch.empty(1, dtype=old.dtype, device=old.device))
-        # Only `to_empty` gets this far with a tensor that has no data.
+        # If the weight is on the meta device, only `to_empty` can have moved the probe off it.
         move = torch.empty_like if old.device.type == "meta" else Tensor.to
         new = old._map(lambda part: move(part, device=moved.device))
         self.quantized = replace(new, dtype=moved.dtype)
@@ -66,14 +67,14 @@ class QuantizedLinear(nn.Module):
 
 
 def swap_linears(model: nn.Module, kind: str, block: int | None) -> nn.Module:
-    """A subclass may compute something else, so only `nn.Linear` itself is swapped."""
+    """Quantize the model's `nn.Linear` layers, but no subclass: it may compute something else."""
     layers = {name: layer for name, layer in model.named_modules() if type(layer) is nn.Linear}
     if not layers:
         raise ValueError(f"{type(model).__name__} has no nn.Linear to quantize")
-    # All are checked first, so that an error leaves the model as it was.
+    # All layers are checked first, so that an error leaves the model as it was.
     for name, layer in layers.items():
         try:
-            check(layer.weight, kind, block)
+            check_arguments(layer.weight, kind, block)
             if not isinstance(layer.weight, nn.Parameter):
                 raise TypeError("its weight is computed by a hook")
         except (TypeError, ValueError) as error:

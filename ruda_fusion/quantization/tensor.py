@@ -12,14 +12,19 @@ from torch import Tensor
 
 from ruda_fusion.quantization.kinds import KINDS
 
+# The version of the state dict's format, which docs/quantization.md describes.
 FORMAT_VERSION = 1
-# A saved tensor names its type by its position here.
+# A saved tensor names its type by its position here, so add new types only at the end.
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Quantized:
-    """What `quantize` returns. Blocks and packed words run along `axis`."""
+    """A tensor stored in fewer bits, as `quantize` returns it.
+
+    `shape` and `dtype` are those of the dequantized tensor. Each `block` of elements shares a
+    scale, and without a block all elements do. Blocks and packed words run along `axis`.
+    """
 
     values: Tensor
     scales: Tensor
@@ -31,16 +36,17 @@ class Quantized:
 
     @staticmethod
     def _of(tensor: Tensor, kind: str, block: int | None) -> Quantized:
-        check(tensor, kind, block)
+        """Quantize a tensor along its last axis, scaling each block by its largest magnitude."""
+        check_arguments(tensor, kind, block)
         largest = KINDS[kind].largest
         x = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
         groups = x.unflatten(-1, (x.shape[-1] // block, block)) if block else x.reshape(-1)
         top = groups.abs().amax(-1) if groups.shape[-1] else x.new_zeros(())
-        # A divisor on the device: CUDA would multiply by the reciprocal of a number.
+        # Divide by a tensor. Given a Python number, CUDA would multiply by its reciprocal.
         scales = top / torch.full_like(top, largest)
-        # With so few values a wider scale gains nothing, and a GPU multiplies 16 bits in pairs.
-        scales = _rounded(scales, tensor.dtype) if KINDS[kind].bits < 8 else scales
-        # Rounded up, the largest scale would overflow on the way back.
+        # Below 8 bits a wider scale gains nothing, and a GPU multiplies 16-bit floats in pairs.
+        scales = _round_scales(scales, tensor.dtype) if KINDS[kind].bits < 8 else scales
+        # A huge scale that was rounded up would overflow in `dequantize`, so lower it.
         below = 1 - torch.finfo(scales.dtype).eps
         scales = torch.where((scales * largest).isinf(), scales * below, scales)
         scales = torch.where(top.isfinite(), scales, torch.nan)
@@ -51,7 +57,7 @@ class Quantized:
         )
 
     def dequantize(self) -> Tensor:
-        """In the type that was quantized, with `axis` innermost in memory."""
+        """Return the tensor in its original type, with `axis` innermost in memory."""
         length = self.shape[self.axis]
         scales = self.scales.to(torch.promote_types(self.scales.dtype, self.dtype))
         x = KINDS[self.kind].decode(self.values.movedim(self.axis, -1), length).to(scales.dtype)
@@ -70,7 +76,7 @@ class Quantized:
         return f"Quantized({self.kind}, {list(self.shape)}, block={self.block}, {self.device})"
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Quantized:
-        """With its values and scales copied or moved. Itself, if neither changes."""
+        """Apply a copy, move or view to the values and scales. Return self if neither changes."""
         values, scales = change(self.values), change(self.scales)
         same = values is self.values and scales is self.scales
         return self if same else replace(self, values=values, scales=scales)
@@ -92,7 +98,7 @@ class Quantized:
         return self.permute(order)
 
     def __getitem__(self, key: Any) -> Quantized:
-        """Integers, slices and `...`. Along `axis`, only a slice of whole blocks."""
+        """Index by integers, slices and `...`. `axis` takes only a slice of whole blocks."""
         keys = list(key) if isinstance(key, tuple) else [key]
         if any(isinstance(k, bool) or not isinstance(k, int | slice | type(...)) for k in keys):
             raise TypeError("a quantized tensor takes only integers, slices and ... as indices")
@@ -109,6 +115,7 @@ class Quantized:
         return replace(cut, shape=shape, axis=axis)
 
     def _narrowed(self, start: int, stop: int) -> Quantized:
+        """Slice the values and scales along `axis`, repacking if the slice splits a word."""
         kind, scales, length = KINDS[self.kind], self.scales, self.shape[self.axis]
         if self.block and (start % self.block or stop % self.block):
             raise IndexError(f"{start}:{stop} cuts through a block of {self.block}")
@@ -122,7 +129,7 @@ class Quantized:
         return replace(self, values=values.movedim(-1, self.axis), scales=scales)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Three contiguous tensors, as safetensors takes them."""
+        """Return the values, scales and format as contiguous tensors, as safetensors needs."""
         kind, dtype = list(KINDS).index(self.kind), _DTYPES.index(self.dtype)
         numbers = [FORMAT_VERSION, kind, dtype, self.block or 0, self.axis, *self.shape]
         parts = {"values": self.values.contiguous(), "scales": self.scales.contiguous()}
@@ -130,6 +137,7 @@ class Quantized:
 
     @staticmethod
     def from_state_dict(state: Mapping[str, Tensor]) -> Quantized:
+        """Rebuild a tensor from its `state_dict()`. Raise ValueError if that is not valid."""
         if missing := {"values", "scales", "format"} - state.keys():
             raise ValueError(f"this quantized tensor lacks its {' and '.join(sorted(missing))}")
         version, *numbers = state["format"].flatten().tolist() or [None]
@@ -139,14 +147,15 @@ class Quantized:
             kind, dtype, block, axis, *shape = map(operator.index, numbers)
             described = torch.Size(shape), _DTYPES[dtype], list(KINDS)[kind], block or None, axis
             loaded = Quantized(state["values"], state["scales"], *described)
-            fits = min(numbers) >= 0 and loaded._is_whole()
+            fits = min(numbers) >= 0 and loaded._is_consistent()
         except (IndexError, TypeError, ValueError):
             fits = False
         if not fits:
             raise ValueError("this quantized tensor's values, scales and format do not agree")
         return loaded
 
-    def _is_whole(self) -> bool:
+    def _is_consistent(self) -> bool:
+        """Whether the values and scales have the shapes and types that the other fields imply."""
         kind, length = KINDS[self.kind], self.shape[self.axis]
         values, scales = list(self.shape), list(self.shape)
         values[self.axis] = -(-length // kind.per_word)
@@ -156,14 +165,14 @@ class Quantized:
         return found == wanted and self.scales.dtype in _DTYPES
 
 
-def _rounded(scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """Upwards among the subnormals, where the nearest might clip a block, or be zero."""
+def _round_scales(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round scales to `dtype`. Subnormals round up: the nearest might clip a block, or be zero."""
     nearest, limits = scales.to(dtype), torch.finfo(dtype)
     is_short = nearest < scales.clamp(max=limits.tiny)
     return torch.where(is_short, nearest + limits.tiny * limits.eps, nearest)
 
 
-def check(tensor: Tensor, kind: str, block: int | None) -> None:
+def check_arguments(tensor: Tensor, kind: str, block: int | None) -> None:
     if not isinstance(kind, str) or kind not in KINDS:
         raise ValueError(f"unknown kind {kind!r}; use one of: {', '.join(KINDS)}")
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
