@@ -1,1 +1,1 @@
-"""Loading a workload, checking it against eager PyTorch, and timing it."""
+"""The `bench` command's parts: load a workload, check it against eager PyTorch, and time it."""

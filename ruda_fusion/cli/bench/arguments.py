@@ -1,4 +1,4 @@
-"""The options that the command and the benchmark suite share."""
+"""The command-line options that `ruda-fusion` and the benchmark suite share."""
 
 import argparse
 from typing import NoReturn
@@ -12,8 +12,9 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that reports an error in one line, without the usage text."""
+
     def error(self, message: str) -> NoReturn:
-        """One line, without the usage."""
         self.exit(2, f"{self.prog}: error: {' '.join(message.split())}\n")
 
 
@@ -59,7 +60,7 @@ def add_timing_options(parser: argparse.ArgumentParser, rounds: int) -> None:
 
 
 def settings_from(options: argparse.Namespace) -> Settings:
-    """Validated settings, from a parser that has both groups of options."""
+    """Return validated settings. The parser must have the context and the timing options."""
     settings = Settings(
         options.backend,
         options.numerics,

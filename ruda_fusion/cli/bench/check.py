@@ -1,4 +1,4 @@
-"""Whether a fused call gave eager's results."""
+"""Checks whether a fused call gave eager's results. docs/command.md defines the statuses."""
 
 import contextlib
 import functools
@@ -18,12 +18,14 @@ from ruda_fusion.cli.bench.workload import Built, Workload, leaves, tensors
 Status = Literal["exact", "close", "unchecked", "differs"]
 _BEST_FIRST: tuple[Status, ...] = ("exact", "close", "unchecked", "differs")
 _HALVES = (torch.float16, torch.bfloat16)
-# The errors of fewer values than this are too much a matter of luck to be divided.
-_VALUES_FOR_A_RATIO = 64
+# With fewer elements than this, the ratio of our error to eager's is too noisy to judge by.
+_MIN_ELEMENTS_FOR_A_RATIO = 64
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The outcome of comparing results with eager's, and a sentence that explains it."""
+
     status: Status
     detail: str
 
@@ -33,9 +35,9 @@ def worst(*verdicts: Verdict) -> Verdict:
 
 
 def observe(built: Built, result: Any, copy: bool = True) -> list[Tensor | str]:
-    """What a call left: its result, its arguments, and `fn.observe()` if there is one.
+    """Return the values to compare after a call: its result, its arguments and `fn.observe()`.
 
-    Without `copy`, it holds only as long as nothing writes to those tensors.
+    Without `copy`, the values are valid only as long as nothing writes to those tensors.
     """
     fn, args = built
     extra = fn.observe() if hasattr(fn, "observe") else ()
@@ -44,7 +46,7 @@ def observe(built: Built, result: Any, copy: bool = True) -> list[Tensor | str]:
         if isinstance(leaf, Tensor):
             dense = leaf.detach().to_dense()
             seen.append(dense.clone() if copy else dense)
-        elif isinstance(leaf, float):  # from `.item()`, so no better than the fp32 behind it
+        elif isinstance(leaf, float):  # It came from `.item()`, so it is only as exact as fp32.
             seen.append(torch.tensor(leaf, dtype=torch.float32))
         elif isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype.kind in "biufc":
             seen.append(torch.from_numpy(np.array(leaf)))
@@ -54,7 +56,10 @@ def observe(built: Built, result: Any, copy: bool = True) -> list[Tensor | str]:
 
 
 class Checker:
-    """Judges results against eager's, and runs the workload again only to explain a difference."""
+    """Compares results with eager's. It runs the workload again only to explain a difference.
+
+    With `exact`, a result must have eager's bits, unless eager does not repeat its own.
+    """
 
     def __init__(
         self, workload: Workload, eager: list[Tensor | str], exact: bool, copy: bool = True
@@ -65,6 +70,7 @@ class Checker:
         self._copy = copy
 
     def judge(self, fused: list[Tensor | str]) -> Verdict:
+        """Return the worst verdict over the values that `observe` gave for a fused call."""
         if len(fused) != len(self._eager):
             return Verdict("differs", f"{len(fused)} values in place of {len(self._eager)}")
         if not fused:
@@ -76,17 +82,18 @@ class Checker:
         want = self._eager[index]
         if distance.identical(got, want):
             return Verdict("exact", "equal to eager's bit for bit")
-        if self._exact and distance.identical(self._again(index), want):
+        if self._exact and distance.identical(self._rerun_value(index), want):
             return Verdict("differs", f"value {index} is not eager's bit for bit")
         near, detail = self._near(index, got)
         if near:
             return Verdict("close", detail)
-        again = self._again(index)
+        again = self._rerun_value(index)
         if not distance.identical(again, want) and not self._near(index, again)[0]:
             return Verdict("unchecked", "eager does not repeat its own results")
         return Verdict("differs", f"value {index}: {detail}")
 
     def _near(self, index: int, got: Tensor | str) -> tuple[bool, str]:
+        """Return whether a value is close enough to eager's, and an explanation."""
         want = self._eager[index]
         if isinstance(got, str) or isinstance(want, str):
             return False, f"{str(got)[:40]} in place of {str(want)[:40]}"
@@ -98,28 +105,28 @@ class Checker:
         detail = f"off by {error.rms:.1e} in RMS and {error.worst:.1e} at worst, relative to eager"
         if want.dtype not in _HALVES and error.within(want.dtype):
             return True, detail
-        if want.numel() >= _VALUES_FOR_A_RATIO and self._fp32_run is not None:
+        if want.numel() >= _MIN_ELEMENTS_FOR_A_RATIO and self._fp32_run is not None:
             truth = self._fp32_run[index]
             if isinstance(truth, Tensor) and truth.shape == want.shape:
                 return distance.no_worse_than_eager(got, want, truth)
         return error.within(self._eager_rerun[1] or want.dtype), detail
 
-    def _again(self, index: int) -> Tensor | str:
+    def _rerun_value(self, index: int) -> Tensor | str:
         again = self._eager_rerun[0]
         return again[index] if index < len(again) else "nothing"
 
     @functools.cached_property
     def _eager_rerun(self) -> tuple[list[Tensor | str], torch.dtype | None]:
-        """What a second eager run gives, and the coarsest float type that it computes in."""
+        """The values of a second eager run, and the coarsest float type that it computed in."""
         fn, args = built = self._workload.fresh()
-        with _FloatTypes() as seen:
+        with _FloatTypeTracker() as seen:
             result = fn(*args)
         coarsest = max(seen.dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=None)
         return observe(built, result, self._copy), coarsest
 
     @functools.cached_property
     def _fp32_run(self) -> list[Tensor | str] | None:
-        """The results with every 16-bit argument and weight in fp32, if the workload allows it."""
+        """The values of a run with all 16-bit arguments and weights in fp32, if one can be made."""
         fn, args = self._workload.fresh()
         weights = [
             weight
@@ -136,12 +143,14 @@ class Checker:
                 weight.data = weight.data.float()
             try:
                 seen = observe((fn, args), fn(*args), self._copy)
-            except RuntimeError:  # it holds 16-bit tensors out of our reach, or fp32 does not fit
+            except RuntimeError:
+                # The workload holds 16-bit tensors that we did not find, or fp32 does not fit.
                 return None
         return seen if len(seen) == len(self._eager) else None
 
 
 def _modules_of(fn: Any, args: tuple[Any, ...]) -> list[nn.Module]:
+    """Return the modules among a function, its object, its arguments and the names it uses."""
     reachable = [fn, getattr(fn, "__self__", None), *leaves(args)]
     if inspect.isfunction(fn):
         names = inspect.getclosurevars(inspect.unwrap(fn))
@@ -149,8 +158,8 @@ def _modules_of(fn: Any, args: tuple[Any, ...]) -> list[nn.Module]:
     return [value for value in reachable if isinstance(value, nn.Module)]
 
 
-class _FloatTypes(TorchDispatchMode):
-    """Collects the float types of all results: under autocast the output's own type misleads."""
+class _FloatTypeTracker(TorchDispatchMode):
+    """Collects the float types of all ops' results. Under autocast the output's type misleads."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The built-in targets: small enough for a CPU, and larger on a GPU."""
+"""The built-in example workloads. They are small enough for a CPU, and 8 times larger on a GPU."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""`hf:MODEL`: one forward pass of a Hugging Face model on random inputs."""
+"""The target `hf:MODEL`: one forward pass of a Hugging Face model on random inputs."""
 
 import functools
 import inspect
@@ -10,17 +10,21 @@ import torch
 from ruda_fusion.cli.bench.examples import default_dtype
 from ruda_fusion.cli.bench.workload import Builder, Built, UsageError, one_line
 
+# The samples of a waveform that are generated for each unit of `--length`.
 AUDIO_SAMPLES_PER_POSITION = 320
 
 
 @dataclass(frozen=True)
 class HubOptions:
+    """The size of a model's inputs, and its type. Without a type, the device's default is used."""
+
     batch: int = 1
     length: int = 128
     dtype: torch.dtype | None = None
 
 
 def hub_builder(name: str, options: HubOptions) -> Builder:
+    """Return the builder for a model, given by its name on the Hub or by its folder."""
     try:
         import transformers
     except ImportError:
@@ -38,7 +42,7 @@ def hub_builder(name: str, options: HubOptions) -> Builder:
     saved_as = pretrained(transformers.AutoConfig).architectures or ["AutoModel"]
     kind = getattr(transformers, saved_as[0], transformers.AutoModel)
 
-    # Inference changes nothing, so one copy serves every run.
+    # A forward pass does not change the model, so one copy serves every run.
     @functools.cache
     def build(device: str) -> Built:
         dtype = options.dtype or default_dtype(device)
@@ -60,6 +64,7 @@ def hub_builder(name: str, options: HubOptions) -> Builder:
 
 
 def _inputs(model: Any, options: HubOptions) -> dict[str, torch.Tensor]:
+    """Return random keyword arguments for the model's forward pass."""
     config, main = model.config, model.main_input_name
     makers = {
         "input_ids": _tokens,
@@ -73,7 +78,7 @@ def _inputs(model: Any, options: HubOptions) -> dict[str, torch.Tensor]:
             f"{', '.join(makers)}, and file.py:name any other"
         )
     inputs = {main: makers[main](config, options)}
-    if hasattr(model, "logit_scale"):  # CLIP and its kin match texts against images
+    if hasattr(model, "logit_scale"):  # Models like CLIP match texts against images.
         inputs |= {"input_ids": _tokens(config, options), "pixel_values": _image(config, options)}
     # DETR is an encoder-decoder whose decoder takes no tokens.
     if (
@@ -93,7 +98,7 @@ def _tokens(config: Any, options: HubOptions) -> torch.Tensor:
     tokens = torch.randint(config.vocab_size, (options.batch, options.length))
     end = getattr(config, "eos_token_id", None)
     if isinstance(end, int) and end < config.vocab_size:
-        # Sequence classifiers read the end token, and want one in each row.
+        # Sequence classifiers read the end token, and need exactly one in each row.
         tokens[tokens == end] = (end + 1) % config.vocab_size
         tokens[:, -1] = end
     return tokens

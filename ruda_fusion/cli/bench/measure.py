@@ -1,4 +1,8 @@
-"""One workload in eager PyTorch, fused, and under torch.compile: its times and its results."""
+"""Times and checks one workload under each *contender*.
+
+The contenders are eager PyTorch and `fuse()`, and optionally `capture()` and the *peers*, which are
+the modes of torch.compile.
+"""
 
 import functools
 from collections.abc import Callable
@@ -12,6 +16,7 @@ from ruda_fusion.cli.bench import timing, traffic
 from ruda_fusion.cli.bench.check import Checker, Verdict, observe, worst
 from ruda_fusion.cli.bench.workload import Built, UsageError, Workload, one_line
 
+# The contenders' names.
 EAGER, FUSED, COMPILED, MAX_AUTOTUNE = "eager", "fused", "torch.compile", "max-autotune"
 CAPTURED, REDUCE_OVERHEAD = "captured", "reduce-overhead"
 _PEER_OPTIONS: dict[str, dict[str, Any]] = {
@@ -19,12 +24,14 @@ _PEER_OPTIONS: dict[str, dict[str, Any]] = {
     MAX_AUTOTUNE: {"mode": "max-autotune-no-cudagraphs"},
     REDUCE_OVERHEAD: {"mode": "reduce-overhead"},
 }
+# The fields of a context's stats that a measurement reports.
 COUNTERS = ("kernels", "fused_ops", "discarded_ops", "library_ops", "eager_ops")
-# An optimizer's second step is another program than its first.
+# One call is not enough, since an optimizer's second step runs other ops than its first.
 WARM_UP_CALLS = 2
-# Lazy state and gradients that are left over each put a replay off by a call or two.
+# How many calls to wait for `capture()` to replay. Lazily created state and leftover gradients
+# each delay the first replay by a call or two.
 MAX_CALLS_TO_REPLAY = 8
-# Kernel durations repeat well, and a profile is slow to read.
+# Few calls are profiled, since kernel durations vary little and a profile is slow to read.
 PROFILED_CALLS = 5
 
 Progress = Callable[[str], None]
@@ -32,14 +39,16 @@ Progress = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Settings:
+    """What to measure, and with which options. Most fields are command-line options."""
+
     backend: str | None = None
     numerics: str = "eager"
     compile: bool = False
     rounds: int = 5
     calls: int | None = None
     max_autotune: bool = False
-    # For many small workloads whose builds share no tensors: no peak memory, no copies for the
-    # check, and no wall time where there is GPU time.
+    # Skip peak memory, the check's copies, and wall time where there is GPU time. This is meant
+    # for many small workloads, and needs a builder whose builds share no tensors.
     brief: bool = False
     autotune: bool = False
     capture: bool = False
@@ -55,7 +64,7 @@ class Settings:
         return [name for name, is_wanted in wanted.items() if is_wanted]
 
     def context(self, **others: Any) -> Any:
-        """A new fusing context."""
+        """Return a new `fuse()` context with these settings."""
         options: dict[str, Any] = {"backend": self.backend, "numerics": self.numerics}
         try:
             return ruda_fusion.fuse(**options | others, autotune=self.autotune)
@@ -79,7 +88,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Times:
-    """Of one call by one contender. None is what this device cannot tell, or was not asked."""
+    """One contender's figures for one call. None means not measurable here, or not asked for."""
 
     first_call_ms: float
     wall_ms: float | None
@@ -91,6 +100,8 @@ class Times:
 
 @dataclass
 class Measurement:
+    """Everything that was found out about one workload. An error says why a contender failed."""
+
     contenders: dict[str, Times]
     check: Verdict
     stats: dict[str, int]
@@ -100,7 +111,7 @@ class Measurement:
     compile_error: str | None
     max_autotune_error: str | None
     reduce_overhead_error: str | None = None
-    # With `capture`: how many calls came before the first replay, or else why none came.
+    # With `capture`: how many calls came before the first replay, or else why there was no replay.
     calls_before_replay: int | None = None
     capture_error: str | None = None
 
@@ -116,10 +127,11 @@ class Measurement:
 
 
 def measure(workload: Workload, settings: Settings, progress: Progress) -> Measurement:
-    run = _Run(workload, settings, progress)
+    """Time each contender on the workload, and check our results against eager's."""
+    run = _Benchmark(workload, settings, progress)
     contenders = run.time()
     progress("checking results")
-    # By now the timed model is gone, which leaves room for the check to build another.
+    # The timed model has been freed by now, which leaves room for the check to build another.
     checker = Checker(
         workload, run.seen[EAGER], exact=settings.numerics == "exact", copy=not settings.brief
     )
@@ -145,9 +157,12 @@ def measure(workload: Workload, settings: Settings, progress: Progress) -> Measu
 
 
 def _check_a_replay(workload: Workload, settings: Settings, earlier_calls: int) -> Verdict:
-    """Eager makes as many calls before it, since each may change the workload."""
+    """Compare a replayed call with eager's.
 
-    def later(wrap: Callable[[Any], Any], device: str) -> Built:
+    Both first make the same number of earlier calls, since each call may change the workload.
+    """
+
+    def warmed_up(wrap: Callable[[Any], Any], device: str) -> Built:
         fn, args = workload.build(device)
         wrapped = wrap(fn)
         if hasattr(fn, "observe"):
@@ -161,7 +176,7 @@ def _check_a_replay(workload: Workload, settings: Settings, earlier_calls: int) 
         return observe((fn, args), fn(*args))
 
     eager, captured = (
-        Workload(functools.partial(later, wrap), workload.device)
+        Workload(functools.partial(warmed_up, wrap), workload.device)
         for wrap in (lambda fn: fn, settings.captured)
     )
     got = seen(captured)
@@ -169,20 +184,24 @@ def _check_a_replay(workload: Workload, settings: Settings, earlier_calls: int) 
     return Verdict(verdict.status, f"captured: {verdict.detail}")
 
 
-def peer_call(peer: str, built: Built) -> timing.Call:
+def peer_call(peer: str, built: Built) -> timing.TimedCall:
     fn, args = built
     return functools.partial(torch.compile(fn, **_PEER_OPTIONS[peer]), *args)
 
 
-class _Run:
+class _Benchmark:
+    """Runs the contenders on one workload. It keeps their first results for the check."""
+
     def __init__(self, workload: Workload, settings: Settings, progress: Progress) -> None:
         self._workload = workload
         self._device = workload.device
         self._settings = settings
         self._progress = progress
+        # By contender: the seconds of its first call, and what `observe` saw after that call.
         self._first_call: dict[str, float] = {}
         self.seen: dict[str, list[torch.Tensor | str]] = {}
-        # Of the first calls, and the latest. Reading their stats would add to the time of each.
+        # The contexts of the first few fused calls and of the latest. Their stats are read later,
+        # since reading them would add to the time of each call.
         self._contexts: list[Any] = []
         self.calls = self.bytes_moved = 0
         self.errors: dict[str, str] = {}
@@ -198,7 +217,7 @@ class _Run:
 
     def time(self) -> dict[str, Times]:
         fn, args = built = self._first_calls()
-        contenders: dict[str, timing.Call] = {
+        contenders: dict[str, timing.TimedCall] = {
             EAGER: lambda: fn(*args),
             FUSED: lambda: self._fused(built),
         }
@@ -212,7 +231,7 @@ class _Run:
             for call in contenders.values()
         )
         self.calls = self._settings.calls or timing.calls_that_fit(slowest)
-        # In this order: once started, the profiler may leave every launch slower.
+        # Take wall times first: once the profiler has been started, every launch may stay slower.
         brief = self._settings.brief
         wall = {} if brief else self._wall_ms(contenders)
         self._progress("profiling")
@@ -224,12 +243,12 @@ class _Run:
             for name, call in contenders.items()
         }
 
-    def _wall_ms(self, contenders: dict[str, timing.Call]) -> dict[str, float]:
+    def _wall_ms(self, contenders: dict[str, timing.TimedCall]) -> dict[str, float]:
         rounds = self._settings.rounds
         return timing.wall_ms(contenders, self._device, rounds, self.calls, self._progress)
 
-    def _captured(self, built: Built) -> dict[str, timing.Call]:
-        """Its first call is the time of all the calls up to its first replay, and of that."""
+    def _captured(self, built: Built) -> dict[str, timing.TimedCall]:
+        """Call `capture()` until it replays. Its "first call" time is that of all those calls."""
         self._progress(f"first calls: {CAPTURED}")
         fn, args = built
         step = self._settings.captured(fn)
@@ -242,9 +261,10 @@ class _Run:
         self.errors[CAPTURED] = step.stats.reasons.most_common(1)[0][0]
         return {}
 
-    def _peers(self, built: Built) -> dict[str, timing.Call]:
+    def _peers(self, built: Built) -> dict[str, timing.TimedCall]:
+        """Make each peer's first call, and return the peers that did not fail."""
         if self._settings.peers:
-            # Workloads share code objects: a second shape would be compiled as dynamic.
+            # Workloads share code objects, so Dynamo would compile a second shape as dynamic.
             torch.compiler.reset()
         calls = {}
         for name in self._settings.peers:
@@ -258,9 +278,13 @@ class _Run:
         return calls
 
     def _first_calls(self) -> Built:
-        """Give eager and fused a workload each: a call may change its arguments, or a model."""
+        """Make the first eager and fused calls, and return the built workload to be timed.
+
+        Each of the two gets its own build, since a call may change its arguments or its model.
+        """
         self._progress(f"first call: {EAGER}")
-        # Held until the end: reused memory would hold right answers that no kernel wrote.
+        # Keep eager's result alive. If the fused call reused its memory, that could hold right
+        # answers that no kernel wrote.
         _held = self._first_eager_call()
         self._progress(f"first call: {FUSED}")
         built = self._workload.fresh()
@@ -278,13 +302,13 @@ class _Run:
     def _fused(self, built: Built) -> Any:
         fn, args = built
         with self._settings.context() as context:
-            # Bound to a name past the context's end, since a dropped result is never computed.
+            # The result must outlive the context, since a dropped result is never computed.
             result = fn(*args)
         self._contexts[1 + WARM_UP_CALLS :] = [context]
         return result
 
     def _times(
-        self, name: str, call: timing.Call, wall_ms: float | None, gpu: timing.GpuTime | None
+        self, name: str, call: timing.TimedCall, wall_ms: float | None, gpu: timing.GpuTime | None
     ) -> Times:
         return Times(
             first_call_ms=1e3 * self._first_call[name],
@@ -296,7 +320,7 @@ class _Run:
         )
 
     def _cpu_kernels(self, name: str) -> int | None:
-        """A CPU has no launches to count, so count each op that computes as one."""
+        """Return the kernels of one call on a CPU, where each op that computes counts as one."""
         if self._device != "cpu" or name not in (EAGER, FUSED):
             return None
         stats = self.stats

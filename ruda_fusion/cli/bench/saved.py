@@ -1,4 +1,4 @@
-"""A saved graph as a workload: a plain function of ATen calls, which every contender can run."""
+"""Turns a saved graph into a workload: a function of ATen calls that any contender can run."""
 
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from ruda_fusion.replay.saved import files
 
 
 def saved_builder(path: Path) -> Builder:
-    """Its latest variant, without its value guards, on random floats and integers that are zero."""
+    """Return the builder for a file's latest variant. The variant's value guards are left out."""
 
     def build(device: str) -> Built:
         try:
@@ -34,6 +34,7 @@ def saved_builder(path: Path) -> Builder:
 
 
 def _example(graph: Graph, ref: Ref) -> Tensor:
+    """Return a flat tensor for an input's whole storage: random if of floats, and else zeros."""
     dtype = ref.layout.dtype
     count = -(-graph.sizes[ref.slot] // dtype.itemsize)
     values = torch.randn(count) if dtype.is_floating_point else torch.zeros(count)
@@ -41,7 +42,7 @@ def _example(graph: Graph, ref: Ref) -> Tensor:
 
 
 def _interpret(graph: Graph, memory: dict[int, Tensor]) -> list[Tensor]:
-    """`memory` has a flat tensor, of any type, for each slot."""
+    """Run the graph's ATen calls. `memory` holds a flat tensor, of any type, for each slot."""
 
     def tensor(arg: Any) -> Any:
         if isinstance(arg, HostScalar):

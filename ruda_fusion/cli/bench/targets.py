@@ -1,4 +1,4 @@
-"""From a TARGET on the command line to the builder of its workload."""
+"""Turns a TARGET from the command line into the builder of its workload."""
 
 import importlib
 import importlib.machinery
@@ -17,6 +17,7 @@ from ruda_fusion.cli.bench.hub import HubOptions, hub_builder
 from ruda_fusion.cli.bench.saved import saved_builder
 from ruda_fusion.cli.bench.workload import Builder, Built, UsageError, one_line
 
+# Phrases for help texts and errors: what a target may be, and what its function must do.
 TARGETS = (
     f"file.py:name, module:name, hf:MODEL, a saved graph or an example ({', '.join(EXAMPLES)})"
 )
@@ -30,7 +31,7 @@ def load_target(target: str, hub_options: HubOptions) -> Builder:
         return hub_builder(target.removeprefix("hf:"), hub_options)
     if Path(target).is_file() and not target.endswith(".py"):
         return saved_builder(Path(target))
-    # From the right, since a Windows path has a colon of its own.
+    # Split from the right, since a Windows path has a colon of its own.
     source, _, name = target.rpartition(":")
     if not source or not name:
         raise UsageError(f"unknown target {target!r}; use {TARGETS}")
@@ -47,7 +48,7 @@ def _load_module(source: str) -> ModuleType:
     is_file = path.suffix.lower() == ".py"
     if is_file and not path.is_file():
         raise UsageError(f"no file {source}; use {TARGETS}")
-    # As `python file.py` and `python -m module` do, so that the target finds its neighbours.
+    # Extend the path as `python file.py` and `python -m` do, so the target finds its neighbours.
     sys.path.insert(0, str(path.resolve().parent if is_file else Path.cwd()))
     try:
         return _load_file(path) if is_file else importlib.import_module(source)
@@ -58,7 +59,7 @@ def _load_module(source: str) -> ModuleType:
 
 
 def _load_file(path: Path) -> ModuleType:
-    # A prefix, so that a file called queue.py does not replace the real one.
+    # The prefix keeps a file called queue.py from replacing the standard library's module.
     name = f"ruda_fusion_target_{path.stem.replace('.', '_')}"
     loader = importlib.machinery.SourceFileLoader(name, str(path.resolve()))
     spec = importlib.util.spec_from_loader(name, loader)
@@ -77,6 +78,7 @@ def _functions_of(module: ModuleType) -> list[str]:
 
 
 def _as_builder(function: Callable[..., Any], target: str) -> Builder:
+    """Return a builder for a user's function, in either of the forms that `FUNCTIONS` names."""
     try:
         signature = inspect.signature(function)
         first = next(iter(signature.parameters), None)

@@ -1,4 +1,4 @@
-"""Wall time, GPU time and peak memory of a call that takes no arguments."""
+"""Measures the wall time, GPU time and peak memory of a call that takes no arguments."""
 
 import itertools
 import os
@@ -15,30 +15,32 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
-Call = Callable[[], Any]
-Kernel = tuple[str, float]  # its name and its milliseconds
+TimedCall = Callable[[], Any]
+# A kernel's name, and its duration in milliseconds.
+KernelTime = tuple[str, float]
 
+# A round is this many calls, back to back between two device synchronizations.
 CALLS_PER_ROUND = 20
-# A slow workload gets fewer calls: so long a round already hides the two synchronizes.
+# A slow workload gets fewer calls, since a round this long already hides the synchronizations.
 SECONDS_PER_ROUND = 0.5
 
-# The kernel of `torch.cuda._sleep`, which parts one contender from the next in a profile.
+# The kernel of `torch.cuda._sleep`, which separates the contenders in a profile.
 _MARKER = "spin_kernel"
 _MARKER_CYCLES = 100_000
 
-# Matmul, convolution, attention, sort, top-k, FFT and linear algebra, by their kernels' names.
+# The names of library kernels: matmul, convolution, attention, sort, top-k, FFT, linear algebra.
 _LIBRARY = re.compile(
     "gemm|gemv|nvjet|cutlass|cublas|cudnn|xmma|splitk|conv(?!ert)|fprop|dgrad|wgrad|winograd"
     "|nchwtonhwc|nhwctonchw|flash|fmha|sort|topk|fft|cusolver|magma",
     re.IGNORECASE,
 )
-# Generated kernels may be named after a library op beside them, and cuDNN also does batch norm.
+# The exceptions: generated kernels that are named after a library op, and cuDNN's batch norm.
 _NOT_LIBRARY = re.compile("^fused_|^triton_(?!tem)|bn_fw|bn_bw|batch_?norm", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class GpuTime:
-    """Of one call. Copies and fills count as kernels."""
+    """The GPU time and the number of kernels of one call. Copies and fills count as kernels."""
 
     total_ms: float
     library_ms: float
@@ -54,8 +56,8 @@ def synchronize(device: str) -> None:
         torch.accelerator.synchronize()
 
 
-def timed(call: Call, device: str, calls: int = 1) -> tuple[float, Any]:
-    """Seconds per call, back to back between two synchronizes, and the last result."""
+def timed(call: TimedCall, device: str, calls: int = 1) -> tuple[float, Any]:
+    """Time one round of calls. Return the seconds per call, and the last result."""
     synchronize(device)
     start = time.perf_counter()
     for _ in range(calls - 1):
@@ -66,17 +68,22 @@ def timed(call: Call, device: str, calls: int = 1) -> tuple[float, Any]:
 
 
 def calls_that_fit(seconds_per_call: float) -> int:
+    """Return how many calls to make in a round."""
     return max(1, min(CALLS_PER_ROUND, int(SECONDS_PER_ROUND / seconds_per_call)))
 
 
 def wall_ms(
-    contenders: Mapping[str, Call],
+    contenders: Mapping[str, TimedCall],
     device: str,
     rounds: int,
     calls: int,
     progress: Callable[[str], None],
 ) -> dict[str, float]:
-    """Median times. Contenders take turns, so that a drifting host slows them all alike."""
+    """Return each contender's median milliseconds per call.
+
+    The contenders take turns round by round, so that drift in the machine's speed affects all
+    alike.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for index in range(rounds):
         progress(f"round {index + 1} of {rounds}")
@@ -85,8 +92,8 @@ def wall_ms(
     return {name: 1e3 * statistics.median(times) for name, times in seconds.items()}
 
 
-def gpu_times(contenders: Mapping[str, Call], device: str, calls: int) -> dict[str, GpuTime]:
-    """The sums of the kernels' durations, for each contender whose kernels the profiler sees."""
+def gpu_times(contenders: Mapping[str, TimedCall], device: str, calls: int) -> dict[str, GpuTime]:
+    """Return the summed kernel durations of each contender whose kernels the profiler sees."""
     if not device.startswith("cuda"):
         return {}
 
@@ -96,7 +103,7 @@ def gpu_times(contenders: Mapping[str, Call], device: str, calls: int) -> dict[s
             timed(call, device, calls)
         torch.cuda._sleep(_MARKER_CYCLES)
 
-    # One profile serves them all, since starting one takes longer than most calls.
+    # One profile serves all contenders, since starting it takes longer than most calls.
     runs = between_markers(_kernels(each_between_markers, device))
     if len(runs) != len(contenders):
         # A marker was lost, or a contender launched nothing.
@@ -104,12 +111,13 @@ def gpu_times(contenders: Mapping[str, Call], device: str, calls: int) -> dict[s
     return {name: _per_call(run, calls) for name, run in zip(contenders, runs, strict=True) if run}
 
 
-def between_markers(kernels: list[Kernel]) -> list[list[Kernel]]:
+def between_markers(kernels: list[KernelTime]) -> list[list[KernelTime]]:
+    """Split a profile's kernels at the marker kernels."""
     runs = itertools.groupby(kernels, key=lambda kernel: _MARKER in kernel[0])
     return [list(run) for is_marker, run in runs if not is_marker]
 
 
-def _kernels(call: Call, device: str) -> list[Kernel]:
+def _kernels(call: TimedCall, device: str) -> list[KernelTime]:
     synchronize(device)
     events = _profile(lambda: timed(call, device), activities=[ProfilerActivity.CUDA])
     return [
@@ -119,13 +127,13 @@ def _kernels(call: Call, device: str) -> list[Kernel]:
     ]
 
 
-def _per_call(kernels: list[Kernel], calls: int) -> GpuTime:
+def _per_call(kernels: list[KernelTime], calls: int) -> GpuTime:
     library = sum(ms for name, ms in kernels if is_library_kernel(name))
     return GpuTime(sum(ms for _, ms in kernels) / calls, library / calls, len(kernels) / calls)
 
 
-def peak_bytes(call: Call, device: str) -> int | None:
-    """The most that PyTorch's allocator holds during a call, beyond what it held before."""
+def peak_bytes(call: TimedCall, device: str) -> int | None:
+    """Return the most bytes that PyTorch's allocator holds during a call, beyond those before."""
     if device.startswith("cuda"):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -138,13 +146,13 @@ def peak_bytes(call: Call, device: str) -> int | None:
     return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))
 
 
-def _profile(call: Call, **options: Any) -> list[Any]:
-    # Above every level: some versions log each start and stop to stderr at the highest.
+def _profile(call: TimedCall, **options: Any) -> list[Any]:
+    # Silence the profiler. Some versions log each start and stop even at the highest log level.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*Profiler clears events")
         with torch.profiler.profile(**options) as profile:
             call()
-    # The raw events: building `profile.events()` takes seconds for a training step.
+    # Return the raw events, since building `profile.events()` takes seconds for a training step.
     profiler: Any = profile.profiler
     return profiler.kineto_results.events()

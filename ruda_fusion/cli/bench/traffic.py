@@ -1,4 +1,4 @@
-"""The bytes that a call cannot avoid moving."""
+"""Counts the bytes that a call cannot avoid moving, which give the floor of its time."""
 
 from collections import Counter
 from typing import Any
@@ -10,20 +10,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ruda_fusion.cli.bench.workload import Built, tensors
 
 _aten = torch.ops.aten
-# Each reads as many elements of its first operand as its result has.
+# Each of these ops reads only as many elements of its first operand as its result has.
 _GATHERS = (_aten.index, _aten.index_select, _aten.gather, _aten.embedding, _aten.take)
 
 
 def bytes_held(value: Any) -> int:
-    """Of all the tensors in a value. Memory that is expanded, overlaps or is shared counts once."""
+    """Return the bytes of all tensors in a value. Expanded or shared memory counts once."""
     sparse = (t for t in tensors(value) if t.layout != torch.strided)
     return sum(_by_storage(value).values()) + sum(t.numel() * t.element_size() for t in sparse)
 
 
 def bytes_never_read(built: Built) -> int:
-    """What a call leaves unread, at the least, of the arguments that it only gathers from."""
+    """Return a lower bound on the unread bytes of the arguments that a call only gathers from."""
     fn, args = built
-    with _Reads() as reads:
+    with _ReadTracker() as reads:
         fn(*args)
     return sum(
         max(0, size - reads.gathered[storage])
@@ -33,6 +33,7 @@ def bytes_never_read(built: Built) -> int:
 
 
 def _by_storage(value: Any) -> dict[int, int]:
+    """Return the bytes that the value's dense tensors cover in each storage."""
     sizes: dict[int, int] = {}
     for tensor in tensors(value):
         if tensor.layout == torch.strided:
@@ -46,6 +47,7 @@ def _storage(tensor: Tensor) -> int:
 
 
 def _footprint(tensor: Tensor) -> int:
+    """Return the bytes that a tensor covers. Elements that overlap count once."""
     if not tensor.numel():
         return 0
     count = span = 1
@@ -55,8 +57,8 @@ def _footprint(tensor: Tensor) -> int:
     return count * tensor.element_size()
 
 
-class _Reads(TorchDispatchMode):
-    """For each storage, the bytes gathered from it, and whether any other op reads it."""
+class _ReadTracker(TorchDispatchMode):
+    """Notes the bytes that are gathered from each storage, and which storages other ops read."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""A workload: a function and the arguments of one call, built afresh from a seed."""
+"""Workloads: a function and the arguments of one call, built afresh from a seed."""
 
 import random
 from collections.abc import Callable, Mapping
@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+# A function and its arguments.
 Built = tuple[Callable[..., Any], tuple[Any, ...]]
+# Builds a function and its arguments on the named device.
 Builder = Callable[[str], Built]
 
 
@@ -18,6 +20,8 @@ class UsageError(ValueError):
 
 @dataclass(frozen=True)
 class Workload:
+    """A builder, and the device to build on."""
+
     build: Builder
     device: str
 
@@ -27,13 +31,13 @@ class Workload:
         np.random.seed(0)
         torch.manual_seed(0)
         built = self.build(self.device)
-        # A builder that caches its model draws fewer numbers the second time.
+        # Seed again, since a builder that caches its model draws fewer numbers the second time.
         torch.manual_seed(1)
         return built
 
 
 def choose_device(name: str | None) -> str:
-    """The named device, made current, or else the best one there is."""
+    """Return the named device and make it current. Without a name, return the best device."""
     usable = ["cpu"]
     if torch.cuda.is_available():
         usable += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
@@ -49,7 +53,7 @@ def choose_device(name: str | None) -> str:
 
 
 def leaves(value: Any) -> list[Any]:
-    """Everything inside nested lists, tuples, mappings and dataclasses, in order."""
+    """Return everything inside nested lists, tuples, mappings and dataclasses, in order."""
     if isinstance(value, Mapping):
         value = list(value.values())
     elif is_dataclass(value) and not isinstance(value, type):
@@ -64,5 +68,6 @@ def tensors(value: Any) -> list[torch.Tensor]:
 
 
 def one_line(error: BaseException) -> str:
+    """Return an error's type and the first line of its message."""
     first = next(iter(str(error).strip().splitlines()), "")
     return f"{type(error).__name__}: {first}" if first else type(error).__name__
