@@ -197,7 +197,7 @@ def main():
     options.named_backend = options.backend
     options.device = choose_device(options.device)
     options.backend = options.backend or ("llvm" if options.device == "cpu" else "triton")
-    output.prepare_recorder()
+    output.require_engine()
     with ruda_fusion.fuse():  # loads the recorder, before the cache moves
         pass
     with tempfile.TemporaryDirectory() as cache:

@@ -51,7 +51,7 @@ class Worker:
 
 
 def forget_sizes():
-    context._scopes.choice.forget_plans()
+    context.engine.forget_plans()
 
 
 def _begin(device):

@@ -1,4 +1,7 @@
-"""Trace in, template out: the pipeline, and the choice of a backend."""
+"""The compiler on one screen: it infers ops as they are recorded, and compiles traces.
+
+trace -> lowering -> graph -> passes -> kernels -> codegen -> code -> planning -> template
+"""
 
 import functools
 import logging
@@ -13,73 +16,67 @@ from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.codegen.backend import Backend, KernelArguments, Source
 from ruda_fusion.ir.graph import Kernel
 from ruda_fusion.ir.target import Target
-from ruda_fusion.lowering import inference as lowering
 from ruda_fusion.lowering.array import Unfusible
 from ruda_fusion.lowering.build import lower
+from ruda_fusion.lowering.inference import OpInferrer
+from ruda_fusion.lowering.inference import roles_of as roles_of
 from ruda_fusion.passes import optimise
 from ruda_fusion.passes.analysis.cost import moved_bytes
 from ruda_fusion.passes.donation import overwrite_donated_inputs
+from ruda_fusion.planning.eager import eager_template as eager_template
 from ruda_fusion.planning.rematerialize import rematerialized_entries, with_operands_alive
-from ruda_fusion.planning.template import Built, make_template
+from ruda_fusion.planning.template import BuiltKernel, make_template
 from ruda_fusion.symbolic import Guards
 from ruda_fusion.symbolic.fitting import fit
-from ruda_fusion.trace.call import OpCall, ScalarKey, TensorKey
+from ruda_fusion.trace.call import OpCall, OpInference, ScalarKey, TensorKey
+from ruda_fusion.trace.ops import Number, OpSignature, ScalarArg, SizeArg, TensorArg
+from ruda_fusion.trace.options import EAGER, Options
 from ruda_fusion.trace.plan import Compiled, Template
-from ruda_fusion.trace.trace import (
-    EAGER,
-    Entry,
-    Number,
-    Op,
-    OpSignature,
-    Options,
-    ScalarArg,
-    SizeArg,
-    TensorArg,
-    Trace,
-)
+from ruda_fusion.trace.trace import Entry, Trace
 
-OPS_IN_A_NAME = 6
+# A kernel is named after this many of its first ops at most.
+MAX_OPS_IN_A_NAME = 6
 
 _log = logging.getLogger(__name__)
 _warned_of: set[type] = set()
-roles_of = lowering.roles_of
 
 
 class Compilation:
-    """A trace on its way to a template. A tuner builds its kernels with other tiles too."""
+    """A trace on its way to a template. The tuner uses it to build kernels with other tiles too.
+
+    `samples` are the numbers of like traces, this one's last. What differs becomes a symbol.
+    """
 
     def __init__(self, trace: Trace, samples: Sequence[Sequence[int]]) -> None:
         self.trace, self._guards = trace, Guards()
         self._pattern = fit(samples, self._guards)
-        # How many of the kernels built were in no cache.
+        # How many of the kernels that it has built were in no cache.
         self.new_kernels = 0
 
     def optimise(self, backend: Backend) -> bool:
-        """Returns whether the kernels are worth building."""
+        """Lower the trace and run the passes. Returns whether the kernels are worth building."""
         self._backend, options = backend, self.trace.signature.options
         self.target = replace(backend.target, rounds_as_eager=options.numerics != "fast")
-        # Unless each op is rounded, a value computed again might differ from the first.
-        least = self.target.recomputed_bytes if self.target.rounds_as_eager else math.inf
-        self._rematerialized = rematerialized_entries(self.trace, least)
+        # Unless each op is rounded, a value that is computed again might differ from the first.
+        min_bytes = self.target.recomputed_bytes if self.target.rounds_as_eager else math.inf
+        self._rematerialized = rematerialized_entries(self.trace, min_bytes)
         trace = self.trace = with_operands_alive(self.trace, self._rematerialized)
-        graph = optimise(
-            lower(trace, self._pattern, self._rematerialized, self.target), self.target
-        )
-        self._graph = overwrite_donated_inputs(graph, trace.donatable())
+        graph = lower(trace, self._pattern, self._rematerialized, self.target)
+        self._graph = overwrite_donated_inputs(optimise(graph, self.target), trace.donatable())
         self.kernels = [kernel for kernel in self._graph.kernels if not kernel.call]
         return options.backend is not None or backend.pays(self._graph, _eager_writes(trace))
 
     def emit(self, kernel: Kernel) -> Source:
-        return self._backend.emit(
-            _name(kernel, self.trace), kernel, KernelArguments(self._graph.backing_buffer)
-        )
+        arguments = KernelArguments(self._graph.backing_buffer)
+        return self._backend.emit(_name(kernel, self.trace), kernel, arguments)
 
-    def build(self, kernels: Sequence[Kernel]) -> list[Built]:
+    def build(self, kernels: Sequence[Kernel]) -> list[BuiltKernel]:
+        """Emit the kernels' source, and compile that or find it cached."""
         sources = [self.emit(kernel) for kernel in kernels]
         codes, new_kernels = self._backend.build(sources, self.trace.signature.device)
         self.new_kernels += new_kernels
         return [
-            Built(
+            BuiltKernel(
                 kernel,
                 code,
                 [value for value, _ in source.arguments.buffers],
@@ -91,12 +88,13 @@ class Compilation:
             for kernel, source, code in zip(kernels, sources, codes, strict=True)
         ]
 
-    def template(self, built: Sequence[Built]) -> Template:
+    def template(self, built: Sequence[BuiltKernel]) -> Template:
         trace, graph = self.trace, self._graph
         return make_template(trace, graph, built, self._rematerialized, self._guards, self._pattern)
 
     def unfused(self, reason: str) -> Template:
-        return Template(self._guards.evaluator(self._pattern, ()), eager_reason=reason)
+        """A template that runs the ops in PyTorch, at the sizes that the guards so far allow."""
+        return eager_template(self.trace, reason, self._guards.evaluator(self._pattern, ()))
 
 
 def untuned(compilation: Compilation) -> Template:
@@ -108,7 +106,7 @@ def compile_trace(
     samples: Sequence[Sequence[int]],
     tuned: Callable[[Compilation], Template] = untuned,
 ) -> Compiled:
-    """`samples` are the numbers of like traces, this one's last. What differs becomes a symbol."""
+    """Compile a trace. With no backend named, a failure gives a template that fuses nothing."""
     compilation, options = Compilation(trace, samples), trace.signature.options
     backend = backend_for(trace.signature.device.type, options.backend)
     start = time.perf_counter()
@@ -125,27 +123,28 @@ def compile_trace(
         _log.info("compiling failed", exc_info=True)
         warn_of(error)
         template = compilation.unfused("compiling failed")
-    outcome = template.eager_reason or ", ".join(step.code.name for step in template.launches)
+    outcome = template.eager_reason or ", ".join(step.code.name for step in template.kernel_steps)
     counts = len(trace.entries), time.perf_counter() - start, compilation.new_kernels
     _log.info("compiled %d ops in %.3f s, with %d new kernels: %s", *counts, outcome)
     return Compiled(template, compilation.new_kernels)
 
 
 def warn_of(error: Exception) -> None:
-    """Once for each type of error: a broken toolchain fails on every kernel, in other words."""
+    """Warn once for each type of error, since a broken toolchain fails on every kernel."""
     if type(error) not in _warned_of:
         _warned_of.add(type(error))
         warnings.warn(f"ruda_fusion runs ops unfused, as compiling failed: {error!r}", stacklevel=3)
 
 
 def _eager_writes(trace: Trace) -> list[tuple[int, bool]]:
+    """The bytes of each tensor that eager would write, and whether that is new memory."""
     ops = (entry.op for entry in trace.entries)
     return [(op.layouts[at].span, at not in op.written) for op in ops for at in op.outputs]
 
 
 def _name(kernel: Kernel, trace: Trace) -> str:
     names = (trace.entries[at].op.name.strip("_") for at in sorted(kernel.source_ops))
-    return "_".join(["fused", *list(dict.fromkeys(names))[:OPS_IN_A_NAME]])
+    return "_".join(["fused", *list(dict.fromkeys(names))[:MAX_OPS_IN_A_NAME]])
 
 
 @functools.cache
@@ -158,28 +157,37 @@ def backend_for(device_type: str, name: str | None) -> Backend | None:
     return None
 
 
+def min_op_bytes(device_type: str, options: Options) -> int:
+    """The size below which an op runs at once, unless it continues pending work."""
+    backend = None if options.backend else backend_for(device_type, None)
+    return backend.min_op_bytes if backend else 0
+
+
 def _target_of(signature: OpSignature) -> Target | None:
     backend = backend_for(signature.device.type, signature.options.backend)
     return backend.target if backend else None
 
 
-_inferrer = lowering.OpInferrer(_target_of)
+_inferrer = OpInferrer(_target_of)
 
 
-def infer_op(request: OpCall, scalars: Sequence[Number]) -> Op | str:
-    """The op that a call is recorded as, or why it runs in PyTorch."""
+def infer_op(call: OpCall, scalars: Sequence[Number]) -> OpInference:
+    """The op that a call is recorded as, or else why it runs in PyTorch."""
+    name = call.options.backend
+    if name != EAGER and backend_for(call.device.type, name) is None:
+        return OpInference(eager_reason=f"no backend for {call.device.type}")
     try:
-        return _refusal(request) or _inferrer(request, scalars)
+        return OpInference(_inferrer(call, scalars))
     except Unfusible as reason:
-        return str(reason)
+        return OpInference(eager_reason=str(reason))
     except Exception as error:
         # PyTorch can still run the op, and raises its own error if the call was at fault.
-        _log.debug("could not lower %s", request.func, exc_info=True)
-        return f"lowering failed: {type(error).__name__}"
+        _log.debug("could not lower %s", call.func, exc_info=True)
+        return OpInference(eager_reason=f"lowering failed: {type(error).__name__}")
 
 
 def is_exact(entry: Entry) -> bool:
-    """Whether `numerics="exact"` would fuse it, so that it must give eager's bits."""
+    """Whether `numerics="exact"` would fuse the entry, so that it must give eager's bits."""
     op, signature = entry.op, entry.op.signature
 
     def key(arg: Any) -> Any:
@@ -191,30 +199,13 @@ def is_exact(entry: Entry) -> bool:
             return op.sizes[arg.position]
         return tuple(map(key, arg)) if isinstance(arg, tuple) else arg
 
-    kwargs = tuple((name, key(arg)) for name, arg in signature.kwargs)
-    options = signature.options._replace(numerics="exact")
-    request = OpCall(
+    call = OpCall(
         signature.func,
         key(signature.args),
-        kwargs,
+        tuple((name, key(arg)) for name, arg in signature.kwargs),
         signature.device,
         signature.features,
         signature.default_dtype,
-        options,
+        signature.options._replace(numerics="exact"),
     )
-    return not op.library and isinstance(infer_op(request, entry.scalars), Op)
-
-
-def _refusal(request: OpCall) -> str | None:
-    name = request.options.backend
-    if (device := request.device) is None:
-        return "copy between devices"
-    if name == EAGER and device.type in {backend.device_type for backend in BACKENDS.values()}:
-        return None
-    return None if backend_for(device.type, name) else f"no backend for {device.type}"
-
-
-def least_bytes(options: Options) -> int:
-    """On a CPU, a smaller op runs at once, unless it continues pending work."""
-    backend = None if options.backend else backend_for("cpu", None)
-    return backend.least_bytes if backend else 0
+    return not op.library and infer_op(call, entry.scalars).op is not None

@@ -1,8 +1,8 @@
-"""`fuse()`: the recorder, the compiler and the reports, wired together."""
+"""`fuse()`: the engine, the compiler, the modes and the reports, wired together."""
 
-import atexit
 import functools
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -12,13 +12,13 @@ import torch
 from ruda_fusion import compiler
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.decorate import decorate
-from ruda_fusion.engine.dispatcher import modes_beneath
-from ruda_fusion.engine.engine import Exposure, Oracle
-from ruda_fusion.engine.environment import is_on, raw_disable
-from ruda_fusion.engine.native import collect
-from ruda_fusion.engine.plans import PlanCache
-from ruda_fusion.engine.scopes import Scopes
-from ruda_fusion.modes import dry
+from ruda_fusion.engine import binary
+from ruda_fusion.engine.barriers import MemoryUse
+from ruda_fusion.engine.build import EngineUnavailable
+from ruda_fusion.engine.callbacks import Compiler
+from ruda_fusion.engine.lifecycle import Engine, ScopeSettings, leave
+from ruda_fusion.environment import is_disabled
+from ruda_fusion.modes import dry_run as dry_runs
 from ruda_fusion.modes.autotune import throughput
 from ruda_fusion.modes.autotune.tuner import tuned
 from ruda_fusion.modes.background import in_background
@@ -30,34 +30,52 @@ from ruda_fusion.report.journal import Journal, Stats
 from ruda_fusion.report.timing import add_times
 from ruda_fusion.report.viewer.page import framed
 from ruda_fusion.settings import options_from
+from ruda_fusion.trace import events
+from ruda_fusion.trace import options as options_module
+from ruda_fusion.trace.options import EAGER, Options
 from ruda_fusion.trace.plan import Compiled
-from ruda_fusion.trace.trace import Options, Trace
+from ruda_fusion.trace.trace import Trace
 
-Target = TypeVar("Target")
+Decorated = TypeVar("Decorated")
+
+# A decorated module that version 0.1.0 pickled names `Options` by the module that it had then.
+sys.modules["ruda_fusion.program.trace"] = options_module
 
 
 def _compile(trace: Trace, samples: Sequence[Sequence[int]]) -> Compiled:
-    options, now = trace.signature.options, functools.partial(compiler.compile_trace, tuned=tuned)
+    """Compile a trace, with the modes that its options ask for wrapped around the compiler."""
+    options = trace.signature.options
+    now = functools.partial(compiler.compile_trace, tuned=tuned)
     compiled = in_background(now, trace, samples) if options.background else now(trace, samples)
     return compiled._replace(template=verified(compiled.template)) if options.verify else compiled
 
 
-_plans = PlanCache(_compile)
-_scopes = Scopes(Oracle(compiler.roles_of, compiler.infer_op, compiler.least_bytes, _plans))
-atexit.register(_scopes.disable)
+engine = Engine(
+    Compiler(
+        roles_of=compiler.roles_of,
+        infer_op=compiler.infer_op,
+        min_op_bytes=compiler.min_op_bytes,
+        compile=_compile,
+        eager_template=compiler.eager_template,
+    )
+)
 
 
 class Context:
-    """What `fuse()` returns. It nests, can be entered again, and decorates."""
+    """What `fuse()` returns. It nests, can be entered again, and decorates.
+
+    Without options it is a region of plain PyTorch.
+    """
 
     def __init__(self, options: Options | None) -> None:
+        self._options = options
         self._journal = Journal()
-        self._scope = self._journal, options
 
     @property
     def stats(self) -> Stats:
         """Counts since the context was made. An op that is still pending is in none of them."""
-        collect(self._journal, events=False)
+        self._journal.has_handed_out_stats = True
+        self._update_stats()
         return self._journal.stats
 
     def dump(self, path: str | os.PathLike[str], profile: Any = None) -> None:
@@ -78,47 +96,66 @@ class Context:
         document = self._describe()
         return framed(document) if document["steps"] else None
 
+    def _update_stats(self) -> None:
+        if self._journal.log is not None:
+            self._journal.count(events.Counts(**binary.module.take_counts(self._journal)))
+
     def _describe(self) -> Document:
-        collect(self._journal, events=True)
+        self._update_stats()
+        if self._journal.log is not None:
+            self._journal.keep(*binary.module.take_events(self._journal, events))
         return describe(self._journal)
 
     def __enter__(self) -> "Context":
-        if not is_on(raw_disable()):
-            ((modes_beneath() and dry.current()) or _scopes).enter(self._scope)
-        return self
+        if (scope := self._scope()) is None:
+            return self
+        try:
+            binary.module.enter(self._journal, *scope)
+            return self
+        except BaseException:  # Ctrl-C may come just after the scope has opened
+            binary.module.leave(self)
+            raise
 
-    def __exit__(self, *exception: object) -> None:
-        ((modes_beneath() and dry.current()) or _scopes).leave(self._scope)
-        if "stats" in vars(self._journal):  # whoever holds them sees the final counts
-            collect(self._journal, events=False)
+    __exit__ = leave
 
-    def __call__(self, target: Target) -> Target:
+    def _scope(self) -> ScopeSettings | None:
+        """The scope to open, or None if the engine has no part in this context."""
+        options = self._options
+        if is_disabled() or (binary.module is None and not _starts_engine(options)):
+            return None
+        if options and (options.verify or options.background) and dry_runs.current():
+            options = dry_runs.compiling_now(options)
+        return engine.scope_for(options)
+
+    def __call__(self, target: Decorated) -> Decorated:
         return decorate(self, target)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A decorated module is copied and pickled with the options, and without the history."""
-        return type(self), self._scope[1:]
+        return type(self), (self._options,)
 
 
 class _DryContext(Context):
-    def __enter__(self) -> Context:
+    """A context that begins a dry run, unless it is inside one already."""
+
+    def _scope(self) -> ScopeSettings:
         """Even where fusion is off, the program's tensors must not change."""
-        if _is_disabled():
-            self._scope = self._journal, None
-        if run := dry.current():
-            run.enter(self._scope)
-        else:
-            dry.DryRun(_scopes, self._scope)
-        return self
+        try:
+            engine.require()
+        except EngineUnavailable as problem:
+            raise RuntimeError(f"a dry run is not possible here, because {problem}") from None
+        options = None if is_disabled() else self._options
+        return engine.scope_for(options and dry_runs.compiling_now(options), dry_runs.DryRun())
+
+
+def _starts_engine(options: Options | None) -> bool:
+    """Whether the engine is there for a first context. A region of plain PyTorch needs none."""
+    return options is not None and engine.is_available(wait=not options.background)
 
 
 def _floor(device: str, moved_bytes: int) -> float:
     with Context(None):
         return throughput.remembered(device).seconds_to_move(moved_bytes)
-
-
-def _is_disabled() -> bool:
-    return is_on(raw_disable())
 
 
 def fuse(
@@ -149,7 +186,7 @@ def fuse(
     backend, kind = options.backend, _DryContext if dry_run else Context
     if not enabled:
         return kind(None)
-    if backend in BACKENDS and not _is_disabled() and (why := BACKENDS[backend].unavailable()):
+    if backend in BACKENDS and not is_disabled() and (why := BACKENDS[backend].unavailable()):
         working = ", ".join(name for name, problem in backends().items() if problem is None)
         raise ValueError(f"backend {backend!r} does not work here ({why}); use one of: {working}")
     return kind(options)
@@ -158,27 +195,26 @@ def fuse(
 def enable(**options: Any) -> Context:
     """Fuse in every thread and notebook cell, until `disable()`. Returns a context, for its stats.
 
-    It takes the options of `fuse()`. Only the native recorder sees other threads, so the first
-    call ever waits for its build.
+    It takes the options of `fuse()`. The first call ever waits for the engine's build.
     """
-    if options.get("dry_run") or dry.current():
+    if options.get("dry_run") or dry_runs.current():
         raise ValueError("a dry run covers one `with` block of one thread, so it cannot enable()")
     context = fuse(enabled=True, **options)
-    if not _is_disabled():
-        _scopes.enable(context._scope)
+    if not is_disabled() and engine.is_available():
+        disable()
+        engine.enable(context._journal, context._options)
     return context
 
 
 def disable() -> None:
     """Undo `enable()`, and compute what is pending."""
-    _scopes.disable()
+    if binary.module is not None:
+        binary.module.disable()
 
 
 def backends() -> dict[str, str | None]:
     """Each backend's name, with None if it works here and else the reason."""
-    return {name: backend.unavailable() for name, backend in BACKENDS.items()} | {
-        compiler.EAGER: None
-    }
+    return {name: backend.unavailable() for name, backend in BACKENDS.items()} | {EAGER: None}
 
 
 def sync(*tensors: Any) -> None:
@@ -186,12 +222,13 @@ def sync(*tensors: Any) -> None:
 
     Lists, tuples and dicts of tensors are searched.
     """
-    recorder = dry.current() or _scopes.recorder
-    if not tensors:
-        recorder.everything("sync")
-        return
     leaves = torch.utils._pytree.tree_leaves(tensors)
-    if not any(isinstance(leaf, torch.Tensor) for leaf in leaves) and leaves:
-        raise TypeError(f"sync() takes tensors, not {type(leaves[0]).__name__}")
     found = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    recorder.compute("sync", found, True, Exposure.NONE)
+    if leaves and not found:
+        raise TypeError(f"sync() takes tensors, not {type(leaves[0]).__name__}")
+    if binary.module is None:
+        return
+    if tensors:
+        binary.module.flush_for("sync", found, MemoryUse.WRITE)
+    else:
+        binary.module.flush_all("sync")

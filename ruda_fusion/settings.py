@@ -4,11 +4,10 @@ import functools
 import os
 from typing import Any
 
-from ruda_fusion import compiler
 from ruda_fusion.caching import store
 from ruda_fusion.codegen import BACKENDS
-from ruda_fusion.engine.environment import is_on, reader
-from ruda_fusion.trace.trace import Options
+from ruda_fusion.environment import is_on, reader
+from ruda_fusion.trace.options import EAGER, Options
 
 NUMERICS = ("eager", "exact", "fast")
 VARIABLES = {name: f"RUDA_FUSION_{name.upper()}" for name in Options._fields}
@@ -17,14 +16,17 @@ _read_variables = reader(*VARIABLES.values())
 
 
 def options_from(*arguments: Any) -> Options:
-    """There is an argument for each of the options, None where it was not given."""
+    """The options for these arguments.
+
+    There is one for each option, None where it was not given.
+    """
     return _settle(arguments, *_read_variables())
 
 
 @functools.cache
 def _settle(arguments: tuple[Any, ...], *variables: Any) -> Options:
     store.most_bytes()  # a mistake there is better raised now than in a flush
-    choices = {"backend": (*BACKENDS, compiler.EAGER), "numerics": NUMERICS}
+    choices = {"backend": (*BACKENDS, EAGER), "numerics": NUMERICS}
     chosen: dict[str, Any] = {}
     for (name, variable), given, raw in zip(VARIABLES.items(), arguments, variables, strict=True):
         if name not in choices:

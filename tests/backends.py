@@ -39,12 +39,6 @@ class Interpreter(TritonBackend):
     def unavailable(self):
         return None
 
-    def emit(self, name, kernel, arguments):
-        source = super().emit(name, kernel, arguments)
-        # A Python entry is told no grid, so it comes as one of the numbers.
-        arguments.variable(source.grid)
-        return source
-
     def build(self, sources, device):
         for source in sources if self.compile_too else ():
             self.ptx[source.text] = compile_for_cuda(source, 90).ptx
@@ -52,14 +46,13 @@ class Interpreter(TritonBackend):
             sources
         )
 
-    def _run(self, source, storages, numbers, scalars):
+    def _run(self, source, storages, numbers, scalars, grid):
         dtypes = [dtype.name.replace("bool", "int8") for _, dtype in source.arguments.buffers]
         buffers = [
             torch.empty(0, dtype=getattr(torch, dtype)).set_(storage)
             for dtype, storage in zip(dtypes, storages, strict=True)
         ]
         named = dict(zip(source.arguments.numbers.values(), numbers, strict=True))
-        grid = named[source.arguments.numbers[source.grid]]
         numbers = [number for name, number in named.items() if name in source.options["types"]]
         kinds = list(source.options["types"].values())[len(buffers) :]
         values = map(_typed, [*numbers, *scalars], kinds)

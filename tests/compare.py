@@ -39,10 +39,11 @@ def _compare_tensors(got, want, close):
         assert torch.equal(got[zeros].signbit(), want[zeros].signbit()), "sign of zero"
 
 
-def check_against_eager(fn, backend, *, tolerance=None, **options):
+def check_against_eager(fn, backend, *, tolerance=None, fuses=True, **options):
     """Run `fn()` fused and eagerly from one seed, compare the two, and return the stats.
 
-    `options` go to `fuse()`. With `tolerance=0` the values must be equal.
+    `options` go to `fuse()`. With `tolerance=0` the values must be equal. Some op must run in a
+    generated kernel, since plain PyTorch would also equal eager. `fuses=False` lifts that demand.
     """
     # Fused first: afterwards, unwritten memory could still hold eager's answers.
     torch.manual_seed(0)
@@ -50,4 +51,6 @@ def check_against_eager(fn, backend, *, tolerance=None, **options):
         got = fn()
     torch.manual_seed(0)
     compare(got, fn(), tolerance)
+    fuses &= backend != "torch"
+    assert context.stats.fused_ops or not fuses, f"nothing was fused: {context.stats}"
     return context.stats

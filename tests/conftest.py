@@ -1,9 +1,11 @@
 import gc
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,10 +13,11 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from ruda_fusion import compiler, context
+from ruda_fusion.caching.folders import ENGINE
 from ruda_fusion.codegen import BACKENDS
-from ruda_fusion.devices import cuda
+from ruda_fusion.devices import CpuDevice, CudaDevice, cuda
 from ruda_fusion.engine import limits
-from ruda_fusion.engine.native.build import Build, Unavailable
+from ruda_fusion.trace.plan import DeviceBinary
 from tests import backends
 
 ROOT = Path(__file__).parent.parent
@@ -33,46 +36,29 @@ def pytest_addoption(parser):
     parser.addoption(
         "--opinfo-samples",
         type=int,
-        default=2,
+        default=1,
         help="OpInfo samples for each op and type; 0 for all",
     )
-    parser.addoption("--opinfo-backend", default="numpy", help="the backend for OpInfo on a CPU")
+    parser.addoption("--opinfo-backend", default="llvm", help="the backend for OpInfo on a CPU")
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests marked so")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests that the quick run leaves out are deselected, and so are not reported as skipped."""
+    left_out = [item for item in items if item.get_closest_marker("exhaustive")]
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _private_cache(tmp_path_factory):
-    """One for all of xdist's workers, so that the native recorder is built once."""
+def built_engine(tmp_path_factory):
+    """The path of the engine's binary. All of xdist's workers share one cache, and so one build."""
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ.setdefault("RUDA_FUSION_CACHE", str(shared / "cache"))
-
-
-@pytest.fixture(scope="session")
-def why_not_native(_private_cache):
-    try:
-        Build().load(wait=True)
-    except Unavailable as why:
-        return str(why)
-    return None
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _one_recorder(request, _private_cache):
-    """Left to itself, the recorder would change whenever the build happened to finish."""
-    if "RUDA_FUSION_RECORDER" not in os.environ:
-        missing = request.getfixturevalue("why_not_native")
-        os.environ["RUDA_FUSION_RECORDER"] = "python" if missing else "native"
-    # Load it now: some tests move the cache, where it would be built again.
-    with context.fuse():
-        pass
-
-
-@pytest.fixture(params=["python", "native"])
-def recorder(request, monkeypatch):
-    if request.param == "native" and (why := request.getfixturevalue("why_not_native")):
-        pytest.skip(why)
-    monkeypatch.setenv("RUDA_FUSION_RECORDER", request.param)
-    return request.param
+    context.engine.require()
+    return Path(context.engine.path)
 
 
 @pytest.fixture(autouse=True)
@@ -108,11 +94,16 @@ def stand_ins(_stand_ins):
 def _driver_in_place(stand_ins, monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("the real driver is tested")
-    monkeypatch.setattr(cuda, "_driver", lambda: stand_ins["driver"])
-    monkeypatch.setattr(cuda, "current_stream", lambda device: 0)
+    gpu, load_on_cpu = CudaDevice(torch.device("cuda", 0)), CpuDevice.load
+
+    def load(cpu, code):
+        return gpu.load(code) if isinstance(code.compiled, DeviceBinary) else load_on_cpu(cpu, code)
+
+    monkeypatch.setattr(cuda, "driver", lambda: stand_ins["driver"])
+    monkeypatch.setattr(CpuDevice, "load", load)
 
 
-@pytest.fixture(params=["numpy", pytest.param("triton", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["llvm", pytest.param("triton", marks=pytest.mark.gpu)])
 def backend(request):
     """A test may name others, with `parametrize("backend", names, indirect=True)`."""
     if request.param.startswith("interpreter"):
@@ -142,7 +133,7 @@ def without_gc():
 @pytest.fixture
 def fresh_plans():
     """A size that another test has used would become a symbol, and change the kernels."""
-    context._scopes.choice.forget_plans()
+    context.engine.forget_plans()
 
 
 @pytest.fixture
@@ -151,11 +142,23 @@ def set_limit(monkeypatch):
 
     def change(name, value):
         monkeypatch.setattr(limits, name, value)
-        context._scopes.choice.forget_plans()
+        context.engine.forget_plans()
 
     yield change
     monkeypatch.undo()
-    context._scopes.choice.forget_plans()
+    context.engine.forget_plans()
+
+
+@pytest.fixture
+def set_features(monkeypatch):
+    """A function that gives the CPU some of a GPU's features for this test."""
+
+    def change(**features):
+        monkeypatch.setattr(CpuDevice, "features", replace(CpuDevice.features, **features))
+        context.engine.forget_plans()
+
+    yield change
+    context.engine.forget_plans()
 
 
 @pytest.fixture
@@ -169,15 +172,20 @@ def document(tmp_path):
     return read
 
 
+def share_engine(binary, cache):
+    """Copy the engine into another cache, which would otherwise mean another build."""
+    if not (folder := cache / ENGINE / binary.parent.name).exists():
+        shutil.copytree(binary.parent, folder)
+
+
 @pytest.fixture
-def python():
+def python(built_engine):
     """A function that runs code in a new process, with more environment, and returns its output."""
 
     def run(code, **environment):
         command = [sys.executable, "-c", textwrap.dedent(code)]
         if "RUDA_FUSION_CACHE" in environment:
-            # Another cache would mean another build.
-            environment.setdefault("RUDA_FUSION_RECORDER", "python")
+            share_engine(built_engine, Path(environment["RUDA_FUSION_CACHE"]))
         environment = os.environ | {name: str(value) for name, value in environment.items()}
         done = subprocess.run(
             command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300

@@ -1,7 +1,7 @@
 """A stand-in for CUDA's driver, so that a CPU tests how plans are bound and launched.
 
-Its backend wraps numpy's kernels as CUDA entries. They get nothing but the bytes of their
-parameters, from Python or from the native recorder.
+Its backend wraps numpy's kernels as device binaries. They get nothing but the bytes of their
+parameters, as the executor lays them out.
 """
 
 import ctypes
@@ -9,7 +9,7 @@ import struct
 from typing import NamedTuple
 
 from ruda_fusion.codegen.numpy import NumpyBackend
-from ruda_fusion.trace.plan import Code, CudaEntry
+from ruda_fusion.trace.plan import Code, DeviceBinary
 
 _POINTER = ctypes.c_void_p
 _LAUNCH = ctypes.CFUNCTYPE(
@@ -17,6 +17,7 @@ _LAUNCH = ctypes.CFUNCTYPE(
 )
 _SUCCEED = ctypes.CFUNCTYPE(ctypes.c_int, _POINTER)(lambda _: 0)
 _FAILED = 719
+_APART = 2**48
 _LETTERS = {"float32": "f", "float64": "d"}
 
 
@@ -29,16 +30,6 @@ class _Memory(NamedTuple):
 
     def nbytes(self):
         return self.size
-
-
-class _Size:
-    """A buffer's bytes as one more number, since numpy checks what a GPU does not."""
-
-    def __init__(self, nbytes):
-        self.nbytes = nbytes
-
-    def __repr__(self):
-        return repr(self.nbytes)
 
 
 class Driver(NumpyBackend):
@@ -63,7 +54,10 @@ class Driver(NumpyBackend):
 
     def emit(self, name, kernel, arguments):
         source = super().emit(name, kernel, arguments)
-        arguments.numbers.update({_Size(value.nbytes): "" for value, _ in arguments.buffers})
+        # numpy checks what a GPU does not, so each buffer's bytes come as more numbers. Being keys,
+        # they must all differ.
+        for at, (value, _) in enumerate(arguments.buffers, 1):
+            arguments.numbers[value.nbytes + at * _APART] = ""
         return source
 
     def build(self, sources, device):
@@ -75,9 +69,9 @@ class Driver(NumpyBackend):
             arguments = source.arguments
             buffers, numbers = len(arguments.buffers), len(arguments.numbers)
             scalars = "".join(_LETTERS.get(node.dtype.name, "q") for node in arguments.scalars)
-            layout = "P" * buffers + ("iq" * numbers)[:numbers] + scalars
-            entry = CudaEntry(b"", str(len(self._kernels)), layout, 1, 0)
-            self._kernels.append((code.entry, layout, buffers, buffers + numbers))
+            layout = "P" * buffers + ("iq" * numbers)[: numbers - buffers] + "q" * buffers + scalars
+            entry = DeviceBinary(b"", str(len(self._kernels)), layout, 1, 0)
+            self._kernels.append((code.compiled, layout, buffers, buffers + numbers))
             self._entries[code] = Code(code.name, code.source, entry)
         return self._entries[code]
 
@@ -85,8 +79,9 @@ class Driver(NumpyBackend):
         try:
             run, layout, buffers, scalars = self._kernels[handle]
             values = struct.unpack(layout, ctypes.string_at(others[-1][1], struct.calcsize(layout)))
-            storages = list(map(_Memory, values[:buffers], values[scalars - buffers : scalars]))
-            run(storages, values[buffers:scalars], values[scalars:])
+            sizes = [size % _APART for size in values[scalars - buffers : scalars]]
+            storages = list(map(_Memory, values[:buffers], sizes))
+            run(storages, values[buffers:scalars], values[scalars:], 1)
         except Exception:
             return _FAILED
         return 0

@@ -1,7 +1,6 @@
 """`fuse()` as a context and as a decorator, and how it gets on with the rest of PyTorch."""
 
 import asyncio
-import contextlib
 import copy
 import inspect
 import pickle
@@ -80,7 +79,7 @@ def test_a_disabled_region_is_plain_pytorch(backend, x):
 @pytest.mark.parametrize(("value", "kernels"), [("1", 0), ("0", 1), ("", 1)])
 def test_the_environment_can_turn_every_context_off(backend, x, monkeypatch, value, kernels):
     monkeypatch.setenv("RUDA_FUSION_DISABLE", value)
-    stats = check_against_eager(lambda: chain(x), backend)
+    stats = check_against_eager(lambda: chain(x), backend, fuses=False)
     assert (stats.kernels, stats.eager_ops) == (kernels, 0)
 
 
@@ -320,7 +319,7 @@ def test_a_new_thread_finds_results_computed(backend, x):
     assert counts(context) == {"kernels": 1, "fused_ops": 3}
 
 
-def test_each_thread_has_its_own_context(backend, x, recorder):
+def test_each_thread_has_its_own_context(backend, x):
     results, together = {}, threading.Barrier(3, timeout=60)
 
     def work(number):
@@ -333,11 +332,9 @@ def test_each_thread_has_its_own_context(backend, x, recorder):
         results[number] = y, context.stats.fused_ops
 
     threads = [threading.Thread(target=work, args=(number,)) for number in (5, 10, 15)]
-    unfused = pytest.warns(UserWarning, match="second thread")
-    with unfused if recorder == "python" else contextlib.nullcontext():
-        for step in (threading.Thread.start, threading.Thread.join):
-            for thread in threads:
-                step(thread)
+    for step in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            step(thread)
     compare(sorted(results.items()), [(n, (x + n, n)) for n in (5, 10, 15)])
 
 
@@ -361,25 +358,25 @@ def test_idle_threads_keep_no_temporary_alive(without_gc):
 
 def test_by_default_a_cpu_leaves_to_pytorch_what_would_not_pay():
     small, large = torch.ones(100), torch.ones(2**23)
-    stats = check_against_eager(lambda: chain(small), None)
+    stats = check_against_eager(lambda: chain(small), None, fuses=False)
     assert stats.eager_reasons == {(op, "too small to gain"): 1 for op in ("mul", "add", "relu")}
-    stats = check_against_eager(large.asinh, None)
+    stats = check_against_eager(large.asinh, None, fuses=False)
     assert stats.eager_reasons == {("asinh", "fusing would not pay"): 1}
 
 
-def test_a_cpu_goes_by_what_an_op_moves_and_cuts_no_chain(recorder):
-    rows = compiler.backend_for("cpu", None).least_bytes // 1024
+def test_a_cpu_goes_by_what_an_op_moves_and_cuts_no_chain():
+    rows = compiler.backend_for("cpu", None).min_op_bytes // 1024
     x, picks = torch.rand(rows, 256), torch.tensor([[3, 1]])
     for program, too_small in [
         (lambda: x * (x.square().mean(1, keepdim=True) + 1).rsqrt(), []),
         (lambda: (x[:, :1].clone() - x[0]).abs().sqrt(), ["clone"]),
         (lambda: torch.embedding(x, picks), ["embedding"]),
     ]:
-        reasons = check_against_eager(program, None).eager_reasons
+        reasons = check_against_eager(program, None, fuses=False).eager_reasons
         assert [op for op, why in reasons if why == "too small to gain"] == too_small
 
 
-def test_the_torch_backend_defers_and_replays(device, x):
+def test_the_torch_backend_defers_and_runs_in_pytorch(device, x):
     with ruda_fusion.fuse(backend="torch") as context:
         y = chain(x)
         assert counts(context) == {}
@@ -389,4 +386,12 @@ def test_the_torch_backend_defers_and_replays(device, x):
 
 def test_a_device_without_a_backend_passes_through():
     x = torch.ones(3, 4, device="meta")
-    assert check_against_eager(lambda: chain(x), "numpy").kernels == 0
+    assert check_against_eager(lambda: chain(x), "numpy", fuses=False).kernels == 0
+
+
+@pytest.mark.parametrize("name", ["baddbmm", "addbmm"])
+def test_batched_matmuls_count_as_library_ops(name):
+    x = torch.ones(2, 3, 3)
+    with ruda_fusion.fuse(backend="numpy") as context:
+        _kept = getattr(torch, name)(x[0], x, x)
+    assert (context.stats.library_ops, context.stats.eager_ops) == (1, 0)

@@ -2,10 +2,12 @@
 
 import os
 import stat
+import tempfile
 from pathlib import Path
 
-# The two parts of the cache folder. Whatever else is in there is not ours.
-STORE, RECORDER = "store", "recorder"
+# The two parts of the cache folder, for kernels and tuning results and for builds of the engine.
+# Whatever else is in that folder is not ours.
+STORE, ENGINE = "store", "recorder"
 
 
 def cache_folder() -> Path:
@@ -22,7 +24,18 @@ def make_private(folder: Path) -> None:
 
 
 def is_trusted(file: os.stat_result) -> bool:
-    """Whether only this user, or the superuser, can write to it. Windows has no such bits."""
+    """Whether only this user, or the superuser, can write to a file. Windows has no such bits."""
     if not hasattr(os, "geteuid"):
         return True
     return file.st_uid in (os.geteuid(), 0) and not file.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def why_not_writable(part: str) -> str | None:
+    """Why no file can be made in this part of the cache, or None if one can."""
+    try:
+        make_private(cache_folder() / part)
+        with tempfile.TemporaryFile(dir=cache_folder() / part, buffering=0) as file:
+            file.write(b"?")
+    except OSError as error:
+        return f"it cannot be written ({error.strerror})"
+    return None

@@ -62,9 +62,7 @@ def _parser() -> arguments.Parser:
     throughput.add_argument("--json", action="store_true", help="print JSON in place of the table")
     throughput.set_defaults(run=commands.throughput)
 
-    doctor = subparsers.add_parser(
-        "doctor", help="build the native recorder, and say what is in use"
-    )
+    doctor = subparsers.add_parser("doctor", help="build the engine, and say what is in use")
     doctor.set_defaults(run=upkeep.doctor)
 
     cache = subparsers.add_parser("cache", help="look at the disk cache, or empty it")

@@ -10,14 +10,13 @@ from pathlib import Path
 import torch
 
 from ruda_fusion.caching import store
-from ruda_fusion.caching.folders import cache_folder
+from ruda_fusion.caching.folders import STORE, cache_folder, why_not_writable
 from ruda_fusion.cli.bench import output
 from ruda_fusion.cli.bench.arguments import DTYPES, settings_from
 from ruda_fusion.cli.bench.hub import HubOptions
 from ruda_fusion.cli.bench.measure import WARM_UP_CALLS, Settings, measure
 from ruda_fusion.cli.bench.targets import load_target
 from ruda_fusion.cli.bench.workload import UsageError, Workload, choose_device
-from ruda_fusion.cli.upkeep import why_not_writable
 from ruda_fusion.context import Context
 from ruda_fusion.modes.autotune import throughput as limits
 from ruda_fusion.report.dump import check_suffix
@@ -41,7 +40,7 @@ def dump(options: argparse.Namespace) -> int:
     path = check_output(options.output)
     settings = Settings(options.backend, options.numerics, autotune=options.autotune)
     settings.validate()
-
+    output.require_engine()
     fn, args = _workload(options).fresh()
     _progress(f"running {options.target}")
     if options.profile:
@@ -62,9 +61,9 @@ def dump(options: argparse.Namespace) -> int:
 def warm(options: argparse.Namespace) -> int:
     settings = Settings(options.backend, options.numerics, autotune=options.autotune)
     settings.validate()
-    if problem := why_not_writable() if store.most_bytes() else "its size is 0":
+    if problem := why_not_writable(STORE) if store.most_bytes() else "its size is 0":
         raise UsageError(f"cannot fill the cache in {cache_folder()}: {problem}")
-    output.prepare_recorder()
+    output.require_engine()
     fn, args = _workload(options).fresh()
     _progress(f"compiling {options.target}")
     with settings.context(dry_run=True) as context:

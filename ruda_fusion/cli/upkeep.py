@@ -5,21 +5,20 @@ import importlib.metadata
 import os
 import platform
 import shutil
-import tempfile
 from pathlib import Path
 
 import torch
 
 import ruda_fusion
 from ruda_fusion.caching import store
-from ruda_fusion.caching.folders import RECORDER, STORE, cache_folder, make_private
+from ruda_fusion.caching.folders import STORE, cache_folder, why_not_writable
 from ruda_fusion.cli.bench import output
 from ruda_fusion.cli.bench.workload import UsageError
-from ruda_fusion.engine import choice
-from ruda_fusion.engine.native import build
+from ruda_fusion.context import engine
+from ruda_fusion.engine import build
 
 _LIBRARIES = ("triton", "llvmlite", "numpy", "networkx")
-# By words of the reason that a backend gives.
+# The remedy for a backend that does not work, by some words of the reason that it gives.
 _REMEDIES = {
     "Triton is not": "install a CUDA build of torch, which brings it",
     "no NVIDIA GPU": "if there is one, check `nvidia-smi` and install a CUDA build of torch",
@@ -29,7 +28,10 @@ _REMEDIES = {
 
 
 def doctor(options: argparse.Namespace) -> int:
-    """The exit status is 1 if the native recorder is wanted and cannot be had."""
+    """Describe the installation, and build the engine.
+
+    The exit status is 1 if that cannot be had.
+    """
     size = _size_in_words()
     print(f"ruda-fusion {ruda_fusion.__version__}, Python {platform.python_version()}, ", end="")
     print(", ".join([f"torch {torch.__version__}", *map(_version, _LIBRARIES)]))
@@ -38,25 +40,29 @@ def doctor(options: argparse.Namespace) -> int:
     for name, problem in ruda_fusion.backends().items():
         print(f"backend {name}: {_with_remedy(problem) if problem else 'works'}")
     print(f"cache: {cache_folder()}, {size}")
-    if problem := why_not_writable():
+    if problem := why_not_writable(STORE):
         print(f"cache: {problem}, so each process compiles anew; set RUDA_FUSION_CACHE")
     for name in sorted(name for name in os.environ if name.startswith("RUDA_FUSION_")):
         print(f"setting {name}: {os.environ[name]}")
-    recorder, why = output.prepare_recorder()
-    print(f"recorder: {recorder}, {why}")
-    return int(recorder == "python" and choice.setting() != "python")
+    try:
+        engine.require(retry=True)
+    except build.EngineUnavailable as problem:
+        print(f"engine: unavailable, because {problem}")
+        return 1
+    print(f"engine: works, from {engine.path}")
+    return 0
 
 
 def cache_info(options: argparse.Namespace) -> int:
     print(f"{cache_folder()}: {_size_in_words()}")
-    builds = [path.stat().st_size for path in build.all_built()]
-    for name, sizes in [*sorted(store.usage().items()), (RECORDER, builds)]:
+    builds = [path.stat().st_size for path in build.binaries()]
+    for name, sizes in [*sorted(store.usage().items()), ("engine", builds)]:
         print(f"{name:<12}{len(sizes):>7} {_megabytes(sum(sizes)):>12}")
     return 0
 
 
 def cache_clear(options: argparse.Namespace) -> int:
-    """The folder may be one that the user chose, with other things in it."""
+    """Remove what is ours. The folder may be one that the user chose, with other things in it."""
     entries = [path for path in (cache_folder() / STORE).glob("[0-9a-f][0-9a-f]") if path.is_dir()]
     for folder in (*entries, *build.folders()):
         _remove(folder)
@@ -81,16 +87,6 @@ def _version(library: str) -> str:
 def _with_remedy(problem: str) -> str:
     remedies = (remedy for words, remedy in _REMEDIES.items() if words in problem)
     return f"{problem}; {next(remedies, 'another backend serves in its place')}"
-
-
-def why_not_writable() -> str | None:
-    try:
-        make_private(cache_folder() / STORE)
-        with tempfile.TemporaryFile(dir=cache_folder() / STORE, buffering=0) as file:
-            file.write(b"?")
-    except OSError as error:
-        return f"it cannot be written ({error.strerror})"
-    return None
 
 
 def _size_in_words() -> str:

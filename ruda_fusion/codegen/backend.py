@@ -32,7 +32,7 @@ class KernelArguments:
         return str(size) if isinstance(size, int) else self.variable(size)
 
     def variable(self, size: Int) -> str:
-        """A parameter even for a constant, so that the same code serves others."""
+        """The name of a parameter, even for a constant, so that the same code serves others."""
         return self.numbers.setdefault(size, f"n{len(self.numbers)}")
 
     def scalar(self, node: Node) -> str:
@@ -52,6 +52,8 @@ class KernelArguments:
 
 @dataclass(frozen=True)
 class Source:
+    """A kernel's source text, with all that is needed to compile and launch it."""
+
     name: str
     text: str
     arguments: KernelArguments
@@ -62,9 +64,11 @@ class Source:
 
 
 class Backend(Protocol):
+    """A code generator for one type of device."""
+
     device_type: str
-    # On a CPU, an op on fewer bytes gains too little to begin a graph.
-    least_bytes: int
+    # With no backend named, an op on fewer bytes gains too little to begin a chain.
+    min_op_bytes: int
 
     @property
     def target(self) -> Target: ...

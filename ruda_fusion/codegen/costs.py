@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ruda_fusion.ir.graph import Graph, extent
 from ruda_fusion.ir.node import Node
 from ruda_fusion.symbolic import hint
-from ruda_fusion.trace.trace import FRESH_BYTES
+from ruda_fusion.trace.ops import FRESH_BYTES
 
 
 class PageCosts(NamedTuple):

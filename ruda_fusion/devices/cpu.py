@@ -1,70 +1,85 @@
-"""Run a compiled kernel on as many threads as PyTorch uses."""
+"""The CPU. Its kernels are C functions that run on PyTorch's own threads."""
 
 import ctypes
 import functools
-import struct
 import sys
-from collections.abc import Sequence
-from concurrent.futures import wait
-from typing import Any
 
 import torch
 
-from ruda_fusion.codegen.threads import pool
-from ruda_fusion.devices.cuda import Bound, places
-from ruda_fusion.trace.plan import CpuEntry, KernelStep
-from ruda_fusion.trace.trace import FRESH_BYTES
+from ruda_fusion.devices.base import Device
+from ruda_fusion.devices.launchers import LoadedKernel, ThreadLauncher
+from ruda_fusion.trace.features import DeviceFeatures
+from ruda_fusion.trace.ops import FRESH_BYTES
+from ruda_fusion.trace.plan import Code, HostFunction
 
-_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+# Each parameter of a `HostFunction` takes this much of its record, whatever its type.
 _FIELD_BYTES = 8
-# Shows a kernel to `torch.profiler` as an op. On a GPU the profiler finds its name by itself.
-profiled = torch._C._profiler._RecordFunctionFast
 
 
-def launch(entry: CpuEntry, useful_threads: int, arguments: Sequence[Any]) -> None:
-    _let_malloc_keep_blocks()
-    team = torch.get_num_threads()
-    threads = max(1, min(team, useful_threads))
-    record = ctypes.create_string_buffer(struct.pack(f"{entry.layout}qq", *arguments, 0, threads))
-    function = _FUNCTION(entry.address)
-    if threads == 1:
-        function(record)
-    elif parallel := openmp():
-        # All of it, since the team would be made anew for each change of its size.
-        parallel(function, record, team, 0)
-    else:
-        others = [pool().submit(function, record) for _ in range(1, threads)]
-        try:
-            function(record)
-        finally:
-            wait(others)
+class CpuDevice(Device):
+    """The host's own processor."""
+
+    features = DeviceFeatures(
+        checks_operands_at_once=True,
+        has_foreach_kernels=False,
+        rounds_scalar_operands=True,
+        reads_uniform_factor_as_scalar=True,
+        divides_by_reciprocal=False,
+        float16_pow_is_general=True,
+        sqrt_is_correctly_rounded=False,
+        lerp_subtracts_from_end=False,
+        clamp_keeps_sign_of_zero=True,
+        threshold_rounds_scalars=False,
+        half_logit_depends_on_layout=True,
+        half_arange_rounds_per_vector=True,
+        accumulates_in_float64=True,
+        mean_rounds_input=False,
+        softmax_backward_rounds_products=False,
+        upsampling_copies_at_same_size=False,
+        upsampling_blends_element_with_itself=True,
+        grid_sample_weighs_padding=True,
+        avg_pool_backward_ignores_padding=False,
+        matmul_prefers_aligned_rows=False,
+        convolution_prefers_channels_last=False,
+        gelu_prefers_polynomial=False,
+    )
+    # The C library hands even blocks of this size back to the system, and faulting in small pages
+    # takes as long as a short kernel does. So a buffer asks for huge pages once it can hold one.
+    huge_page_bytes = 2**22
+
+    def load(self, code: Code) -> LoadedKernel:
+        if not isinstance(function := code.compiled, HostFunction):
+            return super().load(code)
+        _let_malloc_keep_blocks()
+        record_bytes = len(function.parameters) * _FIELD_BYTES
+        offsets = tuple(range(0, record_bytes, _FIELD_BYTES))
+        launcher = ThreadLauncher(function.address, openmp_entry())
+        return LoadedKernel(launcher, function.parameters, offsets, record_bytes)
+
+    def synchronize(self) -> None:
+        """A kernel is done when it returns."""
 
 
 @functools.cache
-def openmp() -> Any:
-    """The entry to PyTorch's own threads, if it has this one. They would spin beside any others."""
+def openmp_entry() -> int:
+    """The address of PyTorch's `GOMP_parallel`, or zero if it has none.
+
+    Its threads spin for a while after each op, so they would compete with any others.
+    """
     if not torch.backends.openmp.is_available():
-        return None
-    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+        return 0
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return ctypes.cast(function, ctypes.c_void_p).value or 0 if function else 0
 
 
 @functools.cache
 def _let_malloc_keep_blocks() -> None:
-    """glibc keeps only as much free memory as twice the largest block that it has had back.
+    """Make glibc keep the memory of freed results for the next ones.
 
-    Faulting the rest in again takes longer than most kernels. This block is never touched.
+    It keeps only as much free memory as twice the largest block that it has had back, and faulting
+    the rest in again takes longer than most kernels. The block that we free is never touched.
     """
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
         libc.malloc.restype = ctypes.c_void_p
         libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(FRESH_BYTES - 2**20))))
-
-
-def bind(step: KernelStep) -> Bound:
-    """With no threads of its own, and `openmp()` in the place of a context."""
-    _let_malloc_keep_blocks()
-    entry: Any = step.code.entry
-    handles = entry.address, ctypes.cast(openmp(), ctypes.c_void_p).value or 0
-    sizes = step.grid, 0, 0, len(entry.layout) * _FIELD_BYTES
-    numbers, scalars = places(step, lambda at: at * _FIELD_BYTES)
-    return Bound(*handles, *sizes, step.buffers, numbers, scalars, step.code.name)

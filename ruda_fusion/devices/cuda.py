@@ -1,163 +1,192 @@
-"""Launch through the CUDA driver. Triton's own launcher costs more, and needs a C compiler."""
+"""NVIDIA GPUs. Kernels are loaded and launched through the CUDA driver itself.
+
+Triton's own launcher costs more and needs a C compiler. This way, a process that finds all of its
+kernels in the disk cache never imports Triton.
+"""
 
 import ctypes
 import functools
-import sys
+import struct
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch import UntypedStorage
 
-from ruda_fusion.trace.plan import CudaEntry, KernelStep
+from ruda_fusion.devices.base import Device, Work
+from ruda_fusion.devices.launchers import DriverLauncher, LoadedKernel
+from ruda_fusion.trace.features import DeviceFeatures
+from ruda_fusion.trace.plan import Code, DeviceBinary
 
-_TYPES = {
-    "P": ctypes.c_void_p,
-    "i": ctypes.c_int32,
-    "q": ctypes.c_int64,
-    "f": ctypes.c_float,
-    "d": ctypes.c_double,
-}
-# As `Driver` in plans.h.
-ENTRY_POINTS = "cuLaunchKernel", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuStreamIsCapturing"
-LONGEST_GRID = 2**31 - 1
+# Constants of the driver's interface.
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _NON_BLOCKING = 1
-_PARAMETER_BUFFER, _PARAMETER_BUFFER_SIZE = 1, 2
-
-_loaded: weakref.WeakKeyDictionary[CudaEntry, dict[int, "_Function"]] = weakref.WeakKeyDictionary()
-
-
-def current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
+# In clock cycles. The spin before a timing grows until the host can queue a whole round behind it.
+_MIN_SPIN = 2**20
+_MAX_SPIN = 2**26
 
 
-def new_stream(device: int) -> int:
-    """One that nothing else uses. PyTorch's own come round again, from a pool."""
-    stream = ctypes.c_void_p()
-    _call(_context(device), _driver().cuStreamCreate, ctypes.byref(stream), _NON_BLOCKING)
-    return stream.value or 0
+class CudaDevice(Device):
+    """One NVIDIA GPU, in its primary context, which is PyTorch's too."""
 
+    features = DeviceFeatures(
+        checks_operands_at_once=False,
+        has_foreach_kernels=True,
+        rounds_scalar_operands=False,
+        reads_uniform_factor_as_scalar=False,
+        divides_by_reciprocal=True,
+        float16_pow_is_general=False,
+        sqrt_is_correctly_rounded=True,
+        lerp_subtracts_from_end=True,
+        clamp_keeps_sign_of_zero=False,
+        threshold_rounds_scalars=True,
+        half_logit_depends_on_layout=False,
+        half_arange_rounds_per_vector=False,
+        accumulates_in_float64=False,
+        mean_rounds_input=True,
+        softmax_backward_rounds_products=True,
+        upsampling_copies_at_same_size=True,
+        upsampling_blends_element_with_itself=False,
+        grid_sample_weighs_padding=False,
+        avg_pool_backward_ignores_padding=True,
+        matmul_prefers_aligned_rows=True,
+        convolution_prefers_channels_last=True,
+        gelu_prefers_polynomial=True,
+    )
+    has_streams = True
+    has_graphs = True
+    alignment = 16
 
-def copy(device: int, target: torch.UntypedStorage, source: torch.UntypedStorage) -> None:
-    """As many bytes as the smaller has. A replay is short enough to feel the making of tensors."""
-    if nbytes := min(target.nbytes(), source.nbytes()):
-        arguments = target.data_ptr(), source.data_ptr(), nbytes, current_stream(device)
-        _call(_context(device), _driver().cuMemcpyDtoDAsync_v2, *arguments)
+    def __init__(self, place: torch.device) -> None:
+        super().__init__(place)
+        self._loaded = weakref.WeakKeyDictionary[DeviceBinary, LoadedKernel]()
 
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.place)
 
-def launch(entry: CudaEntry, device: int, grid: int, arguments: Sequence[Any]) -> None:
-    _function(entry, device).launch(grid, current_stream(device), arguments)
+    @property
+    def timing_key(self) -> tuple[object, ...]:
+        gpu = torch.cuda.get_device_properties(self.place)
+        precision = torch.backends.cuda.matmul.fp32_precision
+        return gpu.name, gpu.multi_processor_count, gpu.total_memory, precision
 
+    @property
+    def generator(self) -> torch.Generator:
+        return torch.cuda.default_generators[self.place.index]
 
-class Bound(NamedTuple):
-    """A step for host.h. Addresses come first among the parameters."""
+    @property
+    def total_bytes(self) -> float:
+        return torch.cuda.get_device_properties(self.place).total_memory
 
-    function: int
-    context: int
-    grid: int
-    threads: int
-    shared_bytes: int
-    parameter_bytes: int
-    buffers: tuple[int, ...]
-    # Each with its offset among the parameters and its letter, then its position and inversion.
-    numbers: list[tuple[int, str, int, bool]]
-    scalars: list[tuple[int, str, int, bool]]
-    name: str
+    @property
+    def spare_bytes(self) -> float:
+        return torch.cuda.mem_get_info(self.place)[0]
 
+    def load(self, code: Code) -> LoadedKernel:
+        if not isinstance(binary := code.compiled, DeviceBinary):
+            return super().load(code)
+        if binary not in self._loaded:
+            self._loaded[binary] = self._load(binary)
+        return self._loaded[binary]
 
-def places(step: KernelStep, offset: Callable[[int], int]) -> tuple[list[Any], list[Any]]:
-    """Those of its numbers and its scalars, given each parameter's offset."""
-    entry: Any = step.code.entry
-    sources = enumerate([*((at, False) for at in step.numbers), *step.scalars], len(step.buffers))
-    found = [(offset(at), entry.layout[at], *source) for at, source in sources]
-    return found[: len(step.numbers)], found[len(step.numbers) :]
+    def _load(self, binary: DeviceBinary) -> LoadedKernel:
+        """The module is never unloaded, since a launch may still be in flight."""
+        module, function = ctypes.c_void_p(), ctypes.c_void_p()
+        self._call("cuModuleLoadData", ctypes.byref(module), binary.image)
+        self._call("cuModuleGetFunction", ctypes.byref(function), module, binary.symbol.encode())
+        self._call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, binary.shared_bytes)
+        launcher = DriverLauncher(
+            function.value or 0,
+            self._context.value or 0,
+            binary.threads,
+            binary.shared_bytes,
+            launch=_address_of("cuLaunchKernel"),
+            push_context=_address_of("cuCtxPushCurrent_v2"),
+            pop_context=_address_of("cuCtxPopCurrent_v2"),
+        )
+        # The parameters lie as in a C struct. A count of zero only aligns.
+        types = binary.parameters
+        offsets = tuple(struct.calcsize(f"{types[:at]}0{own}") for at, own in enumerate(types))
+        return LoadedKernel(launcher, types, offsets, struct.calcsize(f"{types}0P"))
 
+    def copy(self, target: UntypedStorage, source: UntypedStorage) -> None:
+        """Queue a copy of as many bytes as the smaller storage has.
 
-def bind(step: KernelStep, device: int) -> Bound:
-    entry: Any = step.code.entry
-    function = _function(entry, device)
-    handles = function.handle.value or 0, function.context.value or 0
-    sizes = step.grid, entry.threads, entry.shared_bytes, ctypes.sizeof(function.record)
-    numbers, scalars = places(step, lambda at: getattr(function.record, f"p{at}").offset)
-    return Bound(*handles, *sizes, step.buffers, numbers, scalars, step.code.name)
+        This skips the making of two tensors, which a replay is short enough to feel.
+        """
+        if nbytes := min(target.nbytes(), source.nbytes()):
+            arguments = target.data_ptr(), source.data_ptr(), nbytes, self.current_stream()
+            self._call("cuMemcpyDtoDAsync_v2", *map(ctypes.c_void_p, arguments))
 
+    def current_stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self.place.index)
 
-def entry_points() -> list[int]:
-    functions = (getattr(_driver(), name) for name in ENTRY_POINTS)
-    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
+    def new_stream(self) -> torch.cuda.Stream:
+        """A stream that nothing else uses. PyTorch's own come round again, from a pool."""
+        stream = ctypes.c_void_p()
+        self._call("cuStreamCreate", ctypes.byref(stream), _NON_BLOCKING)
+        return torch.cuda.ExternalStream(stream.value or 0, self.place)
 
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
 
-def _function(entry: CudaEntry, device: int) -> "_Function":
-    functions = _loaded.get(entry) or _loaded.setdefault(entry, {})
-    if device not in functions:
-        functions[device] = _Function(entry, device)
-    return functions[device]
+    @property
+    def capture_query(self) -> int:
+        return _address_of("cuStreamIsCapturing")
+
+    def seconds(self, work: Work, calls: int = 10, rounds: int = 3) -> float:
+        """The GPU's time for a call, which must use the current stream and must not synchronize.
+
+        A round waits behind a spinning kernel until all of it is queued. So the host's time does
+        not count, while the GPU's own gap between two kernels does.
+        """
+        work()
+        seconds: list[float] = []
+        spin = _MIN_SPIN
+        with torch.cuda.device(self.place):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            while len(seconds) < rounds:
+                torch.cuda._sleep(spin)
+                start.record()
+                for _ in range(calls):
+                    work()
+                end.record()
+                still_spinning = not start.query()
+                end.synchronize()
+                if still_spinning or spin >= _MAX_SPIN:
+                    seconds.append(start.elapsed_time(end) / 1e3 / calls)
+                else:
+                    spin *= 4
+        return min(seconds)
+
+    @functools.cached_property
+    def _context(self) -> ctypes.c_void_p:
+        handle, context = ctypes.c_int(), ctypes.c_void_p()
+        _check(driver().cuDeviceGet(ctypes.byref(handle), self.place.index))
+        _check(driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), handle))
+        return context
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        """Call the driver in this device's context. Another may be current, or none."""
+        _check(driver().cuCtxPushCurrent_v2(self._context))
+        try:
+            _check(getattr(driver(), name)(*arguments))
+        finally:
+            driver().cuCtxPopCurrent_v2(None)
 
 
 @functools.cache
-def _driver() -> Any:
-    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    pointer = ctypes.c_void_p
-    driver.cuLaunchKernel.argtypes = [pointer, *[ctypes.c_uint] * 7, pointer, pointer, pointer]
-    driver.cuMemcpyDtoDAsync_v2.argtypes = [pointer, pointer, ctypes.c_size_t, pointer]
-    return driver
+def driver() -> Any:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _address_of(name: str) -> int:
+    return ctypes.cast(getattr(driver(), name), ctypes.c_void_p).value or 0
 
 
 def _check(status: int) -> None:
     if status:
         text = ctypes.c_char_p()
-        _driver().cuGetErrorString(status, ctypes.byref(text))
+        driver().cuGetErrorString(status, ctypes.byref(text))
         raise RuntimeError(f"CUDA error: {(text.value or b'').decode()} ({status})")
-
-
-def _call(context: ctypes.c_void_p, function: Any, *arguments: Any) -> None:
-    """Another device may be current, or on a new thread none."""
-    driver = _driver()
-    _check(driver.cuCtxPushCurrent_v2(context))
-    try:
-        _check(function(*arguments))
-    finally:
-        driver.cuCtxPopCurrent_v2(None)
-
-
-@functools.cache
-def _context(device: int) -> ctypes.c_void_p:
-    """The primary context, which is PyTorch's too."""
-    handle, context = ctypes.c_int(), ctypes.c_void_p()
-    _check(_driver().cuDeviceGet(ctypes.byref(handle), device))
-    _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), handle))
-    return context
-
-
-class _Function:
-    """A kernel on one device. Its module stays loaded: a launch may still be in flight."""
-
-    def __init__(self, entry: CudaEntry, device: int) -> None:
-        self.context, self.handle = _context(device), ctypes.c_void_p()
-        self._block = entry.threads, 1, 1, entry.shared_bytes
-        driver, module = _driver(), ctypes.c_void_p()
-        call = functools.partial(_call, self.context)
-        call(driver.cuModuleLoadData, ctypes.byref(module), entry.image)
-        call(driver.cuModuleGetFunction, ctypes.byref(self.handle), module, entry.symbol.encode())
-        call(driver.cuFuncSetAttribute, self.handle, _MAX_DYNAMIC_SHARED_BYTES, entry.shared_bytes)
-
-        fields = [(f"p{at}", _TYPES[letter]) for at, letter in enumerate(entry.layout)]
-        self.record = type("Parameters", (ctypes.Structure,), {"_fields_": fields})
-        self._parameters = self.record()
-        self._size = ctypes.c_size_t(ctypes.sizeof(self._parameters))
-        self._extra = (ctypes.c_void_p * 5)(
-            _PARAMETER_BUFFER,
-            ctypes.addressof(self._parameters),
-            _PARAMETER_BUFFER_SIZE,
-            ctypes.addressof(self._size),
-        )
-
-    def launch(self, grid: int, stream: int, arguments: Sequence[Any]) -> None:
-        if grid > LONGEST_GRID:
-            raise RuntimeError(f"a fused kernel needs {grid} blocks, more than CUDA can launch")
-        self._parameters.__init__(*arguments)
-        shape = grid, 1, 1, *self._block
-        _call(
-            self.context, _driver().cuLaunchKernel, self.handle, *shape, stream, None, self._extra
-        )

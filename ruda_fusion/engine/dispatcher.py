@@ -1,4 +1,4 @@
-"""Every use that the recorder makes of the private API of PyTorch's dispatcher."""
+"""Every use that the engine's Python makes of the private API of PyTorch's dispatcher."""
 
 import functools
 import re
@@ -10,15 +10,22 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ruda_fusion.engine import binary
+
 _C: Any = torch._C
-_INCLUDED = DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.ADInplaceOrView)
-_AUTOCAST = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
-# A handler runs with these off. Kernels that conjugate or negate a view inside need them on.
-_LAZY_VIEWS = functools.reduce(
-    DispatchKeySet.__or__,
-    map(DispatchKeySet, (DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)),
-)
-_ABOVE = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(DispatchKey.Python)
+
+
+def _key_set(*keys: DispatchKey) -> DispatchKeySet:
+    return functools.reduce(DispatchKeySet.__or__, map(DispatchKeySet, keys))
+
+
+_ALWAYS_INCLUDED = _key_set(DispatchKey.BackendSelect, DispatchKey.ADInplaceOrView)
+_AUTOCAST = DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA
+# A mode's handler runs with these off. Kernels that conjugate or negate a view need them on.
+_LAZY_VIEWS = _key_set(DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
+_MODES = _key_set(DispatchKey.Python, DispatchKey.PythonTLSSnapshot)
+_MODES_AND_ABOVE = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(DispatchKey.Python)
+# An op with a kernel for one of these keys is more than the ops that it is made of.
 _OWN_KERNELS = (
     "CPU",
     "CUDA",
@@ -27,16 +34,45 @@ _OWN_KERNELS = (
 )
 
 without_torch_function = _C.DisableTorchFunction
-modes_beneath = _C._len_torch_dispatch_stack
+count_modes = _C._len_torch_dispatch_stack
+
+# For each function written in C that has a barrier inside it, a copy without the barrier.
+BARRIER_FREE: dict[Any, Any] = {}
 
 
-def bare() -> Any:
-    """A guard under which ops reach their kernels: no mode, autograd or autocast sees them."""
-    return _C._ForceDispatchKeyGuard(_INCLUDED, _ABOVE)
+def without_barrier(function: Any) -> Any:
+    return BARRIER_FREE.get(function, function)
+
+
+class BelowDispatch:
+    """A guard under which ops reach their kernels at once, and no barrier stands.
+
+    Neither the engine, a mode, autograd nor autocast sees them. So nothing that they touch may be
+    pending.
+    """
+
+    def __enter__(self) -> None:
+        self._module = binary.module
+        self._was_passing = self._module and self._module.pass_through(True)
+        self._functions = without_torch_function()
+        self._keys = _C._ForceDispatchKeyGuard(_ALWAYS_INCLUDED, _MODES_AND_ABOVE)
+        self._functions.__enter__()
+        self._keys.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        self._keys.__exit__(*exception)
+        self._functions.__exit__(*exception)
+        if self._module:
+            self._module.pass_through(self._was_passing)
+
+
+def as_in_a_kernel() -> Any:
+    """A guard for use under `BelowDispatch`, under which modes and lazy views work again."""
+    return _C._ForceDispatchKeyGuard(_ALWAYS_INCLUDED, _MODES_AND_ABOVE - _MODES - _LAZY_VIEWS)
 
 
 def as_in_eager(counting_writes: bool = False) -> Any:
-    """For a handler: a guard under which an op's kernel behaves as it would without a mode.
+    """A guard for a mode's handler, under which a kernel behaves as it would without the mode.
 
     Autograd leaves it to the kernel of an op that returns nothing to count its writes.
     """
@@ -47,7 +83,10 @@ def as_in_eager(counting_writes: bool = False) -> Any:
 
 
 def as_its_caller(func: Any) -> Any:
-    """As `as_in_eager`, for an op made of other ops. They get what the op itself did not."""
+    """A guard like `as_in_eager`, for an op that is made of other ops.
+
+    Those inner ops get the autocast and the version counting that the op itself has no kernel for.
+    """
     with _C._RestorePythonTLSSnapshot():
         at_entry = _C._dispatch_tls_local_exclude_set()
     excluded = _C._dispatch_tls_local_exclude_set() - _LAZY_VIEWS
@@ -59,7 +98,7 @@ def as_its_caller(func: Any) -> Any:
 
 @functools.cache
 def _inherited_keys(func: Any) -> list[DispatchKey]:
-    keys = [*_AUTOCAST.values(), *[DispatchKey.ADInplaceOrView] * is_composite(func)]
+    keys = [*_AUTOCAST, DispatchKey.ADInplaceOrView] if is_composite(func) else _AUTOCAST
     return [key for key in keys if not _has_kernel(func, key)]
 
 
@@ -67,8 +106,17 @@ def _has_kernel(func: Any, key: DispatchKey) -> bool:
     return _C._dispatch_has_kernel(func.name()) and func.has_kernel_for_dispatch_key(key)
 
 
+def is_operator(func: Any) -> bool:
+    """Whether it is an overload of an op, and not a higher-order op such as `cond`."""
+    return isinstance(func, torch._ops.OpOverload)
+
+
+def schema_of(func: Any) -> Any:
+    return func._schema
+
+
 def is_composite(func: Any) -> bool:
-    """Whether it is defined only by other ops. Those reach a mode whole when autograd is off."""
+    """Whether the op is defined only by other ops. It reaches a mode whole when autograd is off."""
     name = func.name()
     if not _C._dispatch_has_kernel(name):
         return False
@@ -87,7 +135,7 @@ def composite_ops() -> set[str]:
 
 
 def decompose(mode: TorchDispatchMode, func: Any, args: Any, kwargs: Any) -> Any:
-    """Through the C++ kernel: `func.decompose` may pick a Python version that differs."""
+    """Run a composite op's C++ kernel under the mode. `func.decompose` may pick a Python one."""
     _C._push_on_torch_dispatch_stack(mode)
     try:
         with as_its_caller(func):
@@ -96,35 +144,37 @@ def decompose(mode: TorchDispatchMode, func: Any, args: Any, kwargs: Any) -> Any
         _C._pop_torch_dispatch_stack(None)
 
 
-class Storing(Enum):
+class TensorKind(Enum):
     """How a tensor keeps its elements."""
 
     PLAIN = "plain"
     # In one storage, but not as they read: negated, conjugated or quantized.
     ENCODED = "encoded"
-    # In tensors of its own, or in ways unknown: sparse, nested, wrapped by a subclass.
+    # In tensors of its own, or in ways unknown: sparse, nested, or wrapped by a subclass.
     HIDDEN = "hidden"
 
 
-_storing: dict[int, Storing] = {}
+_kinds_by_keys: dict[int, TensorKind] = {}
 
 
-def storing(tensor: torch.Tensor) -> Storing:
+def kind_of(tensor: torch.Tensor) -> TensorKind:
     keys = _C._dispatch_keys(tensor)
-    found = _storing.get(keys.raw_repr())
-    if found is None:
+    kind = _kinds_by_keys.get(keys.raw_repr())
+    if kind is None:
         names = re.findall(r"\w+", str(keys))[1:]
-        unusual = [
-            n for n in names if not re.fullmatch(r"CPU|CUDA|MPS|XPU|Meta|ADInplace.*|Auto.*", n)
-        ]
+        usual = r"CPU|CUDA|MPS|XPU|Meta|ADInplace.*|Auto.*"
+        unusual = [name for name in names if not re.fullmatch(usual, name)]
         encoded = all(re.fullmatch("Negative|Conjugate|Quantized.*", name) for name in unusual)
-        found = Storing.PLAIN if not unusual else Storing.ENCODED if encoded else Storing.HIDDEN
-        _storing[keys.raw_repr()] = found
-    return found
+        kind = TensorKind.ENCODED if encoded else TensorKind.HIDDEN
+        kind = _kinds_by_keys[keys.raw_repr()] = kind if unusual else TensorKind.PLAIN
+    return kind
 
 
-class _Unobtrusive(TorchDispatchMode):
-    """A mode that leaves `torch.compile` and higher-order ops working."""
+class TracingMode(TorchDispatchMode):
+    """A dispatch mode that is also told of the calls that pass no operator.
+
+    It leaves `torch.compile` and higher-order ops working.
+    """
 
     supports_higher_order_operators = True
 
@@ -134,32 +184,15 @@ class _Unobtrusive(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """PyTorch's way of hiding a handler imports the compiler, which takes seconds."""
+        # PyTorch's way of hiding a handler imports the compiler, which takes seconds.
         return False
 
-
-class Mode(_Unobtrusive):
-    """A recorder's. A thread has one at most."""
-
-    def at_barrier(self, remedy: Any, original: Any) -> tuple[Any, Callable[..., Any]] | None:
-        """Another recorder for the barrier to tell, and what it is to call then."""
-        return None
-
-
-def own_mode() -> Mode | None:
-    """`swap_mode` keeps it at the bottom."""
-    mode = _C._get_dispatch_stack_at(0) if modes_beneath() else None
-    return mode if isinstance(mode, Mode) else None
-
-
-class Onlooker(_Unobtrusive):
-    """A mode that is also told of the calls that go around the dispatcher."""
-
-    def passes(self, remedy: Any, name: str, tensors: list[torch.Tensor]) -> None:
+    def at_barrier(self, action: Any, name: str, tensors: list[torch.Tensor]) -> None:
         raise NotImplementedError
 
+    # PyTorch's own way in and out passes a barrier.
+
     def __enter__(self) -> Any:
-        """PyTorch's own way in and out passes a barrier."""
         _C._push_on_torch_dispatch_stack(self)
         return self
 
@@ -167,22 +200,14 @@ class Onlooker(_Unobtrusive):
         _C._pop_torch_dispatch_stack(None)
 
 
-def onlookers() -> list[Onlooker]:
-    modes = map(_C._get_dispatch_stack_at, range(modes_beneath()))
-    return [mode for mode in modes if isinstance(mode, Onlooker)]
+def tracing_modes() -> list[TracingMode]:
+    """The tracing modes that are active in this thread."""
+    modes = map(_C._get_dispatch_stack_at, range(count_modes()))
+    return [mode for mode in modes if isinstance(mode, TracingMode)]
 
 
 def hide_from_torch_compile(function: Callable[..., Any]) -> None:
+    """Keep Dynamo from tracing the function, or anything that it calls."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-
-
-def swap_mode(new: Mode | None) -> Mode | None:
-    """Replace this thread's mode. It goes beneath the user's own, so that they see every op."""
-    stack = [_C._pop_torch_dispatch_stack(None) for _ in range(modes_beneath())]
-    old = next((mode for mode in stack if isinstance(mode, Mode)), None)
-    others = [mode for mode in reversed(stack) if mode is not old]
-    for mode in others if new is None else [new, *others]:
-        _C._push_on_torch_dispatch_stack(mode)
-    return old

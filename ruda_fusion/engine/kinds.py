@@ -1,42 +1,55 @@
-"""What the recorder must know of each op, read once from its schema."""
+"""What the recorder must know of each operator, read once from its name and its schema."""
 
+import functools
 import re
-from enum import Enum, auto
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
 
-from ruda_fusion.engine.dispatcher import is_composite
+from ruda_fusion.engine import dispatcher
 
 
-class Kind(Enum):
-    # Touches no element: a view, a bare allocation or a question about sizes.
-    FREE = auto()
-    # Made of other ops, which are recorded in its place.
-    COMPOSITE = auto()
-    # May read any tensor at all, so everything is computed first.
-    OPAQUE = auto()
-    LIBRARY = auto()
-    # Runs at once, and is counted nowhere: a scalar read or a random draw.
-    UNCOUNTED = auto()
-    # Stays pending if it can be fused.
-    COMPUTES = auto()
+class OpKind(IntEnum):
+    """How the recorder treats an operator."""
+
+    # It touches no element: a view, or a question about sizes.
+    FREE = 0
+    # It makes a tensor and writes nothing to it. Only a dry run minds that.
+    ALLOCATES = 1
+    # It is made of other ops, which are recorded in its place.
+    COMPOSITE = 2
+    # It may read any tensor at all, so everything is computed first.
+    OPAQUE = 3
+    # A library does its work, as for a matmul. It is not expected to fuse.
+    LIBRARY = 4
+    # It runs at once, and is counted nowhere: a scalar read or a random draw.
+    UNCOUNTED = 5
+    # It is deferred if it can be fused.
+    COMPUTES = 6
 
 
-class Traits(NamedTuple):
-    kind: Kind
+class OpTraits(NamedTuple):
+    """The facts about an operator that hold for all of its calls."""
+
+    kind: OpKind
     name: str
-    # Positions and names of the arguments that it may write to, and of those that it returns.
+    # The positions and the names of the arguments that it may write to.
     written: frozenset[int | str] = frozenset()
 
     @property
-    def may_wait(self) -> bool:
-        return self.kind in (Kind.COMPUTES, Kind.LIBRARY)
+    def may_be_deferred(self) -> bool:
+        return self.kind in (OpKind.COMPUTES, OpKind.LIBRARY)
+
+    @property
+    def touches_no_element(self) -> bool:
+        return self.kind in (OpKind.FREE, OpKind.ALLOCATES)
 
 
 _FREE_NAMESPACES = ("profiler", "prim")
+_ALLOCATES = re.compile(r"(new_)?empty(_like|_strided|_permuted)?")
 _FREE = re.compile(
-    r"(new_)?empty(_like|_strided|_permuted)?|_unsafe_view|unsafe_split.*|sym_\w+|is_same_size"
+    r"_unsafe_view|unsafe_split.*|sym_\w+|is_same_size"
     r"|size|stride|numel|dim|storage_offset|is_contiguous|is_strides_like_format"
     r"|_has_same_storage_numel|_has_compatible_shallow_copy_type|_assert_tensor_metadata"
     r"|_fused_sdp_choice"
@@ -51,41 +64,44 @@ _LIBRARY = re.compile(
 _UNCOUNTED = re.compile(
     r"_local_scalar_dense|equal|is_nonzero|resize(_as)?_|record_stream|is_pinned"
 )
-# Their schemas do not admit that they update running statistics or draw into an argument.
+# The schemas of these do not admit that they update running statistics, or draw into an argument.
 _WRITES_SILENTLY = re.compile(r".*(batch_norm|rrelu_with_noise).*")
 
 
-def traits_of(func: Any) -> Traits:
-    if not isinstance(func, torch._ops.OpOverload):
-        return Traits(Kind.OPAQUE, func.name())
-    name, arguments = func.overloadpacket.__name__, func._schema.arguments
+@functools.lru_cache(maxsize=2**14)
+def traits_of(func: Any) -> OpTraits:
+    if not dispatcher.is_operator(func):
+        return OpTraits(OpKind.OPAQUE, func.name())
+    name = func.overloadpacket.__name__
     written = [
         (at, argument.name)
-        for at, argument in enumerate(arguments)
+        for at, argument in enumerate(dispatcher.schema_of(func).arguments)
         if (argument.alias_info and argument.alias_info.is_write)
         or (_WRITES_SILENTLY.fullmatch(name) and re.search("running|noise", argument.name))
     ]
-    return Traits(_kind(func, name), name, frozenset(key for pair in written for key in pair))
+    return OpTraits(_kind(func, name), name, frozenset(key for pair in written for key in pair))
 
 
 def is_free_by_name(full_name: str) -> bool:
-    """Without its schema, which is slow to fetch for thousands of ops."""
+    """Whether an op needs no hook. Its schema is not needed, which is slow for thousands of ops."""
     namespace, _, name = full_name.partition("::")
-    return namespace in _FREE_NAMESPACES or (namespace == "aten" and bool(_FREE.fullmatch(name)))
+    is_listed = _FREE.fullmatch(name) or _ALLOCATES.fullmatch(name)
+    return namespace in _FREE_NAMESPACES or (namespace == "aten" and bool(is_listed))
 
 
-def _kind(func: Any, name: str) -> Kind:
+def _kind(func: Any, name: str) -> OpKind:
     if func.namespace in _FREE_NAMESPACES:
-        return Kind.FREE
-    if is_composite(func):
-        return Kind.COMPOSITE
+        return OpKind.FREE
+    if dispatcher.is_composite(func):
+        return OpKind.COMPOSITE
     # `set_` takes a storage, which it may grow.
     if func.namespace != "aten" or name == "set_":
-        return Kind.OPAQUE
+        return OpKind.OPAQUE
     if _LIBRARY.fullmatch(name):
-        return Kind.LIBRARY
+        return OpKind.LIBRARY
     if _UNCOUNTED.fullmatch(name) or torch.Tag.nondeterministic_seeded in func.tags:
-        return Kind.UNCOUNTED
-    if func.is_view or torch.Tag.inplace_view in func.tags:
-        return Kind.FREE
-    return Kind.FREE if _FREE.fullmatch(name) else Kind.COMPUTES
+        return OpKind.UNCOUNTED
+    if _ALLOCATES.fullmatch(name):
+        return OpKind.ALLOCATES
+    is_view = func.is_view or torch.Tag.inplace_view in func.tags
+    return OpKind.FREE if is_view or _FREE.fullmatch(name) else OpKind.COMPUTES

@@ -1,76 +1,84 @@
-"""When work can wait no longer. Both recorders go by these."""
+"""When pending work can wait no longer, and the other bounds of the engine.
 
-import itertools
-import math
-from collections.abc import Sequence
+The engine reads the constants by name when it starts. Every flush point depends on the ops alone,
+and never on timing, so that a program gives the same kernels and the same bits on each run.
+"""
 
 import torch
 
-from ruda_fusion.trace.trace import FRESH_BYTES as FRESH_BYTES
-from ruda_fusion.trace.trace import HUGE_PAGED_BYTES as HUGE_PAGED_BYTES
-from ruda_fusion.trace.trace import Layout, Op
+from ruda_fusion.trace import events, ops
+from ruda_fusion.trace.ops import Layout, Op
 
-# So that the device works while the host records, pending work is flushed once it is this long and
-# its first op comes round again. A loop is then cut at the same place each time.
-WINDOW = 128
-LONGEST_WINDOW = 256
+# So that the device works while the host records, pending work is flushed once it has this many
+# ops and its first op comes round again. A loop is then cut at the same place each time.
+FLUSH_WINDOW = 128
+# At this many ops it is flushed in any case.
+MAX_FLUSH_WINDOW = 256
 # Ops with several outputs may run over by this many, so that an optimizer's step is not cut.
-SLACK = 24
-# Library calls keep a device busy for longer, so it is also flushed once it has this many.
-MAX_CALLS = 24
-# It is also flushed for the storages that it alone keeps alive, once they have this many bytes: if
-# they are few but far outweigh the results that have no memory yet, if they are many, or if huge.
-ORPHAN_BYTES, ORPHANS, MAX_ORPHANS, MAX_ORPHAN_BYTES = 2**25, 3, 12, 2**32
-# An op that a flush has used, and left to be computed again, is kept out of those counts. So is
-# what it reads, unless that has more than this many times the bytes of its result.
-MAX_KEPT, KEPT_RATIO = 1024, 4
-# A result may take over the memory of a dying input of this size. Less is not worth more plans.
-MIN_REUSED_BYTES = 2**23
-# An op that makes a result this large notes its line unasked: memory may run out for it, and the
-# time that this takes is nothing beside its own.
-LINED_BYTES = 2**31
-# Remembered answers about calls.
-MAX_ANSWERS = 2**15
-KERNEL_ALIGNMENT = 16
-# Of calls that differ only in their sizes, one in this many is judged for other sizes too.
-ASKS_PER_TAPE = 4
-TOO_SMALL = "too small to gain"
+WINDOW_SLACK = 24
+# Library calls keep a device busy for longer, so this many of them also cause a flush.
+MAX_PENDING_LIBRARY_CALLS = 24
 
+# A pending op keeps its inputs alive after the program has dropped them. Eager would have freed
+# these "orphans", so they raise peak memory. Orphans below this total never cause a flush.
+MIN_ORPHAN_BYTES = 2**25
+# Above that total, this many orphans do if they exceed what laziness has saved (the results that
+# have no memory yet) by twice the largest orphan.
+MIN_ORPHANS = 3
+# Above that total, this many orphans always do.
+MAX_ORPHANS = 12
+# Above this total, any orphans do.
+MAX_ORPHAN_BYTES = 2**32
+
+# A rematerialized op is "parked": neither it nor its operands count towards the limits above. This
+# many ops may be parked at once.
+MAX_PARKED_OPS = 1024
+# An op is not parked if an operand has more than this many times the bytes of its result.
+MAX_PARKED_RATIO = 4
+
+# A result may take over the memory of a donatable input of this size. Less is not worth more plans.
+MIN_DONATED_BYTES = 2**23
+# An op that makes a result this large notes its line unasked. Memory may run out for it, and the
+# time that the note takes is nothing beside the op's own.
+LINE_NOTING_BYTES = 2**31
+# A GPU's kernels take only storages whose address is a multiple of this.
+KERNEL_ALIGNMENT = 16
+
+# Each of the engine's caches, of inferences and of plans, is emptied at this many keys.
+MAX_CACHED_ANSWERS = 2**15
+# The engine keeps this many templates for traces that differ only in their numbers.
+MAX_TEMPLATES = 64
+# Of calls that differ only in their sizes, one in this many also gets a shape program.
+INFERENCES_PER_TAPE = 4
+
+FRESH_BYTES = ops.FRESH_BYTES
+MAX_EVENTS = events.MAX_EVENTS
+
+# An operand of up to this size may always be copied, to keep it from changing under a pending op.
 _SMALL_SNAPSHOT_BYTES = 2**20
+# For a library call, only an operand this many times smaller than the result may.
 _RESULT_TO_WEIGHT = 4
-_BOOKKEEPING_INTEGERS = 64
+# A vector of at most this many integers may be lengths or split points.
+_MAX_BOOKKEEPING_INTEGERS = 64
 _GENERATOR_STATE_SHAPES = (16,), tuple(torch.Generator().get_state().shape)
 
 
-def snapshot_bytes(op: Op) -> int:
-    """An operand that others can change is copied, if that costs less than cutting the chain.
+def max_snapshot_bytes(op: Op) -> int:
+    """The size up to which an operand that others can change is copied when the op is recorded.
 
-    The chain behind a library call is short, and its result is in the cache.
+    A larger operand makes the op run at once, which cuts the chain. That costs less behind a
+    library call, since the chain there is short, and the call's result is in the cache.
     """
     if op.library:
         return max(result.span for result in op.results) // _RESULT_TO_WEIGHT
     return max([_SMALL_SNAPSHOT_BYTES, *(result.span for result in op.results)])
 
 
-def broadcast_bytes(operands: Sequence[torch.Tensor]) -> int:
-    """The size of a call, as far as it shows before the call is judged."""
-    sizes = itertools.zip_longest(*(reversed(tensor.shape) for tensor in operands), fillvalue=1)
-    return math.prod(map(max, sizes)) * max((tensor.itemsize for tensor in operands), default=0)
+def flushes_immediately(op: Op) -> bool:
+    """Whether the op must run as soon as it is recorded.
 
-
-def is_too_small(op: Op, least_bytes: int) -> bool:
-    """A lookup touches little of its table, and only fresh pages cost more than its check."""
-    operands = [op.operands[at] for at, _ in op.checks] or op.operands
-    moved = max(layout.span for layout in (*operands, *op.results))
-    return moved < (FRESH_BYTES if op.checks else least_bytes)
-
-
-def notes_its_line(op: Op) -> bool:
-    return op.signature.options.lines or any(result.span >= LINED_BYTES for result in op.results)
-
-
-def is_urgent(op: Op) -> bool:
-    """C++ reads lengths, split points and generator states from memory, past any barrier."""
+    PyTorch's C++ reads lengths, split points and generator states from memory, past any barrier.
+    """
     if op.signature.device.type != "cpu":
         return False
     # DistributedDataParallel marks its used parameters in place, in a vector of int32.
@@ -80,10 +88,11 @@ def is_urgent(op: Op) -> bool:
 
 
 def is_bookkeeping(layout: Layout) -> bool:
+    """Whether a CPU tensor of this layout may be lengths, split points or a generator's state."""
     if layout.dtype is torch.uint8:
         return layout.shape in _GENERATOR_STATE_SHAPES
     return layout.dtype is torch.int64 and _is_short(layout.shape)
 
 
 def _is_short(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 1 and shape[0] <= _BOOKKEEPING_INTEGERS
+    return len(shape) == 1 and shape[0] <= _MAX_BOOKKEEPING_INTEGERS

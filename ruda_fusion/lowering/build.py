@@ -26,16 +26,8 @@ from ruda_fusion.lowering.array import (
 from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.table import Overload, overload_of
 from ruda_fusion.symbolic import Int, equal, hint
-from ruda_fusion.trace.trace import (
-    Entry,
-    Number,
-    OpSignature,
-    ScalarArg,
-    SizeArg,
-    SlotState,
-    TensorArg,
-    Trace,
-)
+from ruda_fusion.trace.ops import Number, OpSignature, ScalarArg, SizeArg, TensorArg
+from ruda_fusion.trace.trace import Entry, SlotState, Trace
 
 
 def bind(

@@ -31,7 +31,7 @@ from ruda_fusion.lowering.array import (
     view,
 )
 from ruda_fusion.symbolic import Int, Lookup, hint, product
-from ruda_fusion.trace.trace import OpSignature, TensorArg
+from ruda_fusion.trace.ops import OpSignature, TensorArg
 
 # A reduction of up to this many elements is unrolled, and then fuses like any elementwise op.
 MAX_UNROLLED_REDUCTION = 9

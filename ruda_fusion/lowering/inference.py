@@ -30,16 +30,8 @@ from ruda_fusion.trace.call import (
     TensorKey,
     scalar_range,
 )
-from ruda_fusion.trace.trace import (
-    EAGER,
-    Layout,
-    Number,
-    Op,
-    OpSignature,
-    ScalarArg,
-    SizeArg,
-    TensorArg,
-)
+from ruda_fusion.trace.ops import Layout, Number, Op, OpSignature, ScalarArg, SizeArg, TensorArg
+from ruda_fusion.trace.options import EAGER
 
 # How many probes an inferrer caches.
 MAX_PROBES = 8192
@@ -238,7 +230,6 @@ class _OpCallReader:
         args = tuple(map(self._read, names, op_call.args))
         kwargs = tuple((name, self._read(name, arg)) for name, arg in op_call.kwargs)
         device, features = op_call.device, op_call.features
-        assert device is not None
         return OpSignature(
             op_call.func, args, kwargs, device, features, op_call.default_dtype, op_call.options
         )

@@ -6,7 +6,7 @@ from typing import Any
 from ruda_fusion.lowering.array import require
 from ruda_fusion.lowering.table import Overload
 from ruda_fusion.trace.call import OpCall, TensorKey
-from ruda_fusion.trace.trace import Number, Op, OpSignature, ScalarArg
+from ruda_fusion.trace.ops import Number, Op, OpSignature, ScalarArg
 
 # A longer list runs eagerly, since each item is compiled. An AdamW step takes about 20 ms a tensor
 # to compile, before any kernel is built.

@@ -13,7 +13,7 @@ import torch
 
 from ruda_fusion.lowering.array import Unfusible, require
 from ruda_fusion.lowering.table import Overload
-from ruda_fusion.trace.trace import Layout, Number, OpSignature, ScalarArg, SizeArg, TensorArg
+from ruda_fusion.trace.ops import Layout, Number, OpSignature, ScalarArg, SizeArg, TensorArg
 
 # An op whose probe tensor would be larger, because it has many axes, runs eagerly.
 _MAX_ELEMENTS = 2**20

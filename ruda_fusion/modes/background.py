@@ -11,7 +11,7 @@ from typing import Any
 
 from ruda_fusion.codegen.threads import OUR_THREADS
 from ruda_fusion.compiler import Compilation, warn_of
-from ruda_fusion.engine.plans import Compile
+from ruda_fusion.engine.callbacks import Compile
 from ruda_fusion.trace.plan import Compiled, Template
 from ruda_fusion.trace.trace import Trace
 
@@ -23,7 +23,7 @@ SWITCH_SECONDS = 2e-5
 
 
 def in_background(compile_: Compile, trace: Trace, samples: Sequence[Sequence[int]]) -> Compiled:
-    """A provisional template, which replays until the real one is ready."""
+    """A template that runs the ops in PyTorch, with a hook that puts the real one in its place."""
     waiting = Compilation(trace, samples).unfused(WAITING)
     finished: list[Template] = []
     given_to: _Worker | None = None
@@ -48,13 +48,16 @@ def in_background(compile_: Compile, trace: Trace, samples: Sequence[Sequence[in
 
 
 class _Worker:
+    """The thread that compiles, with its queue of jobs."""
+
     def __init__(self) -> None:
         self.jobs: queue.Queue[Callable[[], None]] = queue.Queue(MAX_JOBS)
         # Neither a fork nor the end of the program may come in the middle of a job.
         self._make_locks()
         atexit.register(self._hold)
         if hasattr(os, "register_at_fork"):
-            # Hooks that are added later run first, so no recorder is locked while this one waits.
+            # Hooks that are added later run first, so the engine is not locked while this one
+            # waits.
             os.register_at_fork(
                 before=self._hold,
                 after_in_parent=lambda: self._busy.release(),
@@ -70,7 +73,7 @@ class _Worker:
         return True
 
     def _hold(self) -> None:
-        """Whoever waits has the next turn."""
+        """Wait for the job that is under way. Whoever waits here comes before the next job."""
         with self._turn:
             self._busy.acquire()
 
@@ -97,5 +100,5 @@ _workers: dict[int, _Worker] = {}
 
 
 def worker() -> _Worker:
-    """One for each process, since a fork copies no threads. Callers hold the recorder's lock."""
+    """This process's worker, since a fork copies no threads. Callers hold the engine's lock."""
     return _workers.get(os.getpid()) or _workers.setdefault(os.getpid(), _Worker())

@@ -1,1 +1,1 @@
-"""Kernels in, template out: order, buffers and lifetimes."""
+"""Kernels in, template out: which buffer holds each value, and what each step is given."""

@@ -1,4 +1,11 @@
-"""Give each value a buffer. All are allocated before the first launch, so values take turns.
+"""Buffer assignment: give each value of a graph the memory that it lives in.
+
+All buffers are allocated before the first step, so that a failed allocation has written nothing.
+To keep the peak low, values whose lifetimes do not overlap take turns in one buffer:
+
+- After its last use, a temporary's buffer serves another temporary.
+- A result's buffer serves temporaries until the result is written.
+- A donatable input's buffer serves both, after the input's last use.
 
 Only the result of a library call brings its own memory.
 """
@@ -12,34 +19,40 @@ from ruda_fusion.ir.graph import Graph
 from ruda_fusion.ir.node import Value
 from ruda_fusion.symbolic import Int, equal, hint
 from ruda_fusion.symbolic.guards import never_negative
+from ruda_fusion.trace.plan import Donation
 from ruda_fusion.trace.trace import Trace
 
 
 class Assignment(NamedTuple):
+    """Where each value lives."""
+
     buffers: dict[Value, int]
     # The bytes of each buffer that must be allocated.
     sizes: dict[int, Int]
-    # As in `Template`.
-    donations: tuple[tuple[int, int], ...]
+    donations: tuple[Donation, ...]
 
 
 @dataclass
 class _Memory:
+    """A buffer that values can take turns in."""
+
     buffer: int
     nbytes: Int
-    # The kernels during which it holds something.
+    # The positions of the steps during which it holds something.
     busy: set[int]
 
 
 def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) -> Assignment:
-    """`used` has the homes that each kernel or call touches."""
+    """`used` has, for each step, the backing buffers of the values that it touches."""
     lives = _lifetimes(graph, used)
     buffers = {value: slot for slot, value in graph.inputs.items()}
     buffers |= {
         graph.backing_buffer(v): slot for slot, v in graph.outputs.items() if slot in graph.inputs
     }
-    dying = {slot: graph.inputs[slot] for slot in trace.donatable()}
-    pool = [_Memory(slot, value.nbytes, lives.get(value, set())) for slot, value in dying.items()]
+    donatable = {slot: graph.inputs[slot] for slot in trace.donatable()}
+    pool = [
+        _Memory(slot, value.nbytes, lives.get(value, set())) for slot, value in donatable.items()
+    ]
     sizes: dict[int, Int] = {}
     numbers = itertools.count(len(trace.states))
 
@@ -65,7 +78,9 @@ def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) 
         buffers[made] = owners[made] if made in owners else next(numbers)
     for slot, value in results.items():
         if value not in buffers:
-            alike = (m for m in idle(value) if m.buffer in dying and equal(m.nbytes, value.nbytes))
+            alike = (
+                m for m in idle(value) if m.buffer in donatable and equal(m.nbytes, value.nbytes)
+            )
             place(value, next(alike, None) if value in lives else None, slot)
     scratch = [value for value in lives if value not in buffers]
     for value in sorted(scratch, key=lambda value: -hint(value.nbytes)):
@@ -73,12 +88,13 @@ def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) 
         snuggest = min(roomy, key=lambda memory: hint(memory.nbytes), default=None)
         place(value, snuggest)
     donations = (
-        (buffers[value], slot) for slot, value in results.items() if buffers[value] != slot
+        Donation(buffers[value], slot) for slot, value in results.items() if buffers[value] != slot
     )
     return Assignment(buffers, sizes, tuple(donations))
 
 
 def _lifetimes(graph: Graph, used: Sequence[Sequence[Value]]) -> dict[Value, set[int]]:
+    """The positions of the steps during which each value must be in memory."""
     first = dict.fromkeys(graph.inputs.values(), 0)
     last = {}
     for position, values in enumerate(used):

@@ -1,27 +1,33 @@
-"""Choose the live values that stay pending after a flush, to be computed again where they are read.
+"""Rematerialization: choose live values that a plan does not store, although it may use them.
 
-Until something demands such a value it needs no memory. Much of what autograd saves is such.
+Such a value stays pending, and is computed again inside each later kernel that reads it. Until
+something demands it, it needs no memory. Much of what autograd saves for the backward pass is such.
 """
 
 from typing import NamedTuple
 
 from ruda_fusion.trace.trace import Entry, SlotState, Trace
 
-# Each later flush that needs such a value lowers its entries again.
-LONGEST_FREE_CHAIN, LONGEST_CHAIN = 4, 12
+# Each later flush that needs such a value lowers its entries again, so their number is bounded.
+MAX_CHAIN = 12
+# A chain that reads no memory is rematerialized at any size, so its bound is tighter.
+MAX_FREE_CHAIN = 4
 
 
 class _Recipe(NamedTuple):
+    """What it takes to compute a value again."""
+
     entries: frozenset[int]
     # The bytes of each slot that must be in memory.
     roots: dict[int, int]
 
 
-def rematerialized_entries(trace: Trace, least_bytes: float) -> frozenset[int]:
-    """Those that read no memory, such as a mask made from `arange`.
+def rematerialized_entries(trace: Trace, min_bytes: float) -> frozenset[int]:
+    """The positions of the entries whose results stay pending.
 
-    Also elementwise chains that would write `least_bytes` or more, and read no more than that.
-    Other ops might give other bits in another kernel, and the program would see two values.
+    There are two kinds: chains that read no memory, such as a mask made from `arange`, and
+    elementwise chains that would write `min_bytes` or more and read no more than they write. Other
+    ops might give other bits in another kernel, and the program would then see two values.
     """
     overwritten = {entry.slots[at] for entry in trace.entries for at in entry.op.written}
     recipes: dict[int, _Recipe] = {}
@@ -38,7 +44,7 @@ def rematerialized_entries(trace: Trace, least_bytes: float) -> frozenset[int]:
             frozenset([position]).union(*(part.entries for part in parts)),
             {root: nbytes for part in parts for root, nbytes in part.roots.items()},
         )
-        if not trace.states[slot] & SlotState.DEMANDED and _pays(entry, recipe, least_bytes):
+        if not trace.states[slot] & SlotState.DEMANDED and _pays(entry, recipe, min_bytes):
             recipes[slot] = recipe
     alive = (
         recipe.entries for slot, recipe in recipes.items() if trace.states[slot] & SlotState.ALIVE
@@ -46,17 +52,17 @@ def rematerialized_entries(trace: Trace, least_bytes: float) -> frozenset[int]:
     return frozenset().union(*alive)
 
 
-def _pays(entry: Entry, recipe: _Recipe, least_bytes: float) -> bool:
+def _pays(entry: Entry, recipe: _Recipe, min_bytes: float) -> bool:
     if not recipe.roots:
-        return len(recipe.entries) <= LONGEST_FREE_CHAIN
+        return len(recipe.entries) <= MAX_FREE_CHAIN
     written = entry.op.results[0].span
     # The margin is for a weight, or a statistic of each row.
-    smaller = written >= least_bytes and sum(recipe.roots.values()) <= written * 9 / 8
-    return entry.op.elementwise and smaller and len(recipe.entries) <= LONGEST_CHAIN
+    smaller = written >= min_bytes and sum(recipe.roots.values()) <= written * 9 / 8
+    return entry.op.elementwise and smaller and len(recipe.entries) <= MAX_CHAIN
 
 
 def with_operands_alive(trace: Trace, rematerialized: frozenset[int]) -> Trace:
-    """What a rematerialized entry reads must outlast the plan."""
+    """The trace, with all that a rematerialized entry reads marked as outlasting the plan."""
     read = {slot for position in rematerialized for slot in trace.entries[position].slots}
-    states = (state | SlotState.ALIVE * (slot in read) for slot, state in enumerate(trace.states))
+    states = (s | SlotState.ALIVE if slot in read else s for slot, s in enumerate(trace.states))
     return trace._replace(states=tuple(states))

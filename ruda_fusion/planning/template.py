@@ -1,4 +1,4 @@
-"""Give each kernel its arguments, and the plan its numbers."""
+"""Turn a graph's kernels and library calls into steps, with their buffers and numbers."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -10,12 +10,20 @@ from ruda_fusion.ir.library import View
 from ruda_fusion.ir.node import Value
 from ruda_fusion.planning.buffers import assign_buffers
 from ruda_fusion.symbolic import Guards, Int
-from ruda_fusion.trace.plan import BufferView, Code, KernelStep, LibraryStep, Template
+from ruda_fusion.trace.plan import (
+    Allocation,
+    BufferView,
+    Code,
+    KernelStep,
+    LibraryStep,
+    Step,
+    Template,
+)
 from ruda_fusion.trace.trace import Trace
 
 
-class Built(NamedTuple):
-    """A kernel with its code, and what the code takes."""
+class BuiltKernel(NamedTuple):
+    """A kernel with its code, and the arguments that the code takes."""
 
     kernel: Kernel
     code: Code
@@ -29,32 +37,32 @@ class Built(NamedTuple):
 def make_template(
     trace: Trace,
     graph: Graph,
-    kernels: Sequence[Built],
+    kernels: Sequence[BuiltKernel],
     rematerialized: frozenset[int],
     guards: Guards,
     pattern: Sequence[Int],
 ) -> Template:
-    table: dict[Int, int] = {}
+    """`pattern` has the expression that stood for each of the trace's numbers in the graph."""
+    numbers: dict[Int, int] = {}
 
     def number(size: Int) -> int:
-        return table.setdefault(size, len(table))
+        return numbers.setdefault(size, len(numbers))
 
     generated = iter(kernels)
-    steps = [kernel.call or next(generated) for kernel in graph.kernels]
+    parts = [kernel.call or next(generated) for kernel in graph.kernels]
     touched = [
-        step.values
-        if isinstance(step, Built)
-        else list(map(graph.backing_buffer, step.read + step.written))
-        for step in steps
+        part.values
+        if isinstance(part, BuiltKernel)
+        else list(map(graph.backing_buffer, part.read + part.written))
+        for part in parts
     ]
     buffers, sizes, donations = assign_buffers(trace, graph, touched)
-
-    def homes(values: Iterable[Value]) -> tuple[int, ...]:
-        return tuple(dict.fromkeys(buffers[graph.backing_buffer(value)] for value in values))
-
     traffic = [entry.op.traffic for entry in trace.entries]
 
-    def launch(built: Built) -> KernelStep:
+    def buffers_of(values: Iterable[Value]) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(buffers[graph.backing_buffer(value)] for value in values))
+
+    def kernel_step(built: BuiltKernel) -> KernelStep:
         return KernelStep(
             built.code,
             tuple(buffers[value] for value in built.values),
@@ -62,49 +70,44 @@ def make_template(
             tuple(built.scalars),
             number(built.grid),
             tuple(sorted(built.kernel.source_ops)),
-            homes(load.detail.value for load in built.kernel.loads),
-            homes(stage.value for stage in built.kernel.stages),
+            buffers_of(load.detail.value for load in built.kernel.loads),
+            buffers_of(stage.value for stage in built.kernel.stages),
             built.kernel.boundary,
             built.moved_bytes / max(1, sum(traffic[at] for at in built.kernel.source_ops)),
         )
 
-    def place(view: View) -> BufferView:
+    def buffer_view(view: View) -> BufferView:
         shape, strides = tuple(map(number, view.shape)), tuple(map(number, view.strides))
-        dtype = getattr(torch, view.dtype.name)
-        return BufferView(
-            buffers[graph.backing_buffer(view.value)], dtype, shape, strides, number(view.offset)
-        )
+        buffer, dtype = buffers[graph.backing_buffer(view.value)], getattr(torch, view.dtype.name)
+        return BufferView(buffer, dtype, shape, strides, number(view.offset))
 
     last_use = {buffers[value]: at for at, values in enumerate(touched) for value in values}
     scratch = {buffer for buffer in last_use if buffer >= len(trace.states)}
-    launches: list[KernelStep] = []
-    calls: list[LibraryStep] = []
-    intact = True
-    for at, step in enumerate(steps):
-        if isinstance(step, Built):
-            launches.append(launch(step))
-            intact &= graph.inputs.keys().isdisjoint(launches[-1].written)
+    steps: list[Step] = []
+    inputs_are_intact = True
+    for at, part in enumerate(parts):
+        if isinstance(part, BuiltKernel):
+            steps.append(kernel_step(part))
+            inputs_are_intact &= graph.inputs.keys().isdisjoint(steps[-1].written)
             continue
         frees = tuple(buffer for buffer in scratch if last_use[buffer] < at)
         scratch.difference_update(frees)
         # An opaque op may draw random numbers, or write.
-        intact &= not trace.entries[step.origin].op.opaque
-        places = tuple(map(place, step.operands)), tuple(map(place, step.results))
-        written = homes(step.written)
-        calls.append(
-            LibraryStep(step.signature, *places, len(launches), frees, intact, step.origin, written)
+        inputs_are_intact &= not trace.entries[part.origin].op.opaque
+        views = tuple(map(buffer_view, part.operands)), tuple(map(buffer_view, part.results))
+        written = buffers_of(part.written)
+        steps.append(
+            LibraryStep(part.signature, *views, part.origin, written, frees, inputs_are_intact)
         )
 
-    allocations = tuple((buffer, number(size)) for buffer, size in sizes.items())
+    allocations = tuple(Allocation(buffer, number(size)) for buffer, size in sizes.items())
     used = frozenset().union(*(kernel.source_ops for kernel in graph.kernels))
-    unused = frozenset(range(len(trace.entries))) - used
-    evaluate = guards.evaluator(pattern, list(table))
     return Template(
-        evaluate,
+        guards.evaluator(pattern, list(numbers)),
+        max([len(trace.states), *(buffer + 1 for buffer in buffers.values())]),
+        tuple(steps),
         allocations,
-        tuple(launches),
+        donations,
         rematerialized,
-        unused,
-        donations=donations,
-        calls=tuple(calls),
+        unused=frozenset(range(len(trace.entries))) - used,
     )

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from ruda_fusion import context
-from ruda_fusion.engine import dispatcher
+from ruda_fusion.devices import Device, device_for
+from ruda_fusion.devices.cuda import CudaDevice
+from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
-from ruda_fusion.replay.execution.program import Program
+from ruda_fusion.replay.execution.compiled import CompiledGraph
 from ruda_fusion.replay.execution.replayer import Replayer
-from ruda_fusion.replay.recording.graph import Graph
+from ruda_fusion.replay.recording.graph import RecordedGraph
 from ruda_fusion.report.journal import REASONS_SHOWN, Stats
 from ruda_fusion.trace.events import Counts
 
@@ -43,19 +43,19 @@ class CaptureStats(Stats):
 
 def outside_contexts() -> Any:
     """Under this guard nothing is pending, and nothing is recorded."""
-    return context.Context(None) if context._scopes.is_open else _NOTHING
+    return context.Context(None) if binary.module and binary.module.is_watching() else _NOTHING
 
 
 class Replaying:
     def __init__(self, backend: str | None, numerics: str | None, verify: bool | None) -> None:
         self._context = context.fuse(backend=backend, numerics=numerics, verify=verify)
-        self._journal, options = self._context._scope
+        self._journal, options = self._context._journal, self._context._options
         assert options is not None
         # A tuner would run the function's random ops, and its plans change from call to call.
         self._options = options._replace(autotune=False, background=False)
         self._stats = self._journal.stats = CaptureStats()
         self._lock = threading.RLock()
-        self._workspaces: dict[torch.device, Workspace] = {}
+        self._workspaces: dict[Device, Workspace] = {}
 
     @property
     def stats(self) -> CaptureStats:
@@ -68,20 +68,20 @@ class Replaying:
         """As `Context.dump`. Each plan is shown once, however often it was replayed."""
         self._context.dump(path)
 
-    def _compile(self, graph: Graph) -> Program:
-        with dispatcher.without_torch_function(), dispatcher.bare():
-            program = Program(graph, self._options)
-        self._journal.count(Counts(compiled=program.new_kernels))
-        self._journal.keep(program.events())
-        return program
+    def _compile(self, graph: RecordedGraph) -> CompiledGraph:
+        with dispatcher.BelowDispatch():
+            compiled = CompiledGraph(graph, self._options)
+        self._journal.count(Counts(compiled=compiled.new_kernels))
+        self._journal.keep(compiled.events())
+        return compiled
 
-    def _replayer(self, program: Program, held: Sequence[int]) -> Replayer:
-        device = program.graph.device
-        if device.type == "cuda" and device not in self._workspaces:
+    def _replayer(self, compiled: CompiledGraph, held: Sequence[int]) -> Replayer:
+        device = device_for(compiled.graph.device)
+        if isinstance(device, CudaDevice) and binary.module and device not in self._workspaces:
             self._workspaces[device] = Workspace(device)
-        return Replayer(program, held, self._workspaces.get(device))
+        return Replayer(compiled, held, self._workspaces.get(device))
 
     def _count_replay(self, replayer: Replayer) -> None:
-        self._journal.count(replayer.program.counts)
+        self._journal.count(replayer.compiled.counts)
         self._stats.replays += 1
         self._stats.cuda_graphs += replayer.ran_graphs

@@ -11,22 +11,21 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ruda_fusion.context import Context
+from ruda_fusion.context import Context, engine
 from ruda_fusion.engine import dispatcher
-from ruda_fusion.engine.environment import is_on, raw_disable
+from ruda_fusion.environment import is_disabled
+from ruda_fusion.modes import dry_run
 from ruda_fusion.replay import budget, internals
 from ruda_fusion.replay.base import Replaying, outside_contexts
-from ruda_fusion.replay.execution.program import Miss
+from ruda_fusion.replay.execution.compiled import GuardFailed
 from ruda_fusion.replay.guards.watch import Watch, followed
 from ruda_fusion.replay.recording.arguments import CallArguments
-from ruda_fusion.replay.recording.call_recorder import Recorder, Recording
+from ruda_fusion.replay.recording.call_recorder import CallRecorder, Recording
 from ruda_fusion.replay.recording.graph import Uncapturable
 from ruda_fusion.replay.saved import files
-from ruda_fusion.replay.variant import Guards, Variant, watch_over
+from ruda_fusion.replay.variant import StateGuards, Variant, watch_over
 
 MAX_VARIANTS = 16
-# The fast guards come with the native recorder, and only a context takes up its finished build.
-REPLAYS_PER_CONTEXT = 256
 _WAITING = "it has not repeated yet"
 # Finding the modules that a call touches changes their classes for every thread.
 _recording = threading.Lock()
@@ -75,11 +74,15 @@ class Captured(Replaying):
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_on(raw_disable()) or dispatcher.onlookers():
+        if is_disabled() or dispatcher.tracing_modes():
             return self._fn(*args, **kwargs)
-        is_due = (self._stats.replays + 1) % REPLAYS_PER_CONTEXT == 0
-        with Context(None) if is_due else outside_contexts():
+        if not engine.is_available():
+            self._stats.reasons[str(engine.problem)] += 1
+            return self._fn(*args, **kwargs)
+        with outside_contexts():
             try:
+                if dry_run.current():
+                    raise Uncapturable("a dry run is active")
                 if internals.is_traced():
                     raise Uncapturable("a mode, a transform or a tracer is active")
                 call = CallArguments(args, kwargs, self._leaves)
@@ -129,7 +132,7 @@ class Captured(Replaying):
                 continue
             try:
                 result = (variant.verify if self._options.verify else variant.replay)(call, state)
-            except Miss as miss:
+            except GuardFailed as miss:
                 missed = str(miss)
                 continue
             if position:
@@ -144,7 +147,7 @@ class Captured(Replaying):
     def _run_as_recorded(
         self, args: Any, kwargs: Any, call: CallArguments, recorded: Recording
     ) -> Any:
-        recorder = Recorder(self._fn, args, kwargs, call)
+        recorder = CallRecorder(self._fn, args, kwargs, call)
         with _recording, Context(None):
             result = recorder.run()
             try:
@@ -179,7 +182,7 @@ class Captured(Replaying):
     ) -> Any:
         with self._lock:
             earlier = [c.recording for c in self._candidates if c.key == key]
-        before, recorder = watch_over(earlier), Recorder(self._fn, args, kwargs, call)
+        before, recorder = watch_over(earlier), CallRecorder(self._fn, args, kwargs, call)
         self._stats.recordings += 1
         result = recorder.run()
         with self._lock:
@@ -205,13 +208,13 @@ class Captured(Replaying):
         call: CallArguments,
         account: budget.Account,
     ) -> None:
-        guards, graph = Guards(recording, twin), recording.graph
+        guards, graph = StateGuards(recording, twin), recording.graph
         guards.check_apart(call)
         # After a change of state that leaves the ops as they were, nothing is compiled again.
-        programs = (v.replayer.program for v in self._variants if v.key == key)
-        program = next((p for p in programs if not graph.difference(p.graph)), None)
+        others = (v.replayer.compiled for v in self._variants if v.key == key)
+        compiled = next((p for p in others if not graph.difference(p.graph)), None)
         held = [*recording.state, *recording.constants]
-        replayer = self._replayer(program or self._compile(graph), held)
+        replayer = self._replayer(compiled or self._compile(graph), held)
         current = {id(v): v.guards.state() is not None for v in self._variants}
         variants = [v for v in self._variants if current[id(v)] or not v.guards.is_lost()]
         if len(variants) >= MAX_VARIANTS:

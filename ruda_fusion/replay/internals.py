@@ -12,7 +12,6 @@ from ruda_fusion.engine import dispatcher
 _C: Any = torch._C
 _PRECISIONS = ("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"), ("mkldnn", "conv")
 
-address_of = _C.TensorBase.data_ptr
 # The dicts of the hooks that every module runs.
 GLOBAL_HOOKS = [hooks for name, hooks in vars(module).items() if name.startswith("_global_")]
 TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
@@ -54,7 +53,7 @@ def is_traced() -> bool:
     """Whether something must see each op: another mode, a transform, a tracer or a CUDA graph."""
     modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
     return bool(
-        dispatcher.modes_beneath()
+        dispatcher.count_modes()
         or any(type(mode).__name__ != "DeviceContext" for mode in modes)
         or _C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
@@ -88,15 +87,14 @@ def as_without_a_mode(func: Any, opaque: bool) -> Any:
     return dispatcher.as_in_eager(counting_writes=not func._schema.returns)
 
 
-def parameters(func: Any) -> list[Any]:
-    return func._schema.arguments
-
-
 def has_kernel(func: Any, device: torch.device) -> bool:
     return _C._dispatch_has_computed_kernel_for_dispatch_key(func.name(), device.type.upper())
 
 
 def bytes_of(tensor: Tensor) -> bytes:
-    """Its elements in order. The caller is under `dispatcher.bare()`, with nothing pending."""
+    """Its elements in order.
+
+    The caller is under `dispatcher.BelowDispatch()`, with nothing pending.
+    """
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
     return _C.TensorBase.numpy(copy.view(-1).view(torch.uint8)).tobytes()

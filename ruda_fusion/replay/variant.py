@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from ruda_fusion.devices.memory import storage_of
+from ruda_fusion.engine.memory import storage_of
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.budget import Account
 from ruda_fusion.replay.execution.replayer import Replayer
@@ -35,7 +35,7 @@ def _holding_state(recording: Recording) -> list[Binding]:
     ]
 
 
-class Guards:
+class StateGuards:
     """Whether the state is still as a recording found it."""
 
     def __init__(self, recording: Recording, earlier: Recording) -> None:
@@ -71,7 +71,7 @@ class Guards:
 class Variant:
     key: Hashable
     recording: Recording
-    guards: Guards
+    guards: StateGuards
     replayer: Replayer
     account: Account
 

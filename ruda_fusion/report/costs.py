@@ -22,7 +22,7 @@ _ADVICE = {
     r"complex|conjugated": "Compute on real and imaginary parts, with torch.view_as_real.",
     r"overlaps": "Write to a new tensor, or clone the operand.",
     r"not an ATen op": "Everything pending runs before a custom op. Write it in PyTorch's own ops.",
-    r"another thread": "Run `ruda-fusion doctor`: only the native recorder fuses beside threads.",
+    r"another thread": "Let each thread work on tensors of its own, or use enable().",
     r"profiler": "Profile without record_shapes.",
     r"compiling failed": "Run `ruda-fusion doctor`, and see the warning for the cause.",
     r"others can see": "Clone the tensor once, so that PyTorch owns its memory.",

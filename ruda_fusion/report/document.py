@@ -12,8 +12,9 @@ from ruda_fusion.report.costs import ranked_costs
 from ruda_fusion.report.journal import Journal
 from ruda_fusion.trace.events import Discarded, Flushed, RanInPyTorch
 from ruda_fusion.trace.lines import Line
+from ruda_fusion.trace.ops import Layout, ScalarArg, SizeArg, TensorArg
 from ruda_fusion.trace.plan import Code, LibraryStep
-from ruda_fusion.trace.trace import Entry, Layout, ScalarArg, SizeArg, SlotState, TensorArg
+from ruda_fusion.trace.trace import Entry, SlotState
 
 FORMAT = "ruda-fusion dump"
 VERSION = 1
@@ -29,7 +30,7 @@ def describe(journal: Journal) -> Document:
         if isinstance(event, Flushed):
             history.add_flush(event)
         elif isinstance(event, Discarded):
-            history.add_discarded(event.names)
+            history.add_discarded([event.name])
         else:
             history.add_eager(event)
     reasons = journal.stats.eager_reasons.most_common()
@@ -135,7 +136,7 @@ class _History:
                 "calls": [calls[at] for at in step.source_ops],
             }
             if isinstance(step, LibraryStep):
-                call = self.calls.nodes[calls[step.origin]]
+                call = self.calls.nodes[calls[step.source_op]]
                 named = {"name": call["name"], "line": call["line"], "reason": _LIBRARY_CALL}
                 self.steps.add(read, written, kind="library", **named, **computed)
                 continue

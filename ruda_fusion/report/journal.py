@@ -13,7 +13,7 @@ REASONS_SHOWN = 10
 
 @dataclass
 class Stats:
-    """Views, bare allocations, scalar reads and random draws count nowhere."""
+    """A context's counts. Views, bare allocations, scalar reads and random draws count nowhere."""
 
     kernels: int = 0
     compiled: int = 0
@@ -37,10 +37,17 @@ class Stats:
 
 
 class Journal:
-    """Its parts are made when first asked for: a context around one small call must be cheap."""
+    """A context's stats and latest events.
 
+    Its parts are made when first asked for, since a context around one small call must be cheap.
+    """
+
+    # How many events have been dropped, to keep the number bounded.
     forgotten = 0
-    backlog: Any = None
+    # Where the engine keeps the counts and events that Python has not yet asked for.
+    log: Any = None
+    # If so, the end of the context brings `stats` up to date, since someone may hold them.
+    has_handed_out_stats = False
 
     @cached_property
     def stats(self) -> Stats:

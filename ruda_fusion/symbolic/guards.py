@@ -7,7 +7,6 @@ then serves only the sizes that give the same answer.
 import math
 from collections.abc import Sequence
 
-from ruda_fusion.symbolic.evaluator import Evaluator
 from ruda_fusion.symbolic.expr import (
     Atom,
     Expr,
@@ -19,6 +18,7 @@ from ruda_fusion.symbolic.expr import (
     product,
     terms,
 )
+from ruda_fusion.symbolic.postfix import Condition, Evaluator, Opcode, compile_program
 
 
 class Guards:
@@ -26,20 +26,22 @@ class Guards:
 
     def __init__(self) -> None:
         self.positions: dict[Symbol, int] = {}
-        self.conditions: dict[str, None] = {}
+        # In the order of asking, since each may keep a later one's divisor from being zero.
+        self.conditions: dict[Condition, None] = {}
 
     def symbol(self, position: int, value: int, least: int) -> Expr:
         """A new symbol that stands for the number at `position`, which is now `value`."""
         symbol = Symbol(f"s{len(self.positions)}", value, least, self)
         self.positions[symbol] = position
-        self.conditions[f"{symbol} >= {least}"] = None
+        self.conditions[Condition(symbol.expr, Opcode.AT_LEAST, least)] = None
         return symbol.expr
 
     def evaluator(self, pattern: Sequence[Int], wanted: Sequence[Int]) -> Evaluator:
-        symbols = {symbol.name: at for symbol, at in self.positions.items()}
-        return Evaluator(
-            symbols, list(map(repr, pattern)), list(self.conditions), str(tuple(wanted))
-        )
+        """A function from numbers to the values of `wanted`, or to None if a guard fails.
+
+        `pattern` has an expression for each of the numbers, and that it fits is a guard too.
+        """
+        return Evaluator(compile_program(self.positions, pattern, self.conditions, wanted))
 
 
 def hint(size: Int) -> int:
@@ -54,7 +56,7 @@ def at_most(a: Int, b: Int) -> bool:
     if hint(a) > hint(b):
         return False
     if not never_negative(b - a):
-        _guard(b - a, ">=")
+        _guard(b - a, Opcode.AT_LEAST)
     return True
 
 
@@ -62,7 +64,7 @@ def equal(a: Int, b: Int) -> bool:
     """True if `a == b` may be relied on. False promises nothing."""
     if hint(a) != hint(b):
         return False
-    _guard(a - b, "==")
+    _guard(a - b, Opcode.EQUAL)
     return True
 
 
@@ -74,12 +76,15 @@ def decide(a: Int, b: Int) -> bool:
 def is_zero(size: Int) -> bool:
     """Whether `size == 0`. Either answer may be relied on."""
     answer = hint(size) == 0
-    _guard(size, "==" if answer else "!=")
+    _guard(size, Opcode.EQUAL if answer else Opcode.UNEQUAL)
     return answer
 
 
 def never_negative(size: Int) -> bool:
-    """A proof without guards: counted from each atom's least value, no term is negative."""
+    """Whether the size is provably not negative. It leaves no guard.
+
+    The proof counts each symbol from its least value, and then finds no negative term.
+    """
     shifted: Int = 0
     for monomial, factor in terms(size):
         if any(isinstance(a, FloorDiv) and not never_negative(a.numerator) for a in monomial):
@@ -90,10 +95,11 @@ def never_negative(size: Int) -> bool:
     return all(factor >= 0 for _, factor in terms(shifted))
 
 
-def _guard(size: Int, relation: str) -> None:
+def _guard(size: Int, relation: Opcode) -> None:
+    """Note that the size stands in this relation to zero. A constant needs no guard."""
     for atom in atoms(size):
         if isinstance(atom, Symbol):
-            atom.guards.conditions[f"{size} {relation} 0"] = None
+            atom.guards.conditions[Condition(size, relation, 0)] = None
             return
 
 

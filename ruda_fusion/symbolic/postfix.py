@@ -1,123 +1,132 @@
-"""Programs for the native recorder's stack machine, and a way to get one by running Python.
+"""Guards and sizes as programs for a small stack machine, which Python and the engine both run.
 
-A program takes numbers. It either fails a guard, or ends holding its results.
+A program takes a list of numbers. It either fails a guard, or ends with its results on the stack.
+For example, this one requires that the first number is at least 1, and returns twice the second:
+
+    INPUT 0, CONSTANT 1, AT_LEAST, INPUT 1, CONSTANT 2, MULTIPLY
 """
 
-from __future__ import annotations
-
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
-from typing import Any
+from typing import NamedTuple
+
+from ruda_fusion.symbolic.expr import Atom, FloorDiv, Int, Mod, Symbol, terms
 
 
-class Step(IntEnum):
-    """As in plans.h. The first three have an operand, and the last three are guards."""
+class Opcode(IntEnum):
+    """An instruction's operation. Only the first three use the instruction's operand."""
 
-    # A guard too: the top of the stack, which stays, equals this input.
+    # A guard: the top of the stack, which stays there, equals the input at this position.
     MATCH = 0
     CONSTANT = 1
     INPUT = 2
+    # Each takes two numbers and leaves one. A divisor that is not positive fails like a guard.
     ADD = 3
     SUBTRACT = 4
     MULTIPLY = 5
     DIVIDE = 6
     MODULO = 7
+    # Guards, each of which takes two numbers.
     EQUAL = 8
     UNEQUAL = 9
     AT_LEAST = 10
 
 
-Steps = tuple[tuple[Step, int], ...]
-Program = list[tuple[Step, int]]
+Instruction = tuple[Opcode, int]
+SizeProgram = list[Instruction]
+
+_OPERATIONS = {
+    Opcode.ADD: operator.add,
+    Opcode.SUBTRACT: operator.sub,
+    Opcode.MULTIPLY: operator.mul,
+    Opcode.DIVIDE: operator.floordiv,
+    Opcode.MODULO: operator.mod,
+}
+_RELATIONS = {Opcode.EQUAL: operator.eq, Opcode.UNEQUAL: operator.ne, Opcode.AT_LEAST: operator.ge}
 
 
-class Tape:
-    """Code that is run on its `inputs` leaves a guard for each thing that it learns of them.
+class Condition(NamedTuple):
+    """A guard: `size` stands in `relation` to the constant `bound`."""
 
-    Other numbers that pass the guards would take it down the same path.
+    size: Int
+    relation: Opcode
+    bound: int
+
+
+class Evaluator(NamedTuple):
+    """A program as a function. It returns the results, or None if a guard fails."""
+
+    program: SizeProgram
+
+    def __call__(self, numbers: Sequence[int]) -> tuple[int, ...] | None:
+        stack: list[int] = []
+        for opcode, operand in self.program:
+            if opcode is Opcode.INPUT:
+                stack.append(numbers[operand])
+            elif opcode is Opcode.CONSTANT:
+                stack.append(operand)
+            elif opcode is Opcode.MATCH:
+                if stack[-1] != numbers[operand]:
+                    return None
+            else:
+                b, a = stack.pop(), stack.pop()
+                if opcode in _RELATIONS:
+                    if not _RELATIONS[opcode](a, b):
+                        return None
+                elif opcode >= Opcode.DIVIDE and b <= 0:
+                    return None
+                else:
+                    stack.append(_OPERATIONS[opcode](a, b))
+        return tuple(stack)
+
+
+def compile_program(
+    positions: Mapping[Symbol, int],
+    pattern: Sequence[Int],
+    conditions: Iterable[Condition],
+    wanted: Iterable[Int],
+) -> SizeProgram:
+    """A program that checks the pattern and the conditions, and then computes what is wanted.
+
+    `positions` says which input each symbol stands for.
     """
-
-    def __init__(self, numbers: Sequence[int]) -> None:
-        self.guards: dict[Steps, None] = {}
-        self.inputs = [Taped(self, n, ((Step.INPUT, at),)) for at, n in enumerate(numbers)]
-
-    def program(self, results: Iterable[Taped | int]) -> Program:
-        return [step for steps in (*self.guards, *map(_steps, results)) for step in steps]
-
-
-def _steps(number: Taped | int) -> Steps:
-    if isinstance(number, Taped):
-        return number.steps
-    return ((Step.CONSTANT, operator.index(number)),)
-
-
-def _value(number: Taped | int) -> int:
-    return number.value if isinstance(number, Taped) else number
+    places: dict[Int, list[int]] = {}
+    for at, expected in enumerate(pattern):
+        places.setdefault(expected, []).append(at)
+    program: SizeProgram = []
+    for expected, (first, *others) in places.items():
+        program += _polynomial(expected, positions)
+        program += [(Opcode.MATCH, at) for at in others]
+        program += [(Opcode.INPUT, first), (Opcode.EQUAL, 0)]
+    for size, relation, bound in conditions:
+        program += [*_polynomial(size, positions), (Opcode.CONSTANT, bound), (relation, 0)]
+    for size in wanted:
+        program += _polynomial(size, positions)
+    return program
 
 
-def _arithmetic(
-    step: Step, compute: Callable[[int, int], int], reflected: bool = False
-) -> Callable[[Taped, Taped | int], Taped]:
-    def method(self: Taped, other: Taped | int) -> Taped:
-        a, b = (other, self) if reflected else (self, other)
-        return Taped(self.tape, compute(_value(a), _value(b)), (*_steps(a), *_steps(b), (step, 0)))
+def _polynomial(size: Int, positions: Mapping[Symbol, int]) -> Iterator[Instruction]:
+    if isinstance(size, int):
+        yield Opcode.CONSTANT, size
+        return
+    for number, (monomial, coefficient) in enumerate(terms(size)):
+        factors: list[Iterable[Instruction]] = [_atom(atom, positions) for atom in monomial]
+        if coefficient != 1 or not factors:
+            factors.append([(Opcode.CONSTANT, coefficient)])
+        yield from factors[0]
+        for factor in factors[1:]:
+            yield from [*factor, (Opcode.MULTIPLY, 0)]
+        if number:
+            yield Opcode.ADD, 0
 
-    return method
 
-
-class Taped:
-    """Not an `int`, so whatever is not defined here raises, and nothing is learnt unseen."""
-
-    __slots__ = ("steps", "tape", "value")
-
-    def __init__(self, tape: Tape, value: int, steps: Steps) -> None:
-        self.tape, self.value, self.steps = tape, value, steps
-
-    __add__ = __radd__ = _arithmetic(Step.ADD, operator.add)
-    __mul__ = __rmul__ = _arithmetic(Step.MULTIPLY, operator.mul)
-    __sub__ = _arithmetic(Step.SUBTRACT, operator.sub)
-    __rsub__ = _arithmetic(Step.SUBTRACT, operator.sub, reflected=True)
-    __floordiv__ = _arithmetic(Step.DIVIDE, operator.floordiv)
-    __rfloordiv__ = _arithmetic(Step.DIVIDE, operator.floordiv, reflected=True)
-    __mod__ = _arithmetic(Step.MODULO, operator.mod)
-    __rmod__ = _arithmetic(Step.MODULO, operator.mod, reflected=True)
-
-    def __neg__(self) -> Taped:
-        return 0 - self
-
-    def __eq__(self, other: Any) -> bool:
-        equal = self.value == _value(other)
-        self._guard(self, other, Step.EQUAL if equal else Step.UNEQUAL)
-        return equal
-
-    def __ge__(self, other: Taped | int) -> bool:
-        if self.value >= _value(other):
-            self._guard(self, other, Step.AT_LEAST)
-            return True
-        self._guard(other, self + 1, Step.AT_LEAST)
-        return False
-
-    def __gt__(self, other: Taped | int) -> bool:
-        return self >= other + 1
-
-    def __le__(self, other: Taped | int) -> bool:
-        return not self > other
-
-    def __lt__(self, other: Taped | int) -> bool:
-        return not self >= other
-
-    def __bool__(self) -> bool:
-        return self != 0
-
-    def __hash__(self) -> int:
-        """A table tells keys apart without comparing them, so this pins the number."""
-        self._guard(self, self.value, Step.EQUAL)
-        return hash(self.value)
-
-    def __repr__(self) -> str:
-        self._guard(self, self.value, Step.EQUAL)
-        return repr(self.value)
-
-    def _guard(self, a: Taped | int, b: Taped | int, step: Step) -> None:
-        self.tape.guards[(*_steps(a), *_steps(b), (step, 0))] = None
+def _atom(atom: Atom, positions: Mapping[Symbol, int]) -> Iterator[Instruction]:
+    if isinstance(atom, Symbol):
+        yield Opcode.INPUT, positions[atom]
+    elif isinstance(atom, FloorDiv | Mod):
+        yield from _polynomial(atom.numerator, positions)
+        yield from _polynomial(atom.denominator, positions)
+        yield Opcode.DIVIDE if isinstance(atom, FloorDiv) else Opcode.MODULO, 0
+    else:
+        raise TypeError(f"{atom} is not a size")

@@ -1,30 +1,35 @@
-"""The question that the recorder asks about a call, and all that the answer may depend on."""
+"""A call before inference, with all that the answer may depend on, and that answer."""
 
 import bisect
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from ruda_fusion.trace.features import DeviceFeatures
-from ruda_fusion.trace.trace import Number, Options
+from ruda_fusion.trace.ops import Number, Op
+from ruda_fusion.trace.options import Options
 
-# Values that a lowering may single out.
+# The values of a scalar that a lowering rule may single out, as `pow` does.
 SPECIAL_SCALARS = (-math.inf, -2, -1, -0.5, 0, 0.5, 1, 2, 3, math.inf)
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _LIMITS: list[Any] = [*map(torch.iinfo, _INTEGERS), *map(torch.finfo, _FLOATS)]
+# Between two of these, every type accepts or refuses all values alike.
 SCALAR_EDGES = sorted({*SPECIAL_SCALARS, *(e for t in _LIMITS for e in (t.min, t.max, -t.max))})
 
 
 def scalar_range(value: Number) -> int:
-    """Equal for values that every type takes or refuses alike. Each edge is a range of its own."""
+    """The number of the range between edges that a value lies in. An edge is a range of its own."""
     if value != value:
         return -1
     return bisect.bisect_left(SCALAR_EDGES, value) + bisect.bisect_right(SCALAR_EDGES, value)
 
 
 class TensorKey(NamedTuple):
+    """All that inference may know of a tensor."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -32,10 +37,20 @@ class TensorKey(NamedTuple):
 
 
 class ScalarKey(NamedTuple):
+    """All that inference may know of a scalar."""
+
     kind: type
     range: Any
-    # Set for a 0-dim CPU tensor that is read as a number.
+    # Set if the number came as a `HostScalar`.
     dtype: torch.dtype | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class HostScalar:
+    """A 0-dim tensor on the host, which an op on another device reads as a number."""
+
+    value: Number
+    dtype: torch.dtype
 
 
 class OpCall(NamedTuple):
@@ -44,25 +59,27 @@ class OpCall(NamedTuple):
     func: Any
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
-    # Where it computes. None if its tensors and arguments name several devices.
-    device: torch.device | None
+    device: torch.device
     features: DeviceFeatures
     default_dtype: torch.dtype
     options: Options
     # False if the program has switched the vendor's libraries off, which changes result layouts.
     libraries_enabled: bool = True
 
-    def leaves(self) -> list[Any]:
-        values = [*self.args, *(value for _, value in self.kwargs)]
-        return [leaf for value in values for leaf in (value if type(value) is tuple else [value])]
-
 
 class ArgumentRoles(NamedTuple):
-    """How to read the calls of an op that can be fused."""
+    """What the numbers among an operator's arguments are. Any other number is a constant."""
 
     # The positions and names of the arguments at which a number is a scalar.
     scalars: frozenset[int | str]
-    # Whether their exact values decide the shape of the result.
+    # Whether the exact values of those scalars decide the shape of the result, as for `arange`.
     shaped_by_scalars: bool
-    # Likewise those at which an integer is a size instead.
+    # The positions and names of the arguments at which an integer is a size.
     sizes: frozenset[int | str]
+
+
+class OpInference(NamedTuple):
+    """The answer about a call: the op to record, or else why the call runs in PyTorch."""
+
+    op: Op | None = None
+    eager_reason: str | None = None

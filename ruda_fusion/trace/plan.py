@@ -1,4 +1,9 @@
-"""What the compiler decided. Running it makes no decision."""
+"""What the compiler has decided about a trace. Running it makes no decision.
+
+A plan works on numbered buffers: first the trace's slots, and then its own scratch memory. Its
+sizes, strides and offsets are positions in one list of numbers, so that one template serves many
+sizes.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,64 +13,72 @@ from typing import NamedTuple
 import torch
 from torch import UntypedStorage
 
-from ruda_fusion.symbolic.evaluator import Evaluator
-from ruda_fusion.trace.trace import OpSignature, Trace
+from ruda_fusion.symbolic.postfix import Evaluator
+from ruda_fusion.trace.ops import Number, OpSignature
+from ruda_fusion.trace.trace import Trace
 
 
 @dataclass(frozen=True, eq=False)
-class CudaEntry:
-    """A CUDA function. `layout` has a letter of `struct`'s for each of its parameters."""
+class DeviceBinary:
+    """A kernel that a device's driver loads. Its grid is the number of its blocks."""
 
     image: bytes
     symbol: str
-    layout: str
+    # The type of each parameter, as a letter of `struct`: addresses, then numbers, then scalars.
+    parameters: str
     threads: int
     shared_bytes: int
 
 
 @dataclass(frozen=True, eq=False)
-class CpuEntry:
-    """A C function that each of some threads calls with one record. Its grid is how many can help.
+class HostFunction:
+    """A C function that several threads call with one record. Its grid is how many can help.
 
-    The record has its parameters, as `layout` says, then a zero to count up, and their number.
+    The record has eight bytes for each parameter, then a counter that starts at zero, and then the
+    number of threads.
     """
 
     address: int
-    layout: str
-    # What keeps its code in memory.
+    parameters: str
+    # This object keeps the function's code in memory.
     owner: object
+
+
+# A kernel written in Python. It takes its storages, its numbers, its scalars and its grid.
+PythonKernel = Callable[[list[UntypedStorage], list[int], list[Number], int], None]
 
 
 @dataclass(frozen=True, eq=False)
 class Code:
-    """A generated kernel. A Python entry takes storages, numbers and scalars, each as a list."""
+    """A generated kernel."""
 
     name: str
     source: str
-    entry: CudaEntry | CpuEntry | Callable[..., None]
+    compiled: DeviceBinary | HostFunction | PythonKernel
 
 
 class KernelStep(NamedTuple):
-    """One run of a kernel. Its arguments are positions among a plan's buffers and numbers, and
-    among the trace's scalars."""
+    """One launch of a generated kernel."""
 
     code: Code
+    # Its arguments: positions among the plan's buffers and numbers, and among the trace's scalars.
     buffers: tuple[int, ...]
     numbers: tuple[int, ...]
-    # With each, whether the kernel takes its reciprocal.
+    # Each comes with whether the kernel takes its reciprocal.
     scalars: tuple[tuple[int, bool], ...]
     grid: int
-    # The entries that it computes, the buffers that it reads and writes, and why it stands alone.
+    # The entries of the trace that it computes.
     source_ops: tuple[int, ...]
     read: tuple[int, ...]
     written: tuple[int, ...]
+    # Why it is not part of an earlier kernel.
     boundary: str
-    # The bytes that it moves, as a share of its entries' `traffic`.
+    # The bytes that it moves, as a share of its source ops' `traffic`.
     traffic_share: float = 1.0
 
 
 class BufferView(NamedTuple):
-    """A tensor in a buffer. Its sizes, strides and offset are positions among a plan's numbers."""
+    """A tensor in a buffer. Its shape, strides and offset are positions among a plan's numbers."""
 
     buffer: int
     dtype: torch.dtype
@@ -75,77 +88,103 @@ class BufferView(NamedTuple):
 
 
 class LibraryStep(NamedTuple):
-    """One call of PyTorch's. It allocates its results, whose buffers then take that memory."""
+    """One call of a PyTorch op. That allocates its results, whose buffers then take the memory."""
 
     signature: OpSignature
     operands: tuple[BufferView, ...]
     results: tuple[BufferView, ...]
-    # How many launches come before it, and the scratch buffers that are of no more use by then.
-    after: int
-    frees: tuple[int, ...]
-    # Whether no step before it has changed an input, so that the trace can still be replayed.
-    restartable: bool
-    # The entry that it computes, and the buffers that it writes.
-    origin: int
+    # The entry of the trace that it computes.
+    source_op: int
     written: tuple[int, ...]
+    # The buffers that are of no more use by the time that it starts.
+    frees: tuple[int, ...]
+    # Whether no step before it has changed an input, so that the trace can still run from the top.
+    restartable: bool = False
+    # Where its `SizeArg`s begin among the plan's numbers, and its `ScalarArg`s among the scalars.
+    first_size: int = 0
+    first_scalar: int = 0
 
     @property
     def source_ops(self) -> tuple[int]:
-        return (self.origin,)
+        return (self.source_op,)
 
     @property
     def read(self) -> tuple[int, ...]:
-        return tuple(place.buffer for place in self.operands)
+        return tuple(view.buffer for view in self.operands)
 
 
-# Called before each run of a provisional plan, with a storage or None for each slot. It must write
-# to none of them; only real slots have memory. It returns the final template, or None for not yet.
+Step = KernelStep | LibraryStep
+
+
+class Allocation(NamedTuple):
+    """A buffer that gets memory before the first step. `size` is the position of its bytes."""
+
+    buffer: int
+    size: int
+
+
+class Donation(NamedTuple):
+    """A donatable input that ends up holding a result, and the slot that then takes its memory."""
+
+    donor: int
+    receiver: int
+
+
+# It is called with a storage or None for each slot, of which only the real ones have memory, and it
+# must write to none. It returns the template that takes over from the next run on, or None.
 BeforeRun = Callable[["Plan", Trace, Sequence[UntypedStorage | None]], "Template | None"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Template:
-    """A plan for every trace of one family whose numbers pass its guards.
+    """The steps for every trace that has the same ops, and whose numbers pass the guards."""
 
-    Buffers are the trace's slots, and after them the plan's scratch memory.
-    """
-
-    # From a trace's numbers to the plan's, or None where a guard fails.
+    # From a trace's numbers to the plan's, or to None where a guard fails.
     evaluate: Evaluator
-    # Each buffer to allocate, with the number that gives its bytes.
-    allocations: tuple[tuple[int, int], ...] = ()
-    launches: tuple[KernelStep, ...] = ()
-    # Entries whose results stay pending, although the kernels may have used their values.
+    buffer_count: int
+    # In the order that they run.
+    steps: tuple[Step, ...]
+    allocations: tuple[Allocation, ...] = ()
+    donations: tuple[Donation, ...] = ()
+    # The entries whose results stay pending, although the kernels may have used their values.
     rematerialized: frozenset[int] = frozenset()
-    # Entries that no kernel needed.
+    # The entries that no step needed.
     unused: frozenset[int] = frozenset()
-    # If set, the entries run in PyTorch instead, for this reason.
+    # If set, the steps are simply the trace's own ops, which run in PyTorch for this reason.
     eager_reason: str | None = None
-    # Each dying input that ends up holding a result, and the slot that then takes its memory.
-    donations: tuple[tuple[int, int], ...] = ()
-    # If set, the template is provisional: its plans are not remembered, and Python runs them.
+    # The hook through which verifying, tuning and compiling in the background see each run.
     before_run: BeforeRun | None = None
-    calls: tuple[LibraryStep, ...] = ()
+
+    @cached_property
+    def kernel_steps(self) -> list[KernelStep]:
+        return [step for step in self.steps if isinstance(step, KernelStep)]
+
+    @cached_property
+    def library_steps(self) -> list[LibraryStep]:
+        return [step for step in self.steps if isinstance(step, LibraryStep)]
 
     @cached_property
     def called(self) -> frozenset[int]:
-        return frozenset(call.origin for call in self.calls)
-
-    @cached_property
-    def steps(self) -> list[KernelStep | LibraryStep]:
-        """In the order that they run."""
-        steps: list[KernelStep | LibraryStep] = list(self.launches)
-        for earlier, call in enumerate(self.calls):
-            steps.insert(earlier + call.after, call)
-        return steps
+        """The entries that a library step computes."""
+        return frozenset(step.source_op for step in self.library_steps)
 
 
 class Plan(NamedTuple):
+    """A template with its numbers filled in for one trace."""
+
     template: Template
     numbers: tuple[int, ...]
 
+    @staticmethod
+    def of(template: Template, trace: Trace) -> "Plan":
+        numbers = template.evaluate(trace.numbers())
+        if numbers is None:
+            raise LookupError("the template does not serve the sizes of this trace")
+        return Plan(template, numbers)
+
 
 class Compiled(NamedTuple):
+    """A new template, and how many of its kernels were in no cache."""
+
     template: Template
-    # How many of its kernels were in no cache.
     new_kernels: int = 0

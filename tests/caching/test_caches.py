@@ -5,11 +5,11 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import ruda_fusion
 from ruda_fusion import compiler
 from ruda_fusion.caching.lru import Lru
-from ruda_fusion.context import _scopes
 from ruda_fusion.trace.plan import Compiled
 from tests.compare import check_against_eager, compare
 
@@ -121,23 +121,29 @@ def test_a_template_is_right_at_every_size_that_it_serves(backend, passes, name)
 
 
 @pytest.mark.usefixtures("fresh_plans")
-def test_a_provisional_plan_runs_until_its_tuner_replaces_it(
-    backend, device, recorder, monkeypatch
-):
-    plans, seen, compiled = _scopes.choice.oracle.plans, [], []
+def test_a_template_runs_until_its_hook_replaces_it(backend, device, monkeypatch):
+    compile_trace, seen, compiled = compiler.compile_trace, [], []
 
-    def provisional(trace, samples):
-        final = compiler.compile_trace(trace, samples).template
+    def provisional(trace, samples, tuned):
+        final = compile_trace(trace, samples).template
         compiled.append(final)
 
         def tune(plan, trace, storages):
             seen.append(storages[0].data_ptr())
             return final if len(seen) == 3 else None
 
-        return Compiled(dataclasses.replace(final, tune=tune))
+        return Compiled(dataclasses.replace(final, before_run=tune))
 
-    monkeypatch.setattr(plans, "_compile", provisional)
+    monkeypatch.setattr(compiler, "compile_trace", provisional)
     inputs = [torch.randn(8, device=device) for _ in range(5)]
     for x in inputs:
         assert check_against_eager(lambda x=x: x * 2 + 1, backend).kernels == 1
     assert (seen, len(compiled)) == ([x.data_ptr() for x in inputs[:3]], 1)
+
+
+def test_templates_refuse_sizes_that_break_a_guessed_relation(backend, device):
+    choose = random.Random(0).randint
+    for _ in range(30):
+        x = torch.randn([choose(1, 5) for _ in range(4)], device=device)
+        size = choose(1, 9), choose(1, 9)
+        check_against_eager(lambda x=x, size=size: F.interpolate(x * 2, size) + 1, backend)

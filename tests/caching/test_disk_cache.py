@@ -14,7 +14,6 @@ from ruda_fusion.caching import store
 from ruda_fusion.cli import main
 from ruda_fusion.codegen import cache
 from ruda_fusion.codegen.backend import Source
-from ruda_fusion.engine.native import build as recorder_build
 from tests.compare import compare
 
 
@@ -111,17 +110,6 @@ def test_an_entry_of_another_user_is_not_run(folder, monkeypatch):
     assert build("a") == 1
 
 
-def test_a_recorder_that_others_can_write_is_not_loaded(why_not_native, folder):
-    if why_not_native:
-        pytest.skip(why_not_native)
-    planted = recorder_build.Build()
-    planted.path.parent.mkdir(parents=True)
-    planted.path.touch()
-    planted.path.chmod(0o666)
-    with pytest.raises(recorder_build.Unavailable, match="others can write"):
-        planted.load(wait=False)
-
-
 def test_it_is_bounded_and_keeps_what_is_used(folder, monkeypatch):
     monkeypatch.setenv("RUDA_FUSION_CACHE_SIZE", "3M")
     first, *others = (f"00{number}" for number in range(9))
@@ -185,7 +173,6 @@ def test_the_command_counts_and_clears_only_what_is_ours(folder, capsys):
 
 
 def test_doctor_says_what_to_do_about_it(folder, monkeypatch, capsys):
-    monkeypatch.setenv("RUDA_FUSION_RECORDER", "python")
     folder.write_text("")
     main(["doctor"])
     assert "compiles anew; set RUDA_FUSION_CACHE" in capsys.readouterr().out

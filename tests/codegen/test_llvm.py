@@ -14,7 +14,6 @@ from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.codegen.llvm import library, toolchain
 from ruda_fusion.codegen.llvm.toolchain import Machine
 from ruda_fusion.devices import cpu
-from ruda_fusion.engine import execute
 from tests.compare import check_against_eager, compare
 
 pytestmark = [
@@ -184,9 +183,9 @@ def test_kernels_are_vector_code_on_each_machine(backend, name, monkeypatch, sou
 
 
 @pytest.mark.parametrize("openmp", [True, False])
-def test_threads_change_no_bit(backend, monkeypatch, recorder, openmp):
+def test_threads_change_no_bit(backend, monkeypatch, openmp):
     if not openmp:
-        monkeypatch.setattr(cpu, "openmp", lambda: None)
+        monkeypatch.setattr(cpu, "openmp_entry", lambda: 0)
     x, before, results = torch.randn(1031, 517), torch.get_num_threads(), []
     try:
         for threads in (1, 3):
@@ -242,7 +241,7 @@ def test_it_is_the_default_inside_the_cache_too(backend, document):
     assert [kernel["source"][:11] for kernel in document(context)["kernels"]] == ["define void"]
 
 
-def test_scalars_and_sizes_reach_the_kernel(backend, recorder):
+def test_scalars_and_sizes_reach_the_kernel(backend):
     for length, rate, step in [(40_000, 0.1, 3), (70_001, -2.5, 2**40), (9, 1e30, -7)]:
         x, n = torch.randn(length), torch.arange(length)
         check_against_eager(
@@ -262,18 +261,11 @@ def test_the_last_write_to_a_place_wins(backend):
     compare(got, last - last.amax(1, keepdim=True), tolerance=0)
 
 
-def test_the_results_of_very_many_rows_stay_off_the_stack(backend):
+def test_the_results_of_very_many_rows_stay_off_the_stack(backend, sources):
     x = torch.rand(1, 2**21, 10).expand(256, -1, -1)
-    sources = []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(execute, "run", lambda plan, *_: sources.extend(plan.template.launches))
-        patch.setenv("RUDA_FUSION_RECORDER", "python")
-        with ruda_fusion.fuse(backend=backend):
-            results = [(x - x.amax(2, keepdim=True)).sum(1)]
-        results.clear()
-    sizes = [
-        int(n) for step in sources for n in re.findall(r"alloca \w+, i64 (\d+)", step.code.source)
-    ]
+    with ruda_fusion.fuse(backend=backend, dry_run=True):
+        _result = (x - x.amax(2, keepdim=True)).sum(1)
+    sizes = [int(n) for own in sources for n in re.findall(r"alloca \w+, i64 (\d+)", own.text)]
     assert 0 < max(sizes) <= 2**17
 
 

@@ -23,9 +23,9 @@ def _at_any_size(backend, monkeypatch):
     monkeypatch.setattr(BACKENDS[backend], "target", target)
     monkeypatch.setattr(products, "RESULTS_PER_THREAD", 0)
     monkeypatch.setattr(compiler, "_inferrer", inference.OpInferrer(compiler._target_of))
-    context._scopes.choice.forget_plans()
+    context.engine.forget_plans()
     yield
-    context._scopes.choice.forget_plans()
+    context.engine.forget_plans()
 
 
 def whole(*shape):
@@ -100,7 +100,7 @@ def test_other_forms(backend, form):
     assert counts(lambda: program(x, w), backend) == (kernels, 0)
 
 
-def test_gradients(backend, recorder):
+def test_gradients(backend):
     x, w = whole(48, 50).requires_grad_(), whole(52, 50).requires_grad_()
     stats = check_against_eager(
         lambda: torch.autograd.grad(F.linear(x, w).square().sum(), (x, w)), backend, tolerance=0
@@ -115,7 +115,7 @@ def test_it_errs_no_more_than_twice_eager_and_threads_change_no_bit(backend, dep
     try:
         for threads in 1, 5:
             torch.set_num_threads(threads)
-            context._scopes.choice.forget_plans()
+            context.engine.forget_plans()
             with ruda_fusion.fuse() as fused:
                 results.append(a @ b)
             assert fused.stats.library_ops == 0
@@ -146,8 +146,8 @@ def test_the_library_keeps_the_rest(backend):
         lambda: F.conv2d(images.contiguous(memory_format=torch.channels_last), filters),
     ]
     for call in calls:
-        assert check_against_eager(call, backend, tolerance=0).library_ops == 1
-    exact = check_against_eager(lambda: x @ w, backend, tolerance=0, numerics="exact")
+        assert check_against_eager(call, backend, tolerance=0, fuses=False).library_ops == 1
+    exact = check_against_eager(lambda: x @ w, backend, tolerance=0, numerics="exact", fuses=False)
     assert exact.library_ops == 1
 
 

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import ruda_fusion
-from ruda_fusion.engine import execute
-from tests.compare import compare
+from tests.compare import check_against_eager, compare
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
 
@@ -89,18 +88,15 @@ def test_division_and_square_root_are_exact_and_keep_subnormals(ptx_of):
     ptx = ptx_of(lambda: a.sqrt() / b)
     assert "div.rn.f32" in ptx
     assert "sqrt.rn.f32" in ptx
-    # The one approximation seeds the steps of `div.rn`; tests/test_division.py checks their bits.
+    # The one approximation seeds the steps of `div.rn`; test_substitutions.py checks their bits.
     assert set(re.findall(r"\w+\.(?:approx|full|ftz)\S*", ptx)) == {"rcp.approx.ftz.f32"}
 
 
 @pytest.mark.parametrize(("rows", "wide"), [(2**14, False), (2**15 + 1, True)])
-def test_indices_are_as_wide_as_the_tensor_needs(stand_ins, document, monkeypatch, rows, wide):
-    # The kernel is compiled, but its result gets no memory and is never read.
-    monkeypatch.setattr(execute, "run", lambda *args: None)
+def test_indices_are_as_wide_as_the_tensor_needs(stand_ins, document, rows, wide):
     column, row = torch.ones(rows, 1, dtype=torch.int8), torch.ones(2**16, dtype=torch.int8)
-    with ruda_fusion.fuse(backend="interpreter") as context:
-        results = [column + row]
-    results.clear()
+    with ruda_fusion.fuse(backend="interpreter", dry_run=True) as context:
+        _result = column + row
     (kernel,) = document(context)["kernels"]
     assert ("tl.program_id(0).to(tl.int64)" in kernel["source"]) == wide
     assert ("tl.int64" in kernel["source"]) == wide
@@ -147,3 +143,36 @@ def test_source_does_not_depend_on_the_hash_seed(python):
     first, second = (python(code, PYTHONHASHSEED=seed) for seed in (1, 2))
     assert first.count("def fused_") >= 14
     assert first == second
+
+
+@pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
+def test_bfloat16_cast_of_one_lane_compiles(backend):
+    x = torch.randn(3, 20001).bfloat16()
+    check_against_eager(lambda: x.amax(1), backend)
+
+
+@pytest.fixture
+def huge(device):
+    """On a CPU, only the pages that a test touches take memory."""
+    return torch.empty(3 * 2**30, dtype=torch.uint8, device=device)
+
+
+WIDE = ["interpreter", pytest.param("triton", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("backend", WIDE, indirect=True)
+def test_one_element_past_32_bits_broadcasts(backend, device, huge):
+    huge[-1] = 3
+    x = torch.arange(100, dtype=torch.uint8, device=device)
+    check_against_eager(lambda: x + huge[-1], backend)
+
+
+@pytest.mark.parametrize("backend", WIDE, indirect=True)
+def test_a_short_loop_steps_past_32_bits(backend, huge):
+    x = huge.as_strided((12, 128, 1024), (2**28, 1024, 1)).random_(4)
+
+    def centred_column_sums():
+        wide = x.float()
+        return (wide - wide.mean(-1, keepdim=True)).sum(0)
+
+    check_against_eager(centred_column_sums, backend)

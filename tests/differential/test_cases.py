@@ -13,9 +13,6 @@ import torch
 import ruda_fusion
 from tests.compare import compare
 
-# A signal handler can run while the Python recorder's mode is off.
-BEYOND_THE_PYTHON_RECORDER = "case_signal_handler_reads_the_latest_result"
-
 # Generous, because one case waits for torch.compile's C++ compiler.
 SECONDS_PER_CASE = 180
 CPU_FILES = ["reading", "mutation", "modes", "unusual", "reported", "bypass"]
@@ -57,8 +54,7 @@ def check(case, device, backend):
     return context.stats.kernels
 
 
-def child(case, device, backend, recorder, pipe):
-    os.environ["RUDA_FUSION_RECORDER"] = recorder
+def child(case, device, backend, pipe):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     # A DataLoader's workers must inherit the pending work, as they do by default on Linux.
@@ -69,13 +65,13 @@ def child(case, device, backend, recorder, pipe):
         pipe.send((0, traceback.format_exc()))
 
 
-def run_isolated(case, device, backend, recorder):
+def run_isolated(case, device, backend):
     """Return the number of generated kernels that ran, and the failure or None."""
     # Not a plain fork: this process may have started CUDA, or threads, for other tests.
     server = multiprocessing.get_context("forkserver")
     server.set_forkserver_preload(PRELOAD)
     ours, theirs = server.Pipe(duplex=False)
-    process = server.Process(target=child, args=(case, device, backend, recorder, theirs))
+    process = server.Process(target=child, args=(case, device, backend, theirs))
     process.start()
     theirs.close()
     try:
@@ -107,20 +103,18 @@ def parameters(files, device, backend, *marks):
 @pytest.mark.parametrize(
     ("case", "where", "backend_name"),
     [
-        *parameters(CPU_FILES, "cpu", "numpy"),
         *parameters(CPU_FILES, "cpu", "llvm"),
-        *parameters(CPU_FILES, "cpu", None),
-        *parameters(CPU_FILES, "cpu", "torch"),
+        *parameters(CPU_FILES, "cpu", None, pytest.mark.exhaustive),
+        *parameters(CPU_FILES, "cpu", "numpy", pytest.mark.exhaustive),
+        *parameters(CPU_FILES, "cpu", "torch", pytest.mark.exhaustive),
         *parameters(CUDA_FILES, "cuda", "triton", pytest.mark.gpu),
     ],
 )
-def test_case_equals_eager(case, where, backend_name, recorder, count_file):
-    if (case.__name__, recorder) == (BEYOND_THE_PYTHON_RECORDER, "python"):
-        pytest.skip("the Python recorder needs sync() before a signal handler runs")
-    if backend_name == "llvm" and (recorder == "python" or ruda_fusion.backends()["llvm"]):
-        pytest.skip("needs llvmlite, and one recorder is enough")
-    kernels, failure = run_isolated(case, where, backend_name, recorder)
-    count_file(case, where, backend_name, recorder).write_text(str(kernels))
+def test_case_equals_eager(case, where, backend_name, count_file):
+    if backend_name == "llvm" and (why := ruda_fusion.backends()["llvm"]):
+        pytest.skip(why)
+    kernels, failure = run_isolated(case, where, backend_name)
+    count_file(case, where, backend_name).write_text(str(kernels))
     if failure:
         pytest.fail(failure, pytrace=False)
 
@@ -128,18 +122,18 @@ def test_case_equals_eager(case, where, backend_name, recorder, count_file):
 @pytest.mark.parametrize(
     ("files", "where", "backend_name"),
     [
-        pytest.param(CPU_FILES, "cpu", "numpy", id="cpu-numpy"),
+        pytest.param(CPU_FILES, "cpu", "llvm", id="cpu-llvm"),
         pytest.param(CUDA_FILES, "cuda", "triton", id="cuda-triton", marks=pytest.mark.gpu),
     ],
 )
-def test_half_of_the_cases_run_generated_kernels(files, where, backend_name, recorder, count_file):
+def test_half_of_the_cases_run_generated_kernels(files, where, backend_name, count_file):
     """Handing every op back to PyTorch would also equal eager."""
     cases = cases_in(files)
     fused = 0
     for case in cases:
-        path = count_file(case, where, backend_name, recorder)
+        path = count_file(case, where, backend_name)
         known = path.read_text() if path.exists() else ""
-        fused += int(known or run_isolated(case, where, backend_name, recorder)[0]) > 0
+        fused += int(known or run_isolated(case, where, backend_name)[0]) > 0
         if 2 * fused >= len(cases):
             return
     pytest.fail(f"only {fused} of {len(cases)} cases ran generated kernels")

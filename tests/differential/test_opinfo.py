@@ -1,6 +1,7 @@
 """PyTorch's own samples for each of its operators, with operands that are pending values.
 
-By default a few samples of each. `--opinfo-samples 0` runs them all.
+By default each operator gets a sample in fp32 and one in another type. `--exhaustive` takes every
+type, and `--opinfo-samples 0` every sample.
 """
 
 import random
@@ -14,10 +15,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ruda_fusion
-from ruda_fusion.devices.memory import storage_of
-from ruda_fusion.engine.native import collect
+from ruda_fusion.engine.memory import storage_of
 from ruda_fusion.lowering.table import RULES
-from ruda_fusion.report.document import describe
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int32, torch.bool]
 # Eager's own result is undefined: these return memory that nothing has written.
@@ -29,9 +28,9 @@ UNDEFINED = {
     "new_empty",
     "new_empty_strided",
 }
-# Other overloads of these have one.
-WITHOUT_A_ROW = {"linspace_tensor_overload"}
-WITH_A_BACKWARD_ROW = (
+# Only other overloads of these have a lowering rule.
+WITHOUT_A_RULE = {"linspace_tensor_overload"}
+WITH_A_BACKWARD_RULE = (
     r"^(tanh|sigmoid|logit|select|narrow|(log_)?softmax(_with_dtype)?|nn_functional_("
     r"\w+lu6?|hard\w+|logsigmoid|softshrink|mish|softplus|threshold|pad_(reflect|replicate)"
     r"|cross_entropy|(nll|mse|smooth_l1|huber)_loss|(layer|group|batch|rms|instance)_norm"
@@ -46,13 +45,13 @@ def _repeatable_convolutions():
         yield
 
 
-def row_name(op):
+def rule_name(op):
     return op.aten_name if op.aten_name in LOWERED else op.name.rpartition(".")[2]
 
 
 def is_lowered(op):
-    """Whether the operator is one that has a row, or is likely made of those."""
-    return row_name(op) in LOWERED or op.name.startswith(("nn.functional", "_softmax"))
+    """Whether the operator is one that has a lowering rule, or is likely made of those."""
+    return rule_name(op) in LOWERED or op.name.startswith(("nn.functional", "_softmax"))
 
 
 @pytest.fixture
@@ -130,6 +129,10 @@ def with_out(op):
 
 
 def check(function, sample, backend, numerics, fused):
+    """Returns eager's outcome.
+
+    `fused` counts the ops that ran in kernels, with 0 for the others.
+    """
     with ruda_fusion.fuse(backend=backend, numerics=numerics) as context:
         got = outcome(function, sample)
     want = outcome(function, sample)
@@ -142,33 +145,50 @@ def check(function, sample, backend, numerics, fused):
     except AssertionError as error:
         raise AssertionError(f"{numerics}, {function}, {sample.summary()}: {error}") from None
     assert not [reason for _, reason in context.stats.eager_reasons if "failed" in reason], sample
-    collect(context._journal, events=True)
-    for step in describe(context._journal)["steps"]:
+    for _, step in context.to_networkx().nodes(data=True):
         fused.update(op.partition(" = ")[2].partition("(")[0] for op in step["ops"])
     fused.update({name: 0 for name, _ in context.stats.eager_reasons if name not in fused})
     return want
 
 
-def some_samples(op, where, dtype, request, **options):
-    limit = request.config.getoption("--opinfo-samples")
+def dtypes_of(op, where, request):
+    supported = [dtype for dtype in DTYPES if op.supports_dtype(dtype, where)]
+    if request.config.getoption("--exhaustive") or where == "cuda" or len(supported) < 2:
+        return supported
+    # Of an operator that runs in PyTorch, only the flush before it is tested, and no type matters.
+    others = [random.Random(op.formatted_name).choice(supported[1:])] if is_lowered(op) else []
+    return [supported[0], *others]
+
+
+def samples_of(op, where, dtype, request, **options):
+    """The samples that are to be tried, and the others."""
     samples = list(op.sample_inputs(where, dtype, **options))
     if op.name in ("fmod", "remainder") and where == "cpu" and dtype.is_floating_point:
         # A zero divisor was made the least normal number. The quotient then overflows, and eager's
-        # result depends on the element's position. test_regressions.py has that case.
+        # result depends on the element's position. test_numerics.py has that case.
         for divisor in (sample.args[0] for sample in samples if torch.is_tensor(sample.args[0])):
             divisor.masked_fill_(divisor == torch.finfo(dtype).tiny, 1e-30)
-    if 0 < limit < len(samples):
-        return random.Random(f"{op.name} {dtype}").sample(samples, limit)
-    return samples
+    random.Random(f"{op.name} {dtype}").shuffle(samples)
+    limit = request.config.getoption("--opinfo-samples") or len(samples)
+    return samples[:limit], samples[limit:]
+
+
+def has_pending_operands(sample):
+    """Whether `copies` records an op for it."""
+    leaves = tree_leaves((sample.input, sample.args, sample.kwargs))
+    dense = (t for t in leaves if torch.is_tensor(t) and t.layout == torch.strided and t.numel())
+    return any(t.dtype in (*DTYPES, torch.int64) for t in dense)
 
 
 @pytest.mark.parametrize(("op", "where"), list(cases()))
 def test_operator_equals_eager(op, where, backend_name, request):
-    limit = request.config.getoption("--opinfo-samples")
     warnings.simplefilter("ignore")
-    fused = Counter()
-    for dtype in (dtype for dtype in DTYPES if op.supports_dtype(dtype, where)):
-        for sample in some_samples(op, where, dtype, request):
+    fused, spare, should_fuse = Counter(), [], False
+    for dtype in dtypes_of(op, where, request):
+        chosen, others = samples_of(op, where, dtype, request)
+        spare += others
+        should_fuse |= any(map(has_pending_operands, chosen + others))
+        for sample in chosen:
             check(op, sample, backend_name, "eager", fused)
             if not is_lowered(op):
                 continue
@@ -177,9 +197,18 @@ def test_operator_equals_eager(op, where, backend_name, request):
                 check(op.inplace_variant, sample, backend_name, "eager", fused)
             if op.supports_out and dtype is torch.float32:
                 check(with_out(op), sample, backend_name, "eager", fused)
-    if not 0 < limit < 10 and op.formatted_name not in WITHOUT_A_ROW:
-        never = {name for name, count in fused.items() if not count and name in LOWERED}
-        assert row_name(op) not in never, "it never ran in a generated kernel"
+
+    # A rule may refuse a sample, such as an empty one. So more are tried, until it has taken one.
+    name = rule_name(op) if op.formatted_name not in WITHOUT_A_RULE else None
+    should_fuse |= name in LOWERED
+
+    def has_fused():
+        was_refused = name in LOWERED and fused.get(name) == 0
+        return not was_refused and (fused.total() or not should_fuse)
+
+    while spare and not has_fused():
+        check(op, spare.pop(0), backend_name, "eager", fused)
+    assert has_fused(), f"it never ran in a generated kernel: {fused}"
 
 
 def with_gradients(op):
@@ -198,15 +227,24 @@ def with_gradients(op):
 
 @pytest.mark.parametrize(
     ("op", "where"),
-    [case for case in cases() if re.search(WITH_A_BACKWARD_ROW, case.values[0].formatted_name)],
+    [case for case in cases() if re.search(WITH_A_BACKWARD_RULE, case.values[0].formatted_name)],
 )
 def test_gradients_equal_eager(op, where, backend_name, request):
     warnings.simplefilter("ignore")
-    fused, outcomes = Counter(), []
+    fused, outcomes, spare = Counter(), [], []
     for dtype in op.supported_backward_dtypes(where) & {torch.float32, torch.bfloat16}:
-        for sample in some_samples(op, where, dtype, request, requires_grad=True):
+        chosen, others = samples_of(op, where, dtype, request, requires_grad=True)
+        spare += others
+        for sample in chosen:
             for numerics in ("eager", "exact"):
                 outcomes.append(check(with_gradients(op), sample, backend_name, numerics, fused))
+
+    def has_fused():
+        return any(count for name, count in fused.items() if name != "clone")
+
+    while spare and not has_fused():
+        outcomes.append(check(with_gradients(op), spare.pop(0), backend_name, "eager", fused))
+    assert has_fused(), f"no op of the backward pass ran in a generated kernel: {fused}"
     assert any(isinstance(first, torch.Tensor) for first, *_ in outcomes), outcomes
 
 
@@ -217,9 +255,12 @@ def test_gradients_equal_eager(op, where, backend_name, request):
 )
 def test_operator_raises_as_eager(op):
     warnings.simplefilter("ignore")
-    for bad in op.error_inputs("cpu"):
-        with ruda_fusion.fuse(backend="numpy"):
+    context, samples = ruda_fusion.fuse(backend="llvm"), list(op.error_inputs("cpu"))
+    for bad in samples:
+        with context:
             got = outcome(op, bad.sample_input)
         want = outcome(op, bad.sample_input)
         assert isinstance(got[0], type) == isinstance(want[0], type), bad.error_regex
         assert not isinstance(want[0], type) or got == want, bad.error_regex
+    recorded = context.stats.fused_ops + context.stats.discarded_ops
+    assert recorded or not any(has_pending_operands(bad.sample_input) for bad in samples)

@@ -10,10 +10,11 @@ import torch
 
 import ruda_fusion as rf
 from ruda_fusion import compiler
+from ruda_fusion.engine import binary
 from ruda_fusion.modes import background
 from tests.compare import check_against_eager, compare
 
-pytestmark = pytest.mark.usefixtures("recorder", "fresh_plans")
+pytestmark = pytest.mark.usefixtures("fresh_plans")
 
 
 def test_no_call_waits_for_the_compiler(backend, device, monkeypatch):
@@ -22,7 +23,9 @@ def test_no_call_waits_for_the_compiler(backend, device, monkeypatch):
         return optimise(*arguments)
 
     def request():
-        return check_against_eager(lambda: (x * 2 + 1).cumsum(0), backend, background=True)
+        return check_against_eager(
+            lambda: (x * 2 + 1).cumsum(0), backend, background=True, fuses=False
+        )
 
     go, optimise, interval = threading.Event(), compiler.optimise, sys.getswitchinterval()
     monkeypatch.setattr(compiler, "optimise", held_back)
@@ -44,7 +47,7 @@ def test_a_failure_in_the_background_only_warns(monkeypatch):
     x = torch.ones(4)
     with pytest.warns(UserWarning, match="ZeroDivisionError"):
         for _ in range(3):
-            stats = check_against_eager(lambda: x + 1, "numpy", background=True)
+            stats = check_against_eager(lambda: x + 1, "numpy", background=True, fuses=False)
             background.worker().jobs.join()
     assert stats.eager_reasons == {("add", "compiling failed"): 1}
 
@@ -70,7 +73,6 @@ FORK_WHILE_COMPILING = """
 """
 
 
-@pytest.mark.parametrize("recorder", ["native"], indirect=True)
 def test_a_fork_or_an_exit_may_come_while_it_compiles(python):
     assert python(FORK_WHILE_COMPILING) == "[1.0, 1.0, 1.0, 1.0] True"
 
@@ -90,7 +92,7 @@ def test_tasks_keep_their_order_on_shared_memory(backend, device):
     contexts = [rf.fuse(backend=backend), rf.fuse(enabled=False), rf.fuse(backend=backend)]
     compare(asyncio.run(program(contexts)), asyncio.run(program([rf.fuse(enabled=False)] * 3)), 0)
     assert contexts[2].stats.fused_ops >= 12
-    assert not rf.context._scopes.is_open
+    assert not binary.module.is_watching()
 
 
 def test_generators_may_leave_their_contexts_in_any_order(backend, device):
@@ -110,10 +112,9 @@ def test_generators_may_leave_their_contexts_in_any_order(backend, device):
 
     (got, fused), (want, _) = program(backend=backend), program(enabled=False)
     compare(got, want, 0)
-    assert fused == 8 and not rf.context._scopes.is_open
+    assert fused == 8 and not binary.module.is_watching()
 
 
-@pytest.mark.filterwarnings("ignore:ruda_fusion merges no ops")
 def test_threads_that_take_turns_keep_their_order(backend, device):
     def take_turns(x, mine, context):
         with context:

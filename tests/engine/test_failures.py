@@ -12,11 +12,10 @@ import torch
 import ruda_fusion as rf
 from ruda_fusion import compiler
 from ruda_fusion.codegen import BACKENDS
-from ruda_fusion.devices import memory
-from ruda_fusion.engine import execute
+from ruda_fusion.codegen.numpy import tiling
 from tests.compare import check_against_eager, compare
 
-pytestmark = pytest.mark.usefixtures("recorder", "fresh_plans")
+pytestmark = pytest.mark.usefixtures("fresh_plans")
 
 
 def next_line():
@@ -32,13 +31,15 @@ def failing_sin(backend, monkeypatch, request):
 
     def build(self, sources, device):
         codes, count = original(self, sources, device)
-        return [dataclasses.replace(c, entry=fail) if "sin" in c.name else c for c in codes], count
+        return [
+            dataclasses.replace(c, compiled=fail) if "sin" in c.name else c for c in codes
+        ], count
 
     kind = type(BACKENDS["numpy"])
     original = kind.build
     monkeypatch.setattr(kind, "build", build)
     yield "the launch failed" if backend == "numpy" else "CUDA error"
-    rf.context._scopes.choice.forget_plans()
+    rf.context.engine.forget_plans()
 
 
 launching = pytest.mark.parametrize("backend", ["numpy", "driver"], indirect=True)
@@ -89,40 +90,22 @@ def test_overwriting_clears_a_failure(backend, failing_sin, where):
     assert type(x) is torch.nn.Parameter
 
 
-@pytest.fixture
-def small_memory(monkeypatch):
-    """Anything of 1,000 elements or more raises as a GPU's allocator does."""
-
-    def limited(function, elements):
-        def call(*arguments):
-            if elements(*arguments) >= 1000:
-                raise torch.OutOfMemoryError("out of memory")
-            return function(*arguments)
-
-        return call
-
-    monkeypatch.setattr(memory, "allocate", limited(memory.allocate, lambda _, n, __: n // 4))
-    replayed = limited(execute.call, lambda entry, _: entry.op.layouts[-1].span // 4)
-    monkeypatch.setattr(execute, "call", replayed)
-
-
-@pytest.mark.usefixtures("small_memory")
-def test_out_of_memory_is_followed_by_a_smaller_batch():
-    x, tried = torch.randn(64, 50), []
-    with rf.fuse(backend="numpy"):
-        for batch in (64, 32, 16):
+def test_running_out_of_memory_is_followed_by_a_smaller_batch():
+    x, tried = torch.randn(1, 64), []
+    with rf.fuse(backend="llvm") as context:
+        for batch in (2**52, 2**51, 16):
             tried.append(batch)
             try:
-                y = x[:batch] * 2 + 1
+                y = x.expand(batch, -1) * 2 + 1
                 y[0, 0].item()
                 break
-            except torch.OutOfMemoryError as error:
-                assert "The op was mul, recorded on a line that fuse(lines=True)" in str(error)
-    assert tried == [64, 32, 16]
-    compare(y, x[:16] * 2 + 1)
+            except RuntimeError as error:
+                assert "memory" in str(error) and "The op was mul" in str(error)
+    assert tried == [2**52, 2**51, 16] and context.stats.fused_ops == 2
+    compare(y, x.expand(16, -1) * 2 + 1)
 
 
-def test_a_result_that_no_memory_holds_names_its_line_unasked(recorder):
+def test_a_result_that_no_memory_holds_names_its_line_unasked():
     x = torch.ones(1)
     with rf.fuse(backend="numpy"):
         small = x + 1
@@ -144,17 +127,24 @@ def test_a_gpu_runs_out_of_memory_and_goes_on():
     assert y.tolist() == [2] * 4
 
 
-@pytest.mark.usefixtures("small_memory")
-def test_a_result_that_never_had_memory_can_be_overwritten(monkeypatch):
-    x, buffer = torch.randn(2000), torch.ones(4)
-    with rf.fuse(backend="numpy"):
-        y = x + 1
+def test_a_pending_overwrite_clears_the_failure_before_it():
+    x, buffer = torch.ones(1), torch.ones(4)
+    with rf.fuse(backend="llvm"):
+        y = x.expand(2**58) + 1
         buffer.copy_(y[:4])
         buffer.fill_(3)
     assert buffer.tolist() == [3] * 4
-    with pytest.raises(RuntimeError, match="out of memory"):
+    with pytest.raises(RuntimeError, match="memory"):
+        y[:1].sum()
+
+
+@launching
+def test_a_result_that_failed_can_be_overwritten(backend, failing_sin):
+    x = torch.randn(2000)
+    with rf.fuse(backend=backend):
+        y = x.sin()
+    with pytest.raises(RuntimeError, match="on a line that fuse\\(lines=True\\) would name"):
         y.sum()
-    monkeypatch.undo()
     compare(y.copy_(x), x)
 
 
@@ -167,7 +157,7 @@ def test_a_broken_compiler_gives_eager_results_and_one_warning(monkeypatch):
     x = torch.randn(2**23)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        stats = check_against_eager(lambda: [(x * 2).sum().item(), x + 1], None)
+        stats = check_against_eager(lambda: [(x * 2).sum().item(), x + 1], None, fuses=False)
     assert stats.eager_reasons["add", "compiling failed"] == 1 and stats.kernels == 0
     assert ["no assembler" in str(warning.message) for warning in caught] == [True]
     with pytest.raises(OSError, match="no assembler"), rf.fuse(backend="numpy"):
@@ -184,7 +174,7 @@ def _ctrl_c_raises():
 
 
 @pytest.mark.usefixtures("_ctrl_c_raises")
-@pytest.mark.parametrize("stage", [(compiler, "optimise"), (execute, "launch")], ids=lambda s: s[1])
+@pytest.mark.parametrize("stage", [(compiler, "optimise"), (tiling, "run")], ids=lambda s: s[1])
 def test_ctrl_c_leaves_results_right_and_pytorch_usable(stage, monkeypatch):
     def interrupted(*arguments):
         os.kill(os.getpid(), signal.SIGINT)

@@ -13,14 +13,14 @@ FLUSH_AT_A_FORK = """
     import gc, os, threading, warnings
 
     forking, flushing, forked = (threading.Event() for _ in range(3))
-    # This runs after the hook that the import below adds.
+    # This runs after the hook that the engine adds.
     os.register_at_fork(before=lambda: (forking.set(), flushing.wait(0.5)))
 
     import torch, ruda_fusion as rf
-    from ruda_fusion.engine import execute
+    from ruda_fusion import compiler
 
     warnings.simplefilter("ignore")
-    x, run = torch.ones(4), execute.run
+    x, run = torch.ones(4), compiler.optimise
 
     def other_thread():
         with rf.fuse(backend="numpy"):
@@ -29,7 +29,7 @@ FLUSH_AT_A_FORK = """
             x.mul_(3)
 
     inside = threading.Event()
-    execute.run = lambda *arguments: (flushing.set(), forked.wait(), run(*arguments))[2]
+    compiler.optimise = lambda *arguments: (flushing.set(), forked.wait(), run(*arguments))[2]
     threading.Thread(target=other_thread).start()
     inside.wait()
     if not os.fork():
@@ -42,7 +42,7 @@ FLUSH_AT_A_FORK = """
 """
 
 
-def test_no_thread_begins_a_flush_during_a_fork(python, recorder):
+def test_no_thread_begins_a_flush_during_a_fork(python):
     assert python(FLUSH_AT_A_FORK) == "False [1.0, 1.0, 1.0, 1.0] True"
 
 

@@ -9,8 +9,8 @@ from ruda_fusion.report import journal
 from tests.compare import compare
 
 
-def test_pending_ops_are_bounded(backend, device, recorder, set_limit):
-    set_limit("WINDOW", 16)
+def test_pending_ops_are_bounded(backend, device, set_limit):
+    set_limit("FLUSH_WINDOW", 16)
     y = torch.zeros(8, device=device)
     with ruda_fusion.fuse(backend=backend) as context:
         for recorded in range(1, 101):
@@ -20,8 +20,8 @@ def test_pending_ops_are_bounded(backend, device, recorder, set_limit):
     assert context.stats.kernels == 7
 
 
-def test_memory_held_by_pending_ops_is_bounded(backend, device, recorder, set_limit):
-    set_limit("ORPHAN_BYTES", 5 * 4096)
+def test_memory_held_by_pending_ops_is_bounded(backend, device, set_limit):
+    set_limit("MIN_ORPHAN_BYTES", 5 * 4096)
     total, batches = torch.zeros(1024, device=device), []
     with ruda_fusion.fuse(backend=backend) as context:
         for _ in range(40):
@@ -33,7 +33,7 @@ def test_memory_held_by_pending_ops_is_bounded(backend, device, recorder, set_li
     assert context.stats.kernels <= 10
 
 
-def test_the_journal_forgets_old_events_and_keeps_counting(recorder, monkeypatch, document):
+def test_the_journal_forgets_old_events_and_keeps_counting(monkeypatch, document):
     monkeypatch.setattr(journal, "MAX_EVENTS", 10)
     x = torch.eye(2)
     with ruda_fusion.fuse(backend="numpy") as context:
@@ -44,7 +44,7 @@ def test_the_journal_forgets_old_events_and_keeps_counting(recorder, monkeypatch
     assert context.stats.library_ops == 25
 
 
-def test_a_context_keeps_no_tensor_alive(backend, device, recorder):
+def test_a_context_keeps_no_tensor_alive(backend, device):
     x = torch.ones(8, device=device)
     with ruda_fusion.fuse(backend=backend) as context:
         y = (x + 1) @ x * 2

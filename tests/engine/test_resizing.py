@@ -1,4 +1,4 @@
-"""New sizes and offsets fill in old answers, and the native recorder does that without Python."""
+"""New sizes and offsets fill in old answers, and the engine does that without Python."""
 
 import copy
 import itertools
@@ -9,24 +9,21 @@ import pytest
 import torch
 
 import ruda_fusion as rf
-from ruda_fusion.engine.native.build import Build
-from ruda_fusion.engine.native.host import Host
+from ruda_fusion.engine import binary
+from ruda_fusion.engine.callbacks import CompilerCallbacks
 from ruda_fusion.symbolic import Guards, at_most, floordiv, is_zero, mod
-from ruda_fusion.symbolic.postfix import Tape
+from ruda_fusion.symbolic.tape import Tape
 from tests.compare import check_against_eager
 
 GPU = pytest.param("triton", marks=pytest.mark.gpu)
-native_only = pytest.mark.parametrize("recorder", ["native"], indirect=True)
 
 
-@pytest.fixture
-def evaluate_natively(why_not_native):
-    if why_not_native:
-        pytest.skip(why_not_native)
-    return Build().load(wait=True).evaluate
+def evaluate_natively(program, numbers):
+    results = binary.module.evaluate(program, numbers)
+    return None if results is None else list(results)
 
 
-def test_native_code_evaluates_a_template_as_python_does(evaluate_natively):
+def test_native_code_evaluates_a_template_as_python_does():
     guards = Guards()
     a, b = guards.symbol(0, 8, 1), guards.symbol(1, -3, -(2**63))
     assert at_most(b, a) and is_zero(mod(a, 2)) and not is_zero(a + b)
@@ -35,7 +32,7 @@ def test_native_code_evaluates_a_template_as_python_does(evaluate_natively):
     for x, y, extra in itertools.product(range(-1, 9), range(-9, 9), (0, 1)):
         numbers = [x, y, 2 * x + extra, 5]
         want = evaluate(numbers)
-        assert evaluate_natively(evaluate.postfix, numbers) == (want and list(want))
+        assert evaluate_natively(evaluate.program, numbers) == (want and list(want))
         served += want is not None
     assert 20 < served < 100
 
@@ -50,7 +47,7 @@ TAPED = {
 
 
 @pytest.mark.parametrize("case", TAPED)
-def test_a_tape_serves_only_numbers_that_take_its_path(evaluate_natively, case):
+def test_a_tape_serves_only_numbers_that_take_its_path(case):
     pairs, served = list(itertools.product(range(-3, 6), repeat=2)), 0
     for sample in pairs:
         tape = Tape(sample)
@@ -63,7 +60,7 @@ def test_a_tape_serves_only_numbers_that_take_its_path(evaluate_natively, case):
     assert served > 4 * len(pairs)
 
 
-def test_a_program_fails_where_a_number_would_wrap(evaluate_natively):
+def test_a_program_fails_where_a_number_would_wrap():
     tape = Tape([2, 3])
     program = tape.program([tape.inputs[0] * tape.inputs[1]])
     assert evaluate_natively(program, [2**31, 2**31]) == [2**62]
@@ -72,20 +69,21 @@ def test_a_program_fails_where_a_number_would_wrap(evaluate_natively):
 
 @pytest.fixture
 def questions(monkeypatch):
-    """How often the native recorder has asked Python about a call, and for a plan."""
+    """How often the engine has asked Python about a call, and for a plan."""
     counts = Counter()
 
     def counted(name, method):
         return lambda *args: counts.update([name]) or method(*args)
 
-    for name in ("judge", "plan"):
-        monkeypatch.setattr(Host, name, counted(name, getattr(Host, name)))
+    for name in ("infer_op", "compile"):
+        monkeypatch.setattr(
+            CompilerCallbacks, name, counted(name, getattr(CompilerCallbacks, name))
+        )
     return counts
 
 
 @pytest.mark.parametrize("backend", ["driver", GPU], indirect=True)
-@native_only
-def test_a_decoding_loop_stops_asking_python(backend, device, recorder, questions, document):
+def test_a_decoding_loop_stops_asking_python(backend, device, questions, document):
     def decode(lengths):
         cache, total = torch.randn(2, lengths[0], 8, device=device), 0
         for length in lengths:
@@ -114,11 +112,8 @@ RESIZED = {
 
 
 @pytest.mark.parametrize("case", RESIZED)
-@native_only
-def test_calls_judged_by_a_tape_have_eagers_layouts_and_errors(
-    recorder, set_limit, questions, case
-):
-    set_limit("ASKS_PER_TAPE", 1)
+def test_calls_inferred_by_a_tape_have_eagers_layouts_and_errors(set_limit, questions, case):
+    set_limit("INFERENCES_PER_TAPE", 1)
     pick = random.Random(0).choice
 
     def operand(shape, choose):
@@ -141,7 +136,7 @@ def test_calls_judged_by_a_tape_have_eagers_layouts_and_errors(
         shape, choose = (pick(sizes), pick(sizes)), random.Random(turn // 30).choice
         operands = operand(shape, choose), operand(shape, choose)
         assert outcome(context, operands) == outcome(rf.fuse(enabled=False), operands)
-    assert questions["judge"] < 500
+    assert questions["infer_op"] < 500
 
 
 def logging_rows(table, width, steps):
@@ -157,18 +152,17 @@ def logging_rows(table, width, steps):
 
 
 @pytest.mark.parametrize("width", [32, 37])
-def test_rows_at_moving_offsets_equal_eagers(backend, device, recorder, width):
+def test_rows_at_moving_offsets_equal_eagers(backend, device, width):
     run = logging_rows(torch.randn(60, 48, device=device), width, range(60))
     assert check_against_eager(run, backend, tolerance=0).kernels >= 60
 
 
 @pytest.mark.parametrize("backend", ["driver", GPU], indirect=True)
-@native_only
-def test_new_offsets_ask_python_for_no_plan(backend, device, recorder, questions):
+def test_new_offsets_ask_python_for_no_plan(backend, device, questions):
     table = torch.randn(400, 48, device=device)
     check_against_eager(logging_rows(table, 32, range(100)), backend, tolerance=0)
     questions.clear()
     stats = check_against_eager(logging_rows(table, 32, range(100, 400)), backend, tolerance=0)
     assert stats.kernels >= 300
     # The first and the last step have traces of their own, whose offsets had not moved before.
-    assert questions["plan"] <= 3
+    assert questions["compile"] <= 3

@@ -73,28 +73,26 @@ def compiled_in_turn():
     return stats.compiled
 
 
-def work(device, cache, *recorders):
+def work(device, cache):
     torch.set_num_threads(1)
     limit = datetime.timedelta(seconds=60)
     if device == "cuda":
         torch.cuda.set_device(0)
     dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=limit)
-    for os.environ["RUDA_FUSION_RECORDER"] in recorders:
-        with ruda_fusion.fuse():
-            pass  # so that the native recorder is loaded before the cache moves
+    with ruda_fusion.fuse():
+        pass  # so that the engine is loaded before the cache moves
     # An empty one, which the ranks fill at the same time.
     os.environ["RUDA_FUSION_CACHE"] = cache
-    backend = "triton" if device == "cuda" else "numpy"
-    for os.environ["RUDA_FUSION_RECORDER"] in recorders:
-        for wrap in (replicated, in_buckets, sharded):
-            stats = check_against_eager(lambda wrap=wrap: train(wrap, device), backend)
-            # On a GPU, FSDP's changes of stream may cut these short chains apart.
-            least = stats.kernels if device == "cpu" else stats.eager_ops
-            assert stats.kernels and stats.fused_ops > least, f"{wrap.__name__}: {stats}"
-            # Every matmul of the three steps, so recording went on after each collective.
-            assert stats.library_ops == 15, f"{wrap.__name__}: {stats}"
-        if device == "cpu":
-            check_against_eager(gather_transposed, backend, tolerance=0)
+    backend = "triton" if device == "cuda" else "llvm"
+    for wrap in (replicated, in_buckets, sharded):
+        stats = check_against_eager(lambda wrap=wrap: train(wrap, device), backend)
+        # On a GPU, FSDP's changes of stream may cut these short chains apart.
+        least = stats.kernels if device == "cpu" else stats.eager_ops
+        assert stats.kernels and stats.fused_ops > least, f"{wrap.__name__}: {stats}"
+        # Every matmul of the three steps, so recording went on after each collective.
+        assert stats.library_ops == 15, f"{wrap.__name__}: {stats}"
+    if device == "cpu":
+        check_against_eager(gather_transposed, backend, tolerance=0)
     if device == "cpu":
         assert compiled_in_turn() == (dist.get_rank() == 0)
     dist.destroy_process_group()
@@ -104,10 +102,9 @@ def work(device, cache, *recorders):
     ("library", "device", "ranks"),
     [("gloo", "cpu", 2), pytest.param("nccl", "cuda", 1, marks=pytest.mark.gpu)],
 )
-def test_ddp_and_fsdp_equal_eager(library, device, ranks, tmp_path, why_not_native):
+def test_ddp_and_fsdp_equal_eager(library, device, ranks, tmp_path):
     if not dist.is_available() or not getattr(dist, f"is_{library}_available")():
         pytest.skip(f"needs {library}")
-    recorders = ["python"] if why_not_native else ["python", "native"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     done = subprocess.run(
@@ -118,7 +115,6 @@ def test_ddp_and_fsdp_equal_eager(library, device, ranks, tmp_path, why_not_nati
             "tests.integration.test_distributed",
             device,
             tmp_path,
-            *recorders,
         ],
         cwd=Path(__file__).parents[2],
         env=os.environ | {f"{library.upper()}_SOCKET_IFNAME": "lo"},

@@ -75,7 +75,7 @@ def test_the_log_is_silent_until_asked(caplog):
 
 
 @pytest.mark.parametrize("backend", ["numpy", "llvm", GPU], indirect=True)
-def test_the_profiler_shows_kernels_by_name(backend, device, recorder):
+def test_the_profiler_shows_kernels_by_name(backend, device):
     x = torch.ones(4, device=device)
     with torch.profiler.profile() as profile:
         check_against_eager(lambda: (x * 2).relu(), backend)

@@ -154,7 +154,7 @@ def small_net(device):
 @pytest.mark.parametrize(
     "use", [double_backward, hooks, custom_function, checkpointing, scaled_and_clipped]
 )
-def test_autograd_behaves_as_in_eager(use, backend, device, recorder):
+def test_autograd_behaves_as_in_eager(use, backend, device):
     def fn():
         net, x = small_net(device), torch.randn(16, 12, device=device, requires_grad=True)
         return use(net, x), x.grad, [(p, p.grad) for p in net.parameters()]
@@ -163,7 +163,7 @@ def test_autograd_behaves_as_in_eager(use, backend, device, recorder):
     assert fused_share(stats) > 0.7, str(stats)
 
 
-def test_a_checkpoint_saved_in_mid_context(backend, device, recorder):
+def test_a_checkpoint_saved_in_mid_context(backend, device):
     def train(counted):
         torch.manual_seed(0)
         net, x, file = small_net(device), torch.randn(16, 12, device=device), io.BytesIO()

@@ -74,7 +74,7 @@ def test_form_equals_eager(case, dtype, backend, device):
 
 
 @pytest.mark.parametrize("inference", [False, True])
-def test_versions_advance_as_in_eager(inference, backend, device, recorder):
+def test_versions_advance_as_in_eager(inference, backend, device):
     """It is up to each kernel, whether the op stays pending or not."""
 
     def fn():
@@ -180,10 +180,12 @@ def test_bad_arguments_raise_at_once(bad, backend, device):
 
 def test_packed_scalars_go_one_to_an_item(backend, device):
     x = list(torch.randn(3, 3, device=device))
-    check_against_eager(lambda: torch._foreach_addcmul(x, x, x, torch.tensor([1.0, 2, 3])), backend)
+    check_against_eager(
+        lambda: [y + 0 for y in torch._foreach_addcmul(x, x, x, torch.tensor([1.0, 2, 3]))], backend
+    )
 
 
-def test_equal_items_are_judged_once(backend, device, monkeypatch):
+def test_equal_items_are_inferred_once(backend, device, monkeypatch):
     x = [torch.randn(7, 11 + at % 3, device=device) for at in range(30)]
     calls, single = [], inference.OpInferrer._single
     monkeypatch.setattr(
@@ -277,5 +279,5 @@ def test_grouping_a_list_takes_linear_work(monkeypatch):
 def test_a_very_long_list_is_left_to_pytorch(monkeypatch):
     monkeypatch.setattr(lists, "MAX_ITEMS", 2)
     x = [torch.randn(2**23), torch.randn(3), torch.randn(3)]
-    stats = check_against_eager(lambda: torch._foreach_neg(x), None)
+    stats = check_against_eager(lambda: torch._foreach_neg(x), None, fuses=False)
     assert list(stats.eager_reasons) == [("_foreach_neg", "many tensors")]

@@ -1,14 +1,11 @@
 """A GPU's short formulas for `gelu` and its gradient, on every input of 16 bits."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
 
 import ruda_fusion
-from ruda_fusion.context import _scopes
-from ruda_fusion.devices import features
 from tests.compare import compare
 
 
@@ -36,10 +33,8 @@ CASES = {
 
 
 @pytest.fixture
-def _lowered_as_for_a_gpu(monkeypatch, fresh_plans):
-    monkeypatch.setattr(features, "CPU", replace(features.CPU, gelu_prefers_polynomial=True))
-    yield
-    _scopes.choice.forget_plans()
+def _lowered_as_for_a_gpu(set_features):
+    set_features(gelu_prefers_polynomial=True)
 
 
 @pytest.mark.usefixtures("_lowered_as_for_a_gpu")

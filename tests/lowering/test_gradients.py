@@ -122,7 +122,7 @@ def test_bf16_gradients_err_at_most_twice_as_much_as_eagers(name, backend, devic
 @pytest.mark.parametrize(
     "backend", ["numpy", "torch", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
 )
-def test_unwanted_gradients_are_undefined(backend, device, recorder):
+def test_unwanted_gradients_are_undefined(backend, device):
     x, weight = torch.randn(3, 20, device=device), torch.randn(20, device=device)
     _, *saved = torch.native_layer_norm(x, [20], weight, weight, 1e-5)
 

@@ -11,24 +11,23 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ruda_fusion
-from ruda_fusion import compiler, context
-from ruda_fusion.devices import features
-from ruda_fusion.engine import execute
+from ruda_fusion import compiler
 from ruda_fusion.lowering import inference
 from ruda_fusion.lowering.ops import libraries
 from ruda_fusion.modes import background
+from ruda_fusion.trace.ops import TensorArg
+from ruda_fusion.trace.plan import LibraryStep, Plan
 from tests.compare import check_against_eager, compare
 
 everywhere = pytest.mark.parametrize(
-    "backend", ["numpy", "driver", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
+    "backend", ["llvm", "driver", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
 )
 
 
 @pytest.fixture(autouse=True)
-def _at_any_size(monkeypatch):
-    """And on a CPU too."""
-    wishes = {"matmul_prefers_aligned_rows": True, "convolution_prefers_channels_last": True}
-    monkeypatch.setattr(features, "CPU", replace(features.CPU, **wishes))
+def _at_any_size(monkeypatch, set_features):
+    """Calls are deferred however small they are, and on a CPU too."""
+    set_features(matmul_prefers_aligned_rows=True, convolution_prefers_channels_last=True)
     for name in (
         "MIN_OPERATIONS",
         "MIN_ODD_INTENSITY",
@@ -37,9 +36,6 @@ def _at_any_size(monkeypatch):
     ):
         monkeypatch.setattr(libraries, name, 0)
     monkeypatch.setattr("ruda_fusion.compiler._inferrer", inference.OpInferrer())
-    context._scopes.choice.forget_plans()
-    yield
-    context._scopes.choice.forget_plans()
 
 
 @pytest.fixture
@@ -50,16 +46,34 @@ def whole(device):
 
 @pytest.fixture
 def seen(monkeypatch):
-    """The operands that plans give to the library. Only the Python recorder shows them."""
-    monkeypatch.setenv("RUDA_FUSION_RECORDER", "python")
-    calls, invoke = [], execute.invoke
+    """For each library step that was compiled, the strides of its operands."""
 
-    def spy(step, numbers, buffers):
-        calls.append([[numbers[at] for at in place.strides] for place in step.operands])
-        invoke(step, numbers, buffers)
+    def noting(trace, *rest):
+        template = make_template(trace, *rest)
+        numbers = Plan.of(template, trace).numbers
+        for step in template.library_steps:
+            calls.append([[numbers[at] for at in view.strides] for view in step.operands])
+        return template
 
-    monkeypatch.setattr(execute, "invoke", spy)
+    calls, make_template = [], compiler.make_template
+    monkeypatch.setattr(compiler, "make_template", noting)
     return calls
+
+
+@pytest.fixture
+def change_calls(monkeypatch):
+    """A function that has every library step changed from now on, by the function that it takes."""
+
+    def install(change):
+        def changed(*arguments):
+            template = make_template(*arguments)
+            steps = (change(s) if isinstance(s, LibraryStep) else s for s in template.steps)
+            return replace(template, steps=tuple(steps))
+
+        monkeypatch.setattr(compiler, "make_template", changed)
+
+    make_template = compiler.make_template
+    return install
 
 
 def transposed(t):
@@ -68,7 +82,7 @@ def transposed(t):
 
 @everywhere
 @pytest.mark.parametrize("sizes", [(16, 24, 35), (16, 21, 32), (19, 24, 32), (7, 10, 13)], ids=str)
-def test_a_product_of_any_layout_equals_eagers(backend, recorder, whole, sizes):
+def test_a_product_of_any_layout_equals_eagers(backend, whole, sizes):
     m, k, n = sizes
     for left, right in itertools.product([torch.clone, transposed], repeat=2):
         a, b, bias = left(whole(m, k)), right(whole(k, n)), whole(n)
@@ -167,9 +181,7 @@ class Bottleneck(nn.Module):
 
 
 @everywhere
-def test_one_kernel_follows_each_convolution_of_a_residual_network(
-    backend, device, recorder, document
-):
+def test_one_kernel_follows_each_convolution_of_a_residual_network(backend, device, document):
     net = nn.Sequential(nn.Conv2d(4, 16, 3), nn.ReLU(), *(Bottleneck(16) for _ in range(3)))
     net = net.to(device, torch.float16).eval()
     x = torch.randn(4, 4, 14, 14, device=device).half()
@@ -195,11 +207,11 @@ def test_every_convolution_of_a_chain_gets_channels_last(backend, whole, seen):
 
 def test_a_lone_pointwise_convolution_is_not_transposed(backend, whole):
     x, weight = whole(2, 8, 4, 6), whole(16, 8, 1, 1)
-    assert check_against_eager(lambda: F.conv2d(x, weight), backend).kernels == 0
+    assert check_against_eager(lambda: F.conv2d(x, weight), backend, fuses=False).kernels == 0
 
 
 @everywhere
-def test_writes_keep_their_order_around_a_pending_call(backend, recorder, whole):
+def test_writes_keep_their_order_around_a_pending_call(backend, whole):
     a, b = whole(16, 24), whole(24, 35)
 
     def program():
@@ -270,16 +282,14 @@ def test_a_call_runs_before_the_librarys_settings_change(backend, whole, change,
 
 def test_exact_numerics_leave_the_library_its_operands(backend, whole):
     a, b = whole(16, 24), whole(24, 35)
-    assert check_against_eager(lambda: a @ b, backend, numerics="exact").kernels == 0
+    assert check_against_eager(lambda: a @ b, backend, numerics="exact", fuses=False).kernels == 0
 
 
-def test_a_call_that_runs_out_of_memory_is_replayed(backend, whole, seen, monkeypatch):
-    def refuse(*_):
-        raise torch.OutOfMemoryError
-
-    monkeypatch.setattr(execute, "invoke", refuse)
+def test_a_call_that_runs_out_of_memory_falls_back_to_eager(backend, whole, change_calls):
+    huge = {"func": torch.ops.aten.new_empty.default, "args": (TensorArg(0), (2**58,))}
+    change_calls(lambda step: step._replace(signature=replace(step.signature, **huge)))
     a, b = whole(16, 24), whole(24, 35)
-    stats = check_against_eager(lambda: (a + 1) @ b + 0, backend, tolerance=0)
+    stats = check_against_eager(lambda: (a + 1) @ b + 0, backend, tolerance=0, fuses=False)
     assert stats.eager_reasons == {("add", "too little memory for the fused plan"): 2}
     assert stats.library_ops == 1
 
@@ -298,7 +308,7 @@ def layers(whole):
 
 
 @pytest.mark.parametrize("option", ["verify", "background", "dry_run"])
-def test_each_option_serves_a_plan_with_calls(backend, recorder, layers, option):
+def test_each_option_serves_a_plan_with_calls(backend, layers, option):
     before, fused = layers.total.clone(), ruda_fusion.fuse(backend=backend, **{option: True})
     with ruda_fusion.fuse(enabled=False):
         want = layers()
@@ -326,32 +336,21 @@ def test_a_dump_counts_a_padded_copy_as_a_loss(backend, whole, document):
 
 
 def test_verify_catches_a_call_that_is_given_the_wrong_operand(
-    backend, layers, seen, monkeypatch, tmp_path
+    backend, layers, change_calls, monkeypatch, tmp_path
 ):
-    def shifted(step, numbers, buffers):
+    def shifted(step):
         first, *rest = step.operands
-        invoke(
-            step._replace(operands=(first._replace(strides=first.strides[1:] * 2), *rest)),
-            numbers,
-            buffers,
-        )
+        return step._replace(operands=(first._replace(strides=first.strides[1:] * 2), *rest))
 
-    invoke = execute.invoke
-    monkeypatch.setattr(execute, "invoke", shifted)
+    change_calls(shifted)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with pytest.raises(RuntimeError, match=r"result of mm at .*test_libraries.* differs"):
         ruda_fusion.fuse(backend=backend, verify=True)(layers)()
 
 
 @pytest.mark.parametrize("backend", ["numpy", "driver"], indirect=True)
-def test_a_failed_call_spoils_only_what_depends_on_it(backend, recorder, whole, monkeypatch):
-    def with_a_bad_call(*arguments):
-        template = make_template(*arguments)
-        (call,) = template.calls
-        return replace(template, calls=(call._replace(operands=call.operands[:1] * 2),))
-
-    make_template = compiler.make_template
-    monkeypatch.setattr(compiler, "make_template", with_a_bad_call)
+def test_a_failed_call_spoils_only_what_depends_on_it(backend, whole, change_calls):
+    change_calls(lambda step: step._replace(operands=step.operands[:1] * 2))
     x, w = whole(16, 24), whole(24, 35)
     with ruda_fusion.fuse(backend=backend, lines=True):
         before = x + 1
@@ -362,8 +361,8 @@ def test_a_failed_call_spoils_only_what_depends_on_it(backend, recorder, whole, 
         failed.tolist()
 
 
-def test_a_long_chain_of_calls_is_flushed_on_the_way(backend, recorder, whole, set_limit):
-    set_limit("MAX_CALLS", 3)
+def test_a_long_chain_of_calls_is_flushed_on_the_way(backend, whole, set_limit):
+    set_limit("MAX_PENDING_LIBRARY_CALLS", 3)
     x, identity = whole(9, 13), torch.eye(13).to(whole(1))
     with ruda_fusion.fuse(backend=backend) as fused:
         y = x
@@ -376,7 +375,7 @@ def test_a_long_chain_of_calls_is_flushed_on_the_way(backend, recorder, whole, s
 @pytest.mark.gpu
 @pytest.mark.parametrize("bias_batch", [1, 96])
 @pytest.mark.parametrize("scale", [None, 0.3])
-def test_attention_over_short_windows_gets_a_padded_bias(recorder, bias_batch, scale, document):
+def test_attention_over_short_windows_gets_a_padded_bias(bias_batch, scale, document):
     query, key, value = torch.randn(3, 96, 49, 6, 32, device="cuda").bfloat16().transpose(2, 3)
     bias = torch.randn(bias_batch, 6, 49, 49, device="cuda").bfloat16()
     bias[:, 0, 3] = bias[:, 1, :, 7] = -torch.inf

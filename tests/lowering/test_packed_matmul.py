@@ -174,7 +174,7 @@ def test_an_outer_product_is_no_packed_weight(backend, random):
     assert (stats.kernels, stats.library_ops) == (1, 1)
 
 
-def test_writes_to_its_operands_wait_for_it(backend, recorder, random):
+def test_writes_to_its_operands_wait_for_it(backend, random):
     x, q = random(1, 64).sign(), quantize(random(8, 64), "int8")
 
     def program():

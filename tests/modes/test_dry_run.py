@@ -13,9 +13,9 @@ from torch.utils._mode_utils import no_dispatch
 import ruda_fusion as rf
 from ruda_fusion.caching import store
 from ruda_fusion.cli import main
-from ruda_fusion.engine import execute
+from ruda_fusion.engine import reference
 from ruda_fusion.modes.autotune import throughput
-from ruda_fusion.modes.dry import calls, contents
+from ruda_fusion.modes.dry_run import calls, contents
 from tests.compare import compare
 from tests.differential.fuzz.check import fuzz, run
 from tests.differential.fuzz.programs import namespace
@@ -37,13 +37,12 @@ def ran(monkeypatch):
         monkeypatch.setattr(owner, name, noting)
 
     names = []
-    spy(execute, "launch", lambda step: step.code.name)
-    spy(execute, "call", lambda entry: entry.op.name)
-    spy(calls._Call, "run", lambda call: call._func.overloadpacket.__name__)
+    spy(reference, "run_entry", lambda entry: entry.op.name)
+    spy(calls._SkippedCall, "run", lambda call: call._func.overloadpacket.__name__)
     return names
 
 
-def test_it_compiles_and_changes_nothing(backend, device, recorder, ran):
+def test_it_compiles_and_changes_nothing(backend, device, ran):
     def fn():
         total.add_((x.cumprod(0) @ x).lgamma().mul(3).sum(0) + torch.rand(9, device=device))
         x.lgamma_()
@@ -164,7 +163,7 @@ def check_dry(program, device, backend):
 
 
 def test_random_programs_read_real_values(monkeypatch):
-    monkeypatch.setattr(contents, "LONGEST_CHAIN", 6)
+    monkeypatch.setattr(contents, "MAX_CHAIN", 6)
     assert fuzz(25, "cpu", "torch", 0, check_dry)["programs"] == 25
 
 
@@ -190,9 +189,7 @@ def test_a_training_step_leaves_the_model_and_the_generator(backend, device):
 
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "ConvNextForImageClassification"])
 def test_a_model_then_compiles_nothing(backend, device, name):
-    # CUDA writes fp32 attention of grouped heads out, by another formula while Python records.
-    heads = {"num_key_value_heads": 4} if name.startswith("Llama") and device == "cuda" else {}
-    fn, real = forward(name, device, **heads), rf.fuse(backend=backend)
+    fn, real = forward(name, device), rf.fuse(backend=backend)
     with rf.fuse(backend=backend, dry_run=True) as dry:
         rehearsed = fn()
         rf.sync()
@@ -202,7 +199,7 @@ def test_a_model_then_compiles_nothing(backend, device, name):
     compare(torch.tensor(read, device=device), fn().contiguous())
 
 
-def test_other_threads_and_outer_contexts_stay_real(recorder):
+def test_other_threads_and_outer_contexts_stay_real():
     x, seen = torch.ones(3), []
     other = threading.Thread(target=rf.fuse(backend="numpy")(lambda: seen.append(torch.ones(2))))
     with rf.fuse(backend="numpy"):
@@ -210,7 +207,7 @@ def test_other_threads_and_outer_contexts_stay_real(recorder):
         with rf.fuse(backend="numpy", dry_run=True):
             rf.fuse(backend="numpy", verify=True, background=True)(x.mul_)(5)
             assert x.tolist() == [10] * 3
-            with pytest.warns(match="second thread") if recorder == "python" else rf.fuse():
+            with rf.fuse():
                 other.start()
                 other.join()
         x.add_(1)
@@ -304,14 +301,13 @@ def work(device):
 
 def test_warm_fills_the_cache_for_a_real_run(backend, device, tmp_path, monkeypatch, capsys, ran):
     monkeypatch.setenv("RUDA_FUSION_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("ruda_fusion.cli.bench.output.prepare_recorder", lambda: None)
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "warmed.py").write_text(TARGET)
     command = ["warm", "warmed:work", "--backend", backend, "--device", device]
     assert main(command) == 0 and ran == []
     stored = len(store.usage()["kernels"])
     assert capsys.readouterr().out.startswith(f"compiled {stored} new kernels")
-    rf.context._scopes.choice.forget_plans()
+    rf.context.engine.forget_plans()
     real = rf.fuse(backend=backend)
     real(importlib.import_module("warmed").work(device)[0])()
     assert real.stats.kernels >= stored > real.stats.compiled == 0

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from ruda_fusion.cli import main
-from ruda_fusion.modes.autotune import clock, throughput
+from ruda_fusion.devices import CpuDevice, device_for
+from ruda_fusion.modes.autotune import throughput
 from ruda_fusion.modes.autotune.throughput import Throughput
 
 FIGURES = Throughput(((1000, 2.0), (3000, 4.0), (12000, 6.0)), 5e9, 7e9, 1.0, 3.0)
@@ -65,7 +66,7 @@ def test_cache_need_not_be_writable(cache, measured):
 
 
 def test_short_memory_means_fewer_copies(monkeypatch):
-    monkeypatch.setattr(throughput, "_room", lambda device: 5000)
+    monkeypatch.setattr(CpuDevice, "spare_bytes", 20_000)
     assert [moved for moved, _ in throughput.measure("cpu").copies] == [2**11, 2**13]
 
 
@@ -86,4 +87,4 @@ def test_command_prints_what_it_stores(capsys):
 
 @pytest.mark.gpu
 def test_clock_ends_even_if_the_call_synchronizes():
-    assert clock.device_seconds(torch.cuda.synchronize, torch.device("cuda"), rounds=1) >= 0
+    assert device_for(torch.device("cuda")).seconds(torch.cuda.synchronize, rounds=1) >= 0

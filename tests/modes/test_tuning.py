@@ -7,7 +7,8 @@ import torch
 
 import ruda_fusion
 from ruda_fusion import compiler, context
-from ruda_fusion.modes.autotune import scratch, throughput, tuner
+from ruda_fusion.devices import DEVICES
+from ruda_fusion.modes.autotune import throughput, tuner
 from tests.compare import compare
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
@@ -39,8 +40,9 @@ def clock(monkeypatch, tmp_path):
     """By default each schedule beats the one before, so the tuner walks as far as it may."""
     monkeypatch.setenv("RUDA_FUSION_CACHE", str(tmp_path))
     scripted, figures = Clock(), throughput.Throughput(((1, 1e-300),), 1, 1, 1e-300, 1)
-    monkeypatch.setattr(scratch, "device_seconds", scripted)
-    monkeypatch.setattr(scratch, "host_seconds", scripted)
+    for kind in DEVICES.values():
+        monkeypatch.setattr(kind, "seconds", scripted)
+        monkeypatch.setattr(kind, "host_seconds", scripted)
     monkeypatch.setattr(throughput, "measure", lambda device: figures)
     return scripted
 
@@ -69,7 +71,7 @@ PROGRAMS = {
 @BACKENDS_WITH_TILES
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_hot_kernel_gets_another_schedule(backend, device, name, clock, document, monkeypatch):
-    monkeypatch.setattr(tuner, "MAX_STEPS", 2)
+    monkeypatch.setattr(tuner, "MAX_MOVES", 2)
     x = torch.randn((700, 1100) if device == "cuda" else (12, 44), device=device)
     first = run(PROGRAMS[name], [x], backend)
     assert clock.calls == 0
@@ -83,7 +85,7 @@ def test_a_hot_kernel_gets_another_schedule(backend, device, name, clock, docume
 
 
 @BACKENDS_WITH_TILES
-def test_writes_in_place_happen_once(backend, device, clock, recorder):
+def test_writes_in_place_happen_once(backend, device, clock):
     table = torch.randn(9, 16, device=device)
     rows = torch.zeros(4, dtype=torch.int64, device=device)
     total = torch.zeros(4, 16, device=device)
@@ -101,7 +103,7 @@ def test_writes_in_place_happen_once(backend, device, clock, recorder):
 def test_the_winner_is_remembered_on_disk(stand_ins, clock, document):
     x = torch.randn(12, 44)
     runs = [run(PROGRAMS["transpose"], [x], "numpy-small") for _ in range(tuner.HOT_RUNS + 1)]
-    context._scopes.choice.forget_plans()
+    context.engine.forget_plans()
     timed = clock.calls
     again = [run(PROGRAMS["transpose"], [x], "numpy-small") for _ in range(tuner.HOT_RUNS + 1)]
     assert sources(again[0], document) == sources(runs[-1], document) != sources(runs[0], document)
@@ -119,7 +121,7 @@ def test_a_kernel_at_the_floor_is_left_alone(stand_ins, clock):
 def test_ops_run_in_pytorch_where_that_is_faster(clock, monkeypatch, named):
     best = compiler.backend_for("cpu", None)
     monkeypatch.setattr(best, "pays", lambda *_: True)
-    x = torch.zeros(max(2**20, best.least_bytes // 4))
+    x = torch.zeros(max(2**20, best.min_op_bytes // 4))
     for step in range(1, 2 * tuner.HOT_RUNS):
         with ruda_fusion.fuse(backend="numpy" if named else None, autotune=True) as finished:
             x.add_(1).abs_()

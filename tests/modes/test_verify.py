@@ -31,10 +31,10 @@ def damage(monkeypatch, tmp_path):
     original = NumpyBackend.emit
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     yield replacing
-    rf.context._scopes.choice.forget_plans()
+    rf.context.engine.forget_plans()
 
 
-def test_it_names_the_line_and_writes_a_script(recorder, damage, monkeypatch, capsys):
+def test_it_names_the_line_and_writes_a_script(damage, monkeypatch, capsys):
     damage(r"np\.sin\b", "np.cos")
     x, total = torch.randn(6, 5), torch.zeros(5, dtype=torch.float64)
     with pytest.raises(RuntimeError) as raised, rf.fuse(backend="numpy", verify=True):
@@ -51,7 +51,7 @@ def test_it_names_the_line_and_writes_a_script(recorder, damage, monkeypatch, ca
     with pytest.raises(RuntimeError, match=r"result of sin at .*reproduce\.py"):
         runpy.run_path(script)
     damage("nothing at all", "")
-    rf.context._scopes.choice.forget_plans()
+    rf.context.engine.forget_plans()
     runpy.run_path(script)
     assert capsys.readouterr().out == "No difference this time.\n"
 

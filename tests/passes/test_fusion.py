@@ -8,8 +8,15 @@ import torch.nn.functional as F
 
 import ruda_fusion
 from benchmarks import kernels
-from ruda_fusion.passes import PIPELINE
+from ruda_fusion import compiler
+from ruda_fusion.passes import PIPELINE, order_loops
+from ruda_fusion.symbolic import nesting
 from tests.compare import check_against_eager, compare
+
+# For tests that look for a call in a kernel's source, which in LLVM's IR is inlined.
+read_as_python = pytest.mark.parametrize(
+    "backend", ["numpy", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
+)
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
 
@@ -66,6 +73,7 @@ def sources(document, context):
     return [kernel["source"] for kernel in document(context)["kernels"]]
 
 
+@read_as_python
 def test_common_subexpressions_are_computed_once(backend, x, document):
     with ruda_fusion.fuse(backend=backend) as context:
         a, b = x.cos() + x.cos(), x.cos()
@@ -223,6 +231,7 @@ def test_kernels_do_not_merge_around_one_that_runs_between_them(backend, device)
     assert stats.eager_ops == 0
 
 
+@read_as_python
 def test_only_a_cheap_producer_is_recomputed_under_a_broadcast(backend, device, document):
     row, wide = torch.rand(4096, device=device), torch.rand(4096, 1, device=device)
 
@@ -327,3 +336,33 @@ def test_workload(backend, device, name, monkeypatch):
     compare(got, fn(*args), tolerance=2**-6 if rounded_twice else None)
     assert 1 <= context.stats.kernels <= most
     assert context.stats.eager_ops == 0
+
+
+def test_repeated_reshapes_keep_indices_shallow(monkeypatch):
+    depths = []
+    optimise = compiler.optimise
+
+    def measured(graph, target):
+        graph = optimise(graph, target)
+        depths.extend(nesting(index) for kernel in graph.kernels for index in kernel.indices)
+        return graph
+
+    def scramble(x):
+        for _ in range(6):
+            x = x.transpose(1, 3).reshape(x.shape) + 1
+        return x
+
+    monkeypatch.setattr(compiler, "optimise", measured)
+    check_against_eager(lambda: scramble(torch.randn(8, 16, 10, 14)), "numpy")
+    assert max(depths) <= 6
+
+
+@pytest.mark.parametrize("backend", ["numpy-small", "interpreter-small"], indirect=True)
+def test_a_pass_that_stops_short_loses_no_kernel(backend, monkeypatch):
+    def exhausted(*_):
+        return next(iter(()))
+
+    monkeypatch.setitem(order_loops.__globals__, "_order", exhausted)
+    x = torch.randn(7, 11, 13)
+    with pytest.raises((StopIteration, RuntimeError)), ruda_fusion.fuse(backend=backend):
+        ruda_fusion.sync(x.sinh().cosh())

@@ -211,7 +211,7 @@ def test_unrelated_small_kernels_share_a_launch(kernels_of):
 def test_views_of_a_flat_buffer_share_their_code(kernels_of):
     flat = torch.randn(2**18)
     (first,) = kernels_of(lambda: flat[2**16 :][:2048].neg(), tolerance=0)
-    context._scopes.choice.forget_plans()
+    context.engine.forget_plans()
     (second,) = kernels_of(lambda: flat[2**17 + 16 :][:2048].neg(), tolerance=0)
     assert (first.text, first.options) == (second.text, second.options)
     assert widths(first.ptx, "ld") == {128}

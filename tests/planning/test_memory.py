@@ -10,15 +10,13 @@ from torch.nn.functional import pad
 import ruda_fusion as rf
 from ruda_fusion import compiler
 from ruda_fusion.cli.bench.timing import peak_bytes
-from ruda_fusion.devices import memory
+from ruda_fusion.engine import memory
 from tests.compare import check_against_eager, compare
 from tests.differential.fuzz.check import fuzz
 
 ROWS, COLUMNS = 8192, 32
 ACTIVATION = 4 * ROWS * COLUMNS
 GPU = pytest.param("triton", marks=pytest.mark.gpu)
-
-pytestmark = pytest.mark.usefixtures("recorder")
 
 
 @pytest.fixture
@@ -33,13 +31,7 @@ def w(device):
 
 @pytest.fixture(autouse=True)
 def _activations_are_worth_reusing(set_limit):
-    set_limit("MIN_REUSED_BYTES", ACTIVATION)
-
-
-@pytest.fixture
-def reusing(recorder):
-    if recorder == "python" and not memory.CAN_HAND_OVER:
-        pytest.skip("Python cannot move memory between storages in this version of PyTorch")
+    set_limit("MIN_DONATED_BYTES", ACTIVATION)
 
 
 def peak(fn, backend, device):
@@ -58,8 +50,7 @@ IN_PLACE = {
 
 @pytest.mark.parametrize("backend", ["numpy", "driver", GPU], indirect=True)
 @pytest.mark.parametrize("case", IN_PLACE)
-@pytest.mark.usefixtures("reusing")
-def test_a_result_takes_the_memory_of_a_dying_input(backend, device, x, w, case):
+def test_a_result_takes_the_memory_of_a_donatable_input(backend, device, x, w, case):
     assert peak(lambda: IN_PLACE[case](x @ w), backend, device) == 1
 
 
@@ -77,7 +68,6 @@ def test_no_memory_waits_for_the_garbage_collector(backend, device):
     assert context.stats.library_ops == 2
 
 
-@pytest.mark.usefixtures("reusing")
 def test_a_fused_result_dies_in_its_turn(backend, device, x):
     def fn():
         y = x + 1
@@ -89,7 +79,6 @@ def test_a_fused_result_dies_in_its_turn(backend, device, x):
     assert peak(fn, backend, device) == 1
 
 
-@pytest.mark.usefixtures("reusing")
 def test_a_result_takes_memory_that_an_earlier_kernel_is_done_with(backend, device, x, w):
     assert peak(lambda: x.flip(0) - (x @ w).amax(), backend, device) == 1
 
@@ -116,7 +105,7 @@ ELSEWHERE = {
 
 
 @pytest.mark.parametrize("backend", ["numpy", "interpreter", GPU], indirect=True)
-def test_a_kernel_that_overwrites_its_input_waits_for_its_loads(backend, x, w, document, reusing):
+def test_a_kernel_that_overwrites_its_input_waits_for_its_loads(backend, x, w, document):
     with rf.fuse(backend=backend) as context:
         got = (x @ w).relu() * 2
         got @ w
@@ -148,17 +137,15 @@ SCHEDULED = {
 
 
 @pytest.mark.parametrize("backend", ["interpreter", GPU], indirect=True)
-@pytest.mark.parametrize("recorder", ["native"], indirect=True)
 @pytest.mark.parametrize("case", SCHEDULED)
-@pytest.mark.usefixtures("reusing")
 def test_reuse_under_each_schedule(backend, device, set_limit, case):
-    set_limit("MIN_REUSED_BYTES", 2**17)
+    set_limit("MIN_DONATED_BYTES", 2**17)
     fn, dtype, reused = SCHEDULED[case]
     x = (torch.rand(2**17, 3) * 100).to(device, dtype)
     torch.manual_seed(0)
     with rf.fuse(backend=backend) as context:
         given = [x.sort(0).values]
-        address = torch._C.TensorBase.data_ptr(given[0])
+        address = memory.storage_of(given[0]).data_ptr()
         got = fn(given.pop())
     torch.manual_seed(0)
     compare(got, fn(x.sort(0).values), tolerance=0)
@@ -167,9 +154,8 @@ def test_reuse_under_each_schedule(backend, device, set_limit, case):
 
 
 @pytest.mark.parametrize("backend", ["numpy-small", "driver"], indirect=True)
-@pytest.mark.usefixtures("reusing")
 def test_random_programs_that_reuse_all_they_can(backend, set_limit):
-    set_limit("MIN_REUSED_BYTES", 1)
+    set_limit("MIN_DONATED_BYTES", 1)
     assert fuzz(40, "cpu", backend, seed=1)["programs"] == 40
 
 
@@ -183,7 +169,7 @@ HOLDERS = {
     "a view": (lambda y: y[3], lambda held: held),
     "a shallow copy": (copy.copy, lambda held: held),
     "its storage": (lambda y: y.untyped_storage(), of_storage),
-    "its storage, unseen": (torch._C.TensorBase.untyped_storage, of_storage),
+    "its storage, unseen": (memory.storage_of, of_storage),
     "a capsule": (torch.utils.dlpack.to_dlpack, torch.from_dlpack),
     "a pending op": (lambda y: y + 1, lambda held: held),
 }
@@ -236,9 +222,9 @@ def test_memory_of_another_stream_is_left_alone(pending):
     assert peak(fn, "triton", "cuda") == 2
 
 
-@pytest.mark.usefixtures("fresh_plans", "reusing")
+@pytest.mark.usefixtures("fresh_plans")
 def test_sizes_too_small_to_reuse_count_toward_a_symbol(backend, device, set_limit, monkeypatch):
-    set_limit("MIN_REUSED_BYTES", 4096)
+    set_limit("MIN_DONATED_BYTES", 4096)
     runs, optimise = [], compiler.optimise
     monkeypatch.setattr(compiler, "optimise", lambda *args: runs.append(args) or optimise(*args))
     for length in (512, 2048, 3072, 4096):

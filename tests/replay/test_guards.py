@@ -67,7 +67,7 @@ def test_nothing_runs_past_a_failed_guard(capture, randn, device):
     assert step.stats.replays == 2
 
 
-def test_guards_share_a_stage_unless_one_overwrites_another(capture, randn):
+def test_guards_share_a_segment_unless_one_overwrites_another(capture, randn):
     def fn(x):
         low = (x - 1).floor()
         signs = [bool(low > 0), bool(x + 1 > 0), int(low), int(low.mul_(0))]
@@ -76,7 +76,7 @@ def test_guards_share_a_stage_unless_one_overwrites_another(capture, randn):
     step = capture(fn)
     for value in (2.25, 2.5, 2.75, 3.5, 0.5, -1.5, 2.125):
         compare(step(x := randn(()).fill_(value)), fn(x))
-    guards = step._variants[0].replayer.program.guards
+    guards = step._variants[0].replayer.compiled.guards
     assert (step.stats.replays, list(map(len, guards))) == (2, [3, 1, 0])
 
 
@@ -147,16 +147,6 @@ CHANGES = {
 }
 
 
-@pytest.fixture(params=["native guards", "Python guards"])
-def _either_guards(request, monkeypatch):
-    if request.param == "Python guards":
-        monkeypatch.setattr("ruda_fusion.replay.guards.watch.fingerprint", lambda *_: None)
-        monkeypatch.setattr(
-            "ruda_fusion.replay.recording.arguments.may_hold_gradients", lambda _: True
-        )
-
-
-@pytest.mark.usefixtures("_either_guards")
 @pytest.mark.parametrize("name", CHANGES)
 def test_changes_to_modules_are_seen(capture, randn, device, name):
     net, x = Scaled().to(device).eval(), randn(8, 4)
@@ -171,7 +161,6 @@ def test_changes_to_modules_are_seen(capture, randn, device, name):
     assert step.stats.replays == 3
 
 
-@pytest.mark.usefixtures("_either_guards")
 @pytest.mark.parametrize("change", ["moved", "replaced"])
 def test_memory_that_only_passing_views_reach_is_seen(capture, randn, change):
     # Each call gets a view of its own, so that no tensor is common to two of them.
@@ -192,7 +181,6 @@ class WithOwnGradient(nn.Parameter):
     grad = None
 
 
-@pytest.mark.usefixtures("_either_guards")
 @pytest.mark.parametrize("kind", [nn.Parameter, WithOwnGradient])
 def test_a_gradient_that_comes_and_goes_is_seen(capture, randn, device, kind):
     net, x = nn.Linear(4, 4).to(device), randn(4)
@@ -209,7 +197,7 @@ def test_a_gradient_that_comes_and_goes_is_seen(capture, randn, device, kind):
     assert (step.stats.replays, step.stats.variants) == (4, 2)
 
 
-@pytest.mark.usefixtures("_either_guards", "without_gc")
+@pytest.mark.usefixtures("without_gc")
 def test_replaced_parameters_are_freed_and_their_variants_dropped(capture, randn, device):
     net, x = nn.Linear(4, 4).to(device).requires_grad_(False), randn(4)
     step = capture(net)
@@ -222,7 +210,6 @@ def test_replaced_parameters_are_freed_and_their_variants_dropped(capture, randn
     assert (step.stats.variants, step.stats.replays) == (1, 3 * (CALLS - 2))
 
 
-@pytest.mark.usefixtures("_either_guards")
 def test_parameters_that_take_turns_keep_their_variants(capture, randn, device):
     net, x = nn.Linear(4, 4).to(device).requires_grad_(False), randn(4)
     first, second = net.bias, nn.Parameter(randn(4), requires_grad=False)

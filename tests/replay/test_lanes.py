@@ -6,10 +6,9 @@ import pytest
 import torch
 
 import ruda_fusion
-from ruda_fusion.devices.memory import flat_tensor
-from ruda_fusion.engine import execute
+from ruda_fusion.engine.executor import PlanRunner
+from ruda_fusion.engine.memory import flat_tensor
 from ruda_fusion.replay.cuda_graphs import lanes
-from ruda_fusion.trace.plan import KernelStep
 from tests.compare import compare
 
 
@@ -21,30 +20,27 @@ def block(x, weights):
     return x.median(0).values + weights[0, 0].add_(0.125).sum(0)
 
 
-def run_in_some_order(plan, trace, storages, pick):
+def run_in_some_order(runner, storages, pick):
     """Released memory is spoiled at once, as the next allocation might do."""
-    turns, buffers, device = lanes.schedule(plan, trace), dict(enumerate(storages)), "cpu"
-    execute.allocate(plan, buffers, torch.device(device))
-    waiting = dict(enumerate(turns))
+    schedule, execution = lanes.schedule(runner.plan, runner.trace), runner.start(storages)
+    assert execution.allocate()
+    waiting = dict(enumerate(schedule))
     while waiting:
-        heads = {turn.lane: at for at, turn in reversed(waiting.items())}.values()
-        ready = [at for at in heads if waiting.keys().isdisjoint(waiting[at].waits)]
-        step, _, _, releases = waiting.pop(pick(ready))
-        for buffer in releases:
-            flat_tensor(buffers.pop(buffer)).fill_(255)
-        if isinstance(step, KernelStep):
-            execute.launch(step, plan.numbers, trace.scalars(), buffers, device)
-        else:
-            execute.invoke(step._replace(frees=()), plan.numbers, buffers)
-    storages[:] = map(buffers.get, range(len(storages)))
-    return turns
+        heads = {step.lane: at for at, step in reversed(waiting.items())}.values()
+        position = pick([at for at in heads if waiting.keys().isdisjoint(waiting[at].waits)])
+        for buffer in waiting.pop(position).releases:
+            flat_tensor(execution.storage(buffer)).fill_(255)
+            execution.release(buffer)
+        execution.run_step(position)
+    runner.collect(execution, storages)
+    return schedule
 
 
 @pytest.mark.parametrize("pick", [max, random.Random(0).choice], ids=["latest", "random"])
 def test_any_order_that_the_lanes_allow(monkeypatch, pick):
-    step, schedules = ruda_fusion.capture(block, backend="numpy"), []
+    step, schedules = ruda_fusion.capture(block, backend="llvm"), []
     monkeypatch.setattr(
-        execute, "run", lambda *args, errors: schedules.append(run_in_some_order(*args, pick))
+        PlanRunner, "run", lambda *args: not schedules.append(run_in_some_order(*args, pick))
     )
     for _ in range(8):
         x, weights = torch.randn(4, 8), torch.randn(3, 5, 8, 8) / 4

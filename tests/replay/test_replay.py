@@ -47,8 +47,8 @@ def test_a_whole_function_computes_shared_values_once(capture, randn):
 
     step = capture(fn)
     compare([step(x := randn(4, 16)) for _ in range(3)][-1], fn(x), tolerance=1e-4)
-    (part,) = step._variants[0].replayer.program.parts
-    assert max(len(launch.read) for launch in part.plan.template.launches) <= 4
+    (part,) = step._variants[0].replayer.compiled.segments
+    assert max(len(launch.read) for launch in part.plan.template.kernel_steps) <= 4
 
 
 def test_structures_of_arguments_and_results(capture, randn):
@@ -135,7 +135,7 @@ def test_a_variant_keeps_neither_arguments_nor_replaced_memory_alive(capture, ra
     assert step.stats.replays == 2
 
 
-def test_inside_a_context_and_inside_another_capture(capture, backend, recorder, randn):
+def test_inside_a_context_and_inside_another_capture(capture, backend, randn):
     inner = capture(lambda x: x.sin() * 2)
     outer = capture(lambda x: inner(x + 1) - 1)
     for _ in range(CALLS):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ruda_fusion
-from ruda_fusion.replay.execution import stages
+from ruda_fusion.replay.execution import segments
 from tests.compare import compare
 from tests.replay import CALLS
 
@@ -28,7 +28,7 @@ ENDINGS = {
 
 @pytest.fixture(autouse=True)
 def _logits_are_large(monkeypatch):
-    monkeypatch.setattr(stages, "LARGE_RESULT_BYTES", 4 * ROWS * WORDS)
+    monkeypatch.setattr(segments, "LARGE_RESULT_BYTES", 4 * ROWS * WORDS)
 
 
 def network(ending, randn):
@@ -50,7 +50,7 @@ def test_where_the_tail_starts(name):
     for _ in range(2):
         step(torch.randn(ROWS, WIDTH), torch.randn(WIDTH, WORDS))
     graph = step._variants[0].recording.graph
-    start = stages.tail_start(graph, graph.calls)
+    start = segments.tail_start(graph, graph.calls)
     assert (start and [call.name for call in graph.calls[start:]]) == want
 
 

@@ -62,7 +62,7 @@ def test_dot(context, tmp_path):
     assert edges == ["step1 -> step2;", "step2 -> step3;", "step3 -> step4;"]
     assert len(nodes) == 5
     assert "ends at: mm" in nodes[1]
-    assert "def fused_mul_relu" in nodes[1]
+    assert "fused_mul_relu(" in nodes[1]
 
 
 @pytest.mark.parametrize("name", ["graph.png", "graph"])
@@ -137,7 +137,7 @@ def costly(x):
     return y
 
 
-def test_lines_are_noted_only_on_request(recorder, document):
+def test_lines_are_noted_only_on_request(document):
     x, first = torch.ones(64, 64), costly.__code__.co_firstlineno
     plain, traced = (ruda_fusion.fuse(backend="numpy", lines=lines) for lines in (False, True))
     assert torch.equal(plain(costly)(x), traced(costly)(x))
@@ -183,7 +183,7 @@ def test_a_profile_gives_each_kernel_its_time(backend, device, tmp_path, monkeyp
 def test_networkx(context):
     steps, ops = context.to_networkx(), context.to_networkx(fused=False)
     assert list(steps.edges) == [(1, 2), (2, 3), (3, 4)]
-    assert "def fused_mul_relu" in steps.nodes[1]["source"]
+    assert "fused_mul_relu(" in steps.nodes[1]["source"]
     assert [name for _, name in ops.nodes(data="name")] == ["mul", "relu", "mm", "lgamma", "add"]
     assert list(ops.edges) == [(0, 1), (1, 2), (2, 3), (3, 4)]
 

@@ -241,3 +241,12 @@ def test_fitting_finds_the_free_sizes():
     for at in range(len(pattern)):
         wrong = [n + (position == at) for position, n in enumerate(numbers(100, 1000))]
         assert evaluate(wrong) is None
+
+
+def test_guards_divide_only_by_sizes_that_fit_the_pattern():
+    guards = Guards()
+    size = guards.symbol(0, 5, 1)
+    is_zero(floordiv(size * size + 1, size - 3))
+    evaluate = guards.evaluator([size, size - 3], [size])
+    assert evaluate([6, 3]) == (6,)
+    assert evaluate([3, 7]) is None

@@ -1,7 +1,5 @@
 """Measurements as text and as JSON."""
 
-import platform
-import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -11,37 +9,36 @@ import torch
 import ruda_fusion
 from ruda_fusion.cli.bench.measure import EAGER, Measurement, Settings
 from ruda_fusion.cli.bench.workload import UsageError
-from ruda_fusion.engine import choice
+from ruda_fusion.context import engine
+from ruda_fusion.devices import device_for
+from ruda_fusion.engine.build import EngineUnavailable
 from ruda_fusion.modes.autotune.throughput import Throughput
 
-# Goes up when a key of the JSON is removed or changes its meaning.
+# This goes up when a key of the JSON is removed or changes its meaning.
 FORMAT_VERSION = 1
 _REASONS_SHOWN = 5
 
 
-def prepare_recorder() -> tuple[str, str]:
+def require_engine() -> None:
+    """Wait for the engine, or stop. Timings or dumps of plain PyTorch would only mislead."""
     try:
-        return choice.prepare(lambda step: print(step, file=sys.stderr, flush=True))
-    except ValueError as error:
-        raise UsageError(str(error)) from error
+        engine.require(retry=True)
+    except EngineUnavailable as problem:
+        raise UsageError(f"ruda_fusion runs plain PyTorch, because {problem}") from None
 
 
 def hardware(device: str) -> str:
-    if device.startswith("cuda"):
-        return torch.cuda.get_device_name(device)
-    return f"{platform.machine()}, {torch.get_num_threads()} threads"
+    return device_for(torch.device(device)).name
 
 
 def header(device: str, settings: Settings) -> dict[str, Any]:
-    """What a reader needs in order to repeat a measurement.
-
-    It waits for the native recorder, which would otherwise take over between two rounds.
-    """
+    """What a reader needs in order to repeat a measurement. It waits for the engine."""
+    require_engine()
     return {
         "format_version": FORMAT_VERSION,
         "ruda_fusion": ruda_fusion.__version__,
         "torch": str(torch.__version__),
-        "recorder": prepare_recorder()[0],
+        "recorder": "native",
         "device": device,
         "hardware": hardware(device),
         "settings": asdict(settings),
@@ -52,14 +49,13 @@ def describe(head: dict[str, Any]) -> str:
     settings = head["settings"]
     return (
         f"{head['device']} ({head['hardware']}), torch {head['torch']}, "
-        f"backend {settings['backend'] or 'auto'}, numerics {settings['numerics']}, "
-        f"{'autotuned, ' * settings['autotune']}"
-        f"{head['recorder']} recorder"
+        f"backend {settings['backend'] or 'auto'}, numerics {settings['numerics']}"
+        f"{', autotuned' if settings['autotune'] else ''}"
     )
 
 
 def number(value: float | None) -> str:
-    """At least three significant digits down to 0.1, and never an exponent."""
+    """A figure with at least three significant digits down to 0.1, and never an exponent."""
     if value is None:
         return "-"
     return f"{value:.{3 if value < 1 else 2 if value < 10 else 1 if value < 100 else 0}f}"

@@ -9,8 +9,9 @@ from torch import Tensor
 from ruda_fusion.cli.bench.workload import Builder, Built, UsageError
 from ruda_fusion.engine.calls import tensors_in
 from ruda_fusion.replay.recording.arguments import as_bytes
-from ruda_fusion.replay.recording.graph import EMPTY, Graph, HostScalar, Ref
+from ruda_fusion.replay.recording.graph import EMPTY, RecordedGraph, TensorRef
 from ruda_fusion.replay.saved import files
+from ruda_fusion.trace.call import HostScalar
 
 
 def saved_builder(path: Path) -> Builder:
@@ -33,7 +34,7 @@ def saved_builder(path: Path) -> Builder:
     return build
 
 
-def _example(graph: Graph, ref: Ref) -> Tensor:
+def _example(graph: RecordedGraph, ref: TensorRef) -> Tensor:
     """Return a flat tensor for an input's whole storage: random if of floats, and else zeros."""
     dtype = ref.layout.dtype
     count = -(-graph.sizes[ref.slot] // dtype.itemsize)
@@ -41,13 +42,13 @@ def _example(graph: Graph, ref: Ref) -> Tensor:
     return values.to(graph.device, dtype)
 
 
-def _interpret(graph: Graph, memory: dict[int, Tensor]) -> list[Tensor]:
+def _interpret(graph: RecordedGraph, memory: dict[int, Tensor]) -> list[Tensor]:
     """Run the graph's ATen calls. `memory` holds a flat tensor, of any type, for each slot."""
 
     def tensor(arg: Any) -> Any:
         if isinstance(arg, HostScalar):
             return torch.tensor(arg.value, dtype=arg.dtype, device="cpu")
-        if not isinstance(arg, Ref):
+        if not isinstance(arg, TensorRef):
             return arg
         shape, strides, dtype = arg.layout
         if arg.slot == EMPTY:

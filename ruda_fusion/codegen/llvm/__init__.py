@@ -12,15 +12,17 @@ from ruda_fusion.codegen.llvm.emit import emit
 from ruda_fusion.codegen.llvm.estimate import beats_eager
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
-from ruda_fusion.trace.plan import Code, CpuEntry
+from ruda_fusion.trace.plan import Code, HostFunction
 
 # A smaller matmul gains too little to be worth compiling.
 MIN_PRODUCTS = 2**23
 
 
 class LlvmBackend:
+    """Generates LLVM IR, and compiles it for the host."""
+
     device_type = "cpu"
-    least_bytes = 2**16
+    min_op_bytes = 2**16
 
     def __init__(self) -> None:
         self._cache = KernelCache()
@@ -57,7 +59,10 @@ class LlvmBackend:
 
 
 def _blas_is_slow() -> bool:
-    """On AMD's processors with AVX-512, MKL takes about twice as long as our matmul."""
+    """Whether PyTorch uses MKL on an AMD CPU with AVX-512.
+
+    It is half as fast as our matmul there.
+    """
     if toolchain.unsupported() or not torch.backends.mkl.is_available():
         return False
     return toolchain.host().cpu.startswith("znver") and toolchain.has_feature("avx512f")
@@ -65,4 +70,4 @@ def _blas_is_slow() -> bool:
 
 def _load(source: Source, data: bytes) -> Code:
     owner, address = toolchain.load(data, source.name)
-    return Code(source.name, source.text, CpuEntry(address, source.options, owner))
+    return Code(source.name, source.text, HostFunction(address, source.options, owner))

@@ -1,4 +1,4 @@
-"""The portable CPU backend: numpy on tiles that fit the cache, on several threads."""
+"""The CPU backend that needs no compiler: numpy on tiles that fit the cache, on several threads."""
 
 import marshal
 import sys
@@ -13,14 +13,16 @@ from ruda_fusion.codegen.numpy.emit import emit
 from ruda_fusion.codegen.numpy.estimate import beats_eager
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
+from ruda_fusion.trace.ops import FRESH_BYTES
 from ruda_fusion.trace.plan import Code
-from ruda_fusion.trace.trace import FRESH_BYTES
 
 
 class NumpyBackend:
+    """Generates Python source that calls numpy."""
+
     device_type = "cpu"
     # Smaller results stay in the allocator's hands, where eager is the faster.
-    least_bytes = FRESH_BYTES
+    min_op_bytes = FRESH_BYTES
     # An operation is a pass over a tile in the second-level cache, about as dear as a byte
     # from memory. A tile of 2**16 floats leaves room there for a few temporaries.
     target = Target(
@@ -58,4 +60,5 @@ def _compile(source: Source) -> bytes:
 def _load(source: Source, data: bytes) -> Code:
     scope: dict[str, Any] = {}
     exec(marshal.loads(data), scope)
-    return Code(source.name, source.text, scope[source.name])
+    kernel = scope[source.name]  # it makes its own tiles, and so needs no grid
+    return Code(source.name, source.text, lambda *arguments: kernel(*arguments[:-1]))

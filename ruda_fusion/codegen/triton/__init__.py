@@ -16,14 +16,16 @@ from ruda_fusion.codegen.triton.emit import emit
 from ruda_fusion.codegen.triton.toolchain import OPTIONS, compile_for_cuda
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
-from ruda_fusion.trace.plan import Code, CudaEntry
+from ruda_fusion.trace.plan import Code, DeviceBinary
 
 _LETTERS = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
 
 
 class TritonBackend:
+    """Generates Triton source, and compiles it to a cubin."""
+
     device_type = "cuda"
-    least_bytes = 0
+    min_op_bytes = 0
     # On an H100 about twenty instructions hide behind four bytes, and a launch costs what
     # 12 MB do. Tiles of 1,024 elements copy fastest.
     target = Target(
@@ -64,17 +66,18 @@ class TritonBackend:
         environment = f"triton {_triton_version()} {OPTIONS} sm_{major}{minor}"
         compile_ = functools.partial(_compile, 10 * major + minor)
         codes, compiled = self._cache.build(sources, environment, compile_, _load)
-        # Now the ops can still run in PyTorch. After a failed launch their results are lost.
+        # At this point the ops can still run in PyTorch. After a failed launch their results are
+        # lost.
         most = getattr(properties, "shared_memory_per_block_optin", math.inf)
         for code in codes:
-            if isinstance(code.entry, CudaEntry) and code.entry.shared_bytes > most:
+            if isinstance(code.compiled, DeviceBinary) and code.compiled.shared_bytes > most:
                 raise RuntimeError(f"{code.name} needs more shared memory than this GPU has")
         return codes, compiled
 
 
 @functools.cache
 def _triton_version() -> str:
-    """Nightly builds of PyTorch bring Triton under another name."""
+    """The version, found without an import. Nightly builds of PyTorch give Triton another name."""
     for name in ("triton", "pytorch-triton", "triton-windows"):
         for found in importlib.metadata.distributions(name=name):
             return found.version
@@ -92,4 +95,4 @@ def _compile(capability: int, source: Source) -> bytes:
 
 def _load(source: Source, data: bytes) -> Code:
     header, _, image = data.partition(b"\n")
-    return Code(source.name, source.text, CudaEntry(image, *json.loads(header)))
+    return Code(source.name, source.text, DeviceBinary(image, *json.loads(header)))

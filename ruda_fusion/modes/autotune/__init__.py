@@ -1,1 +1,4 @@
-"""Measuring a device. It runs plain PyTorch ops, so call it where nothing is being recorded."""
+"""`autotune=True`, and the measurements of a device that it and the dumps rest on.
+
+All of it runs plain PyTorch ops, so it must be called where nothing is being recorded.
+"""

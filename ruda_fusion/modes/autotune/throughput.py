@@ -3,17 +3,15 @@
 import functools
 import json
 import math
-import os
-import platform
 from dataclasses import asdict, dataclass
 
 import numpy as np
 import torch
 
 from ruda_fusion.caching import store
-from ruda_fusion.modes.autotune.clock import device_seconds, host_seconds
+from ruda_fusion.devices import device_for
 
-# Goes up when a figure is measured in another way.
+# This goes up when a figure is measured in another way.
 _VERSION = 1
 _SHELF = "throughput"
 # Bytes of the tensors copied. A GPU's sizes double, to find where its cache ends.
@@ -25,12 +23,14 @@ _CPU_MATRIX_SIDE = 256
 
 @dataclass(frozen=True)
 class Throughput:
+    """The measured limits of one device."""
+
     # Bytes read plus bytes written, and the seconds that took, from the smallest copy up.
     copies: tuple[tuple[int, float], ...]
     # Operations a second in a matmul, a multiply-add being two.
     fp32_flops: float
     bf16_flops: float
-    # Of the shortest kernel: its time on the device, and the host's time to launch it.
+    # The shortest kernel's time on the device, and the host's time to launch it.
     kernel_seconds: float
     launch_seconds: float
 
@@ -67,7 +67,7 @@ def measure(device: torch.device | str) -> Throughput:
     device = torch.device(device)
     on_gpu = device.type == "cuda"
     smallest, *others = _GPU_COPIES if on_gpu else _CPU_COPIES
-    room = _room(device)
+    room = device_for(device).spare_bytes / 4
     sizes = [smallest, *(size for size in others if size <= room)]
     side = min(_GPU_MATRIX_SIDE if on_gpu else _CPU_MATRIX_SIDE, math.isqrt(sizes[-1] // 4))
     touch = torch.zeros(1, dtype=torch.float32, device=device).neg_
@@ -75,19 +75,9 @@ def measure(device: torch.device | str) -> Throughput:
         copies=_copies(sizes, device),
         fp32_flops=_flops(side, torch.float32, device),
         bf16_flops=_flops(side, torch.bfloat16, device),
-        kernel_seconds=device_seconds(touch, device, calls=100),
-        launch_seconds=host_seconds(touch, device),
+        kernel_seconds=device_for(device).seconds(touch, calls=100),
+        launch_seconds=device_for(device).host_seconds(touch),
     )
-
-
-def _room(device: torch.device) -> float:
-    """The bytes that one tensor may take."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] / 4
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 8
-    except (AttributeError, ValueError, OSError):
-        return math.inf
 
 
 def _copies(sizes: list[int], device: torch.device) -> tuple[tuple[int, float], ...]:
@@ -99,28 +89,25 @@ def _copies(sizes: list[int], device: torch.device) -> tuple[tuple[int, float], 
         copy = functools.partial(target[: size // 4].copy_, source[: size // 4])
         calls = 20 if device.type == "cuda" else max(1, min(20, 2**24 // size))
         # Only noise makes a copy take longer than a larger one.
-        seconds[size] = min([device_seconds(copy, device, calls, rounds=5), *seconds.values()])
+        seconds[size] = min([device_for(device).seconds(copy, calls, rounds=5), *seconds.values()])
     return tuple((2 * size, seconds[size]) for size in sizes)
 
 
 def _flops(side: int, dtype: torch.dtype, device: torch.device) -> float:
     matrix = _random(side * side, dtype, device).view(side, side)
     multiply = functools.partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
-    return 2 * side**3 / device_seconds(multiply, device, calls=3 if device.type == "cuda" else 1)
+    return (
+        2 * side**3 / device_for(device).seconds(multiply, calls=3 if device.type == "cuda" else 1)
+    )
 
 
 def _random(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    # From a generator of its own: the program's random numbers must not depend on a cache miss.
+    # It has its own generator, since the program's random numbers must not depend on a cache miss.
     return torch.rand(count, dtype=dtype, device=device, generator=torch.Generator(device))
 
 
 def key_of(device: torch.device) -> str:
-    """All that a timing depends on, so that a stale one is never looked at."""
-    hardware: tuple[object, ...]
-    if device.type == "cuda":
-        gpu = torch.cuda.get_device_properties(device)
-        precision = torch.backends.cuda.matmul.fp32_precision
-        hardware = (gpu.name, gpu.multi_processor_count, gpu.total_memory, precision)
-    else:
-        hardware = (platform.node(), platform.machine(), torch.get_num_threads())
-    return store.key_of(_VERSION, str(torch.__version__), device.type, hardware)
+    """The key of timings on this device in the disk cache."""
+    return store.key_of(
+        _VERSION, str(torch.__version__), device.type, device_for(device).timing_key
+    )

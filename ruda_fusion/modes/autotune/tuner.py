@@ -1,6 +1,6 @@
-"""`autotune=True`: walk from each hot kernel's schedule to faster neighbours, and remember the way.
+"""`autotune=True`: hill-climb from each hot kernel's schedule, and remember the path on disk.
 
-A plan runs with the schedules known so far until it has been seen to repeat.
+A plan runs with the schedules that are known so far, until it has been seen to repeat.
 """
 
 import json
@@ -8,26 +8,28 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
 from torch import UntypedStorage
 
 from ruda_fusion.caching import store
 from ruda_fusion.compiler import Compilation
+from ruda_fusion.devices import device_for
 from ruda_fusion.ir.graph import Kernel
 from ruda_fusion.modes.autotune import throughput
 from ruda_fusion.modes.autotune.scratch import Scratch
 from ruda_fusion.passes.analysis.cost import moved_bytes
 from ruda_fusion.passes.tiles.neighbours import neighbours
-from ruda_fusion.planning.template import Built
+from ruda_fusion.planning.template import BuiltKernel
 from ruda_fusion.symbolic import hint
-from ruda_fusion.trace.plan import KernelStep, Plan, Template
+from ruda_fusion.trace.plan import LibraryStep, Plan, Template
 from ruda_fusion.trace.trace import Trace
 
+# A plan is tuned at this run.
 HOT_RUNS = 3
-MAX_STEPS = 3
-# Timings differ by less than this from run to run.
+# A kernel's schedule moves to a neighbouring one this many times at most.
+MAX_MOVES = 3
+# A schedule must be faster by this factor to win, since timings vary by less from run to run.
 MARGIN = 1.02
-# A kernel is left alone if a copy of its bytes would take this share of its time.
+# A kernel is left alone if a plain copy of its bytes would take this share of its time.
 NEAR_THE_FLOOR = 0.95
 UNFUSED = "tuning found PyTorch faster"
 _SHELF = "tuning"
@@ -36,10 +38,16 @@ _log = logging.getLogger(__name__)
 
 
 def tuned(compilation: Compilation) -> Template:
+    """The template with the best schedules known, and a hook to tune it if that is still to do."""
     return _Tuner(compilation).start()
 
 
 class _Tuner:
+    """The tuning of one trace.
+
+    The disk cache has a path for each kernel, and an outcome for all.
+    """
+
     def __init__(self, compilation: Compilation) -> None:
         self._compilation, self._runs = compilation, 0
         signature = compilation.trace.signature
@@ -47,7 +55,7 @@ class _Tuner:
         self._keys = [self._key_of(machine, kernel) for kernel in compilation.kernels]
         ops = [entry.op.name for entry in compilation.trace.entries]
         self._key = store.key_of(self._keys, ops, signature.options.backend)
-        self._built: list[Built] = []
+        self._built: list[BuiltKernel] = []
 
     def _key_of(self, machine: str, kernel: Kernel) -> str:
         source = self._compilation.emit(kernel)
@@ -55,15 +63,15 @@ class _Tuner:
         return store.key_of(machine, source.text, source.options, numbers)
 
     def start(self) -> Template:
-        compilation, verdict = self._compilation, store.read(_SHELF, self._key)
-        if verdict == UNFUSED.encode():
+        compilation, outcome = self._compilation, store.read(_SHELF, self._key)
+        if outcome == UNFUSED.encode():
             return compilation.unfused(UNFUSED)
         self._built = compilation.build(list(map(self._recall, compilation.kernels, self._keys)))
-        return replace(
-            compilation.template(self._built), before_run=None if verdict else self._tune
-        )
+        template = compilation.template(self._built)
+        return template if outcome else replace(template, before_run=self._tune_if_hot)
 
     def _recall(self, kernel: Kernel, key: str) -> Kernel:
+        """The kernel with the schedule at the end of its stored path."""
         for label in json.loads(store.read(_SHELF, key) or "[]"):
             kernel = next((near for near in self._near(kernel) if _label(near) == label), kernel)
         return kernel
@@ -71,74 +79,76 @@ class _Tuner:
     def _near(self, kernel: Kernel) -> list[Kernel]:
         return neighbours(kernel, self._compilation.target)
 
-    def _tune(
+    def _tune_if_hot(
         self, plan: Plan, trace: Trace, storages: Sequence[UntypedStorage | None]
     ) -> Template | None:
         self._runs += 1
-        on_cuda = trace.signature.device.type == "cuda"
-        if self._runs < HOT_RUNS or (on_cuda and torch.cuda.is_current_stream_capturing()):
+        if self._runs < HOT_RUNS or device_for(trace.signature.device).is_capturing():
             return None
         try:
-            unfused = self._search(Scratch(plan, trace, storages), trace)
+            eager_wins = self._search(plan, trace, Scratch(plan, trace, storages))
         except Exception:
-            # Mostly for want of memory. What has been found so far still holds.
+            # This is mostly for want of memory. What has been found so far still holds.
             _log.debug("tuning stopped", exc_info=True)
-            unfused = False
+            eager_wins = False
         compilation = self._compilation
-        return compilation.unfused(UNFUSED) if unfused else compilation.template(self._built)
+        return compilation.unfused(UNFUSED) if eager_wins else compilation.template(self._built)
 
-    def _search(self, scratch: Scratch, trace: Trace) -> bool:
+    def _search(self, plan: Plan, trace: Trace, scratch: Scratch) -> bool:
         """Improve each kernel in turn. Returns whether PyTorch is faster all the same."""
         figures, total = throughput.remembered(trace.signature.device), 0.0
-        for at, key in enumerate(self._keys):
-            scratch.run_calls(at)
-            known = store.read(_SHELF, key) is not None
-            if known:
-                # A like kernel, of this plan or another, may have been tuned since.
-                kernel = self._recall(self._compilation.kernels[at], key)
+        kernel_numbers = iter(range(len(self._keys)))
+        for position, step in enumerate(plan.template.steps):
+            if isinstance(step, LibraryStep):
+                scratch.run(plan, position)
+                continue
+            at = next(kernel_numbers)
+            is_known = store.read(_SHELF, self._keys[at]) is not None
+            if is_known:
+                # A like kernel, of this plan or of another, may have been tuned since the start.
+                kernel = self._recall(self._compilation.kernels[at], self._keys[at])
                 (self._built[at],) = self._compilation.build([kernel])
-            seconds = self._seconds(at, self._built[at], scratch, trace)
+            seconds = scratch.seconds(self._plan_with(at, self._built[at], trace), position)
             floor = figures.seconds_to_move(moved_bytes(self._built[at].kernel))
-            if not known and floor < NEAR_THE_FLOOR * seconds:
-                seconds = self._descend(at, seconds, scratch, trace)
+            if not is_known and floor < NEAR_THE_FLOOR * seconds:
+                seconds = self._climb(at, position, seconds, trace, scratch)
             total += seconds
-            scratch.run(*self._launch(at, self._built[at], trace))
+            scratch.run(self._plan_with(at, self._built[at], trace), position)
         # The total leaves out library calls, which fusing is there to speed up.
-        free = trace.signature.options.backend is None and not any(
-            e.op.library for e in trace.entries
-        )
-        unfused = free and MARGIN * scratch.seconds_unfused() < total
-        store.write(_SHELF, self._key, (UNFUSED if unfused else "fused").encode())
-        return unfused
+        may_unfuse = trace.signature.options.backend is None
+        may_unfuse &= not any(entry.op.library for entry in trace.entries)
+        eager_wins = may_unfuse and MARGIN * scratch.seconds_unfused() < total
+        store.write(_SHELF, self._key, (UNFUSED if eager_wins else "fused").encode())
+        return eager_wins
 
-    def _descend(self, at: int, seconds: float, scratch: Scratch, trace: Trace) -> float:
-        way: list[str] = []
+    def _climb(
+        self, at: int, position: int, seconds: float, trace: Trace, scratch: Scratch
+    ) -> float:
+        """Move kernel `at`, the step at `position`, to faster neighbours while there are any."""
+        path: list[str] = []
         seen = {_label(self._built[at].kernel)}
-        while len(way) < MAX_STEPS:
+        while len(path) < MAX_MOVES:
             near = [k for k in self._near(self._built[at].kernel) if _label(k) not in seen]
             seen.update(map(_label, near))
             timed = [
-                (self._seconds(at, b, scratch, trace), b) for b in self._compilation.build(near)
+                (scratch.seconds(self._plan_with(at, built, trace), position), built)
+                for built in self._compilation.build(near)
             ]
             least, best = min(timed, key=lambda pair: pair[0], default=(seconds, self._built[at]))
             if MARGIN * least >= seconds:
                 break
             _log.debug("%s: %.3g s by %s", best.code.name, least, _label(best.kernel))
             seconds, self._built[at] = least, best
-            way.append(_label(best.kernel))
-        store.write(_SHELF, self._keys[at], json.dumps(way).encode())
+            path.append(_label(best.kernel))
+        store.write(_SHELF, self._keys[at], json.dumps(path).encode())
         return seconds
 
-    def _launch(self, at: int, built: Built, trace: Trace) -> tuple[KernelStep, Sequence[int]]:
-        template = self._compilation.template([*self._built[:at], built, *self._built[at + 1 :]])
-        numbers = template.evaluate(trace.numbers())
-        if numbers is None:
-            raise LookupError("the schedule does not serve the sizes at hand")
-        return template.launches[at], numbers
-
-    def _seconds(self, at: int, built: Built, scratch: Scratch, trace: Trace) -> float:
-        return scratch.seconds(*self._launch(at, built, trace))
+    def _plan_with(self, at: int, built: BuiltKernel, trace: Trace) -> Plan:
+        """The plan with this kernel in place of kernel `at`."""
+        kernels = [*self._built[:at], built, *self._built[at + 1 :]]
+        return Plan.of(self._compilation.template(kernels), trace)
 
 
 def _label(kernel: Kernel) -> str:
+    """The name of a schedule in a stored path."""
     return f"{[dim.block for dim in kernel.tile]} / {kernel.elements_per_thread}"

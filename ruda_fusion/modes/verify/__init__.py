@@ -16,7 +16,7 @@ OPS_SHOWN = 12
 
 
 def verified(template: Template) -> Template:
-    """It stays provisional for good, since only Python can check it."""
+    """The template, with a hook that checks each of its runs. An earlier hook is still called."""
 
     def check(
         plan: Plan, trace: Trace, storages: Sequence[UntypedStorage | None]
@@ -52,10 +52,8 @@ def _narrowed(found: Difference) -> Difference:
 
 
 def _difference_alone(case: Case) -> Difference | None:
-    numbers = case.trace.numbers()
-    template = compile_trace(case.trace, [numbers]).template
-    plan = Plan(template, template.evaluate(numbers) or ())
-    return None if template.eager_reason else first_difference(plan, case)
+    template = compile_trace(case.trace, [case.trace.numbers()]).template
+    return None if template.eager_reason else first_difference(Plan.of(template, case.trace), case)
 
 
 def _report(found: Difference) -> str:
@@ -68,6 +66,7 @@ def _report(found: Difference) -> str:
         script = f"To reproduce it, run {write_script(found.case)}"
     except OSError as error:
         script = f"A script to reproduce it could not be written: {error}"
-    history = ["It comes after:", *(f"  {op}" for op in ops[-OPS_SHOWN:-1])] * (len(ops) > 1)
+    earlier = [f"  {op}" for op in ops[-OPS_SHOWN:-1]]
+    history = ["It comes after:", *earlier] if earlier else []
     head = f"ruda_fusion's result of {ops[-1]} differs from PyTorch's, in {found.step}:"
     return "\n".join([head, found.detail, *history, script])

@@ -16,14 +16,15 @@ import torch
 from torch import Tensor
 
 from ruda_fusion.compiler import is_exact
-from ruda_fusion.devices.memory import copy_of, flat_tensor, tensor_on
-from ruda_fusion.engine import execute
+from ruda_fusion.engine import reference
+from ruda_fusion.engine.executor import PlanRunner
+from ruda_fusion.engine.memory import copy_of, flat_tensor, tensor_on
 from ruda_fusion.modes.verify.parts import Case
 from ruda_fusion.planning.rematerialize import with_operands_alive
 from ruda_fusion.trace.plan import Plan
 from ruda_fusion.trace.trace import Entry, SlotState, Trace
 
-# As `torch.testing.assert_close` has them: relative, and absolute.
+# The default tolerances of `torch.testing.assert_close`: relative, and absolute.
 TOLERANCES = {
     torch.float16: (1e-3, 1e-5),
     torch.bfloat16: (1.6e-2, 1e-5),
@@ -33,12 +34,16 @@ TOLERANCES = {
 # The relative error of TF32 in a GPU's libraries, and of the short cuts of `numerics="fast"`.
 COARSE = 2**-10
 # A near tie has even odds of flipping in each trial. A large tensor has many, so trials go on
-# until so many in a row have explained nothing.
-IDLE_TRIALS, MAX_TRIALS = 24, 100
+# until this many in a row have explained nothing.
+IDLE_TRIALS = 24
+MAX_TRIALS = 100
+# An element is wrong if it is this many times as far off as any trial got.
 SLACK = 2
 
 
 class Difference(NamedTuple):
+    """A wrong result: the ops that lead to it, the step that made it, and how it is wrong."""
+
     # Its last entry is the last to write the wrong result.
     case: Case
     step: str
@@ -51,7 +56,7 @@ class Unchecked(Exception):
 
 @contextlib.contextmanager
 def if_it_can_run() -> Iterator[None]:
-    """The real run needs less memory, and meets any other failure in the usual way."""
+    """Warn if a check cannot be made. The real run needs less memory, and has its own errors."""
     try:
         yield
     except (Unchecked, torch.OutOfMemoryError) as why:
@@ -59,20 +64,26 @@ def if_it_can_run() -> Iterator[None]:
         warnings.warn(f"ruda_fusion could not verify some kernels: {cause}", stacklevel=1)
 
 
+@contextlib.contextmanager
+def _as_unchecked() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise Unchecked(error) from None
+
+
 def first_difference(plan: Plan, case: Case) -> Difference | None:
-    template, errors = plan.template, dict[int, BaseException]()
+    """Run a plan on copies of the case's inputs, and find its first result that is not eager's."""
+    template = plan.template
     case = case._replace(trace=with_operands_alive(case.trace, template.rematerialized))
     fused = case.scratch({buffer for step in template.steps for buffer in step.written})
-    if why := execute.run(plan, case.trace, fused, errors):
-        raise Unchecked(why)
-    for giver, taker in template.donations:
-        fused[taker] = fused[giver]
-    for error in errors.values():
-        raise Unchecked(error)
+    with _as_unchecked():
+        if not PlanRunner(plan, case.trace).run(fused):
+            raise torch.OutOfMemoryError("too little memory for the fused plan")
     if not (found := difference_from_pytorch(case, fused, template.rematerialized)):
         return None
     position, detail = found
-    names = (step.code.name for step in template.launches if position in step.source_ops)
+    names = (step.code.name for step in template.kernel_steps if position in step.source_ops)
     step = next((f"kernel {name}" for name in names), "a library call")
     return Difference(case.leading_to(position), step, detail)
 
@@ -81,10 +92,9 @@ def difference_from_pytorch(
     case: Case, fused: list[Any], rematerialized: frozenset[int] = frozenset()
 ) -> tuple[int, str] | None:
     """The first entry whose result is wrong in these storages, and how."""
-    eager, errors = case.scratch(), dict[int, BaseException]()
-    execute.replay(case.trace, eager, errors)
-    for error in errors.values():
-        raise Unchecked(error)
+    eager = case.scratch()
+    with _as_unchecked():
+        reference.run_trace(case.trace, eager)
 
     for position, output in _results(case.trace, rematerialized):
         entry = case.trace.entries[position]
@@ -140,7 +150,10 @@ class _Trials:
         return wrong
 
     def _runs(self) -> Iterator[list[Any] | None]:
-        """None if a nudge changes an index. It might be out of range, and anything may follow."""
+        """The storages after each trial, or None once a nudge changes an index.
+
+        That index might be out of range, and then anything may follow.
+        """
         indices: dict[tuple[int, int], Tensor] = {}
         for push in (0, 1, -1, *[None] * (MAX_TRIALS - 2)):
             storages = self._case.scratch()
@@ -157,17 +170,17 @@ class _Trials:
 
     def _run(self, entry: Entry, storages: list[Any], push: int | None) -> None:
         op, given = entry.op, storages if push == 0 else self._nudged_operands(entry, storages)
-        execute.call(entry, given)
+        reference.run_entry(entry, given)
         for at in op.outputs:
             storages[entry.slots[at]] = given[entry.slots[at]]
             if push != 0 and op.layouts[at].span:
                 offset = entry.offsets[at] if at in op.written else 0
                 relative, absolute = TOLERANCES.get(op.layouts[at].dtype, (0, 0))
                 result = tensor_on(given[entry.slots[at]], op.layouts[at], offset)
-                self._nudge(result, max(relative, COARSE * self._fast), absolute, push)
+                self._nudge(result, max(relative, COARSE if self._fast else 0), absolute, push)
 
     def _flip_crossings(self, position: int, entry: Entry, storages: list[Any]) -> None:
-        """No nudge hits equality. Operands that change sides might have been equal, though."""
+        """Flip an equality whose operands have changed sides, since no nudge hits it exactly."""
 
         def holds(relation: Any) -> Tensor:
             func, own = (
@@ -178,7 +191,7 @@ class _Trials:
                 replace(entry.op, signature=replace(entry.op.signature, func=func)),
                 None,
             )
-            execute.call(entry._replace(op=op), own)
+            reference.run_entry(entry._replace(op=op), own)
             return flat_tensor(own[entry.slots[-1]], torch.bool)
 
         above, below = holds(torch.ops.aten.gt), holds(torch.ops.aten.lt)
@@ -187,7 +200,7 @@ class _Trials:
         flat_tensor(storages[entry.slots[-1]], torch.bool).logical_xor_(crossed)
 
     def _nudged_operands(self, entry: Entry, storages: list[Any]) -> list[Any]:
-        """A sum in another order errs as if its terms did, however much they cancel."""
+        """The storages, with a reduction's operands nudged. A sum errs as if its terms did."""
         op, given = entry.op, list(storages)
         written = [entry.slots[at] for at in op.written]
         for slot, layout in zip(entry.slots, () if op.elementwise else op.operands, strict=False):
@@ -201,7 +214,10 @@ class _Trials:
         return given
 
     def _nudge(self, x: Tensor, relative: float, absolute: float, push: int | None) -> None:
-        """Away from zero, towards it, or at random. Never across: a root may be taken next."""
+        """Move `x` away from zero, towards it, or at random.
+
+        It never crosses: a root may follow.
+        """
         if x.dtype not in TOLERANCES:
             return
         size = x.abs().to(torch.promote_types(x.dtype, torch.float32))

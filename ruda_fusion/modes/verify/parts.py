@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 
 from torch import Tag, Tensor, UntypedStorage
 
-from ruda_fusion.devices.memory import copy_of, generator_of
+from ruda_fusion.devices import device_for
+from ruda_fusion.engine.memory import copy_of
 from ruda_fusion.trace.trace import SlotState, Trace
 
 
 class Case(NamedTuple):
+    """A trace with its inputs, which can be run any number of times."""
+
     trace: Trace
     # For each real slot. Nothing writes to these.
     inputs: dict[int, Any]
@@ -18,20 +21,19 @@ class Case(NamedTuple):
 
     @staticmethod
     def of(trace: Trace, storages: Sequence[UntypedStorage | None]) -> "Case":
-        real = (slot for slot, state in enumerate(trace.states) if state & SlotState.REAL)
-        return Case(trace, {slot: storages[slot] for slot in real})
+        return Case(trace, {slot: storages[slot] for slot in trace.inputs()})
 
     def scratch(self, also_written: Collection[int] = ()) -> list[Any]:
         """A storage or None for each slot, with copies of the inputs that get written."""
         if self.drawn_to is not None:
-            generator_of(self.trace.signature.device).set_state(self.drawn_to)
+            device_for(self.trace.signature.device).generator.set_state(self.drawn_to)
         written = {e.slots[at] for e in self.trace.entries for at in e.op.written}
         copied = written.union(also_written).intersection(self.inputs)
         own = self.inputs | {slot: copy_of(self.inputs[slot]) for slot in copied}
         return [own.get(slot) for slot in range(len(self.trace.states))]
 
     def leading_to(self, position: int) -> "Case":
-        """An entry, and those that it depends on."""
+        """The case of one entry and of those that it depends on."""
         entries = self.trace.entries
         kept, needed = [], set(entries[position].slots)
         for at in reversed(range(position + 1)):
@@ -44,7 +46,7 @@ class Case(NamedTuple):
         return self._part(kept[::-1], {last.slots[at] for at in last.op.outputs})
 
     def first(self, count: int) -> "Case":
-        """So many entries. Their results are those that the others read."""
+        """The case of the first entries. Its results are those that the later ones read."""
         later = {slot for entry in self.trace.entries[count:] for slot in entry.slots}
         return self._part(range(count), later)
 
@@ -55,7 +57,9 @@ class Case(NamedTuple):
         real, demanded = SlotState.REAL | SlotState.ALIVE, SlotState.DEMANDED | SlotState.ALIVE
         trace = Trace(
             tuple(e._replace(slots=tuple(map(number.__getitem__, e.slots))) for e in entries),
-            tuple(real if slot in self.inputs else demanded * (slot in wanted) for slot in slots),
+            tuple(
+                real if slot in self.inputs else demanded if slot in wanted else 0 for slot in slots
+            ),
             tuple(map(self.trace.line, positions)),
         )
         inputs = {number[slot]: self.inputs[slot] for slot in slots if slot in self.inputs}

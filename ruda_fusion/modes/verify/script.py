@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from ruda_fusion.devices.memory import flat_tensor
+from ruda_fusion.engine.memory import flat_tensor
 from ruda_fusion.modes.verify.parts import Case
-from ruda_fusion.trace.trace import Entry, Layout, ScalarArg, SizeArg, TensorArg
+from ruda_fusion.trace.ops import Layout, ScalarArg, SizeArg, TensorArg
+from ruda_fusion.trace.trace import Entry
 
 _SCRIPT = '''\
 """These ops gave other results fused than in PyTorch."""
@@ -37,14 +38,14 @@ print("No difference this time.")
 '''
 
 
-class _Code(str):
-    """It is not quoted inside a list."""
+class _SourceText(str):
+    """Source text, which `repr` does not quote inside a list."""
 
     __repr__ = str.__str__
 
 
 def write_script(case: Case) -> Path:
-    """Only this user can read its folder, since the inputs are the program's data."""
+    """Write the script, in a private folder, since its inputs are the program's data."""
     entries, signature = case.trace.entries, case.trace.signature
     # How each slot's variable sees its storage. An input is flat.
     held: dict[int, Layout] = {}
@@ -86,7 +87,7 @@ def _statement(entry: Entry, held: dict[int, Layout]) -> str:
         if isinstance(arg, SizeArg):
             return op.sizes[at]
         value = entry.scalars[at]
-        return _Code(f"torch.tensor({value!r}, dtype={arg.dtype})") if arg.dtype else value
+        return _SourceText(f"torch.tensor({value!r}, dtype={arg.dtype})") if arg.dtype else value
 
     args, kwargs = op.signature.bind(fill)
     shown = [*map(repr, args), *(f"{name}={arg!r}" for name, arg in kwargs.items())]
@@ -96,12 +97,13 @@ def _statement(entry: Entry, held: dict[int, Layout]) -> str:
         return call
     for at in op.undefined:
         names.insert(at, "_")
-    return f"{', '.join(names)}{',' * op.name.startswith('_foreach_')} = {call}"
+    comma = "," if op.name.startswith("_foreach_") else ""
+    return f"{', '.join(names)}{comma} = {call}"
 
 
-def _view(name: str, held: Layout, wanted: Layout, offset: int) -> _Code:
+def _view(name: str, held: Layout, wanted: Layout, offset: int) -> _SourceText:
     if (held, 0) == (wanted, offset):
-        return _Code(name)
+        return _SourceText(name)
     if held.dtype != wanted.dtype:
         name += f".as_strided([{held.span // held.dtype.itemsize}], [1]).view({wanted.dtype})"
-    return _Code(f"{name}.as_strided({list(wanted.shape)}, {list(wanted.strides)}, {offset})")
+    return _SourceText(f"{name}.as_strided({list(wanted.shape)}, {list(wanted.strides)}, {offset})")

@@ -1,78 +1,85 @@
-"""Each stage of a program but its tail as a CUDA graph. No graph's memory reaches the caller."""
+"""Each segment of a compiled graph as a CUDA graph. No CUDA graph's memory reaches the caller."""
 
 import re
 from collections.abc import Collection
 
-from torch import UntypedStorage
 from torch.cuda import CUDAGraph
 
-from ruda_fusion.devices import cuda
+from ruda_fusion.engine.executor import Storages
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
-from ruda_fusion.replay.execution.program import Program, Run, Storages
+from ruda_fusion.replay.execution.compiled import CompiledGraph, RunSegment
 
-# A graph saves a microsecond or two of the GPU's time at each launch, in which this much is copied.
-COPIED_BYTES_PER_LAUNCH = 2**21
-# Their libraries wait for the GPU, behind PyTorch's back. That would break a capture for good.
+# A CUDA graph saves a microsecond or two of the GPU's time at each step. This much can be copied in
+# that time.
+COPIED_BYTES_PER_STEP = 2**21
+# The libraries of these ops wait for the GPU behind PyTorch's back, which breaks a capture for
+# good.
 _WAITS = re.compile(
     r"_?linalg_(?!vector_norm|cross).*|cholesky.*|triangular_solve|geqrf|ormqr|_fft_.*|.*rnn.*"
 )
 
 
-def pays(program: Program, copied: Collection[int]) -> bool:
-    graph = program.graph
+def pays(compiled: CompiledGraph, copied: Collection[int]) -> bool:
+    """Whether CUDA graphs can be made, and save more than copying these arguments costs."""
+    graph = compiled.graph
     if any(_WAITS.fullmatch(step.name) for step in graph.calls):
         return False
-    moved = [*copied, *graph.updated.intersection(copied), *program.copied_results]
-    return sum(graph.sizes[slot] for slot in moved) <= program.launches * COPIED_BYTES_PER_LAUNCH
+    moved = [*copied, *graph.updated.intersection(copied), *compiled.copied_results]
+    return sum(graph.sizes[slot] for slot in moved) <= compiled.step_count * COPIED_BYTES_PER_STEP
 
 
 class CudaGraphs:
+    """A CUDA graph for each segment but the tail. Making them runs nothing.
+
+    A CUDA graph has addresses built in. The arguments in `pinned` are used where they are, and
+    those in `copied` get memory of their own, to which each call copies them.
+    """
+
     def __init__(
         self,
-        program: Program,
+        compiled: CompiledGraph,
         given: Storages,
         copied: Collection[int],
         pinned: Collection[int],
         workspace: Workspace,
     ) -> None:
-        """It runs nothing. Of the arguments, `copied` get a place of their own."""
-        self._program, self._workspace = program, workspace
-        graph, storages = program.graph, list(given)
+        self._compiled, self._workspace = compiled, workspace
+        graph, storages = compiled.graph, list(given)
         self._addresses = [(slot, given[slot].data_ptr()) for slot in pinned]
         for slot in copied:
-            storages[slot] = UntypedStorage(graph.sizes[slot], device=graph.device)
-        self._parts = [
-            _replaying(workspace.capture(part, storages))
-            if part and part is not program.tail
-            else part
-            for part in program.parts
+            storages[slot] = workspace.device.allocate(graph.sizes[slot])
+        self._segments = [
+            _replaying(workspace.capture(segment, storages))
+            if segment and segment is not compiled.tail
+            else segment
+            for segment in compiled.segments
         ]
         self._copied = list(copied)
-        self._copied_back = [*graph.updated.intersection(copied), *program.copied_results]
+        self._copied_back = [*graph.updated.intersection(copied), *compiled.copied_results]
         made = [slot for slot in graph.made if storages[slot] is not None]
         self._own = [(slot, storages[slot]) for slot in (*copied, *made)]
 
     def moved(self, storages: Storages) -> set[int]:
-        """The pinned arguments that are no longer where the graphs look for them."""
+        """The pinned arguments that are no longer where the CUDA graphs look for them."""
         return {slot for slot, address in self._addresses if storages[slot].data_ptr() != address}
 
     def run(self, storages: Storages) -> None:
-        program, device = self._program, self._program.graph.device
+        compiled, device = self._compiled, self._workspace.device
         self._workspace.take_turn()
         live = list(storages)
         for slot, storage in self._own:
             live[slot] = storage
-        # First, so that memory runs out while nothing has been written.
-        for slot in program.copied_results:
-            storages[slot] = UntypedStorage(live[slot].nbytes(), device=device)
+        # This comes first, so that memory runs out while nothing has been written.
+        for slot in compiled.copied_results:
+            storages[slot] = device.allocate(live[slot].nbytes())
         for slot in self._copied:
-            cuda.copy(device.index, live[slot], storages[slot])
-        program.run(live, self._parts)
+            device.copy(live[slot], storages[slot])
+        compiled.run(live, self._segments)
         for slot in self._copied_back:
-            cuda.copy(device.index, storages[slot], live[slot])
-        for slot in program.graph.returned - program.copied_results:
+            device.copy(storages[slot], live[slot])
+        for slot in compiled.graph.returned - compiled.copied_results:
             storages[slot] = live[slot]
 
 
-def _replaying(graph: CUDAGraph) -> Run:
+def _replaying(graph: CUDAGraph) -> RunSegment:
     return lambda _: graph.replay()

@@ -1,23 +1,26 @@
-"""Spread a plan's steps over streams, so that a CUDA graph runs small independent ones at once."""
+"""Spread a plan's steps over lanes, so that a CUDA graph runs small independent ones at once.
+
+A lane is a stream while the graph is being captured, and a parallel branch of the graph afterwards.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ruda_fusion.trace.plan import KernelStep, LibraryStep, Plan
+from ruda_fusion.trace.plan import KernelStep, LibraryStep, Plan, Step
 from ruda_fusion.trace.trace import Trace
 
-# Attention's three projections.
+# There are enough lanes for attention's three projections.
 LANES = 3
 # A step that writes more fills the GPU alone.
 MAX_SIDE_BYTES = 2**22
 # Every step reads this buffer. One whose effects are not all known writes it.
 _WORLD = -1
 
-Step = KernelStep | LibraryStep
 
+class LaneStep(NamedTuple):
+    """A step with its lane, and what it must do before it runs."""
 
-class Turn(NamedTuple):
     step: Step
     lane: int
     # Positions of the steps in other lanes that it waits for.
@@ -26,9 +29,12 @@ class Turn(NamedTuple):
     releases: tuple[int, ...]
 
 
-def schedule(plan: Plan, trace: Trace) -> list[Turn]:
-    """Memory belongs to the lane that allocated it: the first, or that of the call that made it."""
-    turns: list[Turn] = []
+def schedule(plan: Plan, trace: Trace) -> list[LaneStep]:
+    """Give each step a lane, by list scheduling in the plan's order.
+
+    Memory belongs to the lane that allocated it: the first, or that of the call that made it.
+    """
+    steps: list[LaneStep] = []
     # Sets of steps are bit masks. For each step: itself, and all that end before it starts.
     pasts: list[int] = []
     tails: dict[int, int] = {}
@@ -53,33 +59,34 @@ def schedule(plan: Plan, trace: Trace) -> list[Turn]:
 
         if isinstance(step, LibraryStep):
             dead += step.frees
-            owners |= {place.buffer: lane for place in step.results}
+            owners |= {view.buffer: lane for view in step.results}
         own = (buffer for buffer in dead if owners.get(buffer, 0) == lane)
         releases = tuple(b for b in own if all(past >> at & 1 for at in users[b]))
         dead = [buffer for buffer in dead if buffer not in releases]
-        turns.append(Turn(step, lane, tuple(waits), releases))
+        steps.append(LaneStep(step, lane, tuple(waits), releases))
 
         pasts.append(past | 1 << position)
         tails[lane] = position
         writers |= dict.fromkeys(written, position)
         for buffer in read | written:
             users[buffer].append(position)
-    return turns
+    return steps
 
 
 def may_do_anything(step: Step, trace: Trace) -> bool:
-    """Such as wait for the GPU, or assert what a later step relies on."""
-    op = trace.entries[step.origin].op if isinstance(step, LibraryStep) else None
+    """Whether a step may do more than compute: wait for the GPU, or assert what others rely on."""
+    op = trace.entries[step.source_op].op if isinstance(step, LibraryStep) else None
     return op is not None and op.opaque and not op.library
 
 
 def _touched(step: Step, trace: Trace) -> tuple[set[int], set[int]]:
     read = step.buffers if isinstance(step, KernelStep) else step.read
-    return {*read, _WORLD}, {*step.written, *[_WORLD] * may_do_anything(step, trace)}
+    written = (*step.written, _WORLD) if may_do_anything(step, trace) else step.written
+    return {*read, _WORLD}, set(written)
 
 
 def _lane(needs: set[int], tails: dict[int, int], pasts: Sequence[int]) -> int:
-    """The first that holds it up no longer than its operands do, or else the longest idle."""
+    """The first lane that holds a step up no longer than its operands do, or else the idlest."""
     past = 0
     for at in needs:
         past |= pasts[at]
@@ -90,8 +97,9 @@ def _lane(needs: set[int], tails: dict[int, int], pasts: Sequence[int]) -> int:
 
 
 def _sizes(plan: Plan, trace: Trace) -> dict[int, int]:
+    """The bytes of each buffer that the plan makes."""
     sizes = {buffer: plan.numbers[size] for buffer, size in plan.template.allocations}
-    for call in plan.template.calls:
-        spans = (layout.span for layout in trace.entries[call.origin].op.results)
-        sizes |= zip((place.buffer for place in call.results), spans, strict=False)
+    for call in plan.template.library_steps:
+        spans = (layout.span for layout in trace.entries[call.source_op].op.results)
+        sizes |= zip((view.buffer for view in call.results), spans, strict=False)
     return sizes

@@ -1,7 +1,6 @@
 """Capture a plan as a CUDA graph, with streams and memory that one function has to itself."""
 
 import contextlib
-import gc
 import warnings
 import weakref
 from collections import defaultdict
@@ -10,113 +9,116 @@ from typing import Any
 
 import torch
 
-from ruda_fusion.devices import cuda
-from ruda_fusion.engine import execute
+from ruda_fusion.devices.cuda import CudaDevice
+from ruda_fusion.engine.executor import Execution, Storages
+from ruda_fusion.engine.interrupts import collector_pause
 from ruda_fusion.replay.cuda_graphs import lanes
-from ruda_fusion.replay.execution.program import Part, Storages
-from ruda_fusion.trace.plan import KernelStep
+from ruda_fusion.replay.execution.compiled import CompiledSegment
+from ruda_fusion.trace.trace import Trace
 
 
-class _Lane:
-    """A stream of our own, on which cuBLAS's scratch memory is never freed under a graph.
+class _PrivateStream:
+    """A stream of our own, on which cuBLAS's scratch memory is never freed under a CUDA graph.
 
     PyTorch keeps that memory for each stream, in whichever pool was current at first, and
     torch.compile drops all of it now and then. So it gets a pool that lasts for good.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.stream = torch.cuda.ExternalStream(cuda.new_stream(device.index), device)
-        with torch.cuda.device(device):
+    def __init__(self, device: CudaDevice) -> None:
+        self.stream = device.new_stream()
+        with torch.cuda.device(device.place):
             self._pool = torch.cuda.MemPool()
 
     def prepare_cublas(self) -> None:
         device = self.stream.device
         with torch.cuda.stream(self.stream), torch.cuda.use_mem_pool(self._pool, device):
             x = torch.zeros(16, 16, dtype=torch.float16, device=device)
-            # The second goes to cuBLASLt.
-            torch.addmm(x[0], torch.mm(x, x), x)
+            torch.addmm(x[0], torch.mm(x, x), x)  # `addmm` goes to cuBLASLt, and `mm` does not
 
 
-# By device.
-_spare_lanes: defaultdict[int, list[_Lane]] = defaultdict(list)
+# The streams of functions that have gone.
+_spare_streams: defaultdict[CudaDevice, list[_PrivateStream]] = defaultdict(list)
 
 
 class Workspace:
-    """The graphs of one function share their memory, since no value there outlasts a call."""
+    """The streams and the memory pool of one function's CUDA graphs.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._lanes = device, list[_Lane]()
-        weakref.finalize(self, _spare_lanes[device.index].extend, self._lanes)
-        # It keeps the pool alive.
+    They can all share that memory, since no value in it outlasts a call.
+    """
+
+    def __init__(self, device: CudaDevice) -> None:
+        self.device, self._streams = device, list[_PrivateStream]()
+        weakref.finalize(self, _spare_streams[device].extend, self._streams)
+        # The first CUDA graph keeps the pool alive.
         self._first_graph: Any = None
-        self._last_handle, self._last_stream = None, None
+        self._last_handle: int | None = None
+        self._last_stream: Any = None
 
-    def capture(self, part: Part, storages: Storages) -> Any:
-        """It runs nothing, and fills in the slots that the part makes."""
-        turns, spare = lanes.schedule(part.plan, part.trace), _spare_lanes[self._device.index]
-        while len(self._lanes) <= max((turn.lane for turn in turns), default=0):
-            self._lanes.append(spare.pop() if spare else _Lane(self._device))
-        template = part.plan.template
-        with self._capturing(bool(template.calls or template.eager_reason)) as graph:
+    def capture(self, segment: CompiledSegment, storages: Storages) -> Any:
+        """Make a segment's CUDA graph. It runs nothing, and fills in the slots that it makes."""
+        template, runner, spare = segment.plan.template, segment.runner, _spare_streams[self.device]
+        assert runner is not None
+        schedule = lanes.schedule(segment.plan, segment.trace)
+        while len(self._streams) <= max((step.lane for step in schedule), default=0):
+            self._streams.append(spare.pop() if spare else _PrivateStream(self.device))
+        with self._capturing(calls_pytorch=bool(template.library_steps)) as graph:
             if template.eager_reason:
                 with _refusing_to_wait():
-                    part(storages)
+                    segment(storages)
             else:
-                with part.buffers(storages) as own:
-                    own[:] = map(self._issue(part, turns, own).get, range(len(own)))
+                execution = runner.start(own := segment.gather(storages))
+                self._issue(execution, schedule, segment.trace)
+                runner.collect(execution, own)
+                segment.scatter(own, storages)
+                del execution  # its scratch memory goes back to the pool within the capture
         return graph
 
     def take_turn(self) -> None:
-        """A call on another stream must not overtake the one before it."""
-        handle: Any = cuda.current_stream(self._device.index)
-        if handle != self._last_handle:
-            stream: Any = torch.cuda.current_stream(self._device)
+        """Keep a call on another stream from overtaking the one before it."""
+        if (handle := self.device.current_stream()) != self._last_handle:
+            stream = torch.cuda.current_stream(self.device.place)
             if self._last_stream is not None:
                 stream.wait_stream(self._last_stream)
             self._last_handle, self._last_stream = handle, stream
 
-    def _issue(self, part: Part, turns: list[lanes.Turn], own: Storages) -> dict[int, Any]:
-        plan, trace, streams = part.plan, part.trace, [lane.stream for lane in self._lanes]
-        first = streams[0]
-        buffers, scalars = dict(enumerate(own)), trace.scalars()
-        if not execute.allocate(plan, buffers, self._device):
+    def _issue(self, execution: Execution, schedule: list[lanes.LaneStep], trace: Trace) -> None:
+        """Run each step on its lane's stream. The first stream is current before and after."""
+        streams = [own.stream for own in self._streams]
+        if not execution.allocate():
             raise torch.OutOfMemoryError("too little memory for a CUDA graph")
-        sides = [streams[lane] for lane in {turn.lane for turn in turns} - {0}]
-        awaited, events = {at for turn in turns for at in turn.waits}, dict[int, Any]()
+        sides = [streams[lane] for lane in {step.lane for step in schedule} - {0}]
+        awaited, events = {at for step in schedule for at in step.waits}, dict[int, Any]()
         for side in sides:
-            side.wait_stream(first)
+            side.wait_stream(streams[0])
         try:
-            for position, (step, lane, waits, releases) in enumerate(turns):
+            for position, (step, lane, waits, releases) in enumerate(schedule):
                 torch.cuda.set_stream(stream := streams[lane])
                 for at in waits:
                     stream.wait_event(events[at])
                 for buffer in releases:
-                    buffers.pop(buffer, None)
-                if isinstance(step, KernelStep):
-                    execute.launch(step, plan.numbers, scalars, buffers, self._device)
-                else:
-                    with _refusing_to_wait(lanes.may_do_anything(step, trace)):
-                        execute.invoke(step._replace(frees=()), plan.numbers, buffers)
+                    execution.release(buffer)
+                with _refusing_to_wait(lanes.may_do_anything(step, trace)):
+                    execution.run_step(position)
                 if position in awaited:
                     events[position] = stream.record_event()
         finally:
-            torch.cuda.set_stream(first)
+            torch.cuda.set_stream(streams[0])
             for side in sides:
-                first.wait_stream(side)
-        return buffers
+                streams[0].wait_stream(side)
 
     @contextlib.contextmanager
     def _capturing(self, calls_pytorch: bool) -> Iterator[Any]:
-        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
-        stream, pool = self._lanes[0].stream, self._first_graph and self._first_graph.pool()
-        with torch.cuda.stream(stream), _uncollected(), warnings.catch_warnings():
+        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device.place)
+        stream, pool = self._streams[0].stream, self._first_graph and self._first_graph.pool()
+        # The collector might destroy another CUDA graph, which would break this capture.
+        with torch.cuda.stream(stream), collector_pause, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty|Synchronization debug")
-            # Graphs that are running use cuBLAS's memory, and the seed that a capture writes.
-            for lane in self._lanes:
-                lane.stream.wait_stream(current)
+            # CUDA graphs that are running use cuBLAS's memory, and the seed that a capture writes.
+            for own in self._streams:
+                own.stream.wait_stream(current)
                 if calls_pytorch:
-                    lane.prepare_cublas()
-                current.wait_stream(lane.stream)
+                    own.prepare_cublas()
+                current.wait_stream(own.stream)
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 yield graph
@@ -127,20 +129,8 @@ class Workspace:
 
 
 @contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """To destroy one graph breaks the capture of another."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@contextlib.contextmanager
 def _refusing_to_wait(applies: bool = True) -> Iterator[None]:
-    """An op that would wait for the GPU raises first, and so leaves the capture in order.
+    """Make an op that would wait for the GPU raise first, and so leave the capture in order.
 
     The setting is for every thread, so it lasts for one op where it can.
     """

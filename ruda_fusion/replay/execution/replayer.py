@@ -1,4 +1,4 @@
-"""Run a program on a call's arguments, and build the result."""
+"""Run a compiled graph on a call's arguments, and build the result."""
 
 import logging
 from collections.abc import Sequence
@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from ruda_fusion.devices.memory import storage_of, tensor_on
 from ruda_fusion.engine import dispatcher
+from ruda_fusion.engine.executor import Storages
+from ruda_fusion.engine.memory import storage_of, tensor_on
 from ruda_fusion.replay.cuda_graphs.graphs import CudaGraphs, pays
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
-from ruda_fusion.replay.execution.program import Program, Storages
+from ruda_fusion.replay.execution.compiled import CompiledGraph
 from ruda_fusion.replay.execution.verification import verify
 from ruda_fusion.replay.recording.arguments import CallArguments, as_bytes, is_aligned
-from ruda_fusion.replay.recording.graph import EMPTY, Output
+from ruda_fusion.replay.recording.graph import EMPTY, RecordedOutput
 from ruda_fusion.replay.recording.trees import rebuild
 
 # A smaller argument is always copied to where the CUDA graph reads. That takes one short kernel.
@@ -24,42 +25,47 @@ _log = logging.getLogger(__name__)
 
 
 class Replayer:
-    """One thread at a time may use the replayers that share a workspace."""
+    """Replays one compiled graph, as CUDA graphs where that pays.
 
-    def __init__(self, program: Program, held: Sequence[int], workspace: Workspace | None) -> None:
+    One thread at a time may use the replayers that share a workspace.
+    """
+
+    def __init__(
+        self, compiled: CompiledGraph, held: Sequence[int], workspace: Workspace | None
+    ) -> None:
         """`held` are the slots of the storages that each call is given beside its arguments.
 
         Without a workspace it makes no CUDA graphs.
         """
-        self.program, self._held, self._workspace = program, held, workspace
-        graph = self._graph = program.graph
+        self.compiled, self._held, self._workspace = compiled, held, workspace
+        graph = self._graph = compiled.graph
         self._updated = [at for at, ref in enumerate(graph.inputs) if ref.slot in graph.updated]
         self._empty = UntypedStorage(0, device=graph.device)
-        used = {ref.slot for ref in graph.inputs} & program.reads
+        used = {ref.slot for ref in graph.inputs} & compiled.reads
         # A CUDA graph uses these arguments where they are, until one of them turns up elsewhere.
         self._pinned = {
             slot for slot in used if slot in graph.updated or graph.sizes[slot] >= MIN_PINNED_BYTES
         }
         self._used = used
         self._cuda_graphs: CudaGraphs | None = None
-        # Of the latest call.
+        # Whether the latest call ran as CUDA graphs.
         self.ran_graphs = False
 
     def __call__(self, call: CallArguments, held: Sequence[UntypedStorage]) -> Any:
         graph, storages = self._graph, self._storages(call, held)
+        with dispatcher.BelowDispatch():
+            self._run(storages)
         with dispatcher.without_torch_function():
-            with dispatcher.bare():
-                self._run(storages)
             if self._updated:
                 torch.autograd.graph.increment_version([call.tensors[at] for at in self._updated])
             tensors = [self._tensor(output, storages, call) for output in graph.outputs]
         return rebuild(graph.result, tensors)
 
     def verify(self, call: CallArguments, held: Sequence[UntypedStorage]) -> None:
-        """Raises if a replay would be wrong, and leaves everything as it was."""
+        """Raise if a replay would be wrong, and leave everything as it was."""
         storages = self._storages(call, held)
-        with dispatcher.without_torch_function(), dispatcher.bare():
-            verify(self.program, storages, self._run)
+        with dispatcher.BelowDispatch():
+            verify(self.compiled, storages, self._run)
 
     def _storages(self, call: CallArguments, held: Sequence[UntypedStorage]) -> Storages:
         storages: Storages = [self._empty, *[window.memory for window in call.windows]]
@@ -80,7 +86,7 @@ class Replayer:
         unaligned = {slot: storages[slot] for slot in self._used if not is_aligned(storages[slot])}
         for slot, storage in unaligned.items():
             storages[slot] = storage_of(as_bytes(storage, self._graph.sizes[slot]).clone())
-        self.program.run(storages, self.program.parts)
+        self.compiled.run(storages, self.compiled.segments)
         for slot, storage in unaligned.items():
             if slot in self._graph.updated:
                 as_bytes(storage, self._graph.sizes[slot]).copy_(as_bytes(storages[slot]))
@@ -92,17 +98,17 @@ class Replayer:
     def _capture(self, given: Storages, workspace: Workspace) -> None:
         copied = [slot for slot in self._used if slot not in self._pinned]
         try:
-            if pays(self.program, copied):
+            if pays(self.compiled, copied):
                 # The generator makes tensors for the first graph, and every later one writes them.
-                with torch.inference_mode(False), dispatcher.bare():
-                    graphs = CudaGraphs(self.program, given, copied, self._pinned, workspace)
+                with torch.inference_mode(False), dispatcher.BelowDispatch():
+                    graphs = CudaGraphs(self.compiled, given, copied, self._pinned, workspace)
                 self._cuda_graphs = graphs
         except RuntimeError as error:
             _log.info("replaying without a CUDA graph: %s", error)
         if self._cuda_graphs is None:
             self._workspace = None
 
-    def _tensor(self, output: Output, storages: Storages, call: CallArguments) -> Tensor:
+    def _tensor(self, output: RecordedOutput, storages: Storages, call: CallArguments) -> Tensor:
         ref = output.ref
         if output.argument is not None:
             return call.tensors[output.argument]

@@ -1,4 +1,4 @@
-"""Turn steps into traces for the compiler. An op that it cannot lower is opaque."""
+"""Turn recorded ops into traces for the compiler. An op that it cannot lower becomes opaque."""
 
 import itertools
 from collections.abc import Collection, Sequence
@@ -7,85 +7,77 @@ from typing import Any, NamedTuple
 import torch
 
 from ruda_fusion import compiler
-from ruda_fusion.devices.features import features_of
-from ruda_fusion.devices.memory import pending_tensor
-from ruda_fusion.engine.calls import Call, overlaps, tensors_in
-from ruda_fusion.engine.kinds import Kind
-from ruda_fusion.replay.recording.graph import EMPTY, Graph, HostScalar, Ref, Step, traits_of
-from ruda_fusion.trace.trace import (
-    Entry,
-    Number,
-    Op,
-    OpSignature,
-    Options,
-    SlotState,
-    TensorArg,
-    Trace,
-)
+from ruda_fusion.devices import device_for
+from ruda_fusion.engine.calls import SplitCall
+from ruda_fusion.engine.kinds import OpKind, traits_of
+from ruda_fusion.replay.recording.graph import EMPTY, RecordedGraph, RecordedOp, TensorRef
+from ruda_fusion.trace.call import HostScalar, TensorKey
+from ruda_fusion.trace.ops import Layout, Number, Op, OpSignature, TensorArg
+from ruda_fusion.trace.options import Options
+from ruda_fusion.trace.trace import Entry, SlotState, Trace
 
 
-class Judged(NamedTuple):
+class InferredOp(NamedTuple):
+    """A recorded op as the compiler takes it."""
+
     op: Op
     scalars: tuple[Number, ...] = ()
     # Why it is opaque, unless it is a library's or random.
-    reason: str | None = None
+    eager_reason: str | None = None
 
 
-class Judge:
-    """Layers repeat their steps, so each is judged once."""
+class OpTable:
+    """The inferred op for each recorded one. Layers repeat their ops, so each is inferred once."""
 
-    def __init__(self, graph: Graph, options: Options) -> None:
+    def __init__(self, graph: RecordedGraph, options: Options) -> None:
         self._graph, self._options = graph, options
-        self._known: dict[Any, Judged] = {}
+        self._known: dict[Any, InferredOp] = {}
 
-    def __call__(self, step: Step) -> Judged:
-        if (judged := self._known.get(step.key)) is None:
-            judged = self._known[step.key] = self._judge(step)
-        slots, offsets = ([getattr(r, name) for r in step.operands] for name in ("slot", "offset"))
-        if judged.op.written and not judged.op.opaque and overlaps(judged.op, slots, offsets):
+    def infer(self, step: RecordedOp) -> InferredOp:
+        if (inferred := self._known.get(step.key)) is None:
+            inferred = self._known[step.key] = self._infer(step)
+        if inferred.op.written and not inferred.op.opaque and _overlaps(inferred.op, step.operands):
             return self._opaque(step, "the result overlaps an operand")
-        return judged
+        return inferred
 
-    def _judge(self, step: Step) -> Judged:
-        kind, device = traits_of(step.func).kind, self._graph.device
-        roles = None if kind is Kind.UNCOUNTED else compiler.roles_of(step.func)
-        if roles is None:
+    def _infer(self, step: RecordedOp) -> InferredOp:
+        is_random_or_read = traits_of(step.func).kind is OpKind.UNCOUNTED
+        if is_random_or_read or (roles := compiler.roles_of(step.func)) is None:
             return self._opaque(step, "no lowering")
 
-        def stand_in(arg: Any) -> Any:
-            return pending_tensor(arg.layout, device) if type(arg) is Ref else _real(arg)
+        def key(arg: Any) -> Any:
+            return TensorKey(*arg.layout, self._graph.device) if type(arg) is TensorRef else arg
 
-        args, kwargs = step.mapped(stand_in)
-        numbers = [t for t in tensors_in([*args, *kwargs.values()]) if t.device != device]
-        call = Call(step.func, args, kwargs, roles, self._options, numbers)
-        op = compiler.infer_op(call.request, call.scalars)
-        if isinstance(op, str):
-            return self._opaque(step, op)
-        if op.operands != tuple(ref.layout for ref in step.operands):
-            return self._opaque(step, "a scalar tensor from another device")
-        # Later steps view the results as they came out, perhaps on another device.
+        call = SplitCall(step.func, *step.mapped(key), roles, self._options)
+        op, eager_reason = call.infer(compiler.infer_op)
+        if op is None:
+            return self._opaque(step, eager_reason)
+        # Later ops view the results as they came out, perhaps on another device.
         if list(map(_essence, op.results)) != [_essence(ref.layout) for ref in step.made]:
             return self._opaque(step, "an unexpected layout")
-        return Judged(op, tuple(call.scalars))
+        return InferredOp(op, tuple(call.scalars))
 
-    def _opaque(self, step: Step, reason: str) -> Judged:
+    def _opaque(self, step: RecordedOp, reason: str | None) -> InferredOp:
+        """An op that a plan calls as it is, with all but its tensors as constants."""
         graph, positions = self._graph, itertools.count()
 
         def stand_in(arg: Any) -> Any:
-            return TensorArg(next(positions)) if type(arg) is Ref else _real(arg)
+            if type(arg) is HostScalar:
+                return torch.tensor(arg.value, dtype=arg.dtype, device="cpu")
+            return TensorArg(next(positions)) if type(arg) is TensorRef else arg
 
         args, kwargs = step.mapped(stand_in, tuple)
-        named = tuple(kwargs.items())
+        features = device_for(graph.device).features
+        assert features is not None
         signature = OpSignature(
             step.func,
             args,
-            named,
+            tuple(kwargs.items()),
             graph.device,
-            features_of(graph.device),
+            features,
             graph.default_dtype,
             self._options,
         )
-        kind = traits_of(step.func).kind
         op = Op(
             signature,
             (),
@@ -96,25 +88,43 @@ class Judge:
             library=step.is_library,
             opaque=True,
         )
-        return Judged(op, reason=reason if kind is Kind.COMPUTES else None)
+        is_expected_to_fuse = traits_of(step.func).kind is OpKind.COMPUTES
+        return InferredOp(op, eager_reason=reason if is_expected_to_fuse else None)
 
 
-def _real(arg: Any) -> Any:
-    if type(arg) is HostScalar:
-        return torch.tensor(arg.value, dtype=arg.dtype, device="cpu")
-    return arg
-
-
-def _essence(layout: Any) -> Any:
-    """An axis of one element may have any stride."""
+def _essence(layout: Layout) -> Any:
+    """What matters of a layout. An axis of one element may have any stride."""
     shape, strides, dtype = layout
     return dtype, shape, layout.span and [s for n, s in zip(shape, strides, strict=True) if n > 1]
 
 
+def _overlaps(op: Op, operands: Sequence[TensorRef]) -> bool:
+    """Whether the op writes bytes that another operand has, so that the order of writes matters."""
+    # An elementwise op may read each element just where it writes it.
+    is_in_step = op.elementwise and len(op.written) == 1
+    twin = operands[op.written[0]] if is_in_step else None
+    ranges = sorted(
+        (ref.slot, ref.end - ref.layout.span, ref.end, at in op.written)
+        for at, ref in enumerate(operands)
+        if ref.layout.span and (at in op.written or ref != twin)
+    )
+    last = used_to = written_to = 0
+    for slot, start, end, is_written in ranges:
+        if slot != last:
+            last, used_to, written_to = slot, 0, 0
+        if start < (used_to if is_written else written_to):
+            return True
+        used_to, written_to = max(used_to, end), end if is_written else written_to
+    return False
+
+
 def make_trace(
-    steps: Sequence[Step], judge: Judge, wanted: Collection[int]
+    steps: Sequence[RecordedOp], ops: OpTable, wanted: Collection[int]
 ) -> tuple[Trace, list[int]]:
-    """Also the graph's slot for each of the trace's. Those in `wanted` are read afterwards."""
+    """A trace of these ops, and the graph's slot for each of the trace's.
+
+    The slots in `wanted` are read afterwards.
+    """
     slots: list[int] = []
     states: list[int] = []
     numbers: dict[int, int] = {}
@@ -124,16 +134,16 @@ def make_trace(
         if slot not in numbers or slot == EMPTY:
             numbers[slot] = len(slots)
             slots.append(slot)
-            pending = (SlotState.DEMANDED | SlotState.ALIVE) * (slot in wanted)
-            states.append(
-                int(pending if is_new and slot != EMPTY else SlotState.REAL | SlotState.ALIVE)
-            )
+            if is_new and slot != EMPTY:
+                states.append(SlotState.DEMANDED | SlotState.ALIVE if slot in wanted else 0)
+            else:
+                states.append(SlotState.REAL | SlotState.ALIVE)
         return numbers[slot]
 
     entries = []
     for step in steps:
-        op, scalars, _ = judge(step)
+        op, scalars, _ = ops.infer(step)
         used = [number(ref.slot, is_new=False) for ref in step.operands]
         used += [number(ref.slot, is_new=True) for ref in step.made]
         entries.append(Entry(op, tuple(used), tuple(ref.offset for ref in step.operands), scalars))
-    return Trace(tuple(entries), tuple(states)), slots
+    return Trace(tuple(entries), tuple(map(int, states))), slots

@@ -2,17 +2,22 @@
 
 from collections.abc import Callable
 
-from ruda_fusion.devices.memory import copy_of, flat_tensor, generator_of
+from ruda_fusion.devices import device_for
+from ruda_fusion.engine.executor import Storages
+from ruda_fusion.engine.memory import copy_of, flat_tensor
 from ruda_fusion.modes.verify.comparison import difference_from_pytorch, if_it_can_run
 from ruda_fusion.modes.verify.parts import Case
-from ruda_fusion.replay.execution.program import Program, Storages
+from ruda_fusion.replay.execution.compiled import CompiledGraph
 from ruda_fusion.replay.execution.traces import make_trace
 
 
-def verify(program: Program, storages: Storages, run: Callable[[Storages], None]) -> None:
-    """`run` is the replay, with its CUDA graphs if it has them."""
-    graph = program.graph
-    generator = generator_of(graph.device)
+def verify(compiled: CompiledGraph, storages: Storages, run: Callable[[Storages], None]) -> None:
+    """Raise if a replay differs from PyTorch.
+
+    `run` is the replay, with its CUDA graphs if it has them.
+    """
+    graph = compiled.graph
+    generator = device_for(graph.device).generator
     drawn_to = generator.get_state()
     before = {slot: copy_of(storages[slot]) for slot in graph.updated}
     replayed = list(storages)
@@ -22,7 +27,7 @@ def verify(program: Program, storages: Storages, run: Callable[[Storages], None]
         flat_tensor(storages[slot]).copy_(flat_tensor(copy))
     if not graph.calls:
         return
-    trace, slots = make_trace(graph.calls, program.judge, graph.returned)
+    trace, slots = make_trace(graph.calls, compiled.ops, graph.returned)
     case = Case.of(trace, [storages[slot] for slot in slots])._replace(drawn_to=drawn_to)
     found = None
     try:

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from ruda_fusion.engine.native import fingerprint
+from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.guards.reach import STATEFUL, Binding
 from ruda_fusion.replay.recording.arguments import is_plain
@@ -79,7 +79,7 @@ class Watch:
     def holds(self) -> bool:
         """This runs before every replay. What was once found unchanged is known by sight."""
         containers = [*self._empty, *self._full, list(map(Binding.value, self.bindings))]
-        sight = fingerprint(containers, MAX_ITEMS, self._tensors, self._storages)
+        sight = binary.module.fingerprint(containers, MAX_ITEMS, self._tensors, self._storages)
         if sight and sight == self._sight:
             return True
         holds = self._compare()
@@ -178,7 +178,10 @@ class Watch:
 
 
 def _memory_of(tensors: list[Tensor], storages: list[UntypedStorage]) -> list[int]:
-    return [*map(internals.address_of, tensors), *map(UntypedStorage.data_ptr, storages)]
+    return [
+        *map(dispatcher.without_barrier(Tensor.data_ptr), tensors),
+        *map(UntypedStorage.data_ptr, storages),
+    ]
 
 
 def _addresses(items: tuple[Any, ...]) -> bytes:

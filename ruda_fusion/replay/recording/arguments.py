@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from ruda_fusion.devices.memory import storage_of, tensor_on
-from ruda_fusion.engine.dispatcher import Storing, storing
-from ruda_fusion.engine.limits import KERNEL_ALIGNMENT
-from ruda_fusion.engine.native import may_hold_gradients
+from ruda_fusion.devices import device_for
+from ruda_fusion.engine import binary
+from ruda_fusion.engine.dispatcher import TensorKind, kind_of
+from ruda_fusion.engine.memory import layout_of, storage_of, tensor_on
 from ruda_fusion.replay.internals import TENSOR_HOOKS
-from ruda_fusion.replay.recording.graph import EMPTY, Ref, Uncapturable
+from ruda_fusion.replay.recording.graph import EMPTY, TensorRef, Uncapturable
 from ruda_fusion.replay.recording.trees import Flattener
-from ruda_fusion.trace.trace import Layout
+from ruda_fusion.trace.ops import Layout
 
 
-class Window(NamedTuple):
+class ArgumentWindow(NamedTuple):
     """The bytes of a storage that arguments view. So each batch cut from a data set looks alike."""
 
     storage: UntypedStorage
@@ -28,21 +28,21 @@ class Window(NamedTuple):
         return self.storage[self.start : self.end] if self.start else self.storage
 
 
-def layout_of(tensor: Tensor) -> Layout:
-    return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
-
-
 def is_plain(tensor: Tensor) -> bool:
-    return storing(tensor) is Storing.PLAIN and not tensor.is_nested
+    return kind_of(tensor) is TensorKind.PLAIN and not tensor.is_nested
 
 
 def is_aligned(storage: UntypedStorage) -> bool:
     """Whether kernels can take it as it is."""
-    return storage.device.type != "cuda" or not storage.data_ptr() % KERNEL_ALIGNMENT
+    return not storage.data_ptr() % device_for(storage.device).alignment
 
 
 def as_bytes(storage: UntypedStorage, count: int | None = None) -> Tensor:
     return tensor_on(storage, Layout((count or storage.nbytes(),), (1,), torch.uint8))
+
+
+def _may_hold_gradients(leaves: list[weakref.ref[Tensor]]) -> bool:
+    return binary.module.may_hold_gradients(leaves, Tensor, torch.nn.Parameter)
 
 
 class CallArguments:
@@ -60,7 +60,9 @@ class CallArguments:
                 self.leaves[~at] = tensor
                 if any(getattr(tensor, name) for name in TENSOR_HOOKS):
                     raise Uncapturable("an argument has hooks")
-        of_state = range(len(state_leaves)) if may_hold_gradients(state_leaves) else ()
+        of_state = (
+            range(len(state_leaves)) if state_leaves and _may_hold_gradients(state_leaves) else ()
+        )
         self.gradients = {
             at: gradient
             for at in (*of_state, *self.leaves)
@@ -69,7 +71,7 @@ class CallArguments:
         self.tree = given
         held = flatten(self.gradients)
         # In the order of their slots.
-        self.windows: list[Window] = []
+        self.windows: list[ArgumentWindow] = []
         self.refs = self._place()
         kinds = [(type(t), t.device, t.requires_grad, t.is_leaf) for t in self.tensors]
         self.key = given, held, self.refs, *kinds
@@ -78,7 +80,7 @@ class CallArguments:
         """None for one of the state's that is gone."""
         return self.leaves[number] if number < 0 else self._state_leaves[number]()
 
-    def _place(self) -> tuple[Ref, ...]:
+    def _place(self) -> tuple[TensorRef, ...]:
         slots: dict[int, int] = {}
         places = []
         for tensor in self.tensors:
@@ -95,14 +97,14 @@ class CallArguments:
             slot = slots.setdefault(id(storage), len(slots) + 1)
             places.append((slot, layout, start))
             if slot > len(self.windows):
-                self.windows.append(Window(storage, start, end))
+                self.windows.append(ArgumentWindow(storage, start, end))
                 continue
             # Tensors of several types may share it, and each must lie a whole number of items in.
             other = self.windows[slot - 1]
             start = min(start, other.start) & -torch.complex128.itemsize
-            self.windows[slot - 1] = Window(storage, start, max(end, other.end))
+            self.windows[slot - 1] = ArgumentWindow(storage, start, max(end, other.end))
         starts = [0, *(window.start for window in self.windows)]
         return tuple(
-            Ref(slot, layout, (start - starts[slot]) // layout.dtype.itemsize)
+            TensorRef(slot, layout, (start - starts[slot]) // layout.dtype.itemsize)
             for slot, layout, start in places
         )

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from ruda_fusion.devices.memory import storage_of
+from ruda_fusion.devices import DEVICES
+from ruda_fusion.engine.memory import layout_of, storage_of
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.guards import reach
 from ruda_fusion.replay.guards.watch import Watch
@@ -19,17 +20,22 @@ from ruda_fusion.replay.recording.arguments import (
     as_bytes,
     is_aligned,
     is_plain,
-    layout_of,
 )
-from ruda_fusion.replay.recording.graph import Graph, Output, Read, Step, Uncapturable
+from ruda_fusion.replay.recording.graph import (
+    RecordedGraph,
+    RecordedOp,
+    RecordedOutput,
+    RecordedRead,
+    Uncapturable,
+)
 from ruda_fusion.replay.recording.observer import Observer, unobserved
-from ruda_fusion.replay.recording.slots import Slots
+from ruda_fusion.replay.recording.slots import SlotTable
 from ruda_fusion.replay.recording.trees import VALUES, Flattener, attributes, constants
 
 
 @dataclass(eq=False)
 class Recording:
-    graph: Graph
+    graph: RecordedGraph
     # By slot. State is held weakly, so that a model that moves away frees its memory.
     state: dict[int, weakref.ref[UntypedStorage]]
     constants: dict[int, UntypedStorage]
@@ -55,12 +61,12 @@ class Recording:
         return None if mine == theirs else "a tensor that it makes from Python data changes"
 
 
-class Recorder:
+class CallRecorder:
     """For one call: `run` it, then `finish`."""
 
     def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any, call: CallArguments) -> None:
         self._fn, self._args, self._kwargs, self._call = fn, args, kwargs, call
-        self._slots = Slots(call.windows)
+        self._slots = SlotTable(call.windows)
         self._observer = Observer(self._slots)
 
     def run(self) -> Any:
@@ -98,7 +104,7 @@ class Recorder:
         sizes = tuple(slot.nbytes for slot in slots.slots)
         dtype = torch.get_default_dtype()
         return Recording(
-            Graph(device, dtype, sizes, call.tree, call.refs, steps, tree, outputs),
+            RecordedGraph(device, dtype, sizes, call.tree, call.refs, steps, tree, outputs),
             {slot: weakref.ref(storage) for slot, storage in slots.state.items()},
             slots.constants,
             roots,
@@ -116,7 +122,9 @@ class Recorder:
             raise Uncapturable("it draws random numbers from Python or numpy")
         # Python reads the first batch size of a packed sequence, and C++ the others, unseen.
         recurs = any(isinstance(root, torch.nn.RNNBase) for root in self._touched.values())
-        read = (step.ref.layout.dtype for step in self._slots.steps if isinstance(step, Read))
+        read = (
+            step.ref.layout.dtype for step in self._slots.steps if isinstance(step, RecordedRead)
+        )
         if recurs and torch.int64 in read:
             raise Uncapturable("a recurrent layer may depend on the lengths of a packed sequence")
         flatten = Flattener()
@@ -139,19 +147,19 @@ class Recorder:
         kind: Any = type(value)
         return kind.__new__ is object.__new__ and any(map(self._slots.is_new, inner.tensors))
 
-    def _output(self, tensor: Tensor) -> Output:
+    def _output(self, tensor: Tensor) -> RecordedOutput:
         # A C++ extension may have filled it, unseen.
         if tensor.numel() and is_plain(tensor) and self._slots.is_blank(tensor):
             raise Uncapturable("it returns memory that no op has written")
         ref = self._slots.ref(tensor)
         for position, argument in enumerate(self._call.tensors):
             if argument is tensor:
-                return Output(ref, position)
+                return RecordedOutput(ref, position)
         if type(tensor) is not Tensor:
             raise Uncapturable(f"it returns a {type(tensor).__name__}")
         if tensor.requires_grad and not _reaches(tensor.grad_fn, self._observer.spent):
             raise Uncapturable("a result requires grad; use no_grad(), or call backward() inside")
-        return Output(ref, spent=tensor.requires_grad)
+        return RecordedOutput(ref, spent=tensor.requires_grad)
 
 
 def _identity(tensor: Tensor) -> tuple[Any, ...]:
@@ -171,21 +179,23 @@ def _reaches(node: Any, wanted: set[Any]) -> bool:
 
 
 def _needed(
-    slots: Slots, outputs: Sequence[Output], devices: set[torch.device]
+    slots: SlotTable, outputs: Sequence[RecordedOutput], devices: set[torch.device]
 ) -> tuple[tuple[Any, ...], torch.device]:
     """Drops the steps that only made constants for Python. The rest must be on one device."""
     wanted = {output.ref.slot for output in outputs}
-    kept: list[Step | Read] = []
+    kept: list[RecordedOp | RecordedRead] = []
     for step in reversed(slots.steps):
-        if isinstance(step, Read):
+        if isinstance(step, RecordedRead):
             wanted.add(step.ref.slot)
         elif any(slot in wanted or slots.slots[slot].varies for slot in step.writes or step.reads):
             wanted |= step.reads
         else:
             continue
         kept.append(step)
-    used = (slot for step in kept if isinstance(step, Step) for slot in step.reads | step.writes)
+    used = (
+        slot for step in kept if isinstance(step, RecordedOp) for slot in step.reads | step.writes
+    )
     devices = devices | {slots.slots[slot].device for slot in used}
-    if len(devices) > 1 or any(device.type not in ("cpu", "cuda") for device in devices):
+    if len(devices) > 1 or any(device.type not in DEVICES for device in devices):
         raise Uncapturable(f"it computes on {' and '.join(sorted(map(str, devices)))}")
     return tuple(reversed(kept)), devices.pop() if devices else torch.device("cpu")

@@ -2,21 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
-from ruda_fusion.engine import kinds
+from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.calls import arguments
-from ruda_fusion.replay import internals
+from ruda_fusion.engine.kinds import OpKind, traits_of
 from ruda_fusion.replay.recording.trees import Tree
-from ruda_fusion.trace.trace import Layout, Number
+from ruda_fusion.trace.ops import Layout
 
 # Every tensor without elements lies in this slot. The arguments' slots come next.
 EMPTY = 0
-
-traits_of = cache(kinds.traits_of)
 
 
 class Uncapturable(Exception):
@@ -24,7 +22,7 @@ class Uncapturable(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Ref:
+class TensorRef:
     """A tensor in a slot."""
 
     slot: int
@@ -37,23 +35,15 @@ class Ref:
         return self.offset * self.layout.dtype.itemsize + self.layout.span
 
 
-@dataclass(frozen=True, slots=True)
-class HostScalar:
-    """A 0-dim CPU tensor, which an op on another device reads as a number."""
-
-    value: Number
-    dtype: torch.dtype
-
-
 @dataclass(frozen=True)
-class Step:
+class RecordedOp:
     """A call of an op, with tuples in place of lists."""
 
     func: Any
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
     # For each value that it returns, the new tensor or None. Nothing if it makes no new tensor.
-    results: tuple[Ref | None, ...]
+    results: tuple[TensorRef | None, ...]
 
     @property
     def name(self) -> str:
@@ -62,7 +52,7 @@ class Step:
     @property
     def is_library(self) -> bool:
         """A saved graph's attention is made of other ops."""
-        return traits_of(self.func).kind in (kinds.Kind.LIBRARY, kinds.Kind.COMPOSITE)
+        return traits_of(self.func).kind in (OpKind.LIBRARY, OpKind.COMPOSITE)
 
     @property
     def is_random(self) -> bool:
@@ -72,7 +62,7 @@ class Step:
         return "attention" not in self.name or bool(self.named("dropout_p"))
 
     @cached_property
-    def operands(self) -> tuple[Ref, ...]:
+    def operands(self) -> tuple[TensorRef, ...]:
         return tuple(ref for _, ref in self._places())
 
     @cached_property
@@ -84,7 +74,7 @@ class Step:
         return tuple(at for at, (place, _) in enumerate(self._places()) if place in places)
 
     @cached_property
-    def made(self) -> tuple[Ref, ...]:
+    def made(self) -> tuple[TensorRef, ...]:
         return tuple(filter(None, self.results))
 
     @cached_property
@@ -100,12 +90,12 @@ class Step:
     @cached_property
     def key(self) -> tuple[Any, ...]:
         """All but where its tensors lie. Unlike `==` it tells 0.0 from -0.0, and 1 from True."""
-        args, kwargs = self.mapped(lambda x: x.layout if type(x) is Ref else repr(x), tuple)
+        args, kwargs = self.mapped(lambda x: x.layout if type(x) is TensorRef else repr(x), tuple)
         return self.func, args, *kwargs.items(), *(ref and ref.layout for ref in self.results)
 
     def named(self, name: str) -> Any:
         """The argument of this name, or None if it was not given."""
-        names = (argument.name for argument in internals.parameters(self.func))
+        names = (argument.name for argument in dispatcher.schema_of(self.func).arguments)
         return dict([*zip(names, self.args, strict=False), *self.kwargs]).get(name)
 
     def mapped(self, change: Callable[[Any], Any], group: Any = list) -> tuple[Any, dict[str, Any]]:
@@ -116,23 +106,23 @@ class Step:
 
         return tuple(map(visit, self.args)), {name: visit(arg) for name, arg in self.kwargs}
 
-    def _places(self) -> Iterator[tuple[int | str, Ref]]:
+    def _places(self) -> Iterator[tuple[int | str, TensorRef]]:
         for place, arg in arguments(self.args, dict(self.kwargs)):
             for item in arg if type(arg) is tuple else (arg,):
-                if type(item) is Ref:
+                if type(item) is TensorRef:
                     yield place, item
 
 
 @dataclass(frozen=True)
-class Read:
+class RecordedRead:
     """Python looked at these elements. What follows holds only if they are the same again."""
 
-    ref: Ref
+    ref: TensorRef
     value: bytes
 
 
-class Output(NamedTuple):
-    ref: Ref
+class RecordedOutput(NamedTuple):
+    ref: TensorRef
     # Set if it is that very tensor among the arguments.
     argument: int | None = None
     # Whether it requires grad, although the function's own backward has used up its graph.
@@ -140,7 +130,7 @@ class Output(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Graph:
+class RecordedGraph:
     """A slot is an argument's, or held from outside, or made by one of the steps."""
 
     device: torch.device
@@ -149,14 +139,14 @@ class Graph:
     sizes: tuple[int, ...]
     # The numbers in the two trees are positions in `inputs` and `outputs`.
     arguments: Tree
-    inputs: tuple[Ref, ...]
-    steps: tuple[Step | Read, ...]
+    inputs: tuple[TensorRef, ...]
+    steps: tuple[RecordedOp | RecordedRead, ...]
     result: Tree
-    outputs: tuple[Output, ...]
+    outputs: tuple[RecordedOutput, ...]
 
     @cached_property
-    def calls(self) -> list[Step]:
-        return [step for step in self.steps if isinstance(step, Step)]
+    def calls(self) -> list[RecordedOp]:
+        return [step for step in self.steps if isinstance(step, RecordedOp)]
 
     @cached_property
     def made(self) -> frozenset[int]:
@@ -175,13 +165,13 @@ class Graph:
     @cached_property
     def used(self) -> frozenset[int]:
         """The slots that a step, a guard or the caller reads."""
-        refs = [x.ref for x in (*self.outputs, *self.steps) if not isinstance(x, Step)]
+        refs = [x.ref for x in (*self.outputs, *self.steps) if not isinstance(x, RecordedOp)]
         return frozenset(ref.slot for ref in refs).union(*(s.reads for s in self.calls)) - {EMPTY}
 
-    def difference(self, other: "Graph") -> str | None:
+    def difference(self, other: "RecordedGraph") -> str | None:
         """How another call with the same arguments went otherwise, if it did."""
         for mine, theirs in zip(self.steps, other.steps, strict=False):
-            if isinstance(mine, Read) or isinstance(theirs, Read):
+            if isinstance(mine, RecordedRead) or isinstance(theirs, RecordedRead):
                 if mine != theirs:
                     return "a value that it reads from a tensor changes between calls"
             elif mine.func is not theirs.func:

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ruda_fusion.context import Context
-from ruda_fusion.devices.memory import storage_of
-from ruda_fusion.engine import dispatcher
-from ruda_fusion.engine.barriers import Remedy
+from ruda_fusion.engine import barriers, dispatcher
 from ruda_fusion.engine.calls import arguments, tensors_in
-from ruda_fusion.engine.dispatcher import Storing, storing
-from ruda_fusion.engine.kinds import Kind, Traits
+from ruda_fusion.engine.dispatcher import TensorKind, kind_of
+from ruda_fusion.engine.kinds import OpKind, OpTraits, traits_of
+from ruda_fusion.engine.memory import storage_of
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.recording import randomness
 from ruda_fusion.replay.recording.arguments import is_plain
-from ruda_fusion.replay.recording.graph import HostScalar, Read, Step, Uncapturable, traits_of
-from ruda_fusion.replay.recording.slots import Slots
+from ruda_fusion.replay.recording.graph import RecordedOp, RecordedRead, Uncapturable
+from ruda_fusion.replay.recording.slots import SlotTable
+from ruda_fusion.trace.call import HostScalar
 
 aten = torch.ops.aten
 # Every replay brings a value that was read to the host, to compare it.
@@ -41,12 +41,12 @@ _HARMLESS = ("synchronize", "_cuda_synchronize", "is_pinned", "record_stream")
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Nothing is pending inside, even if the function has a `fuse()` of its own."""
-    with Context(None), dispatcher.without_torch_function(), dispatcher.bare():
+    with Context(None), dispatcher.BelowDispatch():
         yield
 
 
-class Observer(dispatcher.Onlooker):
-    def __init__(self, slots: Slots) -> None:
+class Observer(dispatcher.TracingMode):
+    def __init__(self, slots: SlotTable) -> None:
         super().__init__()
         self.refusal: str | None = None
         self.ran_backward = False
@@ -54,7 +54,7 @@ class Observer(dispatcher.Onlooker):
         self.spent: set[Any] = set()
         self._slots = slots
         self._settings = internals.kernel_settings()
-        with dispatcher.bare():
+        with dispatcher.BelowDispatch():
             self._generators = randomness.torch_states()
         # Results that lie on another device than their op's first: attention's seed and offset.
         self._strays: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
@@ -63,8 +63,8 @@ class Observer(dispatcher.Onlooker):
         kwargs, traits = kwargs or {}, traits_of(func)
         with dispatcher.without_torch_function():
             tensors = tensors_in([*args, *kwargs.values()])
-            opaque = traits.kind is Kind.OPAQUE or Storing.HIDDEN in map(storing, tensors)
-            if traits.kind is Kind.COMPOSITE and not opaque:
+            opaque = traits.kind is OpKind.OPAQUE or TensorKind.HIDDEN in map(kind_of, tensors)
+            if traits.kind is OpKind.COMPOSITE and not opaque:
                 return dispatcher.decompose(self, func, args, kwargs)
             self._attempt(self._before, func, traits, args, kwargs, tensors)
             try:
@@ -76,11 +76,11 @@ class Observer(dispatcher.Onlooker):
             self._attempt(self._after, func, traits, args, kwargs, tensors, result)
             return result
 
-    def passes(self, remedy: Remedy, name: str, tensors: list[Tensor]) -> None:
-        if remedy is Remedy.READS:
+    def at_barrier(self, action: Any, name: str, tensors: list[Tensor]) -> None:
+        if action is barriers.READ:
             for tensor in tensors:
                 self._attempt(self._read, tensor)
-        elif remedy not in (Remedy.DEFINES, Remedy.REPLACES) and name not in _HARMLESS:
+        elif action not in (barriers.HOOK_NEW_OPS, barriers.REPLACE_DATA) and name not in _HARMLESS:
             self.refusal = self.refusal or f"it calls {name}, which goes around the dispatcher"
 
     def finish(self) -> None:
@@ -94,9 +94,9 @@ class Observer(dispatcher.Onlooker):
             except Uncapturable as reason:
                 self.refusal = str(reason)
 
-    def _before(self, func: Any, traits: Traits, args: Any, kwargs: Any, tensors: Any) -> None:
+    def _before(self, func: Any, traits: OpTraits, args: Any, kwargs: Any, tensors: Any) -> None:
         slots, name = self._slots, traits.name
-        if traits.kind is Kind.OPAQUE:
+        if traits.kind is OpKind.OPAQUE:
             raise Uncapturable(f"it calls {func}, which may do anything")
         if func is aten.lift_fresh.default:
             return
@@ -110,7 +110,7 @@ class Observer(dispatcher.Onlooker):
             raise Uncapturable("it gives as_strided an offset into an argument's storage")
         if kwargs.get("pin_memory"):
             raise Uncapturable("it pins memory")
-        if traits.kind is Kind.FREE or name in _HARMLESS or name.startswith("resize"):
+        if traits.touches_no_element or name in _HARMLESS or name.startswith("resize"):
             return
         if _shaped_by_data(func, args):
             raise Uncapturable(f"the shape of the result of {name} depends on the data")
@@ -126,16 +126,16 @@ class Observer(dispatcher.Onlooker):
             raise Uncapturable("it reads memory that no op has written")
 
     def _after(
-        self, func: Any, traits: Traits, args: Any, kwargs: Any, tensors: Any, result: Any
+        self, func: Any, traits: OpTraits, args: Any, kwargs: Any, tensors: Any, result: Any
     ) -> None:
         slots, name = self._slots, traits.name
         if func is aten.lift_fresh.default:
             self._lift(result)
-        elif traits.kind is Kind.FREE:
+        elif traits.touches_no_element:
             for tensor in tensors_in(result):
                 if not is_plain(tensor):
                     raise Uncapturable("it makes a view that is conjugated or negated")
-                if "empty" in name:
+                if traits.kind is OpKind.ALLOCATES:
                     slots.allocated(tensor)
         elif name in _VALUES:
             with self:
@@ -148,7 +148,7 @@ class Observer(dispatcher.Onlooker):
             self._add(func, traits, args, kwargs, tensors, result)
 
     def _add(
-        self, func: Any, traits: Traits, args: Any, kwargs: Any, tensors: Any, result: Any
+        self, func: Any, traits: OpTraits, args: Any, kwargs: Any, tensors: Any, result: Any
     ) -> None:
         slots = self._slots
         changed = tensors_in([arg for at, arg in arguments(args, kwargs) if at in traits.written])
@@ -165,22 +165,22 @@ class Observer(dispatcher.Onlooker):
         given = convert(args), tuple((name, convert(arg)) for name, arg in kwargs.items())
         returned = result if isinstance(result, tuple | list) else [result]
         in_place = {*map(id, tensors_in(result))} <= {*map(id, changed)}
-        step = Step(func, *given, () if in_place else tuple(map(outcome, returned)))
+        step = RecordedOp(func, *given, () if in_place else tuple(map(outcome, returned)))
         if step.is_random and any(storage_of(tensor) in self._strays for tensor in tensors):
             raise Uncapturable(f"{traits.name} keeps its seed on the host")
         slots.add(step, reads_elements=not _LIKE.fullmatch(traits.name))
         if torch.Tag.nondeterministic_seeded in func.tags:
-            with dispatcher.bare():
+            with dispatcher.BelowDispatch():
                 self._generators = randomness.torch_states()
 
-    def _convert(self, device: Any, traits: Traits, arg: Any) -> Any:
+    def _convert(self, device: Any, traits: OpTraits, arg: Any) -> Any:
         if isinstance(arg, list | tuple):
             return tuple(self._convert(device, traits, item) for item in arg)
         if not isinstance(arg, Tensor):
             return device if isinstance(arg, torch.device) else arg
         return self._slots.ref(arg) if arg.device == device else self._cross(arg, device, traits)
 
-    def _cross(self, tensor: Tensor, device: Any, traits: Traits) -> Any:
+    def _cross(self, tensor: Tensor, device: Any, traits: OpTraits) -> Any:
         """An operand from another device is a value that was read, and so a constant."""
         if storage_of(tensor) in self._strays:
             return HostScalar(0, tensor.dtype)
@@ -211,13 +211,13 @@ class Observer(dispatcher.Onlooker):
             if tensor.numel() * tensor.itemsize > MAX_READ_BYTES:
                 raise Uncapturable("it reads a large tensor in Python, or moves it between devices")
         with unobserved():
-            read = Read(ref, internals.bytes_of(tensor))
+            read = RecordedRead(ref, internals.bytes_of(tensor))
         # `item()` passes a barrier, and then the dispatcher.
         if slots.steps[-1:] != [read]:
             slots.steps.append(read)
 
     def _check_generators(self) -> None:
-        with dispatcher.bare():
+        with dispatcher.BelowDispatch():
             now = randomness.torch_states()
         if any(a != b for a, b in zip(now, self._generators, strict=False)):
             raise Uncapturable("it sets the seed or the state of a generator")

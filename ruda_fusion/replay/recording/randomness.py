@@ -10,7 +10,7 @@ from ruda_fusion.replay.internals import bytes_of
 
 
 def torch_states() -> list[bytes]:
-    """The caller is under `dispatcher.bare()`."""
+    """The caller is under `dispatcher.BelowDispatch()`."""
     generators = [torch.default_generator, *torch.cuda.default_generators]
     return [bytes_of(generator.get_state()) for generator in generators]
 

@@ -7,16 +7,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, UntypedStorage
 
-from ruda_fusion.devices.memory import storage_of
-from ruda_fusion.replay.recording.arguments import Window, is_plain, layout_of
-from ruda_fusion.replay.recording.graph import EMPTY, Read, Ref, Step, Uncapturable
-from ruda_fusion.trace.trace import Layout
+from ruda_fusion.engine.memory import layout_of, storage_of
+from ruda_fusion.replay.recording.arguments import ArgumentWindow, is_plain
+from ruda_fusion.replay.recording.graph import (
+    EMPTY,
+    RecordedOp,
+    RecordedRead,
+    TensorRef,
+    Uncapturable,
+)
+from ruda_fusion.trace.ops import Layout
 
 _zeros, _clone = torch.ops.aten.zeros.default, torch.ops.aten.clone.default
 
 
 @dataclass
-class Slot:
+class RecordedSlot:
     device: torch.device
     nbytes: int
     # Whether its contents can differ from call to call.
@@ -25,12 +31,12 @@ class Slot:
     start: int = 0
 
 
-class Slots:
+class SlotTable:
     """What the call makes is held weakly, so that it needs no more memory than in eager."""
 
-    def __init__(self, windows: Sequence[Window]) -> None:
-        self.slots = [Slot(torch.device("cpu"), 0, varies=False)]
-        self.steps: list[Step | Read] = []
+    def __init__(self, windows: Sequence[ArgumentWindow]) -> None:
+        self.slots = [RecordedSlot(torch.device("cpu"), 0, varies=False)]
+        self.steps: list[RecordedOp | RecordedRead] = []
         # What was there before the call, and copies of the tensors that it made from Python data.
         self.state: dict[int, UntypedStorage] = {}
         self.constants: dict[int, UntypedStorage] = {}
@@ -40,7 +46,9 @@ class Slots:
         # Allocated, and not yet written.
         self._blank: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         for storage, start, end in windows:
-            self._numbers[storage] = self._new(Slot(storage.device, end - start, True, start))
+            self._numbers[storage] = self._new(
+                RecordedSlot(storage.device, end - start, True, start)
+            )
         self._first_own = len(self.slots)
 
     def is_blank(self, tensor: Tensor) -> bool:
@@ -66,55 +74,57 @@ class Slots:
             raise Uncapturable("it uses a tensor that is sparse, conjugated or of a subclass")
         storage = storage_of(tensor)
         if tensor.numel() and not self.is_known(tensor):
-            slot = self._numbers[storage] = self._new(Slot(storage.device, storage.nbytes(), True))
+            slot = self._numbers[storage] = self._new(
+                RecordedSlot(storage.device, storage.nbytes(), True)
+            )
             self.state[slot] = storage
         if self._numbers.get(storage) in self.state:
             self.holders[id(tensor)] = tensor
 
-    def ref(self, tensor: Tensor) -> Ref:
+    def ref(self, tensor: Tensor) -> TensorRef:
         self.meet(tensor)
         layout = layout_of(tensor)
         if not layout.span:
-            return Ref(EMPTY, layout)
+            return TensorRef(EMPTY, layout)
         if self.is_blank(tensor):
             self._fill(tensor)
         number = self._numbers[storage_of(tensor)]
         slot = self.slots[number]
         offset, rest = divmod(slot.start, tensor.itemsize)
-        ref = Ref(number, layout, int(tensor.storage_offset()) - offset)
+        ref = TensorRef(number, layout, int(tensor.storage_offset()) - offset)
         if rest or ref.offset < 0 or ref.end > slot.nbytes:
             raise Uncapturable("it reaches beyond a tensor's own elements")
         return ref
 
-    def made(self, tensor: Tensor) -> Ref:
+    def made(self, tensor: Tensor) -> TensorRef:
         """A slot for an op's result."""
         if not is_plain(tensor):
             raise Uncapturable("it makes a tensor that is sparse, nested or quantized")
         layout = layout_of(tensor)
         if not layout.span:
             self.allocated(tensor)
-            return Ref(EMPTY, layout)
+            return TensorRef(EMPTY, layout)
         if self.is_known(tensor) or tensor.storage_offset():
             raise Uncapturable("an op returns a view that its schema does not declare")
         slot = self._numbers[storage_of(tensor)] = self._new(
-            Slot(tensor.device, layout.span, False)
+            RecordedSlot(tensor.device, layout.span, False)
         )
-        return Ref(slot, layout)
+        return TensorRef(slot, layout)
 
-    def constant(self, copy: Tensor) -> Ref:
+    def constant(self, copy: Tensor) -> TensorRef:
         """`copy` is nobody else's."""
         if not copy.numel():
-            return Ref(EMPTY, layout_of(copy))
+            return TensorRef(EMPTY, layout_of(copy))
         storage = storage_of(copy)
-        slot = self._new(Slot(copy.device, storage.nbytes(), False))
+        slot = self._new(RecordedSlot(copy.device, storage.nbytes(), False))
         self.constants[slot] = storage
-        return Ref(slot, layout_of(copy))
+        return TensorRef(slot, layout_of(copy))
 
     def from_constant(self, tensor: Tensor, copy: Tensor) -> None:
         """Each call gets a tensor of its own, which it may write to or return."""
-        self.add(Step(_clone, (self.constant(copy),), (), (self.made(tensor),)))
+        self.add(RecordedOp(_clone, (self.constant(copy),), (), (self.made(tensor),)))
 
-    def add(self, step: Step, reads_elements: bool = True) -> None:
+    def add(self, step: RecordedOp, reads_elements: bool = True) -> None:
         sources = step.reads if reads_elements else ()
         if step.is_random or any(self.slots[slot].varies for slot in sources):
             for slot in step.writes:
@@ -126,10 +136,10 @@ class Slots:
         storage = storage_of(tensor)
         self._blank.remove(storage)
         layout = Layout((storage.nbytes() // tensor.itemsize,), (1,), tensor.dtype)
-        slot = self._numbers[storage] = self._new(Slot(tensor.device, layout.span, False))
+        slot = self._numbers[storage] = self._new(RecordedSlot(tensor.device, layout.span, False))
         options = ("dtype", tensor.dtype), ("device", tensor.device)
-        self.add(Step(_zeros, (layout.shape,), options, (Ref(slot, layout),)))
+        self.add(RecordedOp(_zeros, (layout.shape,), options, (TensorRef(slot, layout),)))
 
-    def _new(self, slot: Slot) -> int:
+    def _new(self, slot: RecordedSlot) -> int:
         self.slots.append(slot)
         return len(self.slots) - 1

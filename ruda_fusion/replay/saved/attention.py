@@ -9,19 +9,21 @@ from typing import Any
 
 import torch
 
-from ruda_fusion.replay.recording.graph import Graph, Read, Step
+from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedOp, RecordedRead
 
 ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 _FORWARD = re.compile(r"_scaled_dot_product_\w+_attention(_for_cpu)?")
 
 
-def portable(graph: Graph) -> Graph:
+def portable(graph: RecordedGraph) -> RecordedGraph:
     used = graph.used
-    steps = (step if isinstance(step, Read) else _portable(step, used) for step in graph.steps)
+    steps = (
+        step if isinstance(step, RecordedRead) else _portable(step, used) for step in graph.steps
+    )
     return replace(graph, steps=tuple(steps))
 
 
-def _portable(step: Step, used: frozenset[int]) -> Step:
+def _portable(step: RecordedOp, used: frozenset[int]) -> RecordedOp:
     if not _FORWARD.fullmatch(step.name):
         return step
     query, key, value = step.operands[:3]
@@ -34,4 +36,4 @@ def _portable(step: Step, used: frozenset[int]) -> Step:
     mask: Any = step.named("attn_mask") or step.named("attn_bias")
     args = query, key, value, mask, step.named("dropout_p") or 0.0, is_causal
     kwargs = ("scale", step.named("scale")), ("enable_gqa", heads[0] != heads[1])
-    return Step(ATTENTION, args, kwargs, step.results[:1])
+    return RecordedOp(ATTENTION, args, kwargs, step.results[:1])

@@ -7,16 +7,24 @@ from typing import Any, TypeVar
 
 import torch
 
-from ruda_fusion.replay import internals
-from ruda_fusion.replay.recording.graph import EMPTY, Graph, HostScalar, Output, Read, Ref, Step
+from ruda_fusion.engine import dispatcher
+from ruda_fusion.replay.recording.graph import (
+    EMPTY,
+    RecordedGraph,
+    RecordedOp,
+    RecordedOutput,
+    RecordedRead,
+    TensorRef,
+)
 from ruda_fusion.replay.recording.trees import Branch, Constant, Tree
 from ruda_fusion.replay.saved import known_ops
-from ruda_fusion.trace.trace import Layout
+from ruda_fusion.trace.call import HostScalar
+from ruda_fusion.trace.ops import Layout
 
-Kind = TypeVar("Kind")
+Expected = TypeVar("Expected")
 MAX_STEPS = 200_000
 MAX_AXES = 32
-DEEPEST_TREE = 32
+MAX_TREE_DEPTH = 32
 # No index that is computed from such numbers overflows 64 bits.
 MAX_ELEMENTS = 2**40
 _SYMBOL_TYPES = {
@@ -27,16 +35,16 @@ _SYMBOL_TYPES = {
 }
 
 
-class Invalid(ValueError):
+class InvalidFile(ValueError):
     """What is wrong with a file, as a phrase."""
 
 
 def require(condition: Any, complaint: str) -> None:
     if not condition:
-        raise Invalid(complaint)
+        raise InvalidFile(complaint)
 
 
-def expect(value: Any, kind: type[Kind], length: int | None = None) -> Kind:
+def expect(value: Any, kind: type[Expected], length: int | None = None) -> Expected:
     require(type(value) is kind, f"it has {value!r:.40} in place of a {kind.__name__}")
     require(length is None or len(value) == length, f"{value!r:.40} has the wrong length")
     return value
@@ -55,7 +63,7 @@ def _dtype(name: Any) -> torch.dtype:
 
 def _check_symbols(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """PyTorch takes any integer for a type or a device, and indexes tables with it."""
-    for at, parameter in enumerate(internals.parameters(func)):
+    for at, parameter in enumerate(dispatcher.schema_of(func).arguments):
         value = args[at] if at < len(args) else kwargs.get(parameter.name)
         wanted = re.sub(r"Optional|\W", "", str(parameter.real_type))
         fits = value is None or isinstance(value, _SYMBOL_TYPES.get(wanted, object))
@@ -79,7 +87,7 @@ class Decoder:
             self.held[slot] = name
         require(len({*self.held.values()}) == len(self.held), "a constant is in two slots")
 
-    def graph(self) -> Graph:
+    def graph(self) -> RecordedGraph:
         inputs = tuple(map(self._ref, self._list("inputs")))
         ends: dict[int, int] = {}
         for ref in inputs:
@@ -91,17 +99,19 @@ class Decoder:
         require(len(self._list("steps")) <= MAX_STEPS, f"it has more than {MAX_STEPS} steps")
         steps = tuple(map(self._step, self._list("steps")))
         refs = map(self._filled_ref, self._list("outputs"))
-        outputs = tuple(Output(ref) for ref in refs)
+        outputs = tuple(RecordedOutput(ref) for ref in refs)
         dtype = _dtype(self._data.get("default_dtype"))
         require(dtype.is_floating_point and dtype.itemsize > 1, "its default type is no float")
-        arguments = self._tree(self._data.get("arguments"), len(inputs), DEEPEST_TREE)
+        arguments = self._tree(self._data.get("arguments"), len(inputs), MAX_TREE_DEPTH)
         match arguments:
             case Branch(_, None, (Branch(_, None), Branch(_, tuple(keys)))):
                 require(all(type(key.value) is str for key in keys), "a keyword is no name")
             case _:
-                raise Invalid("its arguments are not a list and keywords")
-        result = self._tree(self._data.get("result"), len(outputs), DEEPEST_TREE)
-        return Graph(self._device, dtype, self._sizes, arguments, inputs, steps, result, outputs)
+                raise InvalidFile("its arguments are not a list and keywords")
+        result = self._tree(self._data.get("result"), len(outputs), MAX_TREE_DEPTH)
+        return RecordedGraph(
+            self._device, dtype, self._sizes, arguments, inputs, steps, result, outputs
+        )
 
     def _list(self, name: str) -> list[Any]:
         require(name in self._data, f"it has no {name}")
@@ -112,50 +122,52 @@ class Decoder:
         self._filled.add(slot)
         return slot
 
-    def _ref(self, data: Any) -> Ref:
+    def _ref(self, data: Any) -> TensorRef:
         slot, dtype, shape, strides, offset = expect(data, list, 5)
         require(len(expect(shape, list)) <= MAX_AXES, "a tensor has too many axes")
         shape, strides = (tuple(map(_count, expect(x, list, len(shape)))) for x in (shape, strides))
         require(math.prod(filter(None, shape)) < MAX_ELEMENTS, "a tensor is too large")
-        ref = Ref(
+        ref = TensorRef(
             _count(slot, len(self._sizes)), Layout(shape, strides, _dtype(dtype)), _count(offset)
         )
         require(ref.end <= self._sizes[slot], "a tensor reaches beyond its storage")
         require(ref.layout.span or slot == EMPTY, "an empty tensor has a storage")
         return ref
 
-    def _filled_ref(self, data: Any) -> Ref:
+    def _filled_ref(self, data: Any) -> TensorRef:
         ref = self._ref(data)
         require(ref.slot in self._filled, "a tensor is read before it is made")
         return ref
 
-    def _new_ref(self, data: Any) -> Ref:
+    def _new_ref(self, data: Any) -> TensorRef:
         ref = self._ref(data)
         if ref.slot != EMPTY:
             size = self._sizes[self._fill(ref.slot)]
             require(ref.layout.span == size, "a result does not fill its storage")
         return ref
 
-    def _step(self, data: Any) -> Step | Read:
+    def _step(self, data: Any) -> RecordedOp | RecordedRead:
         if "read" in expect(data, dict):
             ref, text = self._filled_ref(data["read"]), expect(data.get("bytes"), str)
             digits = 2 * math.prod(ref.layout.shape) * ref.layout.dtype.itemsize
             require(
                 len(text) == digits and not text.strip("0123456789abcdef"), "a guard is garbled"
             )
-            return Read(ref, bytes.fromhex(text))
+            return RecordedRead(ref, bytes.fromhex(text))
         name = expect(data.get("op"), str)
         func = known_ops.find(name)
         require(func is not None, f"the op {name!r:.80} is not one that a saved graph may run")
         args = tuple(map(self._argument, expect(data.get("args"), list)))
         given = expect(data.get("kwargs"), dict)
         # The schema's own strings go on, so that none of the file's does.
-        names = [a.name for a in internals.parameters(func) if a.kwarg_only and a.name in given]
+        names = [
+            a.name for a in dispatcher.schema_of(func).arguments if a.kwarg_only and a.name in given
+        ]
         require(len(names) == len(given), f"{name} has an unknown argument")
         kwargs = tuple((key, self._argument(given[key])) for key in names)
         _check_symbols(func, args, dict(kwargs))
         results = expect(data.get("results"), list)
-        return Step(
+        return RecordedOp(
             func, args, kwargs, tuple(r if r is None else self._new_ref(r) for r in results)
         )
 
@@ -183,7 +195,7 @@ class Decoder:
                 return known_ops.SYMBOLS[name]
             case {"device": None}:
                 return self._device
-        raise Invalid(f"it has {data!r:.40} in place of a value")
+        raise InvalidFile(f"it has {data!r:.40} in place of a value")
 
     def _tree(self, data: Any, tensors: int, depth: int) -> Tree:
         require(depth, "its arguments or results are nested too deeply")

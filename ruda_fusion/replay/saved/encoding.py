@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from ruda_fusion.replay.recording.graph import Graph, HostScalar, Read, Ref, Step
+from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedOp, RecordedRead, TensorRef
 from ruda_fusion.replay.recording.trees import VALUES, Branch, Constant, Tree
 from ruda_fusion.replay.saved import known_ops
+from ruda_fusion.trace.call import HostScalar
 
 
-def encode(graph: Graph, held: dict[int, str]) -> dict[str, Any]:
+def encode(graph: RecordedGraph, held: dict[int, str]) -> dict[str, Any]:
     """`held` names the constant in each slot that neither an argument nor a step fills."""
     assert isinstance(graph.result, Branch)
     result, gradients = graph.result.children
@@ -28,8 +29,8 @@ def encode(graph: Graph, held: dict[int, str]) -> dict[str, Any]:
     }
 
 
-def _step(step: Step | Read) -> dict[str, Any]:
-    if isinstance(step, Read):
+def _step(step: RecordedOp | RecordedRead) -> dict[str, Any]:
+    if isinstance(step, RecordedRead):
         return {"read": _ref(step.ref), "bytes": step.value.hex()}
     return {
         "op": step.func.__name__,
@@ -39,10 +40,10 @@ def _step(step: Step | Read) -> dict[str, Any]:
     }
 
 
-def _argument(arg: Any, step: Step) -> Any:
+def _argument(arg: Any, step: RecordedOp) -> Any:
     if isinstance(arg, tuple):
         return [_argument(item, step) for item in arg]
-    if isinstance(arg, Ref):
+    if isinstance(arg, TensorRef):
         return {"tensor": _ref(arg)}
     if isinstance(arg, HostScalar):
         return {"scalar": [_value(arg.value), _symbol(arg.dtype)]}
@@ -66,7 +67,7 @@ def _symbol(value: Any) -> str:
     raise ValueError(f"the format has no place for {value!r:.60}")
 
 
-def _ref(ref: Ref) -> list[Any]:
+def _ref(ref: TensorRef) -> list[Any]:
     shape, strides, dtype = ref.layout
     return [ref.slot, _symbol(dtype), shape, strides, ref.offset]
 

@@ -14,12 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from ruda_fusion.devices.memory import storage_of
+from ruda_fusion.devices import device_for
+from ruda_fusion.engine.memory import storage_of
 from ruda_fusion.replay.recording.arguments import as_bytes
-from ruda_fusion.replay.recording.graph import Graph
+from ruda_fusion.replay.recording.graph import RecordedGraph
 from ruda_fusion.replay.saved import validation
 from ruda_fusion.replay.saved.attention import portable
-from ruda_fusion.replay.saved.decoding import Decoder, Invalid, expect, require
+from ruda_fusion.replay.saved.decoding import Decoder, InvalidFile, expect, require
 from ruda_fusion.replay.saved.encoding import encode
 
 FORMAT, VERSION = "ruda-fusion graph", 1
@@ -27,7 +28,7 @@ MAX_HEADER_BYTES = 2**25
 MAX_GRAPHS = 64
 
 # With the storage in each slot that neither an argument nor a step fills.
-Saved = tuple[Graph, dict[int, UntypedStorage]]
+Saved = tuple[RecordedGraph, dict[int, UntypedStorage]]
 
 
 def save(path: str | os.PathLike[str], graphs: Sequence[Saved]) -> None:
@@ -64,7 +65,7 @@ def save(path: str | os.PathLike[str], graphs: Sequence[Saved]) -> None:
 
 
 def _name_constants(
-    graph: Graph, held: Mapping[int, UntypedStorage], names: dict[UntypedStorage, str]
+    graph: RecordedGraph, held: Mapping[int, UntypedStorage], names: dict[UntypedStorage, str]
 ) -> dict[int, str]:
     slots = sorted(graph.used & held.keys())
     return {slot: names.setdefault(held[slot], f"constant{len(names)}") for slot in slots}
@@ -91,7 +92,7 @@ def load(path: str | os.PathLike[str], device: torch.device) -> list[Saved]:
         raise ValueError(
             f"cannot load {path}: it is damaged, or no saved graph ({error!s:.200})"
         ) from None
-    except Invalid as error:
+    except InvalidFile as error:
         raise ValueError(f"cannot load {path}: {error}") from None
     return [
         (graph, {slot: storages[name] for slot, name in held.items()}) for graph, held in graphs
@@ -102,7 +103,8 @@ def _check_size(path: Path, device: torch.device) -> None:
     status = path.stat()
     require(stat.S_ISREG(status.st_mode), "it is not a regular file")
     require(
-        status.st_size <= validation.memory_of(device), f"it is larger than the memory of {device}"
+        status.st_size <= device_for(device).total_bytes,
+        f"it is larger than the memory of {device}",
     )
     with path.open("rb") as file:
         header = int.from_bytes(file.read(8), "little")
@@ -124,11 +126,11 @@ def _document(metadata: Mapping[str, str]) -> str:
 
 def _decode(
     text: str, constants: Mapping[str, int], device: torch.device
-) -> tuple[dict[str, Any], list[tuple[Graph, dict[int, str]]]]:
+) -> tuple[dict[str, Any], list[tuple[RecordedGraph, dict[int, str]]]]:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError):
-        raise Invalid("its graph is not valid JSON") from None
+        raise InvalidFile("its graph is not valid JSON") from None
     encoded = expect(expect(document, dict).get("graphs"), list)
     require(0 < len(encoded) <= MAX_GRAPHS, f"it has {len(encoded)} graphs")
     graphs = []
@@ -136,7 +138,7 @@ def _decode(
         decoder = Decoder(data, constants, device)
         graphs.append((graph := decoder.graph(), decoder.held))
         validation.check_device(graph)
-        validation.rehearse(graph)
+        validation.validate(graph)
     return expect(document.get("checksums"), dict), graphs
 
 

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from ruda_fusion import compiler
-from ruda_fusion.engine.kinds import Kind
-from ruda_fusion.replay.recording.graph import traits_of
+from ruda_fusion.engine.kinds import OpKind, traits_of
 from ruda_fusion.replay.saved.attention import ATTENTION
 
 # Beside those that are pointwise or have a lowering. Each checks its operands.
@@ -51,7 +50,7 @@ def find(full_name: str) -> Any:
     func = getattr(packet, match[2])
     if func is ATTENTION:
         return func
-    if traits_of(func).kind not in (Kind.COMPUTES, Kind.LIBRARY, Kind.UNCOUNTED):
+    if traits_of(func).kind not in (OpKind.COMPUTES, OpKind.LIBRARY, OpKind.UNCOUNTED):
         return None
     is_listed = _WITHOUT_LOWERING.fullmatch(match[1]) or torch.Tag.pointwise in func.tags
     return func if is_listed or compiler.roles_of(func) else None

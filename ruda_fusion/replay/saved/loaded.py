@@ -6,14 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ruda_fusion.modes import dry
+from ruda_fusion.context import engine
+from ruda_fusion.devices import DEVICES
+from ruda_fusion.modes import dry_run
 from ruda_fusion.replay.base import Replaying, outside_contexts
-from ruda_fusion.replay.execution.program import Miss
+from ruda_fusion.replay.execution.compiled import GuardFailed
 from ruda_fusion.replay.execution.replayer import Replayer
 from ruda_fusion.replay.recording.arguments import CallArguments
-from ruda_fusion.replay.recording.graph import Graph, Ref, Uncapturable
+from ruda_fusion.replay.recording.graph import RecordedGraph, TensorRef, Uncapturable
 from ruda_fusion.replay.recording.trees import Branch, Constant, Flattener, Tree, rebuild
 from ruda_fusion.replay.saved import files
+from ruda_fusion.trace.options import EAGER
 
 
 def load(
@@ -30,8 +33,8 @@ def load(
     device = torch.device(device or "cpu")
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError("cannot load a graph for cuda: there is no such device here")
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"a saved graph runs on cpu or cuda, not on {device.type}")
+    if device.type not in DEVICES:
+        raise ValueError(f"a saved graph runs on {' or '.join(DEVICES)}, not on {device.type}")
     with outside_contexts(), torch.inference_mode(False):
         # As the tensors on it will report it.
         device = torch.empty(0, device=device).device
@@ -43,13 +46,15 @@ class Loaded(Replaying):
 
     def __init__(self, saved: list[files.Saved], backend: str | None, numerics: str | None) -> None:
         super().__init__(backend, numerics, verify=None)
+        if not engine.is_available():
+            self._options = self._options._replace(backend=EAGER, verify=False)
         self._saved = saved
         self._replayers: dict[int, Replayer] = {}
         self._stats.variants = len(saved)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if dry.current():
-            raise dry.calls.refusal("a saved graph")
+        if dry_run.current():
+            raise dry_run.refusal("a saved graph")
         with outside_contexts(), self._lock:
             flatten = Flattener()
             tree = flatten((args, kwargs))
@@ -60,14 +65,14 @@ class Loaded(Replaying):
                 if (call := _fit(graph, tree, flatten.tensors)) is None:
                     continue
                 if position not in self._replayers:
-                    program = self._compile(graph)
-                    self._replayers[position] = self._replayer(program, list(held))
+                    compiled = self._compile(graph)
+                    self._replayers[position] = self._replayer(compiled, list(held))
                 replayer = self._replayers[position]
                 try:
                     if self._options.verify:
                         replayer.verify(call, list(held.values()))
                     result = replayer(call, list(held.values()))
-                except Miss as failure:
+                except GuardFailed as failure:
                     miss = failure
                     continue
                 self._count_replay(replayer)
@@ -78,7 +83,7 @@ class Loaded(Replaying):
         raise ValueError(f"this saved function takes {taken}, on {self._saved[0][0].device}")
 
 
-def _fit(graph: Graph, tree: Tree, tensors: list[Tensor]) -> CallArguments | None:
+def _fit(graph: RecordedGraph, tree: Tree, tensors: list[Tensor]) -> CallArguments | None:
     """The tensors in the graph's order and layouts, if the call is one that it stands for."""
     matched: dict[int, int] = {}
     if not _match(graph.arguments, tree, matched):
@@ -101,7 +106,7 @@ def _fit(graph: Graph, tree: Tree, tensors: list[Tensor]) -> CallArguments | Non
     return None
 
 
-def _as_saved(tensor: Tensor, ref: Ref, graph: Graph) -> Tensor:
+def _as_saved(tensor: Tensor, ref: TensorRef, graph: RecordedGraph) -> Tensor:
     """A copy in the saved layout will do for an argument that is only read."""
     spread = 0 not in (step for n, step in zip(*ref.layout[:2], strict=True) if n > 1)
     if ref.slot in graph.updated or not spread:
@@ -127,7 +132,7 @@ class _Shown(str):
     __repr__ = str.__str__
 
 
-def _describe(graph: Graph) -> str:
+def _describe(graph: RecordedGraph) -> str:
     shown: Any = [_Shown(ref.layout) for ref in graph.inputs]
     args, kwargs = rebuild(graph.arguments, shown)
     return f"({', '.join([*map(repr, args), *(f'{k}={v!r}' for k, v in kwargs.items())])})"

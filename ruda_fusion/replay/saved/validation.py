@@ -1,23 +1,25 @@
 """Try a saved graph on the meta device, so that no op meets sizes that it does not expect."""
 
 import math
-import os
 import warnings
 from typing import Any
 
 import torch
 
+from ruda_fusion.devices import device_for
+from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.calls import tensors_in
 from ruda_fusion.replay import internals
-from ruda_fusion.replay.recording.graph import Graph, HostScalar, Ref, Step
-from ruda_fusion.replay.saved.decoding import Invalid, require
+from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedOp, TensorRef
+from ruda_fusion.replay.saved.decoding import InvalidFile, require
 from ruda_fusion.replay.saved.size_rules import sizes_agree
+from ruda_fusion.trace.call import HostScalar
 
 _META = torch.device("meta")
 
 
-def rehearse(graph: Graph) -> None:
-    room = memory_of(graph.device)
+def validate(graph: RecordedGraph) -> None:
+    room = device_for(graph.device).total_bytes
     refs = (ref for step in graph.calls for ref in (*step.operands, *step.made))
     largest = max([*graph.sizes, *(math.prod(ref.layout.shape) for ref in refs)])
     require(largest <= room, f"it has a tensor larger than the memory of {graph.device}")
@@ -27,23 +29,15 @@ def rehearse(graph: Graph) -> None:
             _try(step)
 
 
-def check_device(graph: Graph) -> None:
+def check_device(graph: RecordedGraph) -> None:
     for func in {step.func for step in graph.calls}:
         lacking = f"{graph.device.type} has no kernel for its op {func.__name__}"
         require(internals.has_kernel(func, graph.device), lacking)
 
 
-def memory_of(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    if hasattr(os, "sysconf"):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return math.inf
-
-
-def _try(step: Step) -> None:
+def _try(step: RecordedOp) -> None:
     def stand_in(arg: Any) -> Any:
-        if isinstance(arg, Ref):
+        if isinstance(arg, TensorRef):
             shape, strides, dtype = arg.layout
             # Only the meta device refuses to shift a bool.
             dtype = torch.uint8 if dtype is torch.bool and "shift" in step.name else dtype
@@ -59,11 +53,11 @@ def _try(step: Step) -> None:
         args, kwargs = step.mapped(stand_in)
         given = [tensor for tensor in tensors_in([*args, *kwargs.values()]) if tensor.is_meta]
         returned = step.func(*args, **kwargs)
-        names = (parameter.name for parameter in internals.parameters(step.func))
+        names = (parameter.name for parameter in dispatcher.schema_of(step.func).arguments)
         agree = sizes_agree(step.name, dict(zip(names, args, strict=False)) | kwargs)
     except Exception as error:
         first_line = str(error).partition("\n")[0]
-        raise Invalid(f"PyTorch refuses its call of {step.name}: {first_line:.200}") from None
+        raise InvalidFile(f"PyTorch refuses its call of {step.name}: {first_line:.200}") from None
     require(agree, f"the operands of its call of {step.name} do not fit each other")
     unchanged = [t.shape for t in given] == [ref.layout.shape for ref in step.operands]
     new = [t for t in tensors_in(returned) if not any(t is operand for operand in given)]

@@ -1,0 +1,45 @@
+"""The three ways in which the executor can launch a kernel that a device has loaded.
+
+Launching happens for every kernel of every run, so it is in C++, in `engine/cpp/kernel_step.h`.
+These records say which C functions it is to call. All such fields are addresses.
+"""
+
+from typing import NamedTuple
+
+from ruda_fusion.trace.plan import PythonKernel
+
+
+class DriverLauncher(NamedTuple):
+    """A kernel that is queued on the current stream, through a driver with CUDA's interface."""
+
+    function: int
+    context: int
+    threads: int
+    shared_bytes: int
+    launch: int
+    push_context: int
+    pop_context: int
+
+
+class ThreadLauncher(NamedTuple):
+    """A `HostFunction`, which runs on as many threads as PyTorch uses."""
+
+    function: int
+    # `GOMP_parallel`, which runs it on PyTorch's own threads. With zero it gets new ones.
+    parallel: int
+
+
+class PythonLauncher(NamedTuple):
+    """A kernel that Python launches. It is the slowest way, and needs no C++ of a new device."""
+
+    function: PythonKernel
+
+
+class LoadedKernel(NamedTuple):
+    """How to launch a kernel, and how the record of its parameters is laid out."""
+
+    launcher: DriverLauncher | ThreadLauncher | PythonLauncher
+    # For each parameter: its type as a letter of `struct`, and its offset in bytes.
+    types: str = ""
+    offsets: tuple[int, ...] = ()
+    record_bytes: int = 0

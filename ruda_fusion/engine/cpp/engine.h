@@ -1,0 +1,62 @@
+// What Python can ask of the engine. core.cpp defines it, and module.cpp binds it.
+//
+// The two files are compiled side by side. The first holds all that runs for each op, and is
+// optimised. The second holds all that knows pybind11, which is slow to compile, and is not.
+#pragma once
+
+#include <atomic>
+
+#include "execution.h"
+#include "scope.h"
+
+namespace ruda::engine {
+
+// Whether a context is open in any thread, or an earlier one has left a failed result.
+inline std::atomic<bool> is_active = false;
+
+// ---- Hooks
+
+// Returns false if there is no such operator yet. Views get no hook.
+bool install_hook(const std::string& name, const std::string& overload);
+// Gives a hook to each operator that has been defined since the last call.
+void hook_new_ops();
+
+// ---- Contexts
+
+// The scope is open when this returns, and also when it throws.
+void enter(const ScopeRef& scope, bool everywhere);
+// Computes what is pending, and closes the scope even if that throws.
+void leave(const ScopeRef& scope);
+// The scope that leaving this context closes, and the one that `enable()` opened. Both may be null.
+ScopeRef scope_of(const Log* context);
+ScopeRef enabled_scope();
+PyRef current_dry_run();
+Lock& lock();
+// In a forked child: the lock is free again, and no context is open.
+void reset_after_fork();
+
+// ---- Barriers
+
+// What the caller is about to do with some tensors' memory.
+enum class Access { Read, Write, TakeAddress, Export };
+void flush_for(Text cause, c10::ArrayRef<at::Tensor> tensors, Access access);
+void flush_all(Text cause);
+
+// ---- Dry runs
+
+// A storage of this size whose memory cannot be touched, and a way to give it memory after all.
+StrongStorage dry_storage(int64_t nbytes, c10::Device device, c10::Allocator* allocator);
+void give_memory(StorageImpl& storage);
+// From now on reading one of these raises.
+void fail(c10::ArrayRef<StrongStorage> storages, const std::string& why);
+
+// Drops every cached inference and plan.
+void forget_answers();
+
+// ---- Guards of captured functions. fingerprint.h explains them.
+
+PyObject* fingerprint(PyObject* containers, size_t max_items, PyObject* tensors,
+                      PyObject* storages);
+bool may_hold_gradients(PyObject* tensors, c10::ArrayRef<PyTypeObject*> plain_types);
+
+}  // namespace ruda::engine

@@ -1,0 +1,100 @@
+// Launches one generated kernel.
+#pragma once
+
+#include <ATen/Parallel.h>
+#include <ATen/record_function.h>
+
+#include <cstring>
+#include <thread>
+
+#include "callbacks.h"
+
+namespace ruda {
+
+// A kernel's parameters, laid out as it expects them. It is on the stack, so threads share nothing.
+class ParameterRecord {
+ public:
+  ParameterRecord(const KernelStep& step, const PlanInputs& inputs)
+      : bytes_(step.record_bytes), words_((bytes_ + sizeof(int64_t) - 1) / sizeof(int64_t), 0) {
+    for (size_t at = 0; at < step.buffers.size(); ++at)
+      put(at * sizeof(void*), inputs.buffers[step.buffers[at]]->mutable_data());
+    for (const KernelParameter& number : step.numbers)
+      put_integer(number, inputs.numbers[number.source]);
+    for (const KernelParameter& scalar : step.scalars) {
+      const c10::Scalar& value = inputs.scalars[scalar.source];
+      if (scalar.type == 'f' || scalar.type == 'd')
+        put_float(scalar, scalar.inverted ? 1 / value.toDouble() : value.toDouble());
+      else
+        put_integer(scalar, value.toLong());
+    }
+  }
+
+  void append(std::initializer_list<int64_t> words) { words_.append(words); }
+  void* data() { return words_.data(); }
+  size_t bytes() const { return bytes_; }
+
+ private:
+  template <typename T>
+  void put(size_t offset, T value) {
+    std::memcpy(static_cast<char*>(data()) + offset, &value, sizeof value);
+  }
+  void put_integer(const KernelParameter& where, int64_t value) {
+    where.type == 'i' ? put(where.offset, static_cast<int32_t>(value)) : put(where.offset, value);
+  }
+  void put_float(const KernelParameter& where, double value) {
+    where.type == 'f' ? put(where.offset, static_cast<float>(value)) : put(where.offset, value);
+  }
+
+  size_t bytes_;
+  c10::SmallVector<int64_t, 32> words_;
+};
+
+inline void launch(const DriverLauncher& kernel, const KernelStep& step, const PlanInputs& inputs) {
+  int64_t grid = inputs.numbers[step.grid];
+  TORCH_CHECK(grid <= INT32_MAX, "a fused kernel needs ", grid,
+              " blocks, more than CUDA can launch");
+  ParameterRecord record(step, inputs);
+  size_t bytes = record.bytes();
+  enum Extra : uintptr_t { kEnd, kRecord, kRecordBytes };  // the driver's CU_LAUNCH_PARAM_ tags
+  auto tag = [](Extra which) { return reinterpret_cast<void*>(which); };
+  void* extra[] = {tag(kRecord), record.data(), tag(kRecordBytes), &bytes, tag(kEnd)};
+  // Another device may be current, or on a new thread none.
+  kernel.push_context(kernel.context);
+  int status = kernel.launch(kernel.function, grid, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes,
+                             inputs.stream, nullptr, extra);
+  kernel.pop_context(nullptr);
+  TORCH_CHECK(status == 0, "CUDA error ", status, " when launching a fused kernel");
+}
+
+// The kernel takes its tiles from a shared counter, so fewer threads only make it slower.
+RARELY inline void run_on_new_threads(ThreadLauncher::Function function, void* record,
+                                      int64_t threads) {
+  std::vector<std::thread> others;
+  try {
+    while (--threads) others.emplace_back(function, record);
+  } catch (const std::system_error&) {
+  }
+  function(record);
+  for (std::thread& other : others) other.join();
+}
+
+inline void launch(const ThreadLauncher& kernel, const KernelStep& step, const PlanInputs& inputs) {
+  RECORD_FUNCTION(step.name.c_str(), c10::ArrayRef<const c10::IValue>());
+  int64_t team = at::get_num_threads();
+  int64_t threads = std::clamp<int64_t>(inputs.numbers[step.grid], 1, team);
+  ParameterRecord record(step, inputs);
+  record.append({/* the counter */ 0, threads});
+  if (threads == 1)
+    kernel.function(record.data());
+  else if (kernel.parallel)  // with the whole team, which OpenMP would make anew for another size
+    kernel.parallel(kernel.function, record.data(), team, 0);
+  else
+    run_on_new_threads(kernel.function, record.data(), threads);
+}
+
+inline void launch(const PythonLauncher& kernel, const KernelStep& step, const PlanInputs& inputs) {
+  RECORD_FUNCTION(step.name.c_str(), c10::ArrayRef<const c10::IValue>());
+  python::run_kernel(kernel, step, inputs);
+}
+
+}  // namespace ruda

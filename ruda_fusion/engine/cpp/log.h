@@ -1,0 +1,82 @@
+// A context's counts and latest events. They stay in C++ until Python asks for them.
+#pragma once
+
+#include <deque>
+#include <map>
+
+#include "ops.h"
+#include "plan.h"
+
+namespace ruda {
+
+// What a flush knows of a slot, as bits. The engine checks these against Python's `SlotState`.
+enum SlotState : int64_t { kReal = 1, kAlive = 2, kDemanded = 4 };
+
+// One flush: its trace, with the parts of the entries end to end, and what became of it.
+struct Flush {
+  c10::SmallVector<std::shared_ptr<Op>, 8> ops;
+  Numbers slots, offsets, states;
+  c10::SmallVector<c10::Scalar, 4> scalars;
+  c10::SmallVector<PyRef, 0> lines;
+  std::shared_ptr<const Template> source;
+  int64_t new_kernels = 0, fused_ops = 0, discarded_ops = 0;
+};
+
+// One of the events of trace/events.py.
+struct Event {
+  enum Type { Flushed, RanInPyTorch, Discarded } type;
+  // A flush's cause, or else an op's name.
+  Text name;
+  // Why the op ran in PyTorch. It is null for a library call, which is not expected to fuse.
+  Text reason = nullptr;
+  // A flush's slots, or else what the op read and then what it wrote.
+  Storages storages;
+  size_t read_count = 0;
+  std::shared_ptr<Flush> flush;
+  PyRef line;
+};
+
+struct Counts {
+  int64_t kernels = 0, compiled = 0, fused_ops = 0, discarded_ops = 0, library_ops = 0;
+  // By the op's name and the reason.
+  std::map<std::pair<Text, Text>, int64_t> eager_reasons;
+};
+
+class Log {
+ public:
+  void add(const Event& event) {
+    if (uncounted_ == limits.max_events) count();
+    if (events_.size() == limits.max_events) events_.pop_front(), ++forgotten_;
+    events_.push_back(event);
+    ++uncounted_;
+  }
+
+  // Each of these returns what has come since it was last called.
+  Counts take_counts() { return count(), std::exchange(counts_, {}); }
+  std::deque<Event> take_events() { return count(), std::exchange(events_, {}); }
+  size_t take_forgotten() { return std::exchange(forgotten_, 0); }
+
+ private:
+  // Events are counted only when they are asked for or forgotten, which most never are.
+  [[gnu::noinline]] void count() {
+    for (auto at = events_.end() - std::exchange(uncounted_, 0); at != events_.end(); ++at) {
+      if (const Flush* flush = at->flush.get()) {
+        counts_.kernels += flush->source->kernel_count;
+        counts_.library_ops += flush->source->library_count;
+        counts_.compiled += flush->new_kernels;
+        counts_.fused_ops += flush->fused_ops;
+        counts_.discarded_ops += flush->discarded_ops;
+      } else if (at->type == Event::Discarded) {
+        ++counts_.discarded_ops;
+      } else {
+        ++(at->reason ? counts_.eager_reasons[{at->name, at->reason}] : counts_.library_ops);
+      }
+    }
+  }
+
+  std::deque<Event> events_;
+  size_t uncounted_ = 0, forgotten_ = 0;
+  Counts counts_;
+};
+
+}  // namespace ruda

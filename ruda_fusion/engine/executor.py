@@ -1,0 +1,211 @@
+"""Hand plans to the executor, which is the one loop that runs them (`cpp/execution.h`).
+
+A flush calls the executor from C++. Replays, the tuner, verification and the making of CUDA graphs
+call it through `PlanRunner`.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import UntypedStorage
+
+from ruda_fusion.devices import Device, device_for
+from ruda_fusion.devices.launchers import DriverLauncher, PythonLauncher, ThreadLauncher
+from ruda_fusion.engine import binary, dispatcher
+from ruda_fusion.trace.ops import OVERWRITING, ScalarArg, SizeArg, StandIn
+from ruda_fusion.trace.plan import (
+    Allocation,
+    BufferView,
+    Code,
+    Donation,
+    KernelStep,
+    LibraryStep,
+    Plan,
+    Template,
+)
+from ruda_fusion.trace.trace import SlotState, Trace
+
+# A storage for each slot or buffer, or None for one that has not been made.
+Storages = list[Any]
+
+
+class Execution(Protocol):
+    """One run of a plan, on the current stream. Any step that fails raises."""
+
+    def allocate(self) -> bool:
+        """Give memory to all that the kernels write. False means that there is too little."""
+
+    def run(self) -> bool:
+        """Run every step. False means that memory ran out, with the inputs still as they were."""
+
+    def run_step(self, position: int) -> None:
+        """Run one step, and free nothing."""
+
+    def storage(self, buffer: int) -> UntypedStorage | None: ...
+
+    def release(self, buffer: int) -> None: ...
+
+
+class PlanRunner:
+    """A plan with its kernels loaded. Any number of threads may run it at once."""
+
+    def __init__(self, plan: Plan, trace: Trace) -> None:
+        self.plan, self.trace = plan, trace
+        executable = load(plan.template, trace.signature.device)
+        scalars = tuple(trace.scalars())
+        self._start = functools.partial(binary.module.Execution, executable, plan.numbers, scalars)
+        self._results = [
+            slot
+            for slot, state in enumerate(trace.states)
+            if state & SlotState.ALIVE and not state & SlotState.REAL
+        ]
+
+    def start(self, storages: Storages) -> Execution:
+        """An execution whose steps the caller runs. The storages are those of the first buffers."""
+        return self._start(storages)
+
+    def run(self, storages: Storages) -> bool:
+        """Run the plan, and fill in its live results. False means that memory was too short."""
+        execution = self._start(storages)
+        if not (execution.allocate() and execution.run()):
+            return False
+        self.collect(execution, storages)
+        return True
+
+    def collect(self, execution: Execution, storages: Storages) -> None:
+        for slot in self._results:
+            storages[slot] = execution.storage(slot)
+
+
+# What `cpp/from_python.h` reads into the structs of `cpp/plan.h`, field by field.
+
+
+class LoadedParameter(NamedTuple):
+    """A number or a scalar of a kernel, with its place in the record of parameters."""
+
+    source: int
+    inverted: bool
+    type: str
+    offset: int
+
+
+class LoadedKernelStep(NamedTuple):
+    """A `KernelStep`, with its kernel loaded."""
+
+    name: str
+    code: Code
+    launcher: DriverLauncher | ThreadLauncher | PythonLauncher
+    buffers: tuple[int, ...]
+    numbers: list[LoadedParameter]
+    scalars: list[LoadedParameter]
+    record_bytes: int
+    grid: int
+    read: tuple[int, ...]
+    written: tuple[int, ...]
+    blamed_entry: int
+
+
+class LoadedLibraryStep(NamedTuple):
+    """A `LibraryStep`, with its arguments by name. Their stand-ins count from the plan's start."""
+
+    name: str
+    overload: str
+    arguments: dict[str, Any]
+    operands: tuple[BufferView, ...]
+    results: tuple[BufferView, ...]
+    default_dtype: torch.dtype
+    frees: tuple[int, ...]
+    restartable: bool
+    overwrites: bool
+    read: tuple[int, ...]
+    written: tuple[int, ...]
+    blamed_entry: int
+
+
+class LoadedTemplate(NamedTuple):
+    """A template's steps, loaded on one device."""
+
+    device: torch.device
+    has_streams: bool
+    huge_page_bytes: int | None
+    buffer_count: int
+    allocations: Sequence[Allocation]
+    steps: list[LoadedKernelStep | LoadedLibraryStep]
+    donations: Sequence[Donation]
+    calls_python: bool
+
+
+def load(template: Template, place: torch.device) -> Any:
+    """The engine's handle to a template's steps, with their kernels loaded on this device."""
+    device = device_for(place)
+    steps = [
+        _load_kernel(step, device) if isinstance(step, KernelStep) else _load_library(step)
+        for step in template.steps
+    ]
+    launchers = (step.launcher for step in steps if isinstance(step, LoadedKernelStep))
+    loaded = LoadedTemplate(
+        place,
+        device.has_streams,
+        device.huge_page_bytes,
+        template.buffer_count,
+        template.allocations,
+        steps,
+        template.donations,
+        calls_python=any(isinstance(launcher, PythonLauncher) for launcher in launchers),
+    )
+    return binary.module.load(loaded)
+
+
+def _load_kernel(step: KernelStep, device: Device) -> LoadedKernelStep:
+    launcher, types, offsets, record_bytes = device.load(step.code)
+    sources = [*((number, False) for number in step.numbers), *step.scalars]
+    # A kernel in Python takes objects, and has no record.
+    parameters = [
+        LoadedParameter(*source, *((types[at], offsets[at]) if types else ("O", 0)))
+        for at, source in enumerate(sources, len(step.buffers))
+    ]
+    return LoadedKernelStep(
+        step.code.name,
+        step.code,
+        launcher,
+        step.buffers,
+        parameters[: len(step.numbers)],
+        parameters[len(step.numbers) :],
+        record_bytes,
+        step.grid,
+        step.read,
+        step.written,
+        blamed_entry=max(step.source_ops, default=0),
+    )
+
+
+def _load_library(step: LibraryStep) -> LoadedLibraryStep:
+    def in_plan(arg: Any) -> Any:
+        if type(arg) is tuple:  # only one with stand-ins becomes a list, which is built anew
+            has_stand_ins = any(isinstance(item, StandIn) for item in arg)
+            return list(map(in_plan, arg)) if has_stand_ins else arg
+        if isinstance(arg, SizeArg | ScalarArg):
+            first = step.first_size if isinstance(arg, SizeArg) else step.first_scalar
+            return replace(arg, position=first + arg.position)
+        return arg
+
+    signature, schema = step.signature, dispatcher.schema_of(step.signature.func)
+    names = (argument.name for argument in schema.arguments)
+    given = [*zip(names, signature.args, strict=False), *signature.kwargs]
+    return LoadedLibraryStep(
+        schema.name,
+        schema.overload_name,
+        {name: in_plan(arg) for name, arg in given},
+        step.operands,
+        step.results,
+        signature.default_dtype,
+        step.frees,
+        step.restartable,
+        signature.func.overloadpacket.__name__ in OVERWRITING,
+        step.read,
+        step.written,
+        blamed_entry=step.source_op,
+    )

@@ -1,0 +1,63 @@
+"""Going between tensors and their storages."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ruda_fusion.engine import dispatcher
+from ruda_fusion.trace.ops import Layout
+
+_untyped_storage = Tensor.untyped_storage
+
+
+def storage_of(tensor: Tensor) -> UntypedStorage:
+    """The tensor's storage. Unlike the method, this passes no barrier, and so flushes nothing."""
+    return dispatcher.without_barrier(_untyped_storage)(tensor)
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+def tensor_on(storage: UntypedStorage, layout: Layout, offset: int = 0) -> Tensor:
+    tensor = torch.empty(0, dtype=layout.dtype, device=storage.device)
+    return tensor.set_(storage, offset, layout.shape, layout.strides)
+
+
+def flat_tensor(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """All of a storage, as a vector."""
+    return tensor_on(storage, Layout((storage.nbytes() // dtype.itemsize,), (1,), dtype))
+
+
+def copy_of(storage: UntypedStorage) -> UntypedStorage:
+    return storage_of(flat_tensor(storage).clone())
+
+
+def storage_laid_out(result: Tensor, layout: Layout) -> UntypedStorage:
+    """A storage that holds a new tensor's elements in this layout: its own, or else a copy."""
+    axes = zip(layout.shape, layout.strides, result.stride(), strict=True)
+    is_alike = all(wanted == stride for size, wanted, stride in axes if size > 1)
+    if is_alike and (result.storage_offset(), storage_of(result).nbytes()) == (0, layout.span):
+        return storage_of(result)
+    return storage_of(result.new_empty_strided(layout.shape, layout.strides).copy_(result))
+
+
+def has_memory(storage: UntypedStorage) -> bool:
+    """Whether its contents can be read. Those of a pending or a failed result cannot."""
+    try:
+        return bool(storage.data_ptr())
+    except RuntimeError:
+        return False
+
+
+@contextlib.contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """Run an op under the default type that it was recorded under."""
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)

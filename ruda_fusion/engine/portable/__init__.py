@@ -1,1 +1,0 @@
-"""The recorder in Python, under a dispatch mode. It needs no compiler, and sees one thread."""

@@ -1,0 +1,415 @@
+"""What the engine must survive: threads, extensions, finalizers, and a training loop's company."""
+
+import contextlib
+import ctypes
+import gc
+import importlib.util
+import os
+import shlex
+import subprocess
+import sysconfig
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+
+import pytest
+import torch
+
+import ruda_fusion as rf
+from tests.compare import check_against_eager, compare
+
+
+def fuse():
+    return rf.fuse(backend="llvm")
+
+
+@contextlib.contextmanager
+def enabled():
+    try:
+        yield rf.enable(backend="llvm")
+    finally:
+        rf.disable()
+
+
+@pytest.fixture
+def x():
+    return torch.randn(8, 16)
+
+
+@pytest.fixture
+def elsewhere():
+    """Calls a function in a thread that is running already, since starting one flushes."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        yield lambda fn: pool.submit(fn).result(timeout=60)
+
+
+def together(*functions):
+    with ThreadPoolExecutor(len(functions)) as pool:
+        return [future.result(timeout=60) for future in [pool.submit(fn) for fn in functions]]
+
+
+def test_enable_lasts_until_disable(x):
+    with enabled() as context:
+        during = x * 2 + 1
+    compare(during, x * 2 + 1)
+    assert (context.stats.kernels, context.stats.fused_ops) == (1, 2)
+
+
+def test_enable_covers_old_and_new_threads(x, elsewhere):
+    with enabled() as context:
+        got = [elsewhere(lambda: x * 2 + 1), *together(lambda: x * 2 + 1)]
+    compare(got, [elsewhere(lambda: x * 2 + 1)] * 2)
+    assert (context.stats.fused_ops, context.stats.eager_ops) == (4, 0)
+
+
+def test_a_thread_can_opt_out_of_enable(x, elsewhere):
+    with enabled() as context:
+        pending = x * 2
+        got = elsewhere(rf.fuse(enabled=False)(lambda: pending + 1))
+    compare(got, x * 2 + 1)
+    assert (context.stats.fused_ops, context.stats.eager_ops) == (1, 0)
+
+
+def test_another_thread_can_disable(python):
+    """In its own process: a failure would leave every later test enabled."""
+    program = """
+        import concurrent.futures, torch, ruda_fusion as rf
+        x, context = torch.ones(1), rf.enable(backend="llvm")
+        during = x * 2
+        error = concurrent.futures.ThreadPoolExecutor().submit(rf.disable).exception()
+        print((during + 1).item(), context.stats.fused_ops, error)
+    """
+    assert python(program) == "3.0 1 None"
+
+
+def test_streaming_generation_fuses_in_its_thread():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(
+        vocab_size=64,
+        hidden_size=16,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        eos_token_id=None,
+    )
+    model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.tensor([[3, 14, 15]])
+
+    class Numerals:
+        def decode(self, tokens, **_):
+            return "".join(f"{token} " for token in tokens)
+
+    def stream():
+        streamer = transformers.TextIteratorStreamer(Numerals(), skip_prompt=True, timeout=120)
+        arguments = {"streamer": streamer, "max_new_tokens": 4, "do_sample": False}
+        thread = threading.Thread(target=model.generate, args=[prompt], kwargs=arguments)
+        thread.start()
+        tokens = "".join(streamer).split()
+        thread.join()
+        return tokens
+
+    with enabled() as context:
+        got = stream()
+    assert got == stream() and len(got) == 4
+    assert context.stats.fused_ops > 2 * context.stats.kernels > 0
+
+
+@pytest.mark.parametrize("own_context", [False, True])
+def test_another_thread_reads_and_overwrites_what_is_pending(x, elsewhere, own_context):
+    def program(other):
+        base = x.clone()
+        doubled = base * 2
+        base.add_(1)
+        seen = elsewhere(other(lambda: (base + 3, base.mul_(5))[0]))
+        return doubled, seen, base - 1
+
+    with fuse() as context:
+        got = program(fuse() if own_context else lambda fn: fn)
+    compare(got, program(lambda fn: fn))
+    assert context.stats.fused_ops == 4
+
+
+def test_threads_with_their_own_contexts_share_an_input(x):
+    def chain():
+        y = x
+        for _ in range(50):
+            y = y * 0.5 + x
+        return y
+
+    contexts = [fuse() for _ in range(3)]
+    compare(together(*(context(chain) for context in contexts)), [chain()] * 3)
+    assert [context.stats.fused_ops for context in contexts] == [100] * 3
+
+
+def test_threads_write_their_own_parts_of_one_tensor():
+    both, done = torch.zeros(2, 200, 200), threading.Event()
+
+    def fused():
+        with contextlib.ExitStack() as stack:
+            stack.callback(done.set)
+            context = stack.enter_context(fuse())
+            for _ in range(200):
+                rf.sync(both[0].add_(1))
+        return context.stats
+
+    def plain():
+        steps = 0
+        while not done.is_set():
+            steps += 1
+            part = both[1].add_(1)
+            assert (part @ torch.eye(200))[0, 0].item() == steps
+        return steps
+
+    stats, steps = together(fused, plain)
+    compare(both, torch.tensor([200.0, steps]).view(2, 1, 1).repeat(1, 200, 200))
+    assert stats.fused_ops + stats.eager_ops == 200
+
+
+EXTENSION = """
+#include <ATen/core/Tensor.h>
+#include <torch/csrc/utils/pybind.h>
+#include <torch/library.h>
+
+#include <thread>
+
+static double first(const at::Tensor& tensor) { return *tensor.const_data_ptr<float>(); }
+
+// 1 once the kernel has begun, and 2 to let it go on.
+static std::atomic<int> stage;
+
+static double doubled_later(const at::Tensor& tensor) {
+  for (stage = 1; stage != 2;) std::this_thread::yield();
+  return first(tensor.mul(2));
+}
+
+TORCH_LIBRARY(peek, library) {
+  library.def("doubled_later(Tensor tensor) -> float");
+  library.impl("doubled_later", c10::DispatchKey::CPU, doubled_later);
+  library.def("kernel(Tensor tensor) -> float");
+  library.impl("kernel", c10::DispatchKey::CPU, first);
+  library.def("composite", first);
+}
+
+PYBIND11_MODULE(peek, module) {
+  module.def("plain", first);
+  module.def("has_begun", [] { return stage == 1; });
+  module.def("go_on", [] { stage = 2; });
+}
+"""
+
+
+@pytest.fixture(scope="session")
+def extension(tmp_path_factory):
+    """Its readers by name, what its kernel read in the context that loaded it, and itself."""
+    source = tmp_path_factory.mktemp("extension") / "peek.cpp"
+    source.write_text(EXTENSION)
+    library, root = source.with_suffix(".so"), Path(torch.__file__).parent
+    command = [
+        *shlex.split(os.environ.get("CXX") or "c++"),
+        *("-std=c++20", "-fPIC", "-shared", "-w", source, "-o", library),
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        *(f"-I{root / 'include'}", f"-I{sysconfig.get_path('include')}", f"-L{root / 'lib'}"),
+        *("-ltorch_python", "-ltorch_cpu", "-lc10"),
+    ]
+    subprocess.run(command, check=True)
+    with fuse() as context:
+        pending = torch.ones(4) * 3
+        spec = importlib.util.spec_from_file_location("peek", library)
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        at_loading = torch.ops.peek.kernel(pending)
+    readers = {name: getattr(torch.ops.peek, name) for name in ("kernel", "composite")}
+    return readers | {"plain": module.plain}, (at_loading, context.stats.fused_ops), module
+
+
+STALE = {"pending": lambda x: x * 2, "write pending": lambda x: x.mul_(2)}
+
+
+def test_an_op_loaded_inside_a_context_reads_right_values(extension):
+    assert extension[1] == (3.0, 2)
+
+
+@pytest.mark.parametrize("state", STALE)
+@pytest.mark.parametrize("reader", ["plain", "composite", "kernel"])
+def test_an_extension_gets_right_values_or_a_clear_error(extension, x, reader, state):
+    read, want = extension[0][reader], x[0, 0].item() * 2
+    with fuse() as context:
+        stale = STALE[state](x)
+        try:
+            assert read(stale) == want
+        except RuntimeError as error:
+            assert reader != "kernel" and "ruda_fusion.sync()" in str(error)
+        rf.sync()
+        assert read(stale) == want
+    assert context.stats.fused_ops == 1
+
+
+@pytest.mark.parametrize("state", STALE)
+@pytest.mark.parametrize("reader", ["plain", "composite", "kernel"])
+def test_an_extension_gets_right_values_after_sync(extension, x, reader, state):
+    want = x[0, 0].item() * 2
+    with fuse() as context:
+        stale = STALE[state](x)
+        rf.sync(stale)
+        assert extension[0][reader](stale) == want
+    assert context.stats.fused_ops == 1
+
+
+def test_enable_spares_a_thread_until_its_kernel_is_over(extension, x):
+    def work():
+        return torch.ops.peek.doubled_later(x), x * 3
+
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(work)
+        while not extension[2].has_begun():
+            assert not wait([future], timeout=0.01).done
+        with enabled() as context:
+            extension[2].go_on()
+            got = future.result(timeout=60)
+    compare(got, (x[0, 0].item() * 2, x * 3))
+    assert context.stats.fused_ops == 1
+
+
+@torch.library.custom_op("ruda_fusion_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+def test_recording_goes_on_after_an_op_of_another_library(x):
+    with rf.fuse(backend="llvm") as context:
+        y = (doubled(x + 1) - 3).abs()
+    compare(y, ((x + 1) * 2 - 3).abs())
+    assert (context.stats.kernels, context.stats.fused_ops) == (2, 3)
+
+
+def test_a_compiled_function_stays_compiled(x):
+    graphs, runs = [], []
+
+    def counting(graph, _):
+        graphs.append(graph)
+        return lambda *args: (runs.append(graph), graph(*args))[1]
+
+    compiled = torch.compile(lambda t: t.sin() + 1, backend=counting, fullgraph=True)
+    compiled(x)
+    stats = check_against_eager(lambda: compiled(x * 2) * 3, "llvm")
+    assert (len(graphs), len(runs)) == (1, 3)
+    assert stats.fused_ops >= 2
+
+
+@pytest.mark.parametrize("owner", ["tensor", "storage", "cycle"])
+def test_a_finalizer_reads_a_pending_tensor(x, owner):
+    seen, doomed = [], torch.ones(100)
+    watched = doomed.untyped_storage() if owner == "storage" else doomed
+    weakref.finalize(watched, lambda: seen.append(pending + 1))
+    if owner == "cycle":
+        doomed.itself = doomed
+    with fuse() as context:
+        pending, last_use = x * 3, doomed * 2
+        del doomed, watched
+        assert last_use.sum().item() == 200
+        gc.collect()
+        assert len(seen) == 1
+    compare(seen, [x * 3 + 1])
+    assert context.stats.fused_ops >= 3
+
+
+def test_results_stay_right_after_many_ops_outside_a_context(x):
+    def program():
+        base = x.clone()
+        product = (base * 2) @ base.t()
+        shifted = base + 1
+        base.uniform_()
+        return product, shifted, (shifted * 3).sum().item()
+
+    first = check_against_eager(program, "llvm")
+    for _ in range(2):
+        # Long enough for idle hooks to rest.
+        for _ in range(200):
+            program()
+        again = check_against_eager(program, "llvm")
+        assert (again.fused_ops, again.library_ops) == (first.fused_ops, 1)
+    assert first.fused_ops >= 4
+
+
+def test_an_address_from_a_disabled_region_is_still_respected(x):
+    want = x * 2
+    with fuse():
+        with rf.fuse(enabled=False):
+            address = x.data_ptr()
+        got = x * 2
+        ctypes.memset(address, 0, x.nbytes)
+    compare(got, want)
+
+
+def test_freeing_a_storage_waits_for_its_readers(x):
+    want, storage = x * 2, x.untyped_storage()
+    with fuse() as context:
+        got = x * 2
+        storage.resize_(0)
+    compare(got, want)
+    assert context.stats.fused_ops == 1
+
+
+def test_the_profiler_records_shapes(x, capfd):
+    with fuse(), torch.profiler.profile(record_shapes=True) as profile:
+        got = (x * 2).sin()
+    compare(got, (x * 2).sin())
+    assert "pending" not in capfd.readouterr().err
+    assert [[8, 16]] in [e.input_shapes for e in profile.events() if e.name == "aten::sin"]
+
+
+@contextlib.contextmanager
+def alone(batches, model, folder):
+    yield batches, lambda loss: None
+
+
+@contextlib.contextmanager
+def workers(batches, model, folder):
+    yield torch.utils.data.DataLoader(batches, batch_size=None, num_workers=1), lambda loss: None
+
+
+@contextlib.contextmanager
+def tensorboard(batches, model, folder):
+    pytest.importorskip("tensorboard")
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(folder) as writer:
+        yield batches, lambda loss: writer.add_scalar("loss", loss.detach())
+
+
+@contextlib.contextmanager
+def torch_save(batches, model, folder):
+    yield batches, lambda loss: torch.save(model.state_dict(), folder / "model.pt")
+
+
+@contextlib.contextmanager
+def safetensors(batches, model, folder):
+    save_file = pytest.importorskip("safetensors.torch").save_file
+    yield batches, lambda loss: save_file(model.state_dict(), folder / "model.safetensors")
+
+
+def train(company, folder, on=True):
+    """The weights, and what each step fused. An outer context spans the steps and the company."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.GELU(), torch.nn.Linear(16, 8))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    data, counts = [torch.randn(4, 8) for _ in range(3)], []
+    with rf.fuse(enabled=on, backend="llvm"), company(data, model, folder) as (batches, report):
+        for batch in batches:
+            with rf.fuse(enabled=on, backend="llvm") as step:
+                optimizer.zero_grad()
+                loss = (model(batch * 2 + 1) - batch).square().mean()
+                loss.backward()
+                optimizer.step()
+            report(loss)
+            counts.append((step.stats.fused_ops, step.stats.kernels))
+    return list(model.parameters()), counts
+
+
+@pytest.mark.parametrize("company", [workers, tensorboard, torch_save, safetensors])
+def test_a_training_step_fuses_as_well_in_company(company, tmp_path):
+    weights, counts = train(company, tmp_path)
+    compare(weights, train(alone, tmp_path, on=False)[0])
+    assert counts == train(alone, tmp_path)[1]
+    assert all(fused_ops > kernels > 0 for fused_ops, kernels in counts)
