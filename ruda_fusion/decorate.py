@@ -36,7 +36,7 @@ def decorate(context: Context, target: Any) -> Any:
 
 
 class _Steps(Generator[Any, Any, Any]):
-    """Only a generator's own steps are inside the context, not what runs between them."""
+    """A generator or coroutine whose own steps run inside the context, but not the code between."""
 
     def __init__(self, context: Context, inner: Any) -> None:
         self._context, self._inner = context, inner
@@ -54,7 +54,10 @@ class _Steps(Generator[Any, Any, Any]):
 
 
 class _Forward:
-    """An object, where a closure would leave a copy of the module calling the original."""
+    """A decorated module's `forward`.
+
+    With a closure, a copy of the module would call the original.
+    """
 
     def __init__(self, context: Context, module: nn.Module) -> None:
         self._context, self._module = context, module

@@ -25,7 +25,7 @@ def options_from(*arguments: Any) -> Options:
 
 @functools.cache
 def _settle(arguments: tuple[Any, ...], *variables: Any) -> Options:
-    store.most_bytes()  # a mistake there is better raised now than in a flush
+    store.max_bytes()  # a mistake there is better raised now than in a flush
     choices = {"backend": (*BACKENDS, EAGER), "numerics": NUMERICS}
     chosen: dict[str, Any] = {}
     for (name, variable), given, raw in zip(VARIABLES.items(), arguments, variables, strict=True):

@@ -8,6 +8,8 @@ Item = TypeVar("Item")
 
 
 class Lru(Generic[Key, Item]):
+    """A mapping that drops its least recently used item when it grows beyond its capacity."""
+
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._items: OrderedDict[Key, Item] = OrderedDict()

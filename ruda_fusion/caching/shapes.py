@@ -14,7 +14,10 @@ MAX_SAMPLES = 16
 
 
 class ShapeCache(Generic[Answer]):
-    """Each answer comes with an evaluator, whose guards say which numbers it serves."""
+    """The answers for one signature.
+
+    Each has an evaluator, whose guards say which sizes it serves.
+    """
 
     def __init__(self) -> None:
         self._answers: deque[tuple[Evaluator, Answer]] = deque(maxlen=MAX_ANSWERS)

@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 
 def key_of(*parts: object) -> str:
-    """`parts` name all that an answer depends on."""
+    """The key of an answer. `parts` must name all that the answer depends on."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
@@ -44,8 +44,11 @@ def read(shelf: str, key: str) -> bytes | None:
 
 
 def write(shelf: str, key: str, data: bytes) -> None:
-    """A cache that cannot be written costs the next process time, and nothing else."""
-    path, content, share = _path(shelf, key), _digest(key, data) + data, most_bytes() // _FOLDERS
+    """Store an entry if possible.
+
+    Failing to do so costs the next process time, and nothing else.
+    """
+    path, content, share = _path(shelf, key), _digest(key, data) + data, max_bytes() // _FOLDERS
     if (room := share - _on_disk(len(content))) < 0:
         return
     try:
@@ -56,7 +59,8 @@ def write(shelf: str, key: str, data: bytes) -> None:
         _log.info("cannot write to the disk cache: %s", error)
 
 
-def most_bytes() -> int:
+def max_bytes() -> int:
+    """The size to which the user has limited the cache."""
     text = os.environ.get("RUDA_FUSION_CACHE_SIZE", "").strip() or DEFAULT_SIZE
     found = re.fullmatch(r"0|([0-9]+) ?([MG])B?", text.upper())
     if not found:
@@ -90,7 +94,7 @@ def _trim(folder: Path, room: int) -> None:
 
 
 def _entries(folder: Path) -> list[tuple[int, int, Path]]:
-    """When each was last used, and its bytes. Another process may be removing some."""
+    """Each entry's time of last use, bytes and path. Another process may be removing some."""
     found = []
     for path in folder.glob("*"):
         with contextlib.suppress(OSError):
@@ -104,7 +108,7 @@ def _on_disk(nbytes: int) -> int:
 
 
 def _digest(key: str, data: bytes) -> bytes:
-    """With the key, so that an entry under another's name is damaged too."""
+    """An entry's checksum. It covers the key, so an entry under another's name is damaged too."""
     return hashlib.sha256(key.encode() + data).digest()
 
 

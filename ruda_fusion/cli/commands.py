@@ -61,7 +61,7 @@ def dump(options: argparse.Namespace) -> int:
 def warm(options: argparse.Namespace) -> int:
     settings = Settings(options.backend, options.numerics, autotune=options.autotune)
     settings.validate()
-    if problem := why_not_writable(STORE) if store.most_bytes() else "its size is 0":
+    if problem := why_not_writable(STORE) if store.max_bytes() else "its size is 0":
         raise UsageError(f"cannot fill the cache in {cache_folder()}: {problem}")
     output.require_engine()
     fn, args = _workload(options).fresh()

@@ -91,7 +91,7 @@ def _with_remedy(problem: str) -> str:
 
 def _size_in_words() -> str:
     try:
-        most = store.most_bytes()
+        most = store.max_bytes()
     except ValueError as error:
         raise UsageError(str(error)) from error
     return f"{_megabytes(sum(map(sum, store.usage().values())))} of at most {_megabytes(most)}"

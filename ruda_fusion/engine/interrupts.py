@@ -12,7 +12,10 @@ _NUMBERS = list(map(int, signal.valid_signals()))
 
 
 class _CollectorPause:
-    """The collector has one switch for all threads, so the last to finish turns it back on."""
+    """Turns the garbage collector off.
+
+    It has one switch, so the last thread out turns it back on.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -43,6 +46,7 @@ collector_pause = _CollectorPause()
 
 
 def uninterrupted(work: Callable[[], Any]) -> None:
+    """Do some work with the garbage collector off, and deliver any signals only afterwards."""
     caught: list[tuple[Any, int, Any]] = []
     with contextlib.ExitStack() as restore:
         restore.callback(_deliver, caught)

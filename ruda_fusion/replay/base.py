@@ -24,10 +24,13 @@ _NOTHING = contextlib.nullcontext()
 
 @dataclass
 class CaptureStats(Stats):
-    """The ops of recorded calls count nowhere."""
+    """A context's counts, and those of replays.
+
+    The ops of a call that is recorded count nowhere.
+    """
 
     replays: int = 0
-    # Those of the replays that ran as CUDA graphs.
+    # How many of the replays ran as CUDA graphs.
     cuda_graphs: int = 0
     recordings: int = 0
     variants: int = 0
@@ -42,11 +45,13 @@ class CaptureStats(Stats):
 
 
 def outside_contexts() -> Any:
-    """Under this guard nothing is pending, and nothing is recorded."""
+    """A context manager under which nothing is pending, and no op is deferred."""
     return context.Context(None) if binary.module and binary.module.is_watching() else _NOTHING
 
 
 class Replaying:
+    """A callable that replays graphs, and has a context's stats and dump."""
+
     def __init__(self, backend: str | None, numerics: str | None, verify: bool | None) -> None:
         self._context = context.fuse(backend=backend, numerics=numerics, verify=verify)
         self._journal, options = self._context._journal, self._context._options

@@ -16,7 +16,7 @@ MAX_KEYS = 256
 
 
 class Account:
-    """For one kind of arguments."""
+    """The recordings of one kind of arguments that replays have not yet paid for."""
 
     __slots__ = ("debt", "reason")
 
@@ -30,6 +30,8 @@ class Account:
 
 
 class Budget:
+    """A function's accounts, one for each kind of arguments."""
+
     def __init__(self) -> None:
         self._accounts: Lru[int, Account] = Lru(MAX_KEYS)
         self._first_sights = 0

@@ -50,6 +50,8 @@ def capture(
 
 
 class _Candidate(NamedTuple):
+    """A recording that becomes a variant if a later one repeats it."""
+
     key: Hashable
     recording: Recording
 

@@ -79,7 +79,7 @@ def views_a_leaf(tensor: Tensor) -> bool:
 
 
 def as_without_a_mode(func: Any, opaque: bool) -> Any:
-    """A guard under which a mode calls the op."""
+    """A context manager under which a mode can call the op as eager would."""
     if not isinstance(func, torch._ops.OpOverload):
         return dispatcher.as_in_eager()
     if opaque:
@@ -92,7 +92,7 @@ def has_kernel(func: Any, device: torch.device) -> bool:
 
 
 def bytes_of(tensor: Tensor) -> bytes:
-    """Its elements in order.
+    """A tensor's elements, in row-major order.
 
     The caller is under `dispatcher.BelowDispatch()`, with nothing pending.
     """

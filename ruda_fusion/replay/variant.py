@@ -69,6 +69,8 @@ class StateGuards:
 
 @dataclass(eq=False)
 class Variant:
+    """One way in which a function runs: its guards, and the compiled graph that they protect."""
+
     key: Hashable
     recording: Recording
     guards: StateGuards

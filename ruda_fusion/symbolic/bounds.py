@@ -19,13 +19,14 @@ from ruda_fusion.symbolic.expr import (
 )
 from ruda_fusion.symbolic.guards import at_most, decide, equal, hint, never_negative
 
-# A symbol belongs to one compilation, so the guards that an answer left are still in place.
+# These functions add guards, yet caching them is safe. A symbol belongs to one compilation, so the
+# guards that the first call added are still in place.
 _remembered = functools.lru_cache(maxsize=4096)
 
 
 @_remembered
 def bounds(value: Int) -> tuple[Int, Int]:
-    """Sizes that the value is never below, and never above."""
+    """A lower and an upper bound of the value, both inclusive."""
     parts, offset = linear(value)
     low = high = offset
     for monomial, stride in parts.items():

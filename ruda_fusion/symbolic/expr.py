@@ -17,7 +17,7 @@ class Atom:
 
     @cached_property
     def text(self) -> str:
-        """Also the sort key: generated code must not depend on addresses or hash seeds."""
+        """Its source text. Atoms sort by this, so generated code depends on no address or hash."""
         return str(self)
 
     @cached_property
@@ -71,7 +71,7 @@ class Lookup(Atom):
 
 @dataclass(frozen=True)
 class _Division(Atom):
-    """The denominator is a positive size. A numerator that varies is never negative."""
+    """A division by a positive size. A numerator that varies is never negative."""
 
     numerator: Int
     denominator: Int
@@ -82,11 +82,15 @@ class _Division(Atom):
 
 
 class FloorDiv(_Division):
+    """`numerator // denominator`."""
+
     def __str__(self) -> str:
         return f"({_factor(self.numerator)} // {_factor(self.denominator)})"
 
 
 class Mod(_Division):
+    """`numerator % denominator`."""
+
     def __str__(self) -> str:
         return f"({_factor(self.numerator)} % {_factor(self.denominator)})"
 
@@ -213,7 +217,7 @@ def split_constant(value: Int) -> tuple[Int, int]:
 
 
 def divisor(value: Int) -> int:
-    """The largest number that it is a multiple of, whatever its atoms are. Zero for zero."""
+    """The largest number that divides the value, whatever its atoms are. It is zero for zero."""
     return math.gcd(*(factor for _, factor in terms(value)))
 
 

@@ -8,6 +8,8 @@ _EXAMPLES = "ruda_fusion.cli.bench.examples"
 
 
 class Line(NamedTuple):
+    """A place in the source code of the user's program."""
+
     file: str
     number: int
     function: str
@@ -17,7 +19,7 @@ class Line(NamedTuple):
 
 
 def current_line() -> Line | None:
-    """The innermost one outside PyTorch. Autograd's own threads have none."""
+    """The innermost running line outside PyTorch. Autograd's own threads have none."""
     frame: Any = sys._getframe(1)
     while frame:
         module = str(frame.f_globals.get("__name__"))

@@ -1,4 +1,4 @@
-"""A short run of the fuzzer. `python -m tests.differential.fuzz.run` makes long ones."""
+"""A short run of the fuzzer. `python -m tests.differential.fuzz` makes long ones."""
 
 import pytest
 

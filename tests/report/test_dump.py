@@ -38,7 +38,7 @@ def test_json(context, document):
         "v2: float32[4, 4] = relu(v1: float32[4, 4])",
     ]
     for step in (dump["steps"][1], dump["steps"][4]):
-        assert f"def {step['name']}(" in dump["kernels"][step["kernel"]]["source"]
+        assert f"{step['name']}(" in dump["kernels"][step["kernel"]]["source"]
 
 
 def test_text(context, document, tmp_path):

@@ -1,7 +1,7 @@
 // What Python can ask of the engine. core.cpp defines it, and module.cpp binds it.
 //
 // The two files are compiled side by side. The first holds all that runs for each op, and is
-// optimised. The second holds all that knows pybind11, which is slow to compile, and is not.
+// optimised. The second holds all that knows pybind11, which is slow to compile, and barely is.
 #pragma once
 
 #include <atomic>

@@ -1,6 +1,7 @@
 // Records an op, and hands back results whose contents are pending.
 #pragma once
 
+#include <ATen/Context.h>
 #include <ATen/record_function.h>
 
 #include "flush.h"
@@ -71,8 +72,8 @@ class Recorder {
     Arguments values = request.values;
     if (request.has_host_scalars) values = compute_host_scalars(request, results.arguments);
     std::optional<ScopedFlag> unseen(std::in_place, passing_through);
-    ParsedCall call(request.traits, request.schema, values, scope.options,
-                    request.has_host_scalars);
+    ParsedCall call(request.traits, request.schema, values, scope.options, request.has_host_scalars,
+                    at::globalContext().userEnabledCuDNN());
     unseen.reset();
     if (!call.is_readable) return "a complex or symbolic argument";
     OpInference inferred =

@@ -1,7 +1,6 @@
 // Small things that the whole engine uses: limits, locks, Python references and storages.
 #pragma once
 
-#include <ATen/ScalarOps.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 

@@ -125,11 +125,16 @@ inline StorageImpl* storage_in(PyObject* object) {
 
 }  // namespace ruda::torch_private
 
-// The conversions between Python's values and the dispatcher's, whose header is as slow.
+// Functions of PyTorch's whose headers are as slow to compile.
 namespace pybind11 {
 class handle;
 class object;
 }  // namespace pybind11
+
+namespace at::detail {
+C10_IMPORT Tensor scalar_tensor_static(const Scalar&, std::optional<ScalarType>,
+                                       std::optional<Device>);
+}  // namespace at::detail
 
 namespace torch::jit {
 C10_IMPORT pybind11::object toPyObject(c10::IValue value);

@@ -87,7 +87,7 @@ class Watch:
         return holds
 
     def _compare(self) -> bool:
-        """Without the native recorder this runs every time, so its long loops are not in Python."""
+        """Whether all is as it was, looked at item by item."""
         if any(self._empty) or list(map(len, self._full)) != self._lengths:
             return False
         if not self._memory_holds():

@@ -35,6 +35,8 @@ from ruda_fusion.replay.recording.trees import VALUES, Flattener, attributes, co
 
 @dataclass(eq=False)
 class Recording:
+    """What one call did, and the state that it used."""
+
     graph: RecordedGraph
     # By slot. State is held weakly, so that a model that moves away frees its memory.
     state: dict[int, weakref.ref[UntypedStorage]]
@@ -62,7 +64,7 @@ class Recording:
 
 
 class CallRecorder:
-    """For one call: `run` it, then `finish`."""
+    """Records one call. Call `run`, and then `finish`."""
 
     def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any, call: CallArguments) -> None:
         self._fn, self._args, self._kwargs, self._call = fn, args, kwargs, call

@@ -18,7 +18,7 @@ EMPTY = 0
 
 
 class Uncapturable(Exception):
-    """Its message says why a call cannot be replayed."""
+    """A call cannot be replayed. The message says why."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,12 +51,12 @@ class RecordedOp:
 
     @property
     def is_library(self) -> bool:
-        """A saved graph's attention is made of other ops."""
+        """Whether a library computes it. The attention of a saved graph is a composite op."""
         return traits_of(self.func).kind in (OpKind.LIBRARY, OpKind.COMPOSITE)
 
     @property
     def is_random(self) -> bool:
-        """Attention is tagged as random even when it drops nothing."""
+        """Whether it draws numbers. Attention is tagged as random even when it drops nothing."""
         if torch.Tag.nondeterministic_seeded not in self.func.tags:
             return False
         return "attention" not in self.name or bool(self.named("dropout_p"))
@@ -67,7 +67,7 @@ class RecordedOp:
 
     @cached_property
     def written(self) -> tuple[int, ...]:
-        """Positions among its operands."""
+        """The positions of the operands that it writes."""
         places = traits_of(self.func).written
         if "batch_norm" in self.name and self.named("training") is False:
             return ()
@@ -79,7 +79,7 @@ class RecordedOp:
 
     @cached_property
     def reads(self) -> frozenset[int]:
-        """A write keeps the rest of a slot, so it counts as a read too."""
+        """The slots that it reads. A write keeps the rest of a slot, so it counts as a read too."""
         return frozenset(ref.slot for ref in self.operands) - {EMPTY}
 
     @cached_property
@@ -122,6 +122,8 @@ class RecordedRead:
 
 
 class RecordedOutput(NamedTuple):
+    """A tensor that the call returns."""
+
     ref: TensorRef
     # Set if it is that very tensor among the arguments.
     argument: int | None = None
@@ -131,7 +133,10 @@ class RecordedOutput(NamedTuple):
 
 @dataclass(frozen=True)
 class RecordedGraph:
-    """A slot is an argument's, or held from outside, or made by one of the steps."""
+    """A call's steps on slots.
+
+    A slot is an argument's, is held from outside, or is made by a step.
+    """
 
     device: torch.device
     default_dtype: torch.dtype

@@ -46,6 +46,8 @@ def unobserved() -> Iterator[None]:
 
 
 class Observer(dispatcher.TracingMode):
+    """The dispatch mode under which a call is recorded."""
+
     def __init__(self, slots: SlotTable) -> None:
         super().__init__()
         self.refusal: str | None = None

@@ -23,6 +23,8 @@ _zeros, _clone = torch.ops.aten.zeros.default, torch.ops.aten.clone.default
 
 @dataclass
 class RecordedSlot:
+    """The memory that one slot stands for."""
+
     device: torch.device
     nbytes: int
     # Whether its contents can differ from call to call.
@@ -32,7 +34,7 @@ class RecordedSlot:
 
 
 class SlotTable:
-    """What the call makes is held weakly, so that it needs no more memory than in eager."""
+    """A call's slots and steps. It holds results weakly, to need no more memory than eager."""
 
     def __init__(self, windows: Sequence[ArgumentWindow]) -> None:
         self.slots = [RecordedSlot(torch.device("cpu"), 0, varies=False)]

@@ -1,4 +1,4 @@
-"""CallArguments and results without their tensors: hashable, and enough to build a result again.
+"""Arguments and results without their tensors: hashable, and enough to build a result again.
 
 A tree is a tensor's position, a `Constant`, or a `Branch`.
 """
@@ -22,7 +22,7 @@ _MAPPINGS = (dict, OrderedDict)
 
 
 class Constant:
-    """Plain values are equal by their text, and other objects by their identity."""
+    """A leaf that is no tensor. Plain values are equal by their text, and others by identity."""
 
     __slots__ = ("_key", "value")
 
@@ -38,6 +38,8 @@ class Constant:
 
 
 class Branch(NamedTuple):
+    """A container or an object, with a tree for each of its items."""
+
     kind: type
     # Of a mapping or an object. A sequence has none.
     keys: tuple[Constant, ...] | None

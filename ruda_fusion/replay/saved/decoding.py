@@ -71,7 +71,7 @@ def _check_symbols(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 class Decoder:
-    """For one graph. `constants` has the bytes of each constant in the file."""
+    """Decodes one graph. `constants` has the bytes of each constant in the file."""
 
     def __init__(self, data: Any, constants: Mapping[str, int], device: torch.device) -> None:
         self._data, self._device = expect(data, dict), device

@@ -129,6 +129,8 @@ def _match(saved: Tree, given: Tree, matched: dict[int, int]) -> bool:
 
 
 class _Shown(str):
+    """Text that `repr` shows without quotes."""
+
     __repr__ = str.__str__
 
 
