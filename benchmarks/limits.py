@@ -198,7 +198,7 @@ def main():
     options.device = choose_device(options.device)
     options.backend = options.backend or ("llvm" if options.device == "cpu" else "triton")
     output.require_engine()
-    with ruda_fusion.fuse():  # loads the recorder, before the cache moves
+    with ruda_fusion.fuse():  # loads the engine, before the cache moves
         pass
     with tempfile.TemporaryDirectory() as cache:
         if not options.keep_cache:

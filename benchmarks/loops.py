@@ -70,7 +70,7 @@ def host_per_op(device, settings):
 
 
 def outside_a_context(device, settings):
-    """What the native recorder's hook adds to an op. Run first: the hook is never removed."""
+    """What the engine's hook adds to an op. Run first: the hook is never removed."""
     x = torch.ones(1)
 
     def microseconds():
@@ -174,6 +174,28 @@ def small_bert(device, settings):
     return _race(device, finer, lambda: model(tokens), calls=settings.calls or 10)
 
 
+def thin_captured(device, settings):
+    """BERT and ResNet-50 with all their layers, but so narrow that only the host's time counts."""
+    import transformers
+
+    text = bert(device, hidden_size=16, intermediate_size=32, num_attention_heads=2)
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 8, 16, 16])
+    vision = transformers.ResNetModel(config).to(device).eval().requires_grad_(False)
+    programs = {
+        "bert": (text, torch.randint(0, 30000, (1, 8), device=device)),
+        "resnet50": (vision, torch.randn(1, 3, 32, 32, device=device)),
+    }
+    figures = {}
+    for name, (model, x) in programs.items():
+        contenders = {"eager": model, "captured": settings.captured(model)}
+        calls = {key: functools.partial(call, x) for key, call in contenders.items()}
+        for call in 4 * list(calls.values()):
+            call()
+        times = timing.wall_ms(calls, device, 10 * settings.rounds, 5, lambda step: None)
+        figures[f"{name}_ratio"] = times["captured"] / times["eager"]
+    return figures
+
+
 def simulation(device, settings):
     """A noisy heat equation on a torus that logs a row at each step, and never syncs."""
     steps, side = sized(device, (10_000, 2048), cpu=(200, 1536))
@@ -246,7 +268,7 @@ def million_ops(device, settings):
 LOOPS = {
     loop.__name__: loop
     for loop in (
-        *(outside_a_context, million_ops, host_per_op, small_bert),
+        *(outside_a_context, million_ops, host_per_op, small_bert, thin_captured),
         *(generate_greedy, generate_sampled, decode_captured, bert_lengths),
         *(simulation, quantized_linear),
     )

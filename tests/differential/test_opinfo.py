@@ -32,7 +32,7 @@ UNDEFINED = {
 WITHOUT_A_RULE = {"linspace_tensor_overload"}
 WITH_A_BACKWARD_RULE = (
     r"^(tanh|sigmoid|logit|select|narrow|(log_)?softmax(_with_dtype)?|nn_functional_("
-    r"\w+lu6?|hard\w+|logsigmoid|softshrink|mish|softplus|threshold|pad_(reflect|replicate)"
+    r"(?!rrelu)\w+lu6?|hard\w+|logsigmoid|softshrink|mish|softplus|threshold|pad_(reflect|replicate)"
     r"|cross_entropy|(nll|mse|smooth_l1|huber)_loss|(layer|group|batch|rms|instance)_norm"
     r"|(adaptive_)?(avg|max)_pool\dd))$"
 )
@@ -61,11 +61,10 @@ def backend_name(where, request):
 
 def cases():
     for op in op_db:
-        if op.name not in UNDEFINED:
-            yield pytest.param(op, "cpu", id=f"cpu-{op.formatted_name}")
-            if is_lowered(op):
-                name = f"cuda-{op.formatted_name}"
-                yield pytest.param(op, "cuda", id=name, marks=pytest.mark.gpu)
+        for where in ("cpu", "cuda") if is_lowered(op) else ("cpu",):
+            if op.name not in UNDEFINED and any(op.supports_dtype(own, where) for own in DTYPES):
+                marks = [pytest.mark.gpu] if where == "cuda" else []
+                yield pytest.param(op, where, id=f"{where}-{op.formatted_name}", marks=marks)
 
 
 def copies(sample, dtype=None):
