@@ -90,7 +90,8 @@ def pointwise(
 ) -> Callable[[Function], Function]:
     """A decorator that registers an elementwise rule, given the formula for one element.
 
-    A `floating` op turns integers into floats. `conversion` holds options of `LoweringCall.map`.
+    A `floating` op turns integers into floats. `conversion` may hold `rounded` and `wraps`, which
+    say how scalar arguments are converted, as `LoweringCall.map` explains.
     """
 
     def register(formula: Function) -> Function:

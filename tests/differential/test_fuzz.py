@@ -1,7 +1,11 @@
 """A short run of the fuzzer. `python -m tests.differential.fuzz` makes long ones."""
 
+import subprocess
+import sys
+
 import pytest
 
+from tests.conftest import ROOT
 from tests.differential.fuzz.check import fuzz
 from tests.differential.fuzz.replayed import check_replays
 
@@ -32,3 +36,8 @@ def test_random_programs_replay_and_load(backend, device):
     totals = fuzz(count, device, backend, seed=8, checker=check_replays)
     assert totals["loaded"] > 0.9 * count
     assert totals["fused_ops"] > max(count, totals["eager_ops"])
+
+
+def test_the_command_for_long_runs():
+    command = [sys.executable, "-m", "tests.differential.fuzz", "2", "--jobs", "1"]
+    assert "'programs': 2" in subprocess.check_output(command, cwd=ROOT, text=True)

@@ -15,6 +15,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ruda_fusion
+from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.engine.memory import storage_of
 from ruda_fusion.lowering.table import RULES
 
@@ -56,7 +57,10 @@ def is_lowered(op):
 
 @pytest.fixture
 def backend_name(where, request):
-    return "triton" if where == "cuda" else request.config.getoption("--opinfo-backend")
+    name = "triton" if where == "cuda" else request.config.getoption("--opinfo-backend")
+    if name not in BACKENDS:
+        request.getfixturevalue("stand_ins")
+    return name
 
 
 def cases():
