@@ -56,7 +56,8 @@ class Compilation:
     def optimise(self, backend: Backend) -> bool:
         """Lower the trace and run the passes. Returns whether the kernels are worth building."""
         self._backend, options = backend, self.trace.signature.options
-        self.target = replace(backend.target, rounds_as_eager=options.numerics != "fast")
+        is_fast = options.numerics == "fast" and not self.trace.signature.switches.deterministic
+        self.target = replace(backend.target, rounds_as_eager=not is_fast)
         # Unless each op is rounded, a value that is computed again might differ from the first.
         min_bytes = self.target.recomputed_bytes if self.target.rounds_as_eager else math.inf
         self._rematerialized = rematerialized_entries(self.trace, min_bytes)
@@ -207,5 +208,6 @@ def is_exact(entry: Entry) -> bool:
         signature.features,
         signature.default_dtype,
         signature.options._replace(numerics="exact"),
+        signature.switches,
     )
     return not op.library and infer_op(call, entry.scalars).op is not None

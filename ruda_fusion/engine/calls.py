@@ -1,5 +1,6 @@
 """Take a call's arguments apart: its tensors, its scalars, and the keys that stand for them."""
 
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,8 +17,11 @@ from ruda_fusion.trace.call import (
     TensorKey,
     scalar_range,
 )
-from ruda_fusion.trace.ops import Number
+from ruda_fusion.trace.ops import Number, Switches
 from ruda_fusion.trace.options import Options
+
+# PyTorch has no getter for `set_flush_denormal`, but under it this number equals zero.
+(_DENORMAL,) = struct.unpack("d", struct.pack("q", 1))
 
 InferOp = Callable[[OpCall, Sequence[Number]], OpInference]
 
@@ -61,8 +65,8 @@ class SplitCall:
         self.op_call: OpCall | None = None
         self._problem = "copy between devices" if others else f"no backend for {device.type}"
         if not others and (features := device_for(device).features):
-            dtype, libraries = torch.get_default_dtype(), torch.backends.cudnn.enabled
-            self.op_call = OpCall(func, keys, named, device, features, dtype, options, libraries)
+            dtype, switches = torch.get_default_dtype(), switches_for(device)
+            self.op_call = OpCall(func, keys, named, device, features, dtype, options, switches)
 
     def infer(self, infer_op: InferOp) -> OpInference:
         if self.op_call is None:
@@ -94,6 +98,15 @@ class SplitCall:
         self.scalars.append(value)
         exact = self.roles.shaped_by_scalars
         return ScalarKey(type(value), repr(value) if exact else scalar_range(value), dtype)
+
+
+def switches_for(device: torch.device) -> Switches:
+    """The settings as they are now. `switches` in cpp/recorder.h must tell them all apart."""
+    return Switches(
+        libraries_enabled=torch.backends.cudnn.enabled,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+        flushes_denormals=device.type == "cpu" and _DENORMAL == 0,
+    )
 
 
 def _with_index(device: torch.device) -> torch.device:

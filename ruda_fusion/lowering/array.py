@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from ruda_fusion.ir.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT64, DType, Kind, Number
+from ruda_fusion.ir.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT32, INT64, DType, Kind, Number
 from ruda_fusion.ir.graph import make_axes
 from ruda_fusion.ir.library import View
 from ruda_fusion.ir.node import Node, Parameter, const, load
@@ -202,7 +203,8 @@ class Scalar:
             return const(self.literal, dtype)
         passed = INT64
         if isinstance(self.sample, float):
-            passed = FLOAT32 if dtype.compute is FLOAT32 else FLOAT64
+            rounds_once = dtype.is_half and _eager_rounds_once()
+            passed = FLOAT32 if dtype.compute is FLOAT32 and not rounds_once else FLOAT64
         return convert(Node("scalar", passed, (), Parameter(self.position)), dtype)
 
     def reciprocal(self, dtype: DType) -> Node:
@@ -224,6 +226,8 @@ def convert(node: Node, dtype: DType) -> Node:
     """A cast through the intermediate types that PyTorch uses, so it rounds and wraps alike."""
     if node.dtype is dtype:
         return node
+    if node.dtype is FLOAT64 and dtype.is_half and _eager_rounds_once():
+        node = _round_to_odd(node)
     if node.dtype.is_half or dtype.is_half:
         node = node.to(FLOAT32)
     if dtype is BOOL:
@@ -231,6 +235,21 @@ def convert(node: Node, dtype: DType) -> Node:
     if node.dtype.is_float and not dtype.is_float and dtype.lowest == 0:
         node = node.to(INT64)
     return node.to(dtype)
+
+
+@functools.cache
+def _eager_rounds_once() -> bool:
+    """Whether fp64 becomes a 16-bit float in one rounding. Before torch 2.16 it took two."""
+    just_past_a_tie = 1 + 2**-11 + 2**-30
+    return torch.tensor(just_past_a_tie, dtype=torch.float64).half().item() > 1
+
+
+def _round_to_odd(wide: Node) -> Node:
+    """An fp64 as an fp32 whose last bit says if any was lost. Rounding that again is harmless."""
+    near = wide.to(FLOAT32)
+    back = near.to(FLOAT64)
+    toward_zero = Node("bitcast", INT32, (near,)) - (abs(back) > abs(wide)).to(INT32)
+    return Node("bitcast", FLOAT32, (toward_zero | back.ne(wide).to(INT32),))
 
 
 def each(formula: Callable[..., Node], *arrays: Array) -> Array:

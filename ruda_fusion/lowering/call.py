@@ -94,6 +94,11 @@ class LoweringCall:
     def approximate(self) -> None:
         """Declare that the result may differ from eager's in its last bits."""
         require(self._signature.options.numerics != "exact", "not bit for bit")
+        self.unordered()
+
+    def unordered(self) -> None:
+        """Declare that the result may depend on the order in which elements are computed."""
+        require(not self._signature.switches.deterministic, "deterministic mode")
 
     def defer_only_if(self, condition: Callable[[], object], reason: str) -> None:
         """Like `require`, for a condition that only inference asks about.

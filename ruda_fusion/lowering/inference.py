@@ -77,6 +77,7 @@ class OpInferrer:
         """
         overload = overload_of(op_call.func)
         assert overload is not None
+        require(not op_call.switches.flushes_denormals, "denormals are flushed")
         if not overload.lists:
             return self._single(overload, op_call, scalars)
         reader = _OpCallReader(overload, scalars)
@@ -98,7 +99,8 @@ class OpInferrer:
             require(rule.admits(named, op_call.features), "nothing to gain")
         if rule.library:
             require(
-                op_call.libraries_enabled and op_call.options.backend != EAGER, "nothing to gain"
+                op_call.switches.libraries_enabled and op_call.options.backend != EAGER,
+                "nothing to gain",
             )
         require(all(abs(s) < 2**63 for s in scalars if isinstance(s, int)), "scalar out of range")
         reader = _OpCallReader(overload, scalars)
@@ -229,10 +231,7 @@ class _OpCallReader:
         names = (argument.name for argument in self._overload.arguments)
         args = tuple(map(self._read, names, op_call.args))
         kwargs = tuple((name, self._read(name, arg)) for name, arg in op_call.kwargs)
-        device, features = op_call.device, op_call.features
-        return OpSignature(
-            op_call.func, args, kwargs, device, features, op_call.default_dtype, op_call.options
-        )
+        return OpSignature(**op_call._replace(args=args, kwargs=kwargs)._asdict())
 
     def _read(self, name: str, arg: Any) -> Any:
         if isinstance(arg, TensorKey):

@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.nn.modules import module
 
 from ruda_fusion.engine import dispatcher
+from ruda_fusion.engine.calls import switches_for
 
 _C: Any = torch._C
+_HOST = torch.device("cpu")
 _PRECISIONS = ("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"), ("mkldnn", "conv")
 
 # The dicts of the hooks that every module runs.
@@ -24,10 +26,9 @@ def kernel_settings() -> tuple[Any, ...]:
         *[_C._get_fp32_precision_getter(*kind) for kind in _PRECISIONS],
         _C._get_cublas_allow_fp16_reduced_precision_reduction(),
         _C._get_cublas_allow_bf16_reduced_precision_reduction(),
-        _C._get_cudnn_enabled(),
         _C._get_cudnn_deterministic(),
         _C._get_mkldnn_enabled(),
-        _C._get_deterministic_algorithms(),
+        switches_for(_HOST),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ruda_fusion.trace.features import DeviceFeatures
-from ruda_fusion.trace.ops import Number, Op
+from ruda_fusion.trace.ops import Number, Op, Switches
 from ruda_fusion.trace.options import Options
 
 # The values of a scalar that a lowering rule may single out, as `pow` does.
@@ -16,8 +16,12 @@ SPECIAL_SCALARS = (-math.inf, -2, -1, -0.5, 0, 0.5, 1, 2, 3, math.inf)
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _LIMITS: list[Any] = [*map(torch.iinfo, _INTEGERS), *map(torch.finfo, _FLOATS)]
-# Between two of these, every type accepts or refuses all values alike.
-SCALAR_EDGES = sorted({*SPECIAL_SCALARS, *(e for t in _LIMITS for e in (t.min, t.max, -t.max))})
+# The ends of fp32's range of positive numbers.
+MIN_NORMAL, MAX_FLOAT = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+# Between two of these, every type and every rule accepts or refuses all values alike.
+SCALAR_EDGES = sorted(
+    {*SPECIAL_SCALARS, MIN_NORMAL, *(e for t in _LIMITS for e in (t.min, t.max, -t.max))}
+)
 
 
 def scalar_range(value: Number) -> int:
@@ -63,8 +67,7 @@ class OpCall(NamedTuple):
     features: DeviceFeatures
     default_dtype: torch.dtype
     options: Options
-    # False if the program has switched the vendor's libraries off, which changes result layouts.
-    libraries_enabled: bool = True
+    switches: Switches
 
 
 class ArgumentRoles(NamedTuple):

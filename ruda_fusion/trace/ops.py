@@ -74,6 +74,20 @@ class SizeArg:
 StandIn = TensorArg | ScalarArg | SizeArg
 
 
+class Switches(NamedTuple):
+    """PyTorch's global settings that an inference may depend on.
+
+    The engine's keys have them too.
+    """
+
+    # False if the program has switched the vendor's libraries off, which changes result layouts.
+    libraries_enabled: bool = True
+    # Whether `torch.use_deterministic_algorithms` is on.
+    deterministic: bool = False
+    # Whether the device counts denormals as zero, as `torch.set_flush_denormal` asks.
+    flushes_denormals: bool = False
+
+
 @dataclass(frozen=True)
 class OpSignature:
     """An op without its sizes and scalars. `x * 2` is `mul` of `(TensorArg(0), ScalarArg(0))`."""
@@ -85,6 +99,7 @@ class OpSignature:
     features: DeviceFeatures
     default_dtype: torch.dtype
     options: Options
+    switches: Switches
 
     def __hash__(self) -> int:
         return self._hash

@@ -166,11 +166,6 @@ def dtypes_of(op, where, request):
 def samples_of(op, where, dtype, request, **options):
     """The samples that are to be tried, and the others."""
     samples = list(op.sample_inputs(where, dtype, **options))
-    if op.name in ("fmod", "remainder") and where == "cpu" and dtype.is_floating_point:
-        # A zero divisor was made the least normal number. The quotient then overflows, and eager's
-        # result depends on the element's position. test_numerics.py has that case.
-        for divisor in (sample.args[0] for sample in samples if torch.is_tensor(sample.args[0])):
-            divisor.masked_fill_(divisor == torch.finfo(dtype).tiny, 1e-30)
     random.Random(f"{op.name} {dtype}").shuffle(samples)
     limit = request.config.getoption("--opinfo-samples") or len(samples)
     return samples[:limit], samples[limit:]

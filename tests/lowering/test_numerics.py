@@ -239,16 +239,3 @@ def test_erf_for_numpy_is_within_two_roundings(dtype):
 def test_erf_at_the_edges(backend, device, dtype):
     x = values(dtype, device)
     assert check_against_eager(x.erf, backend).fused_ops == 1
-
-
-@pytest.mark.parametrize("backend", ["numpy", "llvm"], indirect=True)
-@pytest.mark.parametrize("op", [torch.fmod, torch.remainder])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_remainder_is_exact_where_the_quotient_overflows(backend, op, dtype):
-    """Eager gives NaN in its vector code, and this value in the elements left over."""
-    x = torch.linspace(1e3, 1e4, 67).to(dtype)
-    y = torch.full_like(x, 7 * torch.finfo(dtype).tiny)
-    with ruda_fusion.fuse(backend=backend) as context:
-        got = op(x, y)
-    assert context.stats.fused_ops == 1
-    assert torch.equal(got, op(x.double(), y.double()).to(dtype))

@@ -236,10 +236,13 @@ def test_it_changes_nothing_even_if_fusion_is_disabled(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_worker_gets_real_values():
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_worker_process_gets_real_values(start):
     x = torch.arange(4.0)
     with rf.fuse(backend="numpy", dry_run=True):
-        loader = torch.utils.data.DataLoader(x * 2, 4, num_workers=1, timeout=60)
+        loader = torch.utils.data.DataLoader(
+            x * 2, 4, num_workers=1, timeout=60, multiprocessing_context=start
+        )
         assert [(batch + 1).tolist() for batch in loader] == [[1, 3, 5, 7]]
 
 
@@ -262,8 +265,9 @@ def test_what_it_cannot_skip_raises():
             x.resize_(9)
         with pytest.raises(RuntimeError, match="writes to a sparse"):
             sparse.mul_(2)
-        with pytest.raises(RuntimeError, match=r"cannot skip torch\.jit"):
-            torch.jit.trace(torch.neg, x)
+        if hasattr(torch.jit, "trace"):
+            with pytest.raises(RuntimeError, match=r"cannot skip torch\.jit"):
+                torch.jit.trace(torch.neg, x)
         with pytest.raises(IndexError, match="out of bounds"):
             x[x.long() * 5].tolist()
     with pytest.raises(ValueError, match="cannot enable"):

@@ -40,7 +40,7 @@ class ParsedCall {
   bool is_readable = true;
 
   ParsedCall(const OpTraits& traits, const c10::FunctionSchema& schema, Arguments values,
-             int64_t options, bool has_host_scalars, bool libraries_enabled)
+             int64_t options, bool has_host_scalars, int64_t switches)
       : traits_(traits), has_host_scalars_(has_host_scalars) {
     const auto& arguments = schema.arguments();
     bool trailing = true;
@@ -51,8 +51,8 @@ class ParsedCall {
       trailing &= omitted || arguments[at].kwarg_only();
     }
     auto dtype = static_cast<int64_t>(c10::get_default_dtype_as_scalartype());
-    key.append({reinterpret_cast<int64_t>(&traits), options, dtype, int64_t(given.size())});
-    if (traits.kind == OpKind::Library) key.push_back(libraries_enabled);
+    key.append(
+        {reinterpret_cast<int64_t>(&traits), options, dtype, switches, int64_t(given.size())});
     for (size_t at : given) {
       key.push_back(at);
       read(values[at], at);

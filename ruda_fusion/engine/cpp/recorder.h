@@ -73,7 +73,7 @@ class Recorder {
     if (request.has_host_scalars) values = compute_host_scalars(request, results.arguments);
     std::optional<ScopedFlag> unseen(std::in_place, passing_through);
     ParsedCall call(request.traits, request.schema, values, scope.options, request.has_host_scalars,
-                    at::globalContext().userEnabledCuDNN());
+                    switches());
     unseen.reset();
     if (!call.is_readable) return "a complex or symbolic argument";
     OpInference inferred =
@@ -127,6 +127,13 @@ class Recorder {
   }
 
  private:
+  // PyTorch's settings that an inference may depend on, as one word. They are `Switches` in Python.
+  static int64_t switches() {
+    static const volatile double denormal = std::numeric_limits<double>::denorm_min();
+    const at::Context& torch = at::globalContext();
+    return torch.userEnabledCuDNN() | torch.deterministicAlgorithms() << 1 | (denormal == 0) << 2;
+  }
+
   // In a dry run, a tensor's own memory may not hold its value.
   static at::Tensor value_of(at::Tensor tensor, const Scope& scope) {
     if (scope.dry_run) call_python([&] { tensor = python::value_of(scope.dry_run, tensor); });

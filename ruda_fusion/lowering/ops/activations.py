@@ -13,6 +13,7 @@ from ruda_fusion.lowering.ops.gaussian import quick_cdf
 from ruda_fusion.lowering.ops.logic import clamp
 from ruda_fusion.lowering.table import lowers, pointwise
 from ruda_fusion.symbolic import divide, is_zero
+from ruda_fusion.trace.call import MAX_FLOAT, MIN_NORMAL
 
 
 def logistic(numerator: Operand, x: Node, dtype: DType) -> Node:
@@ -88,12 +89,25 @@ def leaky_relu(x: Node, negative_slope: Operand) -> Node:
 pointwise("_prelu_kernel", exact=True)(leaky_relu)
 
 
-@pointwise("elu")
+def _with_positive_scalars(formula: Callable[..., Node]) -> Callable[..., Array]:
+    """The rule for an ELU. At any other scalars, eager's result at zero depends on its device."""
+
+    def rule(call: LoweringCall, x: Array, *scalars: Any) -> Array:
+        samples = (_scalar(scalar).sample for scalar in scalars)
+        require(all(MIN_NORMAL <= sample <= MAX_FLOAT for sample in samples), "unusual scalar")
+        return call.map(formula, x.dtype, x, *scalars)
+
+    return rule
+
+
+@lowers("elu", elementwise=True)
+@_with_positive_scalars
 def elu(x: Node, alpha: Operand, scale: Operand, input_scale: Operand) -> Node:
     return where(x > 0, x, apply("expm1", x * input_scale) * alpha) * scale
 
 
-@pointwise("celu")
+@lowers("celu", elementwise=True)
+@_with_positive_scalars
 def celu(x: Node, alpha: Operand) -> Node:
     return where(x > 0, x, apply("expm1", x / alpha) * alpha)
 

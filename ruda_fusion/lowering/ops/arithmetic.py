@@ -23,6 +23,8 @@ def _add(call: LoweringCall, x: Any, y: Any, alpha: Any, subtract: bool) -> Arra
     scaled = isinstance(alpha, Scalar)
     if scaled and dtype.is_float:
         call.approximate()
+        # Eager negates `alpha` before it converts it, and the integer 0 has no sign.
+        require(not subtract or alpha.sample != 0, "unusual scalar")
 
     def formula(a: Node, b: Node, alpha: Node) -> Node:
         if scaled:
@@ -130,7 +132,7 @@ def _floor_quotient(a: Node, b: Node) -> Node:
 
 
 def _with_divisor(call: LoweringCall, formula: Callable[..., Node], x: Any, y: Any) -> Array:
-    """Apply the formula of a division. An integer divisor is first checked for zero."""
+    """Apply the formula of a remainder or an integer division, if the divisor allows it."""
     dtype = call.promoted(x, y)
     if not dtype.is_float and isinstance(y, array.Operand):
         # Only the bits that survive the cast to the result's type count.
@@ -138,6 +140,8 @@ def _with_divisor(call: LoweringCall, formula: Callable[..., Node], x: Any, y: A
         call.expect(y, lambda divisor: (divisor.long() & bits).all())
     elif not dtype.is_float:
         require(y.sample != 0, "division by zero")
+    elif call.features.remainder_needs_finite_quotient and dtype is not FLOAT16:
+        require(isinstance(y, Scalar) and abs(y.sample) >= 1, "the quotient may overflow")
     return call.map(formula, dtype, x, y, rounded=True)
 
 
@@ -215,9 +219,12 @@ def addcmul(x: Node, a: Node, b: Node, value: Operand) -> Node:
     return fma(a * value, b, x)
 
 
-@pointwise("addcdiv")
-def addcdiv(x: Node, a: Node, b: Node, value: Operand) -> Node:
-    return fma(value, a / b, x)
+@lowers("addcdiv", elementwise=True)
+def addcdiv(call: LoweringCall, x: Any, a: Any, b: Any, value: Any) -> Array:
+    def formula(x: Node, a: Node, b: Node, value: Operand) -> Node:
+        return x + a * value / b if call.features.addcdiv_scales_first else fma(value, a / b, x)
+
+    return call.map(formula, call.promoted(x, a, b), x, a, b, value)
 
 
 @lowers("lerp", elementwise=True)

@@ -106,10 +106,12 @@ def take(call: LoweringCall, x: Array, indices: Operand) -> Array:
     return index(call, x.reshape([x.numel]), [indices])
 
 
-def _scatter(x: Array, values: Any, shape: Shape, target: IndexMap) -> Scatter:
+def _scatter(call: LoweringCall, x: Array, values: Any, shape: Shape, target: IndexMap) -> Scatter:
     require(0 not in shape, "nothing is written")
     if isinstance(values, Scalar):
         values = Array((), values.node(x.dtype))
+    else:
+        call.unordered()  # where an index repeats, the last write wins
     return Scatter(x, values.expand(shape), target)
 
 
@@ -119,7 +121,7 @@ def scatter(call: LoweringCall, x: Array, dim: int, indices: Operand, values: An
     if isinstance(values, Array):
         require(values.rank == x.rank and all(map(decide, indices.shape, values.shape)))
         values = Array.of(indices.shape, values.__getitem__)
-    return _scatter(x, values, indices.shape, target)
+    return _scatter(call, x, values, indices.shape, target)
 
 
 @lowers("index_copy", exact=True, shrink=zeroed("index"))
@@ -127,13 +129,13 @@ def index_copy(call: LoweringCall, x: Array, dim: int, indices: Operand, values:
     require(x.rank, "0-dim tensor")
     shape, target = _along(call, x, dim, indices)
     require(same_shape(values.shape, shape))
-    return _scatter(x, values, shape, target)
+    return _scatter(call, x, values, shape, target)
 
 
 @lowers("index_fill.int_Scalar", exact=True, shrink=zeroed("index"))
 def index_fill(call: LoweringCall, x: Array, dim: int, indices: Operand, value: Scalar) -> Scatter:
     require(x.rank, "0-dim tensor")
-    return _scatter(x, value, *_along(call, x, dim, indices, negative=True))
+    return _scatter(call, x, value, *_along(call, x, dim, indices, negative=True))
 
 
 @lowers("index_put", exact=True, shrink=zeroed("indices"))
@@ -147,4 +149,4 @@ def index_put(
         require(isinstance(values, Scalar) or values.rank == 0, "mask index")
         fill = Array((), values.node(x.dtype)) if isinstance(values, Scalar) else values.to(x.dtype)
         return each(where, mask.unsqueeze(mask.rank, x.rank - mask.rank), fill, x)
-    return _scatter(x, values, *_advanced(call, x, indices))
+    return _scatter(call, x, values, *_advanced(call, x, indices))

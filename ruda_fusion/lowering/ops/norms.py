@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ruda_fusion.ir.dtypes import INT64
+from ruda_fusion.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64
 from ruda_fusion.ir.node import Node, apply, check, const, index, where
 from ruda_fusion.lowering.array import (
     Array,
@@ -26,11 +26,29 @@ from ruda_fusion.lowering.probe import zeroed
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, decide, divide, equal, hint, is_zero, product
 
+# Times this, any number of the type has a square that millions of others can be added to.
+_SHRINK = {FLOAT32: 2.0**-80, FLOAT64: 2.0**-530}
 
-def _moments(call: LoweringCall, x: Array, dims: Sequence[int]) -> tuple[Array, Array]:
-    """The mean and the biased variance."""
-    mean, squares, _ = moments(call, x, dims)
-    return mean, each(lambda s: s / count(x, dims, s.dtype), squares)
+
+def _statistics(
+    call: LoweringCall, x: Array, dims: Sequence[int], eps: Any
+) -> tuple[Array, Array, Array]:
+    """The mean, the biased variance, and the reciprocal of the standard deviation.
+
+    A variance that overflows would turn huge data into zeros, and so hide a run that has diverged.
+    A second sum, of shrunken squares, then gives the deviation.
+    """
+    mean, _, squares = moments(call, x, dims)
+    n, shrink = count(x, dims, x.dtype), _SHRINK[x.dtype]
+    variance = each(lambda s: s / n, squares(1))
+    scale = inverse_root(variance, eps)
+    if call.dtype is FLOAT16:
+        return mean, variance, scale
+
+    def rescued(variance: Node, scale: Node, shrunk: Node) -> Node:
+        return where(abs(variance) < math.inf, scale, apply("rsqrt", shrunk / n) * shrink)
+
+    return mean, variance, each(rescued, variance, scale, squares(shrink))
 
 
 def inverse_root(variance: Array, eps: Any) -> Array:
@@ -66,8 +84,7 @@ def layer_norm(
     call: LoweringCall, x: Array, shape: Shape, weight: Any, bias: Any, eps: Any
 ) -> list[Array]:
     x = x.widened()
-    mean, variance = _moments(call, x, trailing(x, shape, weight, bias))
-    scale = inverse_root(variance, eps)
+    mean, _, scale = _statistics(call, x, trailing(x, shape, weight, bias), eps)
     return [affine(standardise(x, mean, scale), weight, bias), mean, scale]
 
 
@@ -128,8 +145,7 @@ def group_norm(
     x = x.widened()
     grouped = in_groups(x, (n, c, area), groups)
     dims = range(2, grouped.rank)
-    mean, variance = _moments(call, grouped, dims)
-    scale = inverse_root(variance, eps)
+    mean, _, scale = _statistics(call, grouped, dims, eps)
     result = out_of_groups(standardise(grouped, mean, scale))
     result = affine(result, per_channel(x, weight), per_channel(x, bias))
     return [result, mean.squeeze(dims), scale.squeeze(dims)]
@@ -152,7 +168,7 @@ def batch_norm(
     mean, variance = per_channel(x, running_mean), per_channel(x, running_variance)
     if training:
         require(decide(2, product(x.shape[d] for d in dims)), "too few elements")
-        mean, variance = _moments(call, x, dims)
+        mean, variance, scale = _statistics(call, x, dims, eps)
         n, rate = count(x, dims, x.dtype), number(momentum, x.dtype)
         unbiased = each(lambda v: v * (n / (n - 1)), variance)
         for running, seen in ((running_mean, mean), (running_variance, unbiased)):
@@ -161,7 +177,8 @@ def batch_norm(
                 call.updates.append(
                     (running, each(lambda a, b: a * (1 - rate) + b * rate, old, new))
                 )
-    scale = inverse_root(variance, eps)
+    else:
+        scale = inverse_root(variance, eps)
     result = affine(standardise(x, mean, scale), per_channel(x, weight), per_channel(x, bias))
     return [result, mean.reshape(x.shape[1:2]), scale.reshape(x.shape[1:2])]
 

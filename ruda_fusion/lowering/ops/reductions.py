@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from ruda_fusion.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
@@ -173,32 +174,52 @@ def aminmax(call: LoweringCall, x: Array, *, dim: Dims, keepdim: bool) -> list[A
     return [_extreme(call, combine, x, dim, keepdim) for combine in ("min", "max")]
 
 
-def moments(call: LoweringCall, x: Array, dims: Sequence[int]) -> tuple[Array, Array, Array]:
-    """The mean, the sum of squared distances from it, and the sum of plain distances from it.
+class Moments(NamedTuple):
+    """A mean, and sums over the elements' distances from it."""
 
-    The last is the "drift", which shows the mean's rounding error (the corrected two-pass
-    algorithm). Two passes stay accurate for data far from zero. Over a long row they go chunk by
-    chunk, and the chunks' moments are combined, so that memory is read once.
+    mean: Array
+    # The sum of the distances, which shows the mean's rounding error.
+    drift: Array
+    # Given a factor, it returns the sum of the squares of that factor times each distance.
+    squares: Callable[[float], Array]
+
+
+def moments(call: LoweringCall, x: Array, dims: Sequence[int]) -> Moments:
+    """The moments, by the corrected two-pass algorithm, which is accurate far from zero too.
+
+    Over a long row the passes go chunk by chunk, and the chunks' moments are combined, so that
+    memory is read once.
     """
     if (chunks := _in_chunks(x, dims)) is None:
         centre = average(call, x, dims)
-        return centre, *_distances(call, each(operator.sub, x, centre), dims)
+        offsets = each(operator.sub, x, centre)
+        return Moments(centre, total(call, offsets, dims), partial(_squares, call, offsets, dims))
     parts, exists, counts, within = chunks
     sums = total(call, parts, within)
     centre = each(operator.truediv, sums, counts)
     offsets = each(lambda a, c, exists: where(exists, a - c, 0), parts, centre, exists)
-    per_chunk = sums, centre, counts, *_distances(call, offsets, within)
-    sums, centre, counts, squares, drift = (y.squeeze([x.rank]) for y in per_chunk)
+    per_chunk = sums, centre, counts, total(call, offsets, within)
+    sums, centre, counts, drift = (y.squeeze([x.rank]) for y in per_chunk)
     # If unrolled, these few sums would be repeated for each element that is normalised.
     mean = each(lambda s: s / count(x, dims, s.dtype), total(call, sums, dims, unroll=1))
     gaps = each(operator.sub, centre, mean)
-    squares = each(lambda s, d, n, gap: s + gap * (2 * d + n * gap), squares, drift, counts, gaps)
-    drift = each(lambda d, n, gap: d + n * gap, drift, counts, gaps)
-    return mean, total(call, squares, dims, unroll=1), total(call, drift, dims, unroll=1)
+
+    def squares(factor: float) -> Array:
+        own = _squares(call, offsets, within, factor).squeeze([x.rank])
+        scaled = _times(drift, factor), counts, _times(gaps, factor)
+        moved = each(lambda s, d, n, gap: s + gap * (2 * d + n * gap), own, *scaled)
+        return total(call, moved, dims, unroll=1)
+
+    drifts = each(lambda d, n, gap: d + n * gap, drift, counts, gaps)
+    return Moments(mean, total(call, drifts, dims, unroll=1), squares)
 
 
-def _distances(call: LoweringCall, offsets: Array, dims: Sequence[int]) -> tuple[Array, Array]:
-    return total(call, each(operator.mul, offsets, offsets), dims), total(call, offsets, dims)
+def _squares(call: LoweringCall, x: Array, dims: Sequence[int], factor: float) -> Array:
+    return total(call, each(lambda a: a * a, _times(x, factor)), dims)
+
+
+def _times(x: Array, factor: float) -> Array:
+    return x if factor == 1 else each(lambda a: a * factor, x)
 
 
 class _Chunks(NamedTuple):
@@ -269,14 +290,24 @@ def _variance_and_mean(
     require(literal(correction) is not None, "unusual correction")
     require(decide(math.floor(literal(correction)) + 1, size), "too few elements")
     x = x.to(FLOAT64) if call.features.accumulates_in_float64 else x.widened()
-    centre, squares, drift = moments(call, x, dims)
+    centre, drift, squares = moments(call, x, dims)
     n = count(x, dims, x.dtype)
 
     def variance(squares: Node, drift: Node) -> Node:
         return apply("max", squares - drift * (drift / n), 0) / (n - number(correction, x.dtype))
 
-    results = each(variance, squares, drift), centre
+    results = each(variance, squares(1), drift), _as_a_running_mean(call, x, dims, centre)
     return [_finish(result, dims, keepdim) for result in results]
+
+
+def _as_a_running_mean(call: LoweringCall, x: Array, dims: Sequence[int], mean: Array) -> Array:
+    """The mean, but NaN if any element before the last is infinite, as in Welford's algorithm."""
+
+    def zero_or_nan(at: Index) -> Node:
+        is_last = [at[d] + 1 - x.shape[d] for d in dims if d < x.rank]
+        return where(inside(is_last), 0, x[at] - x[at])
+
+    return each(operator.add, mean, total(call, Array.of(x.shape, zero_or_nan), dims))
 
 
 def _add_variance_rules(name: str, finish: Any) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from ruda_fusion import compiler
 from ruda_fusion.devices import device_for
-from ruda_fusion.engine.calls import SplitCall
+from ruda_fusion.engine.calls import SplitCall, switches_for
 from ruda_fusion.engine.kinds import OpKind, traits_of
 from ruda_fusion.replay.recording.graph import EMPTY, RecordedGraph, RecordedOp, TensorRef
 from ruda_fusion.trace.call import HostScalar, TensorKey
@@ -77,6 +77,7 @@ class OpTable:
             features,
             graph.default_dtype,
             self._options,
+            switches_for(graph.device),
         )
         op = Op(
             signature,

@@ -112,8 +112,9 @@ def prelu_backward(call: LoweringCall, grad: Array, x: Array, weight: Array) -> 
 def elu_backward(
     grad: Node, alpha: Node, scale: Node, input_scale: Node, is_result: bool, x: Node
 ) -> Node:
-    height = x + alpha * scale if is_result else alpha * scale * exp(x * input_scale)
-    return where(x <= 0, grad * input_scale * height, grad * scale)
+    inner, depth = grad * input_scale, alpha * scale
+    below = inner * (x + depth) if is_result else inner * depth * exp(x * input_scale)
+    return where(x <= 0, below, grad * scale)
 
 
 @pointwise("softplus_backward")
