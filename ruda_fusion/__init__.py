@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ruda_fusion.engine import exports
+
 if TYPE_CHECKING:
     from ruda_fusion.context import backends, disable, enable, fuse, sync
     from ruda_fusion.contiguous import into_contiguous, into_contiguous_aligned
@@ -29,9 +31,11 @@ _MODULES = {
     **dict.fromkeys(("Quantized", "quantize"), "quantization"),
 }
 
+exports.watch()
+
 
 def __getattr__(name: str) -> Any:
-    """Importing the package loads nothing else, not even PyTorch."""
+    """Import a name when it is first used, so that importing the package does not load PyTorch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = _MODULES.get(name, "context")

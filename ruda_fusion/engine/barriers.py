@@ -7,13 +7,17 @@ while no context is open.
 
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable
 from enum import Enum, IntEnum, auto
 from types import MethodDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from ruda_fusion.engine import binary, dispatcher
+import torch
+
+from ruda_fusion.devices import DEVICES
+from ruda_fusion.engine import binary, dispatcher, exports
 from ruda_fusion.engine.calls import tensors_in
 from ruda_fusion.engine.imports import ImportWatcher
 
@@ -27,8 +31,6 @@ class MemoryUse(IntEnum):
     WRITE = 1
     # Also, no op on that memory is deferred until the outermost context ends.
     TAKE_ADDRESS = 2
-    # Also, no op on that memory is ever deferred again: another library holds on to it.
-    EXPORT = 3
 
 
 class BarrierAction(Enum):
@@ -36,22 +38,34 @@ class BarrierAction(Enum):
 
     # The function depends on what ran before it, so everything runs first.
     FLUSH_ALL = auto()
+    # The same, for a wait for the GPU. It must not come while a thread captures a CUDA graph.
+    WAIT = auto()
+    # It lends its tensor's memory to another library. `exports.py` knows for how long.
+    EXPORT = auto()
     # It calls ops and touches their results, so nothing is recorded until it returns.
     PAUSE = auto()
     # It may find an operator that has no hook yet.
     HOOK_NEW_OPS = auto()
     # Its C++ looks at each gradient as soon as that is ready, so that is when it is computed.
     FLUSH_GRADIENTS = auto()
+    # It runs a backward pass, whose gradients may go from one stream to another.
+    BACKWARD = auto()
     # Its first tensor is about to take the data of the second, which only a dry run minds.
     REPLACE_DATA = auto()
 
 
-READ, WRITE, TAKE_ADDRESS, EXPORT = MemoryUse
-FLUSH_ALL, PAUSE, HOOK_NEW_OPS, FLUSH_GRADIENTS, REPLACE_DATA = BarrierAction
+READ, WRITE, TAKE_ADDRESS = MemoryUse
+FLUSH_ALL, WAIT, EXPORT, PAUSE, HOOK_NEW_OPS, FLUSH_GRADIENTS, BACKWARD, REPLACE_DATA = (
+    BarrierAction
+)
 
 _CONVERSIONS = "item __bool__ __int__ __index__ __float__ __complex__"
 _SPARSE = " ".join(
     f"sparse_{kind}_tensor" for kind in ("coo", "csr", "csc", "bsr", "bsc", "compressed")
+)
+_ON_RAW_STORAGE = (
+    "resize_ _resize_with_addr_ _swap_data_ptr_ _byteswap _write_file _set_from_file "
+    "_share_cuda_ _share_fd_cpu_ _share_filename_cpu_"
 )
 # A pending matmul or convolution must run under the settings that it was recorded under.
 _LIBRARY_SETTINGS = (
@@ -67,30 +81,31 @@ TABLE: list[tuple[MemoryUse | BarrierAction, str, str]] = [
     (READ, "torch:Tensor", f"{_CONVERSIONS} tolist __format__ tensor_split"),
     (READ, "torch", "tensor_split ctc_loss _pad_packed_sequence"),
     (READ, "torch", "choose_qparams_optimized _rowwise_prune"),
-    (WRITE, "torch:Tensor", "apply_ map_ map2_ record_stream is_shared"),
+    (WRITE, "torch:Tensor", "apply_ map_ map2_ record_stream is_shared untyped_storage"),
+    (WRITE, "torch._C:StorageBase", "is_shared"),
     (WRITE, "torch", "_saturate_weight_to_fp16"),
     (WRITE, "torch._C", "_is_alias_of"),
-    (WRITE, "torch:Tensor", "numpy"),  # PyTorch then marks the storage as not resizable
-    (TAKE_ADDRESS, "torch:Tensor", "data_ptr const_data_ptr untyped_storage"),
-    (EXPORT, "torch:Tensor", "__dlpack__ __cuda_array_interface__"),
+    (TAKE_ADDRESS, "torch:Tensor", "data_ptr const_data_ptr"),
+    (TAKE_ADDRESS, "torch._C:StorageBase", "data_ptr"),
+    (EXPORT, "torch:Tensor", "numpy"),
     (EXPORT, "torch._C", "_to_dlpack _to_dlpack_versioned"),
     (FLUSH_ALL, "torch", "set_flush_denormal"),
     (FLUSH_ALL, "torch._C", _LIBRARY_SETTINGS),
     (FLUSH_ALL, "torch._C:_DisableTorchDispatch", "__enter__"),
     (FLUSH_ALL, "torch.utils._python_dispatch", "_pop_mode"),
-    (FLUSH_ALL, "torch:UntypedStorage", "resize_ share_memory_"),
     (FLUSH_ALL, "torch.autograd.profiler:profile", "_start_trace __exit__"),
-    (FLUSH_ALL, "torch.accelerator", "synchronize"),
-    (FLUSH_ALL, "torch._C", "_cuda_synchronize"),
-    (FLUSH_ALL, "torch.cuda:Stream", "synchronize query wait_event wait_stream record_event"),
-    (FLUSH_ALL, "torch.cuda:Event", "record wait"),
-    (FLUSH_ALL, "torch.cuda:CUDAGraph", "capture_begin capture_end replay"),
+    # `torch.cuda` goes to the driver directly, past the hooks of cpp/stream_hooks.h.
+    (WAIT, "torch._C", "_cuda_synchronize _cuda_emptyCache"),
+    (WAIT, "torch._C:_CudaStreamBase", "synchronize query"),
+    (WAIT, "torch._C:_CudaEventBase", "record wait synchronize"),
     (FLUSH_ALL, "threading:Thread", "start"),
     (FLUSH_ALL, "_thread", "start_new_thread"),
     (FLUSH_ALL, "multiprocessing.queues:Queue", "put"),
     (FLUSH_ALL, "torch.serialization", "_open_zipfile_writer"),
     (HOOK_NEW_OPS, "torch._ops:_OpNamespace", "__getattr__"),
     (PAUSE, "torch:Tensor", "__deepcopy__ __reduce_ex__ __repr__"),
+    (PAUSE, "torch._C:StorageBase", _ON_RAW_STORAGE),
+    (PAUSE, "torch.cuda:CUDAGraph", "capture_begin capture_end replay"),  # they fill in the seed
     (PAUSE, "torch", _SPARSE),
     (PAUSE, "torch", "max_pool1d"),  # a composite op with a CPU kernel inside
     (PAUSE, "torch.serialization", "_save _legacy_save _load _legacy_load"),
@@ -103,8 +118,17 @@ TABLE: list[tuple[MemoryUse | BarrierAction, str, str]] = [
     (PAUSE, "torch.nn.parallel:DistributedDataParallel", "__init__"),
     (PAUSE, "torch._inductor.output_code:CompiledFxGraph", "__call__"),
     (FLUSH_GRADIENTS, "torch.nn.parallel:DistributedDataParallel", "forward"),
+    (BACKWARD, "torch._C:_ImperativeEngine", "run_backward"),
     (REPLACE_DATA, "torch", "_has_compatible_shallow_copy_type"),
 ]
+
+
+# To save a checkpoint, these modules compare addresses to find tied weights, or write the memory to
+# a file at once. They keep no address, so one that they take does not end fusion on that weight.
+_KEEPING_NO_ADDRESS = (
+    *("safetensors.torch", "huggingface_hub.serialization._torch"),
+    *("transformers.modeling_utils", "accelerate.utils.modeling"),
+)
 
 
 class Barrier(NamedTuple):
@@ -135,6 +159,10 @@ def install(engine: ModuleType) -> None:
     """Put up the barriers of the modules that are imported, now and as they come."""
     modules = [path.partition(":")[0] for _, path, _ in TABLE]
     ImportWatcher(modules, functools.partial(_install_in, engine))
+    for name, kind in DEVICES.items():
+        if kind.has_streams:
+            engine.hook_streams(torch.device(name))
+    exports.report_to(engine)
 
 
 def _install_in(engine: Any, module: ModuleType, imported_as: str) -> None:
@@ -147,15 +175,16 @@ def _install_in(engine: Any, module: ModuleType, imported_as: str) -> None:
             function = getattr(owner, name)
             wrap = functools.partial(_wrap, engine, Barrier(action, member, name))
             if inspect.isbuiltin(function) or isinstance(function, MethodDescriptorType):
-                dispatcher.BARRIER_FREE[function] = engine.patch_builtin(function, wrap)
-            elif isinstance(function, property):
-                setattr(owner, name, property(wrap(function.fget)))
+                original = engine.patch_builtin(function, wrap, name == "numpy")
+                dispatcher.BARRIER_FREE[function] = original
             else:
                 setattr(owner, name, wrap(function))
 
 
 def _wrap(engine: Any, barrier: Barrier, original: Any) -> Callable[..., Any]:
     is_watching = engine.is_watching
+    if barrier.name == "numpy":
+        original = exports.noting_arrays(original)
 
     @functools.wraps(original)
     def behind_barrier(*args: Any, **kwargs: Any) -> Any:
@@ -168,11 +197,17 @@ def _wrap(engine: Any, barrier: Barrier, original: Any) -> Callable[..., Any]:
 
 def _pass(engine: Any, barrier: Barrier, original: Any, args: Any, kwargs: Any) -> Any:
     action, name = barrier.action, barrier.name
+    if action is BACKWARD:
+        return _run_backward(engine, original, args, kwargs)
+    tensors = tensors_in([*args, *kwargs.values()])
     for mode in dispatcher.tracing_modes() if dispatcher.count_modes() else ():
-        mode.at_barrier(action, name, tensors_in([*args, *kwargs.values()]))
-    if isinstance(action, MemoryUse):
-        engine.flush_for(name, tensors_in([*args, *kwargs.values()]), action)
-    elif action in (FLUSH_ALL, PAUSE):
+        mode.at_barrier(action, name, tensors)
+    used = [args[0]] if barrier.owner == "StorageBase" else tensors
+    if action is EXPORT or (action is TAKE_ADDRESS and _caller() in _KEEPING_NO_ADDRESS):
+        engine.flush_for(name, used, WRITE)
+    elif isinstance(action, MemoryUse):
+        engine.flush_for(name, used, action)
+    elif action in (FLUSH_ALL, WAIT, PAUSE):
         engine.flush_all(name)
     elif action is FLUSH_GRADIENTS:
         _flush_at_each_gradient(args[0])
@@ -180,7 +215,30 @@ def _pass(engine: Any, barrier: Barrier, original: Any, args: Any, kwargs: Any) 
         engine.hook_new_ops()
     if dry_run := engine.current_dry_run():
         return dry_run.at_barrier(barrier, original, args, kwargs)
-    return Pause.call(original, args, kwargs) if action is PAUSE else original(*args, **kwargs)
+    if action is WAIT:
+        return engine.call_inside_gate(functools.partial(original, *args, **kwargs))
+    # An export may make a copy first, and then takes that copy's address.
+    if action is PAUSE or (action is EXPORT and kwargs):
+        return Pause.call(original, args, kwargs)
+    return original(*args, **kwargs)
+
+
+def _caller() -> Any:
+    """The name of the module whose code has come to a barrier."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__") in (__name__, "torch.storage"):
+        frame = frame.f_back
+    return frame and frame.f_globals.get("__name__")
+
+
+def _run_backward(engine: Any, original: Any, args: Any, kwargs: Any) -> Any:
+    if torch.cuda.is_initialized():
+        roots = list(kwargs.get("tensors") or args[1])
+        if not all(isinstance(root, torch.Tensor) for root in roots):
+            engine.flush_all("backward")
+            return Pause.call(original, args, kwargs)
+        engine.before_backward(roots)
+    return original(*args, **kwargs)
 
 
 _hooked_modules: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -9,12 +9,17 @@ from torch import Tensor, UntypedStorage
 from ruda_fusion.engine import dispatcher
 from ruda_fusion.trace.ops import Layout
 
-_untyped_storage = Tensor.untyped_storage
+_untyped_storage, _data_ptr = Tensor.untyped_storage, UntypedStorage.data_ptr
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage:
     """The tensor's storage. Unlike the method, this passes no barrier, and so flushes nothing."""
     return dispatcher.without_barrier(_untyped_storage)(tensor)
+
+
+def address_of(storage: UntypedStorage) -> int:
+    """The storage's address. Unlike the method, this passes no barrier."""
+    return dispatcher.without_barrier(_data_ptr)(storage)
 
 
 def layout_of(tensor: Tensor) -> Layout:
@@ -47,7 +52,7 @@ def storage_laid_out(result: Tensor, layout: Layout) -> UntypedStorage:
 def has_memory(storage: UntypedStorage) -> bool:
     """Whether its contents can be read. Those of a pending or a failed result cannot."""
     try:
-        return bool(storage.data_ptr())
+        return bool(address_of(storage))
     except RuntimeError:
         return False
 

@@ -98,4 +98,4 @@ def bytes_of(tensor: Tensor) -> bytes:
     The caller is under `dispatcher.BelowDispatch()`, with nothing pending.
     """
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
-    return _C.TensorBase.numpy(copy.view(-1).view(torch.uint8)).tobytes()
+    return dispatcher.without_barrier(Tensor.numpy)(copy.view(-1).view(torch.uint8)).tobytes()

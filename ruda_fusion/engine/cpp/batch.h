@@ -59,7 +59,8 @@ struct Batch {
     if (slot.real) {
       bool is_donatable = !slot.used_later && torch_private::is_sole_owner(slot.real) &&
                           donors.contains(slot.real.get()) &&
-                          slot.real->nbytes() == size_t(first.span) && !is_foreign(*slot.real);
+                          slot.real->nbytes() == size_t(first.span) && slot.real->resizable() &&
+                          memory_of(*slot.real).get() == memory_of(*slot.real).get_context();
       return is_donatable ? kReal : kReal | kAlive;
     }
     if (slot.demanded) return kDemanded | kAlive;

@@ -4,6 +4,7 @@
 #include "executor.h"
 #include "fingerprint.h"
 #include "hooks.h"
+#include "stream_hooks.h"
 
 namespace ruda::engine {
 namespace {
@@ -21,7 +22,7 @@ struct DefinitionCounter final : c10::OpRegistrationListener {
 // After the last context has closed, the hooks stay active only for the sake of failed results.
 void after_closing() {
   if (scopes.any_is_open()) return;
-  recorder.addressed.clear();
+  recorder.exposure.forget_addresses();
   flusher.failures.sweep();
   is_active = !flusher.failures.empty();
 }
@@ -49,6 +50,8 @@ void hook_new_ops() {
       python::hook_new_ops();
   });
 }
+
+void hook_streams(c10::DeviceType type) { StreamHooks::install(type); }
 
 void enter(const ScopeRef& scope, bool everywhere) {
   Locked locked(flusher.lock);
@@ -92,21 +95,15 @@ void reset_after_fork() {
   // A mutex knows its holder by a number, which the child's thread does not have.
   new (&flusher.lock) Lock();
   new (&bypass_lock) std::mutex();
+  gate.reset_after_fork(/* the lock's entry */ 1);
   recorder.in_flight.clear();
   scopes.close_all();
   after_closing();
 }
 
-void flush_for(Text cause, c10::ArrayRef<at::Tensor> tensors, Access access) {
+void flush_for(Text cause, const Storages& storages, Access access) {
   if (passing_through) return;
   Locked locked(flusher.lock);
-  Storages storages;
-  for (const at::Tensor& tensor : tensors) {
-    if (kind_of(tensor) == TensorKind::Hidden)
-      flusher.flush_all(cause);
-    else
-      storages.push_back(storage_of(tensor));
-  }
   if (access == Access::Read) return flusher.flush_for(cause, storages);
   flusher.flush_for(cause, storages, storages);
   // An address that is taken in a pause, as by saving a checkpoint, is not kept.
@@ -115,9 +112,16 @@ void flush_for(Text cause, c10::ArrayRef<at::Tensor> tensors, Access access) {
       access == Access::TakeAddress && scopes.any_is_open() && !(scope && scope->is_pause);
   for (StorageImpl* storage : storages) {
     flusher.donors.forget(storage);
-    if (keeps_address) recorder.addressed.set(storage, true);
-    if (access == Access::Export) recorder.exported.set(storage, true);
+    if (keeps_address) recorder.exposure.note_address_taken(storage);
   }
+}
+
+std::shared_ptr<Loan> lend(StorageImpl* storage, bool was_resizable) {
+  Locked locked(flusher.lock);
+  if (is_active) flush_for("an export", {storage}, Access::Write);
+  auto loan = std::make_shared<Loan>();
+  recorder.exposure.lend(storage, loan, was_resizable);
+  return loan;
 }
 
 void flush_all(Text cause) {

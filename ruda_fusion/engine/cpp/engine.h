@@ -7,6 +7,7 @@
 #include <atomic>
 
 #include "execution.h"
+#include "exposure.h"
 #include "scope.h"
 
 namespace ruda::engine {
@@ -20,6 +21,7 @@ inline std::atomic<bool> is_active = false;
 bool install_hook(const std::string& name, const std::string& overload);
 // Gives a hook to each operator that has been defined since the last call.
 void hook_new_ops();
+void hook_streams(c10::DeviceType type);
 
 // ---- Contexts
 
@@ -37,10 +39,12 @@ void reset_after_fork();
 
 // ---- Barriers
 
-// What the caller is about to do with some tensors' memory.
-enum class Access { Read, Write, TakeAddress, Export };
-void flush_for(Text cause, c10::ArrayRef<at::Tensor> tensors, Access access);
+// What the caller is about to do with some memory.
+enum class Access { Read, Write, TakeAddress };
+void flush_for(Text cause, const Storages& storages, Access access);
 void flush_all(Text cause);
+// Computes the storage, and defers no op on it for as long as the result lives.
+std::shared_ptr<Loan> lend(StorageImpl* storage, bool was_resizable);
 
 // ---- Dry runs
 

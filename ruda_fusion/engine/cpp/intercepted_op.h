@@ -168,6 +168,7 @@ class InterceptedOp {
     std::erase(recorder.in_flight, &read_);
   }
 
+  InsideGate inside_;
   const OpTraits& traits_;
   ScopeRef scope_, own_scope_;
   Event event_{.type = Event::RanInPyTorch, .name = traits_.name};

@@ -1,4 +1,7 @@
 // The engine's face to Python.
+#include <c10/util/ScopeExit.h>
+
+#include "backward_streams.h"
 #include "builtins.h"
 
 namespace ruda {
@@ -37,12 +40,16 @@ void start(py::object own_callbacks, Fields shared) {
                                                          {"LIBRARY", OpKind::Library},
                                                          {"UNCOUNTED", OpKind::Uncounted},
                                                          {"COMPUTES", OpKind::Computes}});
-  require_same_values<Access>(shared["accesses"].value, {{"READ", Access::Read},
-                                                         {"WRITE", Access::Write},
-                                                         {"TAKE_ADDRESS", Access::TakeAddress},
-                                                         {"EXPORT", Access::Export}});
+  require_same_values<Access>(
+      shared["accesses"].value,
+      {{"READ", Access::Read}, {"WRITE", Access::Write}, {"TAKE_ADDRESS", Access::TakeAddress}});
   require_same_values<SlotState>(shared["slot_states"].value,
                                  {{"REAL", kReal}, {"ALIVE", kAlive}, {"DEMANDED", kDemanded}});
+}
+
+bool is_storage(py::handle object) {
+  static py::handle type = py::module_::import("torch").attr("UntypedStorage");
+  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
 }
 
 // ---- Contexts. Each has a `Journal`, whose attribute `log` is None or holds its `Log`.
@@ -148,13 +155,11 @@ class BoundExecution {
         numbers_(read_all<int64_t>(numbers, [](PyObject* n) { return PyLong_AsLongLong(n); })),
         scalars_(read_all<c10::Scalar>(scalars, read_scalar)),
         execution_(*executable_, numbers_, scalars_) {
-    static py::handle type = py::module_::import("torch").attr("UntypedStorage");
     TORCH_CHECK(storages.size() <= execution_.buffers.size(), "more storages than buffers");
     for (size_t at = 0, count = storages.size(); at < count; ++at) {
       PyObject* storage = PyList_GET_ITEM(storages.ptr(), at);
       if (storage == Py_None) continue;
-      TORCH_CHECK(PyObject_TypeCheck(storage, reinterpret_cast<PyTypeObject*>(type.ptr())),
-                  "not a storage");
+      TORCH_CHECK(is_storage(storage), "not a storage");
       execution_.buffers[at] = share(torch_private::storage_in(storage));
     }
   }
@@ -202,10 +207,36 @@ py::object evaluate_program(py::handle program, const std::vector<int64_t>& inpu
   return py::tuple(list_of(results));
 }
 
-void flush_for(py::handle cause, py::list tensors, int access) {
-  c10::SmallVector<at::Tensor, 4> all;
-  for (py::handle tensor : tensors) all.push_back(tensor.cast<at::Tensor>());
-  engine::flush_for(intern(cause), all, static_cast<Access>(access));
+// `used` holds tensors and storages.
+void flush_for(py::handle cause, py::list used, int access) {
+  Storages storages;
+  for (py::handle item : used) {
+    if (is_storage(item))
+      storages.push_back(torch_private::storage_in(item.ptr()));
+    else if (auto tensor = item.cast<at::Tensor>(); kind_of(tensor) != TensorKind::Hidden)
+      storages.push_back(storage_of(tensor));
+    else
+      engine::flush_all(intern(cause));
+  }
+  engine::flush_for(intern(cause), storages, static_cast<Access>(access));
+}
+
+void before_backward(py::list roots) {
+  c10::SmallVector<at::Tensor, 2> tensors;
+  for (py::handle root : roots) tensors.push_back(root.cast<at::Tensor>());
+  flush_where_gradients_change_stream(tensors);
+}
+
+py::object call_inside_gate(py::handle function) {
+  InsideGate inside;
+  return function();
+}
+
+bool call_alone(py::handle function, double patience_seconds) {
+  if (!gate.close(std::chrono::duration<double>(patience_seconds))) return false;
+  auto reopen = c10::make_scope_exit([] { gate.open(); });
+  function();
+  return true;
 }
 
 at::Tensor dry_tensor(py::handle object, c10::Device device) {
@@ -250,6 +281,7 @@ PYBIND11_MODULE(_ruda_fusion_engine, module) {
   module.def("set_limits", [](py::handle from) { read_limits(from), engine::forget_answers(); });
   module.def("install_hook", &engine::install_hook);
   module.def("hook_new_ops", &engine::hook_new_ops);
+  module.def("hook_streams", [](c10::Device device) { engine::hook_streams(device.type()); });
   module.def("patch_builtin", &PatchedBuiltins::patch);
 
   module.def("enter", &enter);
@@ -263,6 +295,12 @@ PYBIND11_MODULE(_ruda_fusion_engine, module) {
 
   module.def("flush_for", &flush_for);
   module.def("flush_all", [](py::handle cause) { engine::flush_all(intern(cause)); });
+  module.def("lend", [](py::handle storage, bool was_resizable) {
+    return to_capsule(engine::lend(read_storage(storage).get(), was_resizable));
+  });
+  module.def("before_backward", &before_backward);
+  module.def("call_inside_gate", &call_inside_gate);
+  module.def("call_alone", &call_alone);
   module.def("pass_through", [](bool on) { return std::exchange(passing_through, on); });
   module.def("lock", [] { engine::lock().lock(); });
   module.def("unlock", [] { engine::lock().unlock(); });

@@ -4,6 +4,7 @@
 #include <ATen/Context.h>
 #include <ATen/record_function.h>
 
+#include "exposure.h"
 #include "flush.h"
 #include "inference_cache.h"
 
@@ -37,10 +38,7 @@ struct RecordRequest {
 class Recorder {
  public:
   Flusher flusher;
-  // Memory that another library holds for as long as it likes, as through DLPack.
-  WeakTable<bool> exported;
-  // Memory whose address was handed out. It may be used until the outermost context ends.
-  WeakTable<bool> addressed;
+  Exposure exposure;
   // The storages of the ops that are running. The lock is free meanwhile, and no other thread may
   // make one of these pending.
   std::vector<const Storages*> in_flight;
@@ -103,7 +101,7 @@ class Recorder {
       if (flusher.pending.find(storage) || !layout.span) continue;
       if (int64_t(storage->nbytes()) < pending.offsets[at] * layout.itemsize() + layout.span)
         return "an operand's storage was freed or shrunk";
-      if (!is_foreign(*storage) && !exported.find(storage) && !addressed.find(storage)) continue;
+      if (!exposure.contains(*storage)) continue;
       // Others can see this memory, so the op reads a copy of it, or else runs now.
       auto is_this = [&](size_t target) { return storages[target] == storage; };
       if (layout.span <= op.max_snapshot_bytes && std::ranges::none_of(op.written, is_this)) {

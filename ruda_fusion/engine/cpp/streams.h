@@ -34,6 +34,11 @@ class RecordedStreams {
     return std::any_of(streams_.begin(), streams_.end(), differs);
   }
 
+  bool may_have_work(c10::Stream stream) const {
+    auto noted = streams_.find(stream.device());
+    return stream.device().is_cpu() || (noted != streams_.end() && noted->second == stream);
+  }
+
   // The stream that was noted for the device, if another is current now.
   std::optional<c10::Stream> left_behind(c10::Device device) const {
     auto noted = streams_.find(device);

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "gate.h"
 #include "torch_private.h"
 
 // Marks a function that every op passes through. Small ops run with cold caches, so these
@@ -61,15 +62,18 @@ using PyRef = std::shared_ptr<PyObject>;
 class Lock {
  public:
   void lock() {
+    gate.enter();
     if (!mutex_.try_lock()) wait();
   }
-  void unlock() { mutex_.unlock(); }
+  void unlock() {
+    mutex_.unlock();
+    gate.leave();
+  }
 
  private:
   RARELY void wait() {
-    PyThreadState* state = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+    WithoutGil waiting;
     mutex_.lock();
-    if (state) PyEval_RestoreThread(state);
   }
 
   std::recursive_mutex mutex_;
@@ -105,13 +109,6 @@ inline StorageImpl* storage_of(const at::Tensor& tensor) {
 
 inline StrongStorage share(StorageImpl* storage) {
   return StrongStorage::unsafe_reclaim_from_nonowning(storage);
-}
-
-// Whether the memory is from numpy, a buffer, DLPack or a file, or is pinned or shared between
-// processes. Something outside PyTorch may then read or write it at any time.
-inline bool is_foreign(StorageImpl& storage) {
-  const at::DataPtr& memory = memory_of(storage);
-  return !storage.resizable() || memory.get() != memory.get_context();
 }
 
 inline at::Tensor tensor_on(StrongStorage storage, c10::ScalarType dtype, c10::IntArrayRef shape,
@@ -157,7 +154,7 @@ class WeakTable {
   void erase(StorageImpl* storage) { notes_.erase(storage); }
 
   const Note* find(StorageImpl* storage) const {
-    auto found = notes_.find(storage);
+    auto found = empty() ? notes_.end() : notes_.find(storage);
     return found == notes_.end() ? nullptr : &found->second.second;
   }
 

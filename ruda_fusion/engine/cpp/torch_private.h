@@ -105,6 +105,31 @@ inline const std::shared_ptr<c10::SafePyObject>* thread_object(const std::string
   return found == objects.end() ? nullptr : &found->second;
 }
 
+// ---- Virtual methods, as the Itanium C++ ABI lays them out
+
+// The place of a virtual method in its class's vtable.
+template <typename Method>
+size_t slot_of(Method method) {
+  return std::bit_cast<std::array<size_t, 2>>(method)[0] / sizeof(void*);
+}
+
+inline void**& vtable_of(const void* object) {
+  return *static_cast<void***>(const_cast<void*>(object));
+}
+
+// A copy of the interface's part of the object's vtable, which can be changed. It is never freed.
+template <typename Interface>
+void** copy_of_vtable(const Interface* object) {
+  struct Longer : Interface {
+    virtual void after_the_last() = 0;
+  };
+  constexpr size_t kHeader = 2;  // the offset to the whole object, and its type
+  size_t count = kHeader + slot_of(&Longer::after_the_last);
+  void** copy = new void*[count];
+  std::copy_n(vtable_of(object) - kHeader, count, copy);
+  return copy + kHeader;
+}
+
 // ---- Python objects
 
 // The start of THPVariable and of THPStorage. Their headers would double the time of the build.

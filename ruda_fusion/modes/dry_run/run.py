@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils import _pytree as pytree
 
-from ruda_fusion.engine import barriers, binary, dispatcher, limits
+from ruda_fusion.engine import barriers, binary, dispatcher, exports, limits
 from ruda_fusion.engine.barriers import Barrier, MemoryUse, Pause
 from ruda_fusion.engine.calls import tensors_in
 from ruda_fusion.engine.kinds import OpKind, traits_of
@@ -108,14 +108,18 @@ class DryRun:
         if action is barriers.REPLACE_DATA:
             self._check_replacement(*args)
             return original(*args)
-        uses_memory = isinstance(action, MemoryUse)
+        if owner == "StorageBase":
+            with dispatcher.BelowDispatch():
+                self._contents.fill_all()
+                return original(*args, **kwargs)
+        uses_memory = isinstance(action, MemoryUse) or action is barriers.EXPORT
         may_write = uses_memory and action is not MemoryUse.READ
 
         def in_memory(arg: Any) -> Any:
             return self._contents.in_memory(arg, may_write) if is_followed(arg) else arg
 
-        if name == "numpy":  # PyTorch will mark only the tensor that stands in for this one
-            binary.module.flush_for(name, [args[0]], MemoryUse.EXPORT)
+        if action is barriers.EXPORT and is_followed(args[0]):
+            exports.lend(storage_of(args[0]))  # the export will note only the stand-in
         with dispatcher.BelowDispatch():
             if tensors_in([*args, *kwargs.values()]):
                 args, kwargs = pytree.tree_map(in_memory, (args, kwargs))

@@ -132,7 +132,7 @@ class Workspace:
 def _refusing_to_wait(applies: bool = True) -> Iterator[None]:
     """Make an op that would wait for the GPU raise first, and so leave the capture in order.
 
-    The setting is for every thread, so it lasts for one op where it can.
+    The setting is for every thread, so the caller holds the others back.
     """
     before = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error" if applies else before)

@@ -1,5 +1,6 @@
 """Run a compiled graph on a call's arguments, and build the result."""
 
+import functools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from ruda_fusion.engine import dispatcher
+from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.engine.executor import Storages
 from ruda_fusion.engine.memory import storage_of, tensor_on
+from ruda_fusion.engine.threads import run_alone
 from ruda_fusion.replay.cuda_graphs.graphs import CudaGraphs, pays
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
 from ruda_fusion.replay.execution.compiled import CompiledGraph
@@ -54,7 +56,10 @@ class Replayer:
     def __call__(self, call: CallArguments, held: Sequence[UntypedStorage]) -> Any:
         graph, storages = self._graph, self._storages(call, held)
         with dispatcher.BelowDispatch():
-            self._run(storages)
+            if self._graph.device.type == "cpu" or binary.module is None:
+                self._run(storages)
+            else:
+                binary.module.call_inside_gate(functools.partial(self._run, storages))
         with dispatcher.without_torch_function():
             if self._updated:
                 torch.autograd.graph.increment_version([call.tensors[at] for at in self._updated])
@@ -97,12 +102,16 @@ class Replayer:
 
     def _capture(self, given: Storages, workspace: Workspace) -> None:
         copied = [slot for slot in self._used if slot not in self._pinned]
+
+        def capture() -> None:
+            # The generator makes tensors for the first graph, and every later one writes them.
+            with torch.inference_mode(False), dispatcher.BelowDispatch():
+                graphs = CudaGraphs(self.compiled, given, copied, self._pinned, workspace)
+            self._cuda_graphs = graphs
+
         try:
-            if pays(self.compiled, copied):
-                # The generator makes tensors for the first graph, and every later one writes them.
-                with torch.inference_mode(False), dispatcher.BelowDispatch():
-                    graphs = CudaGraphs(self.compiled, given, copied, self._pinned, workspace)
-                self._cuda_graphs = graphs
+            if pays(self.compiled, copied) and not run_alone(capture):
+                _log.info("replaying without a CUDA graph: another thread's op did not end")
         except RuntimeError as error:
             _log.info("replaying without a CUDA graph: %s", error)
         if self._cuda_graphs is None:

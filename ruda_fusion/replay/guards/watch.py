@@ -180,7 +180,7 @@ class Watch:
 def _memory_of(tensors: list[Tensor], storages: list[UntypedStorage]) -> list[int]:
     return [
         *map(dispatcher.without_barrier(Tensor.data_ptr), tensors),
-        *map(UntypedStorage.data_ptr, storages),
+        *map(dispatcher.without_barrier(UntypedStorage.data_ptr), storages),
     ]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage
 from ruda_fusion.devices import device_for
 from ruda_fusion.engine import binary
 from ruda_fusion.engine.dispatcher import TensorKind, kind_of
-from ruda_fusion.engine.memory import layout_of, storage_of, tensor_on
+from ruda_fusion.engine.memory import address_of, layout_of, storage_of, tensor_on
 from ruda_fusion.replay.internals import TENSOR_HOOKS
 from ruda_fusion.replay.recording.graph import EMPTY, TensorRef, Uncapturable
 from ruda_fusion.replay.recording.trees import Flattener
@@ -34,7 +34,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 def is_aligned(storage: UntypedStorage) -> bool:
     """Whether kernels can take it as it is."""
-    return not storage.data_ptr() % device_for(storage.device).alignment
+    return not address_of(storage) % device_for(storage.device).alignment
 
 
 def as_bytes(storage: UntypedStorage, count: int | None = None) -> Tensor:

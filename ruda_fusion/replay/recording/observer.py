@@ -35,7 +35,7 @@ _VALUES: dict[str, Callable[..., Tensor]] = {
     "equal": lambda a, b: (a == b).all() if a.shape == b.shape else a.new_empty(0),
     "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
 }
-_HARMLESS = ("synchronize", "_cuda_synchronize", "is_pinned", "record_stream")
+_HARMLESS = ("synchronize", "_cuda_synchronize", "_cuda_emptyCache", "is_pinned", "record_stream")
 
 
 @contextlib.contextmanager
