@@ -7,10 +7,11 @@ import functools
 import logging
 import math
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.codegen.backend import Backend, KernelArguments, Source
@@ -20,6 +21,7 @@ from ruda_fusion.lowering.array import Unfusible
 from ruda_fusion.lowering.build import lower
 from ruda_fusion.lowering.inference import OpInferrer
 from ruda_fusion.lowering.inference import roles_of as roles_of
+from ruda_fusion.notices import warn_once
 from ruda_fusion.passes import optimise
 from ruda_fusion.passes.analysis.cost import moved_bytes
 from ruda_fusion.passes.donation import overwrite_donated_inputs
@@ -38,7 +40,6 @@ from ruda_fusion.trace.trace import Entry, Trace
 MAX_OPS_IN_A_NAME = 6
 
 _log = logging.getLogger(__name__)
-_warned_of: set[type] = set()
 
 
 class Compilation:
@@ -109,7 +110,7 @@ def compile_trace(
 ) -> Compiled:
     """Compile a trace. With no backend named, a failure gives a template that fuses nothing."""
     compilation, options = Compilation(trace, samples), trace.signature.options
-    backend = backend_for(trace.signature.device.type, options.backend)
+    backend = backend_for(trace.signature.device, options.backend)
     start = time.perf_counter()
     try:
         if backend is None:
@@ -132,9 +133,7 @@ def compile_trace(
 
 def warn_of(error: Exception) -> None:
     """Warn once for each type of error, since a broken toolchain fails on every kernel."""
-    if type(error) not in _warned_of:
-        _warned_of.add(type(error))
-        warnings.warn(f"ruda_fusion runs ops unfused, as compiling failed: {error!r}", stacklevel=3)
+    warn_once(f"ruda_fusion runs ops unfused, as compiling failed: {error!r}", str(type(error)))
 
 
 def _eager_writes(trace: Trace) -> list[tuple[int, bool]]:
@@ -149,23 +148,32 @@ def _name(kernel: Kernel, trace: Trace) -> str:
 
 
 @functools.cache
-def backend_for(device_type: str, name: str | None) -> Backend | None:
-    """The named backend if it serves this type of device, or with no name the best that does."""
+def backend_for(device: torch.device, name: str | None) -> Backend | None:
+    """The named backend if it serves this device, or with no name the best that does."""
     for candidate, backend in BACKENDS.items():
-        chosen = name in (None, candidate) and backend.device_type == device_type
-        if chosen and backend.unavailable() is None:
+        chosen = name in (None, candidate) and backend.device_type == device.type
+        if chosen and backend.unavailable(device) is None:
             return backend
     return None
 
 
-def min_op_bytes(device_type: str, options: Options) -> int:
+def why_not_fused(device: torch.device) -> str | None:
+    """Why no backend at all serves this device, with the remedy. It is None if one does."""
+    if backend_for(device, None):
+        return None
+    own = (backend for backend in BACKENDS.values() if backend.device_type == device.type)
+    obstacles = (str(backend.unavailable(device)) for backend in own)
+    return next(obstacles, "it has no backend for such a device; results are PyTorch's own")
+
+
+def min_op_bytes(device: torch.device, options: Options) -> int:
     """The size below which an op runs at once, unless it continues pending work."""
-    backend = None if options.backend else backend_for(device_type, None)
+    backend = None if options.backend else backend_for(device, None)
     return backend.min_op_bytes if backend else 0
 
 
 def _target_of(signature: OpSignature) -> Target | None:
-    backend = backend_for(signature.device.type, signature.options.backend)
+    backend = backend_for(signature.device, signature.options.backend)
     return backend.target if backend else None
 
 
@@ -175,7 +183,7 @@ _inferrer = OpInferrer(_target_of)
 def infer_op(call: OpCall, scalars: Sequence[Number]) -> OpInference:
     """The op that a call is recorded as, or else why it runs in PyTorch."""
     name = call.options.backend
-    if name != EAGER and backend_for(call.device.type, name) is None:
+    if name != EAGER and backend_for(call.device, name) is None:
         return OpInference(eager_reason=f"no backend for {call.device.type}")
     try:
         return OpInference(_inferrer(call, scalars))

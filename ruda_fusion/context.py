@@ -55,6 +55,7 @@ engine = Engine(
         roles_of=compiler.roles_of,
         infer_op=compiler.infer_op,
         min_op_bytes=compiler.min_op_bytes,
+        why_not_fused=compiler.why_not_fused,
         compile=_compile,
         eager_template=compiler.eager_template,
     )
@@ -214,7 +215,8 @@ def disable() -> None:
 
 def backends() -> dict[str, str | None]:
     """Each backend's name, with None if it works here and else the reason."""
-    return {name: backend.unavailable() for name, backend in BACKENDS.items()} | {EAGER: None}
+    obstacles = {name: backend.unavailable() for name, backend in BACKENDS.items()}
+    return {name: own.cause if own else None for name, own in obstacles.items()} | {EAGER: None}
 
 
 def sync(*tensors: Any) -> None:

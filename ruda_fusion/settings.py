@@ -1,16 +1,19 @@
 """A context's options: from its arguments, then from `RUDA_FUSION_*` variables, then defaults."""
 
 import functools
-import os
 from typing import Any
 
 from ruda_fusion.caching import store
 from ruda_fusion.codegen import BACKENDS
-from ruda_fusion.environment import is_on, reader
+from ruda_fusion.environment import is_on, reader, word_in
 from ruda_fusion.trace.options import EAGER, Options
 
 NUMERICS = ("eager", "exact", "fast")
 VARIABLES = {name: f"RUDA_FUSION_{name.upper()}" for name in Options._fields}
+KNOWN_VARIABLES = {
+    *VARIABLES.values(),
+    *(f"RUDA_FUSION_{name}" for name in ("DISABLE", "CACHE", "CACHE_SIZE")),
+}
 
 _read_variables = reader(*VARIABLES.values())
 
@@ -29,10 +32,12 @@ def _settle(arguments: tuple[Any, ...], *variables: Any) -> Options:
     choices = {"backend": (*BACKENDS, EAGER), "numerics": NUMERICS}
     chosen: dict[str, Any] = {}
     for (name, variable), given, raw in zip(VARIABLES.items(), arguments, variables, strict=True):
-        if name not in choices:
-            chosen[name] = is_on(raw) if given is None else bool(given)
-        elif given is not None or raw:
-            value = chosen[name] = os.fsdecode(raw) if given is None else given
+        if name not in choices and given is None:
+            chosen[name] = is_on(variable, raw)
+        elif name not in choices:
+            chosen[name] = is_on(name, given) if isinstance(given, str) else bool(given)
+        elif given is not None or word_in(raw):
+            value = chosen[name] = word_in(raw) if given is None else given
             if value not in choices[name]:
                 where = f" in {variable}" if given is None else ""
                 known = ", ".join(choices[name])

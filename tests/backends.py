@@ -36,7 +36,7 @@ class Interpreter(TritonBackend):
         # The PTX of each kernel, by its source.
         self.ptx = {}
 
-    def unavailable(self):
+    def unavailable(self, device=None):
         return None
 
     def build(self, sources, device):

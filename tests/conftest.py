@@ -109,7 +109,7 @@ def backend(request):
     if request.param.startswith("interpreter"):
         pytest.importorskip("triton")
     if request.param.startswith("llvm") and (why := BACKENDS["llvm"].unavailable()):
-        pytest.skip(why)
+        pytest.skip(str(why))
     if request.param not in BACKENDS:
         request.getfixturevalue("stand_ins")
     if request.param == "driver":

@@ -365,7 +365,7 @@ def test_by_default_a_cpu_leaves_to_pytorch_what_would_not_pay():
 
 
 def test_a_cpu_goes_by_what_an_op_moves_and_cuts_no_chain():
-    rows = compiler.backend_for("cpu", None).min_op_bytes // 1024
+    rows = compiler.backend_for(torch.device("cpu"), None).min_op_bytes // 1024
     x, picks = torch.rand(rows, 256), torch.tensor([[3, 1]])
     for program, too_small in [
         (lambda: x * (x.square().mean(1, keepdim=True) + 1).rsqrt(), []),

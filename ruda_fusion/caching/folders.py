@@ -11,7 +11,7 @@ STORE, ENGINE = "store", "recorder"
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("RUDA_FUSION_CACHE"):
+    if chosen := os.environ.get("RUDA_FUSION_CACHE", "").strip():
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "ruda-fusion"
 

@@ -35,8 +35,10 @@ def _parser() -> arguments.Parser:
     run = subparsers.add_parser("run", help="run a script fused, and print a summary")
     arguments.add_context_options(run)
     run.add_argument("-o", "--output", type=Path, metavar="FILE", help="write a dump too")
-    run.add_argument("script", metavar="SCRIPT")
-    run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's")
+    run.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module's name")
+    run.add_argument(
+        "program", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="with its own arguments"
+    )
     run.set_defaults(run=script.run, numerics=None)
 
     bench = subparsers.add_parser("bench", help="check TARGET against eager, and time both")

@@ -10,21 +10,18 @@ from pathlib import Path
 import torch
 
 import ruda_fusion
+from ruda_fusion import compiler
 from ruda_fusion.caching import store
 from ruda_fusion.caching.folders import STORE, cache_folder, why_not_writable
 from ruda_fusion.cli.bench import output
 from ruda_fusion.cli.bench.workload import UsageError
+from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.context import engine
 from ruda_fusion.engine import build
+from ruda_fusion.environment import is_disabled
+from ruda_fusion.settings import KNOWN_VARIABLES
 
 _LIBRARIES = ("triton", "llvmlite", "numpy", "networkx")
-# The remedy for a backend that does not work, by some words of the reason that it gives.
-_REMEDIES = {
-    "Triton is not": "install a CUDA build of torch, which brings it",
-    "no NVIDIA GPU": "if there is one, check `nvidia-smi` and install a CUDA build of torch",
-    "compute capability": "hide older GPUs with CUDA_VISIBLE_DEVICES",
-    "llvmlite": "pip install --upgrade llvmlite",
-}
 
 
 def doctor(options: argparse.Namespace) -> int:
@@ -36,14 +33,23 @@ def doctor(options: argparse.Namespace) -> int:
     print(f"ruda-fusion {ruda_fusion.__version__}, Python {platform.python_version()}, ", end="")
     print(", ".join([f"torch {torch.__version__}", *map(_version, _LIBRARIES)]))
     for device in ("cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))):
-        print(f"device {device}: {output.hardware(device)}")
-    for name, problem in ruda_fusion.backends().items():
-        print(f"backend {name}: {_with_remedy(problem) if problem else 'works'}")
+        why = compiler.why_not_fused(torch.device(device))
+        print(f"device {device}: {output.hardware(device)}", end="")
+        print(f"; nothing fuses on it, because {why}" if why else "")
+    for name in ruda_fusion.backends():
+        print(f"backend {name}: {(name in BACKENDS and BACKENDS[name].unavailable()) or 'works'}")
     print(f"cache: {cache_folder()}, {size}")
     if problem := why_not_writable(STORE):
         print(f"cache: {problem}, so each process compiles anew; set RUDA_FUSION_CACHE")
     for name in sorted(name for name in os.environ if name.startswith("RUDA_FUSION_")):
-        print(f"setting {name}: {os.environ[name]}")
+        unknown = "" if name in KNOWN_VARIABLES else "; this variable has no effect, so unset it"
+        print(f"setting {name}: {os.environ[name].strip()}{unknown}")
+    try:
+        ruda_fusion.fuse()
+        if is_disabled():
+            print("fusion is off; unset RUDA_FUSION_DISABLE to turn it on")
+    except ValueError as error:
+        raise UsageError(str(error)) from error
     try:
         engine.require(retry=True)
     except build.EngineUnavailable as problem:
@@ -82,11 +88,6 @@ def _version(library: str) -> str:
         return f"{library} {importlib.metadata.version(library)}"
     except importlib.metadata.PackageNotFoundError:
         return f"no {library}"
-
-
-def _with_remedy(problem: str) -> str:
-    remedies = (remedy for words, remedy in _REMEDIES.items() if words in problem)
-    return f"{problem}; {next(remedies, 'another backend serves in its place')}"
 
 
 def _size_in_words() -> str:

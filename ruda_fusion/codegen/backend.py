@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -63,6 +63,16 @@ class Source:
     options: Any = None
 
 
+class Obstacle(NamedTuple):
+    """Why a backend does not work, and what the user can do about it."""
+
+    cause: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.remedy}"
+
+
 class Backend(Protocol):
     """A code generator for one type of device."""
 
@@ -73,8 +83,8 @@ class Backend(Protocol):
     @property
     def target(self) -> Target: ...
 
-    def unavailable(self) -> str | None:
-        """Why it cannot run here, if it cannot."""
+    def unavailable(self, device: torch.device | None = None) -> Obstacle | None:
+        """Why it cannot run on this device, or with none given on any of this machine's."""
 
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
         """Whether the kernels beat eager, which writes these bytes, to new memory or not."""

@@ -4,15 +4,13 @@ A kernel's key is its source and options, the compiler's version and the target 
 kernels are launched through the driver, so a process that finds them all here never imports Triton.
 """
 
-import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from ruda_fusion.caching import store
 from ruda_fusion.caching.lru import Lru
 from ruda_fusion.codegen.backend import Source
-from ruda_fusion.codegen.threads import OUR_THREADS
+from ruda_fusion.codegen.threads import OUR_THREADS, map_in_threads
 from ruda_fusion.trace.plan import Code
 
 MAX_KERNELS_IN_MEMORY = 4096
@@ -54,7 +52,6 @@ class KernelCache:
 
 def _compile_all(compile_: Callable[[Source], bytes], sources: list[Source]) -> list[bytes]:
     # Background compilation stays on its one thread, to leave the other cores to the program.
-    if len(sources) < 2 or threading.current_thread().name.startswith(OUR_THREADS):
+    if threading.current_thread().name.startswith(OUR_THREADS):
         return list(map(compile_, sources))
-    with ThreadPoolExecutor(min(len(sources), os.cpu_count() or 1)) as pool:
-        return list(pool.map(compile_, sources))
+    return map_in_threads(compile_, sources)

@@ -16,6 +16,10 @@ from ruda_fusion.trace.plan import Code
 Work = Callable[[], object]
 
 
+class KernelRefused(RuntimeError):
+    """A device cannot load a kernel. The message gives the cause and the remedy."""
+
+
 class Device:
     """One of PyTorch's devices, as the executor, the tuner and replays use it."""
 

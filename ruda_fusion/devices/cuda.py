@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from ruda_fusion.devices.base import Device, Work
+from ruda_fusion.devices.base import Device, KernelRefused, Work
 from ruda_fusion.devices.launchers import DriverLauncher, LoadedKernel
 from ruda_fusion.trace.features import DeviceFeatures
 from ruda_fusion.trace.plan import Code, DeviceBinary
@@ -89,7 +89,13 @@ class CudaDevice(Device):
         if not isinstance(binary := code.compiled, DeviceBinary):
             return super().load(code)
         if binary not in self._loaded:
-            self._loaded[binary] = self._load(binary)
+            try:
+                self._loaded[binary] = self._load(binary)
+            except RuntimeError as error:
+                raise KernelRefused(
+                    f"the driver refused a kernel ({error}). If it is older than Triton's "
+                    "assembler, update it, or set TRITON_PTXAS_PATH to a ptxas that is as old"
+                ) from None
         return self._loaded[binary]
 
     def _load(self, binary: DeviceBinary) -> LoadedKernel:

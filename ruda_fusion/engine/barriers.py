@@ -5,19 +5,20 @@ function, and first computes what the function needs. Barriers stay for good, an
 while no context is open.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
 import weakref
 from collections.abc import Callable
 from enum import Enum, IntEnum, auto
-from types import MethodDescriptorType, ModuleType, SimpleNamespace
+from types import GetSetDescriptorType, MethodDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
 from ruda_fusion.devices import DEVICES
-from ruda_fusion.engine import binary, dispatcher, exports
+from ruda_fusion.engine import binary, dispatcher, exports, extensions
 from ruda_fusion.engine.calls import tensors_in
 from ruda_fusion.engine.imports import ImportWatcher
 
@@ -119,7 +120,7 @@ TABLE: list[tuple[MemoryUse | BarrierAction, str, str]] = [
     (PAUSE, "torch._inductor.output_code:CompiledFxGraph", "__call__"),
     (FLUSH_GRADIENTS, "torch.nn.parallel:DistributedDataParallel", "forward"),
     (BACKWARD, "torch._C:_ImperativeEngine", "run_backward"),
-    (REPLACE_DATA, "torch", "_has_compatible_shallow_copy_type"),
+    (REPLACE_DATA, "torch:Tensor", "data"),
 ]
 
 
@@ -131,8 +132,12 @@ _KEEPING_NO_ADDRESS = (
 )
 
 
+# The owner of every barrier in a C++ extension.
+EXTENSION = "an extension"
+
+
 class Barrier(NamedTuple):
-    """One function of the table."""
+    """One function that has a barrier."""
 
     action: MemoryUse | BarrierAction
     # The class that it belongs to, if any, and its own name.
@@ -162,6 +167,7 @@ def install(engine: ModuleType) -> None:
     for name, kind in DEVICES.items():
         if kind.has_streams:
             engine.hook_streams(torch.device(name))
+    extensions.watch(functools.partial(_put_up_in_extension, engine))
     exports.report_to(engine)
 
 
@@ -172,13 +178,23 @@ def _install_in(engine: Any, module: ModuleType, imported_as: str) -> None:
             continue
         owner = getattr(module, member, None) if member else module
         for name in filter(functools.partial(hasattr, owner), names.split()):
-            function = getattr(owner, name)
-            wrap = functools.partial(_wrap, engine, Barrier(action, member, name))
-            if inspect.isbuiltin(function) or isinstance(function, MethodDescriptorType):
-                original = engine.patch_builtin(function, wrap, name == "numpy")
-                dispatcher.BARRIER_FREE[function] = original
-            else:
-                setattr(owner, name, wrap(function))
+            _put_up(engine, owner, Barrier(action, member, name))
+
+
+def _put_up(engine: Any, owner: Any, barrier: Barrier) -> None:
+    function, wrap = getattr(owner, barrier.name), functools.partial(_wrap, engine, barrier)
+    is_descriptor = isinstance(function, MethodDescriptorType | GetSetDescriptorType)
+    if inspect.isbuiltin(function) or is_descriptor:
+        original = engine.patch_builtin(function, wrap, barrier.name == "numpy")
+        dispatcher.BARRIER_FREE[function] = original
+    else:
+        setattr(owner, barrier.name, wrap(function))
+
+
+def _put_up_in_extension(engine: Any, owner: Any, name: str) -> None:
+    """A function that cannot be patched keeps the error for reading a pending tensor."""
+    with contextlib.suppress(RuntimeError, TypeError):
+        _put_up(engine, owner, Barrier(PAUSE, EXTENSION, name))
 
 
 def _wrap(engine: Any, barrier: Barrier, original: Any) -> Callable[..., Any]:

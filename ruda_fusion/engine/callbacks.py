@@ -24,6 +24,7 @@ from ruda_fusion.engine.interrupts import uninterrupted
 from ruda_fusion.engine.kinds import OpKind, is_free_by_name, traits_of
 from ruda_fusion.engine.shape_programs import shape_data, shape_program
 from ruda_fusion.engine.size_history import SizeHistory
+from ruda_fusion.notices import warn_once
 from ruda_fusion.symbolic.postfix import Opcode, SizeProgram
 from ruda_fusion.trace.call import SCALAR_EDGES, ArgumentRoles, OpInference
 from ruda_fusion.trace.lines import Line, current_line
@@ -44,7 +45,8 @@ class Compiler(NamedTuple):
 
     roles_of: Callable[[Any], ArgumentRoles | None]
     infer_op: InferOp
-    min_op_bytes: Callable[[str, Options], int]
+    min_op_bytes: Callable[[torch.device, Options], int]
+    why_not_fused: Callable[[torch.device], str | None]
     compile: Compile
     eager_template: Callable[[Trace, str], Template]
 
@@ -162,7 +164,7 @@ class CompilerCallbacks:
         )
 
     def min_op_bytes(self, options: int) -> int:
-        return self._compiler.min_op_bytes("cpu", self._options[options])
+        return self._compiler.min_op_bytes(torch.device("cpu"), self._options[options])
 
     def infer_op(
         self, func: Any, args: list[Any], kwargs: dict[str, Any], options: int, sizes: list[int]
@@ -173,6 +175,9 @@ class CompilerCallbacks:
         call = SplitCall(func, args, kwargs, roles, self._options[options])
         inference = call.infer(infer)
         if (op := inference.op) is None:
+            for device in call.devices:
+                if device.type != "meta" and (why := self._compiler.why_not_fused(device)):
+                    warn_once(f"ruda_fusion runs ops on {device} unfused, because {why}")
             return inference
         if (shape_free_id := self._shape_free_ids.get(op.shape_free_key)) is None:
             shape_free_id = self._shape_free_ids[op.shape_free_key] = op.id
@@ -195,8 +200,11 @@ class CompilerCallbacks:
         self._older_calls = {(id(frame), frame.f_lasti) for frame in frames.values()}
 
     def is_in_older_call(self) -> bool:
-        stack = traceback.walk_stack(sys._getframe())
-        return any((id(frame), frame.f_lasti) in self._older_calls for frame, _ in stack)
+        """Whether this thread may be. That cannot be known of one that runs only our Python."""
+        stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        if all(frame.f_globals.get("__package__") == __package__ for frame in stack):
+            return True
+        return any((id(frame), frame.f_lasti) in self._older_calls for frame in stack)
 
     # About plans.
 
@@ -227,10 +235,10 @@ class CompilerCallbacks:
     def compile(self, trace: Trace) -> TemplateAnswer:
         template, new_kernels = self._compiler.compile(trace, self._history.samples_for(trace))
         self._history.add(trace)
-        return _answer(template, trace, new_kernels)
+        return self._answer(template, trace, new_kernels)
 
     def eager_template(self, trace: Trace, reason: str) -> TemplateAnswer:
-        return _answer(self._compiler.eager_template(trace, reason), trace)
+        return self._answer(self._compiler.eager_template(trace, reason), trace)
 
     def before_run(
         self, template: Template, numbers: list[int], trace: Trace, storages: Any, dry_run: Any
@@ -240,7 +248,7 @@ class CompilerCallbacks:
         final = (
             dry_run.before_run(plan, trace, storages) if dry_run else hook(plan, trace, storages)
         )
-        return _answer(final, trace) if final else None
+        return self._answer(final, trace) if final else None
 
     def capture_query(self, device: torch.device) -> int:
         return device_for(device).capture_query
@@ -256,17 +264,18 @@ class CompilerCallbacks:
             return torch.OutOfMemoryError(text)
         return RuntimeError(f"this tensor was never computed: {text}")
 
-
-def _answer(template: Template, trace: Trace, new_kernels: int = 0) -> TemplateAnswer:
-    positions = range(len(trace.entries))
-    return TemplateAnswer(
-        template,
-        executor.load(template, trace.signature.device),
-        new_kernels,
-        is_rematerialized=[at in template.rematerialized for at in positions],
-        is_unused=[at in template.unused for at in positions],
-        is_library_step=[at in template.called for at in positions],
-    )
+    def _answer(self, template: Template, trace: Trace, new_kernels: int = 0) -> TemplateAnswer:
+        if not executor.can_load(template, trace.signature.device):
+            template = self._compiler.eager_template(trace, executor.REFUSED)
+        positions = range(len(trace.entries))
+        return TemplateAnswer(
+            template,
+            executor.load(template, trace.signature.device),
+            new_kernels,
+            is_rematerialized=[at in template.rematerialized for at in positions],
+            is_unused=[at in template.unused for at in positions],
+            is_library_step=[at in template.called for at in positions],
+        )
 
 
 dispatcher.hide_from_torch_compile(CompilerCallbacks.run_uninterrupted)

@@ -56,11 +56,11 @@ class SplitCall:
     ) -> None:
         self.roles = roles
         self.scalars: list[Number] = []
-        self._devices: set[torch.device] = set()
+        self.devices: set[torch.device] = set()
         self._is_on_host = all(tensor.is_cpu for tensor in tensors_in([*args, *kwargs.values()]))
         keys = tuple([self._key(at, arg) for at, arg in enumerate(args)])
         named = tuple([(name, self._key(name, arg)) for name, arg in kwargs.items()])
-        device, *others = self._devices or [torch.device("cpu")]
+        device, *others = self.devices or [torch.device("cpu")]
         # It is None unless the call computes on one device, and we know that device.
         self.op_call: OpCall | None = None
         self._problem = "copy between devices" if others else f"no backend for {device.type}"
@@ -77,7 +77,7 @@ class SplitCall:
         if isinstance(arg, Tensor):
             arg = self._stand_in(arg)
         if isinstance(arg, TensorKey):
-            self._devices.add(arg.device)
+            self.devices.add(arg.device)
         elif isinstance(arg, HostScalar):
             return self._scalar(arg.value, arg.dtype)
         elif type(arg) in (bool, int, float):
@@ -86,7 +86,7 @@ class SplitCall:
         elif isinstance(arg, list | tuple):
             return tuple([self._key(place, item) for item in arg])
         elif isinstance(arg, torch.device):
-            self._devices.add(arg := _with_index(arg))
+            self.devices.add(arg := _with_index(arg))
         return arg
 
     def _stand_in(self, tensor: Tensor) -> TensorKey | HostScalar:

@@ -35,6 +35,7 @@ def main(path: str) -> None:
         roles_of=inference.roles_of,
         infer_op=_infer_op,
         min_op_bytes=lambda *_: 0,
+        why_not_fused=lambda _: None,
         compile=lambda trace, _: Compiled(eager_template(trace, _REASON)),
         eager_template=eager_template,
     )

@@ -13,8 +13,10 @@ import torch
 from torch import UntypedStorage
 
 from ruda_fusion.devices import Device, device_for
+from ruda_fusion.devices.base import KernelRefused
 from ruda_fusion.devices.launchers import DriverLauncher, PythonLauncher, ThreadLauncher
 from ruda_fusion.engine import binary, dispatcher
+from ruda_fusion.notices import warn_once
 from ruda_fusion.trace.ops import OVERWRITING, ScalarArg, SizeArg, StandIn
 from ruda_fusion.trace.plan import (
     Allocation,
@@ -27,6 +29,9 @@ from ruda_fusion.trace.plan import (
     Template,
 )
 from ruda_fusion.trace.trace import SlotState, Trace
+
+# Why ops run in PyTorch if `can_load` says no.
+REFUSED = "the driver refused a kernel"
 
 # A storage for each slot or buffer, or None for one that has not been made.
 Storages = list[Any]
@@ -136,6 +141,17 @@ class LoadedTemplate(NamedTuple):
     steps: list[LoadedKernelStep | LoadedLibraryStep]
     donations: Sequence[Donation]
     calls_python: bool
+
+
+def can_load(template: Template, place: torch.device) -> bool:
+    """Whether the device takes all of a template's kernels. The first refusal is warned of."""
+    try:
+        for step in template.kernel_steps:
+            device_for(place).load(step.code)
+    except KernelRefused as error:
+        warn_once(f"ruda_fusion runs ops unfused, because {error}", REFUSED)
+        return False
+    return True
 
 
 def load(template: Template, place: torch.device) -> Any:

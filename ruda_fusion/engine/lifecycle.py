@@ -2,9 +2,7 @@
 
 import atexit
 import os
-import sys
 import threading
-import warnings
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -13,6 +11,7 @@ from ruda_fusion.engine import barriers, binary, limits
 from ruda_fusion.engine.build import EngineUnavailable
 from ruda_fusion.engine.callbacks import NOT_RECORDING, Compiler, CompilerCallbacks, SharedConstants
 from ruda_fusion.engine.interrupts import collector_pause
+from ruda_fusion.notices import warn_once
 from ruda_fusion.trace.options import Options
 
 # What the engine's `enter` takes after a context's journal: the number of the options, whether to
@@ -62,7 +61,7 @@ class Engine:
                     self._start(wait)
             except EngineUnavailable as problem:
                 self.problem = str(problem)
-                _warn(f"ruda_fusion runs plain PyTorch, because {problem}")
+                warn_once(f"ruda_fusion runs plain PyTorch, because {problem}")
             finally:
                 self._lock.release()
         return binary.module is not None
@@ -126,15 +125,6 @@ class Engine:
     def _forget_the_build(self) -> None:
         """A fork copies no threads, so the child cannot wait for its parent's build."""
         self._loader, self._lock = None, threading.RLock()
-
-
-def _warn(message: str) -> None:
-    """The warning names the first line outside this package."""
-    frame: Any = sys._getframe()
-    level = 1
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("ruda_fusion."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
 
 
 def _before_fork() -> None:

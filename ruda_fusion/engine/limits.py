@@ -45,7 +45,7 @@ LINE_NOTING_BYTES = 2**31
 KERNEL_ALIGNMENT = 16
 
 # Each of the engine's caches, of inferences and of plans, is emptied at this many keys.
-MAX_CACHED_ANSWERS = 2**15
+MAX_CACHED_ANSWERS = 2**14
 # The engine keeps this many templates for traces that differ only in their numbers.
 MAX_TEMPLATES = 64
 # Of calls that differ only in their sizes, one in this many also gets a shape program.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ruda_fusion.quantization.read_only import ReadOnlyWeight
 from ruda_fusion.quantization.tensor import Quantized, check_arguments
 
 
@@ -20,11 +21,12 @@ class QuantizedLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """The dequantized weight, for code such as attention's. Writing to it changes nothing."""
-        return self.quantized.dequantize()
+        """The dequantized weight, for code such as attention's. Writing to it raises."""
+        with torch.inference_mode(False):
+            return ReadOnlyWeight.of(self.quantized.dequantize())
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, self.weight, self.bias)
+        return nn.functional.linear(x, self.quantized.dequantize(), self.bias)
 
     def extra_repr(self) -> str:
         return f"{self.quantized}, bias={self.bias is not None}"

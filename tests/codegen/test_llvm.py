@@ -275,6 +275,34 @@ def test_without_llvmlite_numpy_serves(backend, python):
         sys.modules["llvmlite"] = None
         import ruda_fusion
         from ruda_fusion import compiler
-        print(ruda_fusion.backends()["llvm"], type(compiler.backend_for("cpu", None)).__name__)
+        best = compiler.backend_for(torch.device("cpu"), None)
+        print(ruda_fusion.backends()["llvm"], type(best).__name__)
     """
     assert python(code) == "llvmlite is not installed NumpyBackend"
+
+
+def test_a_kernel_fits_a_small_stack(python):
+    code = """
+        import threading, torch, ruda_fusion
+        torch.set_num_threads(2)
+        xs = [torch.randn(8, 65536, dtype=torch.float64) for _ in range(4)]
+
+        def ensemble():
+            with ruda_fusion.fuse() as context:
+                y = sum(x.softmax(-1) for x in xs)
+            torch.testing.assert_close(y, sum(x.softmax(-1) for x in xs))
+            print(context.stats.kernels > 0)
+
+        ensemble()
+        threading.stack_size(2**18)
+        threading.Thread(target=ensemble).start()
+    """
+    assert python(code, OMP_STACKSIZE="256K").split() == ["True"] * 2
+
+
+def test_llvm_prints_no_remarks(capfd, monkeypatch):
+    """These loops call the C library, and so cannot be vectorized."""
+    monkeypatch.setenv("RUDA_FUSION_CACHE_SIZE", "0")
+    x = torch.randn(61, 509)
+    check_against_eager(lambda: [x.sinh().sum(-1), x.fmod(3).amax(-1), x.asinh().var(-1)], "llvm")
+    assert not capfd.readouterr().err

@@ -6,6 +6,9 @@ import pytest
 import torch
 
 import ruda_fusion
+from ruda_fusion import compiler
+from ruda_fusion.codegen import BACKENDS
+from ruda_fusion.codegen.triton import toolchain
 from tests.compare import check_against_eager, compare
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
@@ -176,3 +179,34 @@ def test_a_short_loop_steps_past_32_bits(backend, huge):
         return (wide - wide.mean(-1, keepdim=True)).sum(0)
 
     check_against_eager(centred_column_sums, backend)
+
+
+def test_an_old_gpu_does_not_turn_the_others_off(monkeypatch):
+    pytest.importorskip("triton")
+    capabilities = {0: (7, 5), 1: (9, 0)}
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_capability", lambda gpu: capabilities[getattr(gpu, "index", gpu)]
+    )
+    serves = [compiler.backend_for.__wrapped__(torch.device("cuda", at), None) for at in (0, 1)]
+    assert serves == [None, BACKENDS["triton"]] and ruda_fusion.backends()["triton"] is None
+
+
+def test_another_assembler_gives_another_cache_key(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    bundled = toolchain.versions.__wrapped__()
+    (ptxas := tmp_path / "ptxas").write_text("#!/bin/sh\necho release 11.0")
+    ptxas.chmod(0o755)
+    monkeypatch.setenv("TRITON_PTXAS_PATH", str(ptxas))
+    assert "release" in bundled and "release 11.0" not in bundled
+    assert "release 11.0" in toolchain.versions.__wrapped__()
+
+
+@pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
+def test_nothing_goes_into_tritons_own_cache(backend, stand_ins, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    x, before = torch.randn(41), len(stand_ins[backend].ptx)
+    check_against_eager(lambda: x.atan().floor().neg(), backend)
+    assert len(stand_ins[backend].ptx) > before and not list(tmp_path.iterdir())

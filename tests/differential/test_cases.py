@@ -28,7 +28,7 @@ def cases_in(files):
         case
         for file in files
         for name, case in vars(importlib.import_module(f"tests.differential.cases.{file}")).items()
-        if name.startswith("case_")
+        if name.startswith("case_") and getattr(case, "is_possible", True)
     ]
 
 

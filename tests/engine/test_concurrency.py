@@ -4,6 +4,7 @@ import asyncio
 import sys
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -43,7 +44,7 @@ def test_no_call_waits_for_the_compiler(backend, device, monkeypatch):
 
 def test_a_failure_in_the_background_only_warns(monkeypatch):
     monkeypatch.setattr(compiler, "optimise", lambda *_: 1 / 0)
-    monkeypatch.setattr(compiler, "_warned_of", set())
+    monkeypatch.setattr("ruda_fusion.notices._given", set())
     x = torch.ones(4)
     with pytest.warns(UserWarning, match="ZeroDivisionError"):
         for _ in range(3):
@@ -152,3 +153,21 @@ def test_streams_keep_their_order():
         got = fn()
     compare(got, want, 0)
     assert context.stats.fused_ops >= 18
+
+
+def test_a_generator_may_leave_its_context_on_another_thread():
+    context = rf.fuse(backend="llvm", numerics="fast")
+
+    def stream():
+        with context:
+            yield torch.ones(8) * 2
+
+    def unrelated():
+        return ((torch.full((8,), 256.0, dtype=torch.bfloat16) + 1) - 256)[0].item()
+
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        steps = stream()
+        kept = first.submit(next, steps).result()
+        second.submit(next, steps, None).result()
+        assert first.submit(unrelated).result() == unrelated()
+    assert (kept[0].item(), context.stats.fused_ops) == (2, 2)

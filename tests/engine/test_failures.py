@@ -12,7 +12,9 @@ import torch
 import ruda_fusion as rf
 from ruda_fusion import compiler
 from ruda_fusion.codegen import BACKENDS
+from ruda_fusion.codegen.backend import Obstacle
 from ruda_fusion.codegen.numpy import tiling
+from ruda_fusion.context import engine
 from tests.compare import check_against_eager, compare
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
@@ -153,7 +155,7 @@ def test_a_broken_compiler_gives_eager_results_and_one_warning(monkeypatch):
         raise OSError(f"no assembler for {id(graph)}")
 
     monkeypatch.setattr(compiler, "optimise", broken)
-    monkeypatch.setattr(compiler, "_warned_of", set())
+    monkeypatch.setattr("ruda_fusion.notices._given", set())
     x = torch.randn(2**23)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -187,3 +189,31 @@ def test_ctrl_c_leaves_results_right_and_pytorch_usable(stage, monkeypatch):
         y.tolist()
     compare((x, y, z), (torch.full([4], 3.0), torch.full([4], 4.0), torch.arange(9.0) * 2))
     assert check_against_eager(lambda: y * 2, "numpy").kernels == 1
+
+
+@pytest.mark.parametrize("backend", ["driver"], indirect=True)
+def test_a_driver_that_refuses_kernels_gives_eager_results_and_one_warning(
+    backend, stand_ins, monkeypatch
+):
+    monkeypatch.setattr(stand_ins["driver"], "cuModuleLoadData", lambda *_: 222, raising=False)
+    monkeypatch.setattr("ruda_fusion.notices._given", set())
+    x, step = torch.randn(37), rf.capture(lambda x: x.cos() * 3, backend=backend)
+    with pytest.warns(UserWarning, match=r"driver refused a kernel .*222.* update it") as caught:
+        stats = check_against_eager(lambda: [x.sin().sum().item(), x - 1], backend, fuses=False)
+        for _ in range(4):
+            compare(step(x), x.cos() * 3)
+    assert len(caught) == 1 and step.stats.replays
+    assert stats.eager_reasons["sub", "the driver refused a kernel"] == 1
+
+
+def test_a_device_without_a_backend_is_named_once(monkeypatch):
+    obstacle = Obstacle("it is old", "buy another")
+    for name in ("llvm", "numpy"):
+        monkeypatch.setattr(BACKENDS[name], "unavailable", lambda device=None: obstacle)
+    monkeypatch.setattr("ruda_fusion.notices._given", set())
+    monkeypatch.setattr(compiler, "backend_for", compiler.backend_for.__wrapped__)
+    x = torch.ones(3)
+    with pytest.warns(UserWarning, match="on cpu unfused, because it is old; buy") as caught:
+        check_against_eager(lambda: [x * 2, x.neg(), x.to("meta") + 1], None, fuses=False)
+    assert [warning.filename for warning in caught] == [__file__]
+    engine.forget_plans()

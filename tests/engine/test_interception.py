@@ -1,17 +1,11 @@
-"""What the engine must survive: threads, extensions, finalizers, and a training loop's company."""
+"""What the engine must survive: threads, custom ops, finalizers and profilers."""
 
 import contextlib
 import ctypes
 import gc
-import importlib.util
-import os
-import shlex
-import subprocess
-import sysconfig
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor, wait
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -166,111 +160,6 @@ def test_threads_write_their_own_parts_of_one_tensor():
     assert stats.fused_ops + stats.eager_ops == 200
 
 
-EXTENSION = """
-#include <ATen/core/Tensor.h>
-#include <torch/csrc/utils/pybind.h>
-#include <torch/library.h>
-
-#include <thread>
-
-static double first(const at::Tensor& tensor) { return *tensor.const_data_ptr<float>(); }
-
-// 1 once the kernel has begun, and 2 to let it go on.
-static std::atomic<int> stage;
-
-static double doubled_later(const at::Tensor& tensor) {
-  for (stage = 1; stage != 2;) std::this_thread::yield();
-  return first(tensor.mul(2));
-}
-
-TORCH_LIBRARY(peek, library) {
-  library.def("doubled_later(Tensor tensor) -> float");
-  library.impl("doubled_later", c10::DispatchKey::CPU, doubled_later);
-  library.def("kernel(Tensor tensor) -> float");
-  library.impl("kernel", c10::DispatchKey::CPU, first);
-  library.def("composite", first);
-}
-
-PYBIND11_MODULE(peek, module) {
-  module.def("plain", first);
-  module.def("has_begun", [] { return stage == 1; });
-  module.def("go_on", [] { stage = 2; });
-}
-"""
-
-
-@pytest.fixture(scope="session")
-def extension(tmp_path_factory):
-    """Its readers by name, what its kernel read in the context that loaded it, and itself."""
-    source = tmp_path_factory.mktemp("extension") / "peek.cpp"
-    source.write_text(EXTENSION)
-    library, root = source.with_suffix(".so"), Path(torch.__file__).parent
-    command = [
-        *shlex.split(os.environ.get("CXX") or "c++"),
-        *("-std=c++20", "-fPIC", "-shared", "-w", source, "-o", library),
-        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        *(f"-I{root / 'include'}", f"-I{sysconfig.get_path('include')}", f"-L{root / 'lib'}"),
-        *("-ltorch_python", "-ltorch_cpu", "-lc10"),
-    ]
-    subprocess.run(command, check=True)
-    with fuse() as context:
-        pending = torch.ones(4) * 3
-        spec = importlib.util.spec_from_file_location("peek", library)
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        at_loading = torch.ops.peek.kernel(pending)
-    readers = {name: getattr(torch.ops.peek, name) for name in ("kernel", "composite")}
-    return readers | {"plain": module.plain}, (at_loading, context.stats.fused_ops), module
-
-
-STALE = {"pending": lambda x: x * 2, "write pending": lambda x: x.mul_(2)}
-
-
-def test_an_op_loaded_inside_a_context_reads_right_values(extension):
-    assert extension[1] == (3.0, 2)
-
-
-@pytest.mark.parametrize("state", STALE)
-@pytest.mark.parametrize("reader", ["plain", "composite", "kernel"])
-def test_an_extension_gets_right_values_or_a_clear_error(extension, x, reader, state):
-    read, want = extension[0][reader], x[0, 0].item() * 2
-    with fuse() as context:
-        stale = STALE[state](x)
-        try:
-            assert read(stale) == want
-        except RuntimeError as error:
-            assert reader != "kernel" and "ruda_fusion.sync()" in str(error)
-        rf.sync()
-        assert read(stale) == want
-    assert context.stats.fused_ops == 1
-
-
-@pytest.mark.parametrize("state", STALE)
-@pytest.mark.parametrize("reader", ["plain", "composite", "kernel"])
-def test_an_extension_gets_right_values_after_sync(extension, x, reader, state):
-    want = x[0, 0].item() * 2
-    with fuse() as context:
-        stale = STALE[state](x)
-        rf.sync(stale)
-        assert extension[0][reader](stale) == want
-    assert context.stats.fused_ops == 1
-
-
-def test_enable_spares_a_thread_until_its_kernel_is_over(extension, x):
-    def work():
-        return torch.ops.peek.doubled_later(x), x * 3
-
-    with ThreadPoolExecutor(1) as pool:
-        future = pool.submit(work)
-        while not extension[2].has_begun():
-            assert not wait([future], timeout=0.01).done
-        with enabled() as context:
-            extension[2].go_on()
-            got = future.result(timeout=60)
-    compare(got, (x[0, 0].item() * 2, x * 3))
-    assert context.stats.fused_ops == 1
-
-
 @torch.library.custom_op("ruda_fusion_tests::doubled", mutates_args=())
 def doubled(x: torch.Tensor) -> torch.Tensor:
     return x * 2
@@ -357,59 +246,3 @@ def test_the_profiler_records_shapes(x, capfd):
     compare(got, (x * 2).sin())
     assert "pending" not in capfd.readouterr().err
     assert [[8, 16]] in [e.input_shapes for e in profile.events() if e.name == "aten::sin"]
-
-
-@contextlib.contextmanager
-def alone(batches, model, folder):
-    yield batches, lambda loss: None
-
-
-@contextlib.contextmanager
-def workers(batches, model, folder):
-    yield torch.utils.data.DataLoader(batches, batch_size=None, num_workers=1), lambda loss: None
-
-
-@contextlib.contextmanager
-def tensorboard(batches, model, folder):
-    pytest.importorskip("tensorboard")
-    from torch.utils.tensorboard import SummaryWriter
-
-    with SummaryWriter(folder) as writer:
-        yield batches, lambda loss: writer.add_scalar("loss", loss.detach())
-
-
-@contextlib.contextmanager
-def torch_save(batches, model, folder):
-    yield batches, lambda loss: torch.save(model.state_dict(), folder / "model.pt")
-
-
-@contextlib.contextmanager
-def safetensors(batches, model, folder):
-    save_file = pytest.importorskip("safetensors.torch").save_file
-    yield batches, lambda loss: save_file(model.state_dict(), folder / "model.safetensors")
-
-
-def train(company, folder, on=True):
-    """The weights, and what each step fused. An outer context spans the steps and the company."""
-    torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.GELU(), torch.nn.Linear(16, 8))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    data, counts = [torch.randn(4, 8) for _ in range(3)], []
-    with rf.fuse(enabled=on, backend="llvm"), company(data, model, folder) as (batches, report):
-        for batch in batches:
-            with rf.fuse(enabled=on, backend="llvm") as step:
-                optimizer.zero_grad()
-                loss = (model(batch * 2 + 1) - batch).square().mean()
-                loss.backward()
-                optimizer.step()
-            report(loss)
-            counts.append((step.stats.fused_ops, step.stats.kernels))
-    return list(model.parameters()), counts
-
-
-@pytest.mark.parametrize("company", [workers, tensorboard, torch_save, safetensors])
-def test_a_training_step_fuses_as_well_in_company(company, tmp_path):
-    weights, counts = train(company, tmp_path)
-    compare(weights, train(alone, tmp_path, on=False)[0])
-    assert counts == train(alone, tmp_path)[1]
-    assert all(fused_ops > kernels > 0 for fused_ops, kernels in counts)

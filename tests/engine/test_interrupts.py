@@ -82,3 +82,36 @@ def test_a_module_is_guarded_as_soon_as_its_code_has_run(modules):
     __import__(late)
     assert told == [(early, True), (late, True)]
     assert never not in sys.modules
+
+
+def test_ctrl_c_never_leaves_a_context_open(python):
+    code = """
+        import random, signal, torch, ruda_fusion
+
+        def interrupt(*_):
+            global was_raised
+            was_raised = True
+            raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, interrupt)
+        draw, x = random.Random(0), torch.zeros(64, 512)
+        with ruda_fusion.fuse(backend="llvm"):
+            y = x * 2
+        for _ in range(1000):
+            context, was_raised = ruda_fusion.fuse(backend="llvm"), False
+            try:
+                signal.setitimer(signal.ITIMER_REAL, draw.uniform(0.0005, 0.005))
+                while not was_raised:
+                    with context:
+                        for _ in range(5):
+                            x += 1
+                            y = x * 2
+            except KeyboardInterrupt:
+                pass
+            ruda_fusion.sync()
+            before = context.stats.fused_ops
+            (x * 3 + 1).sum().item()
+            assert context.stats.fused_ops == before
+        print(x.min().item() > 1000)
+    """
+    assert python(code) == "True"

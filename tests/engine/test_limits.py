@@ -84,3 +84,20 @@ def test_it_works_where_triton_is_missing(python):
         "[3.0, 3.0] 1 False",
         "backend 'triton' does not work here (Triton is not installed); use one of: numpy, torch",
     ]
+
+
+def test_a_growing_cache_leaves_no_holes_in_the_heap(python):
+    code = """
+        import resource, torch, ruda_fusion
+        peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+        k, v, q = torch.randn(3, 4, 1, 32)
+        with torch.no_grad(), ruda_fusion.fuse() as context:
+            for step in range(2500):
+                k, v = torch.cat([k, q * 0.5], 1), torch.cat([v, q + 1], 1)
+                q = ((q @ k.transpose(1, 2) * 0.1).softmax(-1) @ v).tanh()
+                q[0, 0, 0].item()
+                start = peak() if step <= 500 else start
+        print(peak() / start, context.stats.kernels)
+    """
+    growth, kernels = map(float, python(code).split())
+    assert growth < 1.1 and kernels > 4000

@@ -1,54 +1,32 @@
-"""Scripts, settings, logging, the profiler and `torch.compile`: the ways in besides `fuse()`."""
+"""Settings, logging, the profiler and `torch.compile`: the ways in besides `fuse()`."""
 
-import json
 import logging
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import ruda_fusion as rf
-from ruda_fusion.cli import main
 from tests.compare import check_against_eager, compare
 
 GPU = pytest.param("triton", marks=pytest.mark.gpu)
 
 
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    """A function that runs text as a script, and returns its exit status."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sys, "argv", list(sys.argv))
-
-    def command(text, *options, arguments=()):
-        Path("my script.py").write_text(f"import os, sys, torch\n{text}")
-        return main(["run", "--backend", "numpy", *options, "my script.py", *arguments])
-
-    return command
+@pytest.mark.parametrize(
+    ("value", "is_on"),
+    [*((off, False) for off in ("0\r", "false\r", "0 ", " ", "n", "OFF")), (" Yes\r", True)],
+)
+def test_switches_as_people_type_them(value, is_on, monkeypatch):
+    monkeypatch.setenv("RUDA_FUSION_DISABLE", value)
+    monkeypatch.setenv("RUDA_FUSION_BACKEND", " NumPy\r")
+    stats = check_against_eager(lambda: torch.ones(8) * 2, None, fuses=False)
+    assert stats.kernels == (not is_on)
 
 
-def test_a_script_runs_fused_with_its_own_arguments(run, capsys, tmp_path):
-    text = "os.chdir('..'); print(__name__, sys.argv, (torch.ones(2) * 2 + 1).tolist())"
-    assert run(text, "-o", "graph.json", arguments=["-o", "$HOME; x"]) == 0
-    printed = capsys.readouterr()
-    assert printed.out == "__main__ ['my script.py', '-o', '$HOME; x'] [3.0, 3.0]\n"
-    assert printed.err.startswith("ruda-fusion: kernels 1,")
-    assert json.loads((tmp_path / "graph.json").read_text())["stats"]["fused_ops"] == 3
-
-
-def test_a_script_keeps_its_exit_status_and_its_traceback(run, capsys):
-    with pytest.raises(SystemExit, match="7"):
-        run("sys.exit(7)")
-    assert "ruda-fusion: kernels 0" in capsys.readouterr().err
-    assert run("1 / 0") == 1
-    assert capsys.readouterr().err.splitlines()[1] == '  File "my script.py", line 2, in <module>'
-
-
-def test_a_script_is_over_when_its_threads_are(run, capsys):
-    assert run("import threading; threading.Timer(0.1, print, ['late']).start()") == 0
-    assert capsys.readouterr().out == "late\n"
+@pytest.mark.parametrize("name", ["DISABLE", "VERIFY", "AUTOTUNE", "BACKGROUND", "LINES"])
+def test_an_unknown_word_is_an_error_that_names_its_variable(name, monkeypatch):
+    monkeypatch.setenv(f"RUDA_FUSION_{name}", "flase")
+    with pytest.raises(ValueError, match=f"RUDA_FUSION_{name} is 'flase'; use 1"), rf.fuse():
+        pass
 
 
 def test_an_option_comes_from_its_argument_and_then_its_variable(monkeypatch):

@@ -252,7 +252,7 @@ def test_converting_a_model_is_refused_before_a_weight_is_lost():
     with rf.fuse(backend="numpy", dry_run=True):
         layer.to("cpu")
         torch.nn.Linear(3, 3).double()
-        for replace in (layer.double, lambda: x.set_(x + 1)):
+        for replace in (layer.double, lambda: x.set_(x + 1), lambda: setattr(x, "data", x * 2)):
             with pytest.raises(RuntimeError, match="replacing the data of an older tensor"):
                 replace()
     compare(layer(x), want, 0)

@@ -119,7 +119,7 @@ def test_a_kernel_at_the_floor_is_left_alone(stand_ins, clock):
 
 @pytest.mark.parametrize("named", [False, True])
 def test_ops_run_in_pytorch_where_that_is_faster(clock, monkeypatch, named):
-    best = compiler.backend_for("cpu", None)
+    best = compiler.backend_for(torch.device("cpu"), None)
     monkeypatch.setattr(best, "pays", lambda *_: True)
     x = torch.zeros(max(2**20, best.min_op_bytes // 4))
     for step in range(1, 2 * tuner.HOT_RUNS):

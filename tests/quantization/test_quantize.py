@@ -200,3 +200,49 @@ def test_a_refused_model_is_unchanged():
     assert [type(layer) for layer in model] == [nn.Linear] * 2
     with pytest.raises(RuntimeError, match=r"Missing.*0\.weight\.values"):
         quantize(copy.deepcopy(model), "int8").load_state_dict(model.state_dict())
+
+
+def _add_through_data(layer):
+    layer.weight.data += 1
+
+
+def _assign_data(layer):
+    layer.weight.data = torch.ones(8, 8)
+
+
+def _assign_a_row(layer):
+    layer.weight[0] = 1
+
+
+WRITES = [
+    *(_add_through_data, _assign_data, _assign_a_row),
+    lambda layer: torch.nn.init.normal_(layer.weight),
+    lambda layer: layer.weight.detach().t()[2:].zero_(),
+    lambda layer: layer.weight.chunk(2)[1].copy_(torch.ones(8)),
+    lambda layer: torch.add(torch.ones(8, 8), 1, out=layer.weight),
+    lambda layer: torch._foreach_mul_([layer.weight], 2),
+    lambda layer: layer.weight.requires_grad_(),
+    lambda layer: layer.weight.numpy().fill(1),
+]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_to_a_quantized_layers_weight_raises(write, mode):
+    layer = ruda_fusion.quantize(torch.nn.Linear(8, 8), "int8")
+    for fused in (False, True):
+        with (
+            ruda_fusion.fuse(enabled=fused, backend="llvm"),
+            mode(),
+            pytest.raises((RuntimeError, ValueError), match=r"is a copy|read-only"),
+        ):
+            write(layer)
+
+
+def test_reading_a_quantized_layers_weight_fuses_and_gives_plain_tensors():
+    layer, x = ruda_fusion.quantize(torch.nn.Linear(64, 8), "int8"), torch.randn(64)
+    with ruda_fusion.fuse(backend="llvm") as context:
+        got = layer.weight.t()[:, 0] * x
+    compare(got, layer.quantized.dequantize()[0] * x)
+    assert context.stats.kernels == 1
+    compare(copy.deepcopy(layer.weight), layer.quantized.dequantize())

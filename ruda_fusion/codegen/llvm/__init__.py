@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ruda_fusion.codegen.backend import KernelArguments, Source
+from ruda_fusion.codegen.backend import KernelArguments, Obstacle, Source
 from ruda_fusion.codegen.cache import KernelCache
 from ruda_fusion.codegen.llvm import toolchain
 from ruda_fusion.codegen.llvm.emit import emit
@@ -43,7 +43,7 @@ class LlvmBackend:
             fewest_dense_products=MIN_PRODUCTS if _blas_is_slow() else None,
         )
 
-    def unavailable(self) -> str | None:
+    def unavailable(self, device: torch.device | None = None) -> Obstacle | None:
         return toolchain.unsupported()
 
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:

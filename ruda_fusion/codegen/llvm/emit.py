@@ -4,8 +4,8 @@ The code is plain scalar loops over each tile. The innermost loop is marked as i
 vectorization and loop tails are left to LLVM.
 
 Every thread calls the same function, and takes tiles from a shared atomic counter until none are
-left. The threads are PyTorch's own where it uses GNU's OpenMP interface, and else those of
-`codegen/threads.py`. A reduction never spans two tiles, so no order of summation depends on the
+left. The threads are PyTorch's own where it uses GNU's OpenMP interface, and else new ones.
+ A reduction never spans two tiles, so no order of summation depends on the
 number of threads.
 """
 
@@ -23,10 +23,11 @@ from ruda_fusion.codegen.llvm.function import (
 )
 from ruda_fusion.codegen.llvm.matmul import emit_matmul
 from ruda_fusion.codegen.llvm.pieces import MAX_UNROLLED_LENGTH, Piece
+from ruda_fusion.codegen.llvm.primitives import is_scalar_call
 from ruda_fusion.codegen.llvm.schedule import Schedule, schedule
 from ruda_fusion.codegen.llvm.sweep import Sweep
 from ruda_fusion.codegen.llvm.transposes import copy_transposed, square_for
-from ruda_fusion.codegen.llvm.values import StackArray, ValueEmitter
+from ruda_fusion.codegen.llvm.values import ScratchArray, ValueEmitter
 from ruda_fusion.ir.graph import Kernel, extent
 from ruda_fusion.ir.node import PRIMITIVES, Node, identity
 from ruda_fusion.ir.rewrite import walk
@@ -94,8 +95,8 @@ class _KernelEmitter:
                 for sweep in self._sweeps:
                     self._values.finished |= self._write_sweep(sweep)
 
-    def _write_sweep(self, sweep: Sweep) -> dict[Node, StackArray]:
-        """Write a sweep, and return the arrays that it leaves on the stack."""
+    def _write_sweep(self, sweep: Sweep) -> dict[Node, ScratchArray]:
+        """Write a sweep, and return the scratch arrays that it leaves."""
         values = self._values
         if sweep.matmul:
             return emit_matmul(self._code, values, sweep.matmul, self._hold)
@@ -106,11 +107,11 @@ class _KernelEmitter:
         self._write_nest(sweep, results)
         return results
 
-    def _hold(self, node: Node, array: StackArray) -> None:
+    def _hold(self, node: Node, array: ScratchArray) -> None:
         """Write a sweep that only computes one node into an array."""
         self._write_nest(Sweep(list(array.steps), held=[node], is_compact=True), {node: array})
 
-    def _write_nest(self, sweep: Sweep, results: dict[Node, StackArray]) -> None:
+    def _write_nest(self, sweep: Sweep, results: dict[Node, ScratchArray]) -> None:
         """Write the loop nest of a sweep that is not a matmul."""
         code, values = self._code, self._values
         only_holds = not sweep.reductions and len(sweep.held) == 1
@@ -164,6 +165,9 @@ class _KernelEmitter:
         scanned = {axis for node in nodes if node.op == "scan" for axis in node.detail.axes}
         if not sweep.axes or sweep.axes[-1] in scanned or any(s.lookups for s in sweep.stages):
             return []
+        # LLVM would print a remark if it were given a width for a loop that it cannot vectorize.
+        if any(is_scalar_call(node) for node in nodes if sweep.axes[-1] in node.axes):
+            return [INDEPENDENT]
         lanes = toolchain.vector_bytes() // 4
         if sweep.is_compact:
             return [INDEPENDENT, interleave(1), MASKED_TAIL, vector_width(lanes)]

@@ -5,8 +5,13 @@ Throughout this folder, a `kind` is the name of an LLVM type, such as `float` or
 
 import contextlib
 import itertools
+import math
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
+
+# A thread's stack may be as small as 128 KB, so a kernel's arrays take no more of it than this.
+MAX_STACK_BYTES = 2**15
+_BYTES = {"i8": 1, "i16": 2, "i32": 4, "float": 4, "i64": 8, "double": 8}
 
 # Every load and store is in this access group, so that one hint can speak of them all.
 _ACCESS_GROUP = "!0"
@@ -42,6 +47,8 @@ class FunctionBuilder:
         self.declarations: set[str] = set()
         self._numbers = itertools.count()
         self._allocas: list[str] = []
+        self._stack_room: float = MAX_STACK_BYTES
+        self._heap: list[tuple[str, str, str]] = []
         self._lines: list[str] = []
         self._metadata = [f"{_ACCESS_GROUP} = distinct !{{}}"]
         self._label = "start"
@@ -61,7 +68,14 @@ class FunctionBuilder:
         return self.names[text]
 
     def alloca(self, kind: str, count: str = "1") -> str:
+        """Scratch memory for one thread. An array that would not fit the stack is on the heap."""
         name = f"%local.{next(self._numbers)}"
+        if count != "1":
+            nbytes = int(count) * _BYTES[kind] if count.isdigit() else math.inf
+            if nbytes > self._stack_room:
+                self._heap.append((name, kind, count))
+                return name
+            self._stack_room -= nbytes
         self._allocas.append(f"  {name} = alloca {kind}, i64 {count}, align 64")
         return name
 
@@ -140,9 +154,25 @@ class FunctionBuilder:
 
     def text(self, name: str, entry: list[str]) -> str:
         """Return the whole module. The function begins with the lines of `entry`."""
-        head = [f"define void @{name}(ptr %record) nounwind {{", "start:", *entry, *self._allocas]
-        tail = ["leave:", "  ret void", "}", "", *sorted(self.declarations), *self._metadata]
-        return "\n".join([*head, *self._lines, *tail, ""])
+        head = [f"define void @{name}(ptr %record) nounwind {{", "entry:", *entry, *self._allocas]
+        frees = [f"  call void @free(ptr {own})" for own, _, _ in self._heap]
+        body = [*self._allocate_on_heap(), "start:", *self._lines, "leave:", *frees, "  ret void"]
+        return "\n".join([*head, *body, "}", "", *sorted(self.declarations), *self._metadata, ""])
+
+    def _allocate_on_heap(self) -> Iterator[str]:
+        """A thread that gets no memory leaves at once, and the others take its tiles."""
+        failed = "false"
+        for name, kind, count in self._heap:
+            self.declarations.add("declare noalias align 64 ptr @aligned_alloc(i64, i64)")
+            self.declarations.add("declare void @free(ptr)")
+            yield f"  {name}.exact = mul i64 {count}, {_BYTES[kind]}"
+            yield f"  {name}.less = or i64 {name}.exact, 63"
+            yield f"  {name}.bytes = add i64 {name}.less, 1"
+            yield f"  {name} = call ptr @aligned_alloc(i64 64, i64 {name}.bytes)"
+            yield f"  {name}.null = icmp eq ptr {name}, null"
+            yield f"  {name}.failed = or i1 {name}.null, {failed}"
+            failed = f"{name}.failed"
+        yield f"  br i1 {failed}, label %leave, label %start"
 
     def _loop_metadata(self, hints: Sequence[str]) -> str:
         name = f"!{len(self._metadata)}"

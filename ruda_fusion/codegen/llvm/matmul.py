@@ -1,6 +1,6 @@
 """Writes one tile of an fp32 matmul, for targets on which that beats the BLAS library.
 
-As in BLAS, both factors are packed into arrays on the stack, one *slab* of 128 of their depth at a
+As in BLAS, both factors are packed into scratch arrays, one *slab* of 128 of their depth at a
 time, and a microkernel multiplies the packed slabs in registers. Each slab is summed from zero and
 then added to the totals, so the rounding error grows as slowly as BLAS's does.
 """
@@ -13,7 +13,7 @@ import torch
 
 from ruda_fusion.codegen.llvm import toolchain
 from ruda_fusion.codegen.llvm.function import NO_UNROLL, FunctionBuilder
-from ruda_fusion.codegen.llvm.values import StackArray, ValueEmitter
+from ruda_fusion.codegen.llvm.values import ScratchArray, ValueEmitter
 from ruda_fusion.ir.graph import extent
 from ruda_fusion.ir.node import Node
 from ruda_fusion.symbolic import Int, Var, affine, decide, hint, product
@@ -31,7 +31,7 @@ MAX_DISTINCT_SIDE = 2**13
 CACHE_LINE_BYTES = 64
 
 # Writes the loops that pack a node's values, within the current tile and slab, into an array.
-Hold = Callable[[Node, StackArray], None]
+Hold = Callable[[Node, ScratchArray], None]
 
 
 class MatmulTiling(NamedTuple):
@@ -110,7 +110,7 @@ def _tile_sides(*groups: list[Var]) -> tuple[int, int]:
 
 def emit_matmul(
     code: FunctionBuilder, values: ValueEmitter, tiling: MatmulTiling, hold: Hold
-) -> dict[Node, StackArray]:
+) -> dict[Node, ScratchArray]:
     """Write the matmuls of one tile, and return the array of totals for each `dot`."""
     lanes, blocks = _lanes(), tiling.blocks
     height = _rounded_up(math.prod(blocks[axis] for axis in tiling.rows), ROWS)
@@ -121,8 +121,8 @@ def emit_matmul(
         sides = [axis.size if axis in tiling.whole else blocks[axis] for axis in axes]
         return {axis: unit * product(sides[at + 1 :]) for at, axis in enumerate(axes)}
 
-    def array(count: int, layout: dict[Var, Int]) -> StackArray:
-        return StackArray(code.alloca("float", str(count)), layout, "float")
+    def array(count: int, layout: dict[Var, Int]) -> ScratchArray:
+        return ScratchArray(code.alloca("float", str(count)), layout, "float")
 
     left = array(height * SLAB, steps(tiling.rows, SLAB) | {tiling.depth: 1})
     right = array(SLAB * pitch, {tiling.depth: pitch} | steps(tiling.columns))

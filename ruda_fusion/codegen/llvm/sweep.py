@@ -1,6 +1,6 @@
 """Sweeps, which are passes over a tile, and the choice of what they hold.
 
-A *held* value is computed by one sweep into an array on the stack, and read by later sweeps.
+A *held* value is computed by one sweep into a scratch array, and read by later sweeps.
 """
 
 from collections.abc import Collection, Sequence
@@ -17,7 +17,7 @@ from ruda_fusion.symbolic import Int, Var, affine, hint, product
 
 # Rows that lie this far apart tend to evict one another from the cache.
 MIN_FAR_STRIDE_BYTES = 512
-# The most exponentials or transposed loads to hold. Each takes a whole tile of the stack.
+# The most exponentials or transposed loads to hold. Each takes a whole tile of scratch memory.
 MAX_HELD = 4
 # A value that is the same for every row is held only if this many rows of a tile share it.
 MIN_SHARING_ROWS = 4
@@ -33,7 +33,7 @@ class Sweep(NamedTuple):
     axes: list[Var]
     reductions: Sequence[Node] = ()
     stages: Sequence[Stage] = ()
-    # The nodes that this sweep leaves on the stack for later sweeps.
+    # The nodes that this sweep leaves in scratch arrays for later sweeps.
     held: Sequence[Node] = ()
     # If this is set, the sweep is a matmul and does nothing else.
     matmul: MatmulTiling | None = None
@@ -77,7 +77,7 @@ def with_exponentials_held(sweeps: list[Sweep]) -> list[Sweep]:
 def with_transposes_held(
     sweeps: list[Sweep], kernel: Kernel, blocks: dict[Var, int]
 ) -> list[Sweep]:
-    """Add sweeps that first copy transposed loads to the stack.
+    """Add sweeps that first copy transposed loads to scratch arrays.
 
     Where it can, the copy transposes squares in registers. Otherwise a load is copied only if its
     rows lie far apart and would evict one another from the cache. The copy then reads each row

@@ -4,12 +4,14 @@ import functools
 import threading
 from typing import Any, NamedTuple
 
-from ruda_fusion.codegen.backend import Source
+from ruda_fusion.codegen.backend import Obstacle, Source
 from ruda_fusion.codegen.llvm import library
 
 MIN_LLVM_VERSION = 20
 # Without these features, an FMA or a cast to fp16 would call a runtime library.
 _NEEDED_ON_X86 = ("avx2", "fma", "f16c")
+_UPGRADE = "pip install --upgrade --force-reinstall llvmlite"
+_NUMPY = "there is nothing to install, and the numpy backend serves in its place"
 # All of llvmlite's modules share one LLVM context, so only one thread may use it at a time.
 _lock = threading.Lock()
 
@@ -54,21 +56,22 @@ def vector_bytes() -> int:
 
 
 @functools.cache
-def unsupported() -> str | None:
+def unsupported() -> Obstacle | None:
     """Return why this backend cannot run on this machine, or None if it can."""
     try:
         llvm = _llvm()
     except ModuleNotFoundError:
-        return "llvmlite is not installed"
+        return Obstacle("llvmlite is not installed", "pip install llvmlite")
     except (ImportError, OSError) as error:
-        return f"llvmlite does not load: {error}"
+        return Obstacle(f"llvmlite does not load: {error}", _UPGRADE)
     if llvm.llvm_version_info[0] < MIN_LLVM_VERSION:
-        return "it needs llvmlite 0.45 or later"
+        return Obstacle("it needs llvmlite 0.45 or later", _UPGRADE)
     triple = host().triple
     if triple.startswith("x86_64"):
         lacking = [name for name in _NEEDED_ON_X86 if not has_feature(name)]
-        return f"this processor lacks {', '.join(lacking)}" if lacking else None
-    return None if triple.startswith(("aarch64", "arm64")) else "it needs x86-64 or AArch64"
+        return Obstacle(f"this processor lacks {', '.join(lacking)}", _NUMPY) if lacking else None
+    is_arm = triple.startswith(("aarch64", "arm64"))
+    return None if is_arm else Obstacle("it needs x86-64 or AArch64", _NUMPY)
 
 
 def compile_for(machine: Machine, source: Source) -> bytes:

@@ -1,4 +1,4 @@
-"""Copies a transposed load to the stack, in squares of up to 16 by 16 elements.
+"""Copies a transposed load to a scratch array, in squares of up to 16 by 16 elements.
 
 Each square is loaded as vectors, transposed in registers by shuffles, and stored as vectors. Left
 to itself, LLVM would load each element of a vector separately.
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ruda_fusion.codegen.llvm import toolchain
 from ruda_fusion.codegen.llvm.function import NO_UNROLL, FunctionBuilder, vector_width
-from ruda_fusion.codegen.llvm.values import StackArray, ValueEmitter
+from ruda_fusion.codegen.llvm.values import ScratchArray, ValueEmitter
 from ruda_fusion.ir.dtypes import BOOL
 from ruda_fusion.ir.node import Node
 from ruda_fusion.symbolic import Var, affine, hint, power_below
@@ -23,7 +23,7 @@ class Square(NamedTuple):
 
     # The axis that is contiguous in the source.
     read: Var
-    # The axis that is contiguous in the stack array.
+    # The axis that is contiguous in the scratch array.
     written: Var
     lanes: int
 
@@ -42,7 +42,7 @@ def square_for(node: Node, axes: Sequence[Var], blocks: Mapping[Var, int]) -> Sq
 
 
 def copy_transposed(
-    code: FunctionBuilder, values: ValueEmitter, load: Node, array: StackArray, square: Square
+    code: FunctionBuilder, values: ValueEmitter, load: Node, array: ScratchArray, square: Square
 ) -> None:
     """Write the loops over the square's two axes. The caller has opened those over the others.
 
@@ -82,7 +82,7 @@ def copy_transposed(
 
 
 def _copy_square(
-    code: FunctionBuilder, values: ValueEmitter, load: Node, array: StackArray, square: Square
+    code: FunctionBuilder, values: ValueEmitter, load: Node, array: ScratchArray, square: Square
 ) -> None:
     (value, at, _), (read, written, lanes) = load.detail, square
     vector, half = f"<{lanes} x {array.kind}>", lanes // 2

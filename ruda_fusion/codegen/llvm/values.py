@@ -22,8 +22,8 @@ from ruda_fusion.ir.rewrite import walk
 from ruda_fusion.symbolic import FloorDiv, Int, Lookup, Mask, Var, floordiv, linear, product
 
 
-class StackArray(NamedTuple):
-    """An array on the stack, with an element for each point of some axes within a tile."""
+class ScratchArray(NamedTuple):
+    """A thread's own array, with an element for each point of some axes within a tile."""
 
     address: str
     # The stride of each axis in elements, outermost axis first.
@@ -40,10 +40,10 @@ class ValueEmitter:
         self._code, self._arguments, self._blocks = code, arguments, blocks
         # The start and stop of the current tile along each axis.
         self.ranges: dict[Var, tuple[str, str]] = {}
-        # The reductions and held values that earlier sweeps have left on the stack.
-        self.finished: dict[Node, StackArray] = {}
+        # The reductions and held values that earlier sweeps have left in scratch arrays.
+        self.finished: dict[Node, ScratchArray] = {}
         # The running totals of the current sweep's scans.
-        self.carries: dict[Node, StackArray] = {}
+        self.carries: dict[Node, ScratchArray] = {}
 
     def assume(self, facts: dict[Int, bool]) -> None:
         """Take each condition as known to be true or false, until the current scope ends."""
@@ -70,12 +70,12 @@ class ValueEmitter:
             if self._blocks.get(axis, axis.size) != axis.size
         }
 
-    def array(self, node: Node, axes: list[Var]) -> StackArray:
-        """Allocate a stack array for a node's values along these axes."""
+    def array(self, node: Node, axes: list[Var]) -> ScratchArray:
+        """Allocate a scratch array for a node's values along these axes."""
         sides = [self._blocks.get(axis, axis.size) for axis in axes]
         kind = storage_type_name(node.dtype)
         steps = {axis: product(sides[at + 1 :]) for at, axis in enumerate(axes)}
-        return StackArray(self._code.alloca(kind, self._number(product(sides))), steps, kind)
+        return ScratchArray(self._code.alloca(kind, self._number(product(sides))), steps, kind)
 
     def hoist(self, nodes: list[Node]) -> None:
         """Compute now the nodes that the open loops determine (loop-invariant code motion).
@@ -89,7 +89,7 @@ class ValueEmitter:
             if ready and node.op != "scan" and all(axis in names for axis in node.axes):
                 self.value(node)
 
-    def place(self, array: StackArray) -> str:
+    def place(self, array: ScratchArray) -> str:
         """Return the address of the array's element for the current loop counters."""
         code, at = self._code, "0"
         for axis, step in array.steps.items():

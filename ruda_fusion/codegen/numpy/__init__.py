@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ruda_fusion.codegen.backend import KernelArguments, Source
+from ruda_fusion.codegen.backend import KernelArguments, Obstacle, Source
 from ruda_fusion.codegen.cache import KernelCache
 from ruda_fusion.codegen.numpy.emit import emit
 from ruda_fusion.codegen.numpy.estimate import beats_eager
@@ -40,7 +40,7 @@ class NumpyBackend:
     def __init__(self) -> None:
         self._cache = KernelCache()
 
-    def unavailable(self) -> str | None:
+    def unavailable(self, device: torch.device | None = None) -> Obstacle | None:
         return None
 
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:

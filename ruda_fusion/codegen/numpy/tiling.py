@@ -4,13 +4,12 @@ import ctypes
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import wait
 from typing import Any
 
 import numpy as np
 import torch
 
-from ruda_fusion.codegen.threads import pool
+from ruda_fusion.codegen.threads import map_in_threads
 
 Shape = Sequence[int]
 # Waking a thread takes longer than computing fewer tiles than this.
@@ -140,14 +139,7 @@ def run(
                 ends = zip(starts, blocks, sizes, strict=True)
                 compute(Tile(starts, [min(block, size - at) for at, block, size in ends]))
 
-    others = [pool().submit(work, thread) for thread in range(1, threads)]
-    try:
-        work(0)
-    finally:
-        # Wait even after an error: the other threads write to memory that the caller may free.
-        wait(others)
-    for other in others:
-        other.result()
+    map_in_threads(work, range(threads))
 
 
 def _tile_shape(

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from ruda_fusion.codegen.backend import KernelArguments, Source
+from ruda_fusion.codegen.backend import KernelArguments, Obstacle, Source
 from ruda_fusion.codegen.cache import KernelCache
 from ruda_fusion.codegen.triton.emit import emit
-from ruda_fusion.codegen.triton.toolchain import OPTIONS, compile_for_cuda
+from ruda_fusion.codegen.triton.toolchain import OPTIONS, compile_for_cuda, versions
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
 from ruda_fusion.trace.plan import Code, DeviceBinary
@@ -45,13 +45,16 @@ class TritonBackend:
     def __init__(self) -> None:
         self._cache = KernelCache()
 
-    def unavailable(self) -> str | None:
+    def unavailable(self, device: torch.device | None = None) -> Obstacle | None:
         if importlib.util.find_spec("triton") is None:
-            return "Triton is not installed"
+            return Obstacle("Triton is not installed", "a CUDA build of torch brings it")
         if torch.version.cuda is None or not torch.cuda.is_available():
-            return "PyTorch sees no NVIDIA GPU"
-        if min(map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))) < (8, 0):
-            return "Triton needs a GPU of compute capability 8.0 or later"
+            remedy = "if there is one, check `nvidia-smi` and install a CUDA build of torch"
+            return Obstacle("PyTorch sees no NVIDIA GPU", remedy)
+        gpus: Any = [device] if device else range(torch.cuda.device_count())
+        if max(map(torch.cuda.get_device_capability, gpus)) < (8, 0):
+            cause = "Triton needs a GPU of compute capability 8.0 or later"
+            return Obstacle(cause, "to fuse on a GPU, use an Ampere card or a newer one")
         return None
 
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
@@ -63,7 +66,7 @@ class TritonBackend:
     def build(self, sources: Sequence[Source], device: torch.device) -> tuple[list[Code], int]:
         properties: Any = torch.cuda.get_device_properties(device)
         major, minor = properties.major, properties.minor
-        environment = f"triton {_triton_version()} {OPTIONS} sm_{major}{minor}"
+        environment = f"{versions()} {OPTIONS} sm_{major}{minor}"
         compile_ = functools.partial(_compile, 10 * major + minor)
         codes, compiled = self._cache.build(sources, environment, compile_, _load)
         # At this point the ops can still run in PyTorch. After a failed launch their results are
@@ -73,15 +76,6 @@ class TritonBackend:
             if isinstance(code.compiled, DeviceBinary) and code.compiled.shared_bytes > most:
                 raise RuntimeError(f"{code.name} needs more shared memory than this GPU has")
         return codes, compiled
-
-
-@functools.cache
-def _triton_version() -> str:
-    """The version, found without an import. Nightly builds of PyTorch give Triton another name."""
-    for name in ("triton", "pytorch-triton", "triton-windows"):
-        for found in importlib.metadata.distributions(name=name):
-            return found.version
-    return importlib.import_module("triton").__version__
 
 
 def _compile(capability: int, source: Source) -> bytes:

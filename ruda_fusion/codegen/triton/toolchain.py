@@ -1,10 +1,16 @@
 """All calls into Triton's compiler. Compiling needs no GPU."""
 
+import functools
 import hashlib
+import importlib.metadata
+import importlib.util
 import linecache
+import os
 import re
+import subprocess
 import threading
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ruda_fusion.codegen.backend import Source
@@ -12,6 +18,8 @@ from ruda_fusion.codegen.triton.helpers import portable
 
 # Triton's defaults contract to FMA and flush denormals, and either changes eager's bits.
 OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
+# The variables that name other assemblers than those that come with Triton.
+_ASSEMBLERS = {"TRITON_PTXAS_PATH": "ptxas", "TRITON_PTXAS_BLACKWELL_PATH": "ptxas-blackwell"}
 # Some releases of Python cannot safely parse source on several threads at once.
 _parsing = threading.Lock()
 
@@ -42,24 +50,50 @@ def _jit_function(source: Source) -> Any:
 
 def compile_for_cuda(source: Source, capability: int) -> CudaBinary:
     """Compile for an NVIDIA GPU. `capability` is 90 for sm_90."""
-    kernel = _compile(source, "cuda", capability, 32)
-    ptx, metadata = kernel.asm["ptx"], kernel.metadata
+    outputs, metadata = _compile(source, "cuda", capability, 32)
+    ptx = outputs["ptx"]
     declaration = ptx[ptx.index(".entry") :].partition(")")[0]
     parameters = len(re.findall(r"\.param\s", declaration))
-    threads = 32 * metadata.num_warps
-    return CudaBinary(kernel.asm["cubin"], ptx, metadata.name, parameters, threads, metadata.shared)
+    symbol, threads = metadata["name"], 32 * metadata["num_warps"]
+    return CudaBinary(outputs["cubin"], ptx, symbol, parameters, threads, metadata["shared"])
 
 
 def compile_for_rocm(source: Source, architecture: str) -> bytes:
     """Compile the portable form to a code object for an AMD GPU. Nothing launches it yet."""
-    kernel = _compile(replace(source, text=portable(source.text)), "hip", architecture, 64)
-    return kernel.asm["hsaco"]
+    outputs, _ = _compile(replace(source, text=portable(source.text)), "hip", architecture, 64)
+    return outputs["hsaco"]
 
 
-def _compile(source: Source, vendor: str, architecture: int | str, warp_size: int) -> Any:
-    import triton
+@functools.cache
+def versions() -> str:
+    """The versions of Triton and of the assemblers that it may use, found without an import."""
+    # Nightly builds of PyTorch give Triton another name.
+    names = "triton", "pytorch-triton", "triton-windows"
+    found = (own.version for name in names for own in importlib.metadata.distributions(name=name))
+    spec: Any = importlib.util.find_spec("triton")
+    bundled = Path(spec.origin).with_name("backends") / "nvidia" / "bin"
+    tools = [os.environ.get(name) or bundled / tool for name, tool in _ASSEMBLERS.items()]
+    triton = next(found, None) or importlib.import_module("triton").__version__
+    return " ".join([f"triton {triton}", *map(_version_of, tools)])
+
+
+def _version_of(tool: str | Path) -> str:
+    try:
+        return subprocess.run([tool, "--version"], capture_output=True, text=True).stdout
+    except OSError:
+        return ""
+
+
+def _compile(
+    source: Source, vendor: str, architecture: int | str, warp_size: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Run Triton's stages, and return the output of each, and the kernel's metadata.
+
+    `triton.compile` would also store every stage in Triton's own cache, which has no bound.
+    """
+    from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
+    from triton.compiler import ASTSource, make_backend
 
     types, multiples = source.options["types"], source.options["multiples"]
     hints = {
@@ -68,8 +102,20 @@ def _compile(source: Source, vendor: str, architecture: int | str, warp_size: in
         if name in multiples
     }
     warps = max(1, source.options["warps"] * 32 // warp_size)
-    return triton.compile(
-        ASTSource(_jit_function(source), types, {}, hints),
-        target=GPUTarget(vendor, architecture, warp_size),
-        options={"num_warps": warps, "debug": source.options["asserts"], **OPTIONS},
-    )
+    kernel = ASTSource(_jit_function(source), types, {}, hints)
+    target = GPUTarget(vendor, architecture, warp_size)
+    backend, context, stages, outputs = make_backend(target), ir.context(), dict[str, Any](), {}
+    asked = {"num_warps": warps, "debug": source.options["asserts"], **OPTIONS}
+    options = backend.parse_options(asked)
+    metadata = {"target": target, **vars(options)}
+    backend.add_stages(stages, options, kernel.language)
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    helpers = backend.get_codegen_implementation(options), backend.get_module_map()
+    module = kernel.make_ir(target, options, *helpers, context)
+    for name, stage in stages.items():
+        module = stage(module, metadata)
+        # The earlier stages give modules that must not outlive their context.
+        if isinstance(module, str | bytes):
+            outputs[name] = module
+    return outputs, metadata

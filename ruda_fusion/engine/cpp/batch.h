@@ -11,7 +11,7 @@ struct Batch {
   c10::SmallVector<PendingOp*, 16> ops;
   // In the order of first use, so that every layer of a model gives the same trace.
   c10::SmallVector<Slot*, 32> slots;
-  std::shared_ptr<Flush> flush = std::make_shared<Flush>();
+  std::shared_ptr<Flush> flush = make_pooled<Flush>();
 
   // Takes the first op that is due, and the later ones of the same device and scope.
   Batch(Pending& pending, const Donors& donors) {

@@ -14,41 +14,55 @@ class PatchedBuiltins {
   // From now on `function(...)` is `make_wrapper(original)(...)`, while the engine is watching or
   // else `always`. Returns `original`: a callable like `function` that passes no barrier.
   static py::object patch(py::handle function, py::handle make_wrapper, bool always) {
-    bool is_method = Py_IS_TYPE(function.ptr(), &PyMethodDescr_Type);
-    TORCH_CHECK(is_method || PyCFunction_Check(function.ptr()), "not a function written in C");
-    auto* method = reinterpret_cast<PyMethodDescrObject*>(function.ptr());
-    auto* plain = reinterpret_cast<PyCFunctionObject*>(function.ptr());
-    PyMethodDef* definition = is_method ? method->d_method : plain->m_ml;
-    for (const Patch& done : c10::ArrayRef<Patch>(patches_, count_))
-      if (done.function == function.ptr()) return py::reinterpret_borrow<py::object>(done.original);
-    TORCH_CHECK(count_ < kMaxPatches && !(definition->ml_flags & METH_METHOD), "cannot patch ",
-                definition->ml_name);
-
-    Patch& own = patches_[count_] = {function.inc_ref().ptr(), *definition, always};
-    own.original = is_method ? PyDescr_NewMethod(PyDescr_TYPE(method), &own.definition)
-                             : PyCFunction_NewEx(&own.definition, plain->m_self, plain->m_module);
-    own.wrapper = make_wrapper(py::handle(own.original)).release().ptr();
-    MethodEntry entry = method_entries(std::make_index_sequence<kMaxPatches>())[count_++];
-    if (is_method) {
+    static py::dict& originals = *new py::dict();  // by the addresses of the patched functions
+    py::int_ key(reinterpret_cast<uintptr_t>(function.ptr()));
+    if (originals.contains(key)) return originals[key];
+    PyObject* own = function.inc_ref().ptr();
+    Patch& patch = *new Patch{.always = always};
+    auto wrap = [&](PyObject* original) {
+      if (!original) throw py::error_already_set();
+      patch.original = original;
+      patch.wrapper = make_wrapper(py::handle(original)).release().ptr();
+    };
+    if (Py_IS_TYPE(own, &PyMethodDescr_Type)) {
       // Every bound method points to this one definition.
-      definition->ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(entry));
+      PyMethodDef& definition = *reinterpret_cast<PyMethodDescrObject*>(own)->d_method;
+      TORCH_CHECK(method_count_ < kMaxMethods && !(definition.ml_flags & METH_METHOD),
+                  "cannot patch ", definition.ml_name);
+      wrap(PyDescr_NewMethod(PyDescr_TYPE(own), &(patch.definition = definition)));
+      methods_[method_count_] = &patch;
+      MethodEntry entry = method_entries(std::make_index_sequence<kMaxMethods>())[method_count_++];
+      definition.ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(entry));
+    } else if (Py_IS_TYPE(own, &PyGetSetDescr_Type)) {
+      // Of an attribute, it is the setter that is patched.
+      PyGetSetDef& definition = *reinterpret_cast<PyGetSetDescrObject*>(own)->d_getset;
+      py::object copy = py::reinterpret_steal<py::object>(
+          PyDescr_NewGetSet(PyDescr_TYPE(own), new PyGetSetDef(definition)));
+      wrap(PyObject_GetAttrString(copy.ptr(), "__set__"));
+      TORCH_CHECK(!definition.closure, "cannot patch ", definition.name);
+      patch.set = std::exchange(definition.set, set_entry);
+      definition.closure = &patch;
     } else {
       // A function's hash comes from its C pointer, so that stays. With no calling convention among
       // the flags, CPython takes no short cut to that pointer, and calls through `vectorcall`.
-      plain->m_ml = new PyMethodDef(*definition);
-      plain->m_ml->ml_flags &= METH_STATIC;
-      plain->vectorcall = function_entry;
+      TORCH_CHECK(PyCFunction_Check(own), "not a function written in C");
+      auto& plain = *reinterpret_cast<PyCFunctionObject*>(own);
+      wrap(PyCMethod_New(plain.m_ml, plain.m_self, plain.m_module, PyCFunction_GET_CLASS(own)));
+      patch.definition = *std::exchange(plain.m_ml, &patch.definition);
+      patch.definition.ml_flags &= METH_STATIC;
+      plain.vectorcall = function_entry;
     }
-    return py::reinterpret_borrow<py::object>(own.original);
+    originals[key] = py::handle(patch.original);
+    return originals[key];
   }
 
  private:
-  static constexpr size_t kMaxPatches = 128;
+  static constexpr size_t kMaxMethods = 64;
 
   struct Patch {
-    PyObject* function;
-    // A copy, from before it was patched.
+    // For a method, a copy from before it was patched. For a function, its new definition.
     PyMethodDef definition;
+    setter set;
     bool always;
     PyObject *original, *wrapper;
 
@@ -60,21 +74,28 @@ class PatchedBuiltins {
 
   // CPython does not tell a method which definition it was called through, so each has its own.
   template <size_t... numbers>
-  static std::array<MethodEntry, kMaxPatches> method_entries(std::index_sequence<numbers...>) {
+  static std::array<MethodEntry, kMaxMethods> method_entries(std::index_sequence<numbers...>) {
     return {&method_entry<numbers>...};
   }
 
   template <size_t number>
   static PyObject* method_entry(PyObject* self, void* first, void* second, void* third) {
-    return call_method(patches_[number], self, first, second, third);
+    return call_method(*methods_[number], self, first, second, third);
   }
 
   static PyObject* function_entry(PyObject* function, PyObject* const* args, size_t count,
                                   PyObject* names) {
-    const Patch* patch = patches_;
-    while (patch->function != function) ++patch;
+    auto* patch = reinterpret_cast<Patch*>(reinterpret_cast<PyCFunctionObject*>(function)->m_ml);
     return PyObject_Vectorcall(patch->applies() ? patch->wrapper : patch->original, args, count,
                                names);
+  }
+
+  static int set_entry(PyObject* self, PyObject* value, void* closure) {
+    const Patch& patch = *static_cast<Patch*>(closure);
+    if (!value || !patch.applies()) return patch.set(self, value, nullptr);
+    auto result = py::reinterpret_steal<py::object>(
+        PyObject_CallFunctionObjArgs(patch.wrapper, self, value, nullptr));
+    return result ? 0 : -1;
   }
 
   static PyObject* call_method(const Patch& patch, PyObject* self, void* first, void* second,
@@ -102,8 +123,8 @@ class PatchedBuiltins {
     return result;
   }
 
-  inline static Patch patches_[kMaxPatches];
-  inline static size_t count_ = 0;
+  inline static Patch* methods_[kMaxMethods];
+  inline static size_t method_count_ = 0;
 };
 
 }  // namespace ruda

@@ -11,11 +11,12 @@
 namespace ruda {
 
 inline PyRef hold(py::object object) {
-  return PyRef(object.release().ptr(), [](PyObject* pointer) {
+  auto drop = [](PyObject* pointer) {
     if (!Py_IsInitialized()) return;
     py::gil_scoped_acquire gil;
     Py_DECREF(pointer);
-  });
+  };
+  return PyRef(object.release().ptr(), drop, Pooled<PyObject>());
 }
 
 inline Text intern(py::handle text) {
@@ -38,8 +39,8 @@ class Fields {
       function = reinterpret_cast<Result (*)(Args...)>(value.cast<uintptr_t>());
     }
     // Fills a vector with what `read` makes of each item.
-    template <typename T, typename Read>
-    void into(std::vector<T>& target, Read read) const {
+    template <typename Vector, typename Read>
+    void into(Vector& target, Read read) const {
       for (py::handle item : value) target.push_back(read(item));
     }
   };
@@ -118,7 +119,7 @@ inline OpTraits read_traits(Fields from) {
 }
 
 inline std::shared_ptr<Op> read_op(Fields answer) {
-  auto op = std::make_shared<Op>();
+  auto op = make_pooled<Op>();
   py::object object = answer["op"].value;
   Fields from(object);
   op->object = hold(object);

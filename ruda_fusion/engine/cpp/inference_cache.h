@@ -41,7 +41,7 @@ class InferenceCache {
     for (const auto& [program, model] : cache.programs) {
       Numbers shape_data;
       if (!evaluate(program, call.sizes, shape_data)) continue;
-      auto op = std::make_shared<Op>(*model);
+      auto op = make_pooled<Op>(*model);
       op->resize(shape_data);
       op->object_is_outdated = true;
       return answers_[call.key] = {op, nullptr};
@@ -61,7 +61,9 @@ class InferenceCache {
     return answers_[call.key] = answer;
   }
 
-  std::unordered_map<Key, OpInference, KeyHash> answers_;
+  std::unordered_map<Key, OpInference, KeyHash, std::equal_to<Key>,
+                     Pooled<std::pair<const Key, OpInference>>>
+      answers_;
   std::unordered_map<Key, ShapeCache, KeyHash> shape_caches_;
 };
 

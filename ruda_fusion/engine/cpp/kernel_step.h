@@ -31,6 +31,7 @@ class ParameterRecord {
 
   void append(std::initializer_list<int64_t> words) { words_.append(words); }
   void* data() { return words_.data(); }
+  int64_t word(size_t at) const { return words_[at]; }
   size_t bytes() const { return bytes_; }
 
  private:
@@ -90,6 +91,9 @@ inline void launch(const ThreadLauncher& kernel, const KernelStep& step, const P
     kernel.parallel(kernel.function, record.data(), team, 0);
   else
     run_on_new_threads(kernel.function, record.data(), threads);
+  // A thread that can get no scratch memory takes no tile, and so leaves the counter alone.
+  TORCH_CHECK_WITH(OutOfMemoryError, record.word(step.record_bytes / sizeof(int64_t)),
+                   "a fused kernel got no scratch memory");
 }
 
 inline void launch(const PythonLauncher& kernel, const KernelStep& step, const PlanInputs& inputs) {

@@ -36,6 +36,8 @@ struct Event {
   PyRef line;
 };
 
+using Events = std::deque<Event, Pooled<Event>>;
+
 struct Counts {
   int64_t kernels = 0, compiled = 0, fused_ops = 0, discarded_ops = 0, library_ops = 0;
   // By the op's name and the reason.
@@ -53,7 +55,7 @@ class Log {
 
   // Each of these returns what has come since it was last called.
   Counts take_counts() { return count(), std::exchange(counts_, {}); }
-  std::deque<Event> take_events() { return count(), std::exchange(events_, {}); }
+  Events take_events() { return count(), std::exchange(events_, {}); }
   size_t take_forgotten() { return std::exchange(forgotten_, 0); }
 
  private:
@@ -74,7 +76,7 @@ class Log {
     }
   }
 
-  std::deque<Event> events_;
+  Events events_;
   size_t uncounted_ = 0, forgotten_ = 0;
   Counts counts_;
 };

@@ -133,7 +133,7 @@ py::dict fields_of(const Event& event) {
 // Returns the new events, as instances of the classes in `types`, and how many were forgotten.
 py::tuple take_events(py::handle journal, py::handle types) {
   std::unique_lock locked(engine::lock());
-  std::deque<Event> taken = log_of(journal)->take_events();
+  Events taken = log_of(journal)->take_events();
   size_t forgotten = log_of(journal)->take_forgotten();
   py::list events;
   for (const Event& event : taken) {

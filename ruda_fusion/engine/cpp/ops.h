@@ -58,10 +58,10 @@ struct Op {
   Positions written, outputs, undefined, checked;
   bool elementwise, counts_writes, library;
   std::optional<size_t> unpacked;
-  std::vector<ReturnedSize> integers;
+  PooledVector<ReturnedSize> integers;
 
   // The rest changes with the sizes. limits.py explains the last two.
-  std::vector<int64_t> numbers;
+  PooledVector<int64_t> numbers;
   bool flushes_immediately;
   int64_t max_snapshot_bytes;
 

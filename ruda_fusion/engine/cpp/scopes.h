@@ -12,16 +12,7 @@ class Scopes {
   // This thread's own scope, or else the one that `enable()` has opened, or null.
   ScopeRef current() {
     if (ScopeRef own = thread_scope()) return own;
-    // A kernel that began before `enable()` calls ops of its own, and expects their results at
-    // once.
-    static thread_local size_t joined = 0;
-    if (enabled_ && joined != enablings_) {
-      bool must_wait = false;
-      call_python([&] { must_wait = python::is_in_older_call(); });
-      if (must_wait) return nullptr;
-      joined = enablings_;
-    }
-    return enabled_;
+    return enabled_ && (has_joined() || join()) ? enabled_ : nullptr;
   }
 
   // Makes the scope this thread's innermost.
@@ -42,7 +33,7 @@ class Scopes {
   // Makes it the scope of every thread that has none of its own.
   void open_everywhere(const ScopeRef& scope) {
     open_.push_back(enabled_ = scope);
-    ++enablings_;
+    at::impl::ThreadLocalPythonObjects::set(kJoinedName, enabled_);
   }
 
   const ScopeRef& enabled() const { return enabled_; }
@@ -69,6 +60,23 @@ class Scopes {
   }
 
  private:
+  inline static const std::string kJoinedName = "ruda_fusion.enable";
+
+  bool has_joined() const {
+    const auto* joined = torch_private::thread_object(kJoinedName);
+    return joined && *joined == enabled_;
+  }
+
+  // A kernel that began before `enable()` calls ops of its own, and expects their results at once.
+  // Python can tell when a thread has left such a call. Autograd's threads run no Python, and take
+  // the answer over from the thread that has started their backward pass.
+  RARELY bool join() {
+    bool must_wait = !PyGILState_GetThisThreadState();
+    if (!must_wait) call_python([&] { must_wait = python::is_in_older_call(); });
+    if (!must_wait && enabled_) at::impl::ThreadLocalPythonObjects::set(kJoinedName, enabled_);
+    return !must_wait;
+  }
+
   template <typename Test>
   void close_if(Test&& test) {
     for (const ScopeRef& scope : open_) scope->is_open = !test(scope);
@@ -79,7 +87,6 @@ class Scopes {
 
   std::vector<ScopeRef> open_;
   ScopeRef enabled_;
-  size_t enablings_ = 0;
 };
 
 }  // namespace ruda

@@ -5,6 +5,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <memory>
+#include <memory_resource>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -20,12 +21,38 @@
 
 namespace ruda {
 
+inline auto& pool =
+    *new std::pmr::synchronized_pool_resource({.largest_required_pool_block = 4096});
+
+// An allocator for the small objects that caches and logs keep. `malloc` would scatter them among
+// the program's tensors. Each would then keep two freed tensors from merging, so that a tensor that
+// grows step by step, as a key-value cache does, would leave a hole at every size.
+template <typename T>
+struct Pooled {
+  using value_type = T;
+  Pooled() = default;
+  template <typename Other>
+  explicit(false) Pooled(const Pooled<Other>&) {}
+  bool operator==(const Pooled&) const = default;
+
+  T* allocate(size_t count) { return static_cast<T*>(pool.allocate(count * sizeof(T))); }
+  void deallocate(T* items, size_t count) { pool.deallocate(items, count * sizeof(T)); }
+};
+
+template <typename T, typename... Args>
+std::shared_ptr<T> make_pooled(Args&&... args) {
+  return std::allocate_shared<T>(Pooled<T>(), std::forward<Args>(args)...);
+}
+
+template <typename T>
+using PooledVector = std::vector<T, Pooled<T>>;
+
 using c10::StorageImpl;
 using StrongStorage = c10::intrusive_ptr<StorageImpl>;
 using WeakStorage = c10::weak_intrusive_ptr<StorageImpl>;
 using Storages = c10::SmallVector<StorageImpl*, 6>;
 using Numbers = c10::SmallVector<int64_t, 24>;
-using Positions = std::vector<size_t>;
+using Positions = PooledVector<size_t>;
 using Arguments = c10::ArrayRef<c10::IValue>;
 using Stack = std::vector<c10::IValue>;
 using torch_private::allow_access;

@@ -113,7 +113,7 @@ class DryRun:
                 self._contents.fill_all()
                 return original(*args, **kwargs)
         uses_memory = isinstance(action, MemoryUse) or action is barriers.EXPORT
-        may_write = uses_memory and action is not MemoryUse.READ
+        may_write = (uses_memory and action is not MemoryUse.READ) or owner == barriers.EXTENSION
 
         def in_memory(arg: Any) -> Any:
             return self._contents.in_memory(arg, may_write) if is_followed(arg) else arg

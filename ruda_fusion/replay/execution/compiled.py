@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ruda_fusion import compiler
 from ruda_fusion.devices import device_for
-from ruda_fusion.engine import binary, reference
+from ruda_fusion.engine import binary, executor, reference
 from ruda_fusion.engine.executor import PlanRunner, Storages
 from ruda_fusion.engine.kinds import OpKind, traits_of
 from ruda_fusion.engine.memory import tensor_on
@@ -92,6 +92,8 @@ class CompiledGraph:
         trace, slots = make_trace(steps, self.ops, wanted)
         template, new_kernels = compiler.compile_trace(trace, [trace.numbers()])
         self.new_kernels += new_kernels
+        if not executor.can_load(template, self.graph.device):
+            template = compiler.eager_template(trace, executor.REFUSED)
         return CompiledSegment(Plan.of(template, trace), trace, slots)
 
     def run(self, storages: Storages, segments: Sequence[RunSegment | None]) -> None:

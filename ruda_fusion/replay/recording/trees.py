@@ -89,6 +89,15 @@ def constants(tree: Tree) -> Iterator[Any]:
             yield from constants(child)
 
 
+def positions(tree: Tree) -> Iterator[int]:
+    """The position of each tensor in the tree."""
+    if isinstance(tree, int):
+        yield tree
+    elif isinstance(tree, Branch):
+        for child in tree.children:
+            yield from positions(child)
+
+
 def rebuild(tree: Tree, tensors: Sequence[Tensor]) -> Any:
     if isinstance(tree, int):
         return tensors[tree]

@@ -1,12 +1,13 @@
 """On disk: a safetensors file of constants, with the graphs as JSON in its metadata."""
 
-import contextlib
+import errno
 import json
 import os
+import shutil
 import stat
-import uuid
+import tempfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +23,12 @@ from ruda_fusion.replay.saved import validation
 from ruda_fusion.replay.saved.attention import portable
 from ruda_fusion.replay.saved.decoding import Decoder, InvalidFile, expect, require
 from ruda_fusion.replay.saved.encoding import encode
+from ruda_fusion.replay.saved.signatures import distinct, without_gradients
+from ruda_fusion.replay.saved.trimming import Saved, trimmed
 
 FORMAT, VERSION = "ruda-fusion graph", 1
 MAX_HEADER_BYTES = 2**25
 MAX_GRAPHS = 64
-
-# With the storage in each slot that neither an argument nor a step fills.
-Saved = tuple[RecordedGraph, dict[int, UntypedStorage]]
 
 
 def save(path: str | os.PathLike[str], graphs: Sequence[Saved]) -> None:
@@ -37,9 +37,9 @@ def save(path: str | os.PathLike[str], graphs: Sequence[Saved]) -> None:
 
     names: dict[UntypedStorage, str] = {}
     try:
-        encoded = [
-            encode(portable(graph), _name_constants(graph, held, names)) for graph, held in graphs
-        ]
+        graphs = distinct([(without_gradients(graph), held) for graph, held in graphs])
+        graphs = trimmed([(portable(graph), held) for graph, held in graphs])
+        encoded = [encode(graph, _name_constants(graph, held, names)) for graph, held in graphs]
         tensors = {name: as_bytes(storage).cpu() for storage, name in names.items()}
         sums = {name: _checksum(tensor) for name, tensor in tensors.items()}
         text = json.dumps({"checksums": sums, "graphs": encoded}, separators=(",", ":"))
@@ -49,19 +49,37 @@ def save(path: str | os.PathLike[str], graphs: Sequence[Saved]) -> None:
         raise ValueError(f"cannot save this function: {error}") from None
     checksum = str(zlib.crc32(text.encode()))
     metadata = {"format": FORMAT, "version": str(VERSION), "checksum": checksum, "document": text}
-    partial = Path(path).with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.touch()
-        mode = partial.stat().st_mode
-        save_file(tensors, partial, metadata)
-        # The library may have put a private file in its place.
-        partial.chmod(mode)
+    _write_whole(Path(path), lambda partial: save_file(tensors, partial, metadata))
+
+
+def _write_whole(path: Path, write: Callable[[Path], None]) -> None:
+    """Put a finished file in the path's place, with the links, mode and owner that `open` keeps."""
+    old = path.stat() if path.exists() else None
+    if old and not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+    path = Path(os.path.realpath(path)) if not old or path.is_file() else path
+    # Renaming would cut a file off from its other names, and cannot reach a pipe.
+    is_replaced = not old or (
+        path.is_file() and old.st_nlink == 1 and os.access(path.parent, os.W_OK)
+    )
+    with tempfile.TemporaryDirectory(
+        prefix=".", dir=path.parent if is_replaced else None
+    ) as folder:
+        (partial := Path(folder, "partial")).touch()
+        mode = (old or partial.stat()).st_mode
+        write(partial)
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
+            try:
+                if old and is_replaced:
+                    shutil.chown(partial, old.st_uid, old.st_gid)
+            except PermissionError:
+                is_replaced = False
+            if not is_replaced:
+                with path.open("wb") as target:
+                    return shutil.copyfileobj(file, target)
+        partial.chmod(stat.S_IMODE(mode))
         partial.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 def _name_constants(

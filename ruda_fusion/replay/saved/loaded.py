@@ -1,6 +1,8 @@
 """`load()`: a saved function, which needs nothing of the code that it was captured from."""
 
+import itertools
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -61,9 +63,8 @@ class Loaded(Replaying):
             if torch.is_grad_enabled() and any(t.requires_grad for t in flatten.tensors):
                 raise ValueError("a saved graph has no backward; call it under torch.no_grad()")
             miss = None
-            for position, (graph, held) in enumerate(self._saved):
-                if (call := _fit(graph, tree, flatten.tensors)) is None:
-                    continue
+            for position, call in self._fitting(tree, flatten.tensors):
+                graph, held = self._saved[position]
                 if position not in self._replayers:
                     compiled = self._compile(graph)
                     self._replayers[position] = self._replayer(compiled, list(held))
@@ -82,8 +83,19 @@ class Loaded(Replaying):
         taken = " or ".join(dict.fromkeys(_describe(graph) for graph, _ in self._saved))
         raise ValueError(f"this saved function takes {taken}, on {self._saved[0][0].device}")
 
+    def _fitting(self, tree: Tree, tensors: list[Tensor]) -> Iterator[tuple[int, CallArguments]]:
+        """The graphs that take these very layouts, or if there are none, those that take copies."""
+        for may_copy in (False, True):
+            calls = (_fit(graph, tree, tensors, may_copy) for graph, _ in self._saved)
+            fitting = ((position, call) for position, call in enumerate(calls) if call)
+            if first := next(fitting, None):
+                return itertools.chain([first], fitting)
+        return iter(())
 
-def _fit(graph: RecordedGraph, tree: Tree, tensors: list[Tensor]) -> CallArguments | None:
+
+def _fit(
+    graph: RecordedGraph, tree: Tree, tensors: list[Tensor], may_copy: bool
+) -> CallArguments | None:
     """The tensors in the graph's order and layouts, if the call is one that it stands for."""
     matched: dict[int, int] = {}
     if not _match(graph.arguments, tree, matched):
@@ -96,14 +108,13 @@ def _fit(graph: RecordedGraph, tree: Tree, tensors: list[Tensor]) -> CallArgumen
         if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, graph.device):
             return None
         ordered.append(tensor.detach() if tensor.layout is torch.strided else tensor)
-    for attempt in (ordered, map(_as_saved, ordered, graph.inputs, [graph] * len(ordered))):
-        try:
-            call = CallArguments(tuple(attempt), {}, [])
-        except Uncapturable:
-            return None
-        if call.refs == graph.inputs:
-            return call
-    return None
+    if may_copy:
+        ordered = [_as_saved(*pair, graph) for pair in zip(ordered, graph.inputs, strict=True)]
+    try:
+        call = CallArguments(tuple(ordered), {}, [])
+    except Uncapturable:
+        return None
+    return call if call.refs == graph.inputs else None
 
 
 def _as_saved(tensor: Tensor, ref: TensorRef, graph: RecordedGraph) -> Tensor:

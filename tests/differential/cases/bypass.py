@@ -21,7 +21,7 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils.data import DataLoader
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from tests.differential.cases.common import real
+from tests.differential.cases.common import needs, real
 
 # C++ that calls an op and then reads or writes its result directly
 
@@ -46,6 +46,7 @@ def case_distributed_data_parallel_on_one_rank(device):
         dist.destroy_process_group()
 
 
+@needs(torch.jit, "save")
 def case_torchscript_save_of_fresh_weights(device):
     """torch.jit.save writes weights that were only just initialised."""
     file = io.BytesIO()
@@ -54,6 +55,7 @@ def case_torchscript_save_of_fresh_weights(device):
     return torch.jit.load(file)(real(device, 2, 4)) * 2
 
 
+@needs(torch.jit, "trace")
 def case_jit_trace_closing_over_a_computed_tensor(device):
     """A traced function keeps a computed tensor as a constant."""
     x = real(device, 4)

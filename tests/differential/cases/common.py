@@ -15,3 +15,13 @@ def raised(fn):
     except Exception as error:
         return type(error).__name__
     return None
+
+
+def needs(owner, name):
+    """Marks a case that uses something which newer versions of PyTorch have removed."""
+
+    def mark(case):
+        case.is_possible = hasattr(owner, name)
+        return case
+
+    return mark

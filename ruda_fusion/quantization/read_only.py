@@ -1,0 +1,57 @@
+"""The `weight` of a quantized layer: a tensor that raises if it is written to."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+_C: Any = torch._C
+# These change a tensor without advancing its version, or ask for a gradient that nobody would use.
+_SETTERS = Tensor.data.__set__, Tensor.requires_grad.__set__  # type: ignore[attr-defined]
+
+
+class ReadOnlyWeight(Tensor):
+    """A dequantized copy, so a write to it would be lost. Its views are read-only too.
+
+    Every other result of an op on it is a plain tensor.
+    """
+
+    @staticmethod
+    def of(tensor: Tensor) -> Tensor:
+        """The tensor must not be an inference tensor, which has no version to tell of a write."""
+        return tensor.as_subclass(ReadOnlyWeight)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with _C.DisableTorchFunctionSubclass():
+            own = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
+            versions = [weight._version for weight in own]
+            is_set = func in _SETTERS and isinstance(args[0], cls) and args[1] is not False
+            result = None if is_set else func(*args, **kwargs)
+            was_written = versions != [weight._version for weight in own]
+            if is_set or was_written or any(weight.requires_grad for weight in own):
+                raise RuntimeError(
+                    "a quantized layer's weight is a copy, so changing it would have no effect. "
+                    "Change the model before you quantize it, or load a state dict"
+                )
+            return tree_map(lambda value: _protected(value, own), result)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """It is saved as a plain tensor, which loads anywhere."""
+        return self.clone().__reduce_ex__(protocol)
+
+
+def _protected(value: Any, weights: list[Any]) -> Any:
+    if isinstance(value, np.ndarray):
+        value.flags.writeable = False
+    if type(value) is not Tensor or value.layout is not torch.strided:
+        return value
+    # Asking for the storages themselves would compute the weight, which is meant to fuse.
+    is_view = _C._storage_address(value) in map(_C._storage_address, weights)
+    return ReadOnlyWeight.of(value) if is_view else value

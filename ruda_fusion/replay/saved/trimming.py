@@ -1,0 +1,124 @@
+"""Cut a saved graph's constants down to the bytes that its ops reach.
+
+A constant is a whole storage, and a function may use three rows of a data set. The rest would make
+the file huge, and would hand whoever gets the file data that was never meant for them.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from ruda_fusion.engine.memory import flat_tensor, layout_of, storage_of, tensor_on
+from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedRead, TensorRef
+from ruda_fusion.trace.ops import Layout
+
+# A graph, with the storage in each slot that neither an argument nor a step fills.
+Saved = tuple[RecordedGraph, dict[int, UntypedStorage]]
+# A view of a storage: its layout, and its offset in elements.
+_View = tuple[Layout, int]
+# A part starts at a multiple of this, so that its views stay as aligned as they were.
+_ALIGNMENT = 16
+
+
+def trimmed(graphs: Sequence[Saved]) -> list[Saved]:
+    """The same graphs on smaller storages, which they share as they did the whole ones."""
+    views = defaultdict[UntypedStorage, dict[_View, None]](dict)
+    # The views of these storages must keep their strides: the caller gets one, or an op writes one.
+    rigid: set[UntypedStorage] = set()
+    for graph, held in graphs:
+        for ref in filter(lambda ref: ref.slot in held, _refs(graph)):
+            views[held[ref.slot]][ref.layout, ref.offset] = None
+        returned = {output.ref.slot for output in graph.outputs}
+        rigid.update(held[slot] for slot in held.keys() & (graph.updated | returned))
+    moves = {own: dict(_cut(own, list(used), own in rigid)) for own, used in views.items()}
+    return [_moved(graph, held, moves) for graph, held in graphs]
+
+
+def _cut(
+    storage: UntypedStorage, views: list[_View], is_rigid: bool
+) -> Iterator[tuple[_View, tuple[UntypedStorage, _View]]]:
+    """Each view with its new storage, and its place there."""
+    for start, end, group in _overlapping(views):
+        dense = sum(math.prod(layout.shape) * layout.dtype.itemsize for layout, _ in group)
+        if end - start == storage.nbytes() and any(_fills(view, end) for view in group):
+            yield from ((view, (storage, view)) for view in group)
+        elif not is_rigid and 2 * dense <= end - start:  # such as a few columns
+            for view in group:
+                copy = tensor_on(storage, *view).clone()
+                yield view, (storage_of(copy), (layout_of(copy), 0))
+        else:
+            part = storage_of(torch.zeros(end - start, dtype=torch.uint8, device=storage.device))
+            for layout, offset in group:
+                place = layout, offset - start // layout.dtype.itemsize
+                _copy_reached(storage, (layout, offset), part, place[1])
+                yield (layout, offset), (part, place)
+
+
+def _overlapping(views: list[_View]) -> list[tuple[int, int, list[_View]]]:
+    """The views in groups whose ranges of bytes overlap, each with its start and its end."""
+    groups: list[tuple[int, int, list[_View]]] = []
+    for layout, offset in sorted(views, key=lambda view: view[1] * view[0].dtype.itemsize):
+        start = offset * layout.dtype.itemsize
+        first, last, members = start & -_ALIGNMENT, start + layout.span, list[_View]()
+        if groups and start < groups[-1][1]:
+            first, end, members = groups.pop()
+            last = max(last, end)
+        groups.append((first, last, [*members, (layout, offset)]))
+    return groups
+
+
+def _fills(view: _View, nbytes: int) -> bool:
+    """Whether a view reaches every byte of a storage of this size."""
+    (shape, strides, dtype), _ = view
+    axes = sorted(
+        (step, size) for step, size in zip(strides, shape, strict=True) if step and size > 1
+    )
+    dense = list(itertools.accumulate((size for _, size in axes), int.__mul__, initial=1))
+    return [step for step, _ in axes] == dense[:-1] and dense[-1] * dtype.itemsize == nbytes
+
+
+def _copy_reached(source: UntypedStorage, view: _View, target: UntypedStorage, offset: int) -> None:
+    """Copy a view's bytes to the same layout at another offset. An expanded axis is copied once."""
+    (shape, strides, dtype), size = view[0], view[0].dtype.itemsize
+    counts = [count if step else 1 for count, step in zip(shape, strides, strict=True)]
+    as_bytes = [*counts, size], [*(step * size for step in strides), 1]
+    reached = flat_tensor(source).as_strided(*as_bytes, view[1] * size)
+    flat_tensor(target).as_strided(*as_bytes, offset * dtype.itemsize).copy_(reached)
+
+
+def _refs(graph: RecordedGraph) -> Iterator[TensorRef]:
+    yield from (output.ref for output in graph.outputs)
+    for step in graph.steps:
+        yield from [step.ref] if isinstance(step, RecordedRead) else step.operands
+
+
+def _moved(graph: RecordedGraph, held: dict[int, UntypedStorage], moves: dict[Any, Any]) -> Saved:
+    """The graph, with a new slot for each part of a constant that it uses."""
+    sizes, slots = list(graph.sizes), dict[UntypedStorage, int]()
+
+    def move(arg: Any) -> Any:
+        if type(arg) is not TensorRef or arg.slot not in held:
+            return arg
+        part, place = moves[held[arg.slot]][arg.layout, arg.offset]
+        if part not in slots:
+            slots[part] = len(sizes)
+            sizes.append(part.nbytes())
+        return TensorRef(slots[part], *place)
+
+    def move_step(step: Any) -> Any:
+        if isinstance(step, RecordedRead):
+            return replace(step, ref=move(step.ref))
+        args, kwargs = step.mapped(move, tuple)
+        return replace(step, args=args, kwargs=tuple(kwargs.items()))
+
+    steps = tuple(map(move_step, graph.steps))
+    outputs = tuple(output._replace(ref=move(output.ref)) for output in graph.outputs)
+    own_sizes = tuple(0 if slot in held else size for slot, size in enumerate(sizes))
+    graph = replace(graph, sizes=own_sizes, steps=steps, outputs=outputs)
+    return graph, {slot: part for part, slot in slots.items()}
