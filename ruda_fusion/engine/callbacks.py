@@ -136,12 +136,14 @@ class CompilerCallbacks:
 
     def hook_new_ops(self) -> None:
         """Put a hook under each operator that touches elements and has none yet."""
+        composite = dispatcher.composite_ops()
         if not self._considered:
             # These reach the dispatcher only as the ops that they are made of.
-            self._considered = {op for op in dispatcher.composite_ops() if op.startswith("aten::")}
+            self._considered = {op for op in composite if op.startswith("aten::")}
         for full_name in dispatcher.all_ops() - self._considered:
             name, _, overload = full_name.partition(".")
-            if is_free_by_name(name) or binary.module.install_hook(name, overload):
+            is_composite = full_name in composite and dispatcher.is_from_an_extension(full_name)
+            if is_free_by_name(name) or binary.module.install_hook(name, overload, is_composite):
                 self._considered.add(full_name)
 
     def traits_of(self, name: str, overload: str) -> TraitsAnswer:

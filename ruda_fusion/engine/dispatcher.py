@@ -134,6 +134,14 @@ def composite_ops() -> set[str]:
     return set(having("CompositeImplicitAutograd")).difference(*map(having, _OWN_KERNELS))
 
 
+def is_from_an_extension(name: str) -> bool:
+    """Whether an op's composite kernel is another library's C++, which may touch memory."""
+    found = re.search(
+        r"CompositeImplicitAutograd\S*: registered at (.*?):\d", _C._dispatch_dump(name)
+    )
+    return bool(found and not re.search(r"/pytorch/|\.py$|/dev/null", found[1]))
+
+
 def decompose(mode: TorchDispatchMode, func: Any, args: Any, kwargs: Any) -> Any:
     """Run a composite op's C++ kernel under the mode. `func.decompose` may pick a Python one."""
     _C._push_on_torch_dispatch_stack(mode)

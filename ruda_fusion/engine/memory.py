@@ -22,6 +22,11 @@ def address_of(storage: UntypedStorage) -> int:
     return dispatcher.without_barrier(_data_ptr)(storage)
 
 
+def slice_of(storage: UntypedStorage, start: int = 0, end: int | None = None) -> UntypedStorage:
+    """A second storage on the same memory. Unlike the program's own slices, it is no export."""
+    return super(UntypedStorage, storage).__getitem__(slice(start, end))
+
+
 def layout_of(tensor: Tensor) -> Layout:
     return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 

@@ -273,7 +273,7 @@ def test_without_llvmlite_numpy_serves(backend, python):
     code = """
         import sys
         sys.modules["llvmlite"] = None
-        import ruda_fusion
+        import torch, ruda_fusion
         from ruda_fusion import compiler
         best = compiler.backend_for(torch.device("cpu"), None)
         print(ruda_fusion.backends()["llvm"], type(best).__name__)
@@ -281,7 +281,7 @@ def test_without_llvmlite_numpy_serves(backend, python):
     assert python(code) == "llvmlite is not installed NumpyBackend"
 
 
-def test_a_kernel_fits_a_small_stack(python):
+def test_a_kernel_fits_a_small_stack(backend, python):
     code = """
         import threading, torch, ruda_fusion
         torch.set_num_threads(2)
@@ -300,9 +300,9 @@ def test_a_kernel_fits_a_small_stack(python):
     assert python(code, OMP_STACKSIZE="256K").split() == ["True"] * 2
 
 
-def test_llvm_prints_no_remarks(capfd, monkeypatch):
+def test_llvm_prints_no_remarks(backend, capfd, monkeypatch):
     """These loops call the C library, and so cannot be vectorized."""
     monkeypatch.setenv("RUDA_FUSION_CACHE_SIZE", "0")
     x = torch.randn(61, 509)
-    check_against_eager(lambda: [x.sinh().sum(-1), x.fmod(3).amax(-1), x.asinh().var(-1)], "llvm")
+    check_against_eager(lambda: [x.sinh().sum(-1), x.fmod(3).amax(-1), x.asinh().var(-1)], backend)
     assert not capfd.readouterr().err

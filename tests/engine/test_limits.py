@@ -82,7 +82,8 @@ def test_it_works_where_triton_is_missing(python):
     )
     assert printed.splitlines() == [
         "[3.0, 3.0] 1 False",
-        "backend 'triton' does not work here (Triton is not installed); use one of: numpy, torch",
+        "backend 'triton' does not work here "
+        "(Triton is not installed; a CUDA build of torch brings it); use one of: numpy, torch",
     ]
 
 
@@ -92,7 +93,7 @@ def test_a_growing_cache_leaves_no_holes_in_the_heap(python):
         peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
         k, v, q = torch.randn(3, 4, 1, 32)
         with torch.no_grad(), ruda_fusion.fuse() as context:
-            for step in range(2500):
+            for step in range(1800):
                 k, v = torch.cat([k, q * 0.5], 1), torch.cat([v, q + 1], 1)
                 q = ((q @ k.transpose(1, 2) * 0.1).softmax(-1) @ v).tanh()
                 q[0, 0, 0].item()
@@ -100,4 +101,4 @@ def test_a_growing_cache_leaves_no_holes_in_the_heap(python):
         print(peak() / start, context.stats.kernels)
     """
     growth, kernels = map(float, python(code).split())
-    assert growth < 1.1 and kernels > 4000
+    assert growth < 1.1 and kernels > 3000

@@ -145,7 +145,7 @@ def test_reuse_under_each_schedule(backend, device, set_limit, case):
     torch.manual_seed(0)
     with rf.fuse(backend=backend) as context:
         given = [x.sort(0).values]
-        address = memory.storage_of(given[0]).data_ptr()
+        address = memory.address_of(memory.storage_of(given[0]))
         got = fn(given.pop())
     torch.manual_seed(0)
     compare(got, fn(x.sort(0).values), tolerance=0)

@@ -17,8 +17,9 @@ inline std::atomic<bool> is_active = false;
 
 // ---- Hooks
 
-// Returns false if there is no such operator yet. Views get no hook.
-bool install_hook(const std::string& name, const std::string& overload);
+// Returns false if there is no such operator yet. Views get no hook. A composite op's kernel runs
+// in autograd's place, so such an op gets a hook there too.
+bool install_hook(const std::string& name, const std::string& overload, bool is_composite);
 // Gives a hook to each operator that has been defined since the last call.
 void hook_new_ops();
 void hook_streams(c10::DeviceType type);

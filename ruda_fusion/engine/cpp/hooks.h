@@ -229,29 +229,35 @@ inline bool is_view(const c10::FunctionSchema& schema) {
   return !schema.is_mutable() && !schema.returns().empty() && schema.returns()[0].alias_info();
 }
 
-bool engine::install_hook(const std::string& name, const std::string& overload) {
-  auto& dispatcher = c10::Dispatcher::singleton();
-  auto op = dispatcher.findSchema({name, overload});
-  if (!op) return false;
-  bool is_aten = name.starts_with("aten::");
-  if (is_aten && is_view(op->schema())) return true;
+inline void install_hook_at(const c10::OperatorHandle& op, c10::DispatchKey key, bool is_aten) {
   std::optional<c10::SafeKernelFunction> previous;
-  if (op->hasKernelForDispatchKey(c10::DispatchKey::BackendSelect))
-    previous = op->getComputedKernelForDispatchKey(c10::DispatchKey::BackendSelect);
+  if (key != c10::DispatchKey::BackendSelect || op.hasKernelForDispatchKey(key))
+    previous = op.getComputedKernelForDispatchKey(key);
   // PyTorch would warn of the kernel that this overrides.
   struct : c10::WarningHandler {
     void process(const c10::Warning&) override {}
   } silence;
   c10::WarningUtils::WarningHandlerGuard quiet(&silence);
-  auto* hook = new Hook(*op, previous);
+  auto* hook = new Hook(op, previous);
   auto kernel = c10::KernelFunction::makeFromBoxedFunctor(std::unique_ptr<Hook>(hook));
   if (is_aten) {
     std::apply([&](auto... signature) { (hook->offer_unboxed(signature, kernel), ...); },
                common::kSignatures);
   }
-  new c10::RegistrationHandleRAII(
-      dispatcher.registerImpl(op->operator_name(), c10::DispatchKey::BackendSelect,
-                              std::move(kernel), std::nullopt, nullptr, "ruda_fusion"));
+  new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerImpl(
+      op.operator_name(), key, std::move(kernel), std::nullopt, nullptr, "ruda_fusion"));
+}
+
+bool engine::install_hook(const std::string& name, const std::string& overload, bool is_composite) {
+  auto op = c10::Dispatcher::singleton().findSchema({name, overload});
+  if (!op) return false;
+  bool is_aten = name.starts_with("aten::");
+  if (is_aten && is_view(op->schema())) return true;
+  install_hook_at(*op, c10::DispatchKey::BackendSelect, is_aten);
+  if (is_composite) {
+    for (auto key : {c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutogradCUDA})
+      install_hook_at(*op, key, is_aten);
+  }
   return true;
 }
 

@@ -39,7 +39,7 @@ class Contents:
         is_small_and_foreign = not storage.resizable() and storage.nbytes() <= MAX_SNAPSHOT_BYTES
         may_change = storage in self.made or is_small_and_foreign
         # A slice has the same memory, and stays readable while a write to the storage is pending.
-        return LazyValue.of(memory.copy_of(storage) if may_change else storage[:])
+        return LazyValue.of(memory.copy_of(storage) if may_change else memory.slice_of(storage))
 
     def write(self, storage: UntypedStorage, value: LazyValue) -> None:
         self._values[storage] = value

@@ -162,5 +162,5 @@ def _hook_allocations() -> None:
 
     Each kernel calls them, and a hook costs them a little, so only a dry run brings it about.
     """
-    binary.module.install_hook("aten::empty", "memory_format")
-    binary.module.install_hook("aten::empty_strided", "")
+    binary.module.install_hook("aten::empty", "memory_format", False)
+    binary.module.install_hook("aten::empty_strided", "", False)

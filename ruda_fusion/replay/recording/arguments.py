@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage
 from ruda_fusion.devices import device_for
 from ruda_fusion.engine import binary
 from ruda_fusion.engine.dispatcher import TensorKind, kind_of
-from ruda_fusion.engine.memory import address_of, layout_of, storage_of, tensor_on
+from ruda_fusion.engine.memory import address_of, layout_of, slice_of, storage_of, tensor_on
 from ruda_fusion.replay.internals import TENSOR_HOOKS
 from ruda_fusion.replay.recording.graph import EMPTY, TensorRef, Uncapturable
 from ruda_fusion.replay.recording.trees import Flattener
@@ -25,7 +25,7 @@ class ArgumentWindow(NamedTuple):
 
     @property
     def memory(self) -> UntypedStorage:
-        return self.storage[self.start : self.end] if self.start else self.storage
+        return slice_of(self.storage, self.start, self.end) if self.start else self.storage
 
 
 def is_plain(tensor: Tensor) -> bool:
