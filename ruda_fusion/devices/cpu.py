@@ -25,7 +25,7 @@ class CpuDevice(Device):
         rounds_scalar_operands=True,
         reads_uniform_factor_as_scalar=True,
         divides_by_reciprocal=False,
-        addcdiv_scales_first=True,
+        addcmul_scales_first=True,
         remainder_needs_finite_quotient=True,
         float16_pow_is_general=True,
         sqrt_is_correctly_rounded=False,

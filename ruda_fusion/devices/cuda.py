@@ -35,7 +35,7 @@ class CudaDevice(Device):
         rounds_scalar_operands=False,
         reads_uniform_factor_as_scalar=False,
         divides_by_reciprocal=True,
-        addcdiv_scales_first=False,
+        addcmul_scales_first=False,
         remainder_needs_finite_quotient=False,
         float16_pow_is_general=False,
         sqrt_is_correctly_rounded=True,

@@ -29,8 +29,9 @@ class DeviceFeatures:
     reads_uniform_factor_as_scalar: bool
     # Whether `x / scalar` is computed as `x * (1 / scalar)`.
     divides_by_reciprocal: bool
-    # Whether `addcdiv` is `x + value * a / b`, which overflows elsewhere than `value * (a / b)`.
-    addcdiv_scales_first: bool
+    # Whether `addcmul` and `addcdiv` multiply `a` by their scalar first. Otherwise they start from
+    # `a * b` or `a / b`, which overflows at other arguments.
+    addcmul_scales_first: bool
     # Whether a remainder is NaN if its quotient overflows, though only in whole vectors.
     remainder_needs_finite_quotient: bool
     # Whether fp16 `pow` uses the general routine even for exponents such as 3 and 0.5.

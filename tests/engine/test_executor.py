@@ -16,7 +16,7 @@ ARGUMENTS = {
     "a float argument": lambda x: F.layer_norm(x, x.shape[1:], eps=0.25),
     "sizes": lambda x: F.pad(x, (1, len(x) - 2), value=7.0),
     "a list of tensors": lambda x: torch.cat([x, x * 2], 1),
-    "optional tensors": lambda x: x[:, torch.tensor([2, 0]) + 0],
+    "optional tensors": lambda x: x[:, torch.arange(2, device=x.device) * 2],
     "a list of scalars": lambda x: torch._foreach_mul([x, x + 1], [2, 0.5]),
     "words and types": lambda x: (F.gelu(x, approximate="tanh"), x.to(torch.float64).sum(0)),
     "several results": lambda x: tuple(x.max(1)),

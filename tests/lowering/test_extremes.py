@@ -12,7 +12,7 @@ from tests.compare import check_against_eager, compare
 
 aten = torch.ops.aten
 VALUES = [-math.inf, -3e38, -1e30, -90, -1, -1e-30, -0.0, 0, 1e-30, 0.5, 1e30, math.inf, math.nan]
-SCALARS = [0, 0.0, -0.0, -1.5, 0.25, 1e-50, -1e-42, 1e-20, 1e20, 1e50, math.inf, math.nan]
+SCALARS = [0, 0.0, -0.0, 1.0, -1.5, 0.25, 1e-50, -1e-42, 1e-20, 1e20, 1e50, math.inf, math.nan]
 
 # Each takes three tensors and a scalar.
 WITH_A_SCALAR = {

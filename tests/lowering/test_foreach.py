@@ -126,7 +126,10 @@ def test_items_of_different_types_and_layouts(backend, device):
     x += [torch.randn(5, 1, device=device).half(), torch.randn(300, device=device)]
     y = [torch.randn(shape, device=device) for shape in (4, 70, (5, 3), 300)]
     stats = check_against_eager(
-        lambda: (torch._foreach_div(x, SCALARS), torch._foreach_mul(x, y)), backend, tolerance=0
+        lambda: (torch._foreach_div(x, SCALARS), torch._foreach_mul(x, y)),
+        backend,
+        tolerance=0,
+        fuses=device == "cpu",
     )
     assert stats.eager_ops == (0 if device == "cpu" else 2)
 

@@ -214,15 +214,20 @@ def copysign(x: Node, y: Node) -> Node:
     return apply("copysign", x, y)
 
 
-@pointwise("addcmul")
-def addcmul(x: Node, a: Node, b: Node, value: Operand) -> Node:
-    return fma(a * value, b, x)
+@lowers("addcmul", elementwise=True)
+def addcmul(call: LoweringCall, x: Any, a: Any, b: Any, value: Any) -> Array:
+    def formula(x: Node, a: Node, b: Node, value: Operand) -> Node:
+        if call.features.addcmul_scales_first or not isinstance(value, Node):
+            return fma(a * value, b, x)
+        return where(value.eq(1), fma(a, b, x), fma(value, a * b, x))
+
+    return call.map(formula, call.promoted(x, a, b), x, a, b, value)
 
 
 @lowers("addcdiv", elementwise=True)
 def addcdiv(call: LoweringCall, x: Any, a: Any, b: Any, value: Any) -> Array:
     def formula(x: Node, a: Node, b: Node, value: Operand) -> Node:
-        return x + a * value / b if call.features.addcdiv_scales_first else fma(value, a / b, x)
+        return x + a * value / b if call.features.addcmul_scales_first else fma(value, a / b, x)
 
     return call.map(formula, call.promoted(x, a, b), x, a, b, value)
 
