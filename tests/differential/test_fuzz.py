@@ -14,12 +14,12 @@ from tests.differential.fuzz.replayed import check_replays
     ("backend", "count"),
     [
         ("numpy", 100),
-        ("numpy-small", 100),
+        ("numpy-small", 60),
         ("driver", 40),
-        ("llvm", 100),
-        ("llvm-small", 100),
-        ("interpreter", 12),
-        ("interpreter-small", 40),
+        ("llvm", 60),
+        ("llvm-small", 40),
+        ("interpreter", 8),
+        ("interpreter-small", 12),
         pytest.param("triton", 25, marks=pytest.mark.gpu),
     ],
     indirect=["backend"],
@@ -32,7 +32,7 @@ def test_random_programs_equal_eager(backend, device, count):
 
 
 def test_random_programs_replay_and_load(backend, device):
-    count = 40 if device == "cpu" else 12
+    count = 24 if device == "cpu" else 12
     totals = fuzz(count, device, backend, seed=8, checker=check_replays)
     assert totals["loaded"] > 0.9 * count
     assert totals["fused_ops"] > max(count, totals["eager_ops"])

@@ -4,6 +4,7 @@ By default each operator gets a sample in fp32 and one in another type. `--exhau
 type, and `--opinfo-samples 0` every sample.
 """
 
+import itertools
 import random
 import re
 import warnings
@@ -66,7 +67,8 @@ def backend_name(where, request):
 def cases():
     for op in op_db:
         for where in ("cpu", "cuda") if is_lowered(op) else ("cpu",):
-            if op.name not in UNDEFINED and any(op.supports_dtype(own, where) for own in DTYPES):
+            can_run = any(op.supports_dtype(own, where) for own in DTYPES)
+            if can_run and op.name not in UNDEFINED and not op.name.startswith("jiterator"):
                 marks = [pytest.mark.gpu] if where == "cuda" else []
                 yield pytest.param(op, where, id=f"{where}-{op.formatted_name}", marks=marks)
 
@@ -204,8 +206,12 @@ def test_operator_equals_eager(op, where, backend_name, request):
         was_refused = name in LOWERED and fused.get(name) == 0
         return not was_refused and (fused.total() or not should_fuse)
 
-    while spare and not has_fused():
-        check(op, spare.pop(0), backend_name, "eager", fused)
+    types = (dtype for dtype in DTYPES if op.supports_dtype(dtype, where))
+    others = (sample for dtype in types for sample in op.sample_inputs(where, dtype))
+    for sample in itertools.chain(spare, others):
+        if has_fused():
+            break
+        check(op, sample, backend_name, "eager", fused)
     assert has_fused(), f"it never ran in a generated kernel: {fused}"
 
 

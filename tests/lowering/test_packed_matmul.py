@@ -11,6 +11,8 @@ from ruda_fusion.quantization.kinds import KINDS
 from tests import backends
 from tests.compare import check_against_eager
 
+# Each of these takes Triton's interpreter several seconds.
+SLOW = pytest.mark.exhaustive
 GPU = pytest.param("triton", marks=pytest.mark.gpu)
 everywhere = pytest.mark.parametrize(
     "backend", ["numpy", "llvm", "interpreter", GPU], indirect=True
@@ -49,11 +51,11 @@ def test_one_row_is_one_kernel(kind, backend, random):
     [
         ("int4", 128, 2, torch.bfloat16),
         ("int4", 32, 17, torch.float16),
-        ("int4", None, 130, torch.bfloat16),
+        pytest.param("int4", None, 130, torch.bfloat16, marks=SLOW),
         ("int8", 64, 64, torch.bfloat16),
-        ("int2", 32, 5, torch.float16),
+        pytest.param("int2", 32, 5, torch.float16, marks=SLOW),
         ("fp8_e4m3", None, 16, torch.bfloat16),
-        ("fp4_e2m1", 16, 3, torch.bfloat16),
+        pytest.param("fp4_e2m1", 16, 3, torch.bfloat16, marks=SLOW),
     ],
 )
 def test_several_rows_take_the_matrix_units(kind, block, rows, dtype, backend, random, document):
@@ -74,7 +76,9 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("backend", ["llvm", "interpreter", GPU], indirect=True)
+@pytest.mark.parametrize(
+    "backend", ["llvm", pytest.param("interpreter", marks=SLOW), GPU], indirect=True
+)
 @pytest.mark.parametrize("form", FORMS)
 def test_other_forms(form, backend, random):
     stats = check(backend, FORMS[form], random(4, 128), quantize(random(128, 128), "int4", 32))
@@ -83,7 +87,7 @@ def test_other_forms(form, backend, random):
 
 
 @in_triton
-@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize("rows", [pytest.param(1, marks=SLOW), 8])
 def test_two_layers_and_their_epilogue_are_one_kernel(rows, backend, random):
     x, bias = random(rows, 128) / 8, random(96)
     gate, up = (quantize(random(96, 128), "int4", 64) for _ in range(2))

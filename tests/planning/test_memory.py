@@ -136,7 +136,9 @@ SCHEDULED = {
 }
 
 
-@pytest.mark.parametrize("backend", ["interpreter", GPU], indirect=True)
+@pytest.mark.parametrize(
+    "backend", [pytest.param("interpreter", marks=pytest.mark.exhaustive), GPU], indirect=True
+)
 @pytest.mark.parametrize("case", SCHEDULED)
 def test_reuse_under_each_schedule(backend, device, set_limit, case):
     set_limit("MIN_DONATED_BYTES", 2**17)

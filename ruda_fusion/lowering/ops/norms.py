@@ -38,7 +38,7 @@ def _statistics(
     A variance that overflows would turn huge data into zeros, and so hide a run that has diverged.
     A second sum, of shrunken squares, then gives the deviation.
     """
-    mean, _, squares = moments(call, x, dims)
+    mean, _, squares, _ = moments(call, x, dims)
     n, shrink = count(x, dims, x.dtype), _SHRINK[x.dtype]
     variance = each(lambda s: s / n, squares(1))
     scale = inverse_root(variance, eps)

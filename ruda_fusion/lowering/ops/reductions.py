@@ -182,6 +182,8 @@ class Moments(NamedTuple):
     drift: Array
     # Given a factor, it returns the sum of the squares of that factor times each distance.
     squares: Callable[[float], Array]
+    # Sums another array of the same shape in the same loops, so that the two share their loads.
+    total_of: Callable[[Array], Array]
 
 
 def moments(call: LoweringCall, x: Array, dims: Sequence[int]) -> Moments:
@@ -193,8 +195,10 @@ def moments(call: LoweringCall, x: Array, dims: Sequence[int]) -> Moments:
     if (chunks := _in_chunks(x, dims)) is None:
         centre = average(call, x, dims)
         offsets = each(operator.sub, x, centre)
-        return Moments(centre, total(call, offsets, dims), partial(_squares, call, offsets, dims))
-    parts, exists, counts, within = chunks
+        total_of = partial(total, call, dims=dims)
+        return Moments(centre, total_of(offsets), partial(_squares, call, offsets, dims), total_of)
+    split, exists, counts, within = chunks
+    parts = split(x)
     sums = total(call, parts, within)
     centre = each(operator.truediv, sums, counts)
     offsets = each(lambda a, c, exists: where(exists, a - c, 0), parts, centre, exists)
@@ -211,7 +215,11 @@ def moments(call: LoweringCall, x: Array, dims: Sequence[int]) -> Moments:
         return total(call, moved, dims, unroll=1)
 
     drifts = each(lambda d, n, gap: d + n * gap, drift, counts, gaps)
-    return Moments(mean, total(call, drifts, dims, unroll=1), squares)
+
+    def total_in_chunks(other: Array) -> Array:
+        return total(call, total(call, split(other), within).squeeze([x.rank]), dims, unroll=1)
+
+    return Moments(mean, total(call, drifts, dims, unroll=1), squares, total_in_chunks)
 
 
 def _squares(call: LoweringCall, x: Array, dims: Sequence[int], factor: float) -> Array:
@@ -225,8 +233,8 @@ def _times(x: Array, factor: float) -> Array:
 class _Chunks(NamedTuple):
     """An array with one reduced axis cut into chunks. A new last axis runs along each chunk."""
 
-    # The elements. The last chunk may end in zeros.
-    parts: Array
+    # Cuts any array of the same shape. The last chunk may end in zeros.
+    split: Callable[[Array], Array]
     # False at those zeros.
     exists: Array
     # The number of real elements in each chunk.
@@ -264,9 +272,12 @@ def _in_chunks(x: Array, dims: Sequence[int]) -> _Chunks | None:
     def before_end(at: Index) -> list[Int]:
         return [size - 1 - at[d] * step - at[-1]]
 
-    def part(at: Index) -> Node:
-        element = x[replaced(at[:-1], d, at[d] * step + at[-1])]
-        return choose(before_end(at), element, const(0, x.dtype))
+    def split(whole: Array) -> Array:
+        def part(at: Index) -> Node:
+            element = whole[replaced(at[:-1], d, at[d] * step + at[-1])]
+            return choose(before_end(at), element, const(0, whole.dtype))
+
+        return Array.of(shape, part)
 
     def counted(at: Index) -> Node:
         left = size - at[d] * step
@@ -275,9 +286,7 @@ def _in_chunks(x: Array, dims: Sequence[int]) -> _Chunks | None:
 
     chunks = [size if axis == d else 1 for axis, size in enumerate(shape)]
     exists = Array.of(shape, lambda at: inside(before_end(at)))
-    return _Chunks(
-        Array.of(shape, part), exists, Array.of(tuple(chunks), counted), [*within, x.rank]
-    )
+    return _Chunks(split, exists, Array.of(tuple(chunks), counted), [*within, x.rank])
 
 
 def _variance_and_mean(
@@ -290,24 +299,25 @@ def _variance_and_mean(
     require(literal(correction) is not None, "unusual correction")
     require(decide(math.floor(literal(correction)) + 1, size), "too few elements")
     x = x.to(FLOAT64) if call.features.accumulates_in_float64 else x.widened()
-    centre, drift, squares = moments(call, x, dims)
+    centre, drift, squares, total_of = moments(call, x, dims)
     n = count(x, dims, x.dtype)
 
     def variance(squares: Node, drift: Node) -> Node:
         return apply("max", squares - drift * (drift / n), 0) / (n - number(correction, x.dtype))
 
-    results = each(variance, squares(1), drift), _as_a_running_mean(call, x, dims, centre)
+    running_mean = each(operator.add, centre, total_of(_nan_unless_finite_or_last(x, dims)))
+    results = each(variance, squares(1), drift), running_mean
     return [_finish(result, dims, keepdim) for result in results]
 
 
-def _as_a_running_mean(call: LoweringCall, x: Array, dims: Sequence[int], mean: Array) -> Array:
-    """The mean, but NaN if any element before the last is infinite, as in Welford's algorithm."""
+def _nan_unless_finite_or_last(x: Array, dims: Sequence[int]) -> Array:
+    """Zeros, but NaN for each infinity that would make eager's running mean (Welford's) a NaN."""
 
     def zero_or_nan(at: Index) -> Node:
         is_last = [at[d] + 1 - x.shape[d] for d in dims if d < x.rank]
         return where(inside(is_last), 0, x[at] - x[at])
 
-    return each(operator.add, mean, total(call, Array.of(x.shape, zero_or_nan), dims))
+    return Array.of(x.shape, zero_or_nan)
 
 
 def _add_variance_rules(name: str, finish: Any) -> None:
