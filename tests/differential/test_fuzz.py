@@ -17,7 +17,7 @@ from tests.differential.fuzz.replayed import check_replays
         ("numpy-small", 60),
         ("driver", 40),
         ("llvm", 60),
-        ("llvm-small", 40),
+        ("llvm-small", 41),
         ("interpreter", 8),
         ("interpreter-small", 12),
         pytest.param("triton", 25, marks=pytest.mark.gpu),

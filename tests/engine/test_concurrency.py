@@ -11,7 +11,7 @@ import torch
 
 import ruda_fusion as rf
 from ruda_fusion import compiler
-from ruda_fusion.engine import binary
+from ruda_fusion.engine.memory import has_memory, storage_of
 from ruda_fusion.modes import background
 from tests.compare import check_against_eager, compare
 
@@ -78,6 +78,10 @@ def test_a_fork_or_an_exit_may_come_while_it_compiles(python):
     assert python(FORK_WHILE_COMPILING) == "[1.0, 1.0, 1.0, 1.0] True"
 
 
+def ops_run_at_once(device):
+    return has_memory(storage_of(torch.ones(4, device=device) + 1))
+
+
 def test_tasks_keep_their_order_on_shared_memory(backend, device):
     async def task(x, factor, context, seen):
         with context:
@@ -92,8 +96,7 @@ def test_tasks_keep_their_order_on_shared_memory(backend, device):
 
     contexts = [rf.fuse(backend=backend), rf.fuse(enabled=False), rf.fuse(backend=backend)]
     compare(asyncio.run(program(contexts)), asyncio.run(program([rf.fuse(enabled=False)] * 3)), 0)
-    assert contexts[2].stats.fused_ops >= 12
-    assert not binary.module.is_watching()
+    assert contexts[2].stats.fused_ops >= 12 and ops_run_at_once(device)
 
 
 def test_generators_may_leave_their_contexts_in_any_order(backend, device):
@@ -113,7 +116,7 @@ def test_generators_may_leave_their_contexts_in_any_order(backend, device):
 
     (got, fused), (want, _) = program(backend=backend), program(enabled=False)
     compare(got, want, 0)
-    assert fused == 8 and not binary.module.is_watching()
+    assert fused == 8 and ops_run_at_once(device)
 
 
 def test_threads_that_take_turns_keep_their_order(backend, device):
