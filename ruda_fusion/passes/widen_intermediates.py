@@ -4,7 +4,7 @@
     after:   a[i] = fp32(x[i]) + 1;        b[i] = bf16(a[i] * 3)
 
 A chain of ops is then rounded once. A value is widened for all of its readers or for none, so that
-they all see the same numbers.
+they all see the same numbers. So one that a `dot` reads is not: the matrix units take 16 bits.
 """
 
 from collections import defaultdict
@@ -13,7 +13,7 @@ from dataclasses import replace
 from ruda_fusion.ir.dtypes import FLOAT32, DType
 from ruda_fusion.ir.graph import Graph
 from ruda_fusion.ir.node import Node, Value, load
-from ruda_fusion.ir.rewrite import Rewriter
+from ruda_fusion.ir.rewrite import Rewriter, walk
 from ruda_fusion.ir.target import Target
 
 
@@ -21,6 +21,8 @@ def widen_intermediates(graph: Graph, target: Target) -> Graph:
     if target.rounds_as_eager:
         return graph
     fixed = {*graph.observed, *(stage.base for stage in graph.stages)}
+    dots = [node for stage in graph.stages for node in stage.nodes if node.op == "dot"]
+    fixed.update(node.detail.value for node in walk(dots) if node.op == "load")
     read_as: defaultdict[Value, set[DType]] = defaultdict(set)
     for node in (node for stage in graph.stages for node in stage.loads):
         read_as[node.detail.value].add(node.dtype)

@@ -193,3 +193,17 @@ def test_writes_to_its_operands_wait_for_it(backend, random):
         return first, second, own, values
 
     assert check_against_eager(program, backend, tolerance=0).eager_ops == 0
+
+
+@in_triton
+@pytest.mark.parametrize("layers", [1, pytest.param(2, marks=SLOW)])
+def test_fast_numerics_with_a_pending_factor(layers, backend, random):
+    x, q = random(4, 128).sign(), quantize(random(128, 128).sign() * 7, "int4", 32)
+
+    def program():
+        y = x
+        for _ in range(layers):
+            y = F.linear(y.sign() * 2, q.dequantize())
+        return y
+
+    assert check_against_eager(program, backend, tolerance=0, numerics="fast").library_ops == 0
