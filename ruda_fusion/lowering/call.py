@@ -91,6 +91,11 @@ class LoweringCall:
         """The op's full name, such as `aten.add_.Tensor`."""
         return str(self._signature.func)
 
+    @property
+    def is_deterministic(self) -> bool:
+        """Whether `torch.use_deterministic_algorithms` is on."""
+        return self._signature.switches.deterministic
+
     def approximate(self) -> None:
         """Declare that the result may differ from eager's in its last bits."""
         require(self._signature.options.numerics != "exact", "not bit for bit")
@@ -98,7 +103,7 @@ class LoweringCall:
 
     def unordered(self) -> None:
         """Declare that the result may depend on the order in which elements are computed."""
-        require(not self._signature.switches.deterministic, "deterministic mode")
+        require(not self.is_deterministic, "deterministic mode")
 
     def defer_only_if(self, condition: Callable[[], object], reason: str) -> None:
         """Like `require`, for a condition that only inference asks about.

@@ -80,3 +80,16 @@ def test_an_op_without_a_deterministic_form_complains_as_in_eager(warn_only, bac
     torch.use_deterministic_algorithms(True, warn_only=warn_only)
     check_against_eager(fn, backend)
     assert any(fn())
+
+
+@pytest.mark.parametrize("name", [None, "llvm"])
+def test_tensors_that_are_filled_from_python_data(name):
+    """The mode fills new memory with NaN, just before C++ writes the data there."""
+    data = list(map(float, range(2**15)))
+    torch.use_deterministic_algorithms(True)
+
+    def fn():
+        x = torch.tensor(data)
+        return x * 2, torch.tensor(5), torch.Tensor(data), x.new_tensor(data), torch.empty(2**15)
+
+    check_against_eager(fn, name)

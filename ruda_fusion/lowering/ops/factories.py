@@ -22,6 +22,10 @@ def full_like(call: LoweringCall, x: Array, value: Any, **_: Any) -> Array:
     if isinstance(value, Array):
         require(call.dtype.holds(value.dtype), "the value may overflow")
         return value.to(call.dtype).expand(x.shape)
+    # In deterministic mode `empty` fills its memory with this op. C++ code such as `torch.tensor`
+    # then writes to that memory directly, so the fill must have run.
+    if call.overload_name == "aten.fill_.Scalar":
+        require(not call.is_deterministic, "deterministic mode")
     return full(call, x.shape, value)
 
 
