@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -130,3 +131,14 @@ def test_denormals_are_flushed_as_in_eager():
         torch.set_flush_denormal(False)
     compare(got, want, tolerance=0)
     assert not got[0][0]
+
+
+def test_a_thread_that_flushes_denormals_computes_another_threads_results():
+    x = torch.full([64], 1e-39)
+
+    def read(y):
+        return y.view(torch.int32).tolist(), (x * 0.5).view(torch.int32).tolist()
+
+    with ThreadPoolExecutor(1) as other:
+        other.submit(torch.set_flush_denormal, True).result()
+        check_against_eager(lambda: other.submit(read, x * 0.5).result(), "llvm")

@@ -12,6 +12,27 @@ inline const std::string kDryRunMessage =
     "This tensor was made in a dry run of ruda_fusion.fuse(), which gives it no memory, and C++ "
     "code asked for its address.";
 
+// PyTorch has no getter for `set_flush_denormal`.
+inline bool denormals_are_zero() {
+  static const volatile double denormal = std::numeric_limits<double>::denorm_min();
+  return denormal == 0;
+}
+
+// No op on a CPU stays pending while denormals count as zero. But that switch belongs to a thread,
+// and another thread may be the one that flushes. So it is off for as long as this lives.
+class KeepDenormals {
+ public:
+  KeepDenormals() {
+    if (was_on_) at::globalContext().setFlushDenormal(false);
+  }
+  ~KeepDenormals() {
+    if (was_on_) at::globalContext().setFlushDenormal(true);
+  }
+
+ private:
+  const bool was_on_ = denormals_are_zero();
+};
+
 class Flusher {
  public:
   Lock lock;
@@ -71,6 +92,7 @@ class Flusher {
 
   Outcome attempt(const Demand& demand) {
     ScopedFlag busy(is_flushing_);
+    KeepDenormals as_recorded;
     pending.mark_due(demand.read, demand.written, demand.extent);
     for (const PendingOp& next : pending.ops)
       if (next.fate == PendingOp::Gone && !next.was_used)

@@ -127,9 +127,9 @@ class Recorder {
  private:
   // PyTorch's settings that an inference may depend on, as one word. They are `Switches` in Python.
   static int64_t switches() {
-    static const volatile double denormal = std::numeric_limits<double>::denorm_min();
     const at::Context& torch = at::globalContext();
-    return torch.userEnabledCuDNN() | torch.deterministicAlgorithms() << 1 | (denormal == 0) << 2;
+    return torch.userEnabledCuDNN() | torch.deterministicAlgorithms() << 1 |
+           denormals_are_zero() << 2;
   }
 
   // In a dry run, a tensor's own memory may not hold its value.
