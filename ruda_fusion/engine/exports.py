@@ -44,6 +44,25 @@ def report_to(engine: ModuleType) -> None:
     for loan in list(_loans.values()):
         if (storage := loan.storage()) is not None:
             loan.handle = engine.lend(storage, False)
+    _note_loaded_storages()
+
+
+def _note_loaded_storages() -> None:
+    """Tell the engine that what `torch.load` reads from now on is PyTorch's own memory.
+
+    Such a storage is unresizable, so it looks as if `numpy()` had lent it. One that was loaded
+    before the engine started must go on counting as lent, since nothing watched `numpy()` then.
+    """
+    reader = _torch._C.PyTorchFileReader
+    read = reader.get_storage_from_record
+
+    @functools.wraps(read)
+    def read_and_note(*args: Any, **kwargs: Any) -> Any:
+        tensor = read(*args, **kwargs)
+        _engine.lend(_storage_of(tensor), True)  # the loan ends at once, with its handle
+        return tensor
+
+    reader.get_storage_from_record = read_and_note
 
 
 def lend(storage: Any, borrower: Any = None, was_resizable: bool = False) -> None:
@@ -132,6 +151,8 @@ def _wrap_exporters(torch: Any, _: str) -> None:
 
 def _noting_capsules(to_dlpack: Callable[..., Any]) -> Callable[..., Any]:
     def export(*args: Any, **kwargs: Any) -> Any:
+        if not args and "data" in kwargs:
+            args = (kwargs.pop("data"),)
         if not args or kwargs.get("copy"):
             return to_dlpack(*args, **kwargs)
         return _export_alias(lambda alias: to_dlpack(alias, *args[1:], **kwargs), args[0])

@@ -33,6 +33,7 @@ exports = {
     "numpy": to_numpy,
     "__dlpack__": np.from_dlpack,
     "to_dlpack": lambda x: torch.from_dlpack(to_dlpack(x)).numpy(),
+    "by keyword": lambda x: torch.from_dlpack(to_dlpack(data=x)).numpy(),
     "managed tensor": lambda x: through_the_table(x, 3),
     "view": lambda x: through_the_table(x, 5),
     "slice of a storage": of_a_slice,
@@ -61,7 +62,7 @@ for turn in range(2):
             check(name, pending := torch.zeros(64) + 1, export(pending))
 print(context.stats.fused_ops)
 """
-    assert int(python(EXPORTS + code)) == 6 * 6
+    assert int(python(EXPORTS + code)) == 6 * 7
 
 
 def test_the_import_comes_before_torchs(python):
@@ -172,3 +173,19 @@ def test_the_cuda_array_interface(early):
         seen, y = other[0].item(), x + 1
         other.zero_()
     assert (seen, y[0].item()) == (2, 3) and context.stats.fused_ops
+
+
+def test_a_loaded_tensor_fuses_until_it_is_lent(tmp_path):
+    """An optimizer that resumes from a checkpoint keeps the very tensors that were loaded."""
+    torch.save(torch.ones(8), tmp_path / "state.pt")
+
+    def update():
+        return torch.load(tmp_path / "state.pt").mul_(2).add_(1).neg_()
+
+    def update_while_lent():
+        array = (x := torch.load(tmp_path / "state.pt")).numpy()
+        x.mul_(2)
+        return array.copy()
+
+    assert check_against_eager(update, "llvm").kernels == 1
+    check_against_eager(update_while_lent, "llvm")
