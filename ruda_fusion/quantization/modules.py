@@ -52,6 +52,9 @@ class QuantizedLinear(nn.Module):
         keys = {name: f"{prefix}weight.{name}" for name in ("values", "scales", "format")}
         parts = {name: state_dict.pop(key) for name, key in keys.items() if key in state_dict}
         super()._load_from_state_dict(state_dict, prefix, *args)
+        # As a mere unexpected key, it would be dropped under `strict=False`.
+        if f"{prefix}weight" in state_dict:
+            errors.append(f"{prefix}weight is not quantized. Load it before you quantize the model")
         if not parts:
             missing += keys.values()
             return

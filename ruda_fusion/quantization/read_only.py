@@ -1,6 +1,6 @@
 """The `weight` of a quantized layer: a tensor that raises if it is written to."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -8,6 +8,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 _C: Any = torch._C
+_MESSAGE = (
+    "a quantized layer's weight is a copy, so changing it would have no effect. "
+    "Change the model before you quantize it, or load a state dict"
+)
 # These change a tensor without advancing its version, or ask for a gradient that nobody would use.
 _SETTERS = Tensor.data.__set__, Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 
@@ -33,11 +37,26 @@ class ReadOnlyWeight(Tensor):
             result = None if is_set else func(*args, **kwargs)
             was_written = versions != [weight._version for weight in own]
             if is_set or was_written or any(weight.requires_grad for weight in own):
-                raise RuntimeError(
-                    "a quantized layer's weight is a copy, so changing it would have no effect. "
-                    "Change the model before you quantize it, or load a state dict"
-                )
+                raise RuntimeError(_MESSAGE)
             return tree_map(lambda value: _protected(value, own), result)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(_MESSAGE)
+
+    # These writes advance no version, or do not pass `__torch_function__`.
+    apply_ = map_ = map2_ = set_ = _refuse
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`torch.utils.swap_tensors` begins with the class."""
+        if name in ("real", "__class__"):
+            self._refuse()
+        super().__setattr__(name, value)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Most libraries ignore DLPack's read-only flag, so only a copy is exported."""
+        if not options.get("copy"):
+            raise BufferError("a quantized layer's weight is read-only, so export its clone()")
+        return self.clone().__dlpack__(**options)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()

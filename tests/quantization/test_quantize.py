@@ -223,6 +223,13 @@ WRITES = [
     lambda layer: torch._foreach_mul_([layer.weight], 2),
     lambda layer: layer.weight.requires_grad_(),
     lambda layer: layer.weight.numpy().fill(1),
+    lambda layer: layer.weight.apply_(abs),
+    lambda layer: layer.weight[0].map_(torch.ones(8), max),
+    lambda layer: layer.weight.set_(torch.ones(8, 8)),
+    lambda layer: setattr(layer.weight, "real", torch.ones(8, 8)),
+    lambda layer: torch.utils.swap_tensors(layer.weight, torch.ones(8, 8)),
+    lambda layer: torch.from_dlpack(layer.weight).zero_(),
+    lambda layer: layer.load_state_dict({"weight": torch.ones(8, 8)}, strict=False),
 ]
 
 
@@ -234,7 +241,9 @@ def test_a_write_to_a_quantized_layers_weight_raises(write, mode):
         with (
             ruda_fusion.fuse(enabled=fused, backend="llvm"),
             mode(),
-            pytest.raises((RuntimeError, ValueError), match=r"is a copy|read-only"),
+            pytest.raises(
+                (RuntimeError, ValueError, BufferError), match=r"is a copy|read-only|not quantized"
+            ),
         ):
             write(layer)
 
