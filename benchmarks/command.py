@@ -18,7 +18,8 @@ from benchmarks.wide import GROUPS, WIDE
 from benchmarks.worker import Failure, Worker, forget_sizes
 from ruda_fusion.cli.bench import arguments, output, traffic
 from ruda_fusion.cli.bench.measure import FUSED, MAX_AUTOTUNE, measure
-from ruda_fusion.cli.bench.workload import UsageError, Workload, choose_device
+from ruda_fusion.cli.bench.workload import Workload, choose_device
+from ruda_fusion.cli.usage import Parser, UsageError
 from ruda_fusion.modes.autotune import throughput
 
 _MAX_JOBS = 16
@@ -51,7 +52,7 @@ def select(suite, names):
 
 
 def _parser():
-    parser = arguments.Parser(
+    parser = Parser(
         prog="python -m benchmarks", description="Check and time the project's workloads."
     )
     parser.add_argument("suite", choices=_SUITES)

@@ -38,6 +38,8 @@ def __getattr__(name: str) -> Any:
     """Import a name when it is first used, so that importing the package does not load PyTorch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # Under `ruda-fusion run` this starts fusion, which must find no module of ours half imported.
+    importlib.import_module("torch")
     module = _MODULES.get(name, "context")
     globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
     return globals()[name]

@@ -1,19 +1,18 @@
 """The `ruda-fusion` command."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import ruda_fusion
-from ruda_fusion.cli import commands, script, upkeep
-from ruda_fusion.cli.bench import arguments
-from ruda_fusion.cli.bench.hub import HubOptions
-from ruda_fusion.cli.bench.targets import FUNCTIONS, TARGETS
-from ruda_fusion.cli.bench.workload import UsageError
+from ruda_fusion.cli import script
+from ruda_fusion.cli.usage import Parser, UsageError, add_context_options
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = _parser(only_run=argv[:1] == ["run"])
     options = parser.parse_args(argv)
     try:
         return options.run(options)
@@ -23,8 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _parser() -> arguments.Parser:
-    parser = arguments.Parser(
+def _parser(only_run: bool) -> Parser:
+    """The other commands import torch, which `run` must leave to the program."""
+    parser = Parser(
         prog="ruda-fusion", description="Run or time PyTorch code fused, and see what fused."
     )
     parser.add_argument("--version", action="version", version=ruda_fusion.__version__)
@@ -33,7 +33,7 @@ def _parser() -> arguments.Parser:
     )
 
     run = subparsers.add_parser("run", help="run a script fused, and print a summary")
-    arguments.add_context_options(run)
+    add_context_options(run)
     run.add_argument("-o", "--output", type=Path, metavar="FILE", help="write a dump too")
     run.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module's name")
     run.add_argument(
@@ -41,45 +41,8 @@ def _parser() -> arguments.Parser:
     )
     run.set_defaults(run=script.run, numerics=None)
 
-    bench = subparsers.add_parser("bench", help="check TARGET against eager, and time both")
-    _add_target(bench)
-    arguments.add_timing_options(bench, rounds=5)
-    bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
-    bench.set_defaults(run=commands.bench)
+    if not only_run:
+        from ruda_fusion.cli.parsers import add_commands
 
-    dump = subparsers.add_parser("dump", help="write the ops and kernels of one call to a file")
-    _add_target(dump)
-    dump.add_argument(
-        "-o", "--output", type=Path, required=True, metavar="FILE", help="format by suffix"
-    )
-    dump.add_argument("--profile", action="store_true", help="warm up, then time each kernel")
-    dump.set_defaults(run=commands.dump)
-
-    warm = subparsers.add_parser("warm", help="fill the disk cache for TARGET, without running it")
-    _add_target(warm)
-    warm.set_defaults(run=commands.warm)
-
-    throughput = subparsers.add_parser("throughput", help="measure the device's limits")
-    arguments.add_device_option(throughput)
-    throughput.add_argument("--json", action="store_true", help="print JSON in place of the table")
-    throughput.set_defaults(run=commands.throughput)
-
-    doctor = subparsers.add_parser("doctor", help="build the engine, and say what is in use")
-    doctor.set_defaults(run=upkeep.doctor)
-
-    cache = subparsers.add_parser("cache", help="look at the disk cache, or empty it")
-    actions = cache.add_subparsers(required=True, metavar="{info,clear}")
-    actions.add_parser("info", help="what it holds").set_defaults(run=upkeep.cache_info)
-    actions.add_parser("clear", help="remove all of it").set_defaults(run=upkeep.cache_clear)
+        add_commands(subparsers)
     return parser
-
-
-def _add_target(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", metavar="TARGET", help=f"{TARGETS}. A function must {FUNCTIONS}")
-    arguments.add_fusion_options(parser)
-    hub = parser.add_argument_group("inputs of hf:MODEL")
-    for flag, default in (("--batch", HubOptions.batch), ("--length", HubOptions.length)):
-        hub.add_argument(flag, type=arguments.positive, metavar="N", help=f"default: {default}")
-    hub.add_argument(
-        "--dtype", choices=arguments.DTYPES, help="default: bfloat16 on a GPU, float32 on a CPU"
-    )

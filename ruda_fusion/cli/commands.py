@@ -16,7 +16,8 @@ from ruda_fusion.cli.bench.arguments import DTYPES, settings_from
 from ruda_fusion.cli.bench.hub import HubOptions
 from ruda_fusion.cli.bench.measure import WARM_UP_CALLS, Settings, measure
 from ruda_fusion.cli.bench.targets import load_target
-from ruda_fusion.cli.bench.workload import UsageError, Workload, choose_device
+from ruda_fusion.cli.bench.workload import Workload, choose_device
+from ruda_fusion.cli.usage import UsageError
 from ruda_fusion.context import Context
 from ruda_fusion.modes.autotune import throughput as limits
 from ruda_fusion.report.dump import check_suffix

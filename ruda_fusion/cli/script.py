@@ -10,12 +10,11 @@ import pkgutil
 import runpy
 import sys
 import types
-from pathlib import Path
 from typing import Any
 
 import ruda_fusion
-from ruda_fusion.cli.bench.workload import UsageError
-from ruda_fusion.cli.commands import check_output, write_dump
+from ruda_fusion.cli.usage import Parser, UsageError
+from ruda_fusion.engine.imports import ImportWatcher
 
 # Python's own `-m` calls this. Unlike `run_module`, it leaves `__main__` in place afterwards.
 _run_as_main: Any = runpy._run_module_as_main  # type: ignore[attr-defined]
@@ -31,24 +30,18 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError("run needs a script, or -m and a module")
     if not options.module and not os.path.exists(program[0]):
         raise UsageError(f"no file {program[0]}")
-    # The program may change the working folder.
-    output = options.output and check_output(options.output).absolute()
-    try:
-        context = ruda_fusion.enable(
-            backend=options.backend,
-            numerics=options.numerics,
-            autotune=options.autotune or None,
-            lines=bool(output) or None,
-        )
-    except ValueError as error:
-        raise UsageError(str(error)) from error
-    atexit.register(_report, context, output, os.getpid())
+    fusion = _Fusion(options)
+    ImportWatcher(["torch"], fusion.start)
+    atexit.register(fusion.report)
     try:
         _start(program, options.module)
-    except (Exception, KeyboardInterrupt) as error:
+    except SystemExit:
+        raise
+    except BaseException as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals is globals():
             frames = frames.tb_next
+        sys.last_type, sys.last_value, sys.last_traceback = type(error), error, frames
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     return 0
@@ -77,10 +70,52 @@ def _start(program: list[str], is_module: bool) -> None:
         exec(code, vars(main))
 
 
-def _report(context: Any, output: Path | None, process: int) -> None:
-    """Print the summary, but not in a process that the program has forked."""
-    if os.getpid() == process:
-        ruda_fusion.disable()
-        print(f"ruda-fusion: {context.stats}", file=sys.stderr)
-        if output:
-            write_dump(context, output)
+class _Fusion:
+    """Fusion from the moment at which the program imports torch, and its summary.
+
+    Nothing imports torch sooner. A program may first set variables that torch reads as it loads,
+    such as `OMP_NUM_THREADS`, or choose another torch through `sys.path`.
+    """
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options, self._process = options, os.getpid()
+        # The program may change the working folder.
+        self._output = options.output and options.output.absolute()
+        self._context: Any = None
+        self._has_started = False
+
+    def start(self, *_: Any) -> None:
+        """A mistake in the options ends the program, which must not take it for its own error."""
+        if os.getpid() != self._process:
+            return
+        from ruda_fusion.cli.commands import check_output
+
+        options, self._has_started = self._options, True
+        try:
+            if self._output:
+                check_output(self._output)
+            self._context = ruda_fusion.enable(
+                backend=options.backend,
+                numerics=options.numerics,
+                autotune=options.autotune or None,
+                lines=bool(self._output) or None,
+            )
+        except ValueError as error:
+            Parser(prog="ruda-fusion").error(str(error))
+
+    def report(self) -> None:
+        """Print the summary, but not in a process that the program has forked.
+
+        The program may have pointed `sys.stderr` at its own output.
+        """
+        if os.getpid() != self._process:
+            return
+        if not self._has_started:
+            print("ruda-fusion: the program did not import torch", file=sys.__stderr__)
+        elif self._context:
+            from ruda_fusion.cli.commands import write_dump
+
+            ruda_fusion.disable()
+            print(f"ruda-fusion: {self._context.stats}", file=sys.__stderr__)
+            if self._output:
+                write_dump(self._context, self._output)

@@ -14,7 +14,7 @@ from ruda_fusion import compiler
 from ruda_fusion.caching import store
 from ruda_fusion.caching.folders import STORE, cache_folder, why_not_writable
 from ruda_fusion.cli.bench import output
-from ruda_fusion.cli.bench.workload import UsageError
+from ruda_fusion.cli.usage import UsageError
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.context import engine
 from ruda_fusion.engine import build

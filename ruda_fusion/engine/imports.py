@@ -16,7 +16,24 @@ class ImportWatcher:
         sys.meta_path.insert(0, self)
         for name in filter(sys.modules.get, list(self._waiting)):
             # This waits if another thread is in the middle of it.
-            self._arrive(importlib.import_module(name), name)
+            module = importlib.import_module(name)
+            if getattr(module.__spec__, "_initializing", False):
+                self._await_the_end_of(module, name)
+            else:
+                self._arrive(module, name)
+
+    def _await_the_end_of(self, module: Any, name: str) -> None:
+        """For an import that this thread is in the middle of. Its last act is to clear a flag."""
+        spec, kind = module.__spec__, type(module.__spec__)
+
+        def set_and_tell(_: ModuleSpec, attribute: str, value: Any) -> None:
+            object.__setattr__(spec, attribute, value)
+            if attribute == "_initializing":
+                spec.__class__ = kind
+                if name in sys.modules:
+                    self._arrive(module, name)
+
+        spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": set_and_tell})
 
     def find_spec(self, name: str, *arguments: Any) -> ModuleSpec | None:
         if name not in self._waiting:

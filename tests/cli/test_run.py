@@ -59,9 +59,44 @@ def test_a_program_runs_as_under_python(program, both, tmp_path):
     assert json.loads((tmp_path / "graph.json").read_text())["stats"]["fused_ops"] == 3
 
 
-@pytest.mark.parametrize("text", ["raise SystemExit(7)", "def f():\n    1 / 0\nf()", "if"])
+@pytest.mark.parametrize(
+    "text", ["raise SystemExit(7)", "def f():\n    1 / 0\nf()", "if", "raise GeneratorExit"]
+)
 def test_a_script_keeps_its_exit_status_and_its_traceback(text, both, tmp_path):
     (tmp_path / "script.py").write_text(text)
     plain, fused = both(["script.py"])
     assert fused.returncode == plain.returncode != 0
-    assert fused.stderr.startswith(plain.stderr + "ruda-fusion: kernels 0")
+    assert fused.stderr.startswith(plain.stderr + "ruda-fusion: the program did not import")
+
+
+@pytest.mark.parametrize("first", ["import torch", "from ruda_fusion import fuse"])
+def test_a_script_sets_things_up_before_torch_loads(first, both, tmp_path):
+    (tmp_path / "networkx.py").write_text("OWN = True")
+    (tmp_path / "script.py").write_text(
+        f"""
+import os, sys, networkx
+print(networkx.OWN)
+del sys.modules["networkx"], sys.path[0]
+os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+sys.stderr = sys.stdout
+{first}
+import torch
+print(torch.get_num_threads(), (torch.ones(8) * 2).sum().item())
+"""
+    )
+    plain, fused = both(["script.py"])
+    assert fused.stdout == plain.stdout == "True\n1 16.0\n"
+    assert "fused_ops 3" in fused.stderr
+
+
+def test_the_module_that_imports_torch_gets_its_barriers(both, tmp_path):
+    (tmp_path / "script.py").write_text(
+        """
+from safetensors.torch import load, save
+import torch
+x = torch.ones(8)
+print(load(save({"x": x.mul_(2), "y": torch.arange(4).bfloat16() + 1})))
+"""
+    )
+    plain, fused = both(["script.py"])
+    assert (fused.returncode, fused.stdout) == (0, plain.stdout), fused.stderr

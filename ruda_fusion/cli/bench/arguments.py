@@ -1,21 +1,14 @@
 """The command-line options that `ruda-fusion` and the benchmark suite share."""
 
 import argparse
-from typing import NoReturn
 
 import torch
 
 from ruda_fusion.cli.bench.measure import Settings
 from ruda_fusion.cli.bench.timing import CALLS_PER_ROUND
+from ruda_fusion.cli.usage import add_context_options
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-
-
-class Parser(argparse.ArgumentParser):
-    """An argument parser that reports an error in one line, without the usage text."""
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {' '.join(message.split())}\n")
 
 
 def positive(text: str) -> int:
@@ -31,12 +24,6 @@ def add_device_option(parser: argparse.ArgumentParser) -> None:
 def add_fusion_options(parser: argparse.ArgumentParser) -> None:
     add_device_option(parser)
     add_context_options(parser)
-
-
-def add_context_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", help="as for fuse(); default: the best for the device")
-    parser.add_argument("--numerics", default="eager", help="as for fuse(); default: eager")
-    parser.add_argument("--autotune", action="store_true", help="as for fuse()")
 
 
 def add_timing_options(parser: argparse.ArgumentParser, rounds: int) -> None:

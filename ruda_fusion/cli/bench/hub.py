@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from ruda_fusion.cli.bench.examples import default_dtype
-from ruda_fusion.cli.bench.workload import Builder, Built, UsageError, one_line
+from ruda_fusion.cli.bench.workload import Builder, Built, one_line
+from ruda_fusion.cli.usage import UsageError
 
 # The samples of a waveform that are generated for each unit of `--length`.
 AUDIO_SAMPLES_PER_POSITION = 320

@@ -14,7 +14,8 @@ import torch
 import ruda_fusion
 from ruda_fusion.cli.bench import timing, traffic
 from ruda_fusion.cli.bench.check import Checker, Verdict, observe, worst
-from ruda_fusion.cli.bench.workload import Built, UsageError, Workload, one_line
+from ruda_fusion.cli.bench.workload import Built, Workload, one_line
+from ruda_fusion.cli.usage import UsageError
 
 # The contenders' names.
 EAGER, FUSED, COMPILED, MAX_AUTOTUNE = "eager", "fused", "torch.compile", "max-autotune"

@@ -8,7 +8,7 @@ import torch
 
 import ruda_fusion
 from ruda_fusion.cli.bench.measure import EAGER, Measurement, Settings
-from ruda_fusion.cli.bench.workload import UsageError
+from ruda_fusion.cli.usage import UsageError
 from ruda_fusion.context import engine
 from ruda_fusion.devices import device_for
 from ruda_fusion.engine.build import EngineUnavailable

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ruda_fusion.cli.bench.workload import Builder, Built, UsageError
+from ruda_fusion.cli.bench.workload import Builder, Built
+from ruda_fusion.cli.usage import UsageError
 from ruda_fusion.engine.calls import tensors_in
 from ruda_fusion.replay.recording.arguments import as_bytes
 from ruda_fusion.replay.recording.graph import EMPTY, RecordedGraph, TensorRef

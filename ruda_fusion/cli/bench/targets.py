@@ -15,7 +15,8 @@ import torch
 from ruda_fusion.cli.bench.examples import EXAMPLES
 from ruda_fusion.cli.bench.hub import HubOptions, hub_builder
 from ruda_fusion.cli.bench.saved import saved_builder
-from ruda_fusion.cli.bench.workload import Builder, Built, UsageError, one_line
+from ruda_fusion.cli.bench.workload import Builder, Built, one_line
+from ruda_fusion.cli.usage import UsageError
 
 # Phrases for help texts and errors: what a target may be, and what its function must do.
 TARGETS = (

@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ruda_fusion.cli.usage import UsageError
+
 # A function and its arguments.
 Built = tuple[Callable[..., Any], tuple[Any, ...]]
 # Builds a function and its arguments on the named device.
 Builder = Callable[[str], Built]
-
-
-class UsageError(ValueError):
-    """The user asked for something that cannot be run. The message is one line."""
 
 
 @dataclass(frozen=True)
