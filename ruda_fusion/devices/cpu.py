@@ -28,6 +28,7 @@ class CpuDevice(Device):
         addcmul_scales_first=True,
         remainder_needs_finite_quotient=True,
         float16_pow_is_general=True,
+        pow_always_rounds_exponent=False,
         sqrt_is_correctly_rounded=False,
         lerp_subtracts_from_end=False,
         clamp_keeps_sign_of_zero=True,

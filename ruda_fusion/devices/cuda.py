@@ -38,6 +38,7 @@ class CudaDevice(Device):
         addcmul_scales_first=False,
         remainder_needs_finite_quotient=False,
         float16_pow_is_general=False,
+        pow_always_rounds_exponent=True,
         sqrt_is_correctly_rounded=True,
         lerp_subtracts_from_end=True,
         clamp_keeps_sign_of_zero=False,

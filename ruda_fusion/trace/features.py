@@ -37,6 +37,8 @@ class DeviceFeatures:
     # Whether fp16 `pow` uses the general routine even for exponents such as 3 and 0.5.
     # Otherwise those are products and square roots, as they are in other types.
     float16_pow_is_general: bool
+    # Whether fp32 `pow` rounds a scalar exponent to fp32 in every version of torch.
+    pow_always_rounds_exponent: bool
     # Whether `sqrt` is always correctly rounded, as a generated kernel's is.
     sqrt_is_correctly_rounded: bool
     # Whether `lerp` at weights from 0.5 on computes `end - (end - start) * (1 - weight)`.

@@ -14,6 +14,8 @@ from tests.compare import check_against_eager, compare
 aten = torch.ops.aten
 VALUES = [-math.inf, -3e38, -1e30, -90, -1, -1e-30, -0.0, 0, 1e-30, 0.5, 1e30, math.inf, math.nan]
 SCALARS = [0, 0.0, -0.0, 1.0, -1.5, 0.25, 1e-50, -1e-42, 1e-20, 1e20, 1e50, math.inf, math.nan]
+# Rounding to fp32 makes an integer of the first, and an even one of the second.
+SCALARS += [2 + 1e-9, 2.0**24 + 1]
 
 # Each takes three tensors and a scalar.
 WITH_A_SCALAR = {
@@ -66,6 +68,12 @@ def test_extreme_scalars(name, backend, device):
             wrong[repr(scalar)] = str(error)
     assert not wrong
     assert context.stats.fused_ops
+
+
+@pytest.mark.parametrize("exponent", [1.3, -1.3, 1.5, 5, 5 + 1e-9, -1e-50])
+def test_a_large_power_has_all_of_eagers_exponent(exponent, backend, device):
+    x = torch.cat([torch.logspace(-29, 29, 51), torch.tensor(VALUES)]).to(device)
+    check_against_eager(lambda: (x**exponent, (-x) ** exponent), backend)
 
 
 NORMS = {

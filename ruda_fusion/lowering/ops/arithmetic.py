@@ -1,15 +1,20 @@
 """Arithmetic. Where eager's rounding depends on the device, a rule asks `call.features`."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
-from ruda_fusion.ir.dtypes import BOOL, FLOAT16, DType
+import torch
+
+from ruda_fusion.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, DType
 from ruda_fusion.ir.node import Node, Operand, apply, const, where
 from ruda_fusion.lowering import array
 from ruda_fusion.lowering.array import Array, Scalar, convert, literal, require
 from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.table import lowers, pointwise
 from ruda_fusion.symbolic import is_zero
+from ruda_fusion.trace.call import MIN_NORMAL
 
 
 def fma(a: Operand, b: Operand, c: Node) -> Node:
@@ -186,7 +191,34 @@ def power(call: LoweringCall, x: Any, exponent: Any) -> Array:
             formulas |= {0.5: lambda a: apply("sqrt", a), -0.5: lambda a: apply("rsqrt", a)}
     if special in formulas:
         return call.map(formulas[special], dtype, x)
+    may_be_wide = dtype is FLOAT32 and not call.features.pow_always_rounds_exponent
+    if may_be_wide and isinstance(exponent, Scalar) and _eager_keeps_exponent():
+        return call.map(lambda a: _wide_power(a, exponent.node(FLOAT64)), dtype, x)
     return call.map(lambda a, b: apply("pow", a, b), dtype, x, exponent, rounded=True)
+
+
+def _wide_power(base: Node, exponent: Node) -> Node:
+    """An fp32 base to an fp64 exponent. A power in fp64 would take twice as long."""
+    near = exponent.to(FLOAT32)
+    near = where(near.eq(0) & exponent.ne(0), apply("copysign", MIN_NORMAL, near), near)
+    size = apply("pow", abs(base), near)
+    # The first-order term for what rounding took from the exponent.
+    rest = size * ((exponent - near.to(FLOAT64)).to(FLOAT32) * apply("log", abs(base)))
+    size = where(abs(rest) < math.inf, size + rest, size)
+    is_whole = apply("floor", exponent).eq(exponent)
+    is_odd = is_whole & (apply("floor", exponent * 0.5) * 2).ne(exponent)
+    signed = where(is_odd, apply("copysign", size, base), size)
+    return where(is_whole, signed, where((base < 0) & (base > -math.inf), math.nan, size))
+
+
+@functools.cache
+def _eager_keeps_exponent() -> bool:
+    """Whether an fp32 power leaves a scalar exponent unrounded, as in torch 2.16.
+
+    Rounding can make an integer of the exponent, and so a number of a negative base's NaN.
+    """
+    bases = torch.full([64], -1, dtype=torch.float32, device="cpu")
+    return bool(bases.pow(2 + 1e-9).isnan().all())
 
 
 @pointwise("neg", exact=True)
