@@ -83,7 +83,7 @@ TABLE: list[tuple[MemoryUse | BarrierAction, str, str]] = [
     (READ, "torch", "tensor_split ctc_loss _pad_packed_sequence"),
     (READ, "torch", "choose_qparams_optimized _rowwise_prune"),
     (WRITE, "torch:Tensor", "apply_ map_ map2_ record_stream is_shared untyped_storage"),
-    (WRITE, "torch._C:StorageBase", "is_shared"),
+    (WRITE, "torch._C:StorageBase", "is_shared _get_filename"),
     (WRITE, "torch", "_saturate_weight_to_fp16"),
     (WRITE, "torch._C", "_is_alias_of"),
     (TAKE_ADDRESS, "torch:Tensor", "data_ptr const_data_ptr"),
@@ -106,6 +106,8 @@ TABLE: list[tuple[MemoryUse | BarrierAction, str, str]] = [
     (HOOK_NEW_OPS, "torch._ops:_OpNamespace", "__getattr__"),
     (PAUSE, "torch:Tensor", "__deepcopy__ __reduce_ex__ __repr__"),
     (PAUSE, "torch._C:StorageBase", _ON_RAW_STORAGE),
+    # These write through ops. Under `StorageBase`, a dry run would really run those.
+    (PAUSE, "torch:UntypedStorage", "copy_ fill_"),
     (PAUSE, "torch.cuda:CUDAGraph", "capture_begin capture_end replay"),  # they fill in the seed
     (PAUSE, "torch", _SPARSE),
     (PAUSE, "torch", "max_pool1d"),  # a composite op with a CPU kernel inside

@@ -1,5 +1,6 @@
 """Memory that another library can see is never stale, whenever it was handed out."""
 
+import copy
 import ctypes
 import signal
 
@@ -107,6 +108,32 @@ def test_a_storage_that_was_asked_for_before_the_context():
         seen, element.value = element.value, 0
         assert not storage.is_shared()
     assert (seen, y[0].item(), context.stats.fused_ops) == (2, 3, 2)
+
+
+STORAGE_USES = {
+    "clone": lambda storage: storage.clone().tolist(),
+    "copy": lambda storage: copy.copy(storage).tolist(),
+    "deepcopy": lambda storage: copy.deepcopy(storage).tolist(),
+    "fill_": lambda storage: storage.fill_(1).tolist(),
+    "copy_ to": lambda storage: storage.copy_(torch.arange(4.0).untyped_storage()).tolist(),
+    "copy_ from": lambda storage: torch.UntypedStorage(16).copy_(storage).tolist(),
+    "filename": lambda storage: storage.filename,
+}
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+@pytest.mark.parametrize("use", STORAGE_USES)
+def test_a_storage_with_pending_ops(use, dry_run):
+    def fn(x, storage):
+        y = x.mul_(3) + 1
+        return STORAGE_USES[use](storage), x.tolist(), y.tolist()
+
+    x, other = torch.ones(4), torch.ones(4)
+    storage = x.untyped_storage()
+    with rf.fuse(backend="llvm", dry_run=dry_run):
+        got = fn(x, storage)
+    assert got == fn(other, other.untyped_storage())
+    compare(x, torch.ones(4) if dry_run else other)
 
 
 def test_a_barrier_leaves_a_function_in_tables_that_have_it(python):
