@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.utils._pytree import tree_leaves, tree_map
 
 _C: Any = torch._C
@@ -14,6 +14,14 @@ _MESSAGE = (
 )
 # These change a tensor without advancing its version, or ask for a gradient that nobody would use.
 _SETTERS = Tensor.data.__set__, Tensor.requires_grad.__set__  # type: ignore[attr-defined]
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(_MESSAGE)
+
+
+def _refuse_alias(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError("a quantized layer's weight is read-only, so call this on its clone()")
 
 
 class ReadOnlyWeight(Tensor):
@@ -40,16 +48,15 @@ class ReadOnlyWeight(Tensor):
                 raise RuntimeError(_MESSAGE)
             return tree_map(lambda value: _protected(value, own), result)
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise RuntimeError(_MESSAGE)
-
     # These writes advance no version, or do not pass `__torch_function__`.
     apply_ = map_ = map2_ = set_ = _refuse
+    # Nothing would tell of a write to what these return.
+    as_subclass = storage = _refuse_alias
 
     def __setattr__(self, name: str, value: Any) -> None:
         """`torch.utils.swap_tensors` begins with the class."""
         if name in ("real", "__class__"):
-            self._refuse()
+            _refuse()
         super().__setattr__(name, value)
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -66,7 +73,22 @@ class ReadOnlyWeight(Tensor):
         return self.clone().__reduce_ex__(protocol)
 
 
+class ReadOnlyStorage(UntypedStorage):
+    """The storage of a `ReadOnlyWeight`. PyTorch asks for it too, so it can still be read."""
+
+    copy_ = fill_ = resize_ = byteswap = __setitem__ = _refuse
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """A copy is a plain storage. PyTorch makes one by calling the original's type."""
+        return UntypedStorage(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return self.clone().__reduce__()
+
+
 def _protected(value: Any, weights: list[Any]) -> Any:
+    if type(value) is UntypedStorage and value._cdata in map(_C._storage_address, weights):
+        value.__class__ = ReadOnlyStorage
     if isinstance(value, np.ndarray):
         value.flags.writeable = False
     if type(value) is not Tensor or value.layout is not torch.strided:

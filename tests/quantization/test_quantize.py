@@ -229,6 +229,12 @@ WRITES = [
     lambda layer: setattr(layer.weight, "real", torch.ones(8, 8)),
     lambda layer: torch.utils.swap_tensors(layer.weight, torch.ones(8, 8)),
     lambda layer: torch.from_dlpack(layer.weight).zero_(),
+    lambda layer: layer.weight.untyped_storage().fill_(0),
+    lambda layer: layer.weight.untyped_storage()[:4].fill_(0),
+    lambda layer: layer.weight.untyped_storage().__setitem__(0, 0),
+    lambda layer: layer.weight.data.untyped_storage().copy_(torch.UntypedStorage(256)),
+    lambda layer: layer.weight.storage().fill_(0),
+    lambda layer: layer.weight.as_subclass(torch.Tensor).zero_(),
     lambda layer: layer.load_state_dict({"weight": torch.ones(8, 8)}, strict=False),
 ]
 
@@ -255,3 +261,16 @@ def test_reading_a_quantized_layers_weight_fuses_and_gives_plain_tensors():
     compare(got, layer.quantized.dequantize()[0] * x)
     assert context.stats.kernels == 1
     compare(copy.deepcopy(layer.weight), layer.quantized.dequantize())
+
+
+def test_the_storage_of_a_quantized_layers_weight_can_be_read():
+    layer = ruda_fusion.quantize(torch.nn.Linear(8, 8), "int8")
+
+    def read(weight):
+        storage = weight.untyped_storage()
+        copies = storage.clone(), copy.deepcopy(storage), storage.clone().fill_(1)
+        return storage.tolist(), [(type(own), own.tolist()) for own in copies]
+
+    with ruda_fusion.fuse(backend="llvm"):
+        got = read(layer.weight)
+    compare(got, read(layer.quantized.dequantize()))
