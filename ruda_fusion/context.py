@@ -29,7 +29,7 @@ from ruda_fusion.report.export import to_networkx
 from ruda_fusion.report.journal import Journal, Stats
 from ruda_fusion.report.timing import add_times
 from ruda_fusion.report.viewer.page import framed
-from ruda_fusion.settings import options_from
+from ruda_fusion.settings import options_from, switch
 from ruda_fusion.trace import events
 from ruda_fusion.trace import options as options_module
 from ruda_fusion.trace.options import EAGER, Options
@@ -184,8 +184,8 @@ def fuse(
     An option that is not given comes from its `RUDA_FUSION_*` variable, if that is set.
     """
     options = options_from(backend, numerics, autotune, verify, background, lines)
-    backend, kind = options.backend, _DryContext if dry_run else Context
-    if not enabled:
+    backend, kind = options.backend, _DryContext if switch("dry_run", dry_run) else Context
+    if not switch("enabled", enabled):
         return kind(None)
     if backend in BACKENDS and not is_disabled() and (why := BACKENDS[backend].unavailable()):
         working = ", ".join(name for name, problem in backends().items() if problem is None)
@@ -198,7 +198,7 @@ def enable(**options: Any) -> Context:
 
     It takes the options of `fuse()`. The first call ever waits for the engine's build.
     """
-    if options.get("dry_run") or dry_runs.current():
+    if switch("dry_run", options.get("dry_run")) or dry_runs.current():
         raise ValueError("a dry run covers one `with` block of one thread, so it cannot enable()")
     context = fuse(enabled=True, **options)
     if not is_disabled() and engine.is_available():

@@ -26,6 +26,13 @@ def options_from(*arguments: Any) -> Options:
     return _settle(arguments, *_read_variables())
 
 
+def switch(name: str, given: Any) -> bool:
+    """A boolean argument's value. A string is refused, since even "false" would count as true."""
+    if isinstance(given, (str, bytes)):
+        raise TypeError(f"{name} must be True or False, not the string {given!r}")
+    return bool(given)
+
+
 @functools.cache
 def _settle(arguments: tuple[Any, ...], *variables: Any) -> Options:
     store.max_bytes()  # a mistake there is better raised now than in a flush
@@ -35,7 +42,7 @@ def _settle(arguments: tuple[Any, ...], *variables: Any) -> Options:
         if name not in choices and given is None:
             chosen[name] = is_on(variable, raw)
         elif name not in choices:
-            chosen[name] = is_on(name, given) if isinstance(given, str) else bool(given)
+            chosen[name] = switch(name, given)
         elif given is not None or word_in(raw):
             value = chosen[name] = word_in(raw) if given is None else given
             if value not in choices[name]:

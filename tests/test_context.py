@@ -395,3 +395,12 @@ def test_batched_matmuls_count_as_library_ops(name):
     with ruda_fusion.fuse(backend="numpy") as context:
         _kept = getattr(torch, name)(x[0], x, x)
     assert (context.stats.library_ops, context.stats.eager_ops) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "name", ["enabled", "dry_run", "autotune", "verify", "background", "lines"]
+)
+def test_a_string_is_no_boolean_argument(name):
+    for function in [ruda_fusion.fuse, ruda_fusion.enable][: 1 if name == "enabled" else 2]:
+        with pytest.raises(TypeError, match=f"{name} must be True or False, not the string '0'"):
+            function(**{name: "0"})
