@@ -9,6 +9,7 @@ import os
 import pkgutil
 import runpy
 import sys
+import textwrap
 import types
 from typing import Any
 
@@ -27,14 +28,14 @@ def run(options: argparse.Namespace) -> int:
     """
     program = options.program[options.program[:1] == ["--"] :]
     if not program:
-        raise UsageError("run needs a script, or -m and a module")
-    if not options.module and not os.path.exists(program[0]):
+        raise UsageError("run needs a script, or -m and a module, or -c and code")
+    if not (options.module or options.code) and not os.path.exists(program[0]):
         raise UsageError(f"no file {program[0]}")
     fusion = _Fusion(options)
     ImportWatcher(["torch"], fusion.start)
     atexit.register(fusion.report)
     try:
-        _start(program, options.module)
+        _start(program, options)
     except SystemExit:
         raise
     except BaseException as error:
@@ -47,14 +48,20 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _start(program: list[str], is_module: bool) -> None:
+def _start(program: list[str], options: argparse.Namespace) -> None:
     """Set up `__main__`, `sys.argv` and `sys.path` as `python` does, and run the program's body."""
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.argv, name, path = program, program[0], os.path.abspath(program[0])
     # Python has put the folder of our own command first, unless it was told to add none.
     own_folder = slice(0 if sys.flags.isolated or getattr(sys.flags, "safe_path", 0) else 1)
-    if is_module:
+    if options.code:
+        sys.path[own_folder] = [""][own_folder]
+        sys.argv[0] = "-c"
+        vars(main).update(__loader__=importlib.machinery.BuiltinImporter)
+        source = textwrap.dedent(name) if sys.version_info >= (3, 14) else name
+        exec(compile(source, "<string>", "exec", dont_inherit=True), vars(main))
+    elif options.module:
         sys.path[own_folder] = [os.getcwd()][own_folder]
         sys.argv[0] = "-m"
         _run_as_main(name)

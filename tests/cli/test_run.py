@@ -48,11 +48,25 @@ def both(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("program", [["my app/__main__.py"], ["my app"], ["-m", "my app"]])
+CODE = PROGRAM.replace("__file__", "'__file__' in globals()")
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        ["my app/__main__.py"],
+        ["my app"],
+        ["-m", "my app"],
+        ["-mmy app"],
+        ["-c", CODE],
+        [f"-c{CODE}"],
+    ],
+    ids=["script", "folder", "-m NAME", "-mNAME", "-c CODE", "-cCODE"],
+)
 def test_a_program_runs_as_under_python(program, both, tmp_path):
     (tmp_path / "my app").mkdir()
     (tmp_path / "my app" / "__main__.py").write_text(PROGRAM)
-    plain, fused = both([*program, "-o", "$HOME; x", "--", "-m"], ["-o", "graph.json"])
+    plain, fused = both([*program, "-o", "$HOME; x", "-cx", "--", "-m"], ["-o", "graph.json"])
     assert plain.stdout.endswith("Config 2097152.0\nat exit\n")
     assert (fused.returncode, fused.stdout) == (0, plain.stdout), fused.stderr
     assert fused.stderr.startswith("ruda-fusion: kernels ")
