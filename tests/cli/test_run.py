@@ -109,7 +109,7 @@ def test_the_module_that_imports_torch_gets_its_barriers(both, tmp_path):
 from safetensors.torch import load, save
 import torch
 x = torch.ones(8)
-print(load(save({"x": x.mul_(2), "y": torch.arange(4).bfloat16() + 1})))
+print(sorted(load(save({"x": x.mul_(2), "y": torch.arange(4).bfloat16() + 1})).items()))
 """
     )
     plain, fused = both(["script.py"])
