@@ -33,6 +33,7 @@ class CpuDevice(Device):
         lerp_subtracts_from_end=False,
         clamp_keeps_sign_of_zero=True,
         threshold_rounds_scalars=False,
+        hardswish_backward_keeps_nan=True,
         half_logit_depends_on_layout=True,
         half_arange_rounds_per_vector=True,
         accumulates_in_float64=True,

@@ -43,6 +43,7 @@ class CudaDevice(Device):
         lerp_subtracts_from_end=True,
         clamp_keeps_sign_of_zero=False,
         threshold_rounds_scalars=True,
+        hardswish_backward_keeps_nan=False,
         half_logit_depends_on_layout=False,
         half_arange_rounds_per_vector=False,
         accumulates_in_float64=False,

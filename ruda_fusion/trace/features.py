@@ -48,6 +48,9 @@ class DeviceFeatures:
     clamp_keeps_sign_of_zero: bool
     # Whether `threshold` and its gradient round their scalars to the tensor's type.
     threshold_rounds_scalars: bool
+    # Whether the gradient of `hardswish` at a NaN is NaN, at least in whole vectors. Otherwise it
+    # is the incoming gradient.
+    hardswish_backward_keeps_nan: bool
     # Whether half `logit` and its gradient apply `eps` in a way that depends on the layout.
     half_logit_depends_on_layout: bool
     # Whether half `arange` rounds the start of each SIMD vector, and then the steps from it.

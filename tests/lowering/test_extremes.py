@@ -76,6 +76,13 @@ def test_a_large_power_has_all_of_eagers_exponent(exponent, backend, device):
     check_against_eager(lambda: (x**exponent, (-x) ** exponent), backend)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_the_gradient_of_hardswish_at_a_nan(dtype, backend, device):
+    """Whole vectors, since the leftovers of torch 2.13 pass the gradient on."""
+    x = torch.tensor([*VALUES, -3, 3, 2], dtype=dtype, device=device).repeat(4)
+    check_against_eager(lambda: aten.hardswish_backward(torch.ones_like(x), x), backend)
+
+
 NORMS = {
     "layer": lambda x: F.layer_norm(x, x.shape[-1:]),
     "group": lambda x: F.group_norm(x, 2),

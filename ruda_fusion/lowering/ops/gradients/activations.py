@@ -92,9 +92,15 @@ def hardtanh_backward(grad: Node, x: Node, low: Node, high: Node) -> Node:
     return where((x <= low) | (x >= high), 0, grad)
 
 
-@pointwise("hardswish_backward")
-def hardswish_backward(grad: Node, x: Node) -> Node:
-    return where(x <= -3, 0, where(x < 3, grad * (x * (1 / 3) + 0.5), grad))
+@lowers("hardswish_backward", elementwise=True)
+def hardswish_backward(call: LoweringCall, grad: Array, x: Array) -> Array:
+    def formula(grad: Node, x: Node) -> Node:
+        curved = grad * (x * (1 / 3) + 0.5)
+        if call.features.hardswish_backward_keeps_nan:
+            return where(x <= -3, 0, where(x >= 3, grad, curved))
+        return where(x <= -3, 0, where(x < 3, curved, grad))
+
+    return call.map(formula, call.promoted(grad, x), grad, x)
 
 
 @pointwise("leaky_relu_backward", exact=True)
