@@ -15,10 +15,11 @@ from enum import Enum, IntEnum, auto
 from types import GetSetDescriptorType, MethodDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ruda_fusion.devices import DEVICES
-from ruda_fusion.engine import binary, dispatcher, exports, extensions
+from ruda_fusion.engine import binary, dispatcher, exports, extensions, memory
 from ruda_fusion.engine.calls import tensors_in
 from ruda_fusion.engine.imports import ImportWatcher
 
@@ -88,6 +89,7 @@ TABLE: list[tuple[MemoryUse | BarrierAction, str, str]] = [
     (WRITE, "torch._C", "_is_alias_of"),
     (TAKE_ADDRESS, "torch:Tensor", "data_ptr const_data_ptr"),
     (TAKE_ADDRESS, "torch._C:StorageBase", "data_ptr"),
+    (TAKE_ADDRESS, "numpy:ndarray", "ctypes __array_interface__ __array_struct__"),
     (EXPORT, "torch:Tensor", "numpy"),
     (EXPORT, "torch._C", "_to_dlpack _to_dlpack_versioned"),
     (FLUSH_ALL, "torch", "set_flush_denormal"),
@@ -201,6 +203,8 @@ def _put_up_in_extension(engine: Any, owner: Any, name: str) -> None:
 
 def _wrap(engine: Any, barrier: Barrier, original: Any) -> Callable[..., Any]:
     is_watching = engine.is_watching
+    if barrier.owner == "ndarray":
+        return functools.partial(_pass_with_array, engine, barrier, original)
     if barrier.name == "numpy":
         original = exports.noting_arrays(original)
 
@@ -241,6 +245,26 @@ def _pass(engine: Any, barrier: Barrier, original: Any, args: Any, kwargs: Any) 
     return original(*args, **kwargs)
 
 
+def _pass_with_array(engine: Any, barrier: Barrier, original: Any, array: Any) -> Any:
+    """An array's address may outlive the array, and with it the loan of a tensor's memory."""
+    if array.base is not None and engine.is_watching() and (storages := _storages_under(array)):
+        engine.flush_for(barrier.name, storages, barrier.action)
+    return original(array)
+
+
+def _storages_under(array: Any) -> list[Any]:
+    """The storages whose memory a numpy array has borrowed."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    if array.base is None:
+        return []
+    if isinstance(array.base, torch.Tensor):
+        return [memory.storage_of(array.base)]
+    # A capsule or a buffer does not tell where it is from, but the address does.
+    address = dispatcher.without_barrier(np.ndarray.ctypes)(array).data
+    return [own for own in exports.lent() if 0 <= address - memory.address_of(own) < own.nbytes()]
+
+
 def _caller() -> Any:
     """The name of the module whose code has come to a barrier."""
     frame: Any = sys._getframe()
@@ -275,3 +299,4 @@ def _flush_gradient(parameter: Any) -> None:
 
 
 dispatcher.hide_from_torch_compile(_pass)
+dispatcher.hide_from_torch_compile(_pass_with_array)

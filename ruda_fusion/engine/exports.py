@@ -75,6 +75,11 @@ def lend(storage: Any, borrower: Any = None, was_resizable: bool = False) -> Non
         loan.handle = _engine and _engine.lend(storage, was_resizable)
 
 
+def lent() -> list[Any]:
+    """The storages that are lent now."""
+    return [own for loan in list(_loans.values()) if (own := loan.storage()) is not None]
+
+
 def noting_arrays(numpy: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `Tensor.numpy`.
 

@@ -95,6 +95,40 @@ def test_a_loan_ends_with_its_last_array(export):
     assert kernels() == 1
 
 
+def address_in_struct(array):
+    get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    capsule = array.__array_struct__
+    struct = get(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
+    return ctypes.c_void_p.from_address(struct + 40).value
+
+
+ADDRESSES = {
+    "ctypes": lambda array: array.ctypes.data,
+    "interface": lambda array: array.__array_interface__["data"][0],
+    "struct": address_in_struct,
+    "of a view": lambda array: array[:2][:1].ctypes.data,
+    "of a buffer": lambda array: np.frombuffer(array.data, np.float32).ctypes.data,
+}
+
+
+@pytest.mark.parametrize("export", [torch.Tensor.numpy, np.from_dlpack])
+@pytest.mark.parametrize("address", ADDRESSES)
+def test_an_address_outlives_its_array_until_the_context_ends(address, export):
+    def fn():
+        element = ctypes.c_float.from_address(ADDRESSES[address](export(x.fill_(1))))
+        y = x.mul_(2) + 1
+        seen, element.value = element.value, 0
+        return seen, y
+
+    x = torch.ones(8)
+    check_against_eager(fn, "llvm")
+    with rf.fuse(backend="llvm") as context:
+        export(x).sum()
+        ADDRESSES[address](np.ones(8, np.float32)[1:])
+        x.mul_(2).add_(1).neg_()
+    assert context.stats.kernels == 1
+
+
 def test_an_export_that_copies_gets_the_values():
     check_against_eager(lambda: np.from_dlpack(torch.arange(8.0) * 2, copy=True), "llvm")
 

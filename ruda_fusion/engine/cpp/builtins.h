@@ -34,13 +34,16 @@ class PatchedBuiltins {
       MethodEntry entry = method_entries(std::make_index_sequence<kMaxMethods>())[method_count_++];
       definition.ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(entry));
     } else if (Py_IS_TYPE(own, &PyGetSetDescr_Type)) {
-      // Of an attribute, it is the setter that is patched.
+      // Of an attribute, it is the setter that is patched, or the getter if it has no setter.
       PyGetSetDef& definition = *reinterpret_cast<PyGetSetDescrObject*>(own)->d_getset;
       py::object copy = py::reinterpret_steal<py::object>(
           PyDescr_NewGetSet(PyDescr_TYPE(own), new PyGetSetDef(definition)));
-      wrap(PyObject_GetAttrString(copy.ptr(), "__set__"));
+      wrap(PyObject_GetAttrString(copy.ptr(), definition.set ? "__set__" : "__get__"));
       TORCH_CHECK(!definition.closure, "cannot patch ", definition.name);
-      patch.set = std::exchange(definition.set, set_entry);
+      if (definition.set)
+        patch.set = std::exchange(definition.set, set_entry);
+      else
+        patch.get = std::exchange(definition.get, get_entry);
       definition.closure = &patch;
     } else {
       // A function's hash comes from its C pointer, so that stays. With no calling convention among
@@ -62,6 +65,7 @@ class PatchedBuiltins {
   struct Patch {
     // For a method, a copy from before it was patched. For a function, its new definition.
     PyMethodDef definition;
+    getter get;
     setter set;
     bool always;
     PyObject *original, *wrapper;
@@ -88,6 +92,11 @@ class PatchedBuiltins {
     auto* patch = reinterpret_cast<Patch*>(reinterpret_cast<PyCFunctionObject*>(function)->m_ml);
     return PyObject_Vectorcall(patch->applies() ? patch->wrapper : patch->original, args, count,
                                names);
+  }
+
+  static PyObject* get_entry(PyObject* self, void* closure) {
+    const Patch& patch = *static_cast<Patch*>(closure);
+    return patch.applies() ? PyObject_CallOneArg(patch.wrapper, self) : patch.get(self, nullptr);
   }
 
   static int set_entry(PyObject* self, PyObject* value, void* closure) {
