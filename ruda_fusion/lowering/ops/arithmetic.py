@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from ruda_fusion.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, DType
@@ -217,7 +218,7 @@ def _eager_keeps_exponent() -> bool:
 
     Rounding can make an integer of the exponent, and so a number of a negative base's NaN.
     """
-    bases = torch.full([64], -1, dtype=torch.float32, device="cpu")
+    bases = torch.from_numpy(np.full(64, -1, np.float32))  # whatever the default device is
     return bool(bases.pow(2 + 1e-9).isnan().all())
 
 
