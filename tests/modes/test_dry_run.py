@@ -7,6 +7,7 @@ import threading
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils._mode_utils import no_dispatch
 
@@ -256,6 +257,28 @@ def test_converting_a_model_is_refused_before_a_weight_is_lost():
             with pytest.raises(RuntimeError, match="replacing the data of an older tensor"):
                 replace()
     compare(layer(x), want, 0)
+
+
+def load_legacy(path):
+    return torch.load(path, weights_only=False)
+
+
+def save_legacy(state, path):
+    torch.save(state, f=str(path), _use_new_zipfile_serialization=False)
+
+
+@pytest.mark.parametrize(
+    ("save", "load"), [(torch.save, torch.load), (save_legacy, load_legacy), (save_file, load_file)]
+)
+def test_it_saves_to_a_new_file_but_not_over_a_checkpoint(save, load, tmp_path):
+    x, old, new = torch.ones(3), tmp_path / "old", tmp_path / "new"
+    save({"x": x}, old)
+    with rf.fuse(backend="numpy", dry_run=True):
+        state = {"x": load(old)["x"] + 1}
+        save(state, new)
+        with pytest.raises(RuntimeError, match="cannot skip saving over"):
+            save(state, old)
+    compare((load(old), load(new)), ({"x": x}, {"x": x + 1}), 0)
 
 
 def test_what_it_cannot_skip_raises():

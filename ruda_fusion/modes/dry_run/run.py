@@ -1,6 +1,7 @@
 """What the engine and the barriers call during a dry run, in place of running anything."""
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +30,8 @@ _REFUSED = {
     ("", "trace"): "torch.jit.trace",
     ("", "trace_module"): "torch.jit.trace",
 }
+# These write tensors to the path among their arguments.
+_SAVING = ("_open_zipfile_writer", "serialize_file", "save")
 # After these, another thread or process may read any result.
 _HANDING_OVER = ("start", "start_new_thread", "put")
 
@@ -105,6 +108,9 @@ class DryRun:
         action, owner, name = barrier
         if what := _REFUSED.get((owner, name)):
             raise refusal(what)
+        is_saving = name in _SAVING or (name == "_open_file_like" and args[1] == "wb")
+        if is_saving and owner != barriers.EXTENSION:
+            _check_save([*args, *kwargs.values()])
         if action is barriers.REPLACE_DATA:
             self._check_replacement(*args)
             return original(*args)
@@ -154,6 +160,13 @@ class DryRun:
         for generator in generators:
             if generator._cdata not in self._generators:
                 self._generators[generator._cdata] = generator, generator.get_state()
+
+
+def _check_save(arguments: list[Any]) -> None:
+    """Refuse to put rehearsed values in place of a file's contents, which may be a checkpoint."""
+    path = next((arg for arg in arguments if isinstance(arg, str | os.PathLike)), "")
+    if os.path.isfile(path) and os.path.getsize(path):
+        raise refusal(f"saving over {os.fspath(path)}, whose contents would be lost")
 
 
 @functools.cache
