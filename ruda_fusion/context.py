@@ -12,7 +12,7 @@ import torch
 from ruda_fusion import compiler
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.decorate import decorate
-from ruda_fusion.engine import binary
+from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.engine.barriers import MemoryUse
 from ruda_fusion.engine.build import EngineUnavailable
 from ruda_fusion.engine.callbacks import Compiler
@@ -124,6 +124,8 @@ class Context:
         options = self._options
         if is_disabled() or (binary.module is None and not _starts_engine(options)):
             return None
+        if dispatcher.count_modes() and is_in_a_recorded_call(options):
+            options = None
         if options and (options.verify or options.background) and dry_runs.current():
             options = dry_runs.compiling_now(options)
         return engine.scope_for(options)
@@ -145,13 +147,21 @@ class _DryContext(Context):
             engine.require()
         except EngineUnavailable as problem:
             raise RuntimeError(f"a dry run is not possible here, because {problem}") from None
-        options = None if is_disabled() else self._options
+        options = None if is_disabled() or is_in_a_recorded_call(None) else self._options
         return engine.scope_for(options and dry_runs.compiling_now(options), dry_runs.DryRun())
 
 
 def _starts_engine(options: Options | None) -> bool:
     """Whether the engine is there for a first context. A region of plain PyTorch needs none."""
     return options is not None and engine.is_available(wait=not options.background)
+
+
+def is_in_a_recorded_call(options: Options | None) -> bool:
+    """Whether a replay is being recorded, which is then told of a context with these options."""
+    modes = dispatcher.tracing_modes()
+    for mode in modes:
+        mode.at_context(options)
+    return bool(modes)
 
 
 def _floor(device: str, moved_bytes: int) -> float:

@@ -2,8 +2,10 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -13,7 +15,8 @@ Context = AbstractContextManager[Any]
 
 def decorate(context: Context, target: Any) -> Any:
     if isinstance(target, nn.Module):
-        target.forward = _Forward(context, target)
+        module = inspect.unwrap(target)  # a captured module has the attributes of another
+        module.forward = _Forward(context, module)
         return target
     if inspect.isclass(target) or inspect.isasyncgenfunction(target) or not callable(target):
         raise TypeError(
@@ -30,9 +33,52 @@ def decorate(context: Context, target: Any) -> Any:
         with context:
             return target(*args, **kwargs)
 
-    if inspect.isgeneratorfunction(target):
-        return functools.wraps(target)(generator)
-    return functools.wraps(target)(coroutine if inspect.iscoroutinefunction(target) else function)
+    is_generator, is_coroutine = (
+        inspect.isgeneratorfunction(target),
+        inspect.iscoroutinefunction(target),
+    )
+    if not (is_generator or is_coroutine):
+        return (
+            functools.wraps(target)(function)
+            if inspect.isfunction(target)
+            else _Decorated(target, context)
+        )
+    if inspect.ismethod(target):
+        return MethodType(decorate(context, target.__func__), target.__self__)
+    return functools.wraps(target)(generator if is_generator else coroutine)
+
+
+class Wrapper:
+    """A callable around another, which it calls in some `manner`. It binds as a function does.
+
+    A copy or a pickle of it wraps a copy of what it wraps. With a closure, the copy of an object
+    that has a wrapped method among its attributes would call the original's method.
+    """
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, target: Callable[..., Any], manner: Any) -> None:
+        functools.update_wrapper(self, target, updated=())  # type: ignore[arg-type]
+        self._manner = manner
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)  # type: ignore[arg-type]
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """One that has taken its function's place in a module is known by that name."""
+        name = getattr(self, "__qualname__", "")
+        found: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (type(self), (self.__wrapped__, self._manner))
+
+
+class _Decorated(Wrapper):
+    """A decorated method, or any other callable that has an object behind it."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self._manner:
+            return self.__wrapped__(*args, **kwargs)
 
 
 class _Steps(Generator[Any, Any, Any]):

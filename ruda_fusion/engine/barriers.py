@@ -221,7 +221,8 @@ def _wrap(engine: Any, barrier: Barrier, original: Any) -> Callable[..., Any]:
 def _pass(engine: Any, barrier: Barrier, original: Any, args: Any, kwargs: Any) -> Any:
     action, name = barrier.action, barrier.name
     if action is BACKWARD:
-        return _run_backward(engine, original, args, kwargs)
+        is_followed = _prepare_backward(engine, args, kwargs)
+        return original(*args, **kwargs) if is_followed else Pause.call(original, args, kwargs)
     tensors = tensors_in([*args, *kwargs.values()])
     for mode in dispatcher.tracing_modes() if dispatcher.count_modes() else ():
         mode.at_barrier(action, name, tensors)
@@ -274,14 +275,15 @@ def _caller() -> Any:
     return frame and frame.f_globals.get("__name__")
 
 
-def _run_backward(engine: Any, original: Any, args: Any, kwargs: Any) -> Any:
+def _prepare_backward(engine: Any, args: Any, kwargs: Any) -> bool:
+    """Returns whether the engine knows on which streams this backward pass will run."""
     if torch.cuda.is_initialized():
         roots = list(kwargs.get("tensors") or args[1])
         if not all(isinstance(root, torch.Tensor) for root in roots):
             engine.flush_all("backward")
-            return Pause.call(original, args, kwargs)
+            return False
         engine.before_backward(roots)
-    return original(*args, **kwargs)
+    return True
 
 
 _hooked_modules: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -300,4 +302,6 @@ def _flush_gradient(parameter: Any) -> None:
 
 
 dispatcher.hide_from_torch_compile(_pass)
+# The code that lies between a caller and the function behind a barrier.
+PASSING_ON = _pass.__code__, *filter(inspect.iscode, _wrap.__code__.co_consts)
 dispatcher.hide_from_torch_compile(_pass_with_array)

@@ -28,7 +28,8 @@ MODULE = "_ruda_fusion_engine"
 # The cache keeps this many builds. One is needed for each version of torch, of Python and of this
 # package that is in use.
 MAX_BUILDS = 16
-SOURCES = Path(__file__).with_name("cpp")
+# They are in `cpp/` and `cpython/`.
+SOURCES = Path(__file__).parent
 # A wheel may carry a binary here, in a folder with the name of its build.
 PREBUILT = Path(__file__).with_name("prebuilt")
 
@@ -65,7 +66,7 @@ class Build:
     def __init__(self, parent: Path | None = None) -> None:
         if os.name != "posix":
             raise EngineUnavailable("the engine needs Linux or macOS; on Windows, use WSL")
-        sources = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")])
+        sources = sorted(own for end in ("h", "cpp", "c") for own in SOURCES.glob(f"cp*/*.{end}"))
         settings = f"{_FLAGS}{_UNITS}{torch.version.git_version}".encode()
         digest = _digest(b"".join([*map(Path.read_bytes, sources), settings]))[:16]
         self.name = f"torch-{torch.__version__}-{sysconfig.get_config_var('SOABI')}-{digest}"
@@ -145,10 +146,12 @@ class Build:
         else:
             flags, link = [*flags, "-fno-plt"], ["-shared"]
         link += [f"-L{root / 'lib'}", "-ltorch_python", "-ltorch_cpu", "-lc10", "-pthread"]
-        objects = {unit: str(scratch / f"{unit}.o") for unit in _UNITS}
+        units = {f"cpp/{unit}.cpp": [*flags, level] for unit, level in _UNITS.items()}
+        units["cpython/frames.c"] = ["-x", "c", "-fPIC", "-O1", "-isystem", str(headers[1])]
+        objects = {unit: str(scratch / f"{Path(unit).stem}.o") for unit in units}
         commands = [
-            [*_compiler(), *flags, level, "-c", str(SOURCES / f"{unit}.cpp"), "-o", objects[unit]]
-            for unit, level in _UNITS.items()
+            [*_compiler(), *own, "-c", str(SOURCES / unit), "-o", objects[unit]]
+            for unit, own in units.items()
         ]
         self._run_all(commands, scratch)
         self._run_all([[*_compiler(), *objects.values(), *link, "-o", str(binary)]], scratch)

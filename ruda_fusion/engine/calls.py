@@ -105,8 +105,12 @@ def switches_for(device: torch.device) -> Switches:
     return Switches(
         libraries_enabled=torch.backends.cudnn.enabled,
         deterministic=torch.are_deterministic_algorithms_enabled(),
-        flushes_denormals=device.type == "cpu" and _DENORMAL == 0,
+        flushes_denormals=device.type == "cpu" and flushes_denormals(),
     )
+
+
+def flushes_denormals() -> bool:
+    return _DENORMAL == 0
 
 
 def _with_index(device: torch.device) -> torch.device:

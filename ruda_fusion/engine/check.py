@@ -5,7 +5,6 @@ this exercises each thing in `cpp/torch_private.h`, with a compiler that fuses n
 """
 
 import threading
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -56,11 +55,8 @@ def main(path: str) -> None:
     _require(reasons.get(("mul", _REASON), 0) >= 4, "ops are recorded, in the backward pass too")
 
     x = torch.ones(2, 3)
-    watched = [weakref.ref(x)], [weakref.ref(storage_of(x))]
-    before = module.fingerprint([], 0, *watched)
-    _require(before == module.fingerprint([], 0, *watched), "a fingerprint is steady")
-    x.t_()
-    _require(before != module.fingerprint([], 0, *watched), "a fingerprint sees a new layout")
+    counters = [module.version_counter_of(own) for own in (x, x[0], x.data)]
+    _require(counters[0] == counters[1] != counters[2], "a view shares a version counter")
 
 
 def _program(inspect: Any) -> list[Any]:

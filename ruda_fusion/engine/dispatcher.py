@@ -108,7 +108,17 @@ def _has_kernel(func: Any, key: DispatchKey) -> bool:
 
 def is_operator(func: Any) -> bool:
     """Whether it is an overload of an op, and not a higher-order op such as `cond`."""
-    return isinstance(func, torch._ops.OpOverload)
+    return issubclass(type(func), torch._ops.OpOverload)
+
+
+def is_operator_packet(func: Any) -> bool:
+    """Whether it stands for all the overloads of an op, as `torch.ops.aten.add` does."""
+    return issubclass(type(func), torch._ops.OpOverloadPacket)
+
+
+def name_of(func: Any) -> str:
+    """The name of an overload or a packet, such as `add`."""
+    return func.__name__.partition(".")[0]
 
 
 def schema_of(func: Any) -> Any:
@@ -196,6 +206,10 @@ class TracingMode(TorchDispatchMode):
         return False
 
     def at_barrier(self, action: Any, name: str, tensors: list[torch.Tensor]) -> None:
+        raise NotImplementedError
+
+    def at_context(self, options: Any) -> None:
+        """A context begins, and will record nothing. `options` is None for plain PyTorch."""
         raise NotImplementedError
 
     # PyTorch's own way in and out passes a barrier.

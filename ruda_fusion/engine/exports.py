@@ -13,6 +13,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from ruda_fusion.engine.cpython.redirect import redirect
 from ruda_fusion.engine.imports import ImportWatcher
 
 
@@ -128,7 +129,7 @@ def _wrap_exporters(torch: Any, _: str) -> None:
     global _torch
     _torch = torch
     for name in filter(vars(torch._C).get, ("_to_dlpack", "_to_dlpack_versioned")):
-        _redirect(getattr(torch._C, name), _noting_capsules)
+        redirect(getattr(torch._C, name), _noting_capsules)
     for name in filter(vars(torch._C).get, ("_dlpack_exchange_api", "_const_dlpack_exchange_api")):
         _wrap_exchange_table(getattr(torch._C, name)())
     describe, index = torch.Tensor.__cuda_array_interface__.fget, torch.UntypedStorage.__getitem__
@@ -222,47 +223,3 @@ def _make_writable(address: int, nbytes: int) -> bool:
     before = address % mmap.PAGESIZE
     pages = ctypes.c_void_p(address - before), ctypes.c_size_t(before + nbytes)
     return not ctypes.CDLL(None).mprotect(*pages, mmap.PROT_READ | mmap.PROT_WRITE)
-
-
-# ---- Functions written in C. The program may have imported one by name long ago.
-
-
-class _Definition(ctypes.Structure):
-    """CPython's `PyMethodDef`."""
-
-    _fields_ = (
-        *(("name", ctypes.c_char_p), ("function", ctypes.c_void_p)),
-        *(("flags", ctypes.c_int), ("doc", ctypes.c_char_p)),
-    )
-
-
-class _Builtin(ctypes.Structure):
-    """The start of CPython's `PyCFunctionObject`."""
-
-    _fields_ = (
-        ("head", ctypes.c_char * object.__basicsize__),
-        *((name, ctypes.c_void_p) for name in ("definition", "self", "module")),
-    )
-
-
-_TAKES_A_TUPLE_AND_A_DICT = 3
-
-
-def _redirect(function: Any, wrap: Callable[[Any], Any]) -> None:
-    """Make this very function object call `wrap(original)`.
-
-    CPython calls its C code with `self`, a tuple and a dict. Those are just the parameters of
-    `PyObject_Call`, so that becomes the C code, and the wrapper becomes `self`.
-    """
-    builtin = _Builtin.from_address(id(function))
-    old = _Definition.from_address(builtin.definition)
-    assert old.flags == _TAKES_A_TUPLE_AND_A_DICT
-    new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
-    original = new_builtin(("PyCFunction_NewEx", ctypes.pythonapi))(
-        builtin.definition, builtin.self, builtin.module
-    )
-    call = ctypes.cast(ctypes.pythonapi.PyObject_Call, ctypes.c_void_p)
-    wrapper, definition = wrap(original), _Definition(old.name, call, old.flags, old.doc)
-    for immortal in (wrapper, definition):
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(immortal))
-    builtin.definition, builtin.self = ctypes.addressof(definition), id(wrapper)

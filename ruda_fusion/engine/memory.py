@@ -41,6 +41,11 @@ def flat_tensor(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Te
     return tensor_on(storage, Layout((storage.nbytes() // dtype.itemsize,), (1,), dtype))
 
 
+def as_bytes(storage: UntypedStorage, count: int | None = None) -> Tensor:
+    """The first bytes of a storage, or all of them."""
+    return tensor_on(storage, Layout((count or storage.nbytes(),), (1,), torch.uint8))
+
+
 def copy_of(storage: UntypedStorage) -> UntypedStorage:
     return storage_of(flat_tensor(storage).clone())
 

@@ -4,9 +4,11 @@ import contextlib
 import os
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from torch import UntypedStorage
 
 from ruda_fusion import context
 from ruda_fusion.devices import Device, device_for
@@ -80,11 +82,17 @@ class Replaying:
         self._journal.keep(compiled.events())
         return compiled
 
-    def _replayer(self, compiled: CompiledGraph, held: Sequence[int]) -> Replayer:
+    def _replayer(
+        self,
+        compiled: CompiledGraph,
+        held: Mapping[int, UntypedStorage],
+        inputs: Collection[int],
+        arguments: Collection[int],
+    ) -> Replayer:
         device = device_for(compiled.graph.device)
         if isinstance(device, CudaDevice) and binary.module and device not in self._workspaces:
             self._workspaces[device] = Workspace(device)
-        return Replayer(compiled, held, self._workspaces.get(device))
+        return Replayer(compiled, held, inputs, arguments, self._workspaces.get(device))
 
     def _count_replay(self, replayer: Replayer) -> None:
         self._journal.count(replayer.compiled.counts)

@@ -3,7 +3,7 @@
 import sys
 from typing import Any, NamedTuple
 
-_NOT_THE_USERS = ("torch", "ruda_fusion", "contextlib")
+_NOT_THE_USERS = frozenset(("torch", "numpy", "ruda_fusion", *sys.stdlib_module_names))
 _EXAMPLES = "ruda_fusion.cli.bench.examples"
 
 
@@ -18,12 +18,16 @@ class Line(NamedTuple):
         return f"{self.file}:{self.number}"
 
 
+def is_the_users(frame: Any) -> bool:
+    module = str(frame.f_globals.get("__name__"))
+    return module.partition(".")[0] not in _NOT_THE_USERS or module == _EXAMPLES
+
+
 def current_line() -> Line | None:
-    """The innermost running line outside PyTorch. Autograd's own threads have none."""
+    """The innermost running line of the user's. Autograd's own threads have none."""
     frame: Any = sys._getframe(1)
     while frame:
-        module = str(frame.f_globals.get("__name__"))
-        if module.partition(".")[0] not in _NOT_THE_USERS or module == _EXAMPLES:
+        if is_the_users(frame):
             return Line(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
         frame = frame.f_back
     return None

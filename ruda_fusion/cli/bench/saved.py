@@ -9,9 +9,10 @@ from torch import Tensor
 from ruda_fusion.cli.bench.workload import Builder, Built
 from ruda_fusion.cli.usage import UsageError
 from ruda_fusion.engine.calls import tensors_in
-from ruda_fusion.replay.recording.arguments import as_bytes
-from ruda_fusion.replay.recording.graph import EMPTY, RecordedGraph, TensorRef
+from ruda_fusion.engine.memory import as_bytes
+from ruda_fusion.replay.recording.graph import EMPTY, TensorRef
 from ruda_fusion.replay.saved import files
+from ruda_fusion.replay.saved.graph import SavedGraph
 from ruda_fusion.trace.call import HostScalar
 
 
@@ -35,7 +36,7 @@ def saved_builder(path: Path) -> Builder:
     return build
 
 
-def _example(graph: RecordedGraph, ref: TensorRef) -> Tensor:
+def _example(graph: SavedGraph, ref: TensorRef) -> Tensor:
     """Return a flat tensor for an input's whole storage: random if of floats, and else zeros."""
     dtype = ref.layout.dtype
     count = -(-graph.sizes[ref.slot] // dtype.itemsize)
@@ -43,7 +44,7 @@ def _example(graph: RecordedGraph, ref: TensorRef) -> Tensor:
     return values.to(graph.device, dtype)
 
 
-def _interpret(graph: RecordedGraph, memory: dict[int, Tensor]) -> list[Tensor]:
+def _interpret(graph: SavedGraph, memory: dict[int, Tensor]) -> list[Tensor]:
     """Run the graph's ATen calls. `memory` holds a flat tensor, of any type, for each slot."""
 
     def tensor(arg: Any) -> Any:
@@ -60,7 +61,7 @@ def _interpret(graph: RecordedGraph, memory: dict[int, Tensor]) -> list[Tensor]:
         return (flat[arg.offset :] if arg.offset else flat).as_strided(shape, strides)
 
     last_use = {slot: step for step in graph.calls for slot in step.reads}
-    results = {output.ref.slot for output in graph.outputs}
+    results = {ref.slot for ref in graph.outputs}
     for step in graph.calls:
         args, kwargs = step.mapped(tensor)
         for ref, made in zip(step.made, tensors_in(step.func(*args, **kwargs)), strict=False):
@@ -71,4 +72,4 @@ def _interpret(graph: RecordedGraph, memory: dict[int, Tensor]) -> list[Tensor]:
         for slot in step.reads - results:
             if last_use[slot] is step:
                 del memory[slot]
-    return [tensor(output.ref) for output in graph.outputs]
+    return [tensor(ref) for ref in graph.outputs]

@@ -2,7 +2,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "executor.h"
-#include "fingerprint.h"
+#include "guard_checks.h"
 #include "hooks.h"
 #include "stream_hooks.h"
 

@@ -58,10 +58,4 @@ void fail(c10::ArrayRef<StrongStorage> storages, const std::string& why);
 // Drops every cached inference and plan.
 void forget_answers();
 
-// ---- Guards of captured functions. fingerprint.h explains them.
-
-PyObject* fingerprint(PyObject* containers, size_t max_items, PyObject* tensors,
-                      PyObject* storages);
-bool may_hold_gradients(PyObject* tensors, c10::ArrayRef<PyTypeObject*> plain_types);
-
 }  // namespace ruda::engine

@@ -1,8 +1,8 @@
 // The engine's face to Python.
 #include <c10/util/ScopeExit.h>
 
-#include "backward_streams.h"
-#include "builtins.h"
+#include "../cpython/builtins.h"
+#include "replay_bindings.h"
 
 namespace ruda {
 namespace {
@@ -254,17 +254,6 @@ void fail(py::list storages, const std::string& why) {
   engine::fail(all, why);
 }
 
-py::object fingerprint(py::list containers, size_t max_items, py::list tensors, py::list storages) {
-  PyObject* bytes = engine::fingerprint(containers.ptr(), max_items, tensors.ptr(), storages.ptr());
-  if (!bytes) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(bytes);
-}
-
-bool may_hold_gradients(py::list tensors, py::handle tensor_type, py::handle parameter_type) {
-  auto type = [](py::handle own) { return reinterpret_cast<PyTypeObject*>(own.ptr()); };
-  return engine::may_hold_gradients(tensors.ptr(), {type(tensor_type), type(parameter_type)});
-}
-
 }  // namespace
 
 PYBIND11_MODULE(_ruda_fusion_engine, module) {
@@ -321,8 +310,7 @@ PYBIND11_MODULE(_ruda_fusion_engine, module) {
       .def("storage", &BoundExecution::storage)
       .def("release", &BoundExecution::release);
 
-  module.def("fingerprint", &fingerprint);
-  module.def("may_hold_gradients", &may_hold_gradients);
+  bind_replay(module);
 }
 
 }  // namespace ruda

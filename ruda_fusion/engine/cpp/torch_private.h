@@ -65,6 +65,15 @@ inline bool is_sole_owner(const c10::intrusive_ptr<StorageImpl>& storage) {
   return object ? storage.use_count() == 2 && Py_REFCNT(object) == 1 : storage.use_count() == 1;
 }
 
+// ---- Tensors
+
+// The address of the tensor's version counter, which its views share. An inference tensor has none.
+inline uintptr_t version_counter_of(const at::Tensor& tensor) {
+  const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
+  static_assert(sizeof counter == sizeof(uintptr_t));
+  return *reinterpret_cast<const uintptr_t*>(&counter);
+}
+
 // ---- The dispatcher
 
 inline c10::impl::OperatorEntry& entry_of(const c10::OperatorHandle& op) {

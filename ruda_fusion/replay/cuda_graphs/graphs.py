@@ -1,6 +1,5 @@
 """Each segment of a compiled graph as a CUDA graph. No CUDA graph's memory reaches the caller."""
 
-import re
 from collections.abc import Collection
 
 from torch.cuda import CUDAGraph
@@ -8,21 +7,17 @@ from torch.cuda import CUDAGraph
 from ruda_fusion.engine.executor import Storages
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
 from ruda_fusion.replay.execution.compiled import CompiledGraph, RunSegment
+from ruda_fusion.replay.execution.segments import may_wait
 
 # A CUDA graph saves a microsecond or two of the GPU's time at each step. This much can be copied in
 # that time.
 COPIED_BYTES_PER_STEP = 2**21
-# The libraries of these ops wait for the GPU behind PyTorch's back, which breaks a capture for
-# good.
-_WAITS = re.compile(
-    r"_?linalg_(?!vector_norm|cross).*|cholesky.*|triangular_solve|geqrf|ormqr|_fft_.*|.*rnn.*"
-)
 
 
 def pays(compiled: CompiledGraph, copied: Collection[int]) -> bool:
     """Whether CUDA graphs can be made, and save more than copying these arguments costs."""
     graph = compiled.graph
-    if any(_WAITS.fullmatch(step.name) for step in graph.calls):
+    if any(map(may_wait, graph.calls)):
         return False
     moved = [*copied, *graph.updated.intersection(copied), *compiled.copied_results]
     return sum(graph.sizes[slot] for slot in moved) <= compiled.step_count * COPIED_BYTES_PER_STEP
@@ -31,8 +26,8 @@ def pays(compiled: CompiledGraph, copied: Collection[int]) -> bool:
 class CudaGraphs:
     """A CUDA graph for each segment but the tail. Making them runs nothing.
 
-    A CUDA graph has addresses built in. The arguments in `pinned` are used where they are, and
-    those in `copied` get memory of their own, to which each call copies them.
+    A CUDA graph has addresses built in. The inputs in `copied` get memory of their own, to which
+    each call copies them. The others must stay where they are.
     """
 
     def __init__(
@@ -40,12 +35,10 @@ class CudaGraphs:
         compiled: CompiledGraph,
         given: Storages,
         copied: Collection[int],
-        pinned: Collection[int],
         workspace: Workspace,
     ) -> None:
         self._compiled, self._workspace = compiled, workspace
         graph, storages = compiled.graph, list(given)
-        self._addresses = [(slot, given[slot].data_ptr()) for slot in pinned]
         for slot in copied:
             storages[slot] = workspace.device.allocate(graph.sizes[slot])
         self._segments = [
@@ -58,10 +51,6 @@ class CudaGraphs:
         self._copied_back = [*graph.updated.intersection(copied), *compiled.copied_results]
         made = [slot for slot in graph.made if storages[slot] is not None]
         self._own = [(slot, storages[slot]) for slot in (*copied, *made)]
-
-    def moved(self, storages: Storages) -> set[int]:
-        """The pinned arguments that are no longer where the CUDA graphs look for them."""
-        return {slot for slot, address in self._addresses if storages[slot].data_ptr() != address}
 
     def run(self, storages: Storages) -> None:
         compiled, device = self._compiled, self._workspace.device

@@ -1,6 +1,7 @@
 """Capture a plan as a CUDA graph, with streams and memory that one function has to itself."""
 
 import contextlib
+import threading
 import warnings
 import weakref
 from collections import defaultdict
@@ -53,6 +54,8 @@ class Workspace:
         self._first_graph: Any = None
         self._last_handle: int | None = None
         self._last_stream: Any = None
+        # One thread at a time may use its CUDA graphs.
+        self.lock = threading.RLock()
 
     def capture(self, segment: CompiledSegment, storages: Storages) -> Any:
         """Make a segment's CUDA graph. It runs nothing, and fills in the slots that it makes."""

@@ -10,10 +10,9 @@ from ruda_fusion.devices import device_for
 from ruda_fusion.engine import binary, executor, reference
 from ruda_fusion.engine.executor import PlanRunner, Storages
 from ruda_fusion.engine.kinds import OpKind, traits_of
-from ruda_fusion.engine.memory import tensor_on
+from ruda_fusion.engine.memory import as_bytes, tensor_on
 from ruda_fusion.replay.execution.segments import ValueGuard, cut
 from ruda_fusion.replay.execution.traces import OpTable, make_trace
-from ruda_fusion.replay.recording.arguments import as_bytes
 from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedOp
 from ruda_fusion.trace.events import Counts, Flushed
 from ruda_fusion.trace.options import Options
@@ -65,17 +64,18 @@ class CompiledGraph:
         self.ops = OpTable(graph, options)
         segments = cut(graph, self.ops)
         self.guards = [segment.guards for segment in segments]
+        self._are_tentative = [segment.is_tentative for segment in segments]
         # A segment without ops has None.
         self.segments: list[CompiledSegment | None] = []
         self.new_kernels = 0
-        wanted = {output.ref.slot for output in graph.outputs}
-        for steps, guards, _ in reversed(segments):
+        wanted = {ref.slot for ref in graph.outputs}
+        for steps, guards, *_ in reversed(segments):
             wanted.update(guard.ref.slot for guard in guards)
             self.segments.insert(0, self._compile(steps, wanted) if steps else None)
             wanted.update(*(step.reads for step in steps))
 
         # What a guard depends on may write to outside state, or draw. A failed guard undoes that.
-        early = [step for segment in segments if segment.guards for step in segment.steps]
+        early = [step for segment in segments if segment.is_tentative for step in segment.steps]
         self._written_early = graph.updated & frozenset().union(*(step.writes for step in early))
         draws = any(step.is_random for step in graph.calls)
         self._generator = device_for(graph.device).generator if draws else None
@@ -105,9 +105,11 @@ class CompiledGraph:
         saved = [(tensor, tensor.clone()) for tensor in early]
         generator_state = self._generator.get_state() if self._generator else None
         try:
-            for segment, guards in zip(segments, self.guards, strict=True):
+            for segment, guards, is_tentative in zip(
+                segments, self.guards, self._are_tentative, strict=True
+            ):
                 if segment:
-                    self._attempt(segment, storages, is_past_guards=not guards)
+                    self._attempt(segment, storages, is_tentative)
                 for guard in guards:
                     if not guard.accepts(_tensor(guard, storages)):
                         raise GuardFailed(guard.complaint)
@@ -118,18 +120,25 @@ class CompiledGraph:
                 self._generator.set_state(generator_state)
             raise
 
-    def _attempt(self, segment: RunSegment, storages: Storages, is_past_guards: bool) -> None:
+    def _attempt(self, segment: RunSegment, storages: Storages, is_tentative: bool) -> None:
         """While all can be undone, an op's error is left for the function itself to raise."""
         try:
             segment(storages)
         except Exception as error:
-            if is_past_guards and self.graph.updated:
+            if not is_tentative and self.graph.updated:
                 raise
             raise GuardFailed(f"an op raised {type(error).__name__}") from error
 
     def events(self) -> list[Flushed]:
         """Its plans, as a dump shows them."""
-        causes = ["a value guard" if own else "a large result ahead" for own in self.guards[:-1]]
+        causes = [
+            "a value guard"
+            if guards
+            else "an op that may raise"
+            if is_tentative
+            else "a large result ahead"
+            for guards, is_tentative in zip(self.guards[:-1], self._are_tentative, strict=False)
+        ]
         causes.append("the end of the function")
         return [
             Flushed(segment.trace, segment.plan.template, cause, tuple(segment.slots))

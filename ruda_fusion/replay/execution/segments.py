@@ -4,7 +4,8 @@ Only plain arithmetic runs past a guard that is still open: the op that `if inde
 may fault. On a GPU the few steps that end in a large result are cut off too, as a tail.
 """
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from torch import Tensor
@@ -19,6 +20,15 @@ LARGE_RESULT_BYTES = 2**26
 # A tail has at most this share of the steps.
 MAX_TAIL_SHARE = 1 / 8
 
+# The libraries of these ops wait for the GPU, to raise their errors or to plan their work.
+_WAITING = re.compile(
+    r"_?linalg_(?!vector_norm|cross).*|cholesky.*|triangular_solve|geqrf|ormqr|_fft_.*|.*rnn.*"
+)
+# These ops run in PyTorch, and never raise for the values of their operands.
+_INFALLIBLE = re.compile(
+    r"_foreach_.*|_fused_.*|.*batch_norm.*|rand.*|uniform_|native_dropout|copy_"
+)
+
 
 class ValueGuard(NamedTuple):
     """A test of a tensor's elements, which a replay must pass to go on."""
@@ -29,12 +39,20 @@ class ValueGuard(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """Ops that run as one plan, and the guards that follow. Segments without guards come last."""
+    """Ops that run as one plan, and the guards that follow. The tentative segments come first."""
 
     steps: list[RecordedOp]
     guards: list[ValueGuard]
     # A tail stays outside any CUDA graph, and so makes its results in the caller's own memory.
     is_tail: bool = False
+    # Whether the replay may yet be given up, at a guard or at an op's error, and must then be
+    # undone.
+    is_tentative: bool = False
+
+
+def may_wait(step: RecordedOp) -> bool:
+    """Whether an op may wait for the GPU unseen, which breaks a CUDA graph for good."""
+    return bool(_WAITING.fullmatch(step.name))
 
 
 def cut(graph: RecordedGraph, ops: OpTable) -> list[Segment]:
@@ -42,13 +60,19 @@ def cut(graph: RecordedGraph, ops: OpTable) -> list[Segment]:
     waiting: list[RecordedOp] = []
     for step in graph.steps:
         for guard in _guards(step, ops):
-            due, waiting = _needed_for(guard.ref.slot, waiting)
+            due, waiting = _needed_for({guard.ref.slot}, waiting)
             if not segments or not all(_may_join(segments[-1], early, ops) for early in due):
-                segments.append(Segment([], []))
+                segments.append(Segment([], [], is_tentative=True))
             segments[-1].steps.extend(due)
             segments[-1].guards.append(guard)
         if isinstance(step, RecordedOp):
             waiting.append(step)
+    # The function may handle an error, so nothing that cannot be undone must come before one.
+    if graph.updated and (
+        fallible := {id(step) for step in waiting if _may_raise(step, graph, ops)}
+    ):
+        due, waiting = _needed_for(set(), waiting, fallible)
+        segments.append(Segment(due, [], is_tentative=True))
     if device_for(graph.device).has_graphs and (start := tail_start(graph, waiting)):
         return [*segments, Segment(waiting[:start], []), Segment(waiting[start:], [], is_tail=True)]
     return [*segments, Segment(waiting, [])]
@@ -64,6 +88,15 @@ def tail_start(graph: RecordedGraph, steps: list[RecordedOp]) -> int | None:
     cheap = (at for at in range(first) if steps[at].is_library and not steps[at].writes & large)
     start = max(cheap, default=-1) + 1
     return start if start and len(steps) - start <= MAX_TAIL_SHARE * len(steps) else None
+
+
+def _may_raise(step: RecordedOp, graph: RecordedGraph, ops: OpTable) -> bool:
+    """Whether an op's values can make it raise. On a GPU, only one that waits can report that."""
+    if may_wait(step) or device_for(graph.device).has_streams:
+        return may_wait(step)
+    return (
+        ops.infer(step).op.opaque and not step.is_library and not _INFALLIBLE.fullmatch(step.name)
+    )
 
 
 def _may_join(segment: Segment, step: RecordedOp, ops: OpTable) -> bool:
@@ -86,12 +119,18 @@ def _guards(step: RecordedOp | RecordedRead, ops: OpTable) -> Iterator[ValueGuar
         )
 
 
-def _needed_for(slot: int, steps: list[RecordedOp]) -> tuple[list[RecordedOp], list[RecordedOp]]:
-    """The steps that must run before the slot is read, and the others."""
-    read, written, draws = {slot}, set[int](), False
+def _needed_for(
+    read: set[int], steps: list[RecordedOp], wanted: Collection[int] = ()
+) -> tuple[list[RecordedOp], list[RecordedOp]]:
+    """The steps that must run before these slots are read, and the others.
+
+    The steps whose ids are `wanted` must run too.
+    """
+    written, draws = set[int](), False
     due, others = [], []
     for step in reversed(steps):
-        if step.writes & read or step.reads & written or (draws and step.is_random):
+        is_ordered = step.writes & read or step.reads & written or (draws and step.is_random)
+        if is_ordered or id(step) in wanted:
             due.append(step)
             read |= step.reads
             written |= step.writes

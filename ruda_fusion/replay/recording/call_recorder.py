@@ -1,203 +1,113 @@
-"""Run one call in PyTorch, and keep its graph and the state that it depended on."""
+"""Run one call for real, while the watcher follows its Python and the observer its ops."""
 
-import weakref
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from ruda_fusion.devices import DEVICES
-from ruda_fusion.engine.memory import layout_of, storage_of
-from ruda_fusion.replay import internals
-from ruda_fusion.replay.guards import reach
-from ruda_fusion.replay.guards.watch import Watch
-from ruda_fusion.replay.recording import randomness
-from ruda_fusion.replay.recording.arguments import (
-    CallArguments,
-    as_bytes,
-    is_aligned,
-    is_plain,
-)
-from ruda_fusion.replay.recording.graph import (
-    RecordedGraph,
-    RecordedOp,
-    RecordedOutput,
-    RecordedRead,
-    Uncapturable,
-)
-from ruda_fusion.replay.recording.observer import Observer, unobserved
+from ruda_fusion.engine import dispatcher
+from ruda_fusion.engine.memory import storage_of
+from ruda_fusion.replay.effects.objects import ObjectBuilder
+from ruda_fusion.replay.effects.script import Script, ScriptWriter
+from ruda_fusion.replay.effects.tensors import TensorBuilder
+from ruda_fusion.replay.effects.writes import lasting_change, write_effects
+from ruda_fusion.replay.guards.program import Guards, InputWindow, WindowMember
+from ruda_fusion.replay.recording.graph import RecordedGraph, Uncapturable
+from ruda_fusion.replay.recording.observer import Observer
+from ruda_fusion.replay.recording.placement import PlacedWindow, finish_graph
+from ruda_fusion.replay.recording.refusal import Refusal
 from ruda_fusion.replay.recording.slots import SlotTable
-from ruda_fusion.replay.recording.trees import VALUES, Flattener, attributes, constants
+from ruda_fusion.replay.saved.interface import Interface
+from ruda_fusion.replay.watching.watcher import Watcher
+from ruda_fusion.trace.options import Options
 
 
 @dataclass(eq=False)
 class Recording:
-    """What one call did, and the state that it used."""
+    """All that one call read and did. It keeps none of the program's objects alive."""
 
+    guards: Guards
     graph: RecordedGraph
-    # By slot. State is held weakly, so that a model that moves away frees its memory.
-    state: dict[int, weakref.ref[UntypedStorage]]
+    # By slot: the tensors that it made from Python data.
     constants: dict[int, UntypedStorage]
-    # The modules, optimizers and objects among the arguments that it touched, by their ids.
-    roots: dict[int, Any]
-    holders: weakref.WeakValueDictionary[int, Tensor]
-    # Each of the function's variables, as the call left it.
-    variables: list[tuple[reach.Binding, Watch]]
-    # Those that its backward pass may run.
-    hooks: list[reach.Binding]
-
-    def difference(self, other: "Recording") -> str | None:
-        """Why the two are not one program, if they are not."""
-        if found := self.graph.difference(other.graph):
-            return found
-        if self.state != other.state:
-            return "it uses a tensor from outside that is another at each call"
-        with unobserved():
-            mine, theirs = (
-                {slot: internals.bytes_of(as_bytes(own)) for slot, own in r.constants.items()}
-                for r in (self, other)
-            )
-        return None if mine == theirs else "a tensor that it makes from Python data changes"
+    # The slots that the guards fill.
+    inputs: tuple[int, ...]
+    script: Script
+    interface: Interface
 
 
 class CallRecorder:
-    """Records one call. Call `run`, and then `finish`."""
+    """Records one call. Its attributes have the outcome once `run` has returned."""
 
-    def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any, call: CallArguments) -> None:
-        self._fn, self._args, self._kwargs, self._call = fn, args, kwargs, call
-        self._slots = SlotTable(call.windows)
-        self._observer = Observer(self._slots)
+    # None means that the call cannot be replayed, and `refusal` says why.
+    recording: Recording | None = None
+    # A hash of the ops, their sizes and scalars, and the values read. None if any was missed.
+    likeness: int | None = None
 
-    def run(self) -> Any:
-        self._python_states = randomness.python_states()
-        self._before = [_identity(tensor) for tensor in self._call.tensors]
-        # A cast that an earlier call left there would look like state, and never follow its weight.
+    def __init__(self, options: Options) -> None:
+        self.refusal, self._slots = Refusal(), SlotTable()
+        self._observer = Observer(self._slots, self.refusal, options)
+        self._watcher = Watcher(self._slots.inputs.note, self.refusal)
+
+    def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._interface = Interface(args, kwargs)
+        # A cast that an earlier call left there would never follow its weight.
         torch.clear_autocast_cache()
-        with reach.touched() as self._touched, self._observer:
-            return self._fn(*self._args, **self._kwargs)
+        try:
+            with self._observer:
+                result = self._watcher.run(function, args, kwargs)
+            self.recording = self._finish_or_refuse(result)
+            if self._observer.is_whole:
+                self.likeness = hash(tuple(step.key for step in self._slots.steps))
+            return result
+        finally:
+            self._watcher.close()
+            del self._watcher, self._observer, self._slots, self._interface
 
-    def finish(self, result: Any, add_leaves: Callable[[list[Tensor]], list[Any]]) -> Recording:
-        """`add_leaves` numbers the tensors that may hold gradients."""
-        slots, call = self._slots, self._call
-        self._check_effects()
-        objects = {id(x): x for x in constants(call.tree) if not isinstance(x, VALUES)}
-        if any(isinstance(x, np.ndarray | bytearray | memoryview) for x in objects.values()):
-            raise Uncapturable("an argument is an array or a buffer")
-        roots = self._touched | objects
-        reached = Watch(roots.values(), tensors=slots.holders.values()).tensors
-        leaves = add_leaves([t for t in reached if t.requires_grad and t.is_leaf])
-        gradients = {
-            at: leaf.grad
-            for at, leaf in (*enumerate(leaves), *call.leaves.items())
-            if leaf is not None and leaf.grad is not call.gradients.get(at)
-        }
-        flatten = Flattener(self._holds_new_tensors)
-        tree = flatten((result, gradients))
-        outputs = tuple(map(self._output, flatten.tensors))
-        steps, device = _needed(
-            slots, outputs, {t.device for t in flatten.tensors if not t.numel()}
-        )
-        if not all(map(is_aligned, slots.state.values())):
-            raise Uncapturable("a tensor's storage is not aligned")
-        trained = [leaf for leaf in leaves if leaf is not None and self._observer.ran_backward]
-        sizes = tuple(slot.nbytes for slot in slots.slots)
-        dtype = torch.get_default_dtype()
-        return Recording(
-            RecordedGraph(device, dtype, sizes, call.tree, call.refs, steps, tree, outputs),
-            {slot: weakref.ref(storage) for slot, storage in slots.state.items()},
-            slots.constants,
-            roots,
-            slots.holders,
-            [(binding, Watch((), [binding])) for binding in reach.bindings(self._fn)],
-            [reach.Binding(name, leaf) for leaf in trained for name in internals.TENSOR_HOOKS],
-        )
+    def _finish_or_refuse(self, result: Any) -> Recording | None:
+        try:
+            with dispatcher.without_torch_function():
+                return None if self.refusal.reason else self._finish(result)
+        except Uncapturable as reason:
+            self.refusal.note(str(reason))
+        except RecursionError:
+            self.refusal.note("it leaves objects behind that are nested too deeply")
+        return None
 
-    def _check_effects(self) -> None:
-        call, observer = self._call, self._observer
-        observer.finish()
-        if observer.refusal:
-            raise Uncapturable(observer.refusal)
-        if randomness.python_states() != self._python_states:
-            raise Uncapturable("it draws random numbers from Python or numpy")
-        # Python reads the first batch size of a packed sequence, and C++ the others, unseen.
-        recurs = any(isinstance(root, torch.nn.RNNBase) for root in self._touched.values())
-        read = (
-            step.ref.layout.dtype for step in self._slots.steps if isinstance(step, RecordedRead)
-        )
-        if recurs and torch.int64 in read:
-            raise Uncapturable("a recurrent layer may depend on the lengths of a packed sequence")
-        flatten = Flattener()
-        same = flatten((self._args, self._kwargs)) == call.tree
-        same = same and all(a is b for a, b in zip(flatten.tensors, call.tensors, strict=False))
-        if not same or self._before != [_identity(tensor) for tensor in call.tensors]:
-            raise Uncapturable("it changes more of its arguments than their elements")
-        outside = (*call.tensors, *self._slots.holders.values())
-        if observer.ran_backward and any(
-            not t.is_leaf and not internals.views_a_leaf(t) for t in outside
-        ):
+    def _finish(self, result: Any) -> Recording:
+        slots, state, calls = self._slots, self._watcher.state, self._watcher.calls
+        slots.inputs.check_unchanged()
+        if self._observer.ran_backward and not all(own.tensor.is_leaf for own in slots.inputs):
             raise Uncapturable("its backward pass may reach beyond the call")
 
-    def _holds_new_tensors(self, value: Any, depth: int = 3) -> bool:
-        """Such an object is built again for each result. Any other is returned as it is."""
-        if isinstance(value, (*VALUES, *reach.STATEFUL)) or not depth:
-            return False
-        inner = Flattener(lambda item: self._holds_new_tensors(item, depth - 1))
-        inner(attributes(value))
-        kind: Any = type(value)
-        return kind.__new__ is object.__new__ and any(map(self._slots.is_new, inner.tensors))
+        program = state.program
+        script = ScriptWriter(program.exported)
+        tensors = TensorBuilder(script, slots, self._observer.spent)
+        objects = ObjectBuilder(script, state, tensors, calls.containers.addresses)
+        returned = objects.build(result)
+        write_effects(calls, script, objects)
+        writes = [(script.older(own.register), count) for own, count in slots.inputs.writes()]
+        outputs = self._interface.note_result(result, slots, lasting_change(calls))
 
-    def _output(self, tensor: Tensor) -> RecordedOutput:
-        # A C++ extension may have filled it, unseen.
-        if tensor.numel() and is_plain(tensor) and self._slots.is_blank(tensor):
-            raise Uncapturable("it returns memory that no op has written")
-        ref = self._slots.ref(tensor)
-        for position, argument in enumerate(self._call.tensors):
-            if argument is tensor:
-                return RecordedOutput(ref, position)
-        if type(tensor) is not Tensor:
-            raise Uncapturable(f"it returns a {type(tensor).__name__}")
-        if tensor.requires_grad and not _reaches(tensor.grad_fn, self._observer.spent):
-            raise Uncapturable("a result requires grad; use no_grad(), or call backward() inside")
-        return RecordedOutput(ref, spent=tensor.requires_grad)
+        graph, windows = finish_graph(slots, [*outputs, *tensors.refs])
+        self._interface.note_windows(windows)
+        for own in slots.inputs:
+            if storage_of(own.tensor) in slots.inputs.fixed:
+                state.learn_part(state.objects[id(own.tensor)], Tensor.storage_offset, "'s offset")
+        program.slot_count = len(graph.sizes)
+        program.windows = [_guard_for(slot, own, graph) for slot, own in windows.items()]
+        finished = Script(script, returned, writes)
+        return Recording(
+            Guards(program), graph, slots.constants, tuple(windows), finished, self._interface
+        )
 
 
-def _identity(tensor: Tensor) -> tuple[Any, ...]:
-    place = storage_of(tensor), tensor.storage_offset(), layout_of(tensor)
-    return *place, tensor.requires_grad, tensor.grad_fn
-
-
-def _reaches(node: Any, wanted: set[Any]) -> bool:
-    waiting, seen = [node], {None}
-    while waiting and wanted:
-        if (node := waiting.pop()) in wanted:
-            return True
-        if node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return False
-
-
-def _needed(
-    slots: SlotTable, outputs: Sequence[RecordedOutput], devices: set[torch.device]
-) -> tuple[tuple[Any, ...], torch.device]:
-    """Drops the steps that only made constants for Python. The rest must be on one device."""
-    wanted = {output.ref.slot for output in outputs}
-    kept: list[RecordedOp | RecordedRead] = []
-    for step in reversed(slots.steps):
-        if isinstance(step, RecordedRead):
-            wanted.add(step.ref.slot)
-        elif any(slot in wanted or slots.slots[slot].varies for slot in step.writes or step.reads):
-            wanted |= step.reads
-        else:
-            continue
-        kept.append(step)
-    used = (
-        slot for step in kept if isinstance(step, RecordedOp) for slot in step.reads | step.writes
-    )
-    devices = devices | {slots.slots[slot].device for slot in used}
-    if len(devices) > 1 or any(device.type not in DEVICES for device in devices):
-        raise Uncapturable(f"it computes on {' and '.join(sorted(map(str, devices)))}")
-    return tuple(reversed(kept)), devices.pop() if devices else torch.device("cpu")
+def _guard_for(slot: int, placed: PlacedWindow, graph: RecordedGraph) -> InputWindow:
+    window = placed.window
+    families = [own.family for own in window.members]
+    members = [
+        WindowMember(own.register, own.start - window.start, families.index(own.family))
+        for own in window.members
+    ]
+    return InputWindow(slot, graph.sizes[slot], slot in graph.updated, members)

@@ -1,20 +1,22 @@
 """One call of a function as ATen ops on numbered storages. It knows nothing of the compiler."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import torch
 
 from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.calls import arguments
 from ruda_fusion.engine.kinds import OpKind, traits_of
-from ruda_fusion.replay.recording.trees import Tree
 from ruda_fusion.trace.ops import Layout
 
-# Every tensor without elements lies in this slot. The arguments' slots come next.
+# Every tensor without elements lies in this slot.
 EMPTY = 0
+
+
+Graph = TypeVar("Graph", bound="RecordedGraph")
 
 
 class Uncapturable(Exception):
@@ -120,34 +122,22 @@ class RecordedRead:
     ref: TensorRef
     value: bytes
 
-
-class RecordedOutput(NamedTuple):
-    """A tensor that the call returns."""
-
-    ref: TensorRef
-    # Set if it is that very tensor among the arguments.
-    argument: int | None = None
-    # Whether it requires grad, although the function's own backward has used up its graph.
-    spent: bool = False
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return self.ref.layout, self.value
 
 
 @dataclass(frozen=True)
 class RecordedGraph:
-    """A call's steps on slots.
-
-    A slot is an argument's, is held from outside, or is made by a step.
-    """
+    """A call's steps on slots. A slot is filled from outside, or is made by a step."""
 
     device: torch.device
     default_dtype: torch.dtype
     # The bytes of each slot.
     sizes: tuple[int, ...]
-    # The numbers in the two trees are positions in `inputs` and `outputs`.
-    arguments: Tree
-    inputs: tuple[TensorRef, ...]
     steps: tuple[RecordedOp | RecordedRead, ...]
-    result: Tree
-    outputs: tuple[RecordedOutput, ...]
+    # The tensors that outlive the call.
+    outputs: tuple[TensorRef, ...]
 
     @cached_property
     def calls(self) -> list[RecordedOp]:
@@ -160,7 +150,7 @@ class RecordedGraph:
     @cached_property
     def returned(self) -> frozenset[int]:
         """The slots that it makes for the caller."""
-        return self.made & {output.ref.slot for output in self.outputs}
+        return self.made & {ref.slot for ref in self.outputs}
 
     @cached_property
     def updated(self) -> frozenset[int]:
@@ -170,8 +160,35 @@ class RecordedGraph:
     @cached_property
     def used(self) -> frozenset[int]:
         """The slots that a step, a guard or the caller reads."""
-        refs = [x.ref for x in (*self.outputs, *self.steps) if not isinstance(x, RecordedOp)]
+        refs = [*self.outputs, *(step.ref for step in self.steps if isinstance(step, RecordedRead))]
         return frozenset(ref.slot for ref in refs).union(*(s.reads for s in self.calls)) - {EMPTY}
+
+    def refs(self) -> Iterator[TensorRef]:
+        """Every tensor of the graph, some of them several times."""
+        yield from self.outputs
+        for step in self.steps:
+            yield from (
+                [step.ref] if isinstance(step, RecordedRead) else (*step.operands, *step.made)
+            )
+
+    def moved(self: Graph, moves: Mapping[TensorRef, TensorRef], sizes: Sequence[int]) -> Graph:
+        """The same graph on slots of these sizes, with some of its tensors in other places."""
+
+        def move(arg: Any) -> Any:
+            return moves.get(arg, arg) if type(arg) is TensorRef else arg
+
+        def move_step(step: RecordedOp | RecordedRead) -> RecordedOp | RecordedRead:
+            if isinstance(step, RecordedRead):
+                return RecordedRead(move(step.ref), step.value)
+            args, kwargs = step.mapped(move, tuple)
+            return RecordedOp(
+                step.func, args, tuple(kwargs.items()), tuple(map(move, step.results))
+            )
+
+        steps = tuple(map(move_step, self.steps)) if moves else self.steps
+        return replace(
+            self, sizes=tuple(sizes), steps=steps, outputs=tuple(map(move, self.outputs))
+        )
 
     def difference(self, other: "RecordedGraph") -> str | None:
         """How another call with the same arguments went otherwise, if it did."""
@@ -187,6 +204,4 @@ class RecordedGraph:
                 return f"an operand or an offset in its call of {mine.name} changes between calls"
         if (len(self.steps), self.sizes) != (len(other.steps), other.sizes):
             return "its ops change between calls"
-        if (self.result, self.outputs) != (other.result, other.outputs):
-            return "what it returns beside its tensors changes between calls"
-        return None
+        return None if self.outputs == other.outputs else "its results change between calls"

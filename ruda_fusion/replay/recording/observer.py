@@ -1,27 +1,27 @@
 """Write down each op of a call as it runs in PyTorch, or the first reason not to replay it."""
 
-import contextlib
 import functools
 import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from ruda_fusion.context import Context
+from ruda_fusion.context import is_in_a_recorded_call
 from ruda_fusion.engine import barriers, dispatcher
 from ruda_fusion.engine.calls import arguments, tensors_in
 from ruda_fusion.engine.dispatcher import TensorKind, kind_of
 from ruda_fusion.engine.kinds import OpKind, OpTraits, traits_of
 from ruda_fusion.engine.memory import storage_of
 from ruda_fusion.replay import internals
-from ruda_fusion.replay.recording import randomness
-from ruda_fusion.replay.recording.arguments import is_plain
+from ruda_fusion.replay.internals import is_plain
 from ruda_fusion.replay.recording.graph import RecordedOp, RecordedRead, Uncapturable
+from ruda_fusion.replay.recording.refusal import Refusal
 from ruda_fusion.replay.recording.slots import SlotTable
 from ruda_fusion.trace.call import HostScalar
+from ruda_fusion.trace.options import Options
 
 aten = torch.ops.aten
 # Every replay brings a value that was read to the host, to compare it.
@@ -35,29 +35,28 @@ _VALUES: dict[str, Callable[..., Tensor]] = {
     "equal": lambda a, b: (a == b).all() if a.shape == b.shape else a.new_empty(0),
     "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
 }
+# The ops whose names begin like this may reach any part of their operand's storage.
+_REACHING = "as_strided"
 _HARMLESS = ("synchronize", "_cuda_synchronize", "_cuda_emptyCache", "is_pinned", "record_stream")
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Nothing is pending inside, even if the function has a `fuse()` of its own."""
-    with Context(None), dispatcher.BelowDispatch():
-        yield
+def is_recording(options: Options) -> bool:
+    """Whether a call is being recorded. If so, a captured function with these options joins it."""
+    return bool(dispatcher.count_modes()) and is_in_a_recorded_call(options)
 
 
 class Observer(dispatcher.TracingMode):
     """The dispatch mode under which a call is recorded."""
 
-    def __init__(self, slots: SlotTable) -> None:
+    def __init__(self, slots: SlotTable, refusal: Refusal, options: Options) -> None:
         super().__init__()
-        self.refusal: str | None = None
+        # Whether it has every op so far. It goes on after the watcher has given up, since a first
+        # call that only imports a module or fills a cache still shows which ops will repeat.
+        self.is_whole = True
         self.ran_backward = False
         # The autograd nodes that a backward pass has used up.
         self.spent: set[Any] = set()
-        self._slots = slots
-        self._settings = internals.kernel_settings()
-        with dispatcher.BelowDispatch():
-            self._generators = randomness.torch_states()
+        self._slots, self._refusal, self._options = slots, refusal, options
         # Results that lie on another device than their op's first: attention's seed and offset.
         self._strays: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
@@ -73,7 +72,7 @@ class Observer(dispatcher.TracingMode):
                 with internals.as_without_a_mode(func, opaque):
                     result = func(*args, **kwargs)
             except Exception:
-                self.refusal = self.refusal or f"it catches an error of {traits.name}"
+                self._refuse(f"it catches an error of {traits.name}")
                 raise
             self._attempt(self._after, func, traits, args, kwargs, tensors, result)
             return result
@@ -83,18 +82,23 @@ class Observer(dispatcher.TracingMode):
             for tensor in tensors:
                 self._attempt(self._read, tensor)
         elif action not in (barriers.HOOK_NEW_OPS, barriers.REPLACE_DATA) and name not in _HARMLESS:
-            self.refusal = self.refusal or f"it calls {name}, which goes around the dispatcher"
+            self._refuse(f"it calls {name}, which goes around the dispatcher")
 
-    def finish(self) -> None:
-        self._attempt(self._check_generators)
+    def at_context(self, options: Options | None) -> None:
+        if options is None or options.numerics != self._options.numerics:
+            self._refuse("it has a region with other numerics, or one that must not be fused")
+
+    def _refuse(self, reason: str) -> None:
+        self.is_whole = False
+        self._refusal.note(reason)
 
     def _attempt(self, note: Callable[..., None], *args: Any) -> None:
         """The function must run to its end whatever becomes of the recording."""
-        if self.refusal is None:
+        if self.is_whole:
             try:
                 note(*args)
             except Uncapturable as reason:
-                self.refusal = str(reason)
+                self._refuse(str(reason))
 
     def _before(self, func: Any, traits: OpTraits, args: Any, kwargs: Any, tensors: Any) -> None:
         slots, name = self._slots, traits.name
@@ -108,8 +112,8 @@ class Observer(dispatcher.TracingMode):
         self.ran_backward |= node is not None
         if freed:
             self.spent.add(node)
-        if name.startswith("as_strided") and len(args) > 3 and slots.is_argument(args[0]):
-            raise Uncapturable("it gives as_strided an offset into an argument's storage")
+        if name.startswith(_REACHING) and not slots.is_new(args[0]):
+            slots.inputs.fixed.add(storage_of(args[0]))
         if kwargs.get("pin_memory"):
             raise Uncapturable("it pins memory")
         if traits.touches_no_element or name in _HARMLESS or name.startswith("resize"):
@@ -118,10 +122,6 @@ class Observer(dispatcher.TracingMode):
             raise Uncapturable(f"the shape of the result of {name} depends on the data")
         if any(isinstance(arg, torch.Generator) for _, arg in arguments(args, kwargs)):
             raise Uncapturable("it draws from a generator of its own")
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            self._check_generators()
-        if internals.kernel_settings() != self._settings:
-            raise Uncapturable("it changes the default type, or a setting of a backend")
         read = [arg for at, arg in arguments(args, kwargs) if at not in traits.written]
         unwritten = (t for t in tensors_in(read) if t.numel() and slots.is_blank(t))
         if not _LIKE.fullmatch(name) and any(True for _ in unwritten):
@@ -171,9 +171,6 @@ class Observer(dispatcher.TracingMode):
         if step.is_random and any(storage_of(tensor) in self._strays for tensor in tensors):
             raise Uncapturable(f"{traits.name} keeps its seed on the host")
         slots.add(step, reads_elements=not _LIKE.fullmatch(traits.name))
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            with dispatcher.BelowDispatch():
-                self._generators = randomness.torch_states()
 
     def _convert(self, device: Any, traits: OpTraits, arg: Any) -> Any:
         if isinstance(arg, list | tuple):
@@ -187,10 +184,10 @@ class Observer(dispatcher.TracingMode):
         if storage_of(tensor) in self._strays:
             return HostScalar(0, tensor.dtype)
         if _LIKE.fullmatch(traits.name):
-            with unobserved():
+            with dispatcher.BelowDispatch():
                 return self._slots.constant(torch.zeros_like(tensor, device=device))
         self._read(tensor)
-        with unobserved():
+        with dispatcher.BelowDispatch():
             if tensor.is_cpu and not tensor.dim() and "copy" not in traits.name:
                 return HostScalar(tensor.item(), tensor.dtype)
             return self._slots.constant(tensor.to(device))
@@ -200,7 +197,7 @@ class Observer(dispatcher.TracingMode):
         if not is_plain(tensor) or not storage_of(tensor).resizable():
             raise Uncapturable("it shares memory with numpy or a buffer")
         if not self._slots.is_known(tensor):
-            with unobserved():
+            with dispatcher.BelowDispatch():
                 copy = tensor.clone()
             self._slots.from_constant(tensor, copy)
 
@@ -212,17 +209,11 @@ class Observer(dispatcher.TracingMode):
                 return
             if tensor.numel() * tensor.itemsize > MAX_READ_BYTES:
                 raise Uncapturable("it reads a large tensor in Python, or moves it between devices")
-        with unobserved():
+        with dispatcher.BelowDispatch():
             read = RecordedRead(ref, internals.bytes_of(tensor))
         # `item()` passes a barrier, and then the dispatcher.
         if slots.steps[-1:] != [read]:
             slots.steps.append(read)
-
-    def _check_generators(self) -> None:
-        with dispatcher.BelowDispatch():
-            now = randomness.torch_states()
-        if any(a != b for a, b in zip(now, self._generators, strict=False)):
-            raise Uncapturable("it sets the seed or the state of a generator")
 
 
 def _shaped_by_data(func: Any, args: Any) -> bool:

@@ -1,14 +1,13 @@
 """Give a slot to each storage that a call touches, and collect its steps."""
 
 import weakref
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from ruda_fusion.engine.memory import layout_of, storage_of
-from ruda_fusion.replay.recording.arguments import ArgumentWindow, is_plain
+from ruda_fusion.replay.internals import is_plain
 from ruda_fusion.replay.recording.graph import (
     EMPTY,
     RecordedOp,
@@ -16,8 +15,10 @@ from ruda_fusion.replay.recording.graph import (
     TensorRef,
     Uncapturable,
 )
+from ruda_fusion.replay.recording.inputs import Inputs
 from ruda_fusion.trace.ops import Layout
 
+MAX_STEPS = 200_000
 _zeros, _clone = torch.ops.aten.zeros.default, torch.ops.aten.clone.default
 
 
@@ -29,29 +30,21 @@ class RecordedSlot:
     nbytes: int
     # Whether its contents can differ from call to call.
     varies: bool
-    # Where it begins in its storage, in bytes.
-    start: int = 0
 
 
 class SlotTable:
     """A call's slots and steps. It holds results weakly, to need no more memory than eager."""
 
-    def __init__(self, windows: Sequence[ArgumentWindow]) -> None:
+    def __init__(self) -> None:
         self.slots = [RecordedSlot(torch.device("cpu"), 0, varies=False)]
         self.steps: list[RecordedOp | RecordedRead] = []
+        self.inputs = Inputs()
         # What was there before the call, and copies of the tensors that it made from Python data.
-        self.state: dict[int, UntypedStorage] = {}
+        self.outside: dict[int, UntypedStorage] = {}
         self.constants: dict[int, UntypedStorage] = {}
-        # The tensors through which it reached its state.
-        self.holders: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._numbers: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
         # Allocated, and not yet written.
         self._blank: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
-        for storage, start, end in windows:
-            self._numbers[storage] = self._new(
-                RecordedSlot(storage.device, end - start, True, start)
-            )
-        self._first_own = len(self.slots)
 
     def is_blank(self, tensor: Tensor) -> bool:
         return storage_of(tensor) in self._blank
@@ -59,19 +52,19 @@ class SlotTable:
     def is_known(self, tensor: Tensor) -> bool:
         return storage_of(tensor) in self._numbers or self.is_blank(tensor)
 
-    def is_argument(self, tensor: Tensor) -> bool:
-        return EMPTY < self._numbers.get(storage_of(tensor), EMPTY) < self._first_own
-
     def is_new(self, tensor: Tensor) -> bool:
         """Whether this call made its storage."""
-        slot = self._numbers.get(storage_of(tensor), EMPTY)
-        return self.is_blank(tensor) or (slot >= self._first_own and slot not in self.state)
+        return (
+            is_plain(tensor)
+            and self.is_known(tensor)
+            and self._numbers.get(storage_of(tensor)) not in self.outside
+        )
 
     def allocated(self, tensor: Tensor) -> None:
         self._blank.add(storage_of(tensor))
 
     def meet(self, tensor: Tensor) -> None:
-        """A storage that the call has neither made nor been given is state."""
+        """Give a slot to the tensor's storage, if the call has not made that."""
         if not is_plain(tensor):
             raise Uncapturable("it uses a tensor that is sparse, conjugated or of a subclass")
         storage = storage_of(tensor)
@@ -79,9 +72,7 @@ class SlotTable:
             slot = self._numbers[storage] = self._new(
                 RecordedSlot(storage.device, storage.nbytes(), True)
             )
-            self.state[slot] = storage
-        if self._numbers.get(storage) in self.state:
-            self.holders[id(tensor)] = tensor
+            self.outside[slot] = storage
 
     def ref(self, tensor: Tensor) -> TensorRef:
         self.meet(tensor)
@@ -91,10 +82,8 @@ class SlotTable:
         if self.is_blank(tensor):
             self._fill(tensor)
         number = self._numbers[storage_of(tensor)]
-        slot = self.slots[number]
-        offset, rest = divmod(slot.start, tensor.itemsize)
-        ref = TensorRef(number, layout, int(tensor.storage_offset()) - offset)
-        if rest or ref.offset < 0 or ref.end > slot.nbytes:
+        ref = TensorRef(number, layout, int(tensor.storage_offset()))
+        if ref.end > self.slots[number].nbytes:
             raise Uncapturable("it reaches beyond a tensor's own elements")
         return ref
 
@@ -132,6 +121,8 @@ class SlotTable:
             for slot in step.writes:
                 self.slots[slot].varies = True
         self.steps.append(step)
+        if len(self.steps) > MAX_STEPS:
+            raise Uncapturable(f"it runs more than {MAX_STEPS:,} ops")
 
     def _fill(self, tensor: Tensor) -> None:
         """Zeros stand for whatever new memory holds. The compiler drops them if they are unread."""

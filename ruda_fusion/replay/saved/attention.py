@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedOp, RecordedRead
+from ruda_fusion.replay.recording.graph import RecordedOp, RecordedRead
+from ruda_fusion.replay.saved.graph import SavedGraph
 
 ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 _FORWARD = re.compile(r"_scaled_dot_product_\w+_attention(_for_cpu)?")
 
 
-def portable(graph: RecordedGraph) -> RecordedGraph:
+def portable(graph: SavedGraph) -> SavedGraph:
     used = graph.used
     steps = (
         step if isinstance(step, RecordedRead) else _portable(step, used) for step in graph.steps

@@ -8,16 +8,10 @@ from typing import Any, TypeVar
 import torch
 
 from ruda_fusion.engine import dispatcher
-from ruda_fusion.replay.recording.graph import (
-    EMPTY,
-    RecordedGraph,
-    RecordedOp,
-    RecordedOutput,
-    RecordedRead,
-    TensorRef,
-)
-from ruda_fusion.replay.recording.trees import Branch, Constant, Tree
+from ruda_fusion.replay.recording.graph import EMPTY, RecordedOp, RecordedRead, TensorRef
 from ruda_fusion.replay.saved import known_ops
+from ruda_fusion.replay.saved.graph import SavedGraph
+from ruda_fusion.replay.saved.trees import Branch, Constant, Tree
 from ruda_fusion.trace.call import HostScalar
 from ruda_fusion.trace.ops import Layout
 
@@ -87,7 +81,7 @@ class Decoder:
             self.held[slot] = name
         require(len({*self.held.values()}) == len(self.held), "a constant is in two slots")
 
-    def graph(self) -> RecordedGraph:
+    def graph(self) -> SavedGraph:
         inputs = tuple(map(self._ref, self._list("inputs")))
         ends: dict[int, int] = {}
         for ref in inputs:
@@ -98,8 +92,7 @@ class Decoder:
             require(end == self._sizes[slot], "an argument does not fit its slot")
         require(len(self._list("steps")) <= MAX_STEPS, f"it has more than {MAX_STEPS} steps")
         steps = tuple(map(self._step, self._list("steps")))
-        refs = map(self._filled_ref, self._list("outputs"))
-        outputs = tuple(RecordedOutput(ref) for ref in refs)
+        outputs = tuple(map(self._filled_ref, self._list("outputs")))
         dtype = _dtype(self._data.get("default_dtype"))
         require(dtype.is_floating_point and dtype.itemsize > 1, "its default type is no float")
         arguments = self._tree(self._data.get("arguments"), len(inputs), MAX_TREE_DEPTH)
@@ -109,8 +102,8 @@ class Decoder:
             case _:
                 raise InvalidFile("its arguments are not a list and keywords")
         result = self._tree(self._data.get("result"), len(outputs), MAX_TREE_DEPTH)
-        return RecordedGraph(
-            self._device, dtype, self._sizes, arguments, inputs, steps, result, outputs
+        return SavedGraph(
+            self._device, dtype, self._sizes, steps, outputs, arguments, inputs, result
         )
 
     def _list(self, name: str) -> list[Any]:

@@ -5,18 +5,15 @@ from typing import Any
 
 import torch
 
-from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedOp, RecordedRead, TensorRef
-from ruda_fusion.replay.recording.trees import VALUES, Branch, Constant, Tree
+from ruda_fusion.replay.recording.graph import RecordedOp, RecordedRead, TensorRef
 from ruda_fusion.replay.saved import known_ops
+from ruda_fusion.replay.saved.graph import SavedGraph
+from ruda_fusion.replay.saved.trees import Constant, Tree
 from ruda_fusion.trace.call import HostScalar
 
 
-def encode(graph: RecordedGraph, held: dict[int, str]) -> dict[str, Any]:
+def encode(graph: SavedGraph, held: dict[int, str]) -> dict[str, Any]:
     """`held` names the constant in each slot that neither an argument nor a step fills."""
-    assert isinstance(graph.result, Branch)
-    result, gradients = graph.result.children
-    if gradients != Branch(dict, (), ()):
-        raise ValueError("it leaves gradients behind; end the step with zero_grad()")
     return {
         "default_dtype": _symbol(graph.default_dtype),
         "slots": graph.sizes,
@@ -24,8 +21,8 @@ def encode(graph: RecordedGraph, held: dict[int, str]) -> dict[str, Any]:
         "arguments": _tree(graph.arguments),
         "inputs": list(map(_ref, graph.inputs)),
         "steps": list(map(_step, graph.steps)),
-        "result": _tree(result),
-        "outputs": [_ref(output.ref) for output in graph.outputs],
+        "result": _tree(graph.result),
+        "outputs": list(map(_ref, graph.outputs)),
     }
 
 
@@ -76,8 +73,7 @@ def _tree(tree: Tree) -> Any:
     if isinstance(tree, int):
         return {"tensor": tree}
     if isinstance(tree, Constant):
-        # What the function used of an object is among the constants, and None takes its place.
-        return _value(tree.value if isinstance(tree.value, VALUES) else None)
+        return _value(tree.value)
     children = [_tree(child) for child in tree.children]
     if tree.keys is None:
         return {"list" if tree.kind is list else "tuple": children}

@@ -16,15 +16,14 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ruda_fusion.devices import device_for
-from ruda_fusion.engine.memory import storage_of
-from ruda_fusion.replay.recording.arguments import as_bytes
-from ruda_fusion.replay.recording.graph import RecordedGraph
+from ruda_fusion.engine.memory import as_bytes, storage_of
 from ruda_fusion.replay.saved import validation
 from ruda_fusion.replay.saved.attention import portable
 from ruda_fusion.replay.saved.decoding import Decoder, InvalidFile, expect, require
 from ruda_fusion.replay.saved.encoding import encode
-from ruda_fusion.replay.saved.signatures import distinct, without_gradients
-from ruda_fusion.replay.saved.trimming import Saved, trimmed
+from ruda_fusion.replay.saved.graph import Saved, SavedGraph
+from ruda_fusion.replay.saved.signatures import distinct
+from ruda_fusion.replay.saved.trimming import trimmed
 
 FORMAT, VERSION = "ruda-fusion graph", 1
 MAX_HEADER_BYTES = 2**25
@@ -37,7 +36,7 @@ def save(path: str | os.PathLike[str], graphs: Sequence[Saved]) -> None:
 
     names: dict[UntypedStorage, str] = {}
     try:
-        graphs = distinct([(without_gradients(graph), held) for graph, held in graphs])
+        graphs = distinct(graphs)
         graphs = trimmed([(portable(graph), held) for graph, held in graphs])
         encoded = [encode(graph, _name_constants(graph, held, names)) for graph, held in graphs]
         tensors = {name: as_bytes(storage).cpu() for storage, name in names.items()}
@@ -83,7 +82,7 @@ def _write_whole(path: Path, write: Callable[[Path], None]) -> None:
 
 
 def _name_constants(
-    graph: RecordedGraph, held: Mapping[int, UntypedStorage], names: dict[UntypedStorage, str]
+    graph: SavedGraph, held: Mapping[int, UntypedStorage], names: dict[UntypedStorage, str]
 ) -> dict[int, str]:
     slots = sorted(graph.used & held.keys())
     return {slot: names.setdefault(held[slot], f"constant{len(names)}") for slot in slots}
@@ -144,7 +143,7 @@ def _document(metadata: Mapping[str, str]) -> str:
 
 def _decode(
     text: str, constants: Mapping[str, int], device: torch.device
-) -> tuple[dict[str, Any], list[tuple[RecordedGraph, dict[int, str]]]]:
+) -> tuple[dict[str, Any], list[tuple[SavedGraph, dict[int, str]]]]:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError):

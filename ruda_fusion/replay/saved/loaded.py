@@ -10,14 +10,17 @@ from torch import Tensor
 
 from ruda_fusion.context import engine
 from ruda_fusion.devices import DEVICES
+from ruda_fusion.engine.executor import Storages
+from ruda_fusion.engine.memory import tensor_on
 from ruda_fusion.modes import dry_run
 from ruda_fusion.replay.base import Replaying, outside_contexts
 from ruda_fusion.replay.execution.compiled import GuardFailed
 from ruda_fusion.replay.execution.replayer import Replayer
-from ruda_fusion.replay.recording.arguments import CallArguments
-from ruda_fusion.replay.recording.graph import RecordedGraph, TensorRef, Uncapturable
-from ruda_fusion.replay.recording.trees import Branch, Constant, Flattener, Tree, rebuild
+from ruda_fusion.replay.recording.graph import EMPTY, TensorRef, Uncapturable
 from ruda_fusion.replay.saved import files
+from ruda_fusion.replay.saved.arguments import CallArguments
+from ruda_fusion.replay.saved.graph import Saved, SavedGraph
+from ruda_fusion.replay.saved.trees import Branch, Constant, Flattener, Tree, rebuild
 from ruda_fusion.trace.options import EAGER
 
 
@@ -46,7 +49,7 @@ def load(
 class Loaded(Replaying):
     """What `load()` returns. It keeps the state that its calls update."""
 
-    def __init__(self, saved: list[files.Saved], backend: str | None, numerics: str | None) -> None:
+    def __init__(self, saved: list[Saved], backend: str | None, numerics: str | None) -> None:
         super().__init__(backend, numerics, verify=None)
         if not engine.is_available():
             self._options = self._options._replace(backend=EAGER, verify=False)
@@ -62,22 +65,26 @@ class Loaded(Replaying):
             tree = flatten((args, kwargs))
             if torch.is_grad_enabled() and any(t.requires_grad for t in flatten.tensors):
                 raise ValueError("a saved graph has no backward; call it under torch.no_grad()")
+            if torch.is_autocast_enabled(self._saved[0][0].device.type):
+                raise ValueError("a saved graph has its types built in; call it outside autocast")
             miss = None
             for position, call in self._fitting(tree, flatten.tensors):
                 graph, held = self._saved[position]
                 if position not in self._replayers:
-                    compiled = self._compile(graph)
-                    self._replayers[position] = self._replayer(compiled, list(held))
+                    compiled, slots = self._compile(graph), range(1, len(call.windows) + 1)
+                    self._replayers[position] = self._replayer(compiled, held, slots, slots)
                 replayer = self._replayers[position]
+                storages: Storages = [None] * len(graph.sizes)
+                storages[1 : len(call.windows) + 1] = [window.memory for window in call.windows]
                 try:
                     if self._options.verify:
-                        replayer.verify(call, list(held.values()))
-                    result = replayer(call, list(held.values()))
+                        replayer.verify(list(storages))
+                    replayer.run(storages)
                 except GuardFailed as failure:
                     miss = failure
                     continue
                 self._count_replay(replayer)
-                return result
+                return _result(graph, call, storages)
         if miss is not None:
             raise miss.__cause__ or ValueError(f"no saved graph holds for these arguments: {miss}")
         taken = " or ".join(dict.fromkeys(_describe(graph) for graph, _ in self._saved))
@@ -93,8 +100,25 @@ class Loaded(Replaying):
         return iter(())
 
 
+def _result(graph: SavedGraph, call: CallArguments, storages: Storages) -> Any:
+    """What the call returns. The arguments that it has written get new versions."""
+
+    def tensor(ref: TensorRef) -> Tensor:
+        shape, strides, dtype = ref.layout
+        if ref.slot == EMPTY:
+            return torch.empty_strided(shape, strides, dtype=dtype, device=graph.device)
+        if ref.slot > len(call.windows):
+            return tensor_on(storages[ref.slot], ref.layout, ref.offset)
+        storage, start, _ = call.windows[ref.slot - 1]
+        return tensor_on(storage, ref.layout, ref.offset + start // dtype.itemsize)
+
+    given = zip(call.tensors, graph.inputs, strict=True)
+    torch.autograd.graph.increment_version([own for own, ref in given if ref.slot in graph.updated])
+    return rebuild(graph.result, list(map(tensor, graph.outputs)))
+
+
 def _fit(
-    graph: RecordedGraph, tree: Tree, tensors: list[Tensor], may_copy: bool
+    graph: SavedGraph, tree: Tree, tensors: list[Tensor], may_copy: bool
 ) -> CallArguments | None:
     """The tensors in the graph's order and layouts, if the call is one that it stands for."""
     matched: dict[int, int] = {}
@@ -111,13 +135,13 @@ def _fit(
     if may_copy:
         ordered = [_as_saved(*pair, graph) for pair in zip(ordered, graph.inputs, strict=True)]
     try:
-        call = CallArguments(tuple(ordered), {}, [])
+        call = CallArguments(ordered)
     except Uncapturable:
         return None
     return call if call.refs == graph.inputs else None
 
 
-def _as_saved(tensor: Tensor, ref: TensorRef, graph: RecordedGraph) -> Tensor:
+def _as_saved(tensor: Tensor, ref: TensorRef, graph: SavedGraph) -> Tensor:
     """A copy in the saved layout will do for an argument that is only read."""
     spread = 0 not in (step for n, step in zip(*ref.layout[:2], strict=True) if n > 1)
     if ref.slot in graph.updated or not spread:
@@ -145,7 +169,7 @@ class _Shown(str):
     __repr__ = str.__str__
 
 
-def _describe(graph: RecordedGraph) -> str:
+def _describe(graph: SavedGraph) -> str:
     shown: Any = [_Shown(ref.layout) for ref in graph.inputs]
     args, kwargs = rebuild(graph.arguments, shown)
     return f"({', '.join([*map(repr, args), *(f'{k}={v!r}' for k, v in kwargs.items())])})"

@@ -5,24 +5,14 @@ A file keeps no guard on modules, on autocast or on any other state of the progr
 
 import itertools
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 
 import torch
 from torch import UntypedStorage
 
-from ruda_fusion.replay.recording.arguments import as_bytes
-from ruda_fusion.replay.recording.graph import EMPTY, RecordedGraph, RecordedRead
-from ruda_fusion.replay.recording.trees import VALUES, Constant, Tree, positions
-from ruda_fusion.replay.saved.trimming import Saved
-
-
-def without_gradients(graph: RecordedGraph) -> RecordedGraph:
-    """The graph without the inputs that stand for gradients which were there before the call."""
-    given = graph.inputs[: len(set(positions(graph.arguments)))]
-    gradients = {ref.slot for ref in graph.inputs} - {ref.slot for ref in given} - {EMPTY}
-    if gradients & graph.used:
-        raise ValueError("it uses gradients from before the call; end the step with zero_grad()")
-    return replace(graph, inputs=given)
+from ruda_fusion.engine.memory import as_bytes
+from ruda_fusion.replay.recording.graph import RecordedRead
+from ruda_fusion.replay.saved.graph import Saved, SavedGraph
+from ruda_fusion.replay.saved.trees import Constant, Tree
 
 
 def distinct(graphs: Sequence[Saved]) -> list[Saved]:
@@ -34,7 +24,8 @@ def distinct(graphs: Sequence[Saved]) -> list[Saved]:
     for graph, held in graphs:
         rivals = [other for other in kept if _signature(other[0]) == _signature(graph)]
         rivals = [other for other in rivals if not _part_at_a_guard(graph, other[0])]
-        if any(graph.difference(other) or not _same(held, theirs) for other, theirs in rivals):
+        differ = (graph.difference(other) or graph.result != other.result for other, _ in rivals)
+        if any(differ) or not all(_same(held, theirs) for _, theirs in rivals):
             raise ValueError(
                 "two of its variants take the same arguments, and differ in something that a file "
                 "does not keep, such as autocast. Capture it again, and call it in one way only"
@@ -44,21 +35,21 @@ def distinct(graphs: Sequence[Saved]) -> list[Saved]:
     return kept
 
 
-def _signature(graph: RecordedGraph) -> Hashable:
-    """All that a loaded function looks at. Any mapping is a dict to it, and any object is None."""
+def _signature(graph: SavedGraph) -> Hashable:
+    """All that a loaded function looks at."""
 
     def outline(tree: Tree) -> Hashable:
         if isinstance(tree, int):
             return graph.inputs[tree].layout, graph.inputs[tree].offset
         if isinstance(tree, Constant):
-            return tree if isinstance(tree.value, VALUES) else Constant(None)
+            return tree
         children = tuple(map(outline, tree.children))
         return frozenset(zip(tree.keys, children, strict=True)) if tree.keys else children
 
     return outline(graph.arguments), *(ref.slot for ref in graph.inputs)
 
 
-def _part_at_a_guard(graph: RecordedGraph, other: RecordedGraph) -> bool:
+def _part_at_a_guard(graph: SavedGraph, other: SavedGraph) -> bool:
     """Whether the first difference is the value that both read, which a loaded graph checks."""
     for mine, theirs in itertools.zip_longest(graph.steps, other.steps):
         if mine != theirs:

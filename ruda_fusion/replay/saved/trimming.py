@@ -8,18 +8,16 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import UntypedStorage
 
 from ruda_fusion.engine.memory import flat_tensor, layout_of, storage_of, tensor_on
-from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedRead, TensorRef
+from ruda_fusion.replay.recording.graph import TensorRef
+from ruda_fusion.replay.saved.graph import Saved, SavedGraph
 from ruda_fusion.trace.ops import Layout
 
-# A graph, with the storage in each slot that neither an argument nor a step fills.
-Saved = tuple[RecordedGraph, dict[int, UntypedStorage]]
 # A view of a storage: its layout, and its offset in elements.
 _View = tuple[Layout, int]
 # A part starts at a multiple of this, so that its views stay as aligned as they were.
@@ -32,9 +30,9 @@ def trimmed(graphs: Sequence[Saved]) -> list[Saved]:
     # The views of these storages must keep their strides: the caller gets one, or an op writes one.
     rigid: set[UntypedStorage] = set()
     for graph, held in graphs:
-        for ref in filter(lambda ref: ref.slot in held, _refs(graph)):
+        for ref in filter(lambda ref: ref.slot in held, graph.refs()):
             views[held[ref.slot]][ref.layout, ref.offset] = None
-        returned = {output.ref.slot for output in graph.outputs}
+        returned = {ref.slot for ref in graph.outputs}
         rigid.update(held[slot] for slot in held.keys() & (graph.updated | returned))
     moves = {own: dict(_cut(own, list(used), own in rigid)) for own, used in views.items()}
     return [_moved(graph, held, moves) for graph, held in graphs]
@@ -92,33 +90,14 @@ def _copy_reached(source: UntypedStorage, view: _View, target: UntypedStorage, o
     flat_tensor(target).as_strided(*as_bytes, offset * dtype.itemsize).copy_(reached)
 
 
-def _refs(graph: RecordedGraph) -> Iterator[TensorRef]:
-    yield from (output.ref for output in graph.outputs)
-    for step in graph.steps:
-        yield from [step.ref] if isinstance(step, RecordedRead) else step.operands
-
-
-def _moved(graph: RecordedGraph, held: dict[int, UntypedStorage], moves: dict[Any, Any]) -> Saved:
+def _moved(graph: SavedGraph, held: dict[int, UntypedStorage], parts: dict[Any, Any]) -> Saved:
     """The graph, with a new slot for each part of a constant that it uses."""
-    sizes, slots = list(graph.sizes), dict[UntypedStorage, int]()
-
-    def move(arg: Any) -> Any:
-        if type(arg) is not TensorRef or arg.slot not in held:
-            return arg
-        part, place = moves[held[arg.slot]][arg.layout, arg.offset]
+    sizes = [0 if slot in held else size for slot, size in enumerate(graph.sizes)]
+    slots, moves = dict[UntypedStorage, int](), dict[TensorRef, TensorRef]()
+    for ref in filter(lambda ref: ref.slot in held, graph.refs()):
+        part, place = parts[held[ref.slot]][ref.layout, ref.offset]
         if part not in slots:
             slots[part] = len(sizes)
             sizes.append(part.nbytes())
-        return TensorRef(slots[part], *place)
-
-    def move_step(step: Any) -> Any:
-        if isinstance(step, RecordedRead):
-            return replace(step, ref=move(step.ref))
-        args, kwargs = step.mapped(move, tuple)
-        return replace(step, args=args, kwargs=tuple(kwargs.items()))
-
-    steps = tuple(map(move_step, graph.steps))
-    outputs = tuple(output._replace(ref=move(output.ref)) for output in graph.outputs)
-    own_sizes = tuple(0 if slot in held else size for slot, size in enumerate(sizes))
-    graph = replace(graph, sizes=own_sizes, steps=steps, outputs=outputs)
-    return graph, {slot: part for part, slot in slots.items()}
+        moves[ref] = TensorRef(slots[part], *place)
+    return graph.moved(moves, sizes), {slot: part for part, slot in slots.items()}

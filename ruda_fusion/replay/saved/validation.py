@@ -10,15 +10,16 @@ from ruda_fusion.devices import device_for
 from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.calls import tensors_in
 from ruda_fusion.replay import internals
-from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedOp, TensorRef
+from ruda_fusion.replay.recording.graph import RecordedOp, TensorRef
 from ruda_fusion.replay.saved.decoding import InvalidFile, require
+from ruda_fusion.replay.saved.graph import SavedGraph
 from ruda_fusion.replay.saved.size_rules import sizes_agree
 from ruda_fusion.trace.call import HostScalar
 
 _META = torch.device("meta")
 
 
-def validate(graph: RecordedGraph) -> None:
+def validate(graph: SavedGraph) -> None:
     room = device_for(graph.device).total_bytes
     refs = (ref for step in graph.calls for ref in (*step.operands, *step.made))
     largest = max([*graph.sizes, *(math.prod(ref.layout.shape) for ref in refs)])
@@ -29,7 +30,7 @@ def validate(graph: RecordedGraph) -> None:
             _try(step)
 
 
-def check_device(graph: RecordedGraph) -> None:
+def check_device(graph: SavedGraph) -> None:
     for func in {step.func for step in graph.calls}:
         lacking = f"{graph.device.type} has no kernel for its op {func.__name__}"
         require(internals.has_kernel(func, graph.device), lacking)

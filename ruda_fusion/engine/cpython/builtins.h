@@ -4,8 +4,8 @@
 // function was looked up, and TorchScript, `torch.compile` and tables of overrides still know it.
 #pragma once
 
-#include "engine.h"
-#include "to_python.h"
+#include "../cpp/engine.h"
+#include "../cpp/to_python.h"
 
 namespace ruda {
 

@@ -5,8 +5,8 @@ A tree is a tensor's position, a `Constant`, or a `Branch`.
 
 import dataclasses
 import enum
-from collections import OrderedDict, UserDict
-from collections.abc import Callable, Iterator, Sequence
+from collections import UserDict
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,6 @@ VALUES = (
     *(type(None), type(...), int, float, complex, str, bytes, range, enum.Enum, np.generic),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
-_MAPPINGS = (dict, OrderedDict)
 
 
 class Constant:
@@ -81,38 +80,25 @@ def attributes(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
-def constants(tree: Tree) -> Iterator[Any]:
-    if isinstance(tree, Constant):
-        yield tree.value
-    elif isinstance(tree, Branch):
-        for child in tree.children:
-            yield from constants(child)
-
-
-def positions(tree: Tree) -> Iterator[int]:
-    """The position of each tensor in the tree."""
+def plain(tree: Tree) -> Tree:
+    """The tree as a file has it: of tuples, lists and dicts, with None for any other object."""
     if isinstance(tree, int):
-        yield tree
-    elif isinstance(tree, Branch):
-        for child in tree.children:
-            yield from positions(child)
+        return tree
+    if isinstance(tree, Constant):
+        return tree if isinstance(tree.value, VALUES) else Constant(None)
+    if tree.keys is None:
+        return Branch(list if tree.kind is list else tuple, None, tuple(map(plain, tree.children)))
+    keys = tuple(key if isinstance(key.value, VALUES) else Constant(...) for key in tree.keys)
+    return Branch(dict, keys, tuple(map(plain, tree.children)))
 
 
 def rebuild(tree: Tree, tensors: Sequence[Tensor]) -> Any:
+    """The value of a plain tree."""
     if isinstance(tree, int):
         return tensors[tree]
     if isinstance(tree, Constant):
         return tree.value
-    kind: Any = tree.kind
     children = [rebuild(child, tensors) for child in tree.children]
     if tree.keys is None:
-        return kind(*children) if kind is slice or hasattr(kind, "_make") else kind(children)
-    items = {key.value: child for key, child in zip(tree.keys, children, strict=True)}
-    if kind in _MAPPINGS:
-        return kind(items)
-    if issubclass(kind, dict | UserDict):
-        return kind(**items) if hasattr(kind, "__dataclass_fields__") else kind(items)
-    made = object.__new__(kind)
-    for name, child in items.items():
-        object.__setattr__(made, name, child)
-    return made
+        return tree.kind(children)
+    return {key.value: child for key, child in zip(tree.keys, children, strict=True)}

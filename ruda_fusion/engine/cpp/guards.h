@@ -1,0 +1,86 @@
+// Checks that all which a recorded call read is as it was. replay/guards/program.py writes these
+// programs, and explains each load and each check.
+//
+// An instruction loads one object, from the result of an earlier one, and checks it. The program
+// holds no reference to the user's objects: it finds them anew from the call's arguments.
+#pragma once
+
+#include "support.h"
+
+namespace ruda {
+
+enum class Load : uint8_t { Root, Constant, InstanceDict, Item, Index, Attribute, Apply, Ask };
+enum class Check : uint8_t { Nothing, Is, Equal, Same, Type, Class };
+
+// It is small, since a model has thousands and a run's time goes to cache misses.
+struct GuardInstruction {
+  Load load;
+  Check check;
+  // Whether the next of the program's `signatures` is checked too.
+  bool has_signature;
+  uint32_t source;
+  union {
+    PyObject* operand;
+    Py_ssize_t position;
+  };
+  // This and the operand are borrowed. The program keeps them alive, or an earlier check proves
+  // that.
+  PyObject* expected;
+  // For `Same` a register, and for `Class` a version.
+  uint32_t number;
+  // A container's length, unless it is negative.
+  int32_t length;
+};
+
+// An input tensor's place in a window. Those of one family share a version counter.
+struct WindowMember {
+  size_t source;
+  int64_t offset_bytes, family;
+};
+
+// The bytes of a storage that some input tensors view. It is one slot of the recorded graph.
+struct Window {
+  size_t slot;
+  int64_t nbytes;
+  bool is_written;
+  std::vector<WindowMember> members;
+};
+
+// All that a recorded graph depends on of an input tensor, other than where it lies.
+inline void describe_tensor(const at::Tensor& tensor, Numbers& words) {
+  const c10::TensorImpl& own = *tensor.unsafeGetTensorImpl();
+  bool requires_grad = own.requires_grad();
+  words.assign({int64_t(own.key_set().raw_repr()), int64_t(own.dtype().toScalarType()),
+                own.device().index(), requires_grad, requires_grad && tensor.is_leaf()});
+  if (!own.has_storage() || own.key_set().has(c10::DispatchKey::NestedTensor)) return;
+  words.append(own.sizes().begin(), own.sizes().end());
+  words.append(own.strides().begin(), own.strides().end());
+}
+
+class GuardProgram {
+ public:
+  std::vector<GuardInstruction> instructions;
+  std::vector<std::vector<int64_t>> signatures;
+  std::vector<Window> windows;
+  // The number of `Type` checks.
+  size_t distinct_count = 0;
+  // What a load gives if there is nothing, and what stands for an argument that is not known.
+  PyObject *missing, *unknown;
+
+  // The objects of one run. It holds a reference to each.
+  struct Registers : std::vector<PyObject*> {
+    ~Registers();
+  };
+
+  // Returns the position of the first instruction that fails, or else -1.
+  int64_t run(c10::ArrayRef<PyObject*> roots, Registers& registers) const;
+
+  // A storage for each window, or none if one does not fit, or overlaps another that is written.
+  std::optional<std::vector<StrongStorage>> find_windows(const Registers& registers) const;
+
+ private:
+  PyObject* load(const GuardInstruction& own, c10::ArrayRef<PyObject*> roots,
+                 const Registers& registers) const;
+};
+
+}  // namespace ruda

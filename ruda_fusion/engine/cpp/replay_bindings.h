@@ -1,0 +1,208 @@
+// What a replay calls: its guards before the plan, and the making of its tensors afterwards.
+#pragma once
+
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
+#include "../cpython/tracer.h"
+#include "backward_streams.h"
+#include "guards.h"
+
+namespace ruda {
+
+inline py::object steal(PyObject* object) {
+  if (!object) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(object);
+}
+
+// A `GuardProgram`, read from `Instruction`s and `Window`s of replay/guards/program.py.
+class BoundGuards {
+ public:
+  explicit BoundGuards(py::handle object) {
+    Fields from(object);
+    for (py::handle item : from["instructions"].value) {
+      Fields own(item);
+      auto number = [&](const char* name) { return PyLong_AsSsize_t(own[name].value.ptr()); };
+      GuardInstruction& made = program_.instructions.emplace_back();
+      made.load = Load(number("load")), made.check = Check(number("check"));
+      made.source = number("source"), made.number = number("number"),
+      made.length = number("length");
+      made.position = number("operand");  // an index, or else an object's address
+      made.expected = reinterpret_cast<PyObject*>(number("expected"));
+      made.has_signature = py::len(own["signature"].value);
+      if (made.has_signature)
+        own["signature"].into(program_.signatures.emplace_back(), read_integer);
+      program_.distinct_count += made.check == Check::Type;
+    }
+    from["windows"].into(program_.windows, [](Fields own) {
+      Window window;
+      own["slot"].into(window.slot);
+      own["nbytes"].into(window.nbytes);
+      own["is_written"].into(window.is_written);
+      own["members"].into(window.members, [](Fields member) {
+        auto number = [&](const char* name) { return read_integer(member[name].value); };
+        return WindowMember{size_t(number("source")), number("offset_bytes"), number("family")};
+      });
+      return window;
+    });
+    from["exported"].into(exported_);
+    from["slot_count"].into(slot_count_);
+    program_.missing = from["missing"].value.ptr();
+    program_.unknown = from["unknown"].value.ptr();
+    kept_ = from["kept"].value;
+  }
+
+  // Returns the exported objects, and a storage or None for each slot. Or else it returns the
+  // position of the instruction that has failed, which is -1 for the windows.
+  py::object check(py::handle function, py::handle args, py::handle kwargs) const {
+    GuardProgram::Registers registers;
+    int64_t failed = program_.run({function.ptr(), args.ptr(), kwargs.ptr()}, registers);
+    if (failed >= 0) return py::int_(failed);
+    auto found = program_.find_windows(registers);
+    if (!found) return py::int_(-1);
+    py::object objects = steal(PyList_New(exported_.size()));
+    for (size_t at = 0; at < exported_.size(); ++at)
+      PyList_SET_ITEM(objects.ptr(), at, Py_NewRef(registers[exported_[at]]));
+    py::object storages =
+        steal(PySequence_Repeat(py::list(py::make_tuple(py::none())).ptr(), slot_count_));
+    for (size_t at = 0; at < found->size(); ++at)
+      PyList_SetItem(storages.ptr(), program_.windows[at].slot,
+                     to_python((*found)[at]).release().ptr());
+    return py::make_tuple(objects, storages);
+  }
+
+ private:
+  static int64_t read_integer(py::handle number) { return PyLong_AsLongLong(number.ptr()); }
+
+  GuardProgram program_;
+  std::vector<size_t> exported_;
+  size_t slot_count_;
+  py::object kept_;
+};
+
+// Makes the tensors that a replay leaves behind. `TensorRecipe` in replay/effects/ has the fields.
+class TensorMaker {
+ public:
+  TensorMaker(py::handle recipes, std::vector<std::pair<size_t, uint32_t>> writes)
+      : writes_(std::move(writes)) {
+    for (py::handle item : recipes) {
+      Fields from(item);
+      Recipe& own = recipes_.emplace_back();
+      from["slot"].into(own.slot);
+      from["dtype"].into(own.dtype);
+      from["device"].into(own.device);
+      from["shape"].into(own.shape);
+      from["strides"].into(own.strides);
+      from["offset_bytes"].into(own.offset_bytes);
+      from["relative"].into(own.relative);
+      from["is_view"].into(own.is_view);
+      from["shares_version"].into(own.shares_version);
+      from["version"].into(own.version);
+      own.allocator = allocator_of(own.device);
+    }
+  }
+
+  // Advances the versions of the inputs that were written, and appends the new tensors.
+  void make(py::list objects, py::list storages) const {
+    auto tensor_at = [&](size_t at) -> const at::Tensor& {
+      return torch_private::tensor_in(PyList_GET_ITEM(objects.ptr(), at));
+    };
+    for (auto [at, count] : writes_)
+      while (count--) tensor_at(at).unsafeGetTensorImpl()->bump_version();
+    for (const Recipe& own : recipes_) {
+      at::Tensor made = own.relative >= 0 ? beside(tensor_at(own.relative), own)
+                                          : in_slot(PyList_GET_ITEM(storages.ptr(), own.slot), own);
+      objects.append(py::cast(std::move(made)));
+    }
+  }
+
+ private:
+  struct Recipe {
+    size_t slot;
+    c10::ScalarType dtype;
+    c10::Device device = c10::kCPU;
+    c10::Allocator* allocator;
+    std::vector<int64_t> shape, strides;
+    int64_t offset_bytes, relative, version;
+    bool is_view, shares_version;
+  };
+
+  static at::Tensor on(StrongStorage storage, const Recipe& own, int64_t offset_bytes) {
+    c10::InferenceMode as_recorded(own.version < 0);
+    int64_t offset = offset_bytes / c10::elementSize(own.dtype);
+    at::Tensor made = tensor_on(std::move(storage), own.dtype, own.shape, own.strides, offset);
+    if (own.version > 0) made.unsafeGetTensorImpl()->set_version_counter(uint32_t(own.version));
+    return made;
+  }
+
+  static at::Tensor in_slot(PyObject* storage, const Recipe& own) {
+    bool is_empty = std::ranges::count(own.shape, 0);
+    return on(is_empty ? storage_without_memory(0, own.device, own.allocator)
+                       : share(torch_private::storage_in(storage)),
+              own, own.offset_bytes);
+  }
+
+  static at::Tensor beside(const at::Tensor& relative, const Recipe& own) {
+    int64_t offset_bytes = relative.storage_offset() * relative.itemsize() + own.offset_bytes;
+    if (own.is_view) {
+      c10::AutoGradMode as_recorded(c10::GradMode::is_enabled() && !relative.requires_grad());
+      return relative.as_strided(own.shape, own.strides, offset_bytes / relative.itemsize());
+    }
+    at::Tensor made = on(share(storage_of(relative)), own, offset_bytes);
+    if (own.shares_version)
+      made.unsafeGetTensorImpl()->set_version_counter(
+          relative.unsafeGetTensorImpl()->version_counter());
+    return made;
+  }
+
+  std::vector<Recipe> recipes_;
+  std::vector<std::pair<size_t, uint32_t>> writes_;
+};
+
+// Whether anything but Python's own hooks waits for a leaf's gradient, as DDP's reducer does.
+inline bool has_node_hooks(const at::Tensor& leaf) {
+  auto node = torch::autograd::impl::try_get_grad_accumulator(leaf);
+  return node && !(node->pre_hooks().empty() && node->post_hooks().empty());
+}
+
+inline void bind_replay(py::module_& module) {
+  py::class_<Tracer>(module, "Tracer", py::module_local())
+      .def(py::init<>())
+      .def("run", &Tracer::run)
+      .def("is_new", &Tracer::is_new)
+      .def("note_new", &Tracer::note_new)
+      .def_readonly("was_whole", &Tracer::was_whole);
+  module.def("frame_slot", [](py::handle frame, int index) {
+    PyObject* found = ruda_frame_slot(reinterpret_cast<PyFrameObject*>(frame.ptr()), index);
+    return py::reinterpret_borrow<py::object>(found ? found : Py_None);
+  });
+  module.def("version_of_class", [](py::type own) {
+    return version_of_class(reinterpret_cast<PyTypeObject*>(own.ptr()));
+  });
+  module.def("instance_dict",
+             [](py::handle own) { return steal(PyObject_GenericGetDict(own.ptr(), nullptr)); });
+  py::class_<BoundGuards>(module, "Guards", py::module_local())
+      .def(py::init<py::handle>())
+      .def("check", &BoundGuards::check);
+  py::class_<TensorMaker>(module, "TensorMaker", py::module_local())
+      .def(py::init<py::handle, std::vector<std::pair<size_t, uint32_t>>>())
+      .def("make", &TensorMaker::make);
+  module.def("describe_tensor", [](const at::Tensor& tensor) {
+    Numbers words;
+    describe_tensor(tensor, words);
+    return list_of(words);
+  });
+  module.def("version_counter_of", &torch_private::version_counter_of);
+  module.def("has_node_hooks", &has_node_hooks);
+  module.def("addresses", [](py::list storages, py::list slots) {
+    std::string bytes;
+    for (py::handle slot : slots) {
+      PyObject* storage = PyList_GET_ITEM(storages.ptr(), PyLong_AsSsize_t(slot.ptr()));
+      const void* address = torch_private::storage_in(storage)->data();
+      bytes.append(reinterpret_cast<const char*>(&address), sizeof address);
+    }
+    return py::bytes(bytes);
+  });
+}
+
+}  // namespace ruda

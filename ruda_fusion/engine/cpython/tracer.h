@@ -1,0 +1,242 @@
+// Shows Python each instruction of a call that matters, with its operands, just before it runs.
+//
+// It also notes which objects are new. An object with a single reference, from the stack or from a
+// variable, cannot be part of any older state. Neither can the objects that it alone refers to.
+#pragma once
+
+#include <Python.h>
+#include <c10/util/ScopeExit.h>
+#include <frameobject.h>
+
+#include <unordered_set>
+
+#include "../cpp/to_python.h"
+
+extern "C" PyObject* ruda_frame_slot(PyFrameObject* frame, int index);
+
+namespace ruda {
+
+class Tracer {
+ public:
+  // `watcher.enter(frame)` returns the frame's listener, which has an attribute `listing`. It may
+  // also return True to pass over this frame, or False to pass over all that it calls too. If
+  // anything raises, tracing ends, and `watcher.fail(error)` decides whether that error goes on.
+  py::object run(py::handle watcher, py::handle function, py::tuple args, py::dict kwargs) {
+    watcher_ = watcher;
+    py::capsule self(this);
+    // Python 3.12 reports instructions only if some frame has asked for them before tracing began.
+    ask_for_instructions(PyEval_GetFrame(), true), ask_for_instructions(PyEval_GetFrame(), false);
+    PyEval_SetTrace(on_event, self.ptr());
+    PyObject* result = PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr());
+    {
+      py::error_scope pending;
+      // The program may have started a debugger, which then stays.
+      was_whole = PyThreadState_Get()->c_traceobj == self.ptr();
+      if (was_whole) PyEval_SetTrace(nullptr, nullptr);
+      frames_.clear();
+    }
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  }
+
+  // Whether it saw all of the latest call.
+  bool was_whole = false;
+
+  bool is_new(py::handle object) const { return new_.contains(object.ptr()); }
+
+  // A dead object's address can only pass to another new object, so no reference is needed.
+  void note_new(py::handle object) {
+    new_.insert(object.ptr());
+    PyTypeObject* type = Py_TYPE(object.ptr());
+    if (!PyObject_IS_GC(object.ptr()) || !type->tp_traverse || PyGen_Check(object.ptr())) return;
+    auto visit = [](PyObject* part, void* self) {
+      return static_cast<Tracer*>(self)->note_if_new(part), 0;
+    };
+    type->tp_traverse(object.ptr(), visit, this);
+  }
+
+ private:
+  // The fields of `Listing` and of `Event` in bytecode.py.
+  enum { kEvents, kTops, kFlows, kVariableCount };
+  enum { kMethod, kArgument, kFirst, kCount, kIgnoresAtoms };
+  enum Flow { kGoesOn, kJumps, kCalls, kStoresTwo };
+  static constexpr size_t kMaxInstructions = 20'000'000;
+  static constexpr int kMaxNesting = 64;
+  static constexpr const char* kMissed = "Python did not report one of its instructions";
+
+  struct Frame {
+    // Null for a frame that is passed over.
+    py::object listener, listing;
+    PyFrameObject* frame = nullptr;
+    // The position of the latest instruction, or -1 where any may come next.
+    int previous = -1;
+    // What is to be called with that instruction's result.
+    py::object on_result;
+  };
+
+  static void ask_for_instructions(PyFrameObject* frame, bool on) {
+    py::handle own(reinterpret_cast<PyObject*>(frame));
+    own.attr("f_trace") = py::none();
+    if (on) own.attr("f_trace") = py::ellipsis();  // 3.13 ignores the next line without one
+    own.attr("f_trace_opcodes") = on;
+    own.attr("f_trace") = py::none();
+  }
+
+  static int on_event(PyObject* capsule, PyFrameObject* frame, int what, PyObject* value) {
+    auto& self = *static_cast<Tracer*>(PyCapsule_GetPointer(capsule, nullptr));
+    if (self.muted_ || what == PyTrace_LINE) {
+      self.muted_ += (what == PyTrace_CALL) - (what == PyTrace_RETURN);
+      return 0;
+    }
+    try {
+      try {
+        self.handle(frame, what, value);
+      } catch (py::error_already_set& error) {
+        PyEval_SetTrace(nullptr, nullptr);
+        self.frames_.clear();
+        self.watcher_.attr("fail")(error.value(), error.trace() ? error.trace() : py::none());
+      }
+    } catch (py::error_already_set& error) {
+      return error.restore(), -1;
+    }
+    return 0;
+  }
+
+  void handle(PyFrameObject* frame, int what, PyObject* value) {
+    if (what == PyTrace_CALL && !frames_.empty()) check_in_step(frames_.back());
+    if (what == PyTrace_CALL) return enter(frame);
+    if (frames_.empty()) return;
+    Frame& own = frames_.back();
+    if (what == PyTrace_RETURN ? value != nullptr : what == PyTrace_EXCEPTION && own.previous >= 0)
+      check_in_step(own);
+    if (what == PyTrace_RETURN) {
+      py::object listener = own.listener;
+      frames_.pop_back();
+      if (listener) listener.attr("leave")(value ? py::handle(value) : py::none());
+    } else if (what == PyTrace_EXCEPTION) {
+      if (own.on_result) own.listener.attr("interrupt")();
+      own.previous = -1, own.on_result = {};
+    } else if (what == PyTrace_OPCODE && own.listener) {
+      step(own, frame);
+    }
+  }
+
+  void enter(PyFrameObject* frame) {
+    py::object listener = watcher_.attr("enter")(py::handle(reinterpret_cast<PyObject*>(frame)));
+    if (listener.ptr() == Py_False) return void(muted_ = 1);
+    if (listener.ptr() == Py_True) return void(frames_.emplace_back());
+    py::object listing = listener.attr("listing");
+    note_new_variables(frame, listing.ptr());
+    frames_.push_back({listener, listing, frame, std::max(position(frame), 0)});
+    // From 3.13 on, code that a profiler has seen reports nothing until it is asked anew.
+    if (PY_MINOR_VERSION >= 13 && asked_.insert(listing.ptr()).second)
+      ask_for_instructions(frame, false);
+    ask_for_instructions(frame, true);
+  }
+
+  void step(Frame& own, PyFrameObject* frame) {
+    if (++instructions_ > kMaxInstructions) give_up("it runs too much Python");
+    int at = position(frame);
+    PyObject* listing = own.listing.ptr();
+    if (own.previous >= 0 && has_skipped(own, at)) give_up(kMissed);
+    if (PyObject* top = PyList_GET_ITEM(PyTuple_GET_ITEM(listing, kTops), at); top != Py_None) {
+      PyObject* result = ruda_frame_slot(frame, PyLong_AsLong(top));
+      if (result && (!is_new(result) || (own.previous >= 0 && flow(own) == kCalls)))
+        note_if_new(result);
+      if (own.on_result) std::exchange(own.on_result, {})(py::handle(result ? result : Py_None));
+    }
+    // The second of the two values was never at the top of the stack.
+    if (own.previous >= 0 && flow(own) == kStoresTwo) note_new_variables(frame, listing);
+    own.previous = at;
+    PyObject* event = PyList_GET_ITEM(PyTuple_GET_ITEM(listing, kEvents), at);
+    if (event == Py_None) return;
+
+    c10::SmallVector<PyObject*, 8> words{own.listener.ptr(), PyTuple_GET_ITEM(event, kArgument)};
+    for (int first = number(event, kFirst), count = number(event, kCount); count--; ++first)
+      if (PyObject* operand = ruda_frame_slot(frame, first)) words.push_back(operand);
+    if (PyTuple_GET_ITEM(event, kIgnoresAtoms) == Py_True &&
+        std::all_of(words.begin() + 2, words.end(), is_atom))
+      return;
+    PyObject* method = PyTuple_GET_ITEM(event, kMethod);
+    PyObject* answer = PyObject_VectorcallMethod(method, words.data(), words.size(), nullptr);
+    if (!answer) throw py::error_already_set();
+    own.on_result = py::reinterpret_steal<py::object>(answer);
+    if (answer == Py_None) own.on_result = {};
+  }
+
+  // From 3.13 on, another thread that runs the same code turns the reports off for all. They stay
+  // off until the frame calls or ends, which is when this is checked.
+  void check_in_step(const Frame& own) {
+    if (PY_MINOR_VERSION < 13 || !own.listener) return;
+    int at = position(own.frame);
+    // A frame that yields is one instruction further on.
+    bool is_next = own.previous >= 0 && at == own.previous + 1 && flow(own) != kJumps;
+    if (at != own.previous && (!is_next || has_skipped(own, at + 1))) give_up(kMissed);
+  }
+
+  // Whether an instruction that matters lies between the latest one and this one, unreported.
+  static bool has_skipped(const Frame& own, int at) {
+    PyObject* events = PyTuple_GET_ITEM(own.listing.ptr(), kEvents);
+    if (flow(own) == kJumps) return false;
+    while (--at > own.previous)
+      if (PyList_GET_ITEM(events, at) != Py_None) return true;
+    return false;
+  }
+
+  void note_new_variables(PyFrameObject* frame, PyObject* listing) {
+    for (int at = 0, count = number(listing, kVariableCount); at < count; ++at)
+      note_if_new(ruda_frame_slot(frame, at));
+  }
+
+  void note_if_new(PyObject* object) {
+    if (!object || Py_REFCNT(object) != 1 || is_atom(object) || nesting_ == kMaxNesting) return;
+    ++nesting_, note_new(object), --nesting_;
+  }
+
+  static bool is_atom(PyObject* object) {
+    return object == Py_None || PyBool_Check(object) || PyLong_CheckExact(object) ||
+           PyUnicode_CheckExact(object) || PyFloat_CheckExact(object);
+  }
+
+  // Instructions take two bytes each.
+  static int position(PyFrameObject* frame) {
+#if PY_MINOR_VERSION >= 11
+    return PyFrame_GetLasti(frame) >> 1;
+#else
+    return frame->f_lasti;
+#endif
+  }
+
+  static Flow flow(const Frame& own) {
+    return Flow(PyBytes_AS_STRING(PyTuple_GET_ITEM(own.listing.ptr(), kFlows))[own.previous]);
+  }
+
+  static int number(PyObject* tuple, int field) {
+    return PyLong_AsLong(PyTuple_GET_ITEM(tuple, field));
+  }
+
+  [[noreturn]] void give_up(Text why) {
+    watcher_.attr("refuse")(why);
+    throw std::logic_error("refusing must raise");
+  }
+
+  py::handle watcher_;
+  // A listener cannot add to this while it runs, since nothing is traced then.
+  std::vector<Frame> frames_;
+  std::unordered_set<const PyObject*> new_;
+  // The listings of the code objects that have been asked for their instructions.
+  std::unordered_set<const PyObject*> asked_;
+  // The depth within a frame that is passed over with all that it calls.
+  int muted_ = 0;
+  int nesting_ = 0;
+  size_t instructions_ = 0;
+};
+
+// A number that changes whenever the class or one of its bases does. It is 0 if there is none.
+inline unsigned version_of_class(PyTypeObject* type) {
+  static PyObject* name = PyUnicode_InternFromString("__doc__");
+  _PyType_Lookup(type, name);  // this gives it one
+  return type->tp_version_tag;
+}
+
+}  // namespace ruda

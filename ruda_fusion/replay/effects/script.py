@@ -1,0 +1,97 @@
+"""A straight-line program of calls, on a list of objects that each call's result is added to.
+
+The list begins with the older objects that the guards have found, then has the new tensors, and
+then the constants.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from ruda_fusion.engine import binary
+from ruda_fusion.engine.executor import Storages
+
+
+class Section(IntEnum):
+    """A part of the list of objects."""
+
+    OLDER = 0
+    TENSOR = 1
+    CONSTANT = 2
+    RESULT = 3
+
+
+class Handle(NamedTuple):
+    """An object of the list, by its place within a section."""
+
+    section: Section
+    position: int
+
+
+class ScriptWriter:
+    """A script while it is being written."""
+
+    def __init__(self, exported: list[int]) -> None:
+        """It adds to `exported` the guards' registers whose objects it needs."""
+        self._exported, self._positions = exported, dict[int, int]()
+        self.tensors: list[Any] = []
+        self.constants: list[Any] = []
+        self.steps: list[tuple[Callable[..., Any], tuple[Handle, ...]]] = []
+
+    def older(self, register: int) -> Handle:
+        if register not in self._positions:
+            self._positions[register] = len(self._exported)
+            self._exported.append(register)
+        return Handle(Section.OLDER, self._positions[register])
+
+    def tensor(self, recipe: Any) -> Handle:
+        self.tensors.append(recipe)
+        return Handle(Section.TENSOR, len(self.tensors) - 1)
+
+    def constant(self, value: Any) -> Handle:
+        self.constants.append(value)
+        return Handle(Section.CONSTANT, len(self.constants) - 1)
+
+    def call(self, function: Callable[..., Any], *arguments: Handle) -> Handle:
+        self.steps.append((function, arguments))
+        return Handle(Section.RESULT, len(self.steps) - 1)
+
+    def index_of(self, handle: Handle) -> int:
+        """The object's place in the list. That is known only once the script is complete."""
+        lengths = len(self._exported), len(self.tensors), len(self.constants)
+        return sum(lengths[: handle.section]) + handle.position
+
+
+class Script:
+    """A finished script. `writes` has each older tensor that is written, and how many times."""
+
+    def __init__(
+        self, writer: ScriptWriter, result: Handle, writes: Sequence[tuple[Handle, int]]
+    ) -> None:
+        at = writer.index_of
+        recipes = [
+            own._replace(relative=at(own.relative) if own.relative else -1)
+            for own in writer.tensors
+        ]
+        self._make_tensors = binary.module.TensorMaker(
+            recipes, [(at(own), n) for own, n in writes]
+        ).make
+        self._constants, self._result = writer.constants, at(result)
+        self._steps = [(function, _getter([*map(at, given)])) for function, given in writer.steps]
+
+    def run(self, objects: list[Any], storages: Storages) -> Any:
+        """Apply the effects, and return the call's result."""
+        self._make_tensors(objects, storages)
+        objects += self._constants
+        add = objects.append
+        for function, arguments in self._steps:
+            add(function(*arguments(objects)))
+        return objects[self._result]
+
+
+def _getter(indices: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """`itemgetter` gives no tuple for a single index, so that takes a slice."""
+    if len(indices) > 1:
+        return operator.itemgetter(*indices)
+    return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))

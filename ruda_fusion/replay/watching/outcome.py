@@ -1,0 +1,20 @@
+"""What the watcher must know of an instruction for as long as that runs other code."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Outcome(NamedTuple):
+    """How to treat the frames that an instruction starts, and its result."""
+
+    # Whether what Python code returns to it goes straight on, with no C code looking into it.
+    hands_on: bool = False
+    # Whether the Python code that it runs is none of the program's business.
+    is_opaque: bool = False
+    # The class whose new instance may turn up as the `self` of `__init__`.
+    constructs: type | None = None
+    # This is given the instruction's result.
+    on_result: Callable[[Any], None] | None = None
+
+
+IN_C, HANDS_ON, OPAQUE = Outcome(), Outcome(hands_on=True), Outcome(is_opaque=True)

@@ -1,0 +1,163 @@
+"""Run one call under the tracer, and decide for each frame whether and how it is followed."""
+
+import contextlib
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ruda_fusion import context
+from ruda_fusion.engine import barriers, binary
+from ruda_fusion.engine.cpython.bytecode import first_argument
+from ruda_fusion.engine.interrupts import collector_pause
+from ruda_fusion.replay import internals
+from ruda_fusion.replay.guards import torch_state
+from ruda_fusion.replay.guards.program import Load
+from ruda_fusion.replay.recording.graph import Uncapturable
+from ruda_fusion.replay.recording.refusal import Refusal
+from ruda_fusion.replay.watching.calls import Calls
+from ruda_fusion.replay.watching.listener import Listener
+from ruda_fusion.replay.watching.special import RULES
+from ruda_fusion.replay.watching.state import Older, OlderState
+
+# The modules that intercept the program, and are no part of it.
+_MUTED_MODULES = "ruda_fusion.engine.", "ruda_fusion.replay.recording."
+# These functions change nothing that the program can see, and the recording has all that they do.
+_MUTED = (
+    *(context.fuse, context.sync, context.Context.__enter__, context.is_in_a_recorded_call),
+    # A tensor's hash is its address, which only says which tensor it is.
+    Tensor.__hash__,
+    *internals.OPERATOR_LOOKUPS,
+)
+_MUTED_CODE = {id(function.__code__) for function in _MUTED}
+_PASSING_ON = {*map(id, barriers.PASSING_ON)}
+
+
+class Watcher:
+    """Watches one call. If that cannot be replayed, `refusal` is told why."""
+
+    def __init__(self, note_tensor: Callable[[Tensor, int], None], refusal: Refusal) -> None:
+        self._tracer, self._refusal = binary.module.Tracer(), refusal
+        self.state = OlderState(self._tracer, note_tensor)
+        self.calls = Calls(self.state, RULES)
+        self._stack: list[Listener] = []
+        # The ids of the code objects of the functions that the call has made, or has been seen to
+        # run.
+        self._known: set[int] = {id(_call.__code__)}
+        self._while_watching = contextlib.ExitStack()
+
+    def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        before = torch_state.snapshot()
+        try:
+            self._learn_roots(function, args, kwargs)
+        except Uncapturable as reason:
+            self._refusal.note(str(reason))
+        if self._refusal.reason:
+            return function(*args, **kwargs)
+        # Hooks and custom functions are seen only if autograd runs them on this thread.
+        with self._while_watching, torch.autograd.set_multithreading_enabled(False):
+            # A collection would run the finalizers of objects that are nothing to this call.
+            self._while_watching.enter_context(collector_pause)
+            result = self._tracer.run(self, _call, (function, args, kwargs), {})
+        if not self._tracer.was_whole:
+            self._refusal.note("it starts a tracer of its own")
+        if (after := torch_state.snapshot()) != before:
+            self._refusal.note(
+                f"it leaves PyTorch's {torch_state.difference(before, after)} changed"
+            )
+        return result
+
+    def close(self) -> None:
+        """Let go of the program's objects now, and not when the collector finds our cycles."""
+        self._stack.clear()
+        vars(self.calls).clear()
+
+    def _learn_roots(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The arguments come first, since they are the likeliest to differ."""
+        state = self.state
+        for position, root, name in ((1, args, "args"), (2, kwargs, "kwargs")):
+            state.learn(root, Load.ROOT, 0, position, name)
+            self.calls.containers.read_shallowly(root)
+        state.learn(function, Load.ROOT, 0, 0, "self")
+        for position in range(len(torch_state.function_modes())):
+            state.ask(torch_state.function_mode_getter(position), "the default device")
+
+    # The tracer calls these.
+
+    def enter(self, frame: types.FrameType) -> Listener | bool:
+        """The frame's listener.
+
+        True passes over the frame, and False over all that it calls too.
+        """
+        code, state, stack = frame.f_code, self.state, self._stack
+        if self._refusal.reason:
+            self.refuse(self._refusal.reason)
+        if stack and stack[-1].outcome.is_opaque:
+            return False
+        if id(code) in _PASSING_ON:
+            return True
+        if id(code) in _MUTED_CODE or str(frame.f_globals.get("__name__")).startswith(
+            _MUTED_MODULES
+        ):
+            return False
+        own = first_argument(frame)
+        if waiting := state.functions.pop(id(code), None):
+            self._known.add(id(code))
+            for function in waiting:
+                self._guard_function(function)
+        elif id(code) not in self._known:
+            # A callback for an object that has died comes by itself in a replay, if at all.
+            if _is_dead_reference(own):
+                return False
+            self.refuse(f"C code calls {code.co_name}")
+        self._refusal.note_frame(frame)
+        if stack and id(own) not in state.objects and self._is_being_made(own, code):
+            state.note_new(own)
+        return Listener(frame, self.calls, stack, self._known)
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise Uncapturable(reason)
+
+    def fail(self, error: BaseException, frames: Any) -> None:
+        """The watch has ended with this error. One from a signal handler is the program's."""
+        self._while_watching.close()
+        is_ours = isinstance(error, Exception)
+        while frames:
+            module = str(frames.tb_frame.f_globals.get("__name__"))
+            is_ours &= module.startswith(("ruda_fusion.", "torch.")) or module in _HELPERS
+            frames = frames.tb_next
+        self._refusal.note(
+            str(error) if type(error) is Uncapturable else f"watching it raised {error!r}"
+        )
+        if not is_ours:
+            raise error
+
+    def _is_being_made(self, value: Any, code: types.CodeType) -> bool:
+        """Whether C code has just made this object: an instance, or a custom function's context."""
+        if issubclass(type(value), internals.FUNCTION_BASE):
+            return True
+        return code.co_name == "__init__" and type(value) is self._stack[-1].outcome.constructs
+
+    def _guard_function(self, function: Older) -> None:
+        """A frame with this function's code is about to run."""
+        state, containers = self.state, self.calls.containers
+        for name in ("__code__", "__globals__", "__builtins__"):
+            state.learn_attribute(function, name)
+        for name in ("__defaults__", "__kwdefaults__", "__closure__"):
+            containers.read_shallowly(state.learn_attribute(function, name))
+
+
+# The modules of the standard library that the watcher itself calls.
+_HELPERS = "dis", "weakref", "importlib.util", "importlib._bootstrap", "enum", "abc"
+
+
+def _is_dead_reference(value: Any) -> bool:
+    return type(value) in (weakref.ref, weakref.KeyedRef) and value() is None
+
+
+def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The outermost frame, so that the call itself is an instruction like any other."""
+    return function(*args, **kwargs)
