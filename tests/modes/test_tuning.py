@@ -140,7 +140,8 @@ def test_tuning_without_memory_changes_nothing(stand_ins, clock, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_tuning_by_the_real_clock(monkeypatch, tmp_path):
+def test_tuning_by_the_real_clock(monkeypatch, tmp_path, caplog):
+    caplog.set_level("DEBUG", tuner.__name__)
     monkeypatch.setenv("RUDA_FUSION_CACHE", str(tmp_path))
     x = torch.randn(2049, 2051, device="cuda")
     for _ in range(tuner.HOT_RUNS + 1):

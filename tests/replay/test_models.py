@@ -42,7 +42,7 @@ def test_a_growing_cache_is_not_replayed(llama, backend, device):
             got = step(token, past_key_values=caches[0]).logits
             compare(got, llama(token, past_key_values=caches[1]).logits)
     assert step.stats.replays == 0
-    assert any("each call changes" in reason for reason in step.stats.reasons), step.stats
+    assert any("change between calls" in reason for reason in step.stats.reasons), step.stats
 
 
 def test_decoding_with_a_static_cache(llama, backend, device):

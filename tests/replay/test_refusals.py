@@ -1,13 +1,23 @@
 """What cannot be replayed runs fused and says why, and recording stays bounded."""
 
+import contextlib
+import functools
+import logging
+import os
 import random
+import re
+import sys
+import threading
+import time
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from ruda_fusion.replay import budget, captured
+import ruda_fusion
+from ruda_fusion.engine.cpython import bytecode
+from ruda_fusion.replay import budget, site
 from tests.compare import compare
 from tests.replay import CALLS
 
@@ -24,38 +34,75 @@ def _catches(x):
         return x + 1
 
 
+def _has_a_plain_region(x):
+    with ruda_fusion.fuse(enabled=False):
+        return x + 1
+
+
+def _leaves_a_switch_changed(x):
+    torch.set_autocast_cache_enabled(not torch.is_autocast_cache_enabled())
+    return x
+
+
+def _starts_a_thread(x):
+    (thread := threading.Thread(target=int)).start()
+    thread.join()
+    return x
+
+
 REFUSED = {
     "depends on the data": lambda x: x[x > 0],
-    "calls numpy": lambda x: x * float(x.cpu().numpy().sum()),
-    "calls data_ptr": lambda x: x * bool(x.data_ptr()),
-    "sets the seed": _seeds,
+    "TensorBase.numpy": lambda x: x * float(x.cpu().numpy().sum()),
+    "TensorBase.data_ptr": lambda x: x * bool(x.data_ptr()),
+    "calls print": lambda x: (print(end=""), x)[1],
+    "calls time.time": lambda x: x * (functools.partial(time.time)() > 0),
+    "io.open": lambda x: (open(os.devnull).close(), x)[1],
+    "Random.random": lambda x: x * (random.random() < 2),
     "catches an error": _catches,
-    "generator of its own": lambda x: x * torch.rand((), generator=torch.Generator()),
-    "random numbers from Python": lambda x: x * (random.random() < 2),
-    "more of its arguments": lambda x: x.t_() + 1,
-    "shares memory with numpy": lambda x: x * torch.from_numpy(np.ones(4)).to(x),
+    "makes a torch._C.Generator": lambda x: x * torch.rand((), generator=torch.Generator()),
+    "more of an older tensor": lambda x: x.t_() + 1,
     "sparse": lambda x: x.to_sparse().to_dense(),
+    "must not be fused": _has_a_plain_region,
+    "leaves PyTorch's autocast_cache_enabled changed": _leaves_a_switch_changed,
+    # Which C function gives these away differs from version to version.
+    "seed": _seeds,
+    "numpy's memory": lambda x: x * torch.from_numpy(np.ones(4)).to(x),
+    "numpy's random numbers": lambda x: x * (np.random.rand() < 2),
+    "thread": _starts_a_thread,
 }
 
 
 @pytest.mark.parametrize("reason", REFUSED)
-def test_what_cannot_be_captured_runs_fused_and_says_why(check, randn, reason):
+def test_what_cannot_be_replayed_runs_fused_and_says_why_and_where(check, randn, reason):
     fn = REFUSED[reason]
-    stats = check(lambda x: fn(x) * 2 + 1, lambda: (randn(3, 4),))
-    if reason == "sparse":
-        reason = ""
-    assert [reason in text for text in stats.reasons] == [True], stats
-    assert (stats.replays, stats.recordings) == (0, 2)
-    assert stats.fused_ops >= 2 * (CALLS - 2)
+    stats = check(lambda x: fn(x) * 2 + 1, lambda: (randn(3, 4),), calls=8)
+    text, _ = stats.reasons.most_common(1)[0]
+    assert reason in text or reason in list(REFUSED)[-4:]
+    assert re.search(f", at {re.escape(__file__)}:\\d+$", text)
+    assert stats.replays == 0 and stats.recordings <= 3
+    assert stats.fused_ops >= 2 * 5
+
+
+def test_the_line_is_the_users_own(capture, randn):
+    def fn(x):
+        y = x + 1
+        logging.getLogger("user").error("logged")
+        return y
+
+    step = capture(fn)
+    step(randn(2))
+    assert [reason.rpartition(":")[2] for reason in step.stats.reasons] == [
+        str(fn.__code__.co_firstlineno + 2)
+    ]
 
 
 def test_a_result_that_no_op_wrote_is_not_replayed(capture, randn):
     step = capture(torch.empty_like)
     assert [step(randn(3)).shape for _ in range(3)] == [(3,)] * 3
-    assert step.stats.reasons == {"it returns memory that no op has written": 3}
+    assert ["memory that no op has written" in text for text in step.stats.reasons] == [True]
 
 
-def test_a_module_that_counts_its_calls_is_not_replayed(capture, randn):
+def test_a_module_that_counts_its_calls_soon_costs_nothing(capture, randn):
     class Warming(nn.Module):
         calls = 0
 
@@ -64,16 +111,55 @@ def test_a_module_that_counts_its_calls_is_not_replayed(capture, randn):
             return x * (self.calls > 4)
 
     step, x = capture(Warming()), randn(3)
-    compare([step(x) for _ in range(6)], [x * (call > 3) for call in range(6)])
-    assert "each call changes Warming.calls" in step.stats.reasons
+    compare([step(x) for _ in range(40)], [x * (call > 3) for call in range(40)])
+    assert "self.calls has changed" in step.stats.reasons
+    assert (step.stats.recordings, step.stats.variants) == (budget.MAX_DEBT, 0)
+
+
+def test_a_function_that_settles_down_is_replayed_in_the_end(capture, randn):
+    is_noisy = True
+    step, x = capture(lambda x: x + (is_noisy and time.time() > 0)), randn(3)
+    for _ in range(4):
+        step(x)
+    is_noisy = False
+    for _ in range(budget.FIRST_PAUSE + 4):
+        compare(step(x), x + False)
+    assert step.stats.replays > 0
 
 
 def test_an_argument_that_is_also_state(capture, randn):
     state, other = randn(3), randn(3)
     step = capture(lambda x: x - state)
-    for x in (state, state, other, other, other, state, other):
+    for x in (state, state, state, other, other, other, state, other):
         compare(step(x), x - state)
-    assert any("shares memory" in reason for reason in step.stats.reasons)
+    assert (step.stats.variants, step.stats.replays) == (2, 5)
+
+
+@pytest.mark.parametrize("tool", ["settrace", "monitoring"])
+def test_a_debugger_sees_every_call(capture, randn, tool):
+    if not hasattr(sys, tool):
+        pytest.skip("this Python has no sys.monitoring")
+    step, x = capture(lambda x: x + 1), randn(3)
+    for _ in range(3):
+        step(x)
+    with contextlib.ExitStack() as undo:
+        if tool == "settrace":
+            undo.callback(sys.settrace, sys.gettrace())
+            sys.settrace(lambda *_: None)
+        else:
+            sys.monitoring.use_tool_id(sys.monitoring.COVERAGE_ID, "coverage")
+            undo.callback(sys.monitoring.free_tool_id, sys.monitoring.COVERAGE_ID)
+        got = step(x)
+    compare(got, x + 1)
+    assert (
+        step.stats.replays == 1 and "a debugger or a coverage tool is active" in step.stats.reasons
+    )
+
+
+def test_no_replay_on_an_unknown_python(check, randn, monkeypatch):
+    monkeypatch.setattr(bytecode, "IS_KNOWN", False)
+    stats = check(lambda x: x * 2 + 1, lambda: (randn(3),))
+    assert stats.reasons == {"the bytecode of this Python is not known": CALLS} and stats.fused_ops
 
 
 @pytest.mark.parametrize("packs", [False, True])
@@ -94,13 +180,21 @@ def test_packed_lengths_are_not_taken_for_constants(capture, randn, device, pack
 def test_a_value_that_never_repeats_soon_stops_being_recorded(check, randn):
     stats = check(lambda x: x * x.sum().item(), lambda: (randn(3),), calls=budget.MAX_DEBT + 3)
     assert (stats.replays, stats.recordings, stats.fused_ops) == (0, budget.MAX_DEBT, 6)
-    assert "a value that it reads from a tensor changes between calls" in stats.reasons
+    assert any("values that it reads, change" in reason for reason in stats.reasons)
 
 
-def test_variants_are_bounded(capture, randn, monkeypatch):
-    monkeypatch.setattr(captured, "MAX_VARIANTS", 2)
+def test_sizes_that_never_repeat_soon_stop_being_recorded(capture, randn):
     step = capture(lambda x: x + 1)
-    for size in [1, 2, 3, 4] * 4:
+    for size in range(1, 60):
         compare(step(x := randn(size)), x + 1)
-    assert (step.stats.variants, step.stats.replays) == (2, 4)
-    assert "it has 2 variants already" in step.stats.reasons
+    assert step.stats.recordings == budget.FIRST_SIGHTS
+
+
+def test_the_variant_used_longest_ago_makes_room(capture, randn, monkeypatch):
+    monkeypatch.setattr(site, "MAX_VARIANTS", 2)
+    step, replayed = capture(lambda x: x + 1), []
+    for size in (1, 1, 2, 2, 1, 3, 3, 3, 1, 2):
+        before = step.stats.replays
+        compare(step(x := randn(size)), x + 1)
+        replayed += [size] * (step.stats.replays - before)
+    assert (step.stats.variants, replayed) == (2, [1, 3, 1])

@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import sys
 import threading
 import weakref
 
@@ -19,12 +20,17 @@ def test_replays_run_no_python_and_fuse_across_library_calls(capture, randn, dev
     calls, weight = [], randn(8, 8)
 
     def fn(x):
-        calls.append(None)
         return ((x * 2 + 1) @ weight).relu() + x
 
     step = capture(fn)
     inputs = [randn(4, 8) for _ in range(CALLS)]
-    got = [step(x) for x in inputs]
+    sys.setprofile(
+        lambda frame, event, _: (frame.f_code, event) == (fn.__code__, "call") and calls.append(1)
+    )
+    try:
+        got = [step(x) for x in inputs]
+    finally:
+        sys.setprofile(None)
     assert len(calls) == 2
     compare(got, [fn(x) for x in inputs])
     stats = step.stats
@@ -47,7 +53,7 @@ def test_a_whole_function_computes_shared_values_once(capture, randn):
 
     step = capture(fn)
     compare([step(x := randn(4, 16)) for _ in range(3)][-1], fn(x), tolerance=1e-4)
-    (part,) = step._variants[0].replayer.compiled.segments
+    (part,) = step._manner._variants[0].replayer.compiled.segments
     assert max(len(launch.read) for launch in part.plan.template.kernel_steps) <= 4
 
 
@@ -175,6 +181,32 @@ def test_threads_share_a_function(capture, randn):
     assert step.stats.replays == 81
 
 
+def test_a_thread_that_runs_the_same_code_hides_nothing(capture, randn):
+    settings, x, stop = [1.0] * 50, randn(3), threading.Event()
+
+    def total(values):
+        result = 0
+        for at in range(len(values)):
+            result += values[at]
+        return result
+
+    def run_beside():
+        while not stop.is_set():
+            total([0])
+
+    interval, thread = sys.getswitchinterval(), threading.Thread(target=run_beside)
+    steps = [capture(lambda x: x * total(settings)) for _ in range(5)]
+    sys.setswitchinterval(1e-5)
+    thread.start()
+    try:
+        for step in steps * 2:
+            step(x)
+    finally:
+        stop.set(), thread.join(), sys.setswitchinterval(interval)
+    settings[-1] = 7.0
+    compare([step(x) for step in steps], [x * 56.0] * 5)
+
+
 def test_it_decorates_methods_and_keeps_their_names(randn, device):
     class Net(nn.Module):
         @ruda_fusion.capture
@@ -190,7 +222,7 @@ def test_it_decorates_methods_and_keeps_their_names(randn, device):
 def test_an_exception_in_a_recorded_call_leaves_nothing_behind(capture, randn):
     with pytest.raises(ZeroDivisionError):
         capture(lambda x: x * (1 / 0))(randn(2))
-    assert "__getattribute__" not in vars(nn.Module)
+    assert sys.gettrace() is None and gc.isenabled()
     step = capture(torch.neg)
     compare([step(x := randn(2)) for _ in range(3)][-1], -x)
     assert step.stats.replays == 1

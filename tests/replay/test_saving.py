@@ -47,6 +47,41 @@ def test_variants_that_take_the_same_arguments_are_refused(path):
     assert not path.exists()
 
 
+def test_a_loaded_graph_under_autocast_is_the_function_or_raises(path):
+    model, x = torch.nn.Linear(8, 8), torch.randn(4, 8)
+    warmed(model, x).save(path)
+    with torch.autocast("cpu"), pytest.raises(ValueError, match="autocast"):
+        ruda_fusion.load(path)(x)
+
+
+def test_a_method_is_saved_with_its_objects_present_weights(path):
+    class Net(torch.nn.Linear):
+        @ruda_fusion.capture
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    net, x = Net(4, 4).requires_grad_(False), torch.randn(2, 4)
+    for _ in range(3):
+        net(x)
+    net.bias = torch.nn.Parameter(net.bias + 5, requires_grad=False)
+    Net.forward.save(path)
+    compare(ruda_fusion.load(path)(None, x), net(x))
+
+
+def test_what_a_file_cannot_keep_is_refused(path):
+    state, x = {"total": torch.zeros(4)}, torch.ones(4)
+
+    def accumulate(x):
+        state["total"] = state["total"] + x
+        return state["total"]
+
+    with pytest.raises(ValueError, match="changes Python state that it reads"):
+        warmed(accumulate, x).save(path)
+    with pytest.raises((ValueError, RuntimeError), match=r"own state|nothing to save"):
+        warmed(lambda y: y - x, x).save(path)
+    assert not path.exists()
+
+
 def test_variants_that_do_the_same_are_saved_once(path):
     model, x = torch.nn.Linear(8, 8), torch.randn(4, 8)
     step = warmed(model, x)

@@ -49,7 +49,7 @@ def test_where_the_tail_starts(name):
     step = ruda_fusion.capture(network(ending, torch.randn), backend="numpy")
     for _ in range(2):
         step(torch.randn(ROWS, WIDTH), torch.randn(WIDTH, WORDS))
-    graph = step._variants[0].recording.graph
+    graph = step._manner._variants[0].recording.graph
     start = segments.tail_start(graph, graph.calls)
     assert (start and [call.name for call in graph.calls[start:]]) == want
 

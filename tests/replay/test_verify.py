@@ -1,24 +1,25 @@
 """`verify=True` checks each replay against the function itself."""
 
-import os
-
 import pytest
 import torch
 import torch.nn.functional as F
 
+from ruda_fusion.replay.watching.listener import Listener
 from ruda_fusion.trace.trace import Trace
 from tests.compare import compare
 from tests.replay import CALLS
 
 
-def test_verify_sees_the_state_that_a_replay_cannot(capture, randn, monkeypatch):
-    monkeypatch.setenv("SCALE", "2")
-    step = capture(lambda x: x * int(os.environ["SCALE"]), verify=True)
+def test_verify_sees_a_guard_that_is_missing(capture, randn, monkeypatch):
+    monkeypatch.setattr(Listener, "load_cell", lambda *_: None)
+    scale, log = 2, []
+    step = capture(lambda x, log: log.append(1) or x * scale, verify=True)
     for _ in range(CALLS):
-        compare(step(x := randn(3)), x * 2)
-    monkeypatch.setenv("SCALE", "3")
+        compare(step(x := randn(3), log), x * 2)
+    assert (len(log), step.stats.replays) == (CALLS, CALLS - 2)
+    scale = 3
     with pytest.raises(RuntimeError, match=r"differ from the function: a scalar .* of mul"):
-        step(x)
+        step(x, log)
 
 
 def test_verify_writes_and_draws_once_and_sees_a_wrong_number(capture, randn, monkeypatch):

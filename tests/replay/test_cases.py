@@ -1,0 +1,50 @@
+"""Every acceptance case of replay equals eager, and most of them replay."""
+
+import functools
+import warnings
+
+import pytest
+import torch
+
+import ruda_fusion
+from tests.compare import compare
+from tests.replay.cases import pitfalls, state, watching
+
+CASES = {
+    name: case
+    for file in (pitfalls, state, watching)
+    for name, case in vars(file).items()
+    if name.startswith("case_")
+}
+# Each call of these reads what an earlier one has changed, or something that cannot be guarded.
+NEVER_REPLAYED = {
+    *("warmup_min", "step_counter_threshold", "running_total_item", "self_counter_module"),
+    *("step_counter", "global_counter", "schedule_that_the_function_advances", "grad_accum"),
+    *("ema_every_10", "kv_grow", "kv_list_append", "layer_drop_from_each_generator"),
+    *("np_default_rng", "py_Random_instance", "numpy_array_global_inplace", "iterator_next"),
+    *(
+        "c_iterator",
+        "old_generator",
+        "map_of_c",
+        "sorted_key_of_c",
+        "str_format_reads_an_attribute",
+    ),
+}
+
+
+def outcome(case, device, wrap):
+    torch.manual_seed(0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return case(device, wrap)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case_equals_eager(name, backend, device):
+    if device != "cpu" and name not in vars(pitfalls):
+        pytest.skip("it runs on the CPU, whatever the device")
+    capture, wrappers = functools.partial(ruda_fusion.capture, backend=backend), []
+    got = outcome(CASES[name], device, lambda fn: wrappers.append(capture(fn)) or wrappers[-1])
+    compare(got, outcome(CASES[name], device, lambda fn: fn), tolerance=1e-4)
+    has_replayed = any(wrapper.stats.replays for wrapper in wrappers)
+    assert has_replayed != (name.removeprefix("case_") in NEVER_REPLAYED)
