@@ -81,7 +81,7 @@ _LIBRARY_SETTINGS = (
 # The action, "module" or "module:class", and attributes. Those that a version lacks are skipped.
 TABLE: list[tuple[MemoryUse | BarrierAction, str, str]] = [
     (READ, "torch:Tensor", f"{_CONVERSIONS} tolist __format__ tensor_split"),
-    (READ, "torch", "tensor_split ctc_loss _pad_packed_sequence"),
+    (READ, "torch", "tensor_split _pad_packed_sequence"),
     (READ, "torch", "choose_qparams_optimized _rowwise_prune"),
     (WRITE, "torch:Tensor", "apply_ map_ map2_ record_stream is_shared untyped_storage"),
     (WRITE, "torch._C:StorageBase", "is_shared _get_filename"),
@@ -114,6 +114,7 @@ TABLE: list[tuple[MemoryUse | BarrierAction, str, str]] = [
     (PAUSE, "torch.cuda:CUDAGraph", "capture_begin capture_end replay"),  # they fill in the seed
     (PAUSE, "torch", _SPARSE),
     (PAUSE, "torch", "max_pool1d"),  # a composite op with a CPU kernel inside
+    (PAUSE, "torch", "ctc_loss"),  # it reads the lengths, and under a mode it calls other kernels
     (PAUSE, "torch.serialization", "_save _legacy_save _load _legacy_load"),
     (PAUSE, "safetensors.torch", "_flatten _flatten_as_ptr"),
     (PAUSE, "torch.jit", "trace trace_module save load freeze"),
@@ -160,7 +161,8 @@ class Pause:
         module, journal = binary.module, cls._journal
         try:
             module.enter(journal, -1, False, None, True, False)
-            return function(*args, **kwargs)
+            with dispatcher.without_tracing_mode():
+                return function(*args, **kwargs)
         finally:
             module.leave(cls)
 

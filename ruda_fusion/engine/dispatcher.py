@@ -1,8 +1,9 @@
 """Every use that the engine's Python makes of the private API of PyTorch's dispatcher."""
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any
 
@@ -226,6 +227,20 @@ def tracing_modes() -> list[TracingMode]:
     """The tracing modes that are active in this thread."""
     modes = map(_C._get_dispatch_stack_at, range(count_modes()))
     return [mode for mode in modes if isinstance(mode, TracingMode)]
+
+
+@contextlib.contextmanager
+def without_tracing_mode() -> Iterator[None]:
+    """Take the innermost mode away for a while, if it is a tracing mode."""
+    mode = _C._get_dispatch_stack_at(count_modes() - 1) if count_modes() else None
+    if not isinstance(mode, TracingMode):
+        yield
+        return
+    _C._pop_torch_dispatch_stack(None)
+    try:
+        yield
+    finally:
+        _C._push_on_torch_dispatch_stack(mode)
 
 
 def hide_from_torch_compile(function: Callable[..., Any]) -> None:

@@ -18,19 +18,23 @@ def _function(program, device):
     refused = {line for line, *_ in run(program, device, ruda_fusion.fuse(enabled=False))[1]}
     given = [re.sub(r"sample\(.*device\)", "next(given)", line) for line in program.inputs]
     given = [line.replace(".requires_grad_", ".detach().requires_grad_") for line in given]
-    text = "\n".join([*given, *(line for line in program.lines if line not in refused)])
+    lines = [*given, *(line for line in program.lines if line not in refused)]
     # A generator of the function's own would keep it from being captured.
     known = functools.cache(sample)
     start = namespace(device) | {
         "sample": lambda n, shape, *rest: known(n, tuple(shape), *rest).clone()
     }
+    # Neither `exec` nor `locals` is replayed, so a first run finds the names for a real function.
+    first = start | {"given": iter(_inputs(program, device))}
+    exec("\n".join(lines), first)
+    names = [name for name, x in first.items() if isinstance(x, torch.Tensor)]
+    ending = f"return dict({', '.join(f'{name}={name}' for name in names)})"
+    exec("\n    ".join(["def body(given, seen):", *lines, ending]), start)
 
     def fn(*inputs):
-        scope = start | {"given": iter(inputs), "seen": []}
-        exec(text, scope)
-        tensors = {name: x for name, x in scope.items() if isinstance(x, torch.Tensor)}
+        tensors = start["body"](iter(inputs), seen := [])
         gradients = {name: x.grad for name, x in tensors.items() if name.startswith("leaf_")}
-        return {name: x.detach() for name, x in tensors.items()}, gradients, repr(scope["seen"])
+        return {name: x.detach() for name, x in tensors.items()}, gradients, repr(seen)
 
     return fn
 
