@@ -9,7 +9,7 @@ import torch
 from ruda_fusion.replay.guards import torch_state
 from tests.compare import compare
 
-backends = torch.backends
+backends, _C = torch.backends, torch._C
 
 
 def test_every_setter_has_a_getter():
@@ -39,10 +39,11 @@ def attribute(owner, name, value):
 
 
 SWITCHES = {
-    "benchmark": attribute(backends.cudnn, "benchmark", True),
+    # PyTorch's own test helpers, once imported, forbid setting these two as attributes.
+    "benchmark": lambda: changed(_C._get_cudnn_benchmark, _C._set_cudnn_benchmark, True),
+    "mkldnn": lambda: changed(_C._get_mkldnn_deterministic, _C._set_mkldnn_deterministic, True),
     "fp16 accumulation": attribute(backends.cuda.matmul, "allow_fp16_accumulation", True),
     "rnn precision": attribute(backends.mkldnn.rnn, "fp32_precision", "bf16"),
-    "mkldnn": attribute(backends.mkldnn, "deterministic", True),
     "filling": attribute(torch.utils.deterministic, "fill_uninitialized_memory", False),
     "nnpack": lambda: backends.nnpack.flags(False),
     "priority": lambda: torch.nn.attention.sdpa_kernel(
