@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
-from types import MethodType
+from types import BuiltinFunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -49,7 +49,7 @@ def decorate(context: Context, target: Any) -> Any:
 
 
 class Wrapper:
-    """A callable around another, which it calls in some `manner`. It binds as a function does.
+    """A callable around another, which it calls in some `manner`. It binds as that one does.
 
     A copy or a pickle of it wraps a copy of what it wraps. With a closure, the copy of an object
     that has a wrapped method among its attributes would call the original's method.
@@ -62,7 +62,9 @@ class Wrapper:
         self._manner = manner
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else MethodType(self, instance)  # type: ignore[arg-type]
+        if instance is None or type(self.__wrapped__) in (MethodType, BuiltinFunctionType):
+            return self
+        return MethodType(self, instance)  # type: ignore[arg-type]
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """One that has taken its function's place in a module is known by that name."""

@@ -4,6 +4,7 @@ Within a call that is being recorded, a wrapper only calls what it wraps. The wa
 like any other code of the program's.
 """
 
+import copy
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -82,7 +83,8 @@ class CapturedModule(nn.Module):
         captured = _captured(self)
         if name in _OF_THE_CAPTURE:
             return getattr(captured, name)
-        if name.startswith("__") and name != "__dict__":
+        # A parametrization extends the class that it finds, and gives the module that subclass.
+        if name.startswith("__") and name not in ("__dict__", "__class__"):
             return object.__getattribute__(self, name)
         found = getattr(captured.__wrapped__, name)
         if name == "forward":
@@ -117,6 +119,15 @@ class CapturedModule(nn.Module):
 
     def __getitem__(self, key: Any) -> Any:
         return self.__wrapped__[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.__wrapped__[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self.__wrapped__[key]
+
+    def __copy__(self) -> "CapturedModule":
+        return CapturedModule(copy.copy(self.__wrapped__), copy.copy(_captured(self)._manner))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return type(self), (self.__wrapped__, _captured(self)._manner)

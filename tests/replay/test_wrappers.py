@@ -80,3 +80,34 @@ def test_a_decorated_generator_method_follows_a_copy():
     net.weights = ruda_fusion.fuse(backend="llvm")(net.parameters)
     twin = copy.deepcopy(net)
     assert next(twin.weights()) is twin[0].weight
+
+
+@torch.no_grad()
+def test_a_captured_module_takes_a_parametrization(capture, randn, device):
+    step, x = capture(net := nn.Linear(4, 4).to(device)), randn(4)
+    nn.utils.parametrizations.weight_norm(step)
+    for _ in range(4):
+        net.parametrizations.weight.original0.mul_(2)
+        compare(step(x), net(x))
+    assert isinstance(step, nn.Linear) and step.stats.replays == 2
+
+
+def test_the_items_of_a_captured_container_can_change(capture):
+    step = capture(net := nn.Sequential(nn.ReLU(), nn.Tanh()))
+    step[0] = layer = nn.Sigmoid()
+    del step[1]
+    assert list(net) == [layer]
+
+
+def test_a_shallow_copy_has_its_own_attributes(capture):
+    step = capture(nn.Linear(4, 4))
+    other = copy.copy(step).eval()
+    assert step.training and not other.training and other.weight is step.weight
+
+
+def test_what_is_bound_or_built_in_is_not_bound_again(capture, randn):
+    class Holder:
+        method, builtin = capture(nn.ReLU().forward), capture(torch.relu)
+
+    x = randn(4)
+    compare((Holder().method(x), Holder().builtin(x)), (x.relu(), x.relu()))
