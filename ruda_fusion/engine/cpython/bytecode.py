@@ -126,10 +126,17 @@ def is_debugged() -> bool:
 def first_argument(frame: FrameType) -> Any:
     """The first argument of a frame that is being traced, or None."""
     code = frame.f_code
-    if not code.co_argcount:
-        return None
-    if (name := code.co_varnames[0]) not in code.co_cellvars:
-        return binary.module.frame_slot(frame, 0)
+    if code.co_argcount:
+        return _argument(frame, 0)
+    # A decorator's wrapper takes only `*args`.
+    rest = _argument(frame, code.co_kwonlyargcount) if code.co_flags & inspect.CO_VARARGS else None
+    return rest[0] if type(rest) is tuple and rest else None
+
+
+def _argument(frame: FrameType, position: int) -> Any:
+    code = frame.f_code
+    if (name := code.co_varnames[position]) not in code.co_cellvars:
+        return binary.module.frame_slot(frame, position)
     cell = binary.module.frame_slot(frame, _variables(code).index(name, _VERSION == (3, 10)))
     return next(iter(gc.get_referents(cell)), None) if type(cell) is CellType else cell
 

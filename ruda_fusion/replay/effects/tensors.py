@@ -51,9 +51,11 @@ class TensorBuilder:
             raise Uncapturable("it returns memory that no op has written")
         if tensor.grad_fn is None and tensor.requires_grad and not self._views_an_input(tensor):
             raise Uncapturable("it keeps a new leaf that requires grad")
+        if tensor.grad_fn is None and tensor.is_leaf and tensor.grad is not None:
+            raise Uncapturable("it keeps a new tensor that has a gradient")
         if tensor.grad_fn is None:
             return self._plain(tensor)
-        if not _reaches(tensor.grad_fn, self._spent):
+        if _reaches_a_leaf(tensor.grad_fn, self._spent):
             raise Uncapturable("a result requires grad; use no_grad(), or call backward() inside")
         return self._script.call(_as_spent, self._plain(tensor.detach()))
 
@@ -108,14 +110,15 @@ class TensorBuilder:
         return found if found and storage_of(found[0]) is storage_of(tensor) else None
 
 
-def _reaches(node: Any, wanted: set[Any]) -> bool:
-    waiting, seen = [node], {None}
-    while waiting and wanted:
-        if (node := waiting.pop()) in wanted:
+def _reaches_a_leaf(node: Any, spent: set[Any]) -> bool:
+    """Whether a backward pass from this node could still give some leaf a gradient."""
+    waiting, seen = [node], set()
+    while waiting:
+        if not (following := (node := waiting.pop()).next_functions):
             return True
-        if node not in seen:
+        if node not in seen and node not in spent:
             seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
+            waiting += [own for own, _ in following if own is not None]
     return False
 
 

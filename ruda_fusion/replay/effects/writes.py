@@ -19,6 +19,7 @@ from ruda_fusion.replay.watching.state import Older
 
 
 def write_effects(calls: Calls, script: ScriptWriter, builder: ObjectBuilder) -> None:
+    calls.containers.check_unchanged()
     for arguments in calls.warnings:
         script.call(warnings.warn_explicit, *map(script.constant, arguments))
     for older in calls.containers.written:

@@ -134,7 +134,7 @@ def function_mode_getter(position: int) -> Getter:
 
 
 def is_traced() -> bool:
-    """Whether something must see each op: another mode, a transform, a tracer or a CUDA graph."""
+    """Whether something must see each op: a mode, a transform, a tracer, a hook, a CUDA graph."""
     return bool(
         dispatcher.count_modes()
         or (_C._len_torch_function_stack() and not all(map(_sets_a_device, function_modes())))
@@ -142,6 +142,7 @@ def is_traced() -> bool:
         or torch.autograd.forward_ad._current_level >= 0
         or _C._is_tracing()
         or torch.is_anomaly_enabled()
+        or _C._autograd._top_saved_tensors_default_hooks(True) is not None
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )
 

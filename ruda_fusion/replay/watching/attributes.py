@@ -43,6 +43,7 @@ class Attributes:
         self._state.guard_class(kind)
         if type(lookup(kind, "__getattribute__")) is not types.FunctionType:
             self.load_by_default(owner, name)
+        self._follow_hook("__getattr__", owner, name)
 
     def load_by_default(self, owner: Any, name: str) -> None:
         """What `object.__getattribute__` does, and its relatives for classes and modules."""
@@ -62,6 +63,9 @@ class Attributes:
             self._containers.read_item(namespace, name, f".{name}")
             if is_module and name not in namespace.value:
                 self._containers.read_item(namespace, "__getattr__")
+                hook = namespace.value.get("__getattr__")
+                if hook is not None and type(hook) is not types.FunctionType:
+                    raise Uncapturable(f"it reads {name} through a {kinds.name_of(type(hook))}")
 
     def load_from_super(self, after: type, owner: Any, name: str) -> None:
         is_class = issubclass(type(owner), type) and type.__subclasscheck__(after, owner)
@@ -75,10 +79,9 @@ class Attributes:
 
     def store(self, owner: Any, name: str, deletes: bool = False) -> None:
         self._state.guard_class(kind := type(owner))
-        if (
-            type(lookup(kind, "__delattr__" if deletes else "__setattr__"))
-            is not types.FunctionType
-        ):
+        special = "__delattr__" if deletes else "__setattr__"
+        is_in_python = type(lookup(kind, special)) is types.FunctionType
+        if not is_in_python and not self._follow_hook(special, owner, name):
             self.store_by_default(owner, name, deletes)
 
     def store_by_default(self, owner: Any, name: str, deletes: bool = False) -> None:
@@ -114,6 +117,15 @@ class Attributes:
         if not older.fields:
             self.written.append(older)
         older.fields[name] = None
+
+    def _follow_hook(self, special: str, owner: Any, name: str) -> bool:
+        """Follow a hook such as `__getattr__ = dict.get`. Returns whether the class has one."""
+        hook = lookup(type(owner), special)
+        if type(hook) not in kinds.METHODS_IN_C or hook.__name__ == special:
+            return False
+        if self._call(hook, (owner, name)).on_result:
+            raise Uncapturable(f"it reads {name} through a defaultdict")
+        return True
 
     def _load_through(self, member: Any, owner: Any, name: str) -> bool:
         """Follow a member that comes before the instance's own dict. Returns whether it is one."""

@@ -21,6 +21,8 @@ MAX_ITEMS = 2**14
 REWRITTEN, APPENDED = object(), object()
 
 _PLAIN_KEYS = frozenset((str, int, bytes, bool, type(None))) | kinds.SINGLETONS
+# What a container holds besides its items. Its methods read that, and its copies inherit it.
+_SETTINGS = {collections.deque: "maxlen", collections.defaultdict: "default_factory"}
 
 
 def items_of(container: Any) -> list[Any]:
@@ -167,6 +169,8 @@ class Containers:
             raise Uncapturable(f"it reads all of a {base.__name__} of {len(items):,} items")
         older.is_read, register = True, state.register_of(older)
         state.program.instructions[register].length = len(items)
+        if setting := _SETTINGS.get(base):
+            state.learn_attribute(older, setting)
         if not items:
             return
         if base in (list, tuple):
@@ -242,6 +246,14 @@ class Containers:
         older, base = self._state.find(value), container_of(type(value))
         if older and base not in (None, tuple, frozenset):
             self._note_write(older, REWRITTEN)
+
+    def check_unchanged(self) -> None:
+        """C code that only reads may still make a defaultdict add a key."""
+        for older in self._state.objects.values():
+            if older.is_read and not older.written:
+                length = self._state.program.instructions[self._state.register_of(older)].length
+                if container_of(kind := type(older.value)).__len__(older.value) != length:
+                    raise Uncapturable(f"C code changes a {kinds.name_of(kind)}")
 
     def _note_write(self, older: Older, what: Any) -> None:
         if not older.written:

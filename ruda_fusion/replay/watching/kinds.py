@@ -76,7 +76,11 @@ READABLE = frozenset(
     *(weakref.ref, threading.local, contextvars.ContextVar, torch._C.TensorBase, torch.Size),
     *(type(torch._C._VariableFunctions), internals.FUNCTION_BASE, internals.AUTOGRAD_ENGINE),
 }
+# A dict whose items are its attributes may have a dict's own methods under these names.
+ATTRIBUTE_HOOKS = "__getattr__", "__setattr__", "__delattr__"
 
+# Other rules follow or refuse a call of these, whatever they are.
+_NEVER_CALLED_UNSEEN = "__call__", "__new__", "__torch_function__", "__torch_dispatch__"
 _HEAP_TYPE = 1 << 9
 _DICT_OFFSET = type.__dict__["__dictoffset__"].__get__
 _MRO, _DICT = type.__dict__["__mro__"].__get__, type.__dict__["__dict__"].__get__
@@ -96,6 +100,24 @@ def is_in_python(kind: type, name: str) -> bool:
     """Whether the class's method is Python code, which is watched in its turn."""
     member = lookup(kind, name)
     return type(member.__func__ if type(member) is staticmethod else member) is types.FunctionType
+
+
+def is_borrowed(name: str, member: Any) -> bool:
+    """Whether a special method is C code that may do more than its name says, unseen.
+
+    An example is `__getitem__ = object.__getattribute__`.
+    """
+    kind = type(member)
+    if name in _NEVER_CALLED_UNSEEN:
+        return False
+    if kind in (staticmethod, classmethod):
+        return is_borrowed(name, member.__func__) or type(member.__func__) in METHODS_IN_C
+    if kind in METHODS_IN_C:
+        owner = member.__objclass__
+        is_followed = name in ATTRIBUTE_HOOKS and owner in MAPPINGS
+        is_plain = owner in ATOMS or owner is torch._C.TensorBase or member.__name__ == "__repr__"
+        return not (member.__name__ == name or is_followed or is_plain)
+    return kind in (*FUNCTIONS_IN_C, functools.partial, CACHED_FUNCTION)
 
 
 def field_of(value: Any, name: str) -> Any:

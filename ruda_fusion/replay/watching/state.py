@@ -97,7 +97,7 @@ class OlderState:
         """Like `find`, for an object that C code is about to look into."""
         older, kind = self.find(value), type(value)
         is_readable = older is None or kinds.base_in_c(kind) in kinds.READABLE
-        if not is_readable and not issubclass(kind, tuple | BaseException):
+        if not is_readable and not issubclass(kind, tuple):
             raise Uncapturable(f"it uses a {kinds.name_of(kind)}, whose state cannot be guarded")
         return older
 
@@ -200,6 +200,8 @@ class OlderState:
                 for name, member in members.items():
                     if str(name)[:2] == "__" and type(member) in _FUNCTION_HOLDERS:
                         self.note_member(member, kind)
+                    if str(name)[:2] == "__" and kinds.is_borrowed(name, member):
+                        raise Uncapturable(f"{kind.__name__}.{name} is another method in C")
         return register
 
     def class_with(self, namespace: dict[str, Any]) -> type | None:

@@ -113,6 +113,8 @@ class Watcher:
             if _is_dead_reference(own):
                 return False
             self.refuse(f"C code calls {code.co_name}")
+        if code.co_name == "__del__" and not state.is_new(own):  # a replay would run it twice
+            self.refuse("it drops an older object that has a __del__")
         self._refusal.note_frame(frame)
         if stack and id(own) not in state.objects and self._is_being_made(own, code):
             state.note_new(own)
