@@ -12,7 +12,9 @@ from collections import Counter
 
 import pytest
 import torch
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo import core
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ruda_fusion
@@ -45,6 +47,19 @@ LOWERED = {name.partition(".")[0] for name in RULES}
 def _repeatable_convolutions():
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _without_stack_walks(monkeypatch):
+    """For its own reports, PyTorch reads the whole stack with each sample and each seed.
+
+    That would take three quarters of the time of these tests.
+    """
+    for module in (common_utils, core):
+        monkeypatch.setattr(module, "extract_test_fn", lambda: None, raising=False)
+    for accelerator in (torch.cuda, torch.xpu, torch.mtia):
+        if not accelerator.is_available():
+            monkeypatch.setattr(accelerator, "manual_seed_all", lambda seed: None, raising=False)
 
 
 def rule_name(op):

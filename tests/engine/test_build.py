@@ -144,7 +144,9 @@ def test_ctrl_c_leaves_no_compiler_running(compiler, tmp_path, background):
     import signal, time
     signal.signal(signal.SIGINT, signal.default_int_handler)
     step(background={background})
-    time.sleep(300)
+    # A signal that comes just before a sleep begins is handled only when that sleep ends.
+    for _ in range(6000):
+        time.sleep(0.05)
     """
     process = start(STEP + program)
     while not started.exists() or len(started.read_text().split()) < 2:

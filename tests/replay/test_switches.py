@@ -33,9 +33,12 @@ def changed(get, set_to, value):
 
 
 def attribute(owner, name, value):
-    return lambda: changed(
-        lambda: getattr(owner, name), lambda own: setattr(owner, name, own), value
-    )
+    def set_to(own):
+        # Importing PyTorch's OpInfo, as other tests do, forbids setting its flags directly.
+        with backends.__allow_nonbracketed_mutation():
+            setattr(owner, name, own)
+
+    return lambda: changed(lambda: getattr(owner, name), set_to, value)
 
 
 SWITCHES = {

@@ -185,7 +185,9 @@ def case_torch_compile_with_fullgraph(device):
 
 def case_compiled_kernels_read_a_computed_tensor(device):
     """torch.compile's own kernels, which use no dispatcher, see computed tensors."""
-    compiled = torch.compile(lambda t: (t * 2 + 1).relu())
+    # Probing for vector instructions and precompiling headers would take a minute on a cold cache.
+    options = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1}
+    compiled = torch.compile(lambda t: (t * 2 + 1).relu(), options=options)
     return [compiled(real(device, 8) - 5) * 3 for _ in range(3)]
 
 
