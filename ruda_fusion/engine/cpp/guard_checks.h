@@ -82,23 +82,23 @@ inline PyObject* GuardProgram::load(const GuardInstruction& own, c10::ArrayRef<P
     if (value == unknown) continue;
     bool holds = true;
     switch (own.check) {
-      case Check::Nothing:
+      case Demand::Nothing:
         holds = value != missing;
         break;
-      case Check::Is:
+      case Demand::Is:
         holds = value == own.expected;
         break;
-      case Check::Equal:
+      case Demand::Equal:
         holds = is_equal(value, own.expected);
         break;
-      case Check::Same:
+      case Demand::Same:
         holds = value == registers[own.number];
         break;
-      case Check::Type:
+      case Demand::Type:
         holds = reinterpret_cast<PyObject*>(Py_TYPE(value)) == own.expected && value != missing &&
                 distinct.add(value);
         break;
-      case Check::Class:
+      case Demand::Class:
         holds = value == own.expected &&
                 reinterpret_cast<PyTypeObject*>(value)->tp_version_tag == own.number;
     }

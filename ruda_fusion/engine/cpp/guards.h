@@ -10,12 +10,12 @@
 namespace ruda {
 
 enum class Load : uint8_t { Root, Constant, InstanceDict, Item, Index, Attribute, Apply, Ask };
-enum class Check : uint8_t { Nothing, Is, Equal, Same, Type, Class };
+enum class Demand : uint8_t { Nothing, Is, Equal, Same, Type, Class };
 
 // It is small, since a model has thousands and a run's time goes to cache misses.
 struct GuardInstruction {
   Load load;
-  Check check;
+  Demand check;
   // Whether the next of the program's `signatures` is checked too.
   bool has_signature;
   uint32_t source;

@@ -24,7 +24,7 @@ class BoundGuards {
       Fields own(item);
       auto number = [&](const char* name) { return PyLong_AsSsize_t(own[name].value.ptr()); };
       GuardInstruction& made = program_.instructions.emplace_back();
-      made.load = Load(number("load")), made.check = Check(number("check"));
+      made.load = Load(number("load")), made.check = Demand(number("check"));
       made.source = number("source"), made.number = number("number"),
       made.length = number("length");
       made.position = number("operand");  // an index, or else an object's address
@@ -32,7 +32,7 @@ class BoundGuards {
       made.has_signature = py::len(own["signature"].value);
       if (made.has_signature)
         own["signature"].into(program_.signatures.emplace_back(), read_integer);
-      program_.distinct_count += made.check == Check::Type;
+      program_.distinct_count += made.check == Demand::Type;
     }
     from["windows"].into(program_.windows, [](Fields own) {
       Window window;
@@ -181,7 +181,7 @@ inline void bind_replay(py::module_& module) {
   });
   module.def("instance_dict",
              [](py::handle own) { return steal(PyObject_GenericGetDict(own.ptr(), nullptr)); });
-  py::class_<BoundGuards>(module, "Guards", py::module_local())
+  py::class_<BoundGuards>(module, "GuardProgram", py::module_local())
       .def(py::init<py::handle>())
       .def("check", &BoundGuards::check);
   py::class_<TensorMaker>(module, "TensorMaker", py::module_local())

@@ -57,7 +57,7 @@ class Load(IntEnum):
     ASK = 7
 
 
-class Check(IntEnum):
+class Demand(IntEnum):
     """What an instruction demands of its object."""
 
     # Only that there is one.
@@ -84,7 +84,7 @@ class Instruction:
     # How the object is written after its source, as in `.weight` or `[0]`.
     label: str
     operand: int = 0
-    check: Check = Check.NOTHING
+    check: Demand = Demand.NOTHING
     expected: int = 0
     number: int = 0
     # The length of a container, unless it is negative.
@@ -137,7 +137,7 @@ class GuardWriter:
         self.instructions.append(instruction)
         return len(self.instructions) - 1
 
-    def expect(self, register: int, check: Check, expected: Any, number: int = 0) -> None:
+    def expect(self, register: int, check: Demand, expected: Any, number: int = 0) -> None:
         """A class is not kept alive: a `CLASS` check must come before any other use of it."""
         instruction = self.instructions[register]
         instruction.check, instruction.expected, instruction.number = check, id(expected), number
@@ -145,11 +145,11 @@ class GuardWriter:
             self.kept.append(expected)
 
 
-class Guards:
+class GuardProgram:
     """A finished program."""
 
     def __init__(self, writer: GuardWriter) -> None:
-        self._check = binary.module.Guards(writer).check
+        self._check = binary.module.GuardProgram(writer).check
         self._paths = [(own.load, own.source, own.label) for own in writer.instructions]
 
     def __len__(self) -> int:

@@ -12,7 +12,7 @@ from ruda_fusion.replay.effects.objects import ObjectBuilder
 from ruda_fusion.replay.effects.script import Script, ScriptWriter
 from ruda_fusion.replay.effects.tensors import TensorBuilder
 from ruda_fusion.replay.effects.writes import lasting_change, write_effects
-from ruda_fusion.replay.guards.program import Guards, InputWindow, WindowMember
+from ruda_fusion.replay.guards.program import GuardProgram, InputWindow, WindowMember
 from ruda_fusion.replay.recording.graph import RecordedGraph, Uncapturable
 from ruda_fusion.replay.recording.observer import Observer
 from ruda_fusion.replay.recording.placement import PlacedWindow, finish_graph
@@ -27,7 +27,7 @@ from ruda_fusion.trace.options import Options
 class Recording:
     """All that one call read and did. It keeps none of the program's objects alive."""
 
-    guards: Guards
+    guards: GuardProgram
     graph: RecordedGraph
     # By slot: the tensors that it made from Python data.
     constants: dict[int, UntypedStorage]
@@ -99,7 +99,7 @@ class CallRecorder:
         program.windows = [_guard_for(slot, own, graph) for slot, own in windows.items()]
         finished = Script(script, returned, writes)
         return Recording(
-            Guards(program), graph, slots.constants, tuple(windows), finished, self._interface
+            GuardProgram(program), graph, slots.constants, tuple(windows), finished, self._interface
         )
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from torch import Tensor
 
 from ruda_fusion.engine import binary
-from ruda_fusion.replay.guards.program import MISSING, Check, GuardWriter, Load
+from ruda_fusion.replay.guards.program import MISSING, Demand, GuardWriter, Load
 from ruda_fusion.replay.recording.graph import Uncapturable
 from ruda_fusion.replay.watching import kinds
 from ruda_fusion.replay.watching.kinds import ATOMS, EQUATABLE, SINGLETONS, field_of, is_pinned
@@ -106,7 +106,7 @@ class OlderState:
             assert older.owner is not None
             source, label = self.guard_class(older.owner), f".{older.value.__name__}"
             older.register = self.program.add(Load.CONSTANT, source, older.value, label)
-            self.program.expect(older.register, Check.TYPE, type(older.value))
+            self.program.expect(older.register, Demand.TYPE, type(older.value))
         return older.register
 
     def learn(self, value: Any, load: Load, source: int, operand: Any, label: str) -> None:
@@ -115,31 +115,33 @@ class OlderState:
         if kind in SINGLETONS or kind in EQUATABLE:
             register = program.add(load, source, operand, label)
             if kind in SINGLETONS or id(value) in self._identical:
-                return program.expect(register, Check.IS, value)
+                return program.expect(register, Demand.IS, value)
             self._equal[id(value)].append(register)
-            return program.expect(register, Check.EQUAL, value)
+            return program.expect(register, Demand.EQUAL, value)
         if older := self.objects.get(id(value)):
             same = self.register_of(older)
-            return program.expect(program.add(load, source, operand, label), Check.SAME, None, same)
+            return program.expect(
+                program.add(load, source, operand, label), Demand.SAME, None, same
+            )
         if is_pinned(value):
-            return program.expect(program.add(load, source, operand, label), Check.IS, value)
+            return program.expect(program.add(load, source, operand, label), Demand.IS, value)
         is_class = issubclass(kind, type)
         self.guard_class(value if is_class else kind)
         register = program.add(load, source, operand, label)
         if is_class:
-            program.expect(register, Check.IS, value)
+            program.expect(register, Demand.IS, value)
         elif kind in ATOMS:
-            program.expect(program.add(Load.APPLY, register, type, ""), Check.IS, kind)
+            program.expect(program.add(Load.APPLY, register, type, ""), Demand.IS, kind)
             self.learn(repr(value), Load.APPLY, register, repr, "")
         else:
-            program.expect(register, Check.TYPE, kind)
+            program.expect(register, Demand.TYPE, kind)
             self._add(Older(value, register))
 
     def insist_on(self, atom: Any) -> None:
         """The call has used a number's or a string's identity, so an equal one will not do."""
         self._identical.add(id(atom))
         for register in self._equal.pop(id(atom), ()):
-            self.program.instructions[register].check = Check.IS
+            self.program.instructions[register].check = Demand.IS
 
     def learn_attribute(self, older: Older, name: str, label: str | None = None) -> Any:
         """Guard an attribute that C code provides, unless the call has set it, and return it."""
@@ -190,7 +192,7 @@ class OlderState:
         if not (version := binary.module.version_of_class(kind)):
             raise Uncapturable(f"the class {kind.__name__} has been changed too often")
         register = self.program.add(Load.ASK, 0, weakref.ref(kind), f"the class {kind.__name__}")
-        self.program.expect(register, Check.CLASS, kind, version)
+        self.program.expect(register, Demand.CLASS, kind, version)
         self._classes[id(kind)] = kind, register
         self.guard_class(type(kind))
         # C code may call any special method, with no instruction that looks it up.
