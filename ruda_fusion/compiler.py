@@ -19,7 +19,7 @@ from ruda_fusion.ir.graph import Kernel
 from ruda_fusion.ir.target import Target
 from ruda_fusion.lowering.array import Unfusible
 from ruda_fusion.lowering.build import lower
-from ruda_fusion.lowering.inference import OpInferrer
+from ruda_fusion.lowering.inference import OpInferrer, run_rule_alone
 from ruda_fusion.lowering.inference import roles_of as roles_of
 from ruda_fusion.notices import warn_once
 from ruda_fusion.passes import optimise
@@ -28,10 +28,10 @@ from ruda_fusion.passes.donation import overwrite_donated_inputs
 from ruda_fusion.planning.eager import eager_template as eager_template
 from ruda_fusion.planning.rematerialize import rematerialized_entries, with_operands_alive
 from ruda_fusion.planning.template import BuiltKernel, make_template
-from ruda_fusion.symbolic import Guards
-from ruda_fusion.symbolic.fitting import fit
+from ruda_fusion.symbolic import Int
+from ruda_fusion.symbolic.fitting import Pattern
 from ruda_fusion.trace.call import OpCall, OpInference, ScalarKey, TensorKey
-from ruda_fusion.trace.ops import Number, OpSignature, ScalarArg, SizeArg, TensorArg
+from ruda_fusion.trace.ops import Number, OpSignature, ScalarArg, SizeArg, Switches, TensorArg
 from ruda_fusion.trace.options import EAGER, Options
 from ruda_fusion.trace.plan import Compiled, Template
 from ruda_fusion.trace.trace import Entry, Trace
@@ -45,12 +45,13 @@ _log = logging.getLogger(__name__)
 class Compilation:
     """A trace on its way to a template. The tuner uses it to build kernels with other tiles too.
 
-    `samples` are the numbers of like traces, this one's last. What differs becomes a symbol.
+    `samples` are the numbers of like traces, this one's last. What differs becomes a symbol. A
+    replay knows its symbols, and gives a pattern instead.
     """
 
-    def __init__(self, trace: Trace, samples: Sequence[Sequence[int]]) -> None:
-        self.trace, self._guards = trace, Guards()
-        self._pattern = fit(samples, self._guards)
+    def __init__(self, trace: Trace, samples: Sequence[Sequence[int]] | Pattern) -> None:
+        self.trace = trace
+        self._pattern = samples if isinstance(samples, Pattern) else Pattern.fitted(samples)
         # How many of the kernels that it has built were in no cache.
         self.new_kernels = 0
 
@@ -63,7 +64,7 @@ class Compilation:
         min_bytes = self.target.recomputed_bytes if self.target.rounds_as_eager else math.inf
         self._rematerialized = rematerialized_entries(self.trace, min_bytes)
         trace = self.trace = with_operands_alive(self.trace, self._rematerialized)
-        graph = lower(trace, self._pattern, self._rematerialized, self.target)
+        graph = lower(trace, self._pattern.numbers, self._rematerialized, self.target)
         self._graph = overwrite_donated_inputs(optimise(graph, self.target), trace.donatable())
         self.kernels = [kernel for kernel in self._graph.kernels if not kernel.call]
         return options.backend is not None or backend.pays(self._graph, _eager_writes(trace))
@@ -92,11 +93,11 @@ class Compilation:
 
     def template(self, built: Sequence[BuiltKernel]) -> Template:
         trace, graph = self.trace, self._graph
-        return make_template(trace, graph, built, self._rematerialized, self._guards, self._pattern)
+        return make_template(trace, graph, built, self._rematerialized, self._pattern)
 
     def unfused(self, reason: str) -> Template:
         """A template that runs the ops in PyTorch, at the sizes that the guards so far allow."""
-        return eager_template(self.trace, reason, self._guards.evaluator(self._pattern, ()))
+        return eager_template(self.trace, reason, self._pattern)
 
 
 def untuned(compilation: Compilation) -> Template:
@@ -105,7 +106,7 @@ def untuned(compilation: Compilation) -> Template:
 
 def compile_trace(
     trace: Trace,
-    samples: Sequence[Sequence[int]],
+    samples: Sequence[Sequence[int]] | Pattern,
     tuned: Callable[[Compilation], Template] = untuned,
 ) -> Compiled:
     """Compile a trace. With no backend named, a failure gives a template that fuses nothing."""
@@ -193,6 +194,14 @@ def infer_op(call: OpCall, scalars: Sequence[Number]) -> OpInference:
         # PyTorch can still run the op, and raises its own error if the call was at fault.
         _log.debug("could not lower %s", call.func, exc_info=True)
         return OpInference(eager_reason=f"lowering failed: {type(error).__name__}")
+
+
+def result_shapes(
+    call: OpCall, scalars: Sequence[Number], dtypes: Sequence[torch.dtype | None]
+) -> list[tuple[Int, ...] | None]:
+    """The shapes of a valid call's results, whose types are known. Its sizes may be symbolic."""
+    options = call.options._replace(backend=EAGER)  # a named backend asks nothing about speed
+    return run_rule_alone(call._replace(options=options, switches=Switches()), scalars, dtypes)
 
 
 def is_exact(entry: Entry) -> bool:

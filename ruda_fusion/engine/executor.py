@@ -4,10 +4,9 @@ A flush calls the executor from C++. Replays, the tuner, verification and the ma
 call it through `PlanRunner`.
 """
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import UntypedStorage
@@ -17,7 +16,7 @@ from ruda_fusion.devices.base import KernelRefused
 from ruda_fusion.devices.launchers import DriverLauncher, PythonLauncher, ThreadLauncher
 from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.notices import warn_once
-from ruda_fusion.trace.ops import OVERWRITING, ScalarArg, SizeArg, StandIn
+from ruda_fusion.trace.ops import OVERWRITING, Number, ScalarArg, SizeArg, StandIn
 from ruda_fusion.trace.plan import (
     Allocation,
     BufferView,
@@ -35,6 +34,15 @@ REFUSED = "the driver refused a kernel"
 
 # A storage for each slot or buffer, or None for one that has not been made.
 Storages = list[Any]
+
+Copied = TypeVar("Copied")
+
+
+def shallow_copy(value: Copied) -> Copied:
+    """As `copy.copy`, which takes too long for each replay."""
+    made = object.__new__(type(value))
+    made.__dict__.update(value.__dict__)
+    return made
 
 
 class Execution(Protocol):
@@ -59,22 +67,27 @@ class PlanRunner:
 
     def __init__(self, plan: Plan, trace: Trace) -> None:
         self.plan, self.trace = plan, trace
-        executable = load(plan.template, trace.signature.device)
-        scalars = tuple(trace.scalars())
-        self._start = functools.partial(binary.module.Execution, executable, plan.numbers, scalars)
+        self._executable = load(plan.template, trace.signature.device)
+        self._scalars: Sequence[Number] = tuple(trace.scalars())
         self._results = [
             slot
             for slot, state in enumerate(trace.states)
             if state & SlotState.ALIVE and not state & SlotState.REAL
         ]
 
+    def with_numbers(self, plan: Plan, scalars: Sequence[Number]) -> "PlanRunner":
+        """A runner for the same template at other sizes. Its trace still has the first ones."""
+        other = shallow_copy(self)
+        other.plan, other._scalars = plan, scalars
+        return other
+
     def start(self, storages: Storages) -> Execution:
         """An execution whose steps the caller runs. The storages are those of the first buffers."""
-        return self._start(storages)
+        return binary.module.Execution(self._executable, self.plan.numbers, self._scalars, storages)
 
     def run(self, storages: Storages) -> bool:
         """Run the plan, and fill in its live results. False means that memory was too short."""
-        execution = self._start(storages)
+        execution = self.start(storages)
         if not (execution.allocate() and execution.run()):
             return False
         self.collect(execution, storages)

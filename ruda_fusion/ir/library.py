@@ -47,6 +47,9 @@ class LibraryCall:
     updates: Mapping[Value, Value] = field(default_factory=dict)
     # Whether the call is `operands[-2] @ operands[-1]`. A third operand comes first, as the bias.
     is_matmul: bool = False
+    # The values of the signature's size arguments, and where its scalars begin among the trace's.
+    sizes: tuple[Int, ...] = ()
+    first_scalar: int = 0
 
     @property
     def read(self) -> list[Value]:

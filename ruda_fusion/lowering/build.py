@@ -134,7 +134,7 @@ class _GraphBuilder:
 
         name, made = f"{op.name.strip('_')}{position}", range(len(op.operands), len(views))
         if op.opaque:
-            return self._add_opaque(name, position, entry, views)
+            return self._add_opaque(name, position, entry, sizes, views)
         overload = overload_of(op.signature.func)
         assert overload is not None
         first, first_call = len(self.stages), len(self.calls)
@@ -155,7 +155,7 @@ class _GraphBuilder:
         ]
         self.calls[first_call:] = [replace(c, origin=position) for c in self.calls[first_call:]]
 
-    def _add_opaque(self, name: str, position: int, entry: Entry, views: list[View]) -> None:
+    def _add_opaque(self, name: str, position: int, entry: Entry, sizes: Shape, views: list[View]) -> None:
         """Add an op that has no rule, as a library call."""
         op, slots = entry.op, entry.slots
         count = len(op.operands)
@@ -169,9 +169,9 @@ class _GraphBuilder:
             x._replace(value=Value(f"{name}_{n}", x.end)) for n, x in enumerate(views[count:])
         ]
         self.current.update(zip(slots[count:], (x.value for x in results), strict=True))
-        self.calls.append(
-            LibraryCall(op.signature, tuple(operands), tuple(results), position, updates)
-        )
+        call = LibraryCall(op.signature, tuple(operands), tuple(results), position, updates)
+        self.calls.append(replace(call, sizes=sizes, first_scalar=self._scalars))
+        self._scalars += len(entry.scalars)
 
     def _add_item(
         self,

@@ -14,7 +14,7 @@ from ruda_fusion.caching.shapes import ShapeCache
 from ruda_fusion.ir.library import View
 from ruda_fusion.ir.node import Value
 from ruda_fusion.ir.target import Target
-from ruda_fusion.lowering.array import Scatter, from_torch, require
+from ruda_fusion.lowering.array import Array, Scatter, Shape, from_torch, require
 from ruda_fusion.lowering.build import bind
 from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.lists import infer_items
@@ -190,8 +190,7 @@ def _run_rule(
     call = LoweringCall(
         signature, "probe", [from_torch(x.dtype) for x in probe.results], target=target
     )
-    built = overload.build(call, named, probe.undefined)
-    arrays = [result.base if isinstance(result, Scatter) else result for result in built]
+    arrays = _arrays(overload.build(call, named, probe.undefined))
     destinations = tuple(named[name].position for name in overload.destinations)
     if overload.rule.elementwise:
         # The probe has the last word on promotion.
@@ -206,6 +205,27 @@ def _run_rule(
     if call.checks or overload.rule.shaped_by_scalars:
         return outline, tuple(map(hint, flat))
     return outlines.add(guards.evaluator(pattern, flat), outline, numbers)
+
+
+def run_rule_alone(
+    op_call: OpCall, scalars: Sequence[Number], dtypes: Sequence[Any]
+) -> list[Shape | None]:
+    """The shape of each result, without a probe. `dtypes` has None for one that is undefined."""
+    overload = overload_of(op_call.func)
+    require(overload and not overload.lists)
+    assert overload is not None
+    reader = _OpCallReader(overload, scalars)
+    signature = reader.signature(op_call)
+    views = [View(Value("x", 0), *own[:2], 0, from_torch(own.dtype)) for own in reader.operands]
+    named = bind(overload, signature, views.__getitem__, reader.sizes, scalars)
+    call = LoweringCall(signature, "shapes", [from_torch(own) for own in dtypes if own])
+    undefined = tuple(at for at, own in enumerate(dtypes) if own is None)
+    built = iter(_arrays(overload.build(call, named, undefined)))
+    return [own and next(built).shape for own in dtypes]
+
+
+def _arrays(built: Sequence[Array | Scatter]) -> list[Array]:
+    return [result.base if isinstance(result, Scatter) else result for result in built]
 
 
 def _may_overlap(layout: Layout) -> bool:

@@ -7,13 +7,14 @@ is short. It frees each temporary after its last use, as eager does.
 import itertools
 from collections.abc import Sized
 
+from ruda_fusion.symbolic.fitting import Pattern
 from ruda_fusion.symbolic.postfix import Evaluator, Opcode
 from ruda_fusion.trace.plan import BufferView, LibraryStep, Template
 from ruda_fusion.trace.trace import SlotState, Trace
 
 
-def eager_template(trace: Trace, reason: str, guards: Evaluator | None = None) -> Template:
-    """The template serves all sizes, or only those that pass `guards`.
+def eager_template(trace: Trace, reason: str, pattern: Pattern | None = None) -> Template:
+    """The template serves all sizes, or only those that pass the pattern's guards.
 
     The plan's numbers are a zero, for the offsets of results, and then the trace's own.
     """
@@ -51,5 +52,5 @@ def eager_template(trace: Trace, reason: str, guards: Evaluator | None = None) -
             if last_use[slot] == at and not trace.states[slot] & SlotState.ALIVE
         )
     numbers = [(Opcode.CONSTANT, 0), *((Opcode.INPUT, at) for at in range(next(positions) - 1))]
-    evaluate = Evaluator([*(guards.program if guards else ()), *numbers])
+    evaluate = pattern.evaluator([0, *pattern.numbers]) if pattern else Evaluator(numbers)
     return Template(evaluate, len(trace.states), tuple(steps), eager_reason=reason)

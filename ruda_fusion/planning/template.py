@@ -1,5 +1,6 @@
 """Turn a graph's kernels and library calls into steps, with their buffers and numbers."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.library import View
 from ruda_fusion.ir.node import Value
 from ruda_fusion.planning.buffers import assign_buffers
-from ruda_fusion.symbolic import Guards, Int
+from ruda_fusion.symbolic import Int
+from ruda_fusion.symbolic.fitting import Pattern
 from ruda_fusion.trace.plan import (
     Allocation,
     BufferView,
@@ -39,14 +41,15 @@ def make_template(
     graph: Graph,
     kernels: Sequence[BuiltKernel],
     rematerialized: frozenset[int],
-    guards: Guards,
-    pattern: Sequence[Int],
+    pattern: Pattern,
 ) -> Template:
     """`pattern` has the expression that stood for each of the trace's numbers in the graph."""
-    numbers: dict[Int, int] = {}
+    numbers: list[Int] = []
 
+    @functools.cache
     def number(size: Int) -> int:
-        return numbers.setdefault(size, len(numbers))
+        numbers.append(size)
+        return len(numbers) - 1
 
     generated = iter(kernels)
     parts = [kernel.call or next(generated) for kernel in graph.kernels]
@@ -96,14 +99,14 @@ def make_template(
         inputs_are_intact &= not trace.entries[part.origin].op.opaque
         views = tuple(map(buffer_view, part.operands)), tuple(map(buffer_view, part.results))
         written = buffers_of(part.written)
-        steps.append(
-            LibraryStep(part.signature, *views, part.origin, written, frees, inputs_are_intact)
-        )
+        step = LibraryStep(part.signature, *views, part.origin, written, frees, inputs_are_intact)
+        steps.append(step._replace(first_size=len(numbers), first_scalar=part.first_scalar))
+        numbers += part.sizes
 
     allocations = tuple(Allocation(buffer, number(size)) for buffer, size in sizes.items())
     used = frozenset().union(*(kernel.source_ops for kernel in graph.kernels))
     return Template(
-        guards.evaluator(pattern, list(numbers)),
+        pattern.evaluator(numbers),
         max([len(trace.states), *(buffer + 1 for buffer in buffers.values())]),
         tuple(steps),
         allocations,

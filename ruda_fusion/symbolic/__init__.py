@@ -1,6 +1,6 @@
 """Integer expressions for sizes and indices, their simplifier, and guards."""
 
-from ruda_fusion.symbolic.bounds import bounds, divide, floordiv, mod, quotient
+from ruda_fusion.symbolic.bounds import bounds, divide, floordiv, mod, quotient, replace_symbols
 from ruda_fusion.symbolic.expr import (
     Atom,
     Expr,
@@ -20,7 +20,7 @@ from ruda_fusion.symbolic.expr import (
     variables,
     varies,
 )
-from ruda_fusion.symbolic.guards import Guards, at_most, decide, equal, hint, is_zero
+from ruda_fusion.symbolic.guards import Guards, at_most, decide, equal, hint, is_same, is_zero
 from ruda_fusion.symbolic.indexing import (
     Mask,
     conjoin,
@@ -58,6 +58,7 @@ __all__ = [
     "floordiv",
     "hint",
     "interval",
+    "is_same",
     "is_zero",
     "linear",
     "mod",
@@ -66,6 +67,7 @@ __all__ = [
     "power_below",
     "product",
     "quotient",
+    "replace_symbols",
     "split_constant",
     "substitute",
     "unflatten",

@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from collections.abc import Callable
 
 from ruda_fusion.symbolic.expr import (
     Atom,
@@ -10,6 +11,7 @@ from ruda_fusion.symbolic.expr import (
     Int,
     Lookup,
     Mod,
+    Symbol,
     Var,
     from_terms,
     linear,
@@ -51,6 +53,19 @@ def quotient(size: Int, divisor: Int) -> Int | None:
         return None
     whole, rest = divide(size, divisor)
     return whole if equal(rest, 0) else None
+
+
+def replace_symbols(size: Int, replacement: Callable[[Symbol], Int]) -> Int:
+    """The size with each of its symbols replaced, by a number or by another size."""
+
+    def replace(atom: Atom) -> Int:
+        if isinstance(atom, Symbol):
+            return replacement(atom)
+        assert isinstance(atom, FloorDiv | Mod)
+        parts = (replace_symbols(own, replacement) for own in (atom.numerator, atom.denominator))
+        return divide(*parts)[isinstance(atom, Mod)]
+
+    return sum(factor * product(map(replace, monomial)) for monomial, factor in terms(size))
 
 
 @_remembered

@@ -5,11 +5,32 @@ A wrong guess costs one more compilation, never a wrong result: the pattern is i
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ruda_fusion.symbolic.expr import Int
 from ruda_fusion.symbolic.guards import Guards
+from ruda_fusion.symbolic.postfix import Evaluator
 
 History = tuple[int, ...]
+
+
+class Pattern(NamedTuple):
+    """An expression for each of a trace's numbers, and for each number that its template is given.
+
+    A flush gives a template the trace's own numbers. A replay gives it only its symbols.
+    """
+
+    guards: Guards
+    numbers: Sequence[Int]
+    inputs: Sequence[Int]
+
+    @staticmethod
+    def fitted(samples: Sequence[Sequence[int]]) -> "Pattern":
+        numbers = fit(samples, guards := Guards())
+        return Pattern(guards, numbers, numbers)
+
+    def evaluator(self, wanted: Sequence[Int]) -> Evaluator:
+        return self.guards.evaluator(self.inputs, wanted)
 
 
 def fit(samples: Sequence[Sequence[int]], guards: Guards) -> list[Int]:

@@ -80,6 +80,12 @@ def is_zero(size: Int) -> bool:
     return answer
 
 
+def is_same(a: Int, b: Int) -> bool:
+    """Whether `a == b`. Either answer may be relied on."""
+    gap = a - b if hint(a) > hint(b) else b - a
+    return not never_negative(gap - 1) and is_zero(gap)
+
+
 def never_negative(size: Int) -> bool:
     """Whether the size is provably not negative. It leaves no guard.
 

@@ -143,7 +143,7 @@ class Op:
     library: bool = False
     # If set, it is deferred only if that operand is pending too, and made of far fewer bytes.
     unpacked: int | None = None
-    # Whether it has no lowering. A plan then calls it, with all but its tensors as constants.
+    # Whether it has no lowering. A plan then calls it, with its arguments as they are.
     opaque: bool = False
     # The integers that it returns: each one's position, and the operand and axis of that size.
     integers: tuple[tuple[int, int, int], ...] = ()

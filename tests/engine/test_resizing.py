@@ -19,7 +19,7 @@ GPU = pytest.param("triton", marks=pytest.mark.gpu)
 
 
 def evaluate_natively(program, numbers):
-    results = binary.module.evaluate(program, numbers)
+    results = binary.module.evaluator(program)(numbers)
     return None if results is None else list(results)
 
 

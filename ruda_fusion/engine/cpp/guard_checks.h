@@ -31,6 +31,16 @@ inline bool is_equal(PyObject* value, PyObject* expected) {
   return bits(value) == bits(expected);
 }
 
+inline bool fits(const Numbers& words, const std::vector<int64_t>& wanted, Numbers& varying) {
+  if (words.size() != wanted.size()) return false;
+  for (size_t at = 0; at < words.size(); ++at) {
+    if (words[at] == wanted[at]) continue;
+    if (at < kFixedWords || wanted[at] >= 0) return false;
+    varying.push_back(words[at]);
+  }
+  return true;
+}
+
 // The length of a container, whatever `__len__` its class has. A deque's size is a list's too.
 inline Py_ssize_t length_of(PyObject* container) {
   if (PyDict_Check(container)) return PyDict_GET_SIZE(container);
@@ -68,7 +78,7 @@ inline PyObject* GuardProgram::load(const GuardInstruction& own, c10::ArrayRef<P
 }
 
 [[gnu::flatten]] int64_t GuardProgram::run(c10::ArrayRef<PyObject*> roots,
-                                           Registers& registers) const {
+                                           Registers& registers, Numbers& varying) const {
   DistinctObjects distinct(distinct_count);
   Numbers words;
   auto signature = signatures.begin();
@@ -79,7 +89,12 @@ inline PyObject* GuardProgram::load(const GuardInstruction& own, c10::ArrayRef<P
     if (!value) value = Py_NewRef(missing);
     registers.push_back(value);
     const auto* wanted = own.has_signature ? &*signature++ : nullptr;
-    if (value == unknown) continue;
+    if (value == unknown) {
+      if (own.check == Check::Integer) varying.push_back(PyLong_AsLongLong(own.expected));
+      for (size_t at = kFixedWords; wanted && at < wanted->size(); ++at)
+        if ((*wanted)[at] < 0) varying.push_back(~(*wanted)[at]);
+      continue;
+    }
     bool holds = true;
     switch (own.check) {
       case Demand::Nothing:
@@ -98,14 +113,18 @@ inline PyObject* GuardProgram::load(const GuardInstruction& own, c10::ArrayRef<P
         holds = reinterpret_cast<PyObject*>(Py_TYPE(value)) == own.expected && value != missing &&
                 distinct.add(value);
         break;
-      case Demand::Class:
+      case Check::Integer:
+        holds = PyLong_CheckExact(value) &&
+                (varying.emplace_back(PyLong_AsLongLong(value)) != -1 || !PyErr_Occurred());
+        break;
+      case Check::Class:
         holds = value == own.expected &&
                 reinterpret_cast<PyTypeObject*>(value)->tp_version_tag == own.number;
     }
     if (holds && own.length >= 0) holds = length_of(value) == own.length;
     if (holds && wanted) {
       describe_tensor(torch_private::tensor_in(value), words);
-      holds = std::ranges::equal(words, *wanted);
+      holds = fits(words, *wanted, varying);
     }
     if (!holds) return PyErr_Clear(), registers.size() - 1;
   }
@@ -123,7 +142,7 @@ inline StrongStorage storage_within(StrongStorage whole, int64_t start, int64_t 
 }
 
 std::optional<std::vector<StrongStorage>> GuardProgram::find_windows(
-    const Registers& registers) const {
+    const Registers& registers, c10::ArrayRef<int64_t> sizes) const {
   struct Range {
     uintptr_t start, end;
     bool is_written;
@@ -131,6 +150,7 @@ std::optional<std::vector<StrongStorage>> GuardProgram::find_windows(
   std::vector<StrongStorage> found;
   std::vector<Range> ranges;
   for (const Window& window : windows) {
+    int64_t nbytes = sizes[found.size()];
     auto tensor_of = [&](size_t at) -> const at::Tensor& {
       return torch_private::tensor_in(registers[window.members[at].source]);
     };
@@ -145,7 +165,7 @@ std::optional<std::vector<StrongStorage>> GuardProgram::find_windows(
     };
     StorageImpl* storage = storage_of(tensor_of(0));
     int64_t start = start_of(0);
-    if (start < 0 || start + window.nbytes > int64_t(storage->nbytes())) return std::nullopt;
+    if (start < 0 || start + nbytes > int64_t(storage->nbytes())) return std::nullopt;
     for (size_t at = 1; at < window.members.size(); ++at) {
       if (storage_of(tensor_of(at)) != storage || start_of(at) != start) return std::nullopt;
       if (!window.is_written) continue;
@@ -155,9 +175,9 @@ std::optional<std::vector<StrongStorage>> GuardProgram::find_windows(
         ++first;
       if (int64_t(first) != window.members[at].family) return std::nullopt;
     }
-    found.push_back(start ? storage_within(share(storage), start, window.nbytes) : share(storage));
+    found.push_back(start ? storage_within(share(storage), start, nbytes) : share(storage));
     auto address = reinterpret_cast<uintptr_t>(memory_of(*storage).get()) + start;
-    ranges.push_back({address, address + window.nbytes, window.is_written});
+    ranges.push_back({address, address + nbytes, window.is_written});
   }
   if (std::ranges::none_of(ranges, &Range::is_written)) return found;
   // Two storages can share memory, so it is the addresses that tell.

@@ -5,12 +5,12 @@
 // holds no reference to the user's objects: it finds them anew from the call's arguments.
 #pragma once
 
-#include "support.h"
+#include "size_program.h"
 
 namespace ruda {
 
 enum class Load : uint8_t { Root, Constant, InstanceDict, Item, Index, Attribute, Apply, Ask };
-enum class Demand : uint8_t { Nothing, Is, Equal, Same, Type, Class };
+enum class Check : uint8_t { Nothing, Is, Equal, Same, Type, Class, Integer };
 
 // It is small, since a model has thousands and a run's time goes to cache misses.
 struct GuardInstruction {
@@ -41,10 +41,12 @@ struct WindowMember {
 // The bytes of a storage that some input tensors view. It is one slot of the recorded graph.
 struct Window {
   size_t slot;
-  int64_t nbytes;
   bool is_written;
   std::vector<WindowMember> members;
 };
+
+// So many words of a tensor's description come before its sizes and strides.
+inline constexpr size_t kFixedWords = 5;
 
 // All that a recorded graph depends on of an input tensor, other than where it lies.
 inline void describe_tensor(const at::Tensor& tensor, Numbers& words) {
@@ -60,6 +62,7 @@ inline void describe_tensor(const at::Tensor& tensor, Numbers& words) {
 class GuardProgram {
  public:
   std::vector<GuardInstruction> instructions;
+  // A negative size or stride may be any number, and was `~word` in the recorded call.
   std::vector<std::vector<int64_t>> signatures;
   std::vector<Window> windows;
   // The number of `Type` checks.
@@ -72,11 +75,13 @@ class GuardProgram {
     ~Registers();
   };
 
-  // Returns the position of the first instruction that fails, or else -1.
-  int64_t run(c10::ArrayRef<PyObject*> roots, Registers& registers) const;
+  // Returns the position of the first instruction that fails, or else -1. It collects the numbers
+  // that may vary: the free words of signatures, and those of `Integer` checks.
+  int64_t run(c10::ArrayRef<PyObject*> roots, Registers& registers, Numbers& varying) const;
 
   // A storage for each window, or none if one does not fit, or overlaps another that is written.
-  std::optional<std::vector<StrongStorage>> find_windows(const Registers& registers) const;
+  std::optional<std::vector<StrongStorage>> find_windows(const Registers& registers,
+                                                         c10::ArrayRef<int64_t> sizes) const;
 
  private:
   PyObject* load(const GuardInstruction& own, c10::ArrayRef<PyObject*> roots,

@@ -201,9 +201,9 @@ class BoundExecution {
   Execution execution_;
 };
 
-py::object evaluate_program(py::handle program, const std::vector<int64_t>& inputs) {
+py::object evaluate_program(const SizeProgram& program, const std::vector<int64_t>& inputs) {
   Numbers results;
-  if (!evaluate(read_program(program), inputs, results)) return py::none();
+  if (!evaluate(program, inputs, results)) return py::none();
   return py::tuple(list_of(results));
 }
 
@@ -300,7 +300,11 @@ PYBIND11_MODULE(_ruda_fusion_engine, module) {
   module.def("give_memory", [](py::handle own) { engine::give_memory(*read_storage(own)); });
   module.def("fail", &fail);
 
-  module.def("evaluate", &evaluate_program);
+  module.def("evaluator", [](py::handle program) {
+    return py::cpp_function([own = read_program(program)](const std::vector<int64_t>& inputs) {
+      return evaluate_program(own, inputs);
+    });
+  });
   module.def("load", [](py::handle plan) { return to_capsule(read_executable(plan)); });
   py::class_<BoundExecution>(module, "Execution", py::module_local())
       .def(py::init<py::handle, py::handle, py::handle, py::list>())

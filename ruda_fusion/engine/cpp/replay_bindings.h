@@ -37,7 +37,6 @@ class BoundGuards {
     from["windows"].into(program_.windows, [](Fields own) {
       Window window;
       own["slot"].into(window.slot);
-      own["nbytes"].into(window.nbytes);
       own["is_written"].into(window.is_written);
       own["members"].into(window.members, [](Fields member) {
         auto number = [&](const char* name) { return read_integer(member[name].value); };
@@ -45,6 +44,7 @@ class BoundGuards {
       });
       return window;
     });
+    sizes_ = read_program(from["size_program"].value);
     from["exported"].into(exported_);
     from["slot_count"].into(slot_count_);
     program_.missing = from["missing"].value.ptr();
@@ -52,13 +52,16 @@ class BoundGuards {
     kept_ = from["kept"].value;
   }
 
-  // Returns the exported objects, and a storage or None for each slot. Or else it returns the
-  // position of the instruction that has failed, which is -1 for the windows.
+  // Returns the exported objects, a storage or None for each slot, and the value of each symbol.
+  // Or else it returns the position of the instruction that has failed, which is -1 for the windows
+  // and -2 for the sizes.
   py::object check(py::handle function, py::handle args, py::handle kwargs) const {
     GuardProgram::Registers registers;
-    int64_t failed = program_.run({function.ptr(), args.ptr(), kwargs.ptr()}, registers);
+    Numbers varying, sizes;
+    int64_t failed = program_.run({function.ptr(), args.ptr(), kwargs.ptr()}, registers, varying);
     if (failed >= 0) return py::int_(failed);
-    auto found = program_.find_windows(registers);
+    if (!evaluate(sizes_, varying, sizes)) return py::int_(-2);
+    auto found = program_.find_windows(registers, sizes);
     if (!found) return py::int_(-1);
     py::object objects = steal(PyList_New(exported_.size()));
     for (size_t at = 0; at < exported_.size(); ++at)
@@ -68,13 +71,16 @@ class BoundGuards {
     for (size_t at = 0; at < found->size(); ++at)
       PyList_SetItem(storages.ptr(), program_.windows[at].slot,
                      to_python((*found)[at]).release().ptr());
-    return py::make_tuple(objects, storages);
+    sizes.erase(sizes.begin(), sizes.begin() + found->size());
+    return py::make_tuple(objects, storages, py::tuple(list_of(sizes)));
   }
 
  private:
   static int64_t read_integer(py::handle number) { return PyLong_AsLongLong(number.ptr()); }
 
   GuardProgram program_;
+  // From the numbers that vary to the bytes of each window, and then the symbols.
+  SizeProgram sizes_;
   std::vector<size_t> exported_;
   size_t slot_count_;
   py::object kept_;
@@ -83,17 +89,17 @@ class BoundGuards {
 // Makes the tensors that a replay leaves behind. `TensorRecipe` in replay/effects/ has the fields.
 class TensorMaker {
  public:
-  TensorMaker(py::handle recipes, std::vector<std::pair<size_t, uint32_t>> writes)
-      : writes_(std::move(writes)) {
+  // The program computes each recipe's shape, strides and offset from the symbols.
+  TensorMaker(py::handle recipes, py::handle program,
+              std::vector<std::pair<size_t, uint32_t>> writes)
+      : program_(read_program(program)), writes_(std::move(writes)) {
     for (py::handle item : recipes) {
       Fields from(item);
       Recipe& own = recipes_.emplace_back();
       from["slot"].into(own.slot);
       from["dtype"].into(own.dtype);
       from["device"].into(own.device);
-      from["shape"].into(own.shape);
-      from["strides"].into(own.strides);
-      from["offset_bytes"].into(own.offset_bytes);
+      own.rank = py::len(from["shape"].value);
       from["relative"].into(own.relative);
       from["is_view"].into(own.is_view);
       from["shares_version"].into(own.shares_version);
@@ -103,13 +109,19 @@ class TensorMaker {
   }
 
   // Advances the versions of the inputs that were written, and appends the new tensors.
-  void make(py::list objects, py::list storages) const {
+  void make(py::list objects, py::list storages, const std::vector<int64_t>& symbols) const {
+    Numbers numbers;
+    TORCH_CHECK(evaluate(program_, symbols, numbers), "a result's size overflows");
+    const int64_t* next = numbers.data();
     auto tensor_at = [&](size_t at) -> const at::Tensor& {
       return torch_private::tensor_in(PyList_GET_ITEM(objects.ptr(), at));
     };
     for (auto [at, count] : writes_)
       while (count--) tensor_at(at).unsafeGetTensorImpl()->bump_version();
-    for (const Recipe& own : recipes_) {
+    for (Recipe own : recipes_) {
+      own.shape = {next, own.rank}, own.strides = {next + own.rank, own.rank};
+      own.offset_bytes = next[2 * own.rank];
+      next += 2 * own.rank + 1;
       at::Tensor made = own.relative >= 0 ? beside(tensor_at(own.relative), own)
                                           : in_slot(PyList_GET_ITEM(storages.ptr(), own.slot), own);
       objects.append(py::cast(std::move(made)));
@@ -122,9 +134,12 @@ class TensorMaker {
     c10::ScalarType dtype;
     c10::Device device = c10::kCPU;
     c10::Allocator* allocator;
-    std::vector<int64_t> shape, strides;
-    int64_t offset_bytes, relative, version;
+    size_t rank;
+    int64_t relative, version;
     bool is_view, shares_version;
+    // These are filled in for each replay.
+    c10::IntArrayRef shape, strides;
+    int64_t offset_bytes;
   };
 
   static at::Tensor on(StrongStorage storage, const Recipe& own, int64_t offset_bytes) {
@@ -156,6 +171,7 @@ class TensorMaker {
   }
 
   std::vector<Recipe> recipes_;
+  SizeProgram program_;
   std::vector<std::pair<size_t, uint32_t>> writes_;
 };
 
@@ -171,10 +187,17 @@ inline void bind_replay(py::module_& module) {
       .def("run", &Tracer::run)
       .def("is_new", &Tracer::is_new)
       .def("note_new", &Tracer::note_new)
+      .def("mark", &Tracer::mark)
+      .def("after_instruction", &Tracer::after_instruction)
       .def_readonly("was_whole", &Tracer::was_whole);
   module.def("frame_slot", [](py::handle frame, int index) {
     PyObject* found = ruda_frame_slot(reinterpret_cast<PyFrameObject*>(frame.ptr()), index);
     return py::reinterpret_borrow<py::object>(found ? found : Py_None);
+  });
+  // For an equal number only, since a tuple must not be seen to change.
+  module.def("replace_in_tuple", [](py::tuple items, size_t at, py::object equal) {
+    py::object old = py::reinterpret_steal<py::object>(PyTuple_GET_ITEM(items.ptr(), at));
+    PyTuple_SET_ITEM(items.ptr(), at, equal.release().ptr());
   });
   module.def("version_of_class", [](py::type own) {
     return version_of_class(reinterpret_cast<PyTypeObject*>(own.ptr()));
@@ -185,7 +208,7 @@ inline void bind_replay(py::module_& module) {
       .def(py::init<py::handle>())
       .def("check", &BoundGuards::check);
   py::class_<TensorMaker>(module, "TensorMaker", py::module_local())
-      .def(py::init<py::handle, std::vector<std::pair<size_t, uint32_t>>>())
+      .def(py::init<py::handle, py::handle, std::vector<std::pair<size_t, uint32_t>>>())
       .def("make", &TensorMaker::make);
   module.def("describe_tensor", [](const at::Tensor& tensor) {
     Numbers words;

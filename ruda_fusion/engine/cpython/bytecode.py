@@ -90,9 +90,8 @@ _EVENTS = [
     ("test", 1, "POP_JUMP_IF_FALSE POP_JUMP_FORWARD_IF_FALSE POP_JUMP_BACKWARD_IF_FALSE"),
     ("iterate", 1, "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND GET_LEN"),
     ("merge", 1, "DICT_MERGE DICT_UPDATE"),
-    ("inspect", 1, "UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT SET_ADD SET_UPDATE"),
+    ("inspect", 1, "SET_ADD SET_UPDATE"),
     ("inspect", 1, "CHECK_EXC_MATCH JUMP_IF_NOT_EXC_MATCH"),
-    ("inspect", 2, "COMPARE_OP"),
     ("format", 1, "FORMAT_SIMPLE CONVERT_VALUE"),
     ("format", 2, "FORMAT_WITH_SPEC"),
     ("enter_context", 1, "BEFORE_WITH SETUP_WITH LOAD_SPECIAL"),
@@ -106,6 +105,19 @@ _CELL_EVENTS = {
     "LOAD_DEREF": "load_cell",
     "STORE_DEREF": "store_cell",
     "DELETE_DEREF": "delete_cell",
+}
+# The event `operate` names each operator as the module `operator` does.
+_UNARY = {"UNARY_NEGATIVE": "neg", "UNARY_POSITIVE": "pos", "UNARY_INVERT": "invert"}
+_COMPARISONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
+# Each binary operator's sign, the end of its instruction's name in 3.10, and its own name.
+_BINARY = {
+    spelling: row.split()[-1]
+    for row in """
+        + ADD add, - SUBTRACT sub, * MULTIPLY mul, / TRUE_DIVIDE truediv, % MODULO mod,
+        // FLOOR_DIVIDE floordiv, ** POWER pow, @ MATRIX_MULTIPLY matmul, << LSHIFT lshift,
+        >> RSHIFT rshift, & AND and, | OR or, ^ XOR xor
+        """.split(",")
+    for spelling in row.split()[:2]
 }
 _IGNORING_ATOMS = ("test", "inspect", "operate", "format", "iterate", "contains", "load_item")
 _JUMP_OPCODES = {*dis.hasjrel, *dis.hasjabs}
@@ -206,13 +218,22 @@ def _event(own: dis.Instruction, keywords: tuple[str, ...]) -> tuple[str, Any, i
         case "BINARY_OP" if own.argrepr == "[]":
             return "load_item", None, 2
         case "BINARY_OP":
-            return "operate", own.argrepr, 2
-        case "CALL_INTRINSIC_1" if re.search("POSITIVE|LIST_TO_TUPLE|STOPITERATION", own.argrepr):
-            return "inspect" if "POSITIVE" in own.argrepr else "iterate", None, 1
+            return "operate", _operator(own.argrepr.rstrip("="), own.argrepr.endswith("=")), 2
+        case "COMPARE_OP":
+            return "operate", _COMPARISONS[own.argval], 2
+        case _ if name in _UNARY:
+            return "operate", _UNARY[name], 1
+        case "CALL_INTRINSIC_1" if "POSITIVE" in own.argrepr:
+            return "operate", "pos", 1
+        case "CALL_INTRINSIC_1" if re.search("LIST_TO_TUPLE|STOPITERATION", own.argrepr):
+            return "iterate", None, 1
     if name.startswith(("BINARY_", "INPLACE_")):
-        sign = "%" if name.endswith("MODULO") else "+" if name.endswith("ADD") else "?"
-        return "operate", f"{sign}=" if name.startswith("INPLACE_") else sign, 2
+        return "operate", _operator(name.partition("_")[2], name.startswith("INPLACE_")), 2
     return "unknown", name, 0
+
+
+def _operator(spelling: str, is_in_place: bool) -> str:
+    return f"i{_BINARY[spelling]}" if is_in_place else _BINARY[spelling]
 
 
 def _variables(code: CodeType) -> list[str]:
@@ -226,7 +247,8 @@ def _leaves_a_result(previous: dis.Instruction, own: dis.Instruction) -> bool:
     gives = ("LOAD_", "CALL", "BUILD_", "BINARY_", "INPLACE_", "MAKE_FUNCTION", "IMPORT_", "GET_")
     if own.opname.startswith("STORE_"):
         return True
-    return previous.opname.startswith((*gives, "FOR_ITER", "LIST_TO_TUPLE", "BEFORE_WITH"))
+    others = "FOR_ITER", "LIST_TO_TUPLE", "BEFORE_WITH", "UNARY_", "IS_OP", "COMPARE_OP"
+    return previous.opname.startswith((*gives, *others))
 
 
 def _stack_depths(code: CodeType, instructions: list[dis.Instruction]) -> dict[int, int]:

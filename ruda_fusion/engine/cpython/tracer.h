@@ -13,6 +13,8 @@
 #include "../cpp/to_python.h"
 
 extern "C" PyObject* ruda_frame_slot(PyFrameObject* frame, int index);
+extern "C" void ruda_replace_slot(PyFrameObject* frame, int index, PyObject* value);
+extern "C" PyObject* ruda_unshared_int(long value);
 
 namespace ruda {
 
@@ -55,6 +57,27 @@ class Tracer {
     type->tp_traverse(object.ptr(), visit, this);
   }
 
+  // An equal number that nothing else refers to, so that its identity says where it came from.
+  // Every instruction that uses it is reported. The caller keeps it alive until tracing ends.
+  py::object mark(py::handle number) {
+    PyObject* copy = PyFloat_CheckExact(number.ptr())
+                         ? PyFloat_FromDouble(PyFloat_AS_DOUBLE(number.ptr()))
+                         : ruda_unshared_int(number.cast<long>());
+    if (!copy) throw py::error_already_set();
+    marked_.insert(copy);
+    return py::reinterpret_steal<py::object>(copy);
+  }
+
+  // Has `finish` called when the running instruction ends. It gets the top of the stack, or None
+  // if there is nothing or the instruction has raised. It may return another object for that place.
+  void after_instruction(py::object finish) {
+    auto own = std::find_if(frames_.rbegin(), frames_.rend(), [](auto& f) { return !!f.listener; });
+    if (own == frames_.rend()) return void(finish(py::none()));
+    if (!own->finish) return void(own->finish = std::move(finish));
+    // Only one of them could be about the result.
+    std::exchange(own->finish, {})(py::none()), finish(py::none());
+  }
+
  private:
   // The fields of `Listing` and of `Event` in bytecode.py.
   enum { kEvents, kTops, kFlows, kVariableCount };
@@ -72,6 +95,8 @@ class Tracer {
     int previous = -1;
     // What is to be called with that instruction's result.
     py::object on_result;
+    // What `after_instruction` was given during that instruction.
+    py::object finish;
   };
 
   static void ask_for_instructions(PyFrameObject* frame, bool on) {
@@ -109,6 +134,7 @@ class Tracer {
     Frame& own = frames_.back();
     if (what == PyTrace_RETURN ? value != nullptr : what == PyTrace_EXCEPTION && own.previous >= 0)
       check_in_step(own);
+    if (own.finish && what != PyTrace_OPCODE) std::exchange(own.finish, {})(py::none());
     if (what == PyTrace_RETURN) {
       py::object listener = own.listener;
       frames_.pop_back();
@@ -139,7 +165,9 @@ class Tracer {
     int at = position(frame);
     PyObject* listing = own.listing.ptr();
     if (own.previous >= 0 && has_skipped(own, at)) give_up(kMissed);
-    if (PyObject* top = PyList_GET_ITEM(PyTuple_GET_ITEM(listing, kTops), at); top != Py_None) {
+    PyObject* top = PyList_GET_ITEM(PyTuple_GET_ITEM(listing, kTops), at);
+    if (own.finish) finish_instruction(own, top);
+    if (top != Py_None) {
       PyObject* result = ruda_frame_slot(frame, PyLong_AsLong(top));
       if (result && (!is_new(result) || (own.previous >= 0 && flow(own) == kCalls)))
         note_if_new(result);
@@ -154,14 +182,21 @@ class Tracer {
     c10::SmallVector<PyObject*, 8> words{own.listener.ptr(), PyTuple_GET_ITEM(event, kArgument)};
     for (int first = number(event, kFirst), count = number(event, kCount); count--; ++first)
       if (PyObject* operand = ruda_frame_slot(frame, first)) words.push_back(operand);
+    auto is_quiet = [&](PyObject* word) { return is_atom(word) && !marked_.contains(word); };
     if (PyTuple_GET_ITEM(event, kIgnoresAtoms) == Py_True &&
-        std::all_of(words.begin() + 2, words.end(), is_atom))
+        std::all_of(words.begin() + 2, words.end(), is_quiet))
       return;
     PyObject* method = PyTuple_GET_ITEM(event, kMethod);
     PyObject* answer = PyObject_VectorcallMethod(method, words.data(), words.size(), nullptr);
     if (!answer) throw py::error_already_set();
     own.on_result = py::reinterpret_steal<py::object>(answer);
     if (answer == Py_None) own.on_result = {};
+  }
+
+  static void finish_instruction(Frame& own, PyObject* top) {
+    PyObject* result = top == Py_None ? nullptr : ruda_frame_slot(own.frame, PyLong_AsLong(top));
+    py::object other = std::exchange(own.finish, {})(py::handle(result ? result : Py_None));
+    if (result && !other.is_none()) ruda_replace_slot(own.frame, PyLong_AsLong(top), other.ptr());
   }
 
   // From 3.13 on, another thread that runs the same code turns the reports off for all. They stay
@@ -223,7 +258,7 @@ class Tracer {
   py::handle watcher_;
   // A listener cannot add to this while it runs, since nothing is traced then.
   std::vector<Frame> frames_;
-  std::unordered_set<const PyObject*> new_;
+  std::unordered_set<const PyObject*> new_, marked_;
   // The listings of the code objects that have been asked for their instructions.
   std::unordered_set<const PyObject*> asked_;
   // The depth within a frame that is passed over with all that it calls.

@@ -43,7 +43,7 @@ class ObjectBuilder:
         if kind is int and value in self._addresses:
             raise Uncapturable("it keeps the address of a new object")
         if kind in ATOMS or is_pinned(value):
-            return script.constant(value)
+            return script.constant(self._state.marks.meaning_of(value))
         if older := self._state.objects.get(id(value)):
             return script.older(self._state.register_of(older))
         if issubclass(kind, type):

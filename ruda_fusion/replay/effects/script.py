@@ -1,7 +1,7 @@
 """A straight-line program of calls, on a list of objects that each call's result is added to.
 
 The list begins with the older objects that the guards have found, then has the new tensors, and
-then the constants.
+then the constants, of which the symbolic ones are computed anew for each call.
 """
 
 import operator
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ruda_fusion.engine import binary
 from ruda_fusion.engine.executor import Storages
+from ruda_fusion.replay.sizes.binding import Binding, NumberList, program_for
 
 
 class Section(IntEnum):
@@ -39,11 +40,14 @@ class ScriptWriter:
         self.constants: list[Any] = []
         self.steps: list[tuple[Callable[..., Any], tuple[Handle, ...]]] = []
 
-    def older(self, register: int) -> Handle:
+    def position_of(self, register: int) -> int:
         if register not in self._positions:
             self._positions[register] = len(self._exported)
             self._exported.append(register)
-        return Handle(Section.OLDER, self._positions[register])
+        return self._positions[register]
+
+    def older(self, register: int) -> Handle:
+        return Handle(Section.OLDER, self.position_of(register))
 
     def tensor(self, recipe: Any) -> Handle:
         self.tensors.append(recipe)
@@ -67,23 +71,24 @@ class Script:
     """A finished script. `writes` has each older tensor that is written, and how many times."""
 
     def __init__(
-        self, writer: ScriptWriter, result: Handle, writes: Sequence[tuple[Handle, int]]
+        self, writer: ScriptWriter, result: Handle, writes: Sequence[tuple[Handle, int]], settled: Callable[[Any], Any],
     ) -> None:
         at = writer.index_of
         recipes = [
             own._replace(relative=at(own.relative) if own.relative else -1)
             for own in writer.tensors
         ]
+        numbers = [settled(n) for r in recipes for n in (*r.shape, *r.strides, r.offset_bytes)]
         self._make_tensors = binary.module.TensorMaker(
-            recipes, [(at(own), n) for own, n in writes]
+            recipes, program_for(numbers), [(at(own), n) for own, n in writes]
         ).make
-        self._constants, self._result = writer.constants, at(result)
+        self._constants, self._result = NumberList([*map(settled, writer.constants)]), at(result)
         self._steps = [(function, _getter([*map(at, given)])) for function, given in writer.steps]
 
-    def run(self, objects: list[Any], storages: Storages) -> Any:
+    def run(self, objects: list[Any], storages: Storages, binding: Binding) -> Any:
         """Apply the effects, and return the call's result."""
-        self._make_tensors(objects, storages)
-        objects += self._constants
+        self._make_tensors(objects, storages, binding.sizes)
+        objects += self._constants.at(binding)
         add = objects.append
         for function, arguments in self._steps:
             add(function(*arguments(objects)))

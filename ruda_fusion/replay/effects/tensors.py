@@ -11,6 +11,7 @@ from ruda_fusion.replay import internals
 from ruda_fusion.replay.effects.script import Handle, ScriptWriter
 from ruda_fusion.replay.recording.graph import TensorRef, Uncapturable
 from ruda_fusion.replay.recording.slots import SlotTable
+from ruda_fusion.symbolic import Int
 
 
 class TensorRecipe(NamedTuple):
@@ -22,7 +23,7 @@ class TensorRecipe(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     # From the start of the slot, or from the relative's first element.
-    offset_bytes: int
+    offset_bytes: Int
     # Its version, or -1 for an inference tensor.
     version: int
     relative: Any = None
@@ -84,7 +85,7 @@ class TensorBuilder:
         bases = internals.base_of(tensor), internals.base_of(relative)
         is_view = bases[0] is not None and any(bases[0] is own for own in (relative, bases[1]))
         return recipe._replace(
-            offset_bytes=start - int(relative.storage_offset()) * relative.itemsize,
+            offset_bytes=start - self._slots.ref(relative).offset * relative.itemsize,
             relative=handle,
             is_view=is_view and relative.dtype is dtype,
             shares_version=shares_version,

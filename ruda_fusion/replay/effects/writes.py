@@ -12,6 +12,7 @@ from ruda_fusion.replay.effects.objects import ObjectBuilder
 from ruda_fusion.replay.effects.script import Handle, ScriptWriter
 from ruda_fusion.replay.guards.program import MISSING
 from ruda_fusion.replay.recording.graph import Uncapturable
+from ruda_fusion.replay.sizes.marks import Marks
 from ruda_fusion.replay.watching.calls import Calls
 from ruda_fusion.replay.watching.containers import APPENDED, REWRITTEN, items_of
 from ruda_fusion.replay.watching.kinds import ATOMS, container_of, field_of
@@ -22,12 +23,13 @@ def write_effects(calls: Calls, script: ScriptWriter, builder: ObjectBuilder) ->
     calls.containers.check_unchanged()
     for arguments in calls.warnings:
         script.call(warnings.warn_explicit, *map(script.constant, arguments))
+    marks = calls.state.marks
     for older in calls.containers.written:
-        _write_container(older, builder.build(older.value), script, builder)
+        _write_container(older, marks, script, builder)
     for older in calls.attributes.written:
         for name in older.fields:
             value = field_of(older.value, name)
-            if not _is_same(value, older.parts, name):
+            if _varies(value, older.varying_fields.get(name), marks) or not _is_same(value, older.parts, name):
                 given = map(builder.build, (older.value, name, value))
                 script.call(_delete_field if value is MISSING else object.__setattr__, *given)
     for variable, before in calls.variables.items():
@@ -72,10 +74,16 @@ def _is_same(value: Any, read: dict[Any, Any], key: Any) -> bool:
     )
 
 
+def _varies(value: Any, before: Any, marks: Marks) -> bool:
+    """Whether the value and what was there before may differ at other values of the symbols."""
+    return value is not before and (marks.has(value) or marks.has(before))
+
+
 def _write_container(
-    older: Older, handle: Handle, script: ScriptWriter, builder: ObjectBuilder
+    older: Older, marks: Marks, script: ScriptWriter, builder: ObjectBuilder
 ) -> None:
     container, base = older.value, container_of(type(older.value))
+    handle = builder.build(container)
     if REWRITTEN in older.written:
         script.call(base.clear, handle)
         builder.fill(container, handle)
@@ -86,7 +94,8 @@ def _write_container(
             value = dict.get(container, key, MISSING)
             if was_removed:
                 script.call(base.pop, handle, builder.build(key), builder.build(None))
-            if value is not MISSING and (was_removed or not _is_same(value, older.items, key)):
+            may_differ = was_removed or _varies(value, older.varying.get(key), marks)
+            if value is not MISSING and (may_differ or not _is_same(value, older.items, key)):
                 script.call(base.__setitem__, handle, builder.build(key), builder.build(value))
 
 

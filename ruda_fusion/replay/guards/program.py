@@ -15,7 +15,7 @@ decide is guarded too: an object that was reached twice must be the `SAME` again
 pass a `TYPE` check must be distinct.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -23,8 +23,15 @@ from typing import Any, NamedTuple
 from ruda_fusion.engine import binary
 from ruda_fusion.engine.executor import Storages
 from ruda_fusion.replay.recording.graph import Uncapturable
+from ruda_fusion.replay.sizes.binding import Binding
+from ruda_fusion.replay.sizes.formulas import bind
+from ruda_fusion.replay.sizes.symbols import CallSymbols
+from ruda_fusion.symbolic import Int
+from ruda_fusion.symbolic.postfix import SizeProgram, compile_program
 
 MAX_INSTRUCTIONS = 200_000
+# What `check` returns if all holds but a condition on the symbols.
+_OTHER_NUMBERS = -2
 
 
 class _Marker:
@@ -70,6 +77,8 @@ class Demand(IntEnum):
     TYPE = 4
     # The expected class, at the version `number`, which changes with any of its attributes.
     CLASS = 5
+    # Any integer. Like the free words of signatures, it is an input of the size program.
+    INTEGER = 6
 
 
 @dataclass(slots=True)
@@ -89,7 +98,7 @@ class Instruction:
     number: int = 0
     # The length of a container, unless it is negative.
     length: int = -1
-    # What `describe_tensor` must say of a tensor.
+    # What `describe_tensor` must say of a tensor. A size or a stride that is free is inverted.
     signature: Sequence[int] = ()
 
 
@@ -106,7 +115,7 @@ class InputWindow(NamedTuple):
     """The bytes of a storage that some input tensors view. It may lie anywhere in any storage."""
 
     slot: int
-    nbytes: int
+    nbytes: Int
     is_written: bool
     members: Sequence[WindowMember]
 
@@ -122,6 +131,8 @@ class GuardWriter:
     exported: list[int] = field(default_factory=list)
     # The objects behind addresses. None of them is a part of the program's state.
     kept: list[Any] = field(default_factory=list)
+    # By register: what the numbers that it leaves free must be, in terms of the symbols.
+    varying: dict[int, Sequence[Int]] = field(default_factory=dict)
     missing = MISSING
     unknown = UNKNOWN
 
@@ -144,22 +155,65 @@ class GuardWriter:
         if not isinstance(expected, type):
             self.kept.append(expected)
 
+    def place_of(self, register: int) -> tuple[str, ...]:
+        """How an instruction's object is reached. Other recordings reach theirs in the same way."""
+        labels, own = [], self.instructions[register]
+        while own.load not in (Load.ROOT, Load.ASK):
+            labels.append(own.label or str(own.operand if own.load is Load.INDEX else ""))
+            own = self.instructions[own.source]
+        return own.label, *reversed(labels)
+
+    def finish_sizes(self, symbols: CallSymbols, export: Callable[[int], int]) -> None:
+        """No symbol may be pinned after this. `export` gives a register's place in `exported`."""
+        self.symbols, self.conditions = symbols, symbols.solve()
+        self.formulas = [
+            export(step) if isinstance(step, int) else step for step in symbols.formulas.steps
+        ]
+
+    @property
+    def size_program(self) -> SizeProgram:
+        """From the numbers that are free to the bytes of each window, and then each symbol."""
+        symbols, settled = self.symbols.guards.positions, self.symbols.settled
+        given = [size for register in sorted(self.varying) for size in self.varying[register]]
+        positions = {symbol: given.index(symbol.expr) for symbol in symbols}
+        wanted = [*(own.nbytes for own in self.windows), *(symbol.expr for symbol in symbols)]
+        pattern = list(map(settled, given))
+        return compile_program(positions, pattern, self.conditions, map(settled, wanted))
+
+
+class Found(NamedTuple):
+    """What the guards have found in one call."""
+
+    objects: list[Any]
+    storages: Storages
+    binding: Binding
+
 
 class GuardProgram:
     """A finished program."""
 
     def __init__(self, writer: GuardWriter) -> None:
-        self._check = binary.module.GuardProgram(writer).check
+        self._check = binary.module.Guards(writer).check
+        self._formulas, self._pinned_at = writer.formulas, writer.symbols.pinned_at
         self._paths = [(own.load, own.source, own.label) for own in writer.instructions]
 
     def __len__(self) -> int:
         return len(self._paths)
 
-    def check(self, function: Any, args: Any, kwargs: Any) -> tuple[list[Any], Storages] | int:
-        """The exported objects and the graph's storages, or else a number for `explain`."""
-        return self._check(function, args, kwargs)
+    def check(self, function: Any, args: Any, kwargs: Any) -> Found | int:
+        """What a replay needs, or else a number for `explain`."""
+        found = self._check(function, args, kwargs)
+        if isinstance(found, int):
+            return found
+        objects, storages, sizes = found
+        binding = bind(self._formulas, sizes, objects) if self._formulas else Binding(sizes)
+        return _OTHER_NUMBERS if binding is None else Found(objects, storages, binding)
 
     def explain(self, failed: int) -> str:
+        if failed == _OTHER_NUMBERS and self._pinned_at:
+            return f"it depends on the exact value of a number that changes, at {self._pinned_at}"
+        if failed == _OTHER_NUMBERS:
+            return "a size or another number has left the range that was recorded"
         if failed < 0:
             return "its tensors share memory in another way"
         path, load = "", None

@@ -19,6 +19,8 @@ from ruda_fusion.replay.recording.placement import PlacedWindow, finish_graph
 from ruda_fusion.replay.recording.refusal import Refusal
 from ruda_fusion.replay.recording.slots import SlotTable
 from ruda_fusion.replay.saved.interface import Interface
+from ruda_fusion.replay.sizes.history import NumberHistory
+from ruda_fusion.replay.sizes.symbols import CallSymbols
 from ruda_fusion.replay.watching.watcher import Watcher
 from ruda_fusion.trace.options import Options
 
@@ -35,6 +37,7 @@ class Recording:
     inputs: tuple[int, ...]
     script: Script
     interface: Interface
+    has_symbols: bool
 
 
 class CallRecorder:
@@ -45,10 +48,12 @@ class CallRecorder:
     # A hash of the ops, their sizes and scalars, and the values read. None if any was missed.
     likeness: int | None = None
 
-    def __init__(self, options: Options) -> None:
-        self.refusal, self._slots = Refusal(), SlotTable()
-        self._observer = Observer(self._slots, self.refusal, options)
-        self._watcher = Watcher(self._slots.inputs.note, self.refusal)
+    def __init__(self, options: Options, history: NumberHistory | None = None) -> None:
+        """The numbers that have changed since the recordings of the `history` become symbols."""
+        self.refusal, self._history = Refusal(), history
+        slots = self._slots = SlotTable(CallSymbols(history))
+        self._watcher = Watcher(slots, self.refusal)
+        self._observer = Observer(slots, self._watcher.state.shadows, self.refusal, options)
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._interface = Interface(args, kwargs)
@@ -58,9 +63,12 @@ class CallRecorder:
             with self._observer:
                 result = self._watcher.run(function, args, kwargs)
             self.recording = self._finish_or_refuse(result)
+            self._watcher.restore_numbers(result)
+            if self._history and self._slots.symbols and not self.recording:
+                self._history.forget()  # with constants it may yet replay
             if self._observer.is_whole:
                 self.likeness = hash(tuple(step.key for step in self._slots.steps))
-            return result
+            return self._watcher.state.marks.unmarked(result)
         finally:
             self._watcher.close()
             del self._watcher, self._observer, self._slots, self._interface
@@ -78,6 +86,8 @@ class CallRecorder:
     def _finish(self, result: Any) -> Recording:
         slots, state, calls = self._slots, self._watcher.state, self._watcher.calls
         slots.inputs.check_unchanged()
+        if state.marks.has_used_identity:
+            raise Uncapturable("it asks whether two numbers that change are one object")
         if self._observer.ran_backward and not all(own.tensor.is_leaf for own in slots.inputs):
             raise Uncapturable("its backward pass may reach beyond the call")
 
@@ -96,11 +106,13 @@ class CallRecorder:
             if storage_of(own.tensor) in slots.inputs.fixed:
                 state.learn_part(state.objects[id(own.tensor)], Tensor.storage_offset, "'s offset")
         program.slot_count = len(graph.sizes)
+        symbols = slots.symbols
+        program.finish_sizes(symbols, script.position_of)
+        graph = graph.with_numbers(symbols.settled) if symbols else graph
         program.windows = [_guard_for(slot, own, graph) for slot, own in windows.items()]
-        finished = Script(script, returned, writes)
-        return Recording(
-            GuardProgram(program), graph, slots.constants, tuple(windows), finished, self._interface
-        )
+        finished = Script(script, returned, writes, symbols.settled)
+        parts = graph, slots.constants, tuple(windows), finished, self._interface
+        return Recording(Guards(program), *parts, has_symbols=bool(symbols))
 
 
 def _guard_for(slot: int, placed: PlacedWindow, graph: RecordedGraph) -> InputWindow:

@@ -10,6 +10,7 @@ import torch
 from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.calls import arguments
 from ruda_fusion.engine.kinds import OpKind, traits_of
+from ruda_fusion.replay.sizes.binding import Symbolic
 from ruda_fusion.trace.ops import Layout
 
 # Every tensor without elements lies in this slot.
@@ -25,16 +26,25 @@ class Uncapturable(Exception):
 
 @dataclass(frozen=True, slots=True)
 class TensorRef:
-    """A tensor in a slot."""
+    """A tensor in a slot. In a graph with symbols, its numbers may be symbolic."""
 
     slot: int
     layout: Layout
-    offset: int = 0
+    offset: Any = 0
 
     @property
     def end(self) -> int:
         """In bytes."""
         return self.offset * self.layout.dtype.itemsize + self.layout.span
+
+    @property
+    def numbers(self) -> tuple[Any, ...]:
+        return *self.layout.shape, *self.layout.strides, self.offset
+
+    def with_numbers(self, change: Callable[[Any], Any]) -> "TensorRef":
+        shape, strides, dtype = self.layout
+        layout = Layout(tuple(map(change, shape)), tuple(map(change, strides)), dtype)
+        return TensorRef(self.slot, layout, change(self.offset))
 
 
 @dataclass(frozen=True)
@@ -95,6 +105,24 @@ class RecordedOp:
         args, kwargs = self.mapped(lambda x: x.layout if type(x) is TensorRef else repr(x), tuple)
         return self.func, args, *kwargs.items(), *(ref and ref.layout for ref in self.results)
 
+    @cached_property
+    def symbolic(self) -> frozenset[Symbolic]:
+        """Its numbers that depend on symbols."""
+        numbers = [n for ref in (*self.operands, *self.made) for n in ref.numbers]
+        self.mapped(numbers.append)
+        return frozenset(number for number in numbers if isinstance(number, Symbolic))
+
+    def changed(self, change: Callable[[Any], Any]) -> "RecordedOp":
+        """The step with each of its arguments and results changed."""
+        args, kwargs = self.mapped(change, tuple)
+        return RecordedOp(self.func, args, tuple(kwargs.items()), tuple(map(change, self.results)))
+
+    def with_numbers(self, change: Callable[[Any], Any]) -> "RecordedOp":
+        """`change` gets each symbolic number, and must return anything else as it is."""
+        if not self.symbolic:
+            return self
+        return self.changed(lambda x: x.with_numbers(change) if type(x) is TensorRef else change(x))
+
     def named(self, name: str) -> Any:
         """The argument of this name, or None if it was not given."""
         names = (argument.name for argument in dispatcher.schema_of(self.func).arguments)
@@ -134,7 +162,7 @@ class RecordedGraph:
     device: torch.device
     default_dtype: torch.dtype
     # The bytes of each slot.
-    sizes: tuple[int, ...]
+    sizes: tuple[Any, ...]
     steps: tuple[RecordedOp | RecordedRead, ...]
     # The tensors that outlive the call.
     outputs: tuple[TensorRef, ...]
@@ -180,15 +208,24 @@ class RecordedGraph:
         def move_step(step: RecordedOp | RecordedRead) -> RecordedOp | RecordedRead:
             if isinstance(step, RecordedRead):
                 return RecordedRead(move(step.ref), step.value)
-            args, kwargs = step.mapped(move, tuple)
-            return RecordedOp(
-                step.func, args, tuple(kwargs.items()), tuple(map(move, step.results))
-            )
+            return step.changed(move)
 
         steps = tuple(map(move_step, self.steps)) if moves else self.steps
         return replace(
             self, sizes=tuple(sizes), steps=steps, outputs=tuple(map(move, self.outputs))
         )
+
+    def with_numbers(self: Graph, change: Callable[[Any], Any]) -> Graph:
+        """The graph with its symbolic numbers changed, as in `RecordedOp.with_numbers`."""
+
+        def change_step(step: RecordedOp | RecordedRead) -> RecordedOp | RecordedRead:
+            if isinstance(step, RecordedRead):
+                return RecordedRead(step.ref.with_numbers(change), step.value)
+            return step.with_numbers(change)
+
+        sizes, steps = tuple(map(change, self.sizes)), tuple(map(change_step, self.steps))
+        outputs = tuple(ref.with_numbers(change) for ref in self.outputs)
+        return replace(self, sizes=sizes, steps=steps, outputs=outputs)
 
     def difference(self, other: "RecordedGraph") -> str | None:
         """How another call with the same arguments went otherwise, if it did."""

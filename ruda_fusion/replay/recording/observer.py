@@ -20,6 +20,8 @@ from ruda_fusion.replay.internals import is_plain
 from ruda_fusion.replay.recording.graph import RecordedOp, RecordedRead, Uncapturable
 from ruda_fusion.replay.recording.refusal import Refusal
 from ruda_fusion.replay.recording.slots import SlotTable
+from ruda_fusion.replay.sizes.shadow import Shadows
+from ruda_fusion.symbolic import hint
 from ruda_fusion.trace.call import HostScalar
 from ruda_fusion.trace.options import Options
 
@@ -48,8 +50,9 @@ def is_recording(options: Options) -> bool:
 class Observer(dispatcher.TracingMode):
     """The dispatch mode under which a call is recorded."""
 
-    def __init__(self, slots: SlotTable, refusal: Refusal, options: Options) -> None:
+    def __init__(self, slots: SlotTable, shadows: Shadows, refusal: Refusal, options: Options) -> None:
         super().__init__()
+        self._shadows = shadows
         # Whether it has every op so far. It goes on after the watcher has given up, since a first
         # call that only imports a module or fills a cache still shows which ops will repeat.
         self.is_whole = True
@@ -78,6 +81,7 @@ class Observer(dispatcher.TracingMode):
             return result
 
     def at_barrier(self, action: Any, name: str, tensors: list[Tensor]) -> None:
+        self._shadows.abandon()
         if action is barriers.READ:
             for tensor in tensors:
                 self._attempt(self._read, tensor)
@@ -130,7 +134,7 @@ class Observer(dispatcher.TracingMode):
     def _after(
         self, func: Any, traits: OpTraits, args: Any, kwargs: Any, tensors: Any, result: Any
     ) -> None:
-        slots, name = self._slots, traits.name
+        slots, name, position = self._slots, traits.name, None
         if func is aten.lift_fresh.default:
             self._lift(result)
         elif traits.touches_no_element:
@@ -148,6 +152,8 @@ class Observer(dispatcher.TracingMode):
                 raise Uncapturable(f"{name} returns a Python value")
         elif not name.startswith("resize") and name not in _HARMLESS:
             self._add(func, traits, args, kwargs, tensors, result)
+            position = len(slots.steps) - 1
+        self._shadows.note(func, tensors, result, position)
 
     def _add(
         self, func: Any, traits: OpTraits, args: Any, kwargs: Any, tensors: Any, result: Any
@@ -177,12 +183,17 @@ class Observer(dispatcher.TracingMode):
             return tuple(self._convert(device, traits, item) for item in arg)
         if not isinstance(arg, Tensor):
             return device if isinstance(arg, torch.device) else arg
-        return self._slots.ref(arg) if arg.device == device else self._cross(arg, device, traits)
+        if arg.device != device:
+            return self._cross(arg, device, traits)
+        # A shadow run is about to find the symbolic numbers, also of the views that C++ has made.
+        is_unknown = self._shadows.is_following and not self._slots.symbols.find(arg)
+        return self._slots.real_ref(arg) if is_unknown else self._slots.ref(arg)
 
     def _cross(self, tensor: Tensor, device: Any, traits: OpTraits) -> Any:
         """An operand from another device is a value that was read, and so a constant."""
         if storage_of(tensor) in self._strays:
             return HostScalar(0, tensor.dtype)
+        self._shadows.abandon()
         if _LIKE.fullmatch(traits.name):
             with dispatcher.BelowDispatch():
                 return self._slots.constant(torch.zeros_like(tensor, device=device))
@@ -204,7 +215,9 @@ class Observer(dispatcher.TracingMode):
     def _read(self, tensor: Tensor) -> None:
         slots = self._slots
         with dispatcher.without_torch_function():
-            ref = slots.ref(tensor)
+            self._shadows.abandon()
+            slots.symbols.pin((ref := slots.ref(tensor)).numbers)
+            ref = ref.with_numbers(hint)
             if not slots.slots[ref.slot].varies:
                 return
             if tensor.numel() * tensor.itemsize > MAX_READ_BYTES:

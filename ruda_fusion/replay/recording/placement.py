@@ -17,6 +17,7 @@ from ruda_fusion.replay.recording.graph import (
 )
 from ruda_fusion.replay.recording.inputs import Window
 from ruda_fusion.replay.recording.slots import SlotTable
+from ruda_fusion.symbolic import Int, hint
 
 
 class PlacedWindow(NamedTuple):
@@ -55,7 +56,7 @@ def finish_graph(
             window = windows[at]
             if at not in numbers:
                 numbers[at] = len(sizes) if numbers else slot
-                sizes[numbers[at] : numbers[at] + 1] = [window.end - window.start]
+                sizes[numbers[at] : numbers[at] + 1] = [_size_of(window, storage, slots)]
                 placed[numbers[at]] = PlacedWindow(storage, window)
             moves[ref] = TensorRef(
                 numbers[at], ref.layout, ref.offset - window.start // ref.layout.dtype.itemsize
@@ -63,8 +64,18 @@ def finish_graph(
     return graph.moved({old: new for old, new in moves.items() if old != new}, sizes), placed
 
 
+def _size_of(window: Window, storage: UntypedStorage, slots: SlotTable) -> Int:
+    """A window's bytes. Only that of a single tensor may have a symbolic size."""
+    first, *others = window.members
+    if others or storage in slots.inputs.fixed:
+        slots.symbols.pin_storage(first.tensor)
+        return window.end - window.start
+    return slots.ref(first.tensor).end - window.start
+
+
 def _window_of(ref: TensorRef, windows: Sequence[Window]) -> int:
     """The position of the window that the tensor was cut from."""
+    ref = ref.with_numbers(hint)
     for at, window in enumerate(windows):
         if window.start <= ref.end - ref.layout.span and ref.end <= window.end:
             return at

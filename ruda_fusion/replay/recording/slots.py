@@ -1,6 +1,7 @@
 """Give a slot to each storage that a call touches, and collect its steps."""
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,8 @@ from ruda_fusion.replay.recording.graph import (
     Uncapturable,
 )
 from ruda_fusion.replay.recording.inputs import Inputs
+from ruda_fusion.replay.sizes.symbols import CallSymbols
+from ruda_fusion.symbolic import Int, hint
 from ruda_fusion.trace.ops import Layout
 
 MAX_STEPS = 200_000
@@ -27,7 +30,7 @@ class RecordedSlot:
     """The memory that one slot stands for."""
 
     device: torch.device
-    nbytes: int
+    nbytes: Int
     # Whether its contents can differ from call to call.
     varies: bool
 
@@ -35,7 +38,8 @@ class RecordedSlot:
 class SlotTable:
     """A call's slots and steps. It holds results weakly, to need no more memory than eager."""
 
-    def __init__(self) -> None:
+    def __init__(self, symbols: CallSymbols) -> None:
+        self.symbols = symbols
         self.slots = [RecordedSlot(torch.device("cpu"), 0, varies=False)]
         self.steps: list[RecordedOp | RecordedRead] = []
         self.inputs = Inputs()
@@ -75,6 +79,15 @@ class SlotTable:
             self.outside[slot] = storage
 
     def ref(self, tensor: Tensor) -> TensorRef:
+        """The tensor's place, in terms of the call's symbols."""
+        ref = self.real_ref(tensor)
+        if ref.slot == EMPTY or not self.symbols.concern(tensor):
+            return ref
+        shape, strides, offset = self.symbols.geometry_of(tensor)
+        return TensorRef(ref.slot, Layout(shape, strides, ref.layout.dtype), offset)
+
+    def real_ref(self, tensor: Tensor) -> TensorRef:
+        """The tensor's place in this very call."""
         self.meet(tensor)
         layout = layout_of(tensor)
         if not layout.span:
@@ -83,7 +96,7 @@ class SlotTable:
             self._fill(tensor)
         number = self._numbers[storage_of(tensor)]
         ref = TensorRef(number, layout, int(tensor.storage_offset()))
-        if ref.end > self.slots[number].nbytes:
+        if ref.end > hint(self.slots[number].nbytes):
             raise Uncapturable("it reaches beyond a tensor's own elements")
         return ref
 
@@ -116,13 +129,23 @@ class SlotTable:
         self.add(RecordedOp(_clone, (self.constant(copy),), (), (self.made(tensor),)))
 
     def add(self, step: RecordedOp, reads_elements: bool = True) -> None:
-        sources = step.reads if reads_elements else ()
-        if step.is_random or any(self.slots[slot].varies for slot in sources):
-            for slot in step.writes:
-                self.slots[slot].varies = True
+        self._note_variation(step, step.reads if reads_elements else ())
         self.steps.append(step)
         if len(self.steps) > MAX_STEPS:
             raise Uncapturable(f"it runs more than {MAX_STEPS:,} ops")
+
+    def rewrite(self, position: int, step: RecordedOp) -> None:
+        """Put the same step in this place, with symbolic numbers."""
+        self._note_variation(step, step.reads)
+        self.steps[position] = step
+        for ref in step.made:
+            self.slots[ref.slot].nbytes = ref.layout.span
+
+    def _note_variation(self, step: RecordedOp, sources: Iterable[int]) -> None:
+        is_symbolic = self.symbols and step.symbolic
+        if step.is_random or is_symbolic or any(self.slots[slot].varies for slot in sources):
+            for slot in step.writes:
+                self.slots[slot].varies = True
 
     def _fill(self, tensor: Tensor) -> None:
         """Zeros stand for whatever new memory holds. The compiler drops them if they are unread."""

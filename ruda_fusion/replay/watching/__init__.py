@@ -6,7 +6,7 @@ the call is then never replayed.
 
 - `watcher.py` follows the frames, and `listener.py` the instructions within one.
 - `state.py` knows which objects are older than the call, and turns reads of them into guards.
-- `containers.py`, `attributes.py` and `calls.py` say what each operation reads and writes, and
-  `special.py` does for the few C functions that need a rule of their own.
+- `containers.py`, `attributes.py`, `operators.py` and `calls.py` say what each operation reads and
+  writes, and `special.py` does for the few C functions that need a rule of their own.
 - `kinds.py` and `functions.py` list the types and the C functions that are understood.
 """

@@ -160,8 +160,10 @@ class Attributes:
                 pass  # an older leaf has none
             elif name not in functions.TENSOR_PROPERTIES and name not in _GRADIENT:
                 raise Uncapturable(f"it reads {name} of a tensor")
+            elif name in functions.SIZED_PROPERTIES:
+                state.shadows.follow(member.__get__, (owner,), {})
         elif older and name != "__class__":
-            state.learn_attribute(older, name)
+            state.learn_attribute(older, name, is_loaded=True)
         elif isinstance(owner, tuple):
             self._containers.read_shallowly(owner)
 

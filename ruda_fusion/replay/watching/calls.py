@@ -13,9 +13,11 @@ import torch
 from ruda_fusion.engine import dispatcher, lifecycle
 from ruda_fusion.replay.guards.program import MISSING
 from ruda_fusion.replay.recording.graph import Uncapturable
+from ruda_fusion.replay.sizes.marks import NUMBERS
+from ruda_fusion.replay.sizes.shadow import leaves
 from ruda_fusion.replay.watching import functions, kinds
 from ruda_fusion.replay.watching.attributes import Attributes
-from ruda_fusion.replay.watching.containers import Containers, items_of
+from ruda_fusion.replay.watching.containers import Containers, is_plain_key, items_of
 from ruda_fusion.replay.watching.kinds import ATOMS, container_of, lookup
 from ruda_fusion.replay.watching.outcome import HANDS_ON, IN_C, OPAQUE, Outcome
 from ruda_fusion.replay.watching.state import OlderState
@@ -56,7 +58,7 @@ class Calls:
         if dispatcher.is_operator(function) or dispatcher.is_operator_packet(function):
             if not functions.is_recorded(dispatcher.name_of(function), args):
                 raise Uncapturable(f"it calls {function}")
-            self.containers.read_deeply(*args, *kwargs.values())
+            self.call_operator(function, args, kwargs)
             return OPAQUE
         self.state.guard_class(kind)
         special = lookup(kind, "__call__")
@@ -68,6 +70,11 @@ class Calls:
         if type(special) in kinds.METHODS_IN_C:
             return self._call_c(special, (function, *args), kwargs)
         raise Uncapturable(f"it calls a {kinds.name_of(kind)}")
+
+    def call_operator(self, function: Any, args: Arguments, kwargs: Keywords) -> None:
+        """A function of PyTorch's that comes to ops, and does nothing else."""
+        self.containers.read_operands(*args, *kwargs.values())
+        self.state.shadows.follow(function, args, kwargs)
 
     def call_unseen(self, function: Any) -> Outcome:
         """A call with arguments that have been read in full, and that only C code has in hand."""
@@ -86,9 +93,14 @@ class Calls:
 
     def subscript(self, container: Any, key: Any) -> Outcome:
         """`container[key]`. A defaultdict may call its factory, and then writes."""
+        if issubclass(type(container), torch.Tensor):
+            self.call_operator(operator.getitem, (container, key), {})
+            return IN_C
         self.containers.look_up(container, key)
+        # C code may call the key's `__index__` or `__hash__`.
+        outcome = HANDS_ON if is_plain_key(key) else Outcome(hands_on=True, reads_numbers=True)
         if not issubclass(type(container), collections.defaultdict):
-            return HANDS_ON
+            return outcome
         state = self.state
         older = state.find(container)
         factory = (
@@ -105,7 +117,7 @@ class Calls:
                     state.note_new(result)
 
         constructs = factory if isinstance(factory, type) else None
-        return Outcome(hands_on=True, constructs=constructs, on_result=note_default)
+        return outcome._replace(constructs=constructs, on_result=note_default)
 
     def read_pairs(self, sources: Sequence[Any]) -> None:
         """The arguments of `dict` or `update`.
@@ -149,6 +161,9 @@ class Calls:
             owner, name, bound = functions.identify(function, ())
             is_known = functions.is_operator(owner, name, ()) or functions.is_pure(owner, name)
             is_text = name in ("format", "format_map", "__mod__")
+            if functions.is_operator(owner, name, ()):  # it may learn the size of any tensor
+                self.state.marks.pin_all()
+                self.state.marks.symbols.make_no_more()
             if is_known and not is_text and all(type(own) in ATOMS for own in bound):
                 return None
         raise Uncapturable(f"it has C code call {getattr(function, '__name__', kind.__name__)}")
@@ -157,15 +172,19 @@ class Calls:
         """Guard the answer of a function that only reads."""
         if not all(type(own) in ATOMS for own in (*args, *kwargs.values())):
             raise Uncapturable(f"it calls {function.__name__} on an object")
+        self.state.marks.pin(*args, *kwargs.values())
         if (key := (id(function), args, *kwargs.items())) not in self._asked:
             self._asked.add(key)
             self.state.ask(functools.partial(function, *args, **kwargs), f"{function.__name__}()")
 
     def _call_c(self, function: Any, args: Arguments, kwargs: Keywords) -> Outcome:
+        given, marks = args, self.state.marks
         owner, name, args = functions.identify(function, args)
         rule = self._rules.get((owner, name)) or self._rules.get((None, name))
         if rule and (outcome := rule(self, args, kwargs)) is not NotImplemented:
             return outcome or IN_C
+        if marks and not kwargs and self._follow_numbers(function, owner, name, args):
+            return IN_C
         if isinstance(owner, type):
             if name in ("__new__", "__init__"):
                 return self._make(owner, args[1:], kwargs, args[0] if name == "__init__" else None)
@@ -173,8 +192,16 @@ class Calls:
                 return self._call_container(owner, name, args, kwargs)
         everything = [*args, *kwargs.values()]
         is_on_new = bool(args) and id(args[0]) not in self.state.objects
-        if functions.is_operator(owner, name, args) or functions.is_helper(function, owner, name):
+        is_operator = functions.is_operator(owner, name, args)
+        is_pytorchs = is_operator or functions.is_helper(function, owner, name)
+        if is_pytorchs and functions.SIZE_BLIND.fullmatch(name):
+            self.containers.read_operands(*everything)
+        elif is_operator:
+            is_bound = len(args) > len(given)
+            self.call_operator(getattr(owner, name) if is_bound else function, args, kwargs)
+        elif is_pytorchs:
             self.containers.read_deeply(*everything)
+            self.state.shadows.pin(everything)
         elif (owner, name) in functions.QUESTIONS:
             self.ask_again(function, args, kwargs)
         elif functions.is_pure(owner, name) or (is_on_new and functions.is_local(owner, name)):
@@ -183,6 +210,16 @@ class Calls:
             prefix = owner if isinstance(owner, str) else kinds.name_of(owner)
             raise Uncapturable(f"it calls {prefix}.{name}".replace("builtins.", ""))
         return IN_C
+
+    def _follow_numbers(self, function: Any, owner: Any, name: str, args: Arguments) -> bool:
+        """Whether it is a pure function of marked numbers, such as `min(x.shape)`."""
+        if (owner, name) == (torch.Size, "numel"):
+            function = torch.Size.numel
+        elif isinstance(owner, type) or not functions.is_pure(owner, name):
+            return False
+        if len(args) == 1 and container_of(type(args[0])):
+            self.containers.read_shallowly(args[0])
+        return self.state.marks.follow(function, args)
 
     def _call_container(self, owner: type, name: str, args: Arguments, kwargs: Keywords) -> Outcome:
         containers, is_mapping = self.containers, issubclass(owner, dict)
@@ -209,6 +246,7 @@ class Calls:
             for other in others if name == "extend" else ():
                 containers.read_shallowly(other)
         elif name in ("append", "appendleft", "insert", "pop", "popleft", "clear", "reverse"):
+            self.state.marks.pin(*others[: name in ("insert", "pop")])  # the position
             containers.rewrite(own)
         elif is_mapping and name in ("update", "__ior__"):
             containers.rewrite(own)
@@ -229,13 +267,15 @@ class Calls:
         if kind is type and len(rest) == 1:
             self.state.guard_class(type(rest[0]))
             return IN_C
+        if kind in NUMBERS and not kwargs and self.state.marks.follow(kind, rest):
+            return IN_C
         base = kinds.base_in_c(kind)
         # Python's own methods are watched, and with them any call that they make of the base's.
         filler = "__init__" if base is object or base.__init__ is not object.__init__ else "__new__"  # type: ignore[misc]
         is_new_harmless = kinds.is_in_python(kind, "__new__") or _is_harmless_to_make(base)
         if not (kinds.is_in_python(kind, filler) and is_new_harmless):
             self._make(base, tuple(rest), kwargs, None)
-        return Outcome(hands_on=True, constructs=kind)
+        return Outcome(hands_on=True, constructs=kind, reads_numbers=True)
 
     def _make(self, base: type, args: Arguments, kwargs: Keywords, own: Any) -> Outcome:
         """The `__new__` or the `__init__` of a class written in C."""
@@ -251,6 +291,10 @@ class Calls:
             self.describe(*args, *kwargs.values())
         elif base is bool and args:
             containers.read_length(args[0])
+        elif base is slice:
+            containers.read_operands(*args)
+        elif base is operator.itemgetter:
+            self.state.marks.pin(*leaves(args))
         elif base in functions.PURE_CLASSES or base is torch._C.TensorBase:
             containers.read_deeply(*args, *kwargs.values())
         elif base in functions.CALLING:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ruda_fusion.replay.guards.program import MISSING, Load
 from ruda_fusion.replay.recording.graph import Uncapturable
+from ruda_fusion.replay.sizes.shadow import leaves
 from ruda_fusion.replay.watching import kinds
 from ruda_fusion.replay.watching.kinds import ATOMS, container_of
 from ruda_fusion.replay.watching.state import Older, OlderState
@@ -39,7 +40,7 @@ class Containers:
     """Turns uses of older containers into guards, and notes their writes. New ones need neither."""
 
     def __init__(self, state: OlderState) -> None:
-        self._state = state
+        self._state, self._marks = state, state.marks
         # The containers that were written, in the order of their first writes.
         self.written: list[Older] = []
         # What `id` has given for new objects. No guard may depend on one of these.
@@ -48,7 +49,12 @@ class Containers:
     # Reading.
 
     def read_item(self, older: Older, key: Any, label: str | None = None) -> None:
-        """Guard one item of a dict, or that it is absent."""
+        """Guard one item of a dict, or that it is absent. The running instruction gives it."""
+        self._learn_item(older, key, label, may_vary=True)
+        if key in older.varying and key not in older.written and REWRITTEN not in older.written:
+            self._marks.offer(older.items[key], older.varying[key])
+
+    def _learn_item(self, older: Older, key: Any, label: str | None, may_vary: bool) -> None:
         if key in older.written or REWRITTEN in older.written:
             return
         value = dict.get(older.value, key, MISSING)
@@ -58,12 +64,31 @@ class Containers:
         elif key in self.addresses:
             raise Uncapturable("it looks the address of a new object up")
         else:
-            older.items[key], label = value, label or f"[{key!r:.40}]"
-            self._state.learn(value, Load.ITEM, self._state.register_of(older), key, label)
+            self._learn(older, Load.ITEM, key, value, label or f"[{key!r:.40}]", may_vary)
+
+    def _learn(
+        self, older: Older, load: Load, key: Any, value: Any, label: str, may_vary: bool
+    ) -> None:
+        state, older.items[key] = self._state, value
+        learn = state.learn_item if may_vary else state.learn
+        if (marked := learn(value, load, state.register_of(older), key, label)) is not None:
+            older.varying[key] = marked
+
+    def read_arguments(self, given: Any) -> Any:
+        """Guard a call's tuple or dict of arguments. Returns it with the symbolic numbers marked."""
+        older = self._state.objects[id(given)]
+        self._read_whole(older, may_vary=True)
+        if not older.varying:
+            return given
+        if type(given) is tuple:
+            return tuple(older.varying.get(at, value) for at, value in enumerate(given))
+        self._state.note_new(marked := given | older.varying)
+        return marked
 
     def look_up(self, container: Any, key: Any) -> None:
         """`container[key]`, `key in container` for a dict, and their like."""
         base = container_of(type(container))
+        self._pin_key(key)
         if base is None or (older := self._state.find(container)) is None:
             self.read_shallowly(container)
         elif base in kinds.MAPPINGS and is_plain_key(key):
@@ -79,6 +104,7 @@ class Containers:
     def read_length(self, value: Any) -> None:
         """The length or the truth of any object."""
         kind = type(value)
+        self._marks.test(bool, value)
         self._state.guard_class(kind)
         if (older := self._state.find_readable(value)) and (base := container_of(kind)):
             if older.written:
@@ -91,7 +117,7 @@ class Containers:
         """C code will hand on the items of this object, and will not look into them."""
         kind = type(value)
         if kind in ATOMS:
-            return
+            return self._marks.pin(value)
         self._state.guard_class(kind)
         older = self._state.find_readable(value)
         if older and container_of(kind):
@@ -110,13 +136,27 @@ class Containers:
         visited, waiting = dict[int, Any](), list(values)
         while waiting:
             own = waiting.pop()
-            if (kind := type(own)) in ATOMS or id(own) in visited:
-                continue
-            visited[id(own)] = own
-            self.read_shallowly(own)
-            if not issubclass(kind, Tensor):
-                waiting += self._parts(own, kind)
+            if (kind := type(own)) in ATOMS:
+                self._marks.pin(own)
+            elif id(own) not in visited:
+                visited[id(own)] = own
+                self.read_shallowly(own)
+                if not issubclass(kind, Tensor):
+                    waiting += self._parts(own, kind)
         return visited
+
+    def read_operands(self, *values: Any) -> None:
+        """Like `read_deeply`, but it pins no number that a shadow run will find."""
+        for own in values:
+            if issubclass(type(own), list | tuple | slice):
+                self.read_shallowly(own)
+                self.read_operands(*self._parts(own, type(own)))
+            elif type(own) not in ATOMS:
+                self.read_deeply(own)
+
+    def _pin_key(self, key: Any) -> None:
+        if self._marks:
+            self._marks.pin(*leaves(key))
 
     def _parts(self, value: Any, kind: type) -> list[Any]:
         if base := container_of(kind):
@@ -150,17 +190,20 @@ class Containers:
         return _CALL(reference)
 
     def _read_index(self, older: Older, index: int) -> None:
-        sequence, state = older.value, self._state
+        sequence = older.value
         base = container_of(type(sequence))
         if index < 0 or index >= base.__len__(sequence):
             self.read_length(sequence)
             index += base.__len__(sequence) if index < 0 else 0
         if index not in older.items and 0 <= index < base.__len__(sequence):
-            item = older.items[index] = base.__getitem__(sequence, index)
-            state.learn(item, Load.INDEX, state.register_of(older), index, f"[{index}]")
+            item = base.__getitem__(sequence, index)
+            self._learn(older, Load.INDEX, index, item, f"[{index}]", may_vary=True)
+        if index in older.varying:
+            self._marks.offer(older.items[index], older.varying[index])
 
-    def _read_whole(self, older: Older) -> None:
+    def _read_whole(self, older: Older, may_vary: bool = False) -> None:
         """Guard a container's length, order and items, as they were before the call."""
+        self._marks.pin(*older.varying.values())
         if older.is_read:
             return
         state, container, base = self._state, older.value, container_of(type(older.value))
@@ -176,12 +219,12 @@ class Containers:
         if base in (list, tuple):
             for at, item in enumerate(items):
                 if at not in older.items:
-                    state.learn(item, Load.INDEX, register, at, f"[{at}]")
+                    self._learn(older, Load.INDEX, at, item, f"[{at}]", may_vary)
             return
         self._learn_in_order(register, base.__iter__, items)
         if base in kinds.MAPPINGS and all(map(is_plain_key, items)):
             for key in items:
-                self.read_item(older, key)
+                self._learn_item(older, key, None, may_vary)
         elif base in kinds.MAPPINGS:
             if older.written:
                 raise Uncapturable("it writes to a dict with objects as keys, and then reads it")
@@ -213,6 +256,7 @@ class Containers:
     def write_item(self, container: Any, key: Any, reads: bool = False) -> None:
         """`container[key] = ...`. With `reads`, what happens depends on the old item."""
         base = container_of(type(container))
+        self._pin_key(key)
         if base not in kinds.MAPPINGS or not is_plain_key(key):
             self.look_up(container, key)
             return self.rewrite(container)

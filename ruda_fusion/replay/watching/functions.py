@@ -96,6 +96,11 @@ TORCH_HELPERS = frozenset(
     _group_tensors_by_device_and_dtype
     """.split()
 )
+# These helpers and methods look at no size of a tensor, and at the value of no number.
+SIZE_BLIND = re.compile(
+    r"_has_torch_function\w*|_?is_\w+tensor|unwrap_if_dead|_increment_version"
+    r"|dim|ndimension|is_floating_point|is_complex|element_size|get_device"
+)
 TORCH_SETTERS = re.compile(r"_set_sdp_use_\w+")
 # Each of these classes changes thread-local state for as long as its `with` lasts.
 TORCH_GUARDS = frozenset(
@@ -118,11 +123,12 @@ STATEFUL_OPERATORS = re.compile(
     r"|_make_dual|_unpack_dual|manual_seed|seed|initial_seed|backward|_backward"
     r"|detach_|rename_|share_memory_|save|warn"
 )
-# The properties of a tensor that its guard covers, or that are views of it.
-TENSOR_PROPERTIES = frozenset(
+# The properties of a tensor that depend on its sizes, and all that its guard covers.
+SIZED_PROPERTIES = frozenset("shape nbytes T H mT mH data real imag".split())
+TENSOR_PROPERTIES = SIZED_PROPERTIES | frozenset(
     """
-    shape dtype device layout ndim nbytes itemsize names requires_grad is_leaf T H mT mH data real
-    imag is_cuda is_cpu is_xla is_xpu is_ipu is_mtia is_mps is_maia is_vulkan is_meta is_sparse
+    dtype device layout ndim itemsize names requires_grad is_leaf
+    is_cuda is_cpu is_xla is_xpu is_ipu is_mtia is_mps is_maia is_vulkan is_meta is_sparse
     is_sparse_csr is_mkldnn is_quantized is_nested _python_dispatch _has_symbolic_sizes_strides
     __class__
     """.split()

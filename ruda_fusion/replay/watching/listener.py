@@ -6,18 +6,21 @@ return a function, which is then given the instruction's result.
 
 import importlib.util
 import inspect
+import operator
 import sys
 import types
 from typing import Any
 
+from torch import Tensor
+
 from ruda_fusion.context import Context
 from ruda_fusion.engine.cpython.bytecode import listing_of
 from ruda_fusion.replay.recording.graph import Uncapturable
-from ruda_fusion.replay.watching import kinds
+from ruda_fusion.replay.watching import kinds, operators
 from ruda_fusion.replay.watching.calls import Calls
 from ruda_fusion.replay.watching.containers import items_of
-from ruda_fusion.replay.watching.kinds import ATOMS, container_of, lookup
-from ruda_fusion.replay.watching.outcome import HANDS_ON, IN_C, OPAQUE, Outcome
+from ruda_fusion.replay.watching.kinds import container_of, lookup
+from ruda_fusion.replay.watching.outcome import HANDS_ON, IN_C, LENGTH, OPAQUE, Outcome
 
 _IMPORT = __import__
 
@@ -40,8 +43,14 @@ class Listener:
     def leave(self, value: Any) -> None:
         """The frame returns or yields this value. C code that has called it may look inside."""
         self._stack.pop()
-        if self._yields or (self._stack and not self._stack[-1].outcome.hands_on):
+        outcome, marks = self._stack[-1].outcome if self._stack else HANDS_ON, self._state.marks
+        if self._yields or not outcome.hands_on:
             self._containers.read_deeply(value)
+        elif outcome.reads_numbers:
+            marks.pin(value)
+        elif outcome is LENGTH and marks.has(value):
+            marks.test(operator.ge, value, 0)
+            marks.offer(value, value)
 
     def _then(self, outcome: Outcome) -> Any:
         """Keep the outcome for as long as the instruction runs."""
@@ -79,7 +88,7 @@ class Listener:
 
     def load_cell(self, name: str, cell: types.CellType) -> None:
         if older := self._state.objects.get(id(cell)):
-            self._state.learn_attribute(older, "cell_contents", name)
+            self._state.learn_attribute(older, "cell_contents", name, is_loaded=True)
 
     def store_cell(self, name: str, cell: types.CellType, reads: bool = False) -> None:
         if older := self._state.objects.get(id(cell)):
@@ -126,10 +135,13 @@ class Listener:
         return self._then(self._calls.subscript(container, key))
 
     def store_item(self, _: None, value: Any, container: Any, key: Any) -> None:
-        if not self._is_in_python(container, "__setitem__"):
-            self._containers.write_item(container, key)
-            if type(key) is slice or not container_of(type(container)):
-                self._containers.read_deeply(value)
+        if self._is_in_python(container, "__setitem__"):
+            return
+        if issubclass(type(container), Tensor):
+            return self._calls.call_operator(operator.setitem, (container, key, value), {})
+        self._containers.write_item(container, key)
+        if type(key) is slice or not container_of(type(container)):
+            self._containers.read_deeply(value)
 
     def delete_item(self, _: None, container: Any, key: Any) -> None:
         if not self._is_in_python(container, "__delitem__"):
@@ -177,33 +189,11 @@ class Listener:
     def format(self, _: Any, *values: Any) -> None:
         self._calls.describe(*values)
 
-    def operate(self, sign: str, left: Any, right: Any) -> None:
-        containers, base = self._containers, container_of(type(left))
-        if isinstance(left, str | bytes) and sign.startswith("%"):
-            self._calls.describe(right)
-        elif base is list and sign == "+=":
-            containers.append_to(left)
-            containers.read_shallowly(right)
-        elif base in (list, tuple) and sign.startswith("+"):
-            containers.read_shallowly(left)
-            containers.read_shallowly(right)
-        else:
-            containers.read_deeply(left, right)
-            if base and sign.endswith("="):
-                containers.rewrite(left)
+    def operate(self, name: str, *operands: Any) -> None:
+        operators.operate(self._calls, name, operands)
 
-    def compare_identity(self, _: Any, left: Any, right: Any) -> None:
-        kind = type(left)
-        if kind is not type(right) or kind in kinds.SINGLETONS:
-            return
-        for value in (left, right):
-            if kind in kinds.EQUATABLE:
-                if left == right or left != left:
-                    self._state.insist_on(value)
-            elif kind in ATOMS:
-                raise Uncapturable(f"it asks whether two {kind.__name__}s are one object")
-            elif older := self._state.find(value):
-                self._state.register_of(older)
+    def compare_identity(self, is_negated: int, left: Any, right: Any) -> None:
+        operators.compare_identity(self._state, left, right, bool(is_negated))
 
     # Calls.
 

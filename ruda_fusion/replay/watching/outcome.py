@@ -13,8 +13,12 @@ class Outcome(NamedTuple):
     is_opaque: bool = False
     # The class whose new instance may turn up as the `self` of `__init__`.
     constructs: type | None = None
+    # Whether C code uses a number that Python code returns to it, though it hands all else on.
+    reads_numbers: bool = False
     # This is given the instruction's result.
     on_result: Callable[[Any], None] | None = None
 
 
 IN_C, HANDS_ON, OPAQUE = Outcome(), Outcome(hands_on=True), Outcome(is_opaque=True)
+# That of `len`, which hands on the number that `__len__` returns, as another object.
+LENGTH = Outcome(hands_on=True)

@@ -23,7 +23,7 @@ from ruda_fusion.replay.recording.graph import Uncapturable
 from ruda_fusion.replay.watching import functions, kinds
 from ruda_fusion.replay.watching.calls import Arguments, Calls, Keywords, Rule
 from ruda_fusion.replay.watching.kinds import lookup
-from ruda_fusion.replay.watching.outcome import HANDS_ON, IN_C, OPAQUE, Outcome
+from ruda_fusion.replay.watching.outcome import HANDS_ON, IN_C, LENGTH, OPAQUE, Outcome
 
 _VALUE_OR_MISSING, _VALUE = operator.methodcaller("get", MISSING), operator.methodcaller("get")
 _CACHE_INFO, _MISSES_AND_SIZE = operator.methodcaller("cache_info"), operator.itemgetter(1, 3)
@@ -146,6 +146,8 @@ def _take_apart(calls: Calls, args: Arguments, kwargs: Keywords) -> Any:
 
 def _take_address(calls: Calls, args: Arguments, kwargs: Keywords) -> None:
     (value,) = args
+    if calls.state.marks.has(value):
+        raise Uncapturable("it takes the address of a number that changes")
     if older := calls.state.objects.get(id(value)):
         calls.state.learn_part(older, id, "'s id")
     elif isinstance(value, type):
@@ -185,7 +187,12 @@ def _iterate(calls: Calls, args: Arguments, kwargs: Keywords) -> Any:
 
 def _next(calls: Calls, args: Arguments, kwargs: Keywords) -> Outcome:
     calls.containers.read_shallowly(args[0])
-    return HANDS_ON
+    return Outcome(hands_on=True, reads_numbers=True)
+
+
+def _length(calls: Calls, args: Arguments, kwargs: Keywords) -> Outcome:
+    calls.containers.read_length(args[0])
+    return LENGTH
 
 
 # State that C code keeps.
@@ -212,6 +219,7 @@ def _warn(calls: Calls, args: Arguments, kwargs: Keywords) -> Any:
     given = dict(zip(names, args, strict=False)) | kwargs
     if type(given.get("message")) is not str or not given.keys() <= set(names):
         return NotImplemented
+    calls.state.marks.pin(*given.values())
     frame: Any = sys._getframe()
     while frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
@@ -248,6 +256,7 @@ def _run_backward(calls: Calls, args: Arguments, kwargs: Keywords) -> None:
     """Autograd reads and sets the gradients of older leaves, and runs their hooks."""
     state = calls.state
     calls.containers.read_deeply(*args[1:], *kwargs.values())
+    state.marks.pin_all()  # autograd's nodes have kept sizes and scalars as they were
     for older in list(state.objects.values()):
         if issubclass(type(older.value), Tensor) and internals.is_trained_leaf(older.value):
             if state.learn_part(older, binary.module.has_node_hooks, "'s hooks"):
@@ -280,7 +289,7 @@ RULES: dict[tuple[Any, str], Rule] = {
     ("_abc", "_abc_instancecheck"): _test_abstract_class,
     ("_abc", "_abc_subclasscheck"): _test_abstract_class,
     ("builtins", "callable"): lambda calls, args, _: _test_class(calls, (args[0], ()), {}),
-    ("builtins", "len"): lambda calls, args, _: calls.containers.read_length(args[0]),
+    ("builtins", "len"): _length,
     ("builtins", "iter"): _iterate,
     ("builtins", "next"): _next,
     ("builtins", "id"): _take_address,

@@ -18,6 +18,9 @@ from torch import Tensor
 from ruda_fusion.engine import binary
 from ruda_fusion.replay.guards.program import MISSING, Demand, GuardWriter, Load
 from ruda_fusion.replay.recording.graph import Uncapturable
+from ruda_fusion.replay.recording.slots import SlotTable
+from ruda_fusion.replay.sizes.marks import Marks
+from ruda_fusion.replay.sizes.shadow import Shadows
 from ruda_fusion.replay.watching import kinds
 from ruda_fusion.replay.watching.kinds import ATOMS, EQUATABLE, SINGLETONS, field_of, is_pinned
 
@@ -43,6 +46,8 @@ class Older:
         "parts",
         "register",
         "value",
+        "varying",
+        "varying_fields",
         "written",
     )
 
@@ -53,6 +58,9 @@ class Older:
         # What the guards demand of its items, by key, and of its other parts, by name or by getter.
         self.items: dict[Any, Any] = {}
         self.parts: dict[Any, Any] = {}
+        # The marked number for each item and each attribute that may vary.
+        self.varying: dict[Any, Any] = {}
+        self.varying_fields: dict[str, Any] = {}
         # The keys that were written, in order, each with whether it was ever removed.
         self.written: dict[Any, bool] = {}
         # The names of the attributes in C that were set, such as slots.
@@ -65,11 +73,13 @@ class Older:
 class OlderState:
     """All the older objects that one call has reached."""
 
-    def __init__(self, tracer: Any, note_tensor: Callable[[Tensor, int], None]) -> None:
+    def __init__(self, tracer: Any, slots: SlotTable) -> None:
         self.program = GuardWriter()
+        self.marks = Marks(slots.symbols, tracer)
+        self.shadows = Shadows(self.marks, slots.steps, slots.rewrite)
         self.is_new: Callable[[Any], bool] = tracer.is_new
         self.note_new: Callable[[Any], None] = tracer.note_new
-        self._note_tensor = note_tensor
+        self._note_tensor = slots.inputs.note
         # By their ids. Each is held until the watch ends, so that its id stays its own.
         self.objects: dict[int, Older] = {}
         # The older functions that have not run yet, by the ids of their code objects.
@@ -137,14 +147,36 @@ class OlderState:
             program.expect(register, Demand.TYPE, kind)
             self._add(Older(value, register))
 
+    def learn_item(self, value: Any, load: Load, source: int, operand: Any, label: str) -> Any:
+        """Like `learn`, but a number that has changed becomes a symbol, and is returned marked."""
+        program, symbols = self.program, self.marks.symbols
+        register = len(program.instructions)
+        if type(value) not in (int, float):
+            return self.learn(value, load, source, operand, label)
+        place = *program.place_of(source), label
+        if type(value) is float and symbols.has_changed(place, value):
+            program.add(load, source, operand, label)
+            program.expect(program.add(Load.APPLY, register, type, ""), Check.IS, float)
+            return self.marks.mark(value, symbols.formulas.found(register, value))
+        if type(value) is int and type(size := symbols.integer_at(place, value)) is not int:
+            program.expect(program.add(load, source, operand, label), Check.INTEGER, value)
+            program.varying[register] = [size]
+            return self.marks.mark(value, size)
+        return self.learn(value, load, source, operand, label)
+
     def insist_on(self, atom: Any) -> None:
         """The call has used a number's or a string's identity, so an equal one will not do."""
         self._identical.add(id(atom))
         for register in self._equal.pop(id(atom), ()):
             self.program.instructions[register].check = Demand.IS
 
-    def learn_attribute(self, older: Older, name: str, label: str | None = None) -> Any:
-        """Guard an attribute that C code provides, unless the call has set it, and return it."""
+    def learn_attribute(
+        self, older: Older, name: str, label: str | None = None, is_loaded: bool = False
+    ) -> Any:
+        """Guard an attribute that C code provides, unless the call has set it, and return it.
+
+        `is_loaded` says that the running instruction gives the attribute to Python.
+        """
         value = field_of(older.value, name)
         if name not in older.parts and name not in older.fields:
             older.parts[name] = value
@@ -154,7 +186,14 @@ class OlderState:
                 member.__objclass__
             )
             operand = member if is_lasting else name
-            self.learn(value, Load.ATTRIBUTE, self.register_of(older), operand, label or f".{name}")
+            learn = self.learn_item if is_loaded else self.learn
+            source = self.register_of(older)
+            marked = learn(value, Load.ATTRIBUTE, source, operand, label or f".{name}")
+            if marked is not None:
+                older.varying_fields[name] = marked
+        if name in older.varying_fields and name not in older.fields:
+            marked = older.varying_fields[name]
+            self.marks.offer(value, marked) if is_loaded else self.marks.pin(marked)
         return value
 
     def learn_part(self, older: Older, getter: Callable[[Any], Any], label: str = "") -> Any:
@@ -233,11 +272,18 @@ class OlderState:
         if kind is types.FunctionType:
             self.functions[id(value.__code__)].append(older)
         elif issubclass(kind, Tensor):
-            register = self.register_of(older)
-            self._note_tensor(value, register)
-            self.program.instructions[register].signature = binary.module.describe_tensor(value)
+            self._add_tensor(value, self.register_of(older))
         elif exact := _EXACT_VALUE.get(kinds.base_in_c(kind)):  # such as an enum of integers
             self.learn_part(older, exact)
         elif kind in kinds.WRAPPERS:
             for name in kinds.WRAPPERS[kind]:
                 self.learn_attribute(older, name)
+
+    def _add_tensor(self, tensor: Tensor, register: int) -> None:
+        self._note_tensor(tensor, register)
+        program, words = self.program, binary.module.describe_tensor(tensor)
+        numbers = self.marks.symbols.note_input(program.place_of(register), tensor).numbers[:-1]
+        for at, number in enumerate(numbers, len(words) - len(numbers)):
+            words[at] = words[at] if type(number) is int else ~words[at]
+        program.varying[register] = [number for number in numbers if type(number) is not int]
+        program.instructions[register].signature = words

@@ -3,7 +3,6 @@
 import contextlib
 import types
 import weakref
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -18,6 +17,7 @@ from ruda_fusion.replay.guards import torch_state
 from ruda_fusion.replay.guards.program import Load
 from ruda_fusion.replay.recording.graph import Uncapturable
 from ruda_fusion.replay.recording.refusal import Refusal
+from ruda_fusion.replay.recording.slots import SlotTable
 from ruda_fusion.replay.watching.calls import Calls
 from ruda_fusion.replay.watching.listener import Listener
 from ruda_fusion.replay.watching.special import RULES
@@ -39,9 +39,9 @@ _PASSING_ON = {*map(id, barriers.PASSING_ON)}
 class Watcher:
     """Watches one call. If that cannot be replayed, `refusal` is told why."""
 
-    def __init__(self, note_tensor: Callable[[Tensor, int], None], refusal: Refusal) -> None:
+    def __init__(self, slots: SlotTable, refusal: Refusal) -> None:
         self._tracer, self._refusal = binary.module.Tracer(), refusal
-        self.state = OlderState(self._tracer, note_tensor)
+        self.state = OlderState(self._tracer, slots)
         self.calls = Calls(self.state, RULES)
         self._stack: list[Listener] = []
         # The ids of the code objects of the functions that the call has made, or has been seen to
@@ -52,7 +52,7 @@ class Watcher:
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         before = torch_state.snapshot()
         try:
-            self._learn_roots(function, args, kwargs)
+            marked = self._learn_roots(function, args, kwargs)
         except Uncapturable as reason:
             self._refusal.note(str(reason))
         if self._refusal.reason:
@@ -61,7 +61,7 @@ class Watcher:
         with self._while_watching, torch.autograd.set_multithreading_enabled(False):
             # A collection would run the finalizers of objects that are nothing to this call.
             self._while_watching.enter_context(collector_pause)
-            result = self._tracer.run(self, _call, (function, args, kwargs), {})
+            result = self._tracer.run(self, _call, (function, *marked), {})
         if not self._tracer.was_whole:
             self._refusal.note("it starts a tracer of its own")
         if (after := torch_state.snapshot()) != before:
@@ -70,20 +70,29 @@ class Watcher:
             )
         return result
 
+    def restore_numbers(self, result: Any) -> None:
+        """Leave no marked number in the call's result, or in the state that it has written."""
+        written = self.calls.containers.written + self.calls.attributes.written
+        self.state.marks.restore([result, *(own.value for own in written)], self.state.is_new)
+
     def close(self) -> None:
         """Let go of the program's objects now, and not when the collector finds our cycles."""
         self._stack.clear()
         vars(self.calls).clear()
 
-    def _learn_roots(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """The arguments come first, since they are the likeliest to differ."""
-        state = self.state
+    def _learn_roots(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """Returns the arguments, with their symbolic numbers marked.
+
+        Their guards come first, since they are the likeliest to differ.
+        """
+        state, marked = self.state, []
         for position, root, name in ((1, args, "args"), (2, kwargs, "kwargs")):
             state.learn(root, Load.ROOT, 0, position, name)
-            self.calls.containers.read_shallowly(root)
+            marked.append(self.calls.containers.read_arguments(root))
         state.learn(function, Load.ROOT, 0, 0, "self")
         for position in range(len(torch_state.function_modes())):
             state.ask(torch_state.function_mode_getter(position), "the default device")
+        return marked
 
     # The tracer calls these.
 
@@ -116,6 +125,7 @@ class Watcher:
         if code.co_name == "__del__" and not state.is_new(own):  # a replay would run it twice
             self.refuse("it drops an older object that has a __del__")
         self._refusal.note_frame(frame)
+        state.shadows.abandon()  # a shadow run would run this code a second time
         if stack and id(own) not in state.objects and self._is_being_made(own, code):
             state.note_new(own)
         return Listener(frame, self.calls, stack, self._known)

@@ -1,0 +1,12 @@
+"""Let one recording serve many sizes, and other numbers that change from call to call.
+
+A number that differs from an earlier recording's becomes a *symbol*. The recorded call still runs
+on real tensors and plain numbers, and all that it derives from a symbol is followed beside it. A
+use that cannot be followed *pins* the symbol: the recording then serves only its present value.
+
+- `history.py` says which numbers change, and `symbols.py` holds one call's symbols.
+- `marks.py` follows numbers through Python, and `formulas.py` has the arithmetic on floats.
+- `shadow.py` follows them through a call of PyTorch's, which it repeats on the tensors of
+  `stand_ins.py`. `views.py` and `results.py` have the sizes that each op gives there.
+- `binding.py` has the symbols' values in one replay.
+"""

@@ -1,0 +1,66 @@
+"""The arithmetic on changing numbers that is no polynomial. A replay repeats it in Python.
+
+For `lr * 0.5 if step / total > 0.9 else lr`, the steps are:
+
+    f0 = a float that the guards have found
+    f1 = truediv(s0, s1)
+         gt(f1, 0.9) must be True
+    f2 = mul(f0, 0.5)
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ruda_fusion.replay.sizes.binding import Binding, Formula
+
+
+class FormulaStep(NamedTuple):
+    """A call of a pure function. It must give a float, or else just what is `expected`."""
+
+    function: Callable[..., Any]
+    operands: tuple[Any, ...]
+    expected: Any
+
+
+class Formulas:
+    """The steps of one recording."""
+
+    def __init__(self) -> None:
+        # An integer is the register in which the guards find a float.
+        self.steps: list[FormulaStep | int] = []
+        self._count = 0
+
+    def found(self, register: int, value: float) -> Formula:
+        self.steps.append(register)
+        return self._new(value)
+
+    def computed(self, function: Callable[..., Any], operands: Sequence[Any], result: Any) -> Any:
+        """The formula for a float result. Any other result is guarded, and returned as it is."""
+        is_float = type(result) is float
+        self.steps.append(FormulaStep(function, tuple(operands), float if is_float else result))
+        return self._new(result) if is_float else result
+
+    def _new(self, value: float) -> Formula:
+        self._count += 1
+        return Formula(self._count - 1, value)
+
+
+def bind(
+    steps: Sequence[FormulaStep | int], sizes: tuple[int, ...], objects: Sequence[Any]
+) -> Binding | None:
+    """Run the steps, whose integers are now positions in `objects`. None means a failed guard."""
+    floats: Any = []
+    value_of = Binding(sizes, floats).value_of
+    for step in steps:
+        if isinstance(step, int):
+            floats.append(objects[step])
+            continue
+        try:
+            result = step.function(*map(value_of, step.operands))
+        except (ArithmeticError, ValueError, TypeError):
+            return None
+        if step.expected is float and type(result) is float:
+            floats.append(result)
+        elif repr(result) != repr(step.expected):
+            return None
+    return Binding(sizes, tuple(floats))
