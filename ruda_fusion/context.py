@@ -50,6 +50,13 @@ def _compile(trace: Trace, samples: Sequence[Sequence[int]]) -> Compiled:
     return compiled._replace(template=verified(compiled.template)) if options.verify else compiled
 
 
+def _hook_calls(module: Any) -> None:
+    """Let contexts replay calls. Replay is built on contexts, so it is imported only now."""
+    from ruda_fusion.replay import automatic
+
+    automatic.install(module)
+
+
 engine = Engine(
     Compiler(
         roles_of=compiler.roles_of,
@@ -58,7 +65,8 @@ engine = Engine(
         why_not_fused=compiler.why_not_fused,
         compile=_compile,
         eager_template=compiler.eager_template,
-    )
+    ),
+    on_start=_hook_calls,
 )
 
 
@@ -179,6 +187,7 @@ def fuse(
     dry_run: bool = False,
     background: bool | None = None,
     lines: bool | None = None,
+    replay: bool | None = None,
 ) -> Context:
     """Record tensor ops lazily, and run them as fused kernels.
 
@@ -190,10 +199,12 @@ def fuse(
     `background`, ops run in PyTorch until another thread has compiled their kernels.
     A `dry_run` compiles without running or changing anything, and its results raise afterwards.
     With `lines`, dumps and errors name the source line of each op, which slows recording.
+    Calls of modules and of decorated functions that repeat run without their Python, where that is
+    known to change nothing. `replay=False` runs all Python.
 
     An option that is not given comes from its `RUDA_FUSION_*` variable, if that is set.
     """
-    options = options_from(backend, numerics, autotune, verify, background, lines)
+    options = options_from(backend, numerics, autotune, verify, background, lines, replay)
     backend, kind = options.backend, _DryContext if switch("dry_run", dry_run) else Context
     if not switch("enabled", enabled):
         return kind(None)

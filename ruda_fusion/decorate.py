@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import nn
 
+from ruda_fusion.engine import binary
+
 Context = AbstractContextManager[Any]
 
 
@@ -31,7 +33,7 @@ def decorate(context: Context, target: Any) -> Any:
 
     def function(*args: Any, **kwargs: Any) -> Any:
         with context:
-            return target(*args, **kwargs)
+            return replayable(target)(*args, **kwargs)
 
     is_generator, is_coroutine = (
         inspect.isgeneratorfunction(target),
@@ -46,6 +48,11 @@ def decorate(context: Context, target: Any) -> Any:
     if inspect.ismethod(target):
         return MethodType(decorate(context, target.__func__), target.__self__)
     return functools.wraps(target)(generator if is_generator else coroutine)
+
+
+def replayable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What to call in the function's place, so that this thread's context may replay the call."""
+    return binary.module.hooked(function) if binary.module else function
 
 
 class Wrapper:
@@ -80,7 +87,7 @@ class _Decorated(Wrapper):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._manner:
-            return self.__wrapped__(*args, **kwargs)
+            return replayable(self.__wrapped__)(*args, **kwargs)
 
 
 class _Steps(Generator[Any, Any, Any]):
@@ -119,4 +126,4 @@ class _Forward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._context:
-            return self.__wrapped__(*args, **kwargs)
+            return replayable(self.__wrapped__)(*args, **kwargs)

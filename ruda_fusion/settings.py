@@ -40,7 +40,7 @@ def _settle(arguments: tuple[Any, ...], *variables: Any) -> Options:
     chosen: dict[str, Any] = {}
     for (name, variable), given, raw in zip(VARIABLES.items(), arguments, variables, strict=True):
         if name not in choices and given is None:
-            chosen[name] = is_on(variable, raw)
+            chosen[name] = is_on(variable, raw) if word_in(raw) else Options._field_defaults[name]
         elif name not in choices:
             chosen[name] = switch(name, given)
         elif given is not None or word_in(raw):

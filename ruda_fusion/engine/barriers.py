@@ -160,7 +160,7 @@ class Pause:
     def call(cls, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         module, journal = binary.module, cls._journal
         try:
-            module.enter(journal, -1, False, None, True, False)
+            module.enter(journal, -1, False, False, None, True, False)
             with dispatcher.without_tracing_mode():
                 return function(*args, **kwargs)
         finally:
@@ -279,6 +279,7 @@ def _caller() -> Any:
 
 def _prepare_backward(engine: Any, args: Any, kwargs: Any) -> bool:
     """Returns whether the engine knows on which streams this backward pass will run."""
+    engine.note_backward_pass()
     if torch.cuda.is_initialized():
         roots = list(kwargs.get("tensors") or args[1])
         if not all(isinstance(root, torch.Tensor) for root in roots):

@@ -123,6 +123,9 @@ class CompilerCallbacks:
             number = self._numbers[options] = self._options.index(options)
         return number
 
+    def options_of(self, number: int) -> Options | None:
+        return None if number == NOT_RECORDING else self._options[number]
+
     def run_uninterrupted(self, work: Callable[[], None]) -> None:
         """The engine asks all of its other questions from inside `work`."""
 

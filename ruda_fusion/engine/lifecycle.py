@@ -15,9 +15,10 @@ from ruda_fusion.notices import warn_once
 from ruda_fusion.trace.options import Options
 
 # What the engine's `enter` takes after a context's journal: the number of the options, whether to
-# note lines, the dry run that begins, whether it is a pause, and whether it is for every thread.
-# It is a plain tuple, since a context around one small call feels the making of a named one.
-ScopeSettings = tuple[int, bool, Any, bool, bool]
+# note lines, whether to replay, the dry run that begins, whether it is a pause, and whether it is
+# for every thread. It is a plain tuple, since a context around one small call feels the making of a
+# named one.
+ScopeSettings = tuple[int, bool, bool, Any, bool, bool]
 
 
 class _Leave:
@@ -39,10 +40,13 @@ leave = _Leave()
 
 
 class Engine:
-    """The C++ engine, with the compiler that it asks. A process has one."""
+    """The C++ engine, with the compiler that it asks. A process has one.
 
-    def __init__(self, compiler: Compiler) -> None:
-        self._callbacks = CompilerCallbacks(compiler)
+    `on_start` is given the engine's module, just before that comes into use.
+    """
+
+    def __init__(self, compiler: Compiler, on_start: Callable[[Any], None] | None = None) -> None:
+        self._callbacks, self._on_start = CompilerCallbacks(compiler), on_start
         self._loader: binary.Loader | None = None
         self._lock = threading.RLock()
         # Why it will not start, once that is known.
@@ -92,6 +96,8 @@ class Engine:
             module.start(self._callbacks, SharedConstants())
             module.set_limits(limits)
             barriers.install(module)
+            if self._on_start:
+                self._on_start(module)
             setattr(_Leave, "__call__", staticmethod(module.leave))  # noqa: B010
             os.register_at_fork(
                 before=_before_fork, after_in_parent=module.unlock, after_in_child=_after_fork
@@ -104,8 +110,13 @@ class Engine:
     def scope_for(self, options: Options | None, dry_run: Any = None) -> ScopeSettings:
         """Without options, nothing in the scope is recorded."""
         if options is None:
-            return NOT_RECORDING, False, dry_run, False, False
-        return self._callbacks.number_of(options), options.lines, dry_run, False, False
+            return NOT_RECORDING, False, False, dry_run, False, False
+        number = self._callbacks.number_of(options)
+        return number, options.lines, options.replay, dry_run, False, False
+
+    def options_of(self, number: int) -> Options | None:
+        """The options that the engine knows by this number."""
+        return self._callbacks.options_of(number)
 
     def enable(self, journal: Any, options: Options | None) -> None:
         """Open a scope for every thread that has none of its own."""

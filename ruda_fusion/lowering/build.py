@@ -155,7 +155,9 @@ class _GraphBuilder:
         ]
         self.calls[first_call:] = [replace(c, origin=position) for c in self.calls[first_call:]]
 
-    def _add_opaque(self, name: str, position: int, entry: Entry, sizes: Shape, views: list[View]) -> None:
+    def _add_opaque(
+        self, name: str, position: int, entry: Entry, sizes: Shape, views: list[View]
+    ) -> None:
         """Add an op that has no rule, as a library call."""
         op, slots = entry.op, entry.slots
         count = len(op.operands)

@@ -1,11 +1,9 @@
-"""What a captured function and a loaded one have in common: options, counts, and a dump."""
+"""What all that replays has in common, be it a call site or a loaded graph: options and counts."""
 
 import contextlib
 import os
 import threading
-from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch import UntypedStorage
@@ -18,32 +16,12 @@ from ruda_fusion.replay.cuda_graphs.workspace import Workspace
 from ruda_fusion.replay.execution.compiled import CompiledGraph
 from ruda_fusion.replay.execution.replayer import Replayer
 from ruda_fusion.replay.recording.graph import RecordedGraph
-from ruda_fusion.report.journal import REASONS_SHOWN, Stats
+from ruda_fusion.replay.sizes.binding import Binding
+from ruda_fusion.report.journal import Journal, Stats
 from ruda_fusion.trace.events import Counts
+from ruda_fusion.trace.options import Options
 
 _NOTHING = contextlib.nullcontext()
-
-
-@dataclass
-class CaptureStats(Stats):
-    """A context's counts, and those of replays.
-
-    The ops of a call that is recorded count nowhere.
-    """
-
-    replays: int = 0
-    # How many of the replays ran as CUDA graphs.
-    cuda_graphs: int = 0
-    recordings: int = 0
-    variants: int = 0
-    # For the calls that were not replayed, how often each reason applied.
-    reasons: Counter[str] = field(default_factory=Counter)
-
-    def __str__(self) -> str:
-        common = self.reasons.most_common(REASONS_SHOWN)
-        return "\n".join(
-            [super().__str__(), *(f"  {n} x not replayed: {why}" for why, n in common)]
-        )
 
 
 def outside_contexts() -> Any:
@@ -52,34 +30,23 @@ def outside_contexts() -> Any:
 
 
 class Replaying:
-    """A callable that replays graphs, and has a context's stats and dump."""
+    """Something that compiles graphs and replays them, and tells the contexts around it."""
 
-    def __init__(self, backend: str | None, numerics: str | None, verify: bool | None) -> None:
-        self._context = context.fuse(backend=backend, numerics=numerics, verify=verify)
-        self._journal, options = self._context._journal, self._context._options
-        assert options is not None
-        # A tuner would run the function's random ops, and its plans change from call to call.
-        self._options = options._replace(autotune=False, background=False)
-        self._stats = self._journal.stats = CaptureStats()
+    def __init__(self, options: Options) -> None:
+        # A replay's plans are compiled once, by `_compile`, and are never exchanged for others.
+        self._options = options._replace(autotune=False, background=False, replay=True)
         self._lock = threading.RLock()
         self._workspaces: dict[Device, Workspace] = {}
 
-    @property
-    def stats(self) -> CaptureStats:
-        """A context's counts, over the replays and the calls that ran under `fuse()`, and more."""
-        stats = self._context.stats
-        assert isinstance(stats, CaptureStats)
-        return stats
+    def _journals(self) -> list[Journal]:
+        """The journals that count what this thread does."""
+        return binary.module.journals() if binary.module else []
 
-    def dump(self, path: str | os.PathLike[str]) -> None:
-        """As `Context.dump`. Each plan is shown once, however often it was replayed."""
-        self._context.dump(path)
-
-    def _compile(self, graph: RecordedGraph) -> CompiledGraph:
+    def _compile(self, graph: RecordedGraph, binding: Binding) -> CompiledGraph:
         with dispatcher.BelowDispatch():
-            compiled = CompiledGraph(graph, self._options)
-        self._journal.count(Counts(compiled=compiled.new_kernels))
-        self._journal.keep(compiled.events())
+            compiled = CompiledGraph(graph, self._options, binding)
+        for journal in self._journals():
+            journal.count(Counts(compiled=compiled.new_kernels))
         return compiled
 
     def _replayer(
@@ -91,10 +58,49 @@ class Replaying:
     ) -> Replayer:
         device = device_for(compiled.graph.device)
         if isinstance(device, CudaDevice) and binary.module and device not in self._workspaces:
-            self._workspaces[device] = Workspace(device)
+            self._workspaces[device] = self._workspace_on(device)
         return Replayer(compiled, held, inputs, arguments, self._workspaces.get(device))
 
+    def _workspace_on(self, device: CudaDevice) -> Workspace:
+        return Workspace(device)
+
     def _count_replay(self, replayer: Replayer) -> None:
-        self._journal.count(replayer.compiled.counts)
-        self._stats.replays += 1
-        self._stats.cuda_graphs += replayer.ran_graphs
+        compiled = replayer.compiled
+        if binary.module:
+            binary.module.note_replay(compiled.event, len(compiled.graph.calls))
+        for journal in self._journals():
+            journal.count(compiled.counts)
+            journal.stats.replays += 1
+            journal.stats.cuda_graphs += replayer.ran_graphs
+
+
+class Standalone(Replaying):
+    """A callable that needs no context around it, as it has its own, with stats and a dump."""
+
+    def __init__(self, backend: str | None, numerics: str | None, verify: bool | None) -> None:
+        # Its stats are about its own calls, so the modules within those are not replayed apart.
+        self._context = context.fuse(
+            backend=backend, numerics=numerics, verify=verify, replay=False
+        )
+        self._journal, options = self._context._journal, self._context._options
+        assert options is not None
+        super().__init__(options)
+        self._stats = self._journal.stats
+
+    @property
+    def stats(self) -> Stats:
+        """A context's counts, over the replays and the calls that ran under `fuse()`."""
+        return self._context.stats
+
+    def dump(self, path: str | os.PathLike[str]) -> None:
+        """As `Context.dump`. Each plan is shown once, however often it was replayed."""
+        self._context.dump(path)
+
+    def _journals(self) -> list[Journal]:
+        around = super()._journals()
+        return around if self._journal in around else [self._journal, *around]
+
+    def _compile(self, graph: RecordedGraph, binding: Binding) -> CompiledGraph:
+        compiled = super()._compile(graph, binding)
+        self._journal.keep([compiled.event])
+        return compiled

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ruda_fusion.caching.lru import Lru
-from ruda_fusion.engine import binary
+from ruda_fusion.engine import dispatcher
 
 # For one kind of arguments: a few recordings settle lazy state, and each branch takes two.
 MAX_DEBT = 12
@@ -15,13 +15,9 @@ MAX_DEBT = 12
 MAX_TOTAL_DEBT = 48
 # A recording costs 1, and one that is refused this much more.
 REFUSAL = 2
-# What a replay pays back.
-REPLAYED = 1 / 4
 # So many calls pass between the last recording that was within the limit and the next. Each later
 # pause is twice as long, so a function that settles down is replayed in the end.
 FIRST_PAUSE = 256
-# Beyond so many, a kind of arguments is recorded only when it comes back.
-FIRST_SIGHTS = 16
 MAX_KINDS = 256
 # The items of a longer argument do not count for its kind.
 MAX_ITEMS = 16
@@ -30,17 +26,20 @@ MAX_ITEMS = 16
 class Account:
     """The recordings that replays have not yet paid for."""
 
-    __slots__ = ("_limit", "_pause", "_waited", "debt", "reason")
+    __slots__ = ("_limit", "_pause", "_waited", "debt", "has_failed", "reason")
 
     def __init__(self, limit: int) -> None:
         self._limit, self.debt = limit, 0.0
         self._pause, self._waited = FIRST_PAUSE, 0
         # Why its latest call was not replayed.
         self.reason = "these arguments are new"
+        # Whether one of its variants has been given up halfway.
+        self.has_failed = False
 
-    def allows_recording(self) -> bool:
+    def allows_recording(self, calls: int) -> bool:
+        """`calls` is the number of calls since it was last asked."""
         if self.debt + 1 > self._limit:
-            self._waited += 1
+            self._waited += calls
             if self._waited < self._pause:
                 return False
             self._pause, self._waited, self.debt = 2 * self._pause, 0, self._limit - 2
@@ -51,9 +50,9 @@ class Account:
         self.debt = self._limit if reason == self.reason else self.debt + REFUSAL
         self.reason = reason
 
-    def pay(self) -> None:
+    def pay(self, amount: float) -> None:
         if self.debt:
-            self.debt = max(0.0, self.debt - REPLAYED)
+            self.debt = max(0.0, self.debt - amount)
             self._pause = self._pause if self.debt else FIRST_PAUSE
 
 
@@ -63,37 +62,40 @@ class Budget:
     def __init__(self) -> None:
         self.total = Account(MAX_TOTAL_DEBT)
         self._accounts: Lru[int, Account] = Lru(MAX_KINDS)
-        self._first_sights = 0
 
-    def ask(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Account, bool]:
-        """The call's account, and whether the call may be recorded. If so, that is charged."""
-        if not self.total.allows_recording():
-            return self.total, False
-        key = hash(
-            (
-                torch.is_grad_enabled(),
-                *map(_kind_of, args),
-                *kwargs,
-                *map(_kind_of, kwargs.values()),
-            )
-        )
-        if (account := self._accounts.get(key)) is None:
-            account = self._accounts[key] = Account(MAX_DEBT)
-            self._first_sights += 1
-            if self._first_sights > FIRST_SIGHTS:
-                return account, False
-        if not account.allows_recording():
-            return account, False
+    def account_for(self, kind: int) -> Account:
+        if (account := self._accounts.get(kind)) is None:
+            account = self._accounts[kind] = Account(MAX_DEBT)
+        return account
+
+    def charge(self, account: Account, calls: int = 1) -> str | None:
+        """Charge for one recording, or else return why the function is no longer recorded."""
+        for own in (self.total, account):
+            if not own.allows_recording(calls):
+                return own.reason
         account.debt += 1
         self.total.debt += 1
-        return account, True
+        return None
+
+    def pay(self, account: Account, amount: float) -> None:
+        account.pay(amount)
+        self.total.pay(amount)
 
 
-def _kind_of(value: Any, looks_inside: bool = True) -> Hashable:
-    """A quick sketch of an argument. Calls that differ in it seldom share a variant."""
+def kind_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """A hash of a call's sketch. Calls of one kind are *alike*, and may well share a variant."""
+    return hash(
+        (torch.is_grad_enabled(), *map(_sketch, args), *kwargs, *map(_sketch, kwargs.values()))
+    )
+
+
+def _sketch(value: Any, looks_inside: bool = True) -> Hashable:
+    """An argument without its numbers, and without its sizes from 2 up."""
     kind = type(value)
     if issubclass(kind, Tensor):
-        return tuple(binary.module.describe_tensor(value))
+        with dispatcher.without_torch_function():
+            sizes = () if value.is_nested else [min(size, 2) for size in value.shape]
+            return id(kind), value.dtype, value.device, value.requires_grad, *sizes
     if kind in (list, tuple, dict) and looks_inside and len(value) <= MAX_ITEMS:
-        return tuple(_kind_of(item, False) for item in (value.values() if kind is dict else value))
-    return value if kind in (int, float, bool, str) else id(kind)
+        return tuple(_sketch(item, False) for item in (value.values() if kind is dict else value))
+    return value if kind in (bool, str) else id(kind)

@@ -1,10 +1,12 @@
 """Every use that capturing makes of PyTorch's private API."""
 
 import inspect
+import operator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._device import DeviceContext as DeviceContext
 
 from ruda_fusion.engine import dispatcher
@@ -23,6 +25,19 @@ OPERATOR_LOOKUPS = [
     inspect.unwrap(kind.__getattr__)
     for kind in (torch._ops._Ops, torch._ops._OpNamespace, torch._ops.OpOverloadPacket)
 ] + [torch._library.simple_registry.find_torch_dispatch_rule]
+
+# A module's `__call__`. It calls the attribute `COMPILED_CALL`, or else the module's plain call.
+MODULE_CALL, COMPILED_CALL = nn.Module._wrapped_call_impl, "_compiled_call_impl"
+plain_call_of = operator.attrgetter("_call_impl")
+
+
+def is_compiling() -> bool:
+    """Whether torch.fx is tracing, or torch.compile is looking at the frames that begin."""
+    return bool(is_fx_symbolic_tracing() or _C._dynamo.eval_frame.get_eval_frame_callback())
+
+
+def is_in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""One function's calls: replay a variant that fits, or else record, or else run under `fuse()`."""
+"""The variants of one function: how a call is recorded, and how a variant that fits is replayed."""
 
 import os
 from collections.abc import Callable
@@ -7,23 +7,26 @@ from typing import Any
 from ruda_fusion.caching.lru import Lru
 from ruda_fusion.context import Context, engine
 from ruda_fusion.engine.cpython import bytecode
-from ruda_fusion.engine.executor import Storages
-from ruda_fusion.environment import is_disabled
 from ruda_fusion.modes import dry_run
 from ruda_fusion.replay import budget
 from ruda_fusion.replay.base import Replaying, outside_contexts
 from ruda_fusion.replay.execution.compiled import GuardFailed
-from ruda_fusion.replay.execution.replayer import Replayer
+from ruda_fusion.replay.execution.ranges import MAX_RANGES, Replayers
 from ruda_fusion.replay.guards import torch_state
+from ruda_fusion.replay.guards.program import Found
 from ruda_fusion.replay.recording.call_recorder import CallRecorder
 from ruda_fusion.replay.saved import files
+from ruda_fusion.replay.sizes.binding import Binding
+from ruda_fusion.replay.sizes.history import NumberHistory
 from ruda_fusion.replay.variant import Variant
+from ruda_fusion.trace.options import Options
 
 MAX_VARIANTS = 16
 # So many variants for one kind of arguments may wait for their first replay.
 MAX_UNPROVEN = 4
-# Of the reasons for which calls were not replayed, so many different ones are counted.
-MAX_REASONS = 256
+# A variant is dropped once it has run in vain this often. Each replay makes up for a few of those.
+MAX_FAILURES = 8
+FAILURES_PER_REPLAY = 2
 
 Function = Callable[..., Any]
 Arguments = tuple[Any, ...]
@@ -31,42 +34,23 @@ Keywords = dict[str, Any]
 
 
 class CallSite(Replaying):
-    """The variants of one function. Several threads may call it at once."""
+    """The variants of one function. Several threads may call it at once.
 
-    def __init__(self, backend: str | None, numerics: str | None, verify: bool | None) -> None:
-        super().__init__(backend, numerics, verify)
+    A subclass decides which calls to record, and runs those that are neither recorded nor replayed.
+    """
+
+    # The share of a recording's cost that one replay pays back.
+    _repayment: float
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
         # The one that was used last is first. The list is replaced, and never changed.
         self._variants: list[Variant] = []
         # The likeness of each recent recording.
         self._seen: Lru[int, bool] = Lru(budget.MAX_KINDS)
-        self._budget = budget.Budget()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has the options, and none of the history."""
-        return type(self), (self._options.backend, self._options.numerics, self._options.verify)
-
-    def call(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
-        if is_disabled():
-            return function(*args, **kwargs)
-        if not (reason := _obstacle()):
-            variant, outcome = (
-                self._replay(function, args, kwargs) if self._variants else (None, None)
-            )
-            if variant:
-                return (
-                    self._run_as(variant, function, args, kwargs)
-                    if self._options.verify
-                    else outcome
-                )
-            account, may_record = self._budget.ask(args, kwargs)
-            if may_record:
-                return self._record(function, args, kwargs, account, missed=outcome)
-            if self._variants:
-                self._keep([v for v in self._variants if v.replayer or v.account is not account])
-            reason = account.reason
-        self._count_reason(reason)
-        with self._context:
-            return function(*args, **kwargs)
+        self._budget, self._history = budget.Budget(), NumberHistory()
+        # Why the latest call that was not replayed was not.
+        self._reason = "it has not been called"
 
     def save(self, function: Function, path: str | os.PathLike[str]) -> None:
         if dry_run.current():
@@ -78,12 +62,17 @@ class CallSite(Replaying):
                 found = own.guards.check(function, *own.interface.stand_ins())
                 try:
                     if not isinstance(found, int):
-                        graphs.append(own.interface.saved(own.graph, own.constants, found[1]))
+                        graphs.append(
+                            own.interface.saved(
+                                own.graph.with_numbers(found.binding.value_of),
+                                own.constants,
+                                found.storages,
+                            )
+                        )
                 except ValueError as error:
                     raise ValueError(f"cannot save this function: {error}") from None
             if not any(graphs):
-                why = next(reversed(self._stats.reasons), "it has not been called")
-                why = "its state has changed since" if self._variants else why
+                why = "its state has changed since" if self._variants else self._reason
                 raise RuntimeError(f"nothing to save, as no call would be replayed now: {why}")
             files.save(path, list(filter(None, graphs)))
 
@@ -93,7 +82,7 @@ class CallSite(Replaying):
         """The variant that fits and the call's result, or None and why the closest does not fit."""
         switches, variants = torch_state.snapshot(), self._variants
         closest: tuple[int, Variant] | None = None
-        missed = None
+        missed, misled = None, []
         with outside_contexts():
             for variant in variants:
                 if variant.switches != switches:
@@ -103,13 +92,16 @@ class CallSite(Replaying):
                     closest = closest if closest and closest[0] >= found else (found, variant)
                     continue
                 try:
-                    result = self._run(variant, *found)
+                    result = self._run(variant, found)
                 except GuardFailed as failure:
                     missed = str(failure)
+                    misled.append(variant)
                     continue
                 if variant is not variants[0]:
                     self._keep([variant, *(v for v in self._variants if v is not variant)])
                 return variant, result
+        if misled:
+            self._note_failures(misled)
         if closest and not missed:
             return None, closest[1].recording.guards.explain(closest[0])
         return (
@@ -118,31 +110,34 @@ class CallSite(Replaying):
             or f"PyTorch's {torch_state.difference(variants[0].switches, switches)} has changed",
         )
 
-    def _run(self, variant: Variant, objects: list[Any], storages: Storages) -> Any:
-        replayer = variant.replayer or self._compile_variant(variant)
+    def _run(self, variant: Variant, found: Found) -> Any:
+        """Returns the call's result. Under `verify` it has none yet, and returns the binding."""
+        _, storages, binding = found
+        while (replayer := variant.replayers.find(binding)) is None:
+            self._compile_variant(variant, binding)
         (replayer.verify if self._options.verify else replayer.run)(storages)
         self._count_replay(replayer)
-        variant.account.pay()
-        self._budget.total.pay()
-        return None if self._options.verify else variant.recording.script.run(objects, storages)
+        for journal in self._journals():
+            journal.count_variant(variant)
+        variant.failures = max(0, variant.failures - FAILURES_PER_REPLAY)
+        self._budget.pay(variant.account, self._repayment)
+        return binding if self._options.verify else variant.recording.script.run(*found)
 
-    def _compile_variant(self, variant: Variant) -> Replayer:
+    def _compile_variant(self, variant: Variant, binding: Binding) -> None:
         """After a change of state that leaves the ops as they were, nothing is compiled again."""
         own = variant.recording
         with self._lock:
-            if variant.replayer is None:
-                alike = (
-                    v
-                    for v in self._variants
-                    if (v.likeness, v.switches) == (variant.likeness, variant.switches)
-                )
-                others = (v.replayer.compiled for v in alike if v.replayer)
-                compiled = next((p for p in others if not own.graph.difference(p.graph)), None)
-                compiled = compiled or self._compile(own.graph)
-                variant.replayer = self._replayer(
-                    compiled, own.constants, own.inputs, own.interface.argument_slots
-                )
-        return variant.replayer
+            if variant.replayers.find(binding):
+                return
+            if len(variant.replayers) >= MAX_RANGES:
+                raise GuardFailed("its sizes have needed too many different kernels")
+            key = variant.likeness, variant.switches
+            alike = (v.replayers for v in self._variants if (v.likeness, v.switches) == key)
+            others = (found.compiled for other in alike if (found := other.find(binding)))
+            compiled = next((p for p in others if not own.graph.difference(p.graph)), None)
+            compiled = compiled or self._compile(own.graph, binding)
+            given = own.constants, own.inputs, own.interface.argument_slots
+            variant.replayers.add(self._replayer(compiled, *given))
 
     def _record(
         self,
@@ -152,22 +147,29 @@ class CallSite(Replaying):
         account: budget.Account,
         missed: str | None,
     ) -> Any:
-        """A recording becomes a variant if an earlier one has made the same ops."""
-        recorder, switches = CallRecorder(self._options), torch_state.snapshot()
-        self._stats.recordings += 1
+        """Run the call under the recorder, and make a variant of it if that is likely to serve."""
+        recorder, switches = CallRecorder(self._options, self._history), torch_state.snapshot()
+        for journal in self._journals():
+            journal.stats.recordings += 1
         with Context(None):
             result = recorder.run(function, args, kwargs)
         recording, likeness = recorder.recording, recorder.likeness
         with self._lock:
             has_repeated = likeness is not None and self._seen.get(likeness)
+            # A recording has symbols only after an earlier one at other sizes.
+            has_repeated = has_repeated or (
+                recording and recording.has_symbols and not account.has_failed
+            )
             if recording is None:
                 account.note_refusal(str(recorder.refusal.reason))
                 self._budget.total.debt += budget.REFUSAL
-            elif has_repeated and likeness is not None:
-                self._add(Variant(switches, recording, likeness, account))
-                account.reason = missed or _WAITING
+            elif likeness is not None and (has_repeated or self._trusts(account)):
+                self._add(
+                    Variant(switches, recording, likeness, account, Replayers(recording.graph))
+                )
+                account.reason = missed or WAITING
             else:
-                account.reason = missed or (_CHANGING if account.debt > 2 else _WAITING)
+                account.reason = missed or (_CHANGING if account.debt > 2 else WAITING)
             if likeness is not None:
                 self._seen[likeness] = True
         self._budget.total.reason = account.reason
@@ -175,41 +177,64 @@ class CallSite(Replaying):
         return result
 
     def _run_as(
-        self, variant: Variant, function: Function, args: Arguments, kwargs: Keywords
+        self,
+        variant: Variant,
+        binding: Binding,
+        function: Function,
+        args: Arguments,
+        kwargs: Keywords,
     ) -> Any:
         """Run the function itself, and raise unless it does what the variant has recorded."""
         recorder = CallRecorder(self._options)
         with Context(None):
             result = recorder.run(function, args, kwargs)
         recording = recorder.recording
-        if recording is None or recorder.likeness != variant.likeness:
-            why = (
-                recording.graph.difference(variant.recording.graph)
-                if recording
-                else recorder.refusal.reason
-            )
-            raise RuntimeError(f"a replay would differ from the function: {why or _CHANGING}")
+        why = (
+            recording.difference(variant.recording, binding)
+            if recording
+            else recorder.refusal.reason
+        )
+        if why:
+            raise RuntimeError(f"a replay would differ from the function: {why}")
         return result
 
+    def _trusts(self, account: budget.Account) -> bool:
+        """Whether a recording becomes a variant though no earlier one has made the same ops."""
+        return False
+
+    def _note_failures(self, variants: list[Variant]) -> None:
+        """These variants have run in vain, and the function is about to run after all."""
+        for variant in variants:
+            variant.failures += 1
+            variant.account.has_failed = True
+        self._keep([v for v in self._variants if v.failures < MAX_FAILURES])
+
+    def _drop_unproven(self, account: budget.Account) -> None:
+        """The account's variants that have never fitted would only slow each call down."""
+        if self._variants:
+            self._keep([v for v in self._variants if v.replayers or v.account is not account])
+
     def _add(self, variant: Variant) -> None:
-        unproven = [v for v in self._variants if v.account is variant.account and not v.replayer]
+        unproven = [v for v in self._variants if v.account is variant.account and not v.replayers]
         dropped = unproven[MAX_UNPROVEN - 1 :]
         self._keep([variant, *(v for v in self._variants if v not in dropped)])
+        for journal in self._journals():
+            journal.count_variant(variant)
 
     def _keep(self, variants: list[Variant]) -> None:
         self._variants = variants[:MAX_VARIANTS]
-        self._stats.variants = len(self._variants)
 
     def _count_reason(self, reason: str) -> None:
-        reasons = self._stats.reasons
-        reasons[reason if reason in reasons or len(reasons) < MAX_REASONS else "other reasons"] += 1
+        self._reason = reason
+        for journal in self._journals():
+            journal.count_reason(reason)
 
 
-_WAITING = "it has not repeated yet"
+WAITING = "it has not repeated yet"
 _CHANGING = "its ops, or their sizes, scalars or the values that it reads, change between calls"
 
 
-def _obstacle() -> str | None:
+def obstacle() -> str | None:
     """Why no call at all can be recorded or replayed just now, if that is so."""
     if not engine.is_available():
         return str(engine.problem)

@@ -1,10 +1,10 @@
-"""A recording that has repeated, and that stands for the function whenever its guards hold."""
+"""A recording that stands for the function whenever its guards hold."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from ruda_fusion.replay.budget import Account
-from ruda_fusion.replay.execution.replayer import Replayer
+from ruda_fusion.replay.execution.ranges import Replayers
 from ruda_fusion.replay.recording.call_recorder import Recording
 
 
@@ -18,4 +18,6 @@ class Variant:
     likeness: int
     account: Account
     # It is compiled when its guards first hold, which those of a function that counts never do.
-    replayer: Replayer | None = None
+    replayers: Replayers
+    # How often it has lately been given up halfway, at a value guard or an error.
+    failures: int = 0

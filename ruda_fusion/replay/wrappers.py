@@ -13,9 +13,9 @@ from typing import Any
 from torch import nn
 
 from ruda_fusion.decorate import Wrapper
-from ruda_fusion.replay.base import CaptureStats
+from ruda_fusion.replay.captured import CapturedSite
 from ruda_fusion.replay.recording.observer import is_recording
-from ruda_fusion.replay.site import CallSite
+from ruda_fusion.report.journal import Stats
 
 
 def capture(
@@ -33,14 +33,14 @@ def capture(
     """
     if not callable(fn) or isinstance(fn, type):
         raise TypeError(f"capture() takes a function or a module instance, not {fn!r}")
-    site = CallSite(backend, numerics, verify)
+    site = CapturedSite(backend, numerics, verify)
     return CapturedModule(fn, site) if isinstance(fn, nn.Module) else Captured(fn, site)
 
 
 class Captured(Wrapper):
     """A captured function. A copy has the same options, and starts without variants."""
 
-    _manner: CallSite
+    _manner: CapturedSite
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_recording(self._manner._options):
@@ -48,8 +48,8 @@ class Captured(Wrapper):
         return self._manner.call(self.__wrapped__, args, kwargs)
 
     @property
-    def stats(self) -> CaptureStats:
-        """A context's counts, over the replays and the calls that ran under `fuse()`, and more."""
+    def stats(self) -> Stats:
+        """A context's counts, over the replays and the calls that ran under `fuse()`."""
         return self._manner.stats
 
     def dump(self, path: str | os.PathLike[str]) -> None:
@@ -73,7 +73,7 @@ _CHAINING = frozenset(
 class CapturedModule(nn.Module):
     """A captured module. It has no state of its own: every attribute is the module's."""
 
-    def __init__(self, module: nn.Module, site: CallSite) -> None:
+    def __init__(self, module: nn.Module, site: CapturedSite) -> None:
         object.__setattr__(self, "_captured", Captured(module, site))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,12 +5,12 @@ no key may change its meaning.
 """
 
 import linecache
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ruda_fusion.report.costs import ranked_costs
 from ruda_fusion.report.journal import Journal
-from ruda_fusion.trace.events import Discarded, Flushed, RanInPyTorch
+from ruda_fusion.trace.events import Discarded, Event, Flushed, RanInPyTorch, Replayed
 from ruda_fusion.trace.lines import Line
 from ruda_fusion.trace.ops import Layout, ScalarArg, SizeArg, TensorArg
 from ruda_fusion.trace.plan import Code, LibraryStep
@@ -26,7 +26,7 @@ Document = dict[str, Any]
 def describe(journal: Journal) -> Document:
     """Return the document for a journal's counts and events."""
     history = _History()
-    for event in journal.events:
+    for event in _with_replayed_plans(journal.events):
         if isinstance(event, Flushed):
             history.add_flush(event)
         elif isinstance(event, Discarded):
@@ -51,6 +51,17 @@ def describe(journal: Journal) -> Document:
         ],
         "costs": ranked_costs(history.steps.nodes),
     }
+
+
+def _with_replayed_plans(events: Iterable[Event]) -> Iterator[Flushed | RanInPyTorch | Discarded]:
+    """The events, with each replayed plan in the place of its first replay."""
+    shown: set[int] = set()
+    for event in events:
+        if not isinstance(event, Replayed):
+            yield event
+        elif id(event) not in shown:
+            shown.add(id(event))
+            yield from event.plans
 
 
 def location(document: Document, line: int | None) -> str:

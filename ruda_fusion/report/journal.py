@@ -1,5 +1,6 @@
 """A context's counts, and its record of the latest events."""
 
+import weakref
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
@@ -9,11 +10,17 @@ from typing import Any
 from ruda_fusion.trace.events import MAX_EVENTS, Counts, Event
 
 REASONS_SHOWN = 10
+# Of the reasons for which calls were not replayed, so many different ones are counted.
+MAX_REASONS = 256
 
 
 @dataclass
 class Stats:
-    """A context's counts. Views, bare allocations, scalar reads and random draws count nowhere."""
+    """A context's counts.
+
+    Views, bare allocations, scalar reads, random draws and the ops of a call that is being recorded
+    for replay count nowhere.
+    """
 
     kernels: int = 0
     compiled: int = 0
@@ -23,6 +30,13 @@ class Stats:
     eager_ops: int = 0
     # How often each op ran eagerly, by its name and the reason.
     eager_reasons: Counter[tuple[str, str]] = field(default_factory=Counter)
+    replays: int = 0
+    # How many of the replays ran as CUDA graphs.
+    cuda_graphs: int = 0
+    recordings: int = 0
+    variants: int = 0
+    # For the calls that were not replayed, how often each reason applied.
+    reasons: Counter[str] = field(default_factory=Counter)
 
     def counts(self) -> dict[str, int]:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.type is int}
@@ -33,6 +47,8 @@ class Stats:
             lines.append(f"  {count} x {name} ran eagerly: {reason}")
         if (more := len(self.eager_reasons) - REASONS_SHOWN) > 0:
             lines.append(f"  and {more} more in eager_reasons")
+        for reason, count in self.reasons.most_common(REASONS_SHOWN):
+            lines.append(f"  {count} x not replayed: {reason}")
         return "\n".join(lines)
 
 
@@ -57,6 +73,10 @@ class Journal:
     def events(self) -> deque[Event]:
         return deque(maxlen=MAX_EVENTS)
 
+    @cached_property
+    def _variants(self) -> weakref.WeakSet[Any]:
+        return weakref.WeakSet()
+
     def count(self, counts: Counts) -> None:
         stats = self.stats
         stats.kernels += counts.kernels
@@ -67,6 +87,20 @@ class Journal:
         if counts.eager_reasons:
             stats.eager_ops += sum(counts.eager_reasons.values())
             stats.eager_reasons.update(counts.eager_reasons)
+        for reason, calls in counts.reasons.items():
+            self.count_reason(reason, calls)
+
+    def count_reason(self, reason: str, calls: int = 1) -> None:
+        """Count calls that were not replayed."""
+        reasons = self.stats.reasons
+        has_room = reason in reasons or len(reasons) < MAX_REASONS
+        reasons[reason if has_room else "other reasons"] += calls
+
+    def count_variant(self, variant: Any) -> None:
+        """Count a variant that has been made or replayed, unless it has been counted before."""
+        if variant not in self._variants:
+            self._variants.add(variant)
+            self.stats.variants += 1
 
     def keep(self, events: Sequence[Event], forgotten: int = 0) -> None:
         self.forgotten += forgotten + max(0, len(self.events) + len(events) - MAX_EVENTS)

@@ -1,6 +1,6 @@
 """What the engine tells a context about its ops, in the order that things ran."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ruda_fusion.trace.lines import Line
@@ -42,7 +42,13 @@ class Discarded(NamedTuple):
     name: str
 
 
-Event = Flushed | RanInPyTorch | Discarded
+class Replayed(NamedTuple):
+    """A call was replayed. All the replays of one compiled graph share one such event."""
+
+    plans: Sequence[Flushed]
+
+
+Event = Flushed | RanInPyTorch | Discarded | Replayed
 
 
 class Counts(NamedTuple):
@@ -55,3 +61,5 @@ class Counts(NamedTuple):
     library_ops: int = 0
     # How often ops ran in PyTorch, by the op's name and the reason.
     eager_reasons: Mapping[tuple[str, str], int] = {}
+    # How many calls were not replayed, by the reason.
+    reasons: Mapping[str, int] = {}

@@ -15,3 +15,4 @@ class Options(NamedTuple):
     verify: bool = False
     background: bool = False
     lines: bool = False
+    replay: bool = True

@@ -82,6 +82,8 @@ ScopeRef enabled_scope() {
   return scopes.enabled();
 }
 
+ScopeRef current_scope() { return scopes.current(); }
+
 PyRef current_dry_run() {
   if (passing_through) return nullptr;
   Locked locked(flusher.lock);

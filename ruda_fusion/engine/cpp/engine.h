@@ -15,6 +15,14 @@ namespace ruda::engine {
 // Whether a context is open in any thread, or an earlier one has left a failed result.
 inline std::atomic<bool> is_active = false;
 
+// What a thread has done so far. Its growth during a call tells whether a replay would pay.
+struct Work {
+  int64_t ops = 0, replays = 0, backward_passes = 0;
+  // The largest result of an op that was left pending.
+  int64_t largest_deferred_bytes = 0;
+};
+inline thread_local Work work;
+
 // ---- Hooks
 
 // Returns false if there is no such operator yet. Views get no hook. A composite op's kernel runs
@@ -33,6 +41,8 @@ void leave(const ScopeRef& scope);
 // The scope that leaving this context closes, and the one that `enable()` opened. Both may be null.
 ScopeRef scope_of(const Log* context);
 ScopeRef enabled_scope();
+// The scope that applies to this thread, or null. The caller holds the lock.
+ScopeRef current_scope();
 PyRef current_dry_run();
 Lock& lock();
 // In a forked child: the lock is free again, and no context is open.

@@ -75,6 +75,7 @@ class InterceptedOp {
       call_python([&] { event_.line = python::current_line(); });
     recorder.flusher.donors.note_used(read_);
     event_.reason = record(op, boxed);
+    count_work();
     if (!event_.reason) return ReturnRecorded;
     recorder.flusher.flush_for(traits_.name, read_, written_);
     if (scope_ && scope_->dry_run) {
@@ -111,6 +112,16 @@ class InterceptedOp {
   // Whether the op may touch any tensor at all.
   bool is_opaque() const {
     return traits_.kind == OpKind::Opaque || worst_kind_ == TensorKind::Hidden;
+  }
+
+  void count_work() const {
+    engine::Work& work = engine::work;
+    ++work.ops;
+    for (const c10::IValue& value : results.values) {
+      if (!value.isTensor() || !value.toTensor().defined()) continue;
+      int64_t bytes = value.toTensor().nbytes();
+      work.largest_deferred_bytes = std::max(work.largest_deferred_bytes, bytes);
+    }
   }
 
   // Returns null if the op is now pending, and else why it must run.

@@ -24,7 +24,7 @@ struct Flush {
 
 // One of the events of trace/events.py.
 struct Event {
-  enum Type { Flushed, RanInPyTorch, Discarded } type;
+  enum Type { Flushed, RanInPyTorch, Discarded, Replayed } type;
   // A flush's cause, or else an op's name.
   Text name;
   // Why the op ran in PyTorch. It is null for a library call, which is not expected to fuse.
@@ -33,6 +33,7 @@ struct Event {
   Storages storages;
   size_t read_count = 0;
   std::shared_ptr<Flush> flush;
+  // For a replay, it is Python's whole event.
   PyRef line;
 };
 
@@ -42,6 +43,8 @@ struct Counts {
   int64_t kernels = 0, compiled = 0, fused_ops = 0, discarded_ops = 0, library_ops = 0;
   // By the op's name and the reason.
   std::map<std::pair<Text, Text>, int64_t> eager_reasons;
+  // The calls that were not replayed, by the reason.
+  std::map<Text, int64_t> reasons;
 };
 
 class Log {
@@ -52,6 +55,8 @@ class Log {
     events_.push_back(event);
     ++uncounted_;
   }
+
+  void count_unreplayed(Text reason) { ++counts_.reasons[reason]; }
 
   // Each of these returns what has come since it was last called.
   Counts take_counts() { return count(), std::exchange(counts_, {}); }
@@ -70,7 +75,7 @@ class Log {
         counts_.discarded_ops += flush->discarded_ops;
       } else if (at->type == Event::Discarded) {
         ++counts_.discarded_ops;
-      } else {
+      } else if (at->type == Event::RanInPyTorch) {
         ++(at->reason ? counts_.eager_reasons[{at->name, at->reason}] : counts_.library_ops);
       }
     }

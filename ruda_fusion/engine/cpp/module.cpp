@@ -2,6 +2,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "../cpython/builtins.h"
+#include "calls.h"
 #include "replay_bindings.h"
 
 namespace ruda {
@@ -60,12 +61,15 @@ const std::shared_ptr<Log>& log_of(py::handle journal) {
   return from_capsule<Log>(journal.attr(name));
 }
 
-void enter(py::handle journal, int64_t options, bool notes_lines, py::handle dry_run, bool is_pause,
-           bool everywhere) {
+void enter(py::handle journal, int64_t options, bool notes_lines, bool replays, py::handle dry_run,
+           bool is_pause, bool everywhere) {
   auto scope = std::make_shared<Scope>();
   scope->log = log_of(journal);
+  if (options != Scope::kNotRecording)
+    scope->journal = hold(py::reinterpret_borrow<py::object>(journal));
   scope->options = options;
   scope->notes_lines = notes_lines;
+  scope->replays = replays;
   scope->is_pause = is_pause;
   scope->begins_dry_run = !dry_run.is_none();
   if (scope->begins_dry_run) scope->dry_run = hold(py::reinterpret_borrow<py::object>(dry_run));
@@ -102,9 +106,12 @@ py::dict take_counts(py::handle journal) {
     py::tuple both = py::make_tuple(to_python(key.first), to_python(key.second));
     reasons[both] = count + (reasons.contains(both) ? reasons[both].cast<int64_t>() : 0);
   }
+  py::dict unreplayed;
+  for (auto [reason, count] : counts.reasons) unreplayed[to_python(reason)] = count;
   return py::dict("kernels"_a = counts.kernels, "compiled"_a = counts.compiled,
                   "fused_ops"_a = counts.fused_ops, "discarded_ops"_a = counts.discarded_ops,
-                  "library_ops"_a = counts.library_ops, "eager_reasons"_a = reasons);
+                  "library_ops"_a = counts.library_ops, "eager_reasons"_a = reasons,
+                  "reasons"_a = unreplayed);
 }
 
 py::dict fields_of(const Event& event) {
@@ -137,6 +144,10 @@ py::tuple take_events(py::handle journal, py::handle types) {
   size_t forgotten = log_of(journal)->take_forgotten();
   py::list events;
   for (const Event& event : taken) {
+    if (event.type == Event::Replayed) {
+      events.append(to_python(event.line));
+      continue;
+    }
     Text type = event.type == Event::Flushed     ? "Flushed"
                 : event.type == Event::Discarded ? "Discarded"
                                                  : "RanInPyTorch";
@@ -314,6 +325,7 @@ PYBIND11_MODULE(_ruda_fusion_engine, module) {
       .def("storage", &BoundExecution::storage)
       .def("release", &BoundExecution::release);
 
+  bind_calls(module);
   bind_replay(module);
 }
 

@@ -20,10 +20,14 @@ struct Scope : c10::SafePyObject {
   int64_t options = kNotRecording;
   // Whether each op and event notes the line of the program.
   bool notes_lines = false;
+  // Whether calls that repeat are replayed.
+  bool replays = false;
   // Whether a barrier opened it, around C++ that touches the results of its own ops.
   bool is_pause = false;
   // The context's log, which also tells whose scope this is.
   std::shared_ptr<Log> log;
+  // The context's `Journal`, in which Python counts replays.
+  PyRef journal;
   // The dry run that it is part of, if any, and whether that run began with it.
   PyRef dry_run;
   bool begins_dry_run = false;
@@ -34,19 +38,25 @@ struct Scope : c10::SafePyObject {
 
   bool records() const { return options != kNotRecording; }
 
-  // Adds the event to the logs of this context and of those around it, once each.
+  // Adds the event to the logs of this context and of those around it.
   void tell(const Event& event) const {
-    log->add(event);
-    if (outer || enabled) tell_outer_scopes(event);
+    for_each_listener([&](const Scope& scope) { scope.log->add(event); });
+  }
+
+  // Visits this scope, and one scope of each other context around it that counts.
+  template <typename Visit>
+  void for_each_listener(Visit&& visit) const {
+    visit(*this);
+    if (outer || enabled) visit_outer(visit);
   }
 
  private:
-  [[gnu::noinline]] void tell_outer_scopes(const Event& event) const {
+  [[gnu::noinline]] void visit_outer(c10::function_ref<void(const Scope&)> visit) const {
     c10::SmallVector<const Log*, 4> told{log.get()};
     auto tell_once = [&](const Scope& scope) {
       bool listens = scope.is_open && (scope.records() || scope.begins_dry_run);
       if (!listens || std::ranges::count(told, scope.log.get())) return;
-      scope.log->add(event);
+      visit(scope);
       told.push_back(scope.log.get());
     };
     // What a dry run skips is nothing to the real contexts around it.

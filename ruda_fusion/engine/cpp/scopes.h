@@ -79,7 +79,11 @@ class Scopes {
 
   template <typename Test>
   void close_if(Test&& test) {
-    for (const ScopeRef& scope : open_) scope->is_open = !test(scope);
+    for (const ScopeRef& scope : open_) {
+      scope->is_open = !test(scope);
+      // A closed scope may linger on a thread that must never wait for the GIL.
+      if (!scope->is_open) scope->journal = nullptr;
+    }
     std::erase_if(open_, [](const ScopeRef& scope) { return !scope->is_open; });
     if (enabled_ && !enabled_->is_open) enabled_ = nullptr;
     set_thread_scope(thread_scope());

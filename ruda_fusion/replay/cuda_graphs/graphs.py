@@ -20,7 +20,9 @@ def pays(compiled: CompiledGraph, copied: Collection[int]) -> bool:
     if any(map(may_wait, graph.calls)):
         return False
     moved = [*copied, *graph.updated.intersection(copied), *compiled.copied_results]
-    return sum(graph.sizes[slot] for slot in moved) <= compiled.step_count * COPIED_BYTES_PER_STEP
+    return (
+        sum(compiled.sizes[slot] for slot in moved) <= compiled.step_count * COPIED_BYTES_PER_STEP
+    )
 
 
 class CudaGraphs:
@@ -40,7 +42,7 @@ class CudaGraphs:
         self._compiled, self._workspace = compiled, workspace
         graph, storages = compiled.graph, list(given)
         for slot in copied:
-            storages[slot] = workspace.device.allocate(graph.sizes[slot])
+            storages[slot] = workspace.device.allocate(compiled.sizes[slot])
         self._segments = [
             _replaying(workspace.capture(segment, storages))
             if segment and segment is not compiled.tail

@@ -14,7 +14,7 @@ from ruda_fusion.devices.cuda import CudaDevice
 from ruda_fusion.engine.executor import Execution, Storages
 from ruda_fusion.engine.interrupts import collector_pause
 from ruda_fusion.replay.cuda_graphs import lanes
-from ruda_fusion.replay.execution.compiled import CompiledSegment
+from ruda_fusion.replay.execution.plans import CompiledSegment
 from ruda_fusion.trace.trace import Trace
 
 

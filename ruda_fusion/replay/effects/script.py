@@ -71,7 +71,11 @@ class Script:
     """A finished script. `writes` has each older tensor that is written, and how many times."""
 
     def __init__(
-        self, writer: ScriptWriter, result: Handle, writes: Sequence[tuple[Handle, int]], settled: Callable[[Any], Any],
+        self,
+        writer: ScriptWriter,
+        result: Handle,
+        writes: Sequence[tuple[Handle, int]],
+        settled: Callable[[Any], Any],
     ) -> None:
         at = writer.index_of
         recipes = [

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ruda_fusion.replay.effects.objects import ObjectBuilder
-from ruda_fusion.replay.effects.script import Handle, ScriptWriter
+from ruda_fusion.replay.effects.script import ScriptWriter
 from ruda_fusion.replay.guards.program import MISSING
 from ruda_fusion.replay.recording.graph import Uncapturable
 from ruda_fusion.replay.sizes.marks import Marks
@@ -29,7 +29,9 @@ def write_effects(calls: Calls, script: ScriptWriter, builder: ObjectBuilder) ->
     for older in calls.attributes.written:
         for name in older.fields:
             value = field_of(older.value, name)
-            if _varies(value, older.varying_fields.get(name), marks) or not _is_same(value, older.parts, name):
+            if _varies(value, older.varying_fields.get(name), marks) or not _is_same(
+                value, older.parts, name
+            ):
                 given = map(builder.build, (older.value, name, value))
                 script.call(_delete_field if value is MISSING else object.__setattr__, *given)
     for variable, before in calls.variables.items():

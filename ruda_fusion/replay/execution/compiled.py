@@ -2,22 +2,21 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 from torch import Tensor
 
-from ruda_fusion import compiler
 from ruda_fusion.devices import device_for
-from ruda_fusion.engine import binary, executor, reference
-from ruda_fusion.engine.executor import PlanRunner, Storages
+from ruda_fusion.engine.executor import Storages, shallow_copy
 from ruda_fusion.engine.kinds import OpKind, traits_of
 from ruda_fusion.engine.memory import as_bytes, tensor_on
+from ruda_fusion.replay.execution.plans import CompiledSegment
 from ruda_fusion.replay.execution.segments import ValueGuard, cut
-from ruda_fusion.replay.execution.traces import OpTable, make_trace
+from ruda_fusion.replay.execution.traces import OpTable
 from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedOp
-from ruda_fusion.trace.events import Counts, Flushed
+from ruda_fusion.replay.sizes.binding import Binding, NumberList
+from ruda_fusion.trace.events import Counts, Flushed, Replayed
 from ruda_fusion.trace.options import Options
-from ruda_fusion.trace.plan import Plan
-from ruda_fusion.trace.trace import SlotState, Trace
 
 # It runs one segment on the graph's storages, and fills in the slots that the segment makes.
 RunSegment = Callable[[Storages], None]
@@ -27,52 +26,26 @@ class GuardFailed(Exception):
     """A value guard has failed, and all is as it was before the call."""
 
 
-class CompiledSegment:
-    """A segment's plan. `slots` has the graph's slot for each of the trace's."""
-
-    def __init__(self, plan: Plan, trace: Trace, slots: list[int]) -> None:
-        self.plan, self.trace, self.slots = plan, trace, slots
-        # Only a saved graph runs where there is no engine.
-        self.runner = PlanRunner(plan, trace) if binary.module else None
-        made = SlotState.DEMANDED
-        self._results = [(at, slots[at]) for at, state in enumerate(trace.states) if state & made]
-
-    def __call__(self, storages: Storages) -> None:
-        own = self.gather(storages)
-        if self.runner is None:
-            reference.run_trace(self.trace, own)
-        elif not self.runner.run(own):
-            unfused = compiler.eager_template(self.trace, "too little memory for the fused plan")
-            PlanRunner(Plan.of(unfused, self.trace), self.trace).run(own)
-        self.scatter(own, storages)
-
-    def gather(self, storages: Storages) -> Storages:
-        """The graph's storages, by the trace's slots."""
-        return list(map(storages.__getitem__, self.slots))
-
-    def scatter(self, own: Storages, storages: Storages) -> None:
-        """Hand the results that are needed later back to the graph's slots."""
-        for at, slot in self._results:
-            storages[slot] = own[at]
-
-
 class CompiledGraph:
-    """A graph with a plan for each of its segments."""
+    """A graph with a plan for each of its segments, at the sizes of one binding."""
 
-    def __init__(self, graph: RecordedGraph, options: Options) -> None:
-        self.graph = graph
-        self.ops = OpTable(graph, options)
+    def __init__(self, graph: RecordedGraph, options: Options, binding: Binding) -> None:
+        self.graph, self.options, self.binding = graph, options, binding
+        self.ops = OpTable(graph, options, binding)
+        self._sizes = NumberList(graph.sizes)
         segments = cut(graph, self.ops)
         self.guards = [segment.guards for segment in segments]
         self._are_tentative = [segment.is_tentative for segment in segments]
         # A segment without ops has None.
         self.segments: list[CompiledSegment | None] = []
-        self.new_kernels = 0
         wanted = {ref.slot for ref in graph.outputs}
         for steps, guards, *_ in reversed(segments):
             wanted.update(guard.ref.slot for guard in guards)
-            self.segments.insert(0, self._compile(steps, wanted) if steps else None)
+            self.segments.insert(
+                0, CompiledSegment(steps, self.ops, wanted, binding) if steps else None
+            )
             wanted.update(*(step.reads for step in steps))
+        self.new_kernels = sum(own.new_kernels for own in self.segments if own)
 
         # What a guard depends on may write to outside state, or draw. A failed guard undoes that.
         early = [step for segment in segments if segment.is_tentative for step in segment.steps]
@@ -81,27 +54,41 @@ class CompiledGraph:
         self._generator = device_for(graph.device).generator if draws else None
 
         self.reads = frozenset().union(*(step.reads for step in graph.calls))
-        self.tail = self.segments[-1] if segments[-1].is_tail else None
-        late = segments[-1].steps if self.tail else []
+        self._has_tail = segments[-1].is_tail
+        late = segments[-1].steps if self._has_tail else []
         # The results that a CUDA graph would make in its own memory.
         self.copied_results = graph.returned - {ref.slot for step in late for ref in step.made}
         self.step_count = sum(len(own.plan.template.steps) for own in self.segments if own)
         self.counts = self._count([segment.steps for segment in segments])
+        self.event = Replayed(self.events())
 
-    def _compile(self, steps: list[RecordedOp], wanted: set[int]) -> CompiledSegment:
-        trace, slots = make_trace(steps, self.ops, wanted)
-        template, new_kernels = compiler.compile_trace(trace, [trace.numbers()])
-        self.new_kernels += new_kernels
-        if not executor.can_load(template, self.graph.device):
-            template = compiler.eager_template(trace, executor.REFUSED)
-        return CompiledSegment(Plan.of(template, trace), trace, slots)
+    @property
+    def tail(self) -> CompiledSegment | None:
+        return self.segments[-1] if self._has_tail else None
+
+    @cached_property
+    def sizes(self) -> Sequence[int]:
+        """The bytes of each slot."""
+        return self._sizes.at(self.binding)
+
+    def at(self, binding: Binding) -> "CompiledGraph | None":
+        """The same kernels at other sizes, or None if one of them does not serve those."""
+        segments = []
+        for segment in self.segments:
+            segments.append(segment and segment.at(binding))
+            if segment and not segments[-1]:
+                return None
+        other = shallow_copy(self)
+        other.segments, other.binding = segments, binding
+        vars(other).pop("sizes", None)
+        return other
 
     def run(self, storages: Storages, segments: Sequence[RunSegment | None]) -> None:
         """Run the graph, and fill in the slots that it makes.
 
         `segments` are its own, or CUDA graphs that stand in for them.
         """
-        early = [as_bytes(storages[slot], self.graph.sizes[slot]) for slot in self._written_early]
+        early = [as_bytes(storages[slot], self.sizes[slot]) for slot in self._written_early]
         saved = [(tensor, tensor.clone()) for tensor in early]
         generator_state = self._generator.get_state() if self._generator else None
         try:

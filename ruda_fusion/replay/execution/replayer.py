@@ -11,7 +11,7 @@ from torch import UntypedStorage
 from ruda_fusion.caching.lru import Lru
 from ruda_fusion.devices import device_for
 from ruda_fusion.engine import binary, dispatcher
-from ruda_fusion.engine.executor import Storages
+from ruda_fusion.engine.executor import Storages, shallow_copy
 from ruda_fusion.engine.memory import as_bytes, storage_of
 from ruda_fusion.engine.threads import run_alone
 from ruda_fusion.replay.cuda_graphs.graphs import CudaGraphs, pays
@@ -48,12 +48,25 @@ class Replayer:
         arguments: Collection[int],
         workspace: Workspace | None,
     ) -> None:
-        self.compiled, self._workspace = compiled, workspace
+        self.compiled = compiled
         graph = self._graph = compiled.graph
         self._held = [(EMPTY, UntypedStorage(0, device=graph.device)), *held.items()]
         self._alignment = device_for(graph.device).alignment
         self._used = sorted(compiled.reads.intersection(inputs))
-        small = {slot for slot in arguments if graph.sizes[slot] < MIN_PINNED_BYTES} - graph.updated
+        self._arguments = set(arguments) - graph.updated
+        self._start_graphs(workspace)
+
+    def resized(self, compiled: CompiledGraph) -> "Replayer":
+        """A replayer of the same graph at other sizes. It makes no CUDA graphs until asked to."""
+        other = shallow_copy(self)
+        other.compiled, other._workspace, other.ran_graphs = compiled, None, False
+        return other
+
+    def use_graphs_like(self, other: "Replayer") -> None:
+        self._start_graphs(other._workspace)
+
+    def _start_graphs(self, workspace: Workspace | None) -> None:
+        small = {slot for slot in self._arguments if self.compiled.sizes[slot] < MIN_PINNED_BYTES}
         # A CUDA graph uses these inputs where they are.
         self._pinned = [slot for slot in self._used if slot not in small]
         # By the addresses of the pinned inputs, and the latest of those.
@@ -62,6 +75,7 @@ class Replayer:
         self._credit = float(MAX_PLACES)
         # Whether the latest call ran as CUDA graphs.
         self.ran_graphs = False
+        self._workspace = workspace
 
     def run(self, storages: Storages) -> None:
         """Run the graph, and fill in the slots that it makes."""
@@ -113,7 +127,7 @@ class Replayer:
         graph = self._graph
         addresses = np.frombuffer(binary.module.addresses(storages, self._used), np.uint64)
         slots = [self._used[at] for at in np.flatnonzero(addresses % self._alignment)]
-        unaligned = {slot: as_bytes(storages[slot], graph.sizes[slot]) for slot in slots}
+        unaligned = {slot: as_bytes(storages[slot], self.compiled.sizes[slot]) for slot in slots}
         for slot, own in unaligned.items():
             storages[slot] = storage_of(own.clone())
         self.compiled.run(storages, self.compiled.segments)

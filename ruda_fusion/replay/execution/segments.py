@@ -73,17 +73,17 @@ def cut(graph: RecordedGraph, ops: OpTable) -> list[Segment]:
     ):
         due, waiting = _needed_for(set(), waiting, fallible)
         segments.append(Segment(due, [], is_tentative=True))
-    if device_for(graph.device).has_graphs and (start := tail_start(graph, waiting)):
+    if device_for(graph.device).has_graphs and (start := tail_start(graph, waiting, ops)):
         return [*segments, Segment(waiting[:start], []), Segment(waiting[start:], [], is_tail=True)]
     return [*segments, Segment(waiting, [])]
 
 
-def tail_start(graph: RecordedGraph, steps: list[RecordedOp]) -> int | None:
+def tail_start(graph: RecordedGraph, steps: list[RecordedOp], ops: OpTable) -> int | None:
     """The position at which a tail would start, if there should be one.
 
     It is before every large result, and just after a small library call, where a cut costs little.
     """
-    large = {slot for slot in graph.made if graph.sizes[slot] >= LARGE_RESULT_BYTES}
+    large = {slot for slot in graph.made if ops.value_of(graph.sizes[slot]) >= LARGE_RESULT_BYTES}
     first = next((at for at, step in enumerate(steps) if step.writes & large & graph.returned), 0)
     cheap = (at for at in range(first) if steps[at].is_library and not steps[at].writes & large)
     start = max(cheap, default=-1) + 1

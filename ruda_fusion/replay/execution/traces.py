@@ -1,6 +1,9 @@
 """Turn recorded ops into traces for the compiler. An op that it cannot lower becomes opaque."""
 
+import functools
 import itertools
+import math
+import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -8,11 +11,14 @@ import torch
 
 from ruda_fusion import compiler
 from ruda_fusion.devices import device_for
+from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.calls import SplitCall, switches_for
 from ruda_fusion.engine.kinds import OpKind, traits_of
 from ruda_fusion.replay.recording.graph import EMPTY, RecordedGraph, RecordedOp, TensorRef
+from ruda_fusion.replay.sizes.binding import Binding, Symbolic, symbols_in
+from ruda_fusion.replay.sizes.shadow import leaves
 from ruda_fusion.trace.call import HostScalar, TensorKey
-from ruda_fusion.trace.ops import Layout, Number, Op, OpSignature, TensorArg
+from ruda_fusion.trace.ops import Layout, Number, Op, OpSignature, ScalarArg, SizeArg, TensorArg
 from ruda_fusion.trace.options import Options
 from ruda_fusion.trace.trace import Entry, SlotState, Trace
 
@@ -24,21 +30,36 @@ class InferredOp(NamedTuple):
     scalars: tuple[Number, ...] = ()
     # Why it is opaque, unless it is a library's or random.
     eager_reason: str | None = None
+    # The op's sizes, and then its scalars, in terms of the graph's symbols.
+    symbolic_sizes: tuple[Any, ...] = ()
+    symbolic_scalars: tuple[Any, ...] = ()
 
 
 class OpTable:
-    """The inferred op for each recorded one. Layers repeat their ops, so each is inferred once."""
+    """The inferred op for each recorded one. Layers repeat their ops, so each is inferred once.
 
-    def __init__(self, graph: RecordedGraph, options: Options) -> None:
+    The ops have the sizes that the `binding` gives them.
+    """
+
+    def __init__(self, graph: RecordedGraph, options: Options, binding: Binding) -> None:
         self._graph, self._options = graph, options
+        self.value_of = functools.cache(binding.value_of)
         self._known: dict[Any, InferredOp] = {}
 
     def infer(self, step: RecordedOp) -> InferredOp:
         if (inferred := self._known.get(step.key)) is None:
             inferred = self._known[step.key] = self._infer(step)
-        if inferred.op.written and not inferred.op.opaque and _overlaps(inferred.op, step.operands):
+        if (
+            inferred.op.written
+            and not inferred.op.opaque
+            and _may_overlap(inferred.op, step.operands)
+        ):
             return self._opaque(step, "the result overlaps an operand")
         return inferred
+
+    def at_hand(self, step: RecordedOp) -> RecordedOp:
+        """The step with the binding's numbers."""
+        return step.with_numbers(lambda n: self.value_of(n) if isinstance(n, Symbolic) else n)
 
     def _infer(self, step: RecordedOp) -> InferredOp:
         is_random_or_read = traits_of(step.func).kind is OpKind.UNCOUNTED
@@ -48,25 +69,42 @@ class OpTable:
         def key(arg: Any) -> Any:
             return TensorKey(*arg.layout, self._graph.device) if type(arg) is TensorRef else arg
 
-        call = SplitCall(step.func, *step.mapped(key), roles, self._options)
+        real = self.at_hand(step)
+        call = SplitCall(step.func, *real.mapped(key), roles, self._options)
         op, eager_reason = call.infer(compiler.infer_op)
         if op is None:
             return self._opaque(step, eager_reason)
         # Later ops view the results as they came out, perhaps on another device.
-        if list(map(_essence, op.results)) != [_essence(ref.layout) for ref in step.made]:
+        if list(map(_essence, op.results)) != [_essence(ref.layout) for ref in real.made]:
             return self._opaque(step, "an unexpected layout")
-        return InferredOp(op, tuple(call.scalars))
+        sizes, scalars, constants = _numbers_by_role(op, step)
+        # Checks have their sizes built in, and a range of floats is exact only up to some length.
+        is_fixed = op.checks or (roles.shaped_by_scalars and op.results[0].dtype.is_floating_point)
+        if step.symbolic and (is_fixed or not step.symbolic.isdisjoint(constants)):
+            return self._opaque(step, "its kernel would serve only one size")
+        return InferredOp(op, tuple(call.scalars), None, sizes, scalars)
 
     def _opaque(self, step: RecordedOp, reason: str | None) -> InferredOp:
-        """An op that a plan calls as it is, with all but its tensors as constants."""
-        graph, positions = self._graph, itertools.count()
+        """An op that a plan calls as it is, with all but its tensors and symbols as constants."""
+        graph, positions, real = self._graph, itertools.count(), self.at_hand(step)
+        sizes, scalars = list[Any](), list[Any]()
+        declared = {own.name: str(own.type) for own in dispatcher.schema_of(step.func).arguments}
 
-        def stand_in(arg: Any) -> Any:
+        def stand_in(name: str, arg: Any) -> Any:
+            if type(arg) is tuple:
+                return tuple(stand_in(name, item) for item in arg)
             if type(arg) is HostScalar:
                 return torch.tensor(arg.value, dtype=arg.dtype, device="cpu")
-            return TensorArg(next(positions)) if type(arg) is TensorRef else arg
+            if not isinstance(arg, Symbolic):
+                return TensorArg(next(positions)) if type(arg) is TensorRef else arg
+            if re.search("int", declared[name], re.IGNORECASE):
+                sizes.append(arg)
+                return SizeArg(len(sizes) - 1)
+            scalars.append(arg)
+            return ScalarArg(len(scalars) - 1, type(self.value_of(arg)))
 
-        args, kwargs = step.mapped(stand_in, tuple)
+        args = tuple(map(stand_in, declared, step.args))
+        kwargs = {name: stand_in(name, arg) for name, arg in step.kwargs}
         features = device_for(graph.device).features
         assert features is not None
         signature = OpSignature(
@@ -81,16 +119,29 @@ class OpTable:
         )
         op = Op(
             signature,
-            (),
-            tuple(ref.layout for ref in step.operands),
-            tuple(ref.layout for ref in step.made),
+            tuple(map(self.value_of, sizes)),
+            tuple(ref.layout for ref in real.operands),
+            tuple(ref.layout for ref in real.made),
             step.written,
             undefined=tuple(at for at, ref in enumerate(step.results) if ref is None),
             library=step.is_library,
             opaque=True,
         )
         is_expected_to_fuse = traits_of(step.func).kind is OpKind.COMPUTES
-        return InferredOp(op, eager_reason=reason if is_expected_to_fuse else None)
+        reason, values = reason if is_expected_to_fuse else None, map(self.value_of, scalars)
+        return InferredOp(op, tuple(values), reason, tuple(sizes), tuple(scalars))
+
+
+def _numbers_by_role(op: Op, step: RecordedOp) -> tuple[tuple[Any, ...], ...]:
+    """The step's arguments that the op takes as sizes, as scalars, and as constants."""
+    roles: dict[Any, list[Any]] = {SizeArg: [], ScalarArg: [], None: []}
+    own = leaves([op.signature.args, [arg for _, arg in op.signature.kwargs]])
+    for stand_in, arg in zip(
+        own, leaves([step.args, [arg for _, arg in step.kwargs]]), strict=True
+    ):
+        value = arg.value if type(arg) is HostScalar else arg
+        roles.get(type(stand_in), roles[None]).append(value)
+    return tuple(map(tuple, roles.values()))
 
 
 def _essence(layout: Layout) -> Any:
@@ -99,17 +150,22 @@ def _essence(layout: Layout) -> Any:
     return dtype, shape, layout.span and [s for n, s in zip(shape, strides, strict=True) if n > 1]
 
 
-def _overlaps(op: Op, operands: Sequence[TensorRef]) -> bool:
+def _may_overlap(op: Op, operands: Sequence[TensorRef]) -> bool:
     """Whether the op writes bytes that another operand has, so that the order of writes matters."""
     # An elementwise op may read each element just where it writes it.
     is_in_step = op.elementwise and len(op.written) == 1
     twin = operands[op.written[0]] if is_in_step else None
+
+    def reach(ref: TensorRef) -> tuple[float, float]:
+        is_known = not symbols_in(ref.numbers)
+        return (ref.end - ref.layout.span, ref.end) if is_known else (0, math.inf)
+
     ranges = sorted(
-        (ref.slot, ref.end - ref.layout.span, ref.end, at in op.written)
+        (ref.slot, *reach(ref), at in op.written)
         for at, ref in enumerate(operands)
         if ref.layout.span and (at in op.written or ref != twin)
     )
-    last = used_to = written_to = 0
+    last, used_to, written_to = 0, 0.0, 0.0
     for slot, start, end, is_written in ranges:
         if slot != last:
             last, used_to, written_to = slot, 0, 0
@@ -117,6 +173,18 @@ def _overlaps(op: Op, operands: Sequence[TensorRef]) -> bool:
             return True
         used_to, written_to = max(used_to, end), end if is_written else written_to
     return False
+
+
+def symbolic_numbers(steps: Sequence[RecordedOp], ops: OpTable) -> tuple[list[Any], list[Any]]:
+    """The numbers and the scalars of these steps' trace, in terms of the graph's symbols."""
+    numbers, scalars = list[Any](), list[Any]()
+    for step in steps:
+        inferred = ops.infer(step)
+        numbers += inferred.symbolic_sizes
+        numbers += (n for ref in (*step.operands, *step.made) for n in ref.numbers[:-1])
+        numbers += (ref.offset for ref in step.operands)
+        scalars += inferred.symbolic_scalars
+    return numbers, scalars
 
 
 def make_trace(
@@ -143,8 +211,13 @@ def make_trace(
 
     entries = []
     for step in steps:
-        op, scalars, _ = ops.infer(step)
+        op, scalars, *_ = ops.infer(step)
         used = [number(ref.slot, is_new=False) for ref in step.operands]
         used += [number(ref.slot, is_new=True) for ref in step.made]
-        entries.append(Entry(op, tuple(used), tuple(ref.offset for ref in step.operands), scalars))
-    return Trace(tuple(entries), tuple(map(int, states))), slots
+        entries.append(
+            Entry(
+                op, tuple(used), tuple(ops.value_of(ref.offset) for ref in step.operands), scalars
+            )
+        )
+    lines = tuple(step.line for step in steps)
+    return Trace(tuple(entries), tuple(map(int, states)), lines), slots

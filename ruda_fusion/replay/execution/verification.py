@@ -8,7 +8,8 @@ from ruda_fusion.engine.memory import copy_of, flat_tensor
 from ruda_fusion.modes.verify.comparison import difference_from_pytorch, if_it_can_run
 from ruda_fusion.modes.verify.parts import Case
 from ruda_fusion.replay.execution.compiled import CompiledGraph
-from ruda_fusion.replay.execution.traces import make_trace
+from ruda_fusion.replay.execution.traces import OpTable, make_trace
+from ruda_fusion.replay.sizes.binding import Binding
 
 
 def verify(compiled: CompiledGraph, storages: Storages, run: Callable[[Storages], None]) -> None:
@@ -16,7 +17,7 @@ def verify(compiled: CompiledGraph, storages: Storages, run: Callable[[Storages]
 
     `run` is the replay, with its CUDA graphs if it has them.
     """
-    graph = compiled.graph
+    graph = compiled.graph.with_numbers(compiled.binding.value_of)
     generator = device_for(graph.device).generator
     drawn_to = generator.get_state()
     before = {slot: copy_of(storages[slot]) for slot in graph.updated}
@@ -27,7 +28,9 @@ def verify(compiled: CompiledGraph, storages: Storages, run: Callable[[Storages]
         flat_tensor(storages[slot]).copy_(flat_tensor(copy))
     if not graph.calls:
         return
-    trace, slots = make_trace(graph.calls, compiled.ops, graph.returned)
+    trace, slots = make_trace(
+        graph.calls, OpTable(graph, compiled.options, Binding()), graph.returned
+    )
     case = Case.of(trace, [storages[slot] for slot in slots])._replace(drawn_to=drawn_to)
     found = None
     try:

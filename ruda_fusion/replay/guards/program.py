@@ -24,7 +24,7 @@ from ruda_fusion.engine import binary
 from ruda_fusion.engine.executor import Storages
 from ruda_fusion.replay.recording.graph import Uncapturable
 from ruda_fusion.replay.sizes.binding import Binding
-from ruda_fusion.replay.sizes.formulas import bind
+from ruda_fusion.replay.sizes.formulas import FoundFloat, bind
 from ruda_fusion.replay.sizes.symbols import CallSymbols
 from ruda_fusion.symbolic import Int
 from ruda_fusion.symbolic.postfix import SizeProgram, compile_program
@@ -167,7 +167,8 @@ class GuardWriter:
         """No symbol may be pinned after this. `export` gives a register's place in `exported`."""
         self.symbols, self.conditions = symbols, symbols.solve()
         self.formulas = [
-            export(step) if isinstance(step, int) else step for step in symbols.formulas.steps
+            step._replace(source=export(step.source)) if isinstance(step, FoundFloat) else step
+            for step in symbols.formulas.steps
         ]
 
     @property

@@ -1,6 +1,7 @@
 """Run one call for real, while the watcher follows its Python and the observer its ops."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,13 +13,14 @@ from ruda_fusion.replay.effects.objects import ObjectBuilder
 from ruda_fusion.replay.effects.script import Script, ScriptWriter
 from ruda_fusion.replay.effects.tensors import TensorBuilder
 from ruda_fusion.replay.effects.writes import lasting_change, write_effects
-from ruda_fusion.replay.guards.program import GuardProgram, InputWindow, WindowMember
-from ruda_fusion.replay.recording.graph import RecordedGraph, Uncapturable
+from ruda_fusion.replay.guards.program import Guards, InputWindow, WindowMember
+from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedOp, RecordedRead, Uncapturable
 from ruda_fusion.replay.recording.observer import Observer
 from ruda_fusion.replay.recording.placement import PlacedWindow, finish_graph
 from ruda_fusion.replay.recording.refusal import Refusal
 from ruda_fusion.replay.recording.slots import SlotTable
 from ruda_fusion.replay.saved.interface import Interface
+from ruda_fusion.replay.sizes.binding import Binding
 from ruda_fusion.replay.sizes.history import NumberHistory
 from ruda_fusion.replay.sizes.symbols import CallSymbols
 from ruda_fusion.replay.watching.watcher import Watcher
@@ -38,6 +40,21 @@ class Recording:
     script: Script
     interface: Interface
     has_symbols: bool
+    # Under `verify`: every step, even those that only made constants for Python.
+    steps: Sequence[RecordedOp | RecordedRead]
+
+    def difference(self, other: "Recording", binding: Binding) -> str | None:
+        """How this call, which has no symbols, went otherwise than `other` does at these sizes."""
+        # What is computed from symbols alone is a constant here, and so needs no guard.
+        kinds = RecordedOp if other.has_symbols else RecordedOp | RecordedRead
+        mine, theirs = (
+            replace(
+                own.graph, steps=tuple(s for s in own.steps if isinstance(s, kinds))
+            ).with_numbers(binding.value_of)
+            for own in (self, other)
+        )
+        is_alike = [step.key for step in mine.steps] == [step.key for step in theirs.steps]
+        return None if is_alike else mine.difference(theirs)
 
 
 class CallRecorder:
@@ -50,7 +67,7 @@ class CallRecorder:
 
     def __init__(self, options: Options, history: NumberHistory | None = None) -> None:
         """The numbers that have changed since the recordings of the `history` become symbols."""
-        self.refusal, self._history = Refusal(), history
+        self.refusal, self._history, self._verifies = Refusal(), history, options.verify
         slots = self._slots = SlotTable(CallSymbols(history))
         self._watcher = Watcher(slots, self.refusal)
         self._observer = Observer(slots, self._watcher.state.shadows, self.refusal, options)
@@ -112,7 +129,9 @@ class CallRecorder:
         program.windows = [_guard_for(slot, own, graph) for slot, own in windows.items()]
         finished = Script(script, returned, writes, symbols.settled)
         parts = graph, slots.constants, tuple(windows), finished, self._interface
-        return Recording(Guards(program), *parts, has_symbols=bool(symbols))
+        return Recording(
+            Guards(program), *parts, bool(symbols), slots.steps if self._verifies else ()
+        )
 
 
 def _guard_for(slot: int, placed: PlacedWindow, graph: RecordedGraph) -> InputWindow:

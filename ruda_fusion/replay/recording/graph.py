@@ -1,7 +1,7 @@
 """One call of a function as ATen ops on numbered storages. It knows nothing of the compiler."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.calls import arguments
 from ruda_fusion.engine.kinds import OpKind, traits_of
 from ruda_fusion.replay.sizes.binding import Symbolic
+from ruda_fusion.trace.lines import Line
 from ruda_fusion.trace.ops import Layout
 
 # Every tensor without elements lies in this slot.
@@ -56,6 +57,8 @@ class RecordedOp:
     kwargs: tuple[tuple[str, Any], ...]
     # For each value that it returns, the new tensor or None. Nothing if it makes no new tensor.
     results: tuple[TensorRef | None, ...]
+    # Where the program was, if the context asks.
+    line: Line | None = field(default=None, compare=False)
 
     @property
     def name(self) -> str:
@@ -115,7 +118,8 @@ class RecordedOp:
     def changed(self, change: Callable[[Any], Any]) -> "RecordedOp":
         """The step with each of its arguments and results changed."""
         args, kwargs = self.mapped(change, tuple)
-        return RecordedOp(self.func, args, tuple(kwargs.items()), tuple(map(change, self.results)))
+        results = tuple(map(change, self.results))
+        return replace(self, args=args, kwargs=tuple(kwargs.items()), results=results)
 
     def with_numbers(self, change: Callable[[Any], Any]) -> "RecordedOp":
         """`change` gets each symbolic number, and must return anything else as it is."""
@@ -170,6 +174,11 @@ class RecordedGraph:
     @cached_property
     def calls(self) -> list[RecordedOp]:
         return [step for step in self.steps if isinstance(step, RecordedOp)]
+
+    @cached_property
+    def symbolic(self) -> frozenset[Symbolic]:
+        """The numbers of its steps that depend on symbols."""
+        return frozenset[Symbolic]().union(*(step.symbolic for step in self.calls))
 
     @cached_property
     def made(self) -> frozenset[int]:

@@ -23,6 +23,7 @@ from ruda_fusion.replay.recording.slots import SlotTable
 from ruda_fusion.replay.sizes.shadow import Shadows
 from ruda_fusion.symbolic import hint
 from ruda_fusion.trace.call import HostScalar
+from ruda_fusion.trace.lines import current_line
 from ruda_fusion.trace.options import Options
 
 aten = torch.ops.aten
@@ -50,7 +51,9 @@ def is_recording(options: Options) -> bool:
 class Observer(dispatcher.TracingMode):
     """The dispatch mode under which a call is recorded."""
 
-    def __init__(self, slots: SlotTable, shadows: Shadows, refusal: Refusal, options: Options) -> None:
+    def __init__(
+        self, slots: SlotTable, shadows: Shadows, refusal: Refusal, options: Options
+    ) -> None:
         super().__init__()
         self._shadows = shadows
         # Whether it has every op so far. It goes on after the watcher has given up, since a first
@@ -91,6 +94,8 @@ class Observer(dispatcher.TracingMode):
     def at_context(self, options: Options | None) -> None:
         if options is None or options.numerics != self._options.numerics:
             self._refuse("it has a region with other numerics, or one that must not be fused")
+        elif not options.replay or options.verify > self._options.verify:
+            self._refuse("it has a region that must not be replayed, or must be verified")
 
     def _refuse(self, reason: str) -> None:
         self.is_whole = False
@@ -173,7 +178,8 @@ class Observer(dispatcher.TracingMode):
         given = convert(args), tuple((name, convert(arg)) for name, arg in kwargs.items())
         returned = result if isinstance(result, tuple | list) else [result]
         in_place = {*map(id, tensors_in(result))} <= {*map(id, changed)}
-        step = RecordedOp(func, *given, () if in_place else tuple(map(outcome, returned)))
+        line = current_line() if self._options.lines else None
+        step = RecordedOp(func, *given, () if in_place else tuple(map(outcome, returned)), line)
         if step.is_random and any(storage_of(tensor) in self._strays for tensor in tensors):
             raise Uncapturable(f"{traits.name} keeps its seed on the host")
         slots.add(step, reads_elements=not _LIKE.fullmatch(traits.name))

@@ -13,7 +13,7 @@ from ruda_fusion.devices import DEVICES
 from ruda_fusion.engine.executor import Storages
 from ruda_fusion.engine.memory import tensor_on
 from ruda_fusion.modes import dry_run
-from ruda_fusion.replay.base import Replaying, outside_contexts
+from ruda_fusion.replay.base import Standalone, outside_contexts
 from ruda_fusion.replay.execution.compiled import GuardFailed
 from ruda_fusion.replay.execution.replayer import Replayer
 from ruda_fusion.replay.recording.graph import EMPTY, TensorRef, Uncapturable
@@ -21,6 +21,7 @@ from ruda_fusion.replay.saved import files
 from ruda_fusion.replay.saved.arguments import CallArguments
 from ruda_fusion.replay.saved.graph import Saved, SavedGraph
 from ruda_fusion.replay.saved.trees import Branch, Constant, Flattener, Tree, rebuild
+from ruda_fusion.replay.sizes.binding import Binding
 from ruda_fusion.trace.options import EAGER
 
 
@@ -46,7 +47,7 @@ def load(
         return Loaded(files.load(path, device), backend, numerics)
 
 
-class Loaded(Replaying):
+class Loaded(Standalone):
     """What `load()` returns. It keeps the state that its calls update."""
 
     def __init__(self, saved: list[Saved], backend: str | None, numerics: str | None) -> None:
@@ -71,7 +72,10 @@ class Loaded(Replaying):
             for position, call in self._fitting(tree, flatten.tensors):
                 graph, held = self._saved[position]
                 if position not in self._replayers:
-                    compiled, slots = self._compile(graph), range(1, len(call.windows) + 1)
+                    compiled, slots = (
+                        self._compile(graph, Binding()),
+                        range(1, len(call.windows) + 1),
+                    )
                     self._replayers[position] = self._replayer(compiled, held, slots, slots)
                 replayer = self._replayers[position]
                 storages: Storages = [None] * len(graph.sizes)

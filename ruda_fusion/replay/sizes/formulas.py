@@ -22,16 +22,23 @@ class FormulaStep(NamedTuple):
     expected: Any
 
 
+class FoundFloat(NamedTuple):
+    """A float of the program's, by its register in the guards or its place among their exports."""
+
+    source: int
+    # It stands in where the guards are given no arguments.
+    hint: float
+
+
 class Formulas:
     """The steps of one recording."""
 
     def __init__(self) -> None:
-        # An integer is the register in which the guards find a float.
-        self.steps: list[FormulaStep | int] = []
+        self.steps: list[FormulaStep | FoundFloat] = []
         self._count = 0
 
     def found(self, register: int, value: float) -> Formula:
-        self.steps.append(register)
+        self.steps.append(FoundFloat(register, value))
         return self._new(value)
 
     def computed(self, function: Callable[..., Any], operands: Sequence[Any], result: Any) -> Any:
@@ -46,14 +53,14 @@ class Formulas:
 
 
 def bind(
-    steps: Sequence[FormulaStep | int], sizes: tuple[int, ...], objects: Sequence[Any]
+    steps: Sequence[FormulaStep | FoundFloat], sizes: tuple[int, ...], objects: Sequence[Any]
 ) -> Binding | None:
-    """Run the steps, whose integers are now positions in `objects`. None means a failed guard."""
+    """Run the steps on what the guards have found. None means a failed guard."""
     floats: Any = []
     value_of = Binding(sizes, floats).value_of
     for step in steps:
-        if isinstance(step, int):
-            floats.append(objects[step])
+        if isinstance(step, FoundFloat):
+            floats.append(found if type(found := objects[step.source]) is float else step.hint)
             continue
         try:
             result = step.function(*map(value_of, step.operands))

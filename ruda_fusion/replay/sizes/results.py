@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ruda_fusion import compiler
 from ruda_fusion.engine import dispatcher
-from ruda_fusion.engine.calls import SplitCall, tensors_in
+from ruda_fusion.engine.calls import SplitCall
 from ruda_fusion.engine.kinds import OpKind, traits_of
 from ruda_fusion.replay.sizes.binding import hint_of
 from ruda_fusion.replay.sizes.stand_ins import CannotFollow, require
@@ -61,7 +61,9 @@ def _convolution(named: Named) -> list[Shape]:
     require(not named["transposed"] and equal(channels, depth * named["groups"]))
     require(all(equal(size, hint(size)) for size in (filters, *window)))
     steps, pads, gaps = (itertools.cycle(named[n]) for n in ("stride", "padding", "dilation"))
-    rooms = [n + 2 * next(pads) - next(gaps) * (k - 1) - 1 for n, k in zip(sides, window, strict=True)]
+    rooms = [
+        n + 2 * next(pads) - next(gaps) * (k - 1) - 1 for n, k in zip(sides, window, strict=True)
+    ]
     require(all(at_most(0, room) for room in rooms))
     return [(batch, filters, *(floordiv(room, next(steps)) + 1 for room in rooms))]
 
@@ -132,7 +134,9 @@ def _shapes(
     named = {own.name: given.get(own.name, own.default_value) for own in schema.arguments}
     if torch.Tag.pointwise in func.tags or _KEEPING_THE_SHAPE.fullmatch(traits.name):
         shape = _broadcast([own.shape for own in operands])
-        return [tuple(map(_all_equal, shape, args[0].shape)) if traits.written else shape] * len(real)
+        return [tuple(map(_all_equal, shape, args[0].shape)) if traits.written else shape] * len(
+            real
+        )
     for pattern, rule in _RULES:
         if re.fullmatch(pattern, traits.name):
             return rule(named)
@@ -146,7 +150,10 @@ def _shapes(
             return [plain(place, item) for item in arg]
         return arg if place in roles.sizes else hint_of(arg)
 
-    args, kwargs = [*itertools.starmap(plain, enumerate(args))], {n: plain(n, a) for n, a in kwargs.items()}
+    args, kwargs = (
+        [*itertools.starmap(plain, enumerate(args))],
+        {n: plain(n, a) for n, a in kwargs.items()},
+    )
     call = SplitCall(func, args, kwargs, roles, Options())
     require(call.op_call)
     dtypes = [own.dtype if isinstance(own, Tensor) else None for own in real]

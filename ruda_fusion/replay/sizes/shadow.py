@@ -7,13 +7,15 @@ the same ops, those get its symbolic sizes. If anything differs, the call's symb
 
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ruda_fusion.engine import dispatcher
-from ruda_fusion.engine.kinds import OpKind, traits_of
+from ruda_fusion.engine.calls import tensors_in
+from ruda_fusion.engine.kinds import OpKind, OpTraits, traits_of
 from ruda_fusion.replay.internals import is_plain
 from ruda_fusion.replay.recording.graph import EMPTY, RecordedOp, TensorRef
 from ruda_fusion.replay.sizes.binding import Symbolic, hint_of, symbols_in
@@ -72,7 +74,12 @@ class Shadows:
     def __init__(
         self, marks: Marks, steps: list[Any], rewrite: Callable[[int, RecordedOp], None]
     ) -> None:
-        self._marks, self._symbols, self._steps, self._rewrite = marks, marks.symbols, steps, rewrite
+        self._marks, self._symbols, self._steps, self._rewrite = (
+            marks,
+            marks.symbols,
+            steps,
+            rewrite,
+        )
         # While a call is being followed: its operands, and its ops so far.
         self._operands: list[Any] = []
         self._ops: list[RealOp] | None = None
@@ -86,7 +93,9 @@ class Shadows:
         self.abandon()
         marks, symbols = self._marks, self._symbols
         operands = list(leaves([args, [*kwargs.values()]])) if symbols else []
-        if not any(marks.has(own) or _is_tensor(own) and symbols.concern(own) for own in operands):
+        if not any(
+            marks.has(own) or (_is_tensor(own) and symbols.concern(own)) for own in operands
+        ):
             return
         self._operands, self._ops = operands, (ops := [])
         # An op may change an operand's geometry in place, so this is asked beforehand.
@@ -116,15 +125,22 @@ class Shadows:
 
     def note(self, func: Any, tensors: list[Tensor], result: Any, position: int | None) -> None:
         """An op has run. It has a step at `position`, unless it is a view or has no effect."""
-        traits = traits_of(func)
         if self._ops is None:
-            for tensor in tensors if self._symbols else ():
-                is_view = traits.touches_no_element or traits.name.startswith("resize")
-                self._symbols.pin_storage(tensor) if is_view else self._symbols.pin_layout(tensor)
+            self._note_unfollowed(traits_of(func), tensors, result)
         elif position is not None:
             self._ops.append(RealOp(func, result, position))
         elif func.__name__ not in VIEWS and func is not torch.ops.aten.lift_fresh.default:
             self.abandon()
+
+    def _note_unfollowed(self, traits: OpTraits, tensors: list[Tensor], result: Any) -> None:
+        """Its results are constant, once all that they depend on is."""
+        symbols = self._symbols
+        is_view = traits.touches_no_element or traits.name.startswith("resize")
+        for tensor in tensors if symbols else ():
+            symbols.pin_storage(tensor) if is_view else symbols.pin_layout(tensor)
+        for tensor in tensors_in(result) if symbols else ():
+            if is_plain(tensor) and not symbols.concern(tensor):
+                symbols.assign(tensor, Geometry.of(tensor))
 
     def _repeat(
         self, function: Any, args: Any, kwargs: Any, before: dict[int, Geometry], result: Any
@@ -150,7 +166,8 @@ class Shadows:
             marked = self._compare(shadow, result, run.geometries)
         for position, step in run.steps.items():
             self._rewrite(position, step)
-        for tensor, geometry in run.geometries:
+        operands = ((own, before[id(own)]) for own in self._operands if id(own) in before)
+        for tensor, geometry in (*operands, *run.geometries):
             symbols.assign(tensor, geometry)
         return None if marked is result else marked
 
@@ -233,7 +250,7 @@ class ShadowRun(dispatcher.TracingMode):
         found = self._results(func, args, kwargs, returned)
         pairs = zip(step.results, found, strict=False)
         refs = (_placed(ref, own) if ref and own else ref for ref, own in pairs)
-        self.steps[position] = RecordedOp(func, given, named, tuple(refs))
+        self.steps[position] = replace(step, args=given, kwargs=named, results=tuple(refs))
         if not step.results:
             require(real is None or (0 in traits_of(func).written and len(returned) == 1))
             return None if real is None else args[0]

@@ -58,7 +58,9 @@ class CallSymbols:
         # The symbols and formulas that have turned out to be constants, or to follow from others.
         self._known: dict[Symbol | Formula, Any] = {}
         self._settled: dict[Expr, Int] = {}
-        # For each storage that has a symbolic view: the geometry of its tensors, by their ids.
+        # The storages that have a symbolic view.
+        self._symbolic: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        # For each storage: the geometry of its tensors, by their ids.
         self._views: weakref.WeakKeyDictionary[UntypedStorage, dict[int, Geometry]] = (
             weakref.WeakKeyDictionary()
         )
@@ -114,12 +116,13 @@ class CallSymbols:
 
     def assign(self, tensor: Tensor, geometry: Geometry) -> None:
         storage = storage_of(tensor)
-        if storage in self._views or symbols_in(geometry.numbers):
-            self._views.setdefault(storage, {})[id(tensor)] = geometry
+        self._views.setdefault(storage, {})[id(tensor)] = geometry
+        if Expr in map(type, geometry.numbers):
+            self._symbolic.add(storage)
 
     def concern(self, tensor: Tensor) -> bool:
         """Whether the tensor may have symbolic numbers."""
-        return bool(self._views) and is_plain(tensor) and storage_of(tensor) in self._views
+        return bool(self._symbolic) and is_plain(tensor) and storage_of(tensor) in self._symbolic
 
     def find(self, tensor: Tensor) -> Geometry | None:
         """The tensor's geometry, or None if it is a view that was not followed."""
@@ -154,12 +157,13 @@ class CallSymbols:
     def pin_storage(self, tensor: Tensor) -> None:
         """Pin every view of the tensor's storage."""
         if self.concern(tensor):
-            views = self._views.pop(storage_of(tensor)).values()
+            self._symbolic.remove(storage := storage_of(tensor))
+            views = self._views.pop(storage).values()
             self.pin(number for view in views for number in view.numbers)
 
     def pin_all(self, numbers: Iterable[Any] = ()) -> None:
         self.pin([*(symbol.expr for symbol in self.guards.positions), *numbers])
-        self._views.clear()
+        self._symbolic.clear()
 
     def make_no_more(self) -> None:
         self._history = NumberHistory()
@@ -170,7 +174,8 @@ class CallSymbols:
             return self._known.get(number, number) if type(number) is Formula else number
         if number not in self._settled:
             self._settled[number] = replace_symbols(
-                number, lambda own: self.settled(self._known[own]) if own in self._known else own.expr
+                number,
+                lambda own: self.settled(self._known[own]) if own in self._known else own.expr,
             )
         return self._settled[number]
 

@@ -71,7 +71,9 @@ def squeeze(x: Geometry, which: Any = None) -> Geometry:
     rank = len(x.shape)
     given = range(rank) if which is None else [which] if type(which) is int else which
     chosen = {axis % max(rank, 1) for axis in given}
-    return _from_axes([a for at, a in enumerate(_axes(x)) if a[0] != 1 or at not in chosen], x.offset)
+    return _from_axes(
+        [a for at, a in enumerate(_axes(x)) if a[0] != 1 or at not in chosen], x.offset
+    )
 
 
 @_views("select.int")
@@ -84,7 +86,9 @@ def select(x: Geometry, axis: int, index: Int) -> Geometry:
 
 
 @_views("slice.Tensor")
-def slice_(x: Geometry, axis: int = 0, start: Any = None, end: Any = None, step: Int = 1) -> Geometry:
+def slice_(
+    x: Geometry, axis: int = 0, start: Any = None, end: Any = None, step: Int = 1
+) -> Geometry:
     axes = _axes(x)
     size, stride = axes[axis]
 

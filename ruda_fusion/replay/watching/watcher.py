@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ruda_fusion import context
+from ruda_fusion import context, decorate
 from ruda_fusion.engine import barriers, binary
 from ruda_fusion.engine.cpython.bytecode import first_argument
 from ruda_fusion.engine.interrupts import collector_pause
@@ -28,6 +28,7 @@ _MUTED_MODULES = "ruda_fusion.engine.", "ruda_fusion.replay.recording."
 # These functions change nothing that the program can see, and the recording has all that they do.
 _MUTED = (
     *(context.fuse, context.sync, context.Context.__enter__, context.is_in_a_recorded_call),
+    decorate.replayable,
     # A tensor's hash is its address, which only says which tensor it is.
     Tensor.__hash__,
     *internals.OPERATOR_LOOKUPS,
@@ -80,7 +81,9 @@ class Watcher:
         self._stack.clear()
         vars(self.calls).clear()
 
-    def _learn_roots(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def _learn_roots(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[Any]:
         """Returns the arguments, with their symbolic numbers marked.
 
         Their guards come first, since they are the likeliest to differ.

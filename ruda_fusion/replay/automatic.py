@@ -1,0 +1,248 @@
+"""Automatic replay: what a context does at each call of a module or of a decorated function.
+
+The first call of a kind runs lazily, while the engine counts its work. If `profit.py` has no
+objection, the second is recorded, and the third replays. The calls within a call that runs lazily
+come here in their turn, so it is the outermost call that qualifies which is replayed.
+
+`engine/cpp/calls.h` offers the calls, and runs those that are neither recorded nor replayed.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ruda_fusion.caching.lru import Lru
+from ruda_fusion.context import engine
+from ruda_fusion.devices.cuda import CudaDevice
+from ruda_fusion.engine import binary, dispatcher
+from ruda_fusion.replay import budget, internals, profit
+from ruda_fusion.replay.background import BackgroundCompilation, StillCompiling
+from ruda_fusion.replay.cuda_graphs.workspace import Workspace
+from ruda_fusion.replay.execution.compiled import CompiledGraph
+from ruda_fusion.replay.recording.graph import RecordedGraph
+from ruda_fusion.replay.site import (
+    MAX_VARIANTS,
+    WAITING,
+    Arguments,
+    CallSite,
+    Function,
+    Keywords,
+    obstacle,
+)
+from ruda_fusion.replay.sizes.binding import Binding
+from ruda_fusion.trace.options import Options
+
+# Within a module that may yet be replayed whole, a call is recorded only once it has been held
+# back so often. It is then in a long loop, or that module is made anew each time.
+MAX_HELD_BACK = 16
+# After so many calls in a row that could not be recorded, a site rests: the engine lets as many
+# again pass without asking, up to the maximum.
+CALLS_BEFORE_REST, MAX_REST = 8, 256
+# A module or a function has a site for each of its methods and each set of options, up to this.
+MAX_SITES = 16
+
+
+class Decision(NamedTuple):
+    """The call's result, or else the function that the engine is to call."""
+
+    result: Any = None
+    function: Function | None = None
+    # It is called with the function's result, and then the fields of `profit.Work`.
+    report: Callable[..., None] | None = None
+    # Whether the calls within the function are held back from being recorded.
+    holds_back: bool = False
+
+
+class Call(NamedTuple):
+    """A call that the engine offers."""
+
+    # The module, or the decorated function.
+    target: Any
+    is_module: bool
+    args: Arguments
+    kwargs: Keywords
+    # The engine's number for the context's options.
+    options: int
+    is_held_back: bool
+
+    @property
+    def function(self) -> Function:
+        """What is left to run. A module's class may have begun the call in its own `__call__`."""
+        return internals.plain_call_of(self.target) if self.is_module else self.target
+
+
+class AutomaticSite(CallSite):
+    """A call site that a context has found. It belongs to the process, and dies with its owner.
+
+    `family` is shared by the sites whose CUDA graphs share their working memory.
+    """
+
+    # A recording takes about as long as this many calls save.
+    _repayment = 1 / 128
+
+    def __init__(self, options: Options, family: int, is_forward: bool) -> None:
+        super().__init__(options)
+        self._asked, self._family, self._is_forward = options, family, is_forward
+        self._verdicts: Lru[int, profit.Verdict] = Lru(budget.MAX_KINDS)
+        # By the ids of their graphs.
+        self._compilations: Lru[int, BackgroundCompilation | None] = Lru(MAX_VARIANTS)
+        self._held_back = 0
+        # The calls in a row that could not be recorded, and the length of the latest rest.
+        self._declined = self._rest = 0
+
+    def decide(self, call: Call) -> Decision:
+        if self._asked.autotune:
+            return self._decline(call, "autotune is on, and the plans of a replay are not tuned")
+        if reason := obstacle() or _outer_obstacle():
+            return self._run_lazily(call, reason)
+        # As the program called it, so that a warning's stack level finds the same frames.
+        watched = MethodType(internals.MODULE_CALL, call.target) if call.is_module else call.target
+        missed = None
+        if self._variants:
+            try:
+                variant, missed = self._replay(watched, call.args, call.kwargs)
+            except StillCompiling as waiting:
+                return self._run_lazily(call, str(waiting), holds_back=True)
+            if variant and self._options.verify:
+                return Decision(self._run_as(variant, missed, watched, call.args, call.kwargs))
+            if variant:
+                return Decision(missed)
+        return self._consider_recording(call, watched, missed)
+
+    def _consider_recording(self, call: Call, watched: Function, missed: str | None) -> Decision:
+        kind = budget.kind_of(call.args, call.kwargs)
+        size = profit.bytes_of_arguments(call.args, call.kwargs)
+        verdict, report = self._verdicts.get(kind), functools.partial(self._judge, kind, size)
+        if verdict and verdict.objection:
+            return self._decline(call, verdict.objection, report)
+        if not (verdict and verdict.covers(size)):
+            # A function is often a whole program, with the loop that is to be replayed within it.
+            return self._run_lazily(call, WAITING, report, holds_back=self._is_forward)
+        if call.is_held_back and self._held_back < MAX_HELD_BACK:
+            self._held_back += 1
+            return self._run_lazily(call, WAITING, report)
+        account = self._budget.account_for(kind)
+        if reason := self._budget.charge(account, calls=1 + self._rest):
+            self._drop_unproven(account)
+            return self._decline(call, reason, report)
+        self._declined = self._rest = 0
+        return Decision(self._record(watched, call.args, call.kwargs, account, missed))
+
+    def _decline(self, call: Call, reason: str, report: Any = None) -> Decision:
+        """Run the call lazily, for a reason that is likely to hold for the next calls too."""
+        self._declined += 1 + self._rest
+        may_rest = self._declined >= CALLS_BEFORE_REST and not self._variants
+        self._rest = min(self._declined, MAX_REST) if may_rest else 0
+        if may_rest:
+            binary.module.rest(call.target, call.options, self._rest, reason)
+        return self._run_lazily(call, reason, report)
+
+    def _run_lazily(
+        self, call: Call, reason: str, report: Any = None, holds_back: bool = False
+    ) -> Decision:
+        if not call.is_held_back:
+            self._count_reason(reason)
+        return Decision(None, call.function, report, holds_back)
+
+    def _judge(self, kind: int, size: int, result: Any, *work: int) -> None:
+        is_forced = self._options.backend is not None
+        self._verdicts[kind] = profit.judge(
+            profit.Work(*work), size, result, is_module=self._is_forward, is_forced=is_forced
+        )
+
+    def _trusts(self, account: budget.Account) -> bool:
+        """The guards are complete. But to compile for values that never come back is a waste."""
+        return not account.has_failed
+
+    def _compile(self, graph: RecordedGraph, binding: Binding) -> CompiledGraph:
+        if not self._asked.background:
+            return super()._compile(graph, binding)
+        if (compilation := self._compilations.get(id(graph))) is None:
+            compilation = BackgroundCompilation(
+                graph, functools.partial(super()._compile, binding=binding)
+            )
+            self._compilations[id(graph)] = compilation
+        compiled = compilation.result()
+        self._compilations[id(graph)] = None
+        return compiled
+
+    def _count_reason(self, reason: str) -> None:
+        """The guards reach a module through its bound method, which the user never wrote."""
+        super()._count_reason(reason.replace("self.__self__", "self"))
+
+    def _workspace_on(self, device: CudaDevice) -> Workspace:
+        key = self._family, device
+        return _workspaces.get(key) or _workspaces.setdefault(key, Workspace(device))
+
+
+def _outer_obstacle() -> str | None:
+    """Why the code around this call keeps it from being replayed unasked, if it does."""
+    if internals.is_compiling():
+        return "torch.compile or torch.fx is active"
+    return "a backward pass calls it" if internals.is_in_backward() else None
+
+
+# By the id of each living owner: its sites, by the id of the method and the number of the options.
+_sites: dict[int, Lru[tuple[int, int], AutomaticSite]] = {}
+_owners: dict[int, weakref.ref[Any]] = {}
+# A workspace takes about 100 MB, so the layers of one class share theirs.
+_workspaces: weakref.WeakValueDictionary[tuple[int, CudaDevice], Workspace] = (
+    weakref.WeakValueDictionary()
+)
+
+
+def _site_of(call: Call) -> AutomaticSite | None:
+    """The call's site. There is none if nothing would tell when its owner dies."""
+    target = call.target
+    owner, method = (
+        (target.__self__, target.__func__) if type(target) is MethodType else (target, None)
+    )
+    if (sites := _sites.get(id(owner))) is None:
+        if not type(owner).__weakrefoffset__:
+            return None
+        _owners[id(owner)] = weakref.ref(owner, functools.partial(_forget, id(owner)))
+        sites = _sites[id(owner)] = Lru(MAX_SITES)
+    key = id(method), call.options
+    if (site := sites.get(key)) is None and (options := engine.options_of(call.options)):
+        is_module = issubclass(type(owner), nn.Module)
+        is_forward = is_module and getattr(method, "__name__", "forward") == "forward"
+        site = sites[key] = AutomaticSite(
+            options, id(type(owner) if is_module else owner), is_forward
+        )
+    return site
+
+
+def _forget(address: int, _: Any) -> None:
+    binary.module.forget_rest(address)
+    del _sites[address], _owners[address]
+
+
+def decide(*offered: Any) -> Decision:
+    call = Call(*offered)
+    site = _site_of(call)
+    return site.decide(call) if site else Decision(function=call.function)
+
+
+class _ModuleHook:
+    """The default for the attribute in which `Module.compile()` leaves its compiled call.
+
+    The engine puts its own C function in the slot of `__get__`. The method is left for
+    torch.compile and the watcher, which read it, and for which the attribute is always None.
+    """
+
+    def __get__(self, module: Any, owner: Any = None) -> None:
+        return None
+
+
+def install(module: Any) -> None:
+    """Have the engine's module offer every call of a module that a context may replay."""
+    module.hook_calls(decide, _ModuleHook, internals.MODULE_CALL.__code__)
+    setattr(nn.Module, internals.COMPILED_CALL, _ModuleHook())
+
+
+for _function in (decide, AutomaticSite._judge, _forget):
+    dispatcher.hide_from_torch_compile(_function)

@@ -1,0 +1,42 @@
+"""The calls of a captured function: replay one that fits, or else record, or else fuse."""
+
+from typing import Any
+
+from ruda_fusion.environment import is_disabled
+from ruda_fusion.replay import budget
+from ruda_fusion.replay.base import Standalone
+from ruda_fusion.replay.site import Arguments, CallSite, Function, Keywords, obstacle
+from ruda_fusion.replay.variant import Variant
+
+
+class CapturedSite(Standalone, CallSite):
+    """A call site that the user has asked for. So it records from the first call, however small."""
+
+    _repayment = 1 / 4
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the options, and none of the history."""
+        return type(self), (self._options.backend, self._options.numerics, self._options.verify)
+
+    def call(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
+        if is_disabled():
+            return function(*args, **kwargs)
+        if not (reason := obstacle()):
+            variant, outcome = (
+                self._replay(function, args, kwargs) if self._variants else (None, None)
+            )
+            if variant and self._options.verify:
+                return self._run_as(variant, outcome, function, args, kwargs)
+            if variant:
+                return outcome
+            account = self._budget.account_for(budget.kind_of(args, kwargs))
+            if not (reason := self._budget.charge(account)):
+                return self._record(function, args, kwargs, account, missed=outcome)
+            self._drop_unproven(account)
+        self._count_reason(reason)
+        with self._context:
+            return function(*args, **kwargs)
+
+    def _keep(self, variants: list[Variant]) -> None:
+        super()._keep(variants)
+        self._stats.variants = len(self._variants)

@@ -1,0 +1,98 @@
+"""One segment of a recorded graph, compiled. Its kernels serve a range of the graph's symbols."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ruda_fusion import compiler
+from ruda_fusion.engine import binary, executor, reference
+from ruda_fusion.engine.executor import PlanRunner, Storages, shallow_copy
+from ruda_fusion.replay.execution.traces import OpTable, make_trace, symbolic_numbers
+from ruda_fusion.replay.recording.graph import RecordedOp
+from ruda_fusion.replay.sizes.binding import (
+    Binding,
+    NumberList,
+    Symbolic,
+    position_of,
+    quick,
+)
+from ruda_fusion.replay.sizes.symbols import LEAST
+from ruda_fusion.symbolic import Guards, Int, replace_symbols
+from ruda_fusion.symbolic.fitting import Pattern
+from ruda_fusion.trace.call import scalar_range
+from ruda_fusion.trace.plan import Plan
+from ruda_fusion.trace.trace import SlotState
+
+
+class CompiledSegment:
+    """A segment's plan. `slots` has the graph's slot for each of the trace's.
+
+    The slots in `wanted` are read afterwards.
+    """
+
+    def __init__(
+        self, steps: Sequence[RecordedOp], ops: OpTable, wanted: Collection[int], binding: Binding
+    ) -> None:
+        trace, slots = self.trace, self.slots = make_trace(steps, ops, wanted)
+        numbers, scalars = symbolic_numbers(steps, ops)
+        pattern = _pattern_for(numbers, binding)
+        template, self.new_kernels = compiler.compile_trace(trace, pattern)
+        if not executor.can_load(template, trace.signature.device):
+            template = compiler.eager_template(trace, executor.REFUSED, pattern)
+        self._evaluate, self._binding = quick(template.evaluate.program), binding
+        self._numbers, self._scalars = NumberList([0, *numbers]), NumberList(scalars)
+        # A kernel serves only the scalars that its op's rule treats alike.
+        are_fused = [not entry.op.opaque for entry in trace.entries for _ in entry.scalars]
+        self._ranges = {
+            own: (at, scalar_range(ops.value_of(own)))
+            for at, own in enumerate(scalars)
+            if isinstance(own, Symbolic) and are_fused[at]
+        }.values()
+        self.plan = Plan(template, self._evaluate(binding.sizes) or ())
+        # Only a saved graph runs where there is no engine.
+        self.runner = PlanRunner(self.plan, trace) if binary.module else None
+        made = SlotState.DEMANDED
+        self._results = [(at, slots[at]) for at, state in enumerate(trace.states) if state & made]
+
+    def at(self, binding: Binding) -> "CompiledSegment | None":
+        """The same kernels at other sizes, or None if they do not serve those."""
+        if self.runner is None or (numbers := self._evaluate(binding.sizes)) is None:
+            return None
+        scalars = self._scalars.at(binding)
+        if any(scalar_range(scalars[at]) != wanted for at, wanted in self._ranges):
+            return None
+        other = shallow_copy(self)
+        other.plan, other._binding = Plan(self.plan.template, numbers), binding
+        other.runner = self.runner.with_numbers(other.plan, scalars)
+        return other
+
+    def __call__(self, storages: Storages) -> None:
+        own = self.gather(storages)
+        if self.runner is None:
+            reference.run_trace(self.trace, own)
+        elif not self.runner.run(own):
+            unfused = compiler.eager_template(self.trace, "too little memory for the fused plan")
+            plan = Plan(unfused, tuple(self._numbers.at(self._binding)))
+            PlanRunner(plan, self.trace).with_numbers(plan, self._scalars.at(self._binding)).run(
+                own
+            )
+        self.scatter(own, storages)
+
+    def gather(self, storages: Storages) -> Storages:
+        """The graph's storages, by the trace's slots."""
+        return list(map(storages.__getitem__, self.slots))
+
+    def scatter(self, own: Storages, storages: Storages) -> None:
+        """Hand the results that are needed later back to the graph's slots."""
+        for at, slot in self._results:
+            storages[slot] = own[at]
+
+
+def _pattern_for(numbers: Sequence[Any], binding: Binding) -> Pattern:
+    """The numbers on symbols of their own, since a compilation's guards are about this binding."""
+    guards = Guards()
+    inputs = [guards.symbol(at, size, LEAST) for at, size in enumerate(binding.sizes)]
+    renamed: dict[Int, Int] = {
+        size: replace_symbols(size, lambda symbol: inputs[position_of(symbol)])
+        for size in dict.fromkeys(numbers)
+    }
+    return Pattern(guards, [renamed[size] for size in numbers], inputs)

@@ -1,0 +1,103 @@
+"""Whether a call is worth recording, judged by an alike call that has just run lazily.
+
+A replay saves the host a few microseconds for each op. It has a fixed cost, and it ends fusion at
+the call's arguments. Only counts decide, and never a time, so that each run gives the same bits.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ruda_fusion.engine import binary, dispatcher
+
+# With fewer ops than this, checking the guards and starting the plan cost more than they save.
+MIN_OPS = 24
+# A call with more is a loop, whose body is better replayed. To watch it all would take seconds.
+MAX_OPS = 20_000
+# So is a function within which more than this many calls are replayed already.
+MAX_INNER_REPLAYS = 2
+# About this many bytes are moved in the time that a replay saves for one op.
+CPU_BYTES_PER_OP, GPU_BYTES_PER_OP = 2**17, 2**24
+# A recorded call runs in PyTorch, which stores the results that fusion does without. Up to this
+# size such a result is never an objection.
+HARMLESS_BYTES = 2**26
+# A call says nothing of one whose arguments are this many times larger, unless those are small.
+MAX_GROWTH, SMALL_BYTES = 4, 2**20
+# The search for tensors looks at so many items of a container, down to this depth.
+MAX_ITEMS, MAX_DEPTH = 16, 3
+
+
+class Work(NamedTuple):
+    """What the engine has counted during one call. The ops include those of replays."""
+
+    ops: int
+    replays: int
+    backward_passes: int
+    largest_deferred_bytes: int
+
+
+class Verdict(NamedTuple):
+    """What one call has shown."""
+
+    # Why alike calls should not be recorded, or None.
+    objection: str | None
+    argument_bytes: int
+
+    def covers(self, argument_bytes: int) -> bool:
+        """Whether it holds for an alike call with arguments of this size."""
+        return argument_bytes <= max(SMALL_BYTES, MAX_GROWTH * self.argument_bytes)
+
+
+def judge(
+    work: Work, argument_bytes: int, result: Any, *, is_module: bool, is_forced: bool
+) -> Verdict:
+    """With `is_forced`, as for a named backend, it is no objection that a replay would be slow."""
+    with dispatcher.without_torch_function():
+        results = list(_tensors_in(result, MAX_DEPTH))
+        has_history = any(tensor.grad_fn is not None for tensor in results)
+        is_on_cpu = all(tensor.is_cpu for tensor in results)
+    saved_bytes = work.ops * (CPU_BYTES_PER_OP if is_on_cpu else GPU_BYTES_PER_OP)
+    objection = None
+    if has_history and not work.backward_passes:
+        objection = "a result requires grad; use no_grad(), or call backward() inside"
+    elif work.ops > MAX_OPS:
+        objection = f"it runs more than {MAX_OPS:,} ops"
+    elif work.largest_deferred_bytes > max(HARMLESS_BYTES, saved_bytes):
+        objection = _TOO_LARGE
+    elif is_forced:
+        pass
+    elif work.ops < MIN_OPS:
+        objection = "it has too few ops for a replay to pay"
+    elif argument_bytes > saved_bytes:
+        objection = _TOO_LARGE
+    elif work.replays > MAX_INNER_REPLAYS and not is_module:
+        objection = "the calls within it are replayed"
+    return Verdict(objection, argument_bytes)
+
+
+def bytes_of_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """The bytes of the tensors that a call is given directly, which may have been pending."""
+    tensors = (own for own in (*args, *kwargs.values()) if issubclass(type(own), Tensor))
+    with dispatcher.without_torch_function():
+        return sum(tensor.numel() * tensor.itemsize for tensor in tensors)
+
+
+def _tensors_in(value: Any, depth: int) -> Iterator[Tensor]:
+    """Some of the tensors in a result. The search runs none of the program's code."""
+    kind = type(value)
+    items: Iterable[Any] = ()
+    if issubclass(kind, Tensor):
+        yield value
+    elif issubclass(kind, dict):
+        items = dict.values(value)
+    elif issubclass(kind, tuple | list):
+        items = (tuple if issubclass(kind, tuple) else list).__iter__(value)
+    elif kind.__dictoffset__:
+        items = binary.module.instance_dict(value).values()
+    for item in [*itertools.islice(items, MAX_ITEMS if depth else 0)]:
+        yield from _tensors_in(item, depth - 1)
+
+
+_TOO_LARGE = "its tensors are too large for a replay to pay"
