@@ -92,9 +92,10 @@ def _matmul(call: LoweringCall, a: Operand, b: Operand, bias: Operand | None) ->
         ]
         result = call.library(func, operands, (*batch, m, n))
         return Array.of((*batch, rows, columns), result.__getitem__)
-    weight, others = (b, rows) if decide(rows, columns) else (a, columns)
-    call.defer_only_if(lambda: not batch and decide(others, MAX_PACKED_ROWS), "nothing to gain")
-    call.only_if_unpacked(weight)
+    if call.is_inferring:
+        weight, others = (b, rows) if decide(rows, columns) else (a, columns)
+        require(not batch and decide(others, MAX_PACKED_ROWS), "nothing to gain")
+        call.only_if_unpacked(weight)
     operands = [x.place for x in (bias, a, b) if x]
     return call.library(func, operands, (*batch, rows, columns), is_matmul=not batch)
 

@@ -14,6 +14,7 @@ from ruda_fusion.replay.effects.script import Script, ScriptWriter
 from ruda_fusion.replay.effects.tensors import TensorBuilder
 from ruda_fusion.replay.effects.writes import lasting_change, write_effects
 from ruda_fusion.replay.guards.program import Guards, InputWindow, WindowMember
+from ruda_fusion.replay.recording.attention import without_plans
 from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedOp, RecordedRead, Uncapturable
 from ruda_fusion.replay.recording.observer import Observer
 from ruda_fusion.replay.recording.placement import PlacedWindow, finish_graph
@@ -67,7 +68,7 @@ class CallRecorder:
 
     def __init__(self, options: Options, history: NumberHistory | None = None) -> None:
         """The numbers that have changed since the recordings of the `history` become symbols."""
-        self.refusal, self._history, self._verifies = Refusal(), history, options.verify
+        self.refusal, self._history, self._options = Refusal(), history, options
         slots = self._slots = SlotTable(CallSymbols(history))
         self._watcher = Watcher(slots, self.refusal)
         self._observer = Observer(slots, self._watcher.state.shadows, self.refusal, options)
@@ -122,15 +123,20 @@ class CallRecorder:
         for own in slots.inputs:
             if storage_of(own.tensor) in slots.inputs.fixed:
                 state.learn_part(state.objects[id(own.tensor)], Tensor.storage_offset, "'s offset")
-        program.slot_count = len(graph.sizes)
         symbols = slots.symbols
         program.finish_sizes(symbols, script.position_of)
-        graph = graph.with_numbers(symbols.settled) if symbols else graph
+        if symbols:
+            graph = graph.with_numbers(symbols.settled)
+            is_exact = (
+                self._options.numerics == "exact" or torch.are_deterministic_algorithms_enabled()
+            )
+            graph = graph if is_exact else without_plans(graph)
+        program.slot_count = len(graph.sizes)
         program.windows = [_guard_for(slot, own, graph) for slot, own in windows.items()]
         finished = Script(script, returned, writes, symbols.settled)
         parts = graph, slots.constants, tuple(windows), finished, self._interface
         return Recording(
-            Guards(program), *parts, bool(symbols), slots.steps if self._verifies else ()
+            Guards(program), *parts, bool(symbols), slots.steps if self._options.verify else ()
         )
 
 
