@@ -1,4 +1,4 @@
-"""`python -m benchmarks kernels|cached|wide|models|pretrained|loops [NAME ...]`."""
+"""`python -m benchmarks kernels|cached|wide|models|pretrained|zoo|loops [NAME ...]`."""
 
 import contextlib
 import dataclasses
@@ -16,6 +16,7 @@ from benchmarks.precompile import precompile
 from benchmarks.tables import KernelTable, ModelTable, WideTable
 from benchmarks.wide import GROUPS, WIDE
 from benchmarks.worker import Failure, Worker, forget_sizes
+from benchmarks.zoo import ZOO
 from ruda_fusion.cli.bench import arguments, output, traffic
 from ruda_fusion.cli.bench.measure import FUSED, MAX_AUTOTUNE, measure
 from ruda_fusion.cli.bench.workload import Workload, choose_device
@@ -23,7 +24,7 @@ from ruda_fusion.cli.usage import Parser, UsageError
 from ruda_fusion.modes.autotune import throughput
 
 _MAX_JOBS = 16
-_MODEL_SUITES = {"models": MODELS, "pretrained": PRETRAINED}
+_MODEL_SUITES = {"models": MODELS, "pretrained": PRETRAINED, "zoo": ZOO}
 _SUITES = {"kernels": KERNELS, "cached": CACHED, "wide": WIDE, **_MODEL_SUITES, "loops": LOOPS}
 
 

@@ -98,7 +98,7 @@ def _tokens(device, full, *, cpu):
     return (torch.randint(0, 30000, sized(device, full, cpu=cpu), device=device),)
 
 
-def _hf(device, kind, config, **sizes):
+def from_config(device, kind, config, **sizes):
     import transformers
 
     with torch.device(device):
@@ -107,7 +107,7 @@ def _hf(device, kind, config, **sizes):
 
 def llama(device):
     width, layers = sized(device, (2048, 16), cpu=(512, 4))
-    return _hf(
+    return from_config(
         device,
         "LlamaForCausalLM",
         "LlamaConfig",
@@ -120,17 +120,17 @@ def llama(device):
 
 
 def _gpt2(device):
-    return _hf(device, "GPT2LMHeadModel", "GPT2Config", n_layer=sized(device, 12, cpu=4))
+    return from_config(device, "GPT2LMHeadModel", "GPT2Config", n_layer=sized(device, 12, cpu=4))
 
 
 def bert(device, **sizes):
     sizes = {"num_hidden_layers": sized(device, 12, cpu=4)} | sizes
-    net = _hf(device, "BertModel", "BertConfig", **sizes)
+    net = from_config(device, "BertModel", "BertConfig", **sizes)
     return _inference(net, device, "last_hidden_state")
 
 
 def _vision(device, name):
-    net = _hf(device, f"{name}ForImageClassification", f"{name}Config")
+    net = from_config(device, f"{name}ForImageClassification", f"{name}Config")
     return _inference(net, device), (randn(device, sized(device, 128, cpu=2), 3, 224, 224),)
 
 

@@ -145,7 +145,16 @@ class ModelTable(Table):
     def __init__(self):
         print()
         super().__init__(
-            ["first call ms", "wall ms", "speedup", "GPU library ms", "GPU other ms", "kernels"]
+            [
+                "first call ms",
+                "ready ms",
+                "wall ms",
+                "speedup",
+                "GPU library ms",
+                "GPU other ms",
+                "kernels",
+                "peak MB",
+            ]
         )
 
     def add(self, name, result):
@@ -159,11 +168,13 @@ class ModelTable(Table):
             self._row(
                 f"  {contender}",
                 output.number(times.first_call_ms),
+                output.number(times.ready_ms),
                 output.number(times.wall_ms),
                 output.speedup(result, contender),
                 output.number(times.gpu_library_ms),
                 output.number(other),
                 output.count(times.kernels),
+                output.number(times.peak_bytes and times.peak_bytes / 1e6),
             )
         self._note_peer_failures(result)
         self._note(f"results: {result.check.status} ({result.check.detail})")

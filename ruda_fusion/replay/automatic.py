@@ -42,6 +42,8 @@ MAX_HELD_BACK = 16
 # After so many calls in a row that could not be recorded, a site rests: the engine lets as many
 # again pass without asking, up to the maximum.
 CALLS_BEFORE_REST, MAX_REST = 8, 256
+# A site with variants has more to lose by a rest, so this many of its calls count as one.
+PATIENCE = 8
 # A module or a function has a site for each of its methods and each set of options, up to this.
 MAX_SITES = 16
 
@@ -101,17 +103,23 @@ class AutomaticSite(CallSite):
             return self._run_lazily(call, reason)
         # As the program called it, so that a warning's stack level finds the same frames.
         watched = MethodType(internals.MODULE_CALL, call.target) if call.is_module else call.target
-        missed = None
-        if self._variants:
+        outcome = None
+        if self._variants and (not self._declined or self._has_variant_for(call)):
             try:
-                variant, missed = self._replay(watched, call.args, call.kwargs)
+                variant, outcome = self._replay(watched, call.args, call.kwargs)
             except StillCompiling as waiting:
                 return self._run_lazily(call, str(waiting), holds_back=True)
-            if variant and self._options.verify:
-                return Decision(self._run_as(variant, missed, watched, call.args, call.kwargs))
             if variant:
-                return Decision(missed)
-        return self._consider_recording(call, watched, missed)
+                self._declined = self._rest = 0
+                if self._options.verify:
+                    outcome = self._run_as(variant, outcome, watched, call.args, call.kwargs)
+                return Decision(outcome)
+        return self._consider_recording(call, watched, missed=outcome)
+
+    def _has_variant_for(self, call: Call) -> bool:
+        """Whether an alike call has made a variant. To try one computes all that is pending."""
+        account = self._budget.account_for(budget.kind_of(call.args, call.kwargs))
+        return any(variant.account is account for variant in self._variants)
 
     def _consider_recording(self, call: Call, watched: Function, missed: str | None) -> Decision:
         kind = budget.kind_of(call.args, call.kwargs)
@@ -128,16 +136,19 @@ class AutomaticSite(CallSite):
         account = self._budget.account_for(kind)
         if reason := self._budget.charge(account, calls=1 + self._rest):
             self._drop_unproven(account)
-            return self._decline(call, reason, report)
+            # A rest might pass over a call of another kind, which a named backend must replay.
+            return self._decline(call, reason, report, may_rest=self._options.backend is None)
         self._declined = self._rest = 0
         return Decision(self._record(watched, call.args, call.kwargs, account, missed))
 
-    def _decline(self, call: Call, reason: str, report: Any = None) -> Decision:
+    def _decline(
+        self, call: Call, reason: str, report: Any = None, may_rest: bool = True
+    ) -> Decision:
         """Run the call lazily, for a reason that is likely to hold for the next calls too."""
         self._declined += 1 + self._rest
-        may_rest = self._declined >= CALLS_BEFORE_REST and not self._variants
-        self._rest = min(self._declined, MAX_REST) if may_rest else 0
-        if may_rest:
+        streak = self._declined // (PATIENCE if self._variants else 1)
+        self._rest = min(streak, MAX_REST) if may_rest and streak >= CALLS_BEFORE_REST else 0
+        if self._rest:
             binary.module.rest(call.target, call.options, self._rest, reason)
         return self._run_lazily(call, reason, report)
 

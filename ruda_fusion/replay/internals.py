@@ -25,6 +25,8 @@ OPERATOR_LOOKUPS = [
     inspect.unwrap(kind.__getattr__)
     for kind in (torch._ops._Ops, torch._ops._OpNamespace, torch._ops.OpOverloadPacket)
 ] + [torch._library.simple_registry.find_torch_dispatch_rule]
+# Once torch.compile has been used, this function notes the address of each module that is made.
+MODULE_TAGGING = "torch._dynamo.mutation_guard", "tag"
 
 # A module's `__call__`. It calls the attribute `COMPILED_CALL`, or else the module's plain call.
 MODULE_CALL, COMPILED_CALL = nn.Module._wrapped_call_impl, "_compiled_call_impl"

@@ -12,14 +12,32 @@ from torch import Tensor
 
 from ruda_fusion.engine import binary, dispatcher
 
-# With fewer ops than this, checking the guards and starting the plan cost more than they save.
-MIN_OPS = 24
-# A call with more is a loop, whose body is better replayed. To watch it all would take seconds.
+
+class Savings(NamedTuple):
+    """What a replay saves on one type of device. The times are typical ones, in microseconds."""
+
+    # For each op, each matmul or the like, and each call of a module.
+    op: float
+    library_op: float
+    call: float
+    # To check the guards and to start the plan takes this long.
+    overhead: float
+    # With more bytes than this for each op, a call's time is the device's, and not the host's.
+    bytes_per_op: int
+
+    def of(self, work: "Work") -> float:
+        ops = self.op * (work.ops - work.library_ops) + self.library_op * work.library_ops
+        return ops + self.call * work.calls - self.overhead
+
+
+# A plan calls a library no faster than Python does, but a CUDA graph saves most of each launch.
+ON_A_CPU = Savings(op=1.2, library_op=0, call=2, overhead=32, bytes_per_op=2**17)
+ON_A_GPU = Savings(op=6, library_op=6, call=2, overhead=64, bytes_per_op=2**24)
+
+# A call with more ops is a loop, whose body is better replayed. To watch it all would take seconds.
 MAX_OPS = 20_000
 # So is a function within which more than this many calls are replayed already.
 MAX_INNER_REPLAYS = 2
-# About this many bytes are moved in the time that a replay saves for one op.
-CPU_BYTES_PER_OP, GPU_BYTES_PER_OP = 2**17, 2**24
 # A recorded call runs in PyTorch, which stores the results that fusion does without. Up to this
 # size such a result is never an objection.
 HARMLESS_BYTES = 2**26
@@ -33,6 +51,9 @@ class Work(NamedTuple):
     """What the engine has counted during one call. The ops include those of replays."""
 
     ops: int
+    library_ops: int
+    # Of the modules and the decorated functions within it.
+    calls: int
     replays: int
     backward_passes: int
     largest_deferred_bytes: int
@@ -58,19 +79,20 @@ def judge(
         results = list(_tensors_in(result, MAX_DEPTH))
         has_history = any(tensor.grad_fn is not None for tensor in results)
         is_on_cpu = all(tensor.is_cpu for tensor in results)
-    saved_bytes = work.ops * (CPU_BYTES_PER_OP if is_on_cpu else GPU_BYTES_PER_OP)
+    savings = ON_A_CPU if is_on_cpu else ON_A_GPU
+    max_bytes = work.ops * savings.bytes_per_op
     objection = None
     if has_history and not work.backward_passes:
         objection = "a result requires grad; use no_grad(), or call backward() inside"
     elif work.ops > MAX_OPS:
         objection = f"it runs more than {MAX_OPS:,} ops"
-    elif work.largest_deferred_bytes > max(HARMLESS_BYTES, saved_bytes):
+    elif work.largest_deferred_bytes > max(HARMLESS_BYTES, max_bytes):
         objection = _TOO_LARGE
     elif is_forced:
         pass
-    elif work.ops < MIN_OPS:
+    elif savings.of(work) <= 0:
         objection = "it has too few ops for a replay to pay"
-    elif argument_bytes > saved_bytes:
+    elif argument_bytes > max_bytes:
         objection = _TOO_LARGE
     elif work.replays > MAX_INNER_REPLAYS and not is_module:
         objection = "the calls within it are replayed"

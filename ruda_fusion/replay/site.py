@@ -217,9 +217,9 @@ class CallSite(Replaying):
     def _add(self, variant: Variant) -> None:
         unproven = [v for v in self._variants if v.account is variant.account and not v.replayers]
         dropped = unproven[MAX_UNPROVEN - 1 :]
-        self._keep([variant, *(v for v in self._variants if v not in dropped)])
         for journal in self._journals():
             journal.count_variant(variant)
+        self._keep([variant, *(v for v in self._variants if v not in dropped)])
 
     def _keep(self, variants: list[Variant]) -> None:
         self._variants = variants[:MAX_VARIANTS]

@@ -1,13 +1,12 @@
 """Every acceptance case of replay equals eager, and most of them replay."""
 
-import functools
 import warnings
 
 import pytest
 import torch
 
-import ruda_fusion
 from tests.compare import compare
+from tests.replay import Wrap
 from tests.replay.cases import pitfalls, state, watching
 
 CASES = {
@@ -39,12 +38,12 @@ def outcome(case, device, wrap):
         return case(device, wrap)
 
 
+@pytest.mark.parametrize("how", ["capture", "fuse"])
 @pytest.mark.parametrize("name", CASES)
-def test_case_equals_eager(name, backend, device):
+def test_case_equals_eager(name, how, backend, device):
     if device != "cpu" and name not in vars(pitfalls):
         pytest.skip("it runs on the CPU, whatever the device")
-    capture, wrappers = functools.partial(ruda_fusion.capture, backend=backend), []
-    got = outcome(CASES[name], device, lambda fn: wrappers.append(capture(fn)) or wrappers[-1])
+    wrap = Wrap(how, backend)
+    got = outcome(CASES[name], device, wrap)
     compare(got, outcome(CASES[name], device, lambda fn: fn), tolerance=1e-4)
-    has_replayed = any(wrapper.stats.replays for wrapper in wrappers)
-    assert has_replayed != (name.removeprefix("case_") in NEVER_REPLAYED)
+    assert bool(wrap.replays) != (name.removeprefix("case_") in NEVER_REPLAYED)

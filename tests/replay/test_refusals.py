@@ -187,7 +187,7 @@ def test_sizes_that_never_repeat_soon_stop_being_recorded(capture, randn):
     step = capture(lambda x: x + 1)
     for size in range(1, 60):
         compare(step(x := randn(size)), x + 1)
-    assert step.stats.recordings == budget.FIRST_SIGHTS
+    assert step.stats.recordings == 1 + budget.MAX_DEBT
 
 
 def test_the_variant_used_longest_ago_makes_room(capture, randn, monkeypatch):

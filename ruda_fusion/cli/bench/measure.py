@@ -26,12 +26,14 @@ _PEER_OPTIONS: dict[str, dict[str, Any]] = {
     REDUCE_OVERHEAD: {"mode": "reduce-overhead"},
 }
 # The fields of a context's stats that a measurement reports.
-COUNTERS = ("kernels", "fused_ops", "discarded_ops", "library_ops", "eager_ops")
+COUNTERS = ("kernels", "fused_ops", "discarded_ops", "library_ops", "eager_ops", "replays")
 # One call is not enough, since an optimizer's second step runs other ops than its first.
 WARM_UP_CALLS = 2
 # How many calls to wait for `capture()` to replay. Lazily created state and leftover gradients
 # each delay the first replay by a call or two.
 MAX_CALLS_TO_REPLAY = 8
+# The fused contender is at full speed once so many calls in a row have recorded and compiled nothing.
+SETTLED_CALLS = 3
 # Few calls are profiled, since kernel durations vary little and a profile is slow to read.
 PROFILED_CALLS = 5
 
@@ -97,6 +99,8 @@ class Times:
     gpu_library_ms: float | None
     kernels: float | None
     peak_bytes: int | None
+    # The time of all the calls that came before full speed.
+    ready_ms: float | None = None
 
 
 @dataclass
@@ -138,7 +142,10 @@ def measure(workload: Workload, settings: Settings, progress: Progress) -> Measu
     )
     verdict = checker.judge(run.seen[FUSED])
     if run.calls_before_replay is not None:
-        verdict = worst(verdict, _check_a_replay(workload, settings, run.calls_before_replay + 1))
+        calls = run.calls_before_replay + 1
+        verdict = worst(verdict, _check_a_replay(workload, settings, CAPTURED, calls))
+    if run.stats.replays:
+        verdict = worst(verdict, _check_a_replay(workload, settings, FUSED, run.calls_to_settle))
     return Measurement(
         contenders,
         verdict,
@@ -157,7 +164,9 @@ def measure(workload: Workload, settings: Settings, progress: Progress) -> Measu
     )
 
 
-def _check_a_replay(workload: Workload, settings: Settings, earlier_calls: int) -> Verdict:
+def _check_a_replay(
+    workload: Workload, settings: Settings, name: str, earlier_calls: int
+) -> Verdict:
     """Compare a replayed call with eager's.
 
     Both first make the same number of earlier calls, since each call may change the workload.
@@ -176,13 +185,23 @@ def _check_a_replay(workload: Workload, settings: Settings, earlier_calls: int) 
         fn, args = source.fresh()
         return observe((fn, args), fn(*args))
 
-    eager, captured = (
+    def fused(fn: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: _call_fused(settings, (fn, args))[0]
+
+    eager, replayed = (
         Workload(functools.partial(warmed_up, wrap), workload.device)
-        for wrap in (lambda fn: fn, settings.captured)
+        for wrap in (lambda fn: fn, settings.captured if name == CAPTURED else fused)
     )
-    got = seen(captured)
+    got = seen(replayed)
     verdict = Checker(eager, seen(eager), exact=settings.numerics == "exact").judge(got)
-    return Verdict(verdict.status, f"captured: {verdict.detail}")
+    return Verdict(verdict.status, f"{name if name == CAPTURED else 'replayed'}: {verdict.detail}")
+
+
+def _call_fused(settings: Settings, built: Built) -> tuple[Any, Any]:
+    """The result must outlive the context, since a dropped result is never computed."""
+    fn, args = built
+    with settings.context() as context:
+        return fn(*args), context
 
 
 def peer_call(peer: str, built: Built) -> timing.TimedCall:
@@ -201,23 +220,22 @@ class _Benchmark:
         # By contender: the seconds of its first call, and what `observe` saw after that call.
         self._first_call: dict[str, float] = {}
         self.seen: dict[str, list[torch.Tensor | str]] = {}
-        # The contexts of the first few fused calls and of the latest. Their stats are read later,
-        # since reading them would add to the time of each call.
-        self._contexts: list[Any] = []
-        self.calls = self.bytes_moved = 0
+        self._ready: dict[str, float] = {}
+        # The context of the latest fused call. Its stats are read later, since reading them would
+        # add to the time of each call.
+        self._context: Any = None
+        self.calls = self.bytes_moved = self.compiled = 0
+        self.calls_to_settle = 1
         self.errors: dict[str, str] = {}
         self.calls_before_replay: int | None = None
 
     @property
     def stats(self) -> Any:
-        return self._contexts[-1].stats
-
-    @property
-    def compiled(self) -> int:
-        return sum(context.stats.compiled for context in self._contexts)
+        return self._context.stats
 
     def time(self) -> dict[str, Times]:
         fn, args = built = self._first_calls()
+        self._settle(built)
         contenders: dict[str, timing.TimedCall] = {
             EAGER: lambda: fn(*args),
             FUSED: lambda: self._fused(built),
@@ -227,10 +245,11 @@ class _Benchmark:
         contenders |= self._peers(built)
 
         self._progress("warming up")
-        slowest = max(
-            min(timing.timed(call, self._device)[0] for _ in range(WARM_UP_CALLS))
-            for call in contenders.values()
-        )
+        slowest = 0.0
+        for name, call in contenders.items():
+            seconds = [timing.timed(call, self._device)[0] for _ in range(WARM_UP_CALLS)]
+            slowest = max(slowest, min(seconds))
+            self._ready.setdefault(name, self._first_call[name] + seconds[0] - min(seconds))
         self.calls = self._settings.calls or timing.calls_that_fit(slowest)
         # Take wall times first: once the profiler has been started, every launch may stay slower.
         brief = self._settings.brief
@@ -301,12 +320,23 @@ class _Benchmark:
         return result
 
     def _fused(self, built: Built) -> Any:
-        fn, args = built
-        with self._settings.context() as context:
-            # The result must outlive the context, since a dropped result is never computed.
-            result = fn(*args)
-        self._contexts[1 + WARM_UP_CALLS :] = [context]
+        result, self._context = _call_fused(self._settings, built)
         return result
+
+    def _settle(self, built: Built) -> None:
+        """Make fused calls until they have recorded and compiled all that they need."""
+        self.compiled, seconds = self.stats.compiled, [self._first_call[FUSED]]
+        while len(seconds) < min(self.calls_to_settle + SETTLED_CALLS, MAX_CALLS_TO_REPLAY):
+            replays = self.stats.replays
+            seconds.append(timing.timed(lambda: self._fused(built), self._device)[0])
+            stats = self.stats
+            self.compiled += stats.compiled
+            # A first replay compiles its plans, even if it finds all their kernels cached.
+            if stats.recordings or stats.compiled or stats.replays > replays:
+                self.calls_to_settle = len(seconds)
+            elif not stats.reasons and not stats.replays and len(seconds) > WARM_UP_CALLS:
+                break
+        self._ready[FUSED] = sum(seconds[: self.calls_to_settle])
 
     def _times(
         self, name: str, call: timing.TimedCall, wall_ms: float | None, gpu: timing.GpuTime | None
@@ -318,6 +348,7 @@ class _Benchmark:
             gpu_library_ms=gpu.library_ms if gpu else None,
             kernels=gpu.kernels if gpu else self._cpu_kernels(name),
             peak_bytes=None if self._settings.brief else timing.peak_bytes(call, self._device),
+            ready_ms=1e3 * self._ready[name],
         )
 
     def _cpu_kernels(self, name: str) -> int | None:

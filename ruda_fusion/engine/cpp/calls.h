@@ -56,6 +56,7 @@ class CallHook {
     std::lock_guard locked(engine::lock());
     ScopeRef scope = engine::current_scope();
     if (!scope || !scope->replays) return false;
+    ++engine::work.calls;
     auto [owner, function] = parts_of(callable);
     auto found = resting_.find(owner);
     if (found == resting_.end()) return true;
@@ -107,7 +108,8 @@ class CallHook {
     work.largest_deferred_bytes = std::max(largest, before.largest_deferred_bytes);
     if (!returned || report == Py_None) return returned.release().ptr();
     return reporting_errors([&] {
-      py::handle{report}(returned, work.ops - before.ops, work.replays - before.replays,
+      py::handle{report}(returned, work.ops - before.ops, work.library_ops - before.library_ops,
+                         work.calls - before.calls, work.replays - before.replays,
                          work.backward_passes - before.backward_passes, largest);
       return returned;
     });

@@ -17,7 +17,7 @@ inline std::atomic<bool> is_active = false;
 
 // What a thread has done so far. Its growth during a call tells whether a replay would pay.
 struct Work {
-  int64_t ops = 0, replays = 0, backward_passes = 0;
+  int64_t ops = 0, library_ops = 0, calls = 0, replays = 0, backward_passes = 0;
   // The largest result of an op that was left pending.
   int64_t largest_deferred_bytes = 0;
 };

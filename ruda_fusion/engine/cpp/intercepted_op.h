@@ -116,7 +116,7 @@ class InterceptedOp {
 
   void count_work() const {
     engine::Work& work = engine::work;
-    ++work.ops;
+    ++work.ops, work.library_ops += traits_.kind == OpKind::Library;
     for (const c10::IValue& value : results.values) {
       if (!value.isTensor() || !value.toTensor().defined()) continue;
       int64_t bytes = value.toTensor().nbytes();

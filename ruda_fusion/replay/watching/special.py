@@ -225,6 +225,8 @@ def _warn(calls: Calls, args: Arguments, kwargs: Keywords) -> Any:
         frame = frame.f_back
     for _ in range(given.get("stacklevel", 1) - 1):
         frame = frame.f_back or frame
+        if frame.f_globals.get("__package__") == __package__:
+            raise Uncapturable("it gives a warning that names its caller's line")
     calls.containers.read_deeply(calls.state.ask(_FILTERS, "warnings.filters"))
     place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "<string>")
     registry = frame.f_globals.setdefault("__warningregistry__", {})

@@ -115,6 +115,8 @@ class Watcher:
             _MUTED_MODULES
         ):
             return False
+        if (frame.f_globals.get("__name__"), code.co_name) == internals.MODULE_TAGGING:
+            return False
         own = first_argument(frame)
         if waiting := state.functions.pop(id(code), None):
             self._known.add(id(code))

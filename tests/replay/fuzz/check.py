@@ -1,4 +1,4 @@
-"""Run a program as it is and captured, and compare all that can be seen after each call."""
+"""Run a program as it is and replayed, and compare all that can be seen after each call."""
 
 import collections
 import contextvars
@@ -8,27 +8,27 @@ import warnings
 
 import torch
 
+from tests.replay import Wrap
 from tests.replay.fuzz.programs import PRELUDE, generate
 
 _PRELUDE = compile(PRELUDE, "<prelude>", "exec")
 _PLAIN = (type(None), int, float, str, type, types.BuiltinFunctionType)
 
 
-def check(seed, wrap):
+def check(seed, how, backend):
     """Return the number of replays, or raise with the program and its first difference."""
     program = generate(seed)
     code = compile(program.source, "<program>", "exec")
-    wrappers = []
-    wrapping = lambda model: wrappers.append(wrap(model)) or wrappers[0]  # noqa: E731
+    wrap = Wrap(how, backend)
     got, want = (
-        contextvars.Context().run(_run, code, program.schedule, own) for own in (wrapping, None)
+        contextvars.Context().run(_run, code, program.schedule, own) for own in (wrap, None)
     )
     for call, pair in enumerate(zip(got, want, strict=True)):
         if pair[0] != pair[1]:
             differences = [f"got  {a}\nwant {b}" for a, b in zip(*pair, strict=False) if a != b]
             heading = f"seed {seed}, call {call} of {program.schedule}"
             raise AssertionError("\n".join([heading, program.source, *differences[:1]]))
-    return wrappers[0].stats.replays
+    return wrap.replays
 
 
 def _run(code, schedule, wrap):
