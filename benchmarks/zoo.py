@@ -1,6 +1,7 @@
 """Programs from other people's libraries, run as their users run them. Weights are random.
 
-They need the extra `zoo`. Each builder takes a device and returns `(fn, args)`. On a CPU the programs shrink.
+They need the extra `zoo`. Each builder takes a device and returns `(fn, args)`. On a CPU
+the programs shrink.
 """
 
 import torch

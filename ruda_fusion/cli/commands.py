@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import sys
 from dataclasses import asdict
@@ -44,11 +45,13 @@ def dump(options: argparse.Namespace) -> int:
     output.require_engine()
     fn, args = _workload(options).fresh()
     _progress(f"running {options.target}")
+    # After a warm-up the call might be the one that is recorded, which a dump does not show.
+    lazily = functools.partial(settings.context, lines=True, replay=False)
     if options.profile:
         for _ in range(WARM_UP_CALLS):
-            settings.context(lines=True)(fn)(*args)
+            lazily()(fn)(*args)
     profiler = torch.profiler.profile() if options.profile else contextlib.nullcontext()
-    with profiler as profile, settings.context(lines=True) as context:
+    with profiler as profile, lazily() as context:
         _result = fn(*args)  # a dropped result would never be computed
     write_dump(context, path, profile)
     stats = context.stats

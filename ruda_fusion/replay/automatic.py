@@ -89,7 +89,7 @@ class AutomaticSite(CallSite):
     def __init__(self, options: Options, family: int, is_forward: bool) -> None:
         super().__init__(options)
         self._asked, self._family, self._is_forward = options, family, is_forward
-        self._verdicts: Lru[int, profit.Verdict] = Lru(budget.MAX_KINDS)
+        self._assessments: Lru[int, profit.Assessment] = Lru(budget.MAX_KINDS)
         # By the ids of their graphs.
         self._compilations: Lru[int, BackgroundCompilation | None] = Lru(MAX_VARIANTS)
         self._held_back = 0
@@ -124,10 +124,13 @@ class AutomaticSite(CallSite):
     def _consider_recording(self, call: Call, watched: Function, missed: str | None) -> Decision:
         kind = budget.kind_of(call.args, call.kwargs)
         size = profit.bytes_of_arguments(call.args, call.kwargs)
-        verdict, report = self._verdicts.get(kind), functools.partial(self._judge, kind, size)
-        if verdict and verdict.objection:
-            return self._decline(call, verdict.objection, report)
-        if not (verdict and verdict.covers(size)):
+        assessment, report = (
+            self._assessments.get(kind),
+            functools.partial(self._assess, kind, size),
+        )
+        if assessment and assessment.objection:
+            return self._decline(call, assessment.objection, report)
+        if not (assessment and assessment.covers(size)):
             # A function is often a whole program, with the loop that is to be replayed within it.
             return self._run_lazily(call, WAITING, report, holds_back=self._is_forward)
         if call.is_held_back and self._held_back < MAX_HELD_BACK:
@@ -159,9 +162,9 @@ class AutomaticSite(CallSite):
             self._count_reason(reason)
         return Decision(None, call.function, report, holds_back)
 
-    def _judge(self, kind: int, size: int, result: Any, *work: int) -> None:
+    def _assess(self, kind: int, size: int, result: Any, *work: int) -> None:
         is_forced = self._options.backend is not None
-        self._verdicts[kind] = profit.judge(
+        self._assessments[kind] = profit.assess(
             profit.Work(*work), size, result, is_module=self._is_forward, is_forced=is_forced
         )
 
@@ -255,5 +258,5 @@ def install(module: Any) -> None:
     setattr(nn.Module, internals.COMPILED_CALL, _ModuleHook())
 
 
-for _function in (decide, AutomaticSite._judge, _forget):
+for _function in (decide, AutomaticSite._assess, _forget):
     dispatcher.hide_from_torch_compile(_function)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ruda_fusion.caching.lru import Lru
-from ruda_fusion.engine import dispatcher
 
 # For one kind of arguments: a few recordings settle lazy state, and each branch takes two.
 MAX_DEBT = 12
@@ -92,10 +92,9 @@ def kind_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
 def _sketch(value: Any, looks_inside: bool = True) -> Hashable:
     """An argument without its numbers, and without its sizes from 2 up."""
     kind = type(value)
-    if issubclass(kind, Tensor):
-        with dispatcher.without_torch_function():
-            sizes = () if value.is_nested else [min(size, 2) for size in value.shape]
-            return id(kind), value.dtype, value.device, value.requires_grad, *sizes
+    # A subclass may have properties of its own, which are the program's code.
+    if (kind is Tensor or kind is Parameter) and not value.is_nested:
+        return value.dtype, value.device, value.requires_grad, *[min(n, 2) for n in value.shape]
     if kind in (list, tuple, dict) and looks_inside and len(value) <= MAX_ITEMS:
         return tuple(_sketch(item, False) for item in (value.values() if kind is dict else value))
     return value if kind in (bool, str) else id(kind)

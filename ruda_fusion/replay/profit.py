@@ -59,7 +59,7 @@ class Work(NamedTuple):
     largest_deferred_bytes: int
 
 
-class Verdict(NamedTuple):
+class Assessment(NamedTuple):
     """What one call has shown."""
 
     # Why alike calls should not be recorded, or None.
@@ -71,9 +71,9 @@ class Verdict(NamedTuple):
         return argument_bytes <= max(SMALL_BYTES, MAX_GROWTH * self.argument_bytes)
 
 
-def judge(
+def assess(
     work: Work, argument_bytes: int, result: Any, *, is_module: bool, is_forced: bool
-) -> Verdict:
+) -> Assessment:
     """With `is_forced`, as for a named backend, it is no objection that a replay would be slow."""
     with dispatcher.without_torch_function():
         results = list(_tensors_in(result, MAX_DEPTH))
@@ -96,7 +96,7 @@ def judge(
         objection = _TOO_LARGE
     elif work.replays > MAX_INNER_REPLAYS and not is_module:
         objection = "the calls within it are replayed"
-    return Verdict(objection, argument_bytes)
+    return Assessment(objection, argument_bytes)
 
 
 def bytes_of_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:

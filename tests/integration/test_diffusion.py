@@ -30,7 +30,7 @@ def make_scheduler(name):
 
 
 def check(run):
-    stats = check_against_eager(torch.no_grad()(run), "numpy", tolerance=1e-4)
+    stats = check_against_eager(torch.no_grad()(run), "numpy", tolerance=1e-4, replay=False)
     assert stats.fused_ops > 5 * stats.eager_ops, str(stats)
 
 

@@ -108,8 +108,8 @@ def test_decoding_stops_compiling(backend, device):
     def generate(count):
         return lambda: model.generate(prompt, max_new_tokens=count, do_sample=False)
 
-    check_against_eager(generate(48), backend)
-    stats = check_against_eager(generate(96), backend)
+    check_against_eager(generate(48), backend, replay=False)
+    stats = check_against_eager(generate(96), backend, replay=False)
     assert stats.kernels > 96
     # Of 48 new lengths, only one that outgrows a reduction's block needs new kernels.
     assert stats.compiled <= 4
@@ -131,6 +131,6 @@ def test_a_training_step_gives_eager_gradients(backend, device):
 def test_inference_mode_fuses_as_no_grad_does(backend, device):
     run = forward("BertModel", device)
     stats = check_against_eager(torch.inference_mode()(run), backend)
-    with ruda_fusion.fuse(backend=backend) as plain:
+    with ruda_fusion.fuse(backend=backend, replay=False) as plain:
         _kept = run()
     assert (stats.fused_ops, stats.eager_ops) == (plain.stats.fused_ops, plain.stats.eager_ops)

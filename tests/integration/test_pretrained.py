@@ -37,7 +37,7 @@ def test_greedy_tokens_equal_eagers(name, model):
             pad_token_id=tokenizer.eos_token_id,
         )
 
-    stats = check_against_eager(generate, "numpy")
+    stats = check_against_eager(generate, "numpy", replay=False)
     assert stats.kernels >= NEW_TOKENS * model.config.num_hidden_layers
     assert stats.fused_ops > stats.kernels
 

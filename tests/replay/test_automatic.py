@@ -114,12 +114,12 @@ def test_a_recording_never_stores_a_large_result_that_fusion_does_without(monkey
 
 
 def test_training_is_not_watched_and_soon_not_looked_at(monkeypatch):
-    net, judge, judged = network().requires_grad_(), profit.judge, []
-    monkeypatch.setattr(profit, "judge", lambda *a, **k: judged.append(1) or judge(*a, **k))
+    net, assess, assessed = network().requires_grad_(), profit.assess, []
+    monkeypatch.setattr(profit, "assess", lambda *a, **k: assessed.append(1) or assess(*a, **k))
     with ruda_fusion.fuse(backend="torch") as context:
         for _ in range(100):
             net(X).sum().backward()
-        assert context.stats.recordings == 0 and len(judged) < 5 * 15
+        assert context.stats.recordings == 0 and len(assessed) < 5 * 15
         with torch.no_grad():
             for _ in range(3):
                 net(X)

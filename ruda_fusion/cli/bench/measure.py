@@ -32,7 +32,7 @@ WARM_UP_CALLS = 2
 # How many calls to wait for `capture()` to replay. Lazily created state and leftover gradients
 # each delay the first replay by a call or two.
 MAX_CALLS_TO_REPLAY = 8
-# The fused contender is at full speed once so many calls in a row have recorded and compiled nothing.
+# Fused calls are at full speed once so many in a row have recorded and compiled nothing.
 SETTLED_CALLS = 3
 # Few calls are profiled, since kernel durations vary little and a profile is slow to read.
 PROFILED_CALLS = 5

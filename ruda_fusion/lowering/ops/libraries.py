@@ -29,7 +29,7 @@ from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops import products
 from ruda_fusion.lowering.ops.layout import may_be_channels_last
 from ruda_fusion.lowering.table import lowers
-from ruda_fusion.symbolic import Int, decide, equal, floordiv, hint, is_zero, mod, product
+from ruda_fusion.symbolic import Int, decide, divisor, equal, floordiv, hint, is_zero, mod, product
 from ruda_fusion.trace.features import DeviceFeatures
 
 aten = torch.ops.aten
@@ -114,10 +114,13 @@ def _padded_sizes(call: LoweringCall, a: Operand, b: Operand) -> list[Int] | Non
     if not call.features.matmul_prefers_aligned_rows or not a.dtype.is_half:
         return None
     sizes, itemsize = [*a.shape[-2:], b.shape[-1]], a.dtype.itemsize
-    if not decide(MIN_OPERATIONS, 2 * product(a.shape) * sizes[2]):
-        return None
     # Which of the three sizes are contiguous in `a`, in `b` and in the result.
     along = {0 if _is_transposed(a) else 1, 1 if _is_transposed(b) else 2, 2}
+    # This comes first since it leaves no guard.
+    if all(divisor(sizes[d]) * itemsize % VECTOR_BYTES == 0 for d in along):
+        return None
+    if not decide(MIN_OPERATIONS, 2 * product(a.shape) * sizes[2]):
+        return None
     ragged = {d for d in along if not _is_aligned(sizes[d], a)}
     if not ragged:
         return None

@@ -32,6 +32,8 @@ from ruda_fusion.symbolic import Var, decide, hint, power_above
 
 # A row of symbolic length gets one of these few blocks, so that it needs few kernels.
 SYMBOLIC_ROW_BLOCKS = (128, 1024)
+# So few rows of symbolic length are always looped over, so that one kernel serves every length.
+FEW_ROWS = 64
 # Each thread pays for each reduction across threads, so it takes up to this many elements.
 MAX_PER_THREAD = 32
 # A row of up to this many elements is short.
@@ -109,6 +111,13 @@ def _rows(
         # A lone short row, such as the mask of one prompt.
         return [Dim(tuple(inner), target.stream_tile, "whole", any_size=True)], PLAIN_PER_THREAD
     step, per_thread = _loop_step(inner, elements(outer), held, lane, target)
+    looped = [dim(outer, 1), replace(dim(inner, step), mode="loop")], per_thread
+    if (
+        not isinstance(size, int)
+        and (target.is_gpu or not held)
+        and decide(extent(outer), FEW_ROWS)
+    ):
+        return looped
     longest = max(2, target.longest_row // lane.loads_per_tensor)
     if target.is_gpu and not held:
         longest = min(longest, 4 * step)
@@ -117,7 +126,7 @@ def _rows(
             steps = Dim(tuple(inner), SHORT_ROW_THREADS, "loop")
             return [dim(outer, target.stream_tile // SHORT_ROW_THREADS), steps], per_thread
     if (row := _whole(inner, longest)) is None:
-        return [dim(outer, 1), replace(dim(inner, step), mode="loop")], per_thread
+        return looped
     if target.is_gpu:
         lanes = lane.min_tile_lanes
     else:

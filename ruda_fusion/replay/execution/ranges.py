@@ -61,7 +61,7 @@ class Replayers:
         return recent.replayer
 
     def _resized(self, binding: Binding, key: Hashable) -> RecentBinding | None:
-        """The oldest range that serves comes first, so that given sizes always get the same bits."""
+        """The oldest range that serves comes first, so the same sizes always get the same bits."""
         for source in self._ranges:
             if compiled := source.compiled.at(binding):
                 recent = self._recent[key] = RecentBinding(source.resized(compiled), source)
