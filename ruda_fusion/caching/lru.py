@@ -20,7 +20,10 @@ class Lru(Generic[Key, Item]):
     def get(self, key: Key) -> Item | None:
         item = self._items.get(key)
         if item is not None:
-            self._items.move_to_end(key)
+            try:
+                self._items.move_to_end(key)
+            except KeyError:  # another thread has just dropped it
+                return item
         return item
 
     def __setitem__(self, key: Key, item: Item) -> None:

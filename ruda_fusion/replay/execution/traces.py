@@ -15,8 +15,8 @@ from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.calls import SplitCall, switches_for
 from ruda_fusion.engine.kinds import OpKind, traits_of
 from ruda_fusion.replay.recording.graph import EMPTY, RecordedGraph, RecordedOp, TensorRef
+from ruda_fusion.replay.sizes.arguments import leaves
 from ruda_fusion.replay.sizes.binding import Binding, Symbolic, symbols_in
-from ruda_fusion.replay.sizes.shadow import leaves
 from ruda_fusion.trace.call import HostScalar, TensorKey
 from ruda_fusion.trace.ops import Layout, Number, Op, OpSignature, ScalarArg, SizeArg, TensorArg
 from ruda_fusion.trace.options import Options
@@ -47,8 +47,9 @@ class OpTable:
         self._known: dict[Any, InferredOp] = {}
 
     def infer(self, step: RecordedOp) -> InferredOp:
-        if (inferred := self._known.get(step.key)) is None:
-            inferred = self._known[step.key] = self._infer(step)
+        key = step.key, bool(step.symbolic)  # the step's own key has no offsets
+        if (inferred := self._known.get(key)) is None:
+            inferred = self._known[key] = self._infer(step)
         if (
             inferred.op.written
             and not inferred.op.opaque

@@ -54,8 +54,17 @@ class Recording:
             ).with_numbers(binding.value_of)
             for own in (self, other)
         )
-        is_alike = [step.key for step in mine.steps] == [step.key for step in theirs.steps]
+        pairs = zip(mine.steps, theirs.steps, strict=False)
+        is_alike = len(mine.steps) == len(theirs.steps) and all(
+            a.key == b.key or (other.has_symbols and self._is_made_from_a_number(a, b))
+            for a, b in pairs
+        )
         return None if is_alike else mine.difference(theirs)
+
+    def _is_made_from_a_number(self, mine: Any, theirs: Any) -> bool:
+        """Whether this call has a constant where the other makes a tensor of a symbolic number."""
+        is_constant = mine.name == "clone" and mine.reads <= self.constants.keys()
+        return is_constant and theirs.name in ("full", "scalar_tensor")
 
 
 class CallRecorder:

@@ -141,7 +141,7 @@ class Observer(dispatcher.TracingMode):
     ) -> None:
         slots, name, position = self._slots, traits.name, None
         if func is aten.lift_fresh.default:
-            self._lift(result)
+            position = self._lift(result)
         elif traits.touches_no_element:
             for tensor in tensors_in(result):
                 if not is_plain(tensor):
@@ -199,17 +199,19 @@ class Observer(dispatcher.TracingMode):
         """An operand from another device is a value that was read, and so a constant."""
         if storage_of(tensor) in self._strays:
             return HostScalar(0, tensor.dtype)
-        self._shadows.abandon()
+        is_scalar = tensor.is_cpu and not tensor.dim() and "copy" not in traits.name
+        if not is_scalar or _LIKE.fullmatch(traits.name):
+            self._shadows.abandon()
         if _LIKE.fullmatch(traits.name):
             with dispatcher.BelowDispatch():
                 return self._slots.constant(torch.zeros_like(tensor, device=device))
         self._read(tensor)
         with dispatcher.BelowDispatch():
-            if tensor.is_cpu and not tensor.dim() and "copy" not in traits.name:
+            if is_scalar:
                 return HostScalar(tensor.item(), tensor.dtype)
             return self._slots.constant(tensor.to(device))
 
-    def _lift(self, tensor: Tensor) -> None:
+    def _lift(self, tensor: Tensor) -> int | None:
         """`torch.tensor` and its like fill a tensor out of sight, and then show it here."""
         if not is_plain(tensor) or not storage_of(tensor).resizable():
             raise Uncapturable("it shares memory with numpy or a buffer")
@@ -217,11 +219,12 @@ class Observer(dispatcher.TracingMode):
             with dispatcher.BelowDispatch():
                 copy = tensor.clone()
             self._slots.from_constant(tensor, copy)
+            return len(self._slots.steps) - 1
+        return None
 
     def _read(self, tensor: Tensor) -> None:
         slots = self._slots
         with dispatcher.without_torch_function():
-            self._shadows.abandon()
             slots.symbols.pin((ref := slots.ref(tensor)).numbers)
             ref = ref.with_numbers(hint)
             if not slots.slots[ref.slot].varies:

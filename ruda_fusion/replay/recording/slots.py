@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -18,7 +19,7 @@ from ruda_fusion.replay.recording.graph import (
 )
 from ruda_fusion.replay.recording.inputs import Inputs
 from ruda_fusion.replay.sizes.symbols import CallSymbols
-from ruda_fusion.symbolic import Int, hint
+from ruda_fusion.symbolic import Int, floordiv, hint
 from ruda_fusion.trace.ops import Layout
 
 MAX_STEPS = 200_000
@@ -49,6 +50,9 @@ class SlotTable:
         self._numbers: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
         # Allocated, and not yet written.
         self._blank: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        # For each allocation: its bytes, and the position of the step that fills it.
+        self._extents = weakref.WeakKeyDictionary[UntypedStorage, Int]()
+        self._fills = weakref.WeakKeyDictionary[UntypedStorage, int]()
 
     def is_blank(self, tensor: Tensor) -> bool:
         return storage_of(tensor) in self._blank
@@ -67,6 +71,12 @@ class SlotTable:
     def allocated(self, tensor: Tensor) -> None:
         self._blank.add(storage_of(tensor))
 
+    def resize_allocation(self, tensor: Tensor, nbytes: Int) -> None:
+        """Give a symbolic size to memory that was allocated in the call that has just ended."""
+        self._extents[storage := storage_of(tensor)] = nbytes
+        if storage in self._fills:
+            self.rewrite(self._fills[storage], self._filling(tensor))
+
     def meet(self, tensor: Tensor) -> None:
         """Give a slot to the tensor's storage, if the call has not made that."""
         if not is_plain(tensor):
@@ -81,6 +91,8 @@ class SlotTable:
     def ref(self, tensor: Tensor) -> TensorRef:
         """The tensor's place, in terms of the call's symbols."""
         ref = self.real_ref(tensor)
+        if ref.slot == EMPTY:
+            self.symbols.pin_layout(tensor)
         if ref.slot == EMPTY or not self.symbols.concern(tensor):
             return ref
         shape, strides, offset = self.symbols.geometry_of(tensor)
@@ -151,10 +163,17 @@ class SlotTable:
         """Zeros stand for whatever new memory holds. The compiler drops them if they are unread."""
         storage = storage_of(tensor)
         self._blank.remove(storage)
-        layout = Layout((storage.nbytes() // tensor.itemsize,), (1,), tensor.dtype)
-        slot = self._numbers[storage] = self._new(RecordedSlot(tensor.device, layout.span, False))
+        nbytes = self._extents.setdefault(storage, storage.nbytes())
+        self._numbers[storage] = self._new(RecordedSlot(tensor.device, nbytes, False))
+        self._fills[storage] = len(self.steps)
+        self.add(self._filling(tensor))
+
+    def _filling(self, tensor: Tensor) -> RecordedOp:
+        storage = storage_of(tensor)
+        shape: Any = (floordiv(self._extents[storage], tensor.itemsize),)
+        ref = TensorRef(self._numbers[storage], Layout(shape, (1,), tensor.dtype))
         options = ("dtype", tensor.dtype), ("device", tensor.device)
-        self.add(RecordedOp(_zeros, (layout.shape,), options, (TensorRef(slot, layout),)))
+        return RecordedOp(_zeros, (shape,), options, (ref,))
 
     def _new(self, slot: RecordedSlot) -> int:
         self.slots.append(slot)

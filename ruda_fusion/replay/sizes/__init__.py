@@ -6,7 +6,9 @@ use that cannot be followed *pins* the symbol: the recording then serves only it
 
 - `history.py` says which numbers change, and `symbols.py` holds one call's symbols.
 - `marks.py` follows numbers through Python, and `formulas.py` has the arithmetic on floats.
-- `shadow.py` follows them through a call of PyTorch's, which it repeats on the tensors of
-  `stand_ins.py`. `views.py` and `results.py` have the sizes that each op gives there.
+- `shadow.py` follows them through a call of PyTorch's. It repeats the call under `shadow_run.py`'s
+  mode, on the tensors of `stand_ins.py`. `arguments.py` finds the operands.
+- `views.py` and `results.py` have the sizes that each op gives there, and `layouts.py` the strides.
+  `composites.py` stands in for C++ that takes no symbolic sizes.
 - `binding.py` has the symbols' values in one replay.
 """

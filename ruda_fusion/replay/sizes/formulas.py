@@ -68,6 +68,6 @@ def bind(
             return None
         if step.expected is float and type(result) is float:
             floats.append(result)
-        elif repr(result) != repr(step.expected):
+        elif type(result) is not type(step.expected) or result != step.expected:
             return None
     return Binding(sizes, tuple(floats))

@@ -29,11 +29,16 @@ class NumberHistory:
     def note(self, recording: int, place: Hashable, value: float) -> Changes | None:
         """How the value has changed, or None if it has not.
 
-        Numbers with equal changes have kept their distance so far, as a length and that plus one do.
+        Numbers with equal changes have kept their distance so far, as `n` and `n + 1` do.
         """
         earlier = [*(self._values.get(place) or {}).items()][-MAX_VALUES:]
         self._values[place] = dict(earlier) | {recording: value}
-        changes = tuple((at, value - own) for at, own in earlier if at != recording)
+        # The difference of two infinities would be NaN.
+        changes = tuple(
+            (at, 0 if repr(value) == repr(own) else value - own)
+            for at, own in earlier
+            if at != recording
+        )
         return changes if any(difference for _, difference in changes) else None
 
     def forget(self) -> None:

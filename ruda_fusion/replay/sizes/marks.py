@@ -17,19 +17,38 @@ import torch
 from ruda_fusion.engine import binary
 from ruda_fusion.replay.sizes.binding import Formula
 from ruda_fusion.replay.sizes.symbols import MOST, CallSymbols
-from ruda_fusion.symbolic import Expr, Int, at_most, decide, equal, floordiv, hint, is_same, mod
+from ruda_fusion.symbolic import (
+    Expr,
+    Int,
+    at_most,
+    decide,
+    equal,
+    floordiv,
+    hint,
+    is_same,
+    mod,
+    product,
+)
 
 NUMBERS = int, float, bool
+# A higher power of a symbol is guarded to keep its value.
+MAX_EXPONENT = 3
 
 
 def _least(*sizes: Int) -> Int:
     least = min(sizes, key=hint)
-    assert all(at_most(least, size) for size in sizes)
+    for size in sizes:
+        at_most(least, size)
     return least
 
 
 def _dividing(divide: Callable[[Int, Int], Int]) -> Callable[[Int, Int], Any]:
     return lambda a, b: divide(a, b) if at_most(1, b) else NotImplemented
+
+
+def _power(base: Int, exponent: Int) -> Any:
+    is_small = type(exponent) is int and 0 <= exponent <= MAX_EXPONENT
+    return product([base] * hint(exponent)) if is_small else NotImplemented
 
 
 # What each function gives for symbolic integers. A comparison leaves a guard.
@@ -38,6 +57,7 @@ _ON_INTEGERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((int, operator.pos, operator.index, math.floor, math.ceil), lambda a: a),
     operator.floordiv: _dividing(floordiv),
     operator.mod: _dividing(mod),
+    operator.pow: _power,
     operator.eq: is_same,
     operator.ne: lambda a, b: not is_same(a, b),
     operator.le: decide,

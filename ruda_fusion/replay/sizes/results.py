@@ -14,11 +14,12 @@ from torch import Tensor
 
 from ruda_fusion import compiler
 from ruda_fusion.engine import dispatcher
-from ruda_fusion.engine.calls import SplitCall
+from ruda_fusion.engine.calls import SplitCall, arguments
 from ruda_fusion.engine.kinds import OpKind, traits_of
 from ruda_fusion.replay.sizes.binding import hint_of
+from ruda_fusion.replay.sizes.layouts import guard_order, guard_strides, laid_out
 from ruda_fusion.replay.sizes.stand_ins import CannotFollow, require
-from ruda_fusion.replay.sizes.symbols import Geometry
+from ruda_fusion.replay.sizes.symbols import MOST
 from ruda_fusion.replay.sizes.views import checked_size
 from ruda_fusion.symbolic import Expr, Int, at_most, equal, floordiv, hint
 from ruda_fusion.trace.call import TensorKey
@@ -30,7 +31,7 @@ Named = dict[str, Any]
 
 # Besides those tagged as pointwise, these ops give their operands' shape.
 _KEEPING_THE_SHAPE = re.compile(
-    r"_to_copy|clone|copy_|fill_|zero_|(zeros|ones|full|rand|randn|randint)_like"
+    r"_to_copy|clone|copy_|fill_|zero_|(empty|zeros|ones|full|rand|randn)_like"
     r"|bernoulli_?|normal_|uniform_|exponential_|random_|native_dropout"
 )
 
@@ -40,7 +41,16 @@ def _all_equal(*sizes: Int) -> Int:
     return sizes[0]
 
 
-def _broadcast(shapes: Sequence[Shape]) -> Shape:
+def _same_shape(first: Sequence[Int], second: Sequence[Int]) -> None:
+    require(len(first) == len(second) and all(map(equal, first, second)))
+
+
+def _fix(*sizes: Int) -> None:
+    for size in sizes:
+        equal(size, hint(size))
+
+
+def broadcast(shapes: Sequence[Shape]) -> Shape:
     columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
     return tuple(_all_equal(*([n for n in column if n != 1] or [1])) for column in columns)[::-1]
 
@@ -51,21 +61,26 @@ def _matmul(named: Named) -> list[Shape]:
     inner, *columns = right[-2:]
     _all_equal(left[-1], inner)
     shape = (*batch, *left[-2:-1], *columns)
-    return [tuple(map(_all_equal, shape, _broadcast([shape, *bias])))]
+    return [tuple(map(_all_equal, shape, broadcast([shape, *bias])))]
 
 
 def _convolution(named: Named) -> list[Shape]:
-    (batch, channels, *sides), (filters, depth, *window) = (
-        named[name].shape for name in ("input", "weight")
-    )
-    require(not named["transposed"] and equal(channels, depth * named["groups"]))
-    require(all(equal(size, hint(size)) for size in (filters, *window)))
-    steps, pads, gaps = (itertools.cycle(named[n]) for n in ("stride", "padding", "dilation"))
-    rooms = [
-        n + 2 * next(pads) - next(gaps) * (k - 1) - 1 for n, k in zip(sides, window, strict=True)
-    ]
-    require(all(at_most(0, room) for room in rooms))
-    return [(batch, filters, *(floordiv(room, next(steps)) + 1 for room in rooms))]
+    """Only the batch and the sides of the input may change."""
+    batch, channels, *sides = named["input"].shape
+    settings = [named[name] for name in ("stride", "padding", "dilation", "output_padding")]
+    parameters = (named[name].shape for name in ("weight", "bias") if named[name])
+    _fix(channels, named["groups"], *itertools.chain(*settings, *parameters))
+    first, second, *window = named["weight"].shape
+    shape = [batch, second * named["groups"] if named["transposed"] else first]
+    for n, k, step, pad, gap, extra in zip(
+        sides, window, *map(itertools.cycle, settings), strict=False
+    ):
+        if named["transposed"]:
+            shape.append((n - 1) * step - 2 * pad + gap * (k - 1) + extra + 1)
+        else:
+            require(at_most(0, room := n + 2 * pad - gap * (k - 1) - 1))
+            shape.append(floordiv(room, step) + 1)
+    return [tuple(shape)]
 
 
 def _attention(named: Named) -> list[Any]:
@@ -76,7 +91,7 @@ def _attention(named: Named) -> list[Any]:
     require(all(equal(own[at], hint(own[at])) for own in (query, key, value) for at in (1, 3)))
     if bias := named.get("attn_mask") or named.get("attn_bias"):
         scores = batch, query[1], rows, columns
-        tuple(map(_all_equal, scores, _broadcast([scores, bias.shape])))
+        tuple(map(_all_equal, scores, broadcast([scores, bias.shape])))
     require(not named.get("compute_log_sumexp") and not named.get("return_debug_mask"))
     return [(batch, query[1], rows, value[3]), (batch, query[1], rows), None, None, rows, columns]
 
@@ -90,6 +105,21 @@ def _selection(named: Named) -> list[Shape]:
     return [tuple(shape)] * 2
 
 
+def _index_add(named: Named) -> list[Shape]:
+    shape, axis = named["self"].shape, named["dim"]
+    wanted = list(shape)
+    (wanted[axis],) = named["index"].shape
+    _same_shape(wanted, named["source"].shape)
+    return [shape]
+
+
+def _scatter_add(named: Named) -> list[Shape]:
+    shape, index, source = (named[name].shape for name in ("self", "index", "src"))
+    for axis, sizes in enumerate(zip(index, source, shape, strict=True)):
+        require(at_most(*sizes[:2]) and (axis == named["dim"] % len(shape) or at_most(*sizes[::2])))
+    return [shape]
+
+
 def _arange(named: Named) -> list[Shape]:
     start, end, step = named.get("start", 0), named["end"], named.get("step", 1)
     require({type(start), type(end)} <= {int, Expr} and type(step) is int and step)
@@ -97,13 +127,32 @@ def _arange(named: Named) -> list[Shape]:
     return [(floordiv(span + abs(step) - 1, abs(step)),)]
 
 
+def _random_integers(named: Named) -> list[Shape]:
+    """The range must not be empty, and must fit the type."""
+    most = 2**24 if named["dtype"] == torch.float32 else MOST
+    low, high = named.get("low", 0), named["high"]
+    if named["dtype"] not in (torch.int64, torch.float32, torch.float64):
+        _fix(low, high)
+    require(at_most(low + 1, high) and at_most(-most, low) and at_most(high, most))
+    return [tuple(named["size"])]
+
+
+def _permutation(named: Named) -> list[Shape]:
+    require(named["dtype"] is torch.int64)
+    return [(named["n"],)]
+
+
 _RULES: list[tuple[str, Callable[[Named], list[Any]]]] = [
     (r"(add|b|baddb)?mm|(add)?mv|dot", _matmul),
     (r"convolution", _convolution),
     (r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?", _attention),
     (r"sort|topk|multinomial", _selection),
+    (r"index_(add|reduce)_?", _index_add),
+    (r"scatter_(add|reduce)_?", _scatter_add),
     (r"arange", _arange),
-    (r"rand|randn|randint", lambda named: [tuple(named["size"])]),
+    (r"randint", _random_integers),
+    (r"randperm", _permutation),
+    (r"rand|randn|(new_)?empty", lambda named: [tuple(named["size"])]),
 ]
 
 
@@ -112,34 +161,37 @@ def results_of(func: Any, args: Any, kwargs: Named, real: Sequence[Any]) -> list
 
     In the arguments each tensor is a `TensorKey`.
     """
-    operands = list(_operands([*args, *kwargs.values()]))
-    _guard_order_of_strides(operands)
-    shapes = _shapes(func, args, kwargs, operands, real)
-    found = []
+    traits, operands = traits_of(func), list(_operands([*args, *kwargs.values()]))
+    for operand in operands:
+        guard_strides(operand)
+    shapes = _shapes(func, args, kwargs, real)
+    schema = dispatcher.schema_of(func)
+    if schema.returns and schema.returns[0].alias_info:  # it returns the operands that it writes
+        written = (arg for at, arg in arguments(args, kwargs) if at in traits.written)
+        for shape, destination in zip(shapes, written, strict=False):
+            _same_shape(shape, destination.shape)
+        return [None] * len(real)
+    found: list[Any] = []
     for shape, own in itertools.zip_longest(shapes[: len(real)], real):
         if isinstance(own, Tensor) and own.numel() and shape is not None:
-            found.append(_laid_out(tuple(map(checked_size, shape)), own, operands))
+            found.append(laid_out(tuple(map(checked_size, shape)), own, operands))
         else:
             found.append(shape if type(own) is int else None)
     require(found and found[0] is not None)
     return found
 
 
-def _shapes(
-    func: Any, args: Any, kwargs: Named, operands: list[TensorKey], real: Sequence[Any]
-) -> list[Any]:
+def _shapes(func: Any, args: Any, kwargs: Named, real: Sequence[Any]) -> list[Any]:
     traits, schema = traits_of(func), dispatcher.schema_of(func)
-    require(not any(argument.is_out for argument in schema.arguments))
     given = dict(zip((own.name for own in schema.arguments), args, strict=False)) | kwargs
-    named = {own.name: given.get(own.name, own.default_value) for own in schema.arguments}
+    inputs = (own for own in schema.arguments if not own.is_out)
+    named = {own.name: given.get(own.name, own.default_value) for own in inputs}
+    operands = list(_operands(named.values()))
     if torch.Tag.pointwise in func.tags or _KEEPING_THE_SHAPE.fullmatch(traits.name):
-        shape = _broadcast([own.shape for own in operands])
-        return [tuple(map(_all_equal, shape, args[0].shape)) if traits.written else shape] * len(
-            real
-        )
+        return [broadcast([own.shape for own in operands])] * len(real)
     for pattern, rule in _RULES:
         if re.fullmatch(pattern, traits.name):
-            return rule(named)
+            return rule(named | {"dtype": real[0].dtype})
     if traits.kind is not OpKind.COMPUTES or (roles := compiler.roles_of(func)) is None:
         raise CannotFollow
     require(not roles.shaped_by_scalars)
@@ -147,15 +199,17 @@ def _shapes(
 
     def plain(place: int | str, arg: Any) -> Any:
         if isinstance(arg, list | tuple) and type(arg) is not TensorKey:
+            # A layout may depend on whether a padding or a shift is negative, zero or positive.
+            for size in arg if place in roles.sizes else ():
+                guard_order(0, size)
             return [plain(place, item) for item in arg]
         return arg if place in roles.sizes else hint_of(arg)
 
-    args, kwargs = (
-        [*itertools.starmap(plain, enumerate(args))],
-        {n: plain(n, a) for n, a in kwargs.items()},
-    )
+    args = [plain(at, arg) for at, arg in enumerate(args)]
+    kwargs = {name: plain(name, arg) for name, arg in kwargs.items()}
     call = SplitCall(func, args, kwargs, roles, Options())
-    require(call.op_call)
+    if call.op_call is None:
+        raise CannotFollow
     dtypes = [own.dtype if isinstance(own, Tensor) else None for own in real]
     return compiler.result_shapes(call.op_call, call.scalars, dtypes)
 
@@ -168,13 +222,6 @@ def _operands(args: Any) -> Iterator[TensorKey]:
             yield from _operands(arg)
 
 
-def _guard_order_of_strides(operands: Sequence[TensorKey]) -> None:
-    """PyTorch lays a result out by the order of its operands' strides."""
-    for operand in operands:
-        for a, b in itertools.pairwise(sorted([0, *operand.strides], key=hint)):
-            require(equal(a, b) or at_most(a + 1, b))
-
-
 def _guard_what_a_probe_would_check(name: str, operands: Sequence[TensorKey]) -> None:
     """A lowering rule leaves it to the probe to refuse operands whose sizes do not agree."""
     sizes = sorted({size: None for own in operands for size in own.shape}, key=hint)
@@ -184,19 +231,3 @@ def _guard_what_a_probe_would_check(name: str, operands: Sequence[TensorKey]) ->
         for column in zip(*(own.shape for own in operands), strict=False):
             for a, b in itertools.pairwise(sorted(column, key=hint)):
                 at_most(a, b)
-
-
-def _laid_out(shape: Shape, real: Tensor, operands: Sequence[TensorKey]) -> Geometry:
-    """A dense geometry of this shape, with its axes in the order of the real result's."""
-    model = Geometry.of(real)
-    shape += (1,) * (len(model.shape) - len(shape))
-    require(tuple(map(hint, shape)) == model.shape)
-    # An axis of one element may have any stride: a step of this layout, or else an operand's.
-    steps: dict[Int, Int] = {hint(step): step for own in operands for step in own.strides}
-    step: Int = 1
-    for axis in sorted(range(len(shape)), key=lambda axis: hint(model.strides[axis])):
-        steps[hint(step)] = step
-        require(shape[axis] == 1 or model.strides[axis] == hint(step))
-        step *= shape[axis]
-    steps[hint(step)] = step
-    return Geometry(shape, tuple(steps.get(own, own) for own in model.strides), model.offset)

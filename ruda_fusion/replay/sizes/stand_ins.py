@@ -15,6 +15,10 @@ from ruda_fusion.replay.sizes.binding import Formula, hint_of
 from ruda_fusion.replay.sizes.symbols import CallSymbols, Geometry
 from ruda_fusion.symbolic import Expr, Int, at_most, decide, floordiv, hint, is_same, mod
 
+# Under this guard a composite op reaches a dispatch mode whole.
+below_autograd = torch._C._AutoDispatchBelowAutograd
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+
 
 class CannotFollow(Exception):
     """A call's dependence on its symbols is not known, so they must be pinned."""
@@ -156,7 +160,11 @@ class StandInTensor(Tensor):
 
     @staticmethod
     def like(
-        model: Tensor, geometry: Geometry, symbols: CallSymbols, requires_grad: bool = False
+        model: Tensor,
+        geometry: Geometry,
+        symbols: CallSymbols,
+        requires_grad: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> "StandInTensor":
         shape, strides, _ = geometry.mapped(lambda size: for_pytorch(size, symbols))
         made = Tensor._make_wrapper_subclass(
@@ -164,12 +172,19 @@ class StandInTensor(Tensor):
             shape,
             strides,
             hint(geometry.offset),
-            dtype=model.dtype,
+            dtype=dtype or model.dtype,
             device=model.device,
             requires_grad=requires_grad,
         )
         made.geometry = geometry
         return made
+
+    def become(self, other: "StandInTensor") -> "StandInTensor":
+        """Take another's geometry, as in `unsqueeze_`."""
+        with torch._C._DisableTorchDispatch():
+            _SET_DATA(self, other)
+        self.geometry = other.geometry
+        return self
 
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]

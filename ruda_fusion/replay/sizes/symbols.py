@@ -58,8 +58,10 @@ class CallSymbols:
         # The symbols and formulas that have turned out to be constants, or to follow from others.
         self._known: dict[Symbol | Formula, Any] = {}
         self._settled: dict[Expr, Int] = {}
-        # The storages that have a symbolic view.
-        self._symbolic: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        # For each storage with a symbolic view: the symbolic numbers of all its views, dead or not.
+        self._symbolic: weakref.WeakKeyDictionary[UntypedStorage, set[Int]] = (
+            weakref.WeakKeyDictionary()
+        )
         # For each storage: the geometry of its tensors, by their ids.
         self._views: weakref.WeakKeyDictionary[UntypedStorage, dict[int, Geometry]] = (
             weakref.WeakKeyDictionary()
@@ -118,7 +120,7 @@ class CallSymbols:
         storage = storage_of(tensor)
         self._views.setdefault(storage, {})[id(tensor)] = geometry
         if Expr in map(type, geometry.numbers):
-            self._symbolic.add(storage)
+            self._symbolic.setdefault(storage, set()).update(geometry.numbers)
 
     def concern(self, tensor: Tensor) -> bool:
         """Whether the tensor may have symbolic numbers."""
@@ -157,9 +159,8 @@ class CallSymbols:
     def pin_storage(self, tensor: Tensor) -> None:
         """Pin every view of the tensor's storage."""
         if self.concern(tensor):
-            self._symbolic.remove(storage := storage_of(tensor))
-            views = self._views.pop(storage).values()
-            self.pin(number for view in views for number in view.numbers)
+            del self._views[storage := storage_of(tensor)]
+            self.pin(self._symbolic.pop(storage))
 
     def pin_all(self, numbers: Iterable[Any] = ()) -> None:
         self.pin([*(symbol.expr for symbol in self.guards.positions), *numbers])

@@ -8,9 +8,11 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ruda_fusion.replay.sizes.stand_ins import require
+import torch
+
+from ruda_fusion.replay.sizes.stand_ins import CannotFollow, require
 from ruda_fusion.replay.sizes.symbols import LEAST, Geometry
-from ruda_fusion.symbolic import Int, at_most, decide, equal, floordiv, hint, is_same, product
+from ruda_fusion.symbolic import Int, at_most, decide, equal, floordiv, hint, is_same, mod, product
 from ruda_fusion.symbolic import quotient as exact_quotient
 
 # By the name of an overload.
@@ -26,7 +28,7 @@ def _views(*names: str) -> Callable[[Any], Any]:
 
 
 def checked_size(size: Int) -> Int:
-    """The size as a constant if it is 1, and else guarded to stay larger. Empty axes are refused."""
+    """The size, as a constant if it is 1, and else guarded to stay larger. It must not be 0."""
     if type(size) is int:
         return size
     require(hint(size) > 0)
@@ -41,9 +43,35 @@ def _axes(x: Geometry) -> list[tuple[Int, Int]]:
     return list(zip(x.shape, x.strides, strict=True))
 
 
-@_views("alias.default", "detach.default")
-def alias(x: Geometry) -> Geometry:
+@_views("alias.default", "detach.default", "view.dtype")
+def alias(x: Geometry, dtype: torch.dtype | None = None) -> Geometry:
     return x
+
+
+@_views("view_as_real.default")
+def view_as_real(x: Geometry) -> Geometry:
+    return _from_axes([*((size, 2 * stride) for size, stride in _axes(x)), (2, 1)], 2 * x.offset)
+
+
+@_views("view_as_complex.default")
+def view_as_complex(x: Geometry) -> Geometry:
+    *axes, (pair, step) = _axes(x)
+    require(equal(pair, 2) and equal(step, 1))
+    return _from_axes([(size, _half(stride)) for size, stride in axes], _half(x.offset))
+
+
+def _half(number: Int) -> Int:
+    require(equal(mod(number, 2), 0))
+    return floordiv(number, 2)
+
+
+def dtype_of_view(name: str, dtype: torch.dtype, *args: Any) -> torch.dtype:
+    if name == "view.dtype":
+        require(args[0].itemsize == dtype.itemsize)
+        return args[0]
+    if name.startswith("view_as"):
+        return dtype.to_real() if dtype.is_complex else dtype.to_complex()
+    return dtype
 
 
 @_views("permute.default")
@@ -134,6 +162,16 @@ def unfold(x: Geometry, axis: int, window: int, step: int) -> Geometry:
     return _from_axes([*axes, (window, stride)], x.offset)
 
 
+@_views("diagonal.default")
+def diagonal(x: Geometry, offset: int = 0, first: int = 0, second: int = 1) -> Geometry:
+    axes, rank = _axes(x), len(x.shape)
+    (rows, down), (columns, across) = axes[first], axes[second]
+    top, left = max(-offset, 0), max(offset, 0)
+    length = rows - top if decide(rows - top, columns - left) else columns - left
+    others = [own for at, own in enumerate(axes) if at not in (first % rank, second % rank)]
+    return _from_axes([*others, (length, down + across)], x.offset + top * down + left * across)
+
+
 @_views("expand.default")
 def expand(x: Geometry, shape: Sequence[Int], implicit: bool = False) -> Geometry:
     own, axes = _axes(x), list[tuple[Int, Int]]()
@@ -149,7 +187,8 @@ def expand(x: Geometry, shape: Sequence[Int], implicit: bool = False) -> Geometr
 @_views("view.default", "_unsafe_view.default")
 def view(x: Geometry, wanted: Sequence[Int]) -> Geometry:
     count, known = product(x.shape), [checked_size(size) for size in wanted if size != -1]
-    require(count != 0 and (rest := exact_quotient(count, product(known))) is not None)
+    if count == 0 or (rest := exact_quotient(count, product(known))) is None:
+        raise CannotFollow
     require(len(known) < len(wanted) or equal(rest, 1))
     shape = [checked_size(rest if size == -1 else size) for size in wanted]
     # Axes that follow each other in memory form a run, and each run is cut into new axes.
@@ -167,3 +206,11 @@ def view(x: Geometry, wanted: Sequence[Int]) -> Geometry:
             covered *= shape.pop()
         require(equal(covered, length))
     return _from_axes(axes, x.offset)
+
+
+# The ops that change their operand's own geometry.
+IN_PLACE_VIEWS = {
+    name.replace(".", "_."): rule
+    for name, rule in VIEWS.items()
+    if name.partition(".")[0] in ("detach", "squeeze", "t", "unsqueeze")
+} | {"transpose_.default": transpose}

@@ -13,8 +13,8 @@ import torch
 from ruda_fusion.engine import dispatcher, lifecycle
 from ruda_fusion.replay.guards.program import MISSING
 from ruda_fusion.replay.recording.graph import Uncapturable
+from ruda_fusion.replay.sizes.arguments import leaves
 from ruda_fusion.replay.sizes.marks import NUMBERS
-from ruda_fusion.replay.sizes.shadow import leaves
 from ruda_fusion.replay.watching import functions, kinds
 from ruda_fusion.replay.watching.attributes import Attributes
 from ruda_fusion.replay.watching.containers import Containers, is_plain_key, items_of
@@ -165,7 +165,7 @@ class Calls:
                 self.state.marks.pin_all()
                 self.state.marks.symbols.make_no_more()
             if is_known and not is_text and all(type(own) in ATOMS for own in bound):
-                return None
+                return self.state.marks.pin(*bound)
         raise Uncapturable(f"it has C code call {getattr(function, '__name__', kind.__name__)}")
 
     def ask_again(self, function: Any, args: Arguments, kwargs: Keywords) -> None:
@@ -275,6 +275,8 @@ class Calls:
         is_new_harmless = kinds.is_in_python(kind, "__new__") or _is_harmless_to_make(base)
         if not (kinds.is_in_python(kind, filler) and is_new_harmless):
             self._make(base, tuple(rest), kwargs, None)
+        if kind in (tuple, list) and rest and type(rest[0]) is types.GeneratorType:
+            return Outcome(collects=rest[0].gi_frame)
         return Outcome(hands_on=True, constructs=kind, reads_numbers=True)
 
     def _make(self, base: type, args: Arguments, kwargs: Keywords, own: Any) -> Outcome:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ruda_fusion.replay.guards.program import MISSING, Load
 from ruda_fusion.replay.recording.graph import Uncapturable
-from ruda_fusion.replay.sizes.shadow import leaves
+from ruda_fusion.replay.sizes.arguments import leaves
 from ruda_fusion.replay.watching import kinds
 from ruda_fusion.replay.watching.kinds import ATOMS, container_of
 from ruda_fusion.replay.watching.state import Older, OlderState
@@ -75,7 +75,7 @@ class Containers:
             older.varying[key] = marked
 
     def read_arguments(self, given: Any) -> Any:
-        """Guard a call's tuple or dict of arguments. Returns it with the symbolic numbers marked."""
+        """Guard a call's tuple or dict of arguments. Returns it with its symbols marked."""
         older = self._state.objects[id(given)]
         self._read_whole(older, may_vary=True)
         if not older.varying:

@@ -38,11 +38,15 @@ class Listener:
         self._yields = bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
         # What the latest instruction that may run other code has said of that code.
         self.outcome = IN_C
+        # Whether C code is known to hand on what the frame returns or yields.
+        self.is_handed_on = bool(stack) and stack[-1].outcome.collects is frame
         stack.append(self)
 
     def leave(self, value: Any) -> None:
         """The frame returns or yields this value. C code that has called it may look inside."""
         self._stack.pop()
+        if self.is_handed_on:
+            return
         outcome, marks = self._stack[-1].outcome if self._stack else HANDS_ON, self._state.marks
         if self._yields or not outcome.hands_on:
             self._containers.read_deeply(value)

@@ -52,7 +52,7 @@ def _follow_tensors(calls: Calls, name: str, operands: tuple[Any, ...]) -> bool:
     tensors = [own for own in operands if issubclass(type(own), Tensor)]
     if not tensors or len(tensors) + sum(type(own) in NUMBERS for own in operands) < len(operands):
         return False
-    special = f"__{name}__" if operands[0] is tensors[0] else f"__r{name}__"
+    special = f"__{name}__" if operands[0] is tensors[0] else f"__r{name.removeprefix('i')}__"
     if kinds.is_in_python(type(tensors[0]), special):
         calls.containers.read_operands(*operands)
     else:

@@ -1,6 +1,7 @@
 """What the watcher must know of an instruction for as long as that runs other code."""
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple
 
 
@@ -15,6 +16,8 @@ class Outcome(NamedTuple):
     constructs: type | None = None
     # Whether C code uses a number that Python code returns to it, though it hands all else on.
     reads_numbers: bool = False
+    # The frame of a generator whose items it only puts into a new sequence.
+    collects: FrameType | None = None
     # This is given the instruction's result.
     on_result: Callable[[Any], None] | None = None
 

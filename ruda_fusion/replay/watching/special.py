@@ -195,6 +195,13 @@ def _length(calls: Calls, args: Arguments, kwargs: Keywords) -> Outcome:
     return LENGTH
 
 
+def _sum(calls: Calls, args: Arguments, kwargs: Keywords) -> Any:
+    is_listed = len(args) == 1 and type(args[0]) in (list, tuple)
+    if is_listed and {*map(type, args[0])} == {Tensor}:
+        return calls.call_operator(sum, args, kwargs)
+    return NotImplemented
+
+
 # State that C code keeps.
 
 
@@ -286,12 +293,13 @@ RULES: dict[tuple[Any, str], Rule] = {
     ("builtins", "vars"): _vars,
     ("builtins", "isinstance"): _test_class,
     ("builtins", "issubclass"): _test_class,
-    (type, "__instancecheck__"): lambda calls, args, _: _test_class(calls, args[::-1], {}),
-    (type, "__subclasscheck__"): lambda calls, args, _: _test_class(calls, args[::-1], {}),
+    (None, "__instancecheck__"): lambda calls, args, _: _test_class(calls, args[::-1], {}),
+    (None, "__subclasscheck__"): lambda calls, args, _: _test_class(calls, args[::-1], {}),
     ("_abc", "_abc_instancecheck"): _test_abstract_class,
     ("_abc", "_abc_subclasscheck"): _test_abstract_class,
     ("builtins", "callable"): lambda calls, args, _: _test_class(calls, (args[0], ()), {}),
     ("builtins", "len"): _length,
+    ("builtins", "sum"): _sum,
     ("builtins", "iter"): _iterate,
     ("builtins", "next"): _next,
     ("builtins", "id"): _take_address,

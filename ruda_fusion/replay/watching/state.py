@@ -76,7 +76,7 @@ class OlderState:
     def __init__(self, tracer: Any, slots: SlotTable) -> None:
         self.program = GuardWriter()
         self.marks = Marks(slots.symbols, tracer)
-        self.shadows = Shadows(self.marks, slots.steps, slots.rewrite)
+        self.shadows = Shadows(self.marks, slots)
         self.is_new: Callable[[Any], bool] = tracer.is_new
         self.note_new: Callable[[Any], None] = tracer.note_new
         self._note_tensor = slots.inputs.note

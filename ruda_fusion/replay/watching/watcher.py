@@ -130,10 +130,13 @@ class Watcher:
         if code.co_name == "__del__" and not state.is_new(own):  # a replay would run it twice
             self.refuse("it drops an older object that has a __del__")
         self._refusal.note_frame(frame)
+        is_handed_over = code.co_name == "__torch_function__" and state.shadows.hand_over()
         state.shadows.abandon()  # a shadow run would run this code a second time
         if stack and id(own) not in state.objects and self._is_being_made(own, code):
             state.note_new(own)
-        return Listener(frame, self.calls, stack, self._known)
+        listener = Listener(frame, self.calls, stack, self._known)
+        listener.is_handed_on |= is_handed_over
+        return listener
 
     def refuse(self, reason: str) -> NoReturn:
         raise Uncapturable(reason)

@@ -1,0 +1,198 @@
+"""The dispatch mode of a shadow run. It gives each step of the real call its symbolic numbers."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ruda_fusion.engine import dispatcher
+from ruda_fusion.engine.calls import arguments
+from ruda_fusion.engine.kinds import OpKind, traits_of
+from ruda_fusion.replay.recording.graph import EMPTY, RecordedOp, TensorRef
+from ruda_fusion.replay.sizes.arguments import mapped
+from ruda_fusion.replay.sizes.binding import Symbolic, hint_of, symbols_in
+from ruda_fusion.replay.sizes.layouts import guard_overlaps
+from ruda_fusion.replay.sizes.results import results_of
+from ruda_fusion.replay.sizes.stand_ins import (
+    CannotFollow,
+    StandInTensor,
+    for_pytorch,
+    from_pytorch,
+    require,
+)
+from ruda_fusion.replay.sizes.symbols import CallSymbols, Geometry
+from ruda_fusion.replay.sizes.views import IN_PLACE_VIEWS, VIEWS, dtype_of_view
+from ruda_fusion.symbolic import hint
+from ruda_fusion.trace.call import HostScalar, TensorKey
+from ruda_fusion.trace.ops import Layout
+
+aten = torch.ops.aten
+# The op with which C++ shows a tensor that it has filled out of sight, as in `torch.tensor`.
+LIFT = aten.lift_fresh.default
+
+_log = logging.getLogger(__name__)
+
+
+class RealOp(NamedTuple):
+    """An op that the real call has run, and the position of its step. An allocation has none."""
+
+    func: Any
+    result: Any
+    position: int | None
+
+
+class ShadowRun(dispatcher.TracingMode):
+    """The mode under which a call is repeated. Each op that computes must be the next real one.
+
+    The rules in `composites` take the place of those ops' C++.
+    """
+
+    def __init__(
+        self,
+        symbols: CallSymbols,
+        ops: Sequence[RealOp],
+        recorded: Sequence[Any],
+        composites: Mapping[str, Callable[..., Any]],
+    ) -> None:
+        super().__init__()
+        self._symbols, self._recorded, self._composites = symbols, recorded, composites
+        self.waiting = list(ops)
+        # The steps with their symbolic numbers, by position, and the geometries of their results.
+        self.steps: dict[int, RecordedOp] = {}
+        self.geometries: list[tuple[Tensor, Geometry]] = []
+        # The same for the results that no op has written.
+        self.allocations: list[tuple[Tensor, Geometry]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.__name__
+        if name in self._composites:
+            with self, dispatcher.as_its_caller(func):
+                return self._composites[name](self._symbols, *args, **kwargs)
+        if traits_of(func).kind is OpKind.COMPOSITE:
+            return dispatcher.decompose(self, func, args, kwargs)
+        if name in VIEWS or name in IN_PLACE_VIEWS:
+            return self._view(name, *args, **kwargs)
+        if func is LIFT and type(args[0]) is StandInTensor:
+            return args[0]
+        real = self.waiting.pop(0)
+        if func is aten.scalar_tensor.default and real.func is LIFT:
+            return self._lift_number(real, from_pytorch(args[0]))
+        require(func is real.func)
+        if func is LIFT:
+            return args[0]
+        if real.position is None:
+            return self._allocate(real, args, kwargs)
+        return self._compute(real, real.position, args, kwargs)
+
+    def at_barrier(self, action: Any, name: str, tensors: list[Tensor]) -> None:
+        raise CannotFollow
+
+    def _geometry_of(self, tensor: Tensor) -> Geometry:
+        if type(tensor) is StandInTensor:
+            return tensor.geometry.mapped(self._symbols.settled)
+        require(not self._symbols.concern(tensor))
+        return Geometry.of(tensor)
+
+    def _view(self, name: str, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        rule, symbols = VIEWS.get(name) or IN_PLACE_VIEWS[name], self._symbols
+        made = rule(self._geometry_of(x), *mapped(args, from_pytorch), **kwargs)
+        if not isinstance(made, Geometry):
+            return [StandInTensor.like(x, own, symbols) for own in made]
+        view = StandInTensor.like(x, made, symbols, dtype=dtype_of_view(name, x.dtype, *args))
+        return view if name in VIEWS else x.become(view)
+
+    def _lift_number(self, real: RealOp, number: Any) -> Tensor:
+        """In `x[i] = n`, C++ makes a constant of a plain number, and calls an op for a symbol."""
+        assert real.position is not None
+        step = self._recorded[real.position]
+        self.steps[real.position] = from_number(aten.scalar_tensor.default, step, real, number)
+        return StandInTensor.like(real.result, Geometry.of(real.result), self._symbols)
+
+    def _allocate(self, real: RealOp, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        if geometry := self._results(real.func, args, kwargs, [real.result])[0]:
+            self.allocations.append((real.result, geometry))
+        return self._stand_in(geometry, real.result)
+
+    def _compute(self, real: RealOp, position: int, args: Any, kwargs: dict[str, Any]) -> Any:
+        func, result, step = real.func, real.result, self._recorded[position]
+        require([*kwargs] == [name for name, _ in step.kwargs])
+        given = self._with_symbols(step.args, args)
+        named = tuple((name, self._with_symbols(arg, kwargs[name])) for name, arg in step.kwargs)
+        returned = result if isinstance(result, list | tuple) else [result]
+        found = self._results(func, args, kwargs, returned)
+        pairs = zip(step.results, found, strict=False)
+        refs = (_placed(ref, own) if ref and own else ref for ref, own in pairs)
+        step = self.steps[position] = replace(step, args=given, kwargs=named, results=tuple(refs))
+        guard_overlaps(step)
+        if result is None:
+            return None
+        if step.results:
+            made = list(map(self._stand_in, found, returned))
+        else:
+            made = [arg for at, arg in arguments(args, kwargs) if at in traits_of(func).written]
+            require(len(made) == len(returned))
+        return type(result)(made) if returned is result else made[0]
+
+    def _stand_in(self, found: Any, real: Any) -> Any:
+        """What C++ gets in place of a real result. `found` is None where no symbol changes it."""
+        if not isinstance(real, Tensor):
+            return real if found is None else for_pytorch(found, self._symbols)
+        self.geometries.append((real, geometry := found or Geometry.of(real)))
+        return StandInTensor.like(real, geometry, self._symbols)
+
+    def _results(self, func: Any, args: Any, kwargs: dict[str, Any], real: Any) -> list[Any]:
+        """Where no rule knows an op's results, they stay as they are, and so must its operands."""
+        numbers: list[Any] = []
+
+        def key(arg: Any) -> Any:
+            if not isinstance(arg, Tensor):
+                numbers.append(self._symbols.settled(from_pytorch(arg)))
+                return numbers[-1]
+            shape, strides, _ = self._geometry_of(arg)
+            numbers.extend(shape + strides)
+            return TensorKey(shape, strides, arg.dtype, arg.device)
+
+        args, kwargs = mapped(args, key), {name: mapped(own, key) for name, own in kwargs.items()}
+        try:
+            if symbols_in(numbers):
+                return results_of(func, args, kwargs, real)
+            # A float decides no shape, other than that of a range.
+            require("range" not in func.__name__)
+        except Exception:
+            _log.debug("no symbolic sizes for %s", func, exc_info=True)
+            self._symbols.pin(numbers)
+        return [None] * len(real)
+
+    def _with_symbols(self, recorded: Any, shadow: Any) -> Any:
+        """An argument of a step, with the numbers that the shadow run has in its place."""
+        if type(recorded) is tuple:
+            return tuple(self._with_symbols(*pair) for pair in zip(recorded, shadow, strict=True))
+        if type(recorded) is TensorRef:
+            return _placed(recorded, self._geometry_of(shadow))
+        if type(recorded) is HostScalar:
+            # Its value was read, and is guarded unless this very call has made it from a symbol.
+            require(not any(step.symbolic for step in self.steps.values()))
+        meaning = from_pytorch(shadow)
+        if isinstance(meaning, Symbolic) or type(recorded) in (int, float):
+            require(repr(hint_of(meaning)) == repr(recorded))
+            return meaning
+        return recorded
+
+
+def from_number(func: Any, step: RecordedOp, real: RealOp, *args: Any) -> RecordedOp:
+    """A step that calls a factory, in place of one that copies a constant."""
+    options = ("dtype", real.result.dtype), ("device", real.result.device)
+    return replace(step, func=func, args=args, kwargs=options)
+
+
+def _placed(ref: TensorRef, geometry: Geometry) -> TensorRef:
+    """A step's tensor with this geometry, which must come to the real one's in this call."""
+    if ref.slot == EMPTY:
+        require(not symbols_in(geometry.shape))
+        return ref
+    placed = TensorRef(ref.slot, Layout(*geometry[:2], ref.layout.dtype), geometry.offset)
+    require(placed.with_numbers(hint) == ref.with_numbers(hint))
+    return placed
