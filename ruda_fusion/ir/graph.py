@@ -12,7 +12,10 @@ from typing import Literal
 from ruda_fusion.ir.library import LibraryCall
 from ruda_fusion.ir.node import Node, Reduction, Value, apply
 from ruda_fusion.ir.rewrite import Rewriter, walk
-from ruda_fusion.symbolic import Int, Lookup, Var, atoms, product
+from ruda_fusion.symbolic import Int, Lookup, Var, atoms, hint, is_general, product
+
+# In a loop nest with fewer iterations, vector loads save less time than a launch takes.
+MIN_SPECIALISED = 2**20
 
 
 def make_axes(shape: Iterable[Int]) -> tuple[Var, ...]:
@@ -40,6 +43,11 @@ def merging(outer: Var, inner: Var) -> Rewriter:
 def extent(axes: Iterable[Var]) -> Int:
     """The number of iterations of a loop nest."""
     return product(axis.size for axis in axes)
+
+
+def is_worth_a_guard(size: Int, axes: Iterable[Var]) -> bool:
+    """Whether a loop nest should use what happens to be true of a size, such as that it is even."""
+    return not is_general(size) or hint(extent(axes)) >= MIN_SPECIALISED
 
 
 class _Computation(ABC):

@@ -53,6 +53,8 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
     # The weight is the larger factor.
     swapped = hint(rows) > hint(columns)
     few, many = (columns, rows) if swapped else (rows, columns)
+    if (a if swapped else b).value in graph.inputs.values():  # nothing unpacks it
+        return []
     as_dot = target.matrix_units and a.dtype.is_half and decide(2, few)
     if not decide(few, MAX_PACKED_ROWS if as_dot else MAX_PLAIN_ROWS):
         return []

@@ -20,6 +20,7 @@ from ruda_fusion.symbolic import (
     Var,
     decide,
     even_chunk,
+    favours,
     flatten,
     floordiv,
     hint,
@@ -58,9 +59,9 @@ def _chunk_length(outputs: Int, length: Int, columns: bool, target: Target) -> i
         return None if decide(length, 2 * longest) else power_below(longest)
     shortest = max(2, target.stream_tile // 16 if columns else target.longest_row // 4)
     if (
-        decide(outputs * length, int(target.launch_cost) // COST_OF_A_SERIAL_ELEMENT)
-        or decide(length, 4 * shortest)
-        or decide(max(2, target.parallel_tiles * lanes // (8 if columns else 2)), outputs)
+        favours(outputs * length, int(target.launch_cost) // COST_OF_A_SERIAL_ELEMENT)
+        or favours(length, 4 * shortest)
+        or favours(max(2, target.parallel_tiles * lanes // (8 if columns else 2)), outputs)
     ):
         return None
     chunks = max(2, 4 * target.parallel_tiles * lanes // max(hint(outputs), lanes))

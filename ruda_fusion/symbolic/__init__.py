@@ -20,7 +20,17 @@ from ruda_fusion.symbolic.expr import (
     variables,
     varies,
 )
-from ruda_fusion.symbolic.guards import Guards, at_most, decide, equal, hint, is_same, is_zero
+from ruda_fusion.symbolic.guards import (
+    Guards,
+    at_most,
+    decide,
+    equal,
+    favours,
+    hint,
+    is_general,
+    is_same,
+    is_zero,
+)
 from ruda_fusion.symbolic.indexing import (
     Mask,
     conjoin,
@@ -54,10 +64,12 @@ __all__ = [
     "divisor",
     "equal",
     "even_chunk",
+    "favours",
     "flatten",
     "floordiv",
     "hint",
     "interval",
+    "is_general",
     "is_same",
     "is_zero",
     "linear",

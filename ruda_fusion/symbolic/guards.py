@@ -22,9 +22,14 @@ from ruda_fusion.symbolic.postfix import Condition, Evaluator, Opcode, compile_p
 
 
 class Guards:
-    """The symbols of one compilation, and what has been assumed of them."""
+    """The symbols of one compilation, and what has been assumed of them.
 
-    def __init__(self) -> None:
+    A `general` compilation is of a whole model, and too slow to repeat for a little more speed. So
+    the choices that are right either way leave no guard in it.
+    """
+
+    def __init__(self, is_general: bool = False) -> None:
+        self.is_general = is_general
         self.positions: dict[Symbol, int] = {}
         # In the order of asking, since each may keep a later one's divisor from being zero.
         self.conditions: dict[Condition, None] = {}
@@ -71,6 +76,16 @@ def equal(a: Int, b: Int) -> bool:
 def decide(a: Int, b: Int) -> bool:
     """Whether `a <= b`. Either answer may be relied on."""
     return at_most(a, b) or not at_most(b + 1, a)
+
+
+def favours(a: Int, b: Int) -> bool:
+    """Whether `a <= b`, for a choice on which only speed depends."""
+    return hint(a) <= hint(b) if is_general(b - a) else decide(a, b)
+
+
+def is_general(size: Int) -> bool:
+    """Whether the size has symbols of a general compilation."""
+    return any(isinstance(atom, Symbol) and atom.guards.is_general for atom in atoms(size))
 
 
 def is_zero(size: Int) -> bool:

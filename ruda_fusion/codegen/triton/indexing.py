@@ -11,7 +11,7 @@ from typing import Any
 
 from ruda_fusion.codegen.backend import KernelArguments
 from ruda_fusion.codegen.triton.body import Body
-from ruda_fusion.ir.graph import Dim, Kernel
+from ruda_fusion.ir.graph import Dim, Kernel, is_worth_a_guard
 from ruda_fusion.ir.target import STAGED_BYTES, VECTOR_BYTES
 from ruda_fusion.symbolic import (
     Atom,
@@ -27,9 +27,10 @@ from ruda_fusion.symbolic import (
     atoms,
     bounds,
     divisor,
+    equal,
+    favours,
     floordiv,
     hint,
-    is_zero,
     linear,
     mod,
     product,
@@ -277,7 +278,8 @@ class Indexer:
             strides, offset = linear(substitute(at, self._axis_values))
             relevant += [*strides.values(), offset]
         doubtful = [n for n in dict.fromkeys(relevant) if known.get(n, width) < width]
-        if is_zero(sum(mod(number, width) for number in doubtful)):
+        excess = sum(mod(number, width) for number in doubtful)
+        if is_worth_a_guard(excess, self._kernel.axes) and favours(excess, 0) and equal(excess, 0):
             known.update(dict.fromkeys(doubtful, width))
         named = self._offset_multiples | {numbers[n]: factor for n, factor in known.items()}
         return {name: factor for name, factor in named.items() if factor > 1}

@@ -29,7 +29,18 @@ from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops import products
 from ruda_fusion.lowering.ops.layout import may_be_channels_last
 from ruda_fusion.lowering.table import lowers
-from ruda_fusion.symbolic import Int, decide, divisor, equal, floordiv, hint, is_zero, mod, product
+from ruda_fusion.symbolic import (
+    Int,
+    decide,
+    divisor,
+    equal,
+    favours,
+    floordiv,
+    hint,
+    is_zero,
+    mod,
+    product,
+)
 from ruda_fusion.trace.features import DeviceFeatures
 
 aten = torch.ops.aten
@@ -119,7 +130,7 @@ def _padded_sizes(call: LoweringCall, a: Operand, b: Operand) -> list[Int] | Non
     # This comes first since it leaves no guard.
     if all(divisor(sizes[d]) * itemsize % VECTOR_BYTES == 0 for d in along):
         return None
-    if not decide(MIN_OPERATIONS, 2 * product(a.shape) * sizes[2]):
+    if not favours(MIN_OPERATIONS, 2 * product(a.shape) * sizes[2]):
         return None
     ragged = {d for d in along if not _is_aligned(sizes[d], a)}
     if not ragged:
@@ -128,7 +139,7 @@ def _padded_sizes(call: LoweringCall, a: Operand, b: Operand) -> list[Int] | Non
     intensity = (
         MIN_EVEN_INTENSITY if all(is_zero(mod(sizes[d], 2)) for d in ragged) else MIN_ODD_INTENSITY
     )
-    if not decide(intensity * itemsize * copied, 2 * product(sizes)):
+    if not favours(intensity * itemsize * copied, 2 * product(sizes)):
         return None
     for d in ragged:
         unit = (LINE_BYTES if decide(MIN_LONG_ROW, sizes[d]) else VECTOR_BYTES) // itemsize

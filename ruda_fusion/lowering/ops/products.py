@@ -11,7 +11,7 @@ from ruda_fusion.ir.dtypes import FLOAT32
 from ruda_fusion.lowering.array import Array, Operand
 from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops.layout import may_be_channels_last
-from ruda_fusion.symbolic import Int, decide, hint, product
+from ruda_fusion.symbolic import Int, decide, favours, hint, product
 
 # A thinner product leaves most of a tile empty.
 MIN_ROWS, MIN_COLUMNS, MIN_DEPTH = 16, 48, 16
@@ -59,10 +59,10 @@ def _outruns_library(
         fewest is not None
         and call.dtype is FLOAT32
         and all(map(hint, steps))
-        and decide(fewest, count * rows * depth * columns)
-        and decide(RESULTS_PER_THREAD * torch.get_num_threads(), count * rows * columns)
-        and decide(MIN_ROWS, rows)
-        and decide(MIN_COLUMNS, columns)
-        and decide(MIN_DEPTH, depth)
+        and favours(fewest, count * rows * depth * columns)
+        and favours(RESULTS_PER_THREAD * torch.get_num_threads(), count * rows * columns)
+        and favours(MIN_ROWS, rows)
+        and favours(MIN_COLUMNS, columns)
+        and favours(MIN_DEPTH, depth)
         and decide(depth, MAX_DEPTH)
     )

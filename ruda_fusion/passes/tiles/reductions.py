@@ -28,7 +28,7 @@ from ruda_fusion.passes.tiles.lanes import (
     dim,
     even_block,
 )
-from ruda_fusion.symbolic import Var, decide, hint, power_above
+from ruda_fusion.symbolic import Var, decide, favours, hint, is_general, power_above
 
 # A row of symbolic length gets one of these few blocks, so that it needs few kernels.
 SYMBOLIC_ROW_BLOCKS = (128, 1024)
@@ -107,7 +107,7 @@ def _rows(
     kernel: Kernel, inner: list[Var], outer: list[Var], lane: LaneProfile, target: Target
 ) -> Schedule:
     held, size = _is_read_again(kernel), extent(inner)
-    if not outer and target.is_gpu and decide(size, target.stream_tile):
+    if not outer and target.is_gpu and not is_general(size) and decide(size, target.stream_tile):
         # A lone short row, such as the mask of one prompt.
         return [Dim(tuple(inner), target.stream_tile, "whole", any_size=True)], PLAIN_PER_THREAD
     step, per_thread = _loop_step(inner, elements(outer), held, lane, target)
@@ -115,7 +115,7 @@ def _rows(
     if (
         not isinstance(size, int)
         and (target.is_gpu or not held)
-        and decide(extent(outer), FEW_ROWS)
+        and favours(extent(outer), FEW_ROWS)
     ):
         return looped
     longest = max(2, target.longest_row // lane.loads_per_tensor)

@@ -14,13 +14,18 @@ from ruda_fusion.replay.sizes.binding import (
     Symbolic,
     position_of,
     quick,
+    symbols_in,
 )
 from ruda_fusion.replay.sizes.symbols import LEAST
-from ruda_fusion.symbolic import Guards, Int, replace_symbols
+from ruda_fusion.symbolic import Guards, Int, at_most, replace_symbols
 from ruda_fusion.symbolic.fitting import Pattern
 from ruda_fusion.trace.call import scalar_range
 from ruda_fusion.trace.plan import Plan
 from ruda_fusion.trace.trace import SlotState
+
+# Kernels are tuned for the sizes that they were compiled at. They serve sizes up to this many times
+# larger, and all sizes up to `SMALL` count as that.
+MAX_GROWTH, SMALL = 8, 128
 
 
 class CompiledSegment:
@@ -89,10 +94,12 @@ class CompiledSegment:
 
 def _pattern_for(numbers: Sequence[Any], binding: Binding) -> Pattern:
     """The numbers on symbols of their own, since a compilation's guards are about this binding."""
-    guards = Guards()
+    guards = Guards(is_general=True)
     inputs = [guards.symbol(at, size, LEAST) for at, size in enumerate(binding.sizes)]
     renamed: dict[Int, Int] = {
         size: replace_symbols(size, lambda symbol: inputs[position_of(symbol)])
         for size in dict.fromkeys(numbers)
     }
+    for symbol in symbols_in(renamed.values()):
+        at_most(symbol.expr, MAX_GROWTH * max(symbol.hint, SMALL))
     return Pattern(guards, [renamed[size] for size in numbers], inputs)
