@@ -62,13 +62,8 @@ class CallSite(Replaying):
                 found = own.guards.check(function, *own.interface.stand_ins())
                 try:
                     if not isinstance(found, int):
-                        graphs.append(
-                            own.interface.saved(
-                                own.graph.with_numbers(found.binding.value_of),
-                                own.constants,
-                                found.storages,
-                            )
-                        )
+                        given = own.graph, own.constants, found, variant.switches
+                        graphs.append(own.interface.saved(*given))
                 except ValueError as error:
                     raise ValueError(f"cannot save this function: {error}") from None
             if not any(graphs):

@@ -209,8 +209,8 @@ def test_a_training_step_and_the_operands_that_its_kernels_trust(tmp_path):
 
 
 def test_a_newer_foreign_or_oversized_file_is_refused(tmp_path, monkeypatch):
-    with pytest.raises(ValueError, match=r"format version '2'.*upgrade"):
-        ruda_fusion.load(rewrite(tmp_path / "graph", version="2"))
+    with pytest.raises(ValueError, match=r"format version '3'.*upgrade"):
+        ruda_fusion.load(rewrite(tmp_path / "graph", version="3"))
     with pytest.raises(ValueError, match="no saved graph"):
         ruda_fusion.load(FIRST_VERSION.with_name("quantized-1.safetensors"))
     with pytest.raises(ValueError, match="not a regular file"):

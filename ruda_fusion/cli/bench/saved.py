@@ -17,13 +17,14 @@ from ruda_fusion.trace.call import HostScalar
 
 
 def saved_builder(path: Path) -> Builder:
-    """Return the builder for a file's latest variant. The variant's value guards are left out."""
+    """Return the builder for a file's latest variant, at its recorded sizes and without guards."""
 
     def build(device: str) -> Built:
         try:
             graph, held = files.load(path, torch.empty(0, device=device).device)[0]
         except (ValueError, OSError) as error:
             raise UsageError(str(error)) from error
+        graph = graph.as_recorded()
         constants = {slot: as_bytes(storage) for slot, storage in held.items()}
         inputs = {ref.slot: _example(graph, ref) for ref in graph.inputs if ref.slot != EMPTY}
         slots = list(inputs)

@@ -125,15 +125,15 @@ class CallRecorder:
         returned = objects.build(result)
         write_effects(calls, script, objects)
         writes = [(script.older(own.register), count) for own, count in slots.inputs.writes()]
-        outputs = self._interface.note_result(result, slots, lasting_change(calls))
+        outputs = self._interface.note_result(result, slots, state, lasting_change(calls))
 
         graph, windows = finish_graph(slots, [*outputs, *tensors.refs])
-        self._interface.note_windows(windows)
         for own in slots.inputs:
             if storage_of(own.tensor) in slots.inputs.fixed:
                 state.learn_part(state.objects[id(own.tensor)], Tensor.storage_offset, "'s offset")
         symbols = slots.symbols
         program.finish_sizes(symbols, script.position_of)
+        self._interface.note_inputs(windows, state)
         if symbols:
             graph = graph.with_numbers(symbols.settled)
             is_exact = (

@@ -1,6 +1,6 @@
 """The tensors that a saved graph is given, in the slots that a file has for them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,17 +24,20 @@ class ArgumentWindow(NamedTuple):
 
 
 class CallArguments:
-    """The windows of some tensors, in the order of their slots, and each tensor's place."""
+    """The windows of some tensors, in the order of their slots, and each tensor's place.
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    A tensor whose position is in `apart` has a window of its own, even if it shares its storage.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], apart: Collection[int]) -> None:
         self.tensors = tensors
         self.windows: list[ArgumentWindow] = []
-        self.refs = self._place()
+        self.refs = self._place(apart)
 
-    def _place(self) -> tuple[TensorRef, ...]:
-        slots: dict[int, int] = {}
+    def _place(self, apart: Collection[int]) -> tuple[TensorRef, ...]:
+        slots: dict[Hashable, int] = {}
         places = []
-        for tensor in self.tensors:
+        for position, tensor in enumerate(self.tensors):
             if not is_plain(tensor):
                 raise Uncapturable("an argument is not a plain tensor")
             layout = layout_of(tensor)
@@ -45,7 +48,7 @@ class CallArguments:
             end = start + span
             if end > storage.nbytes():
                 raise Uncapturable("an argument's storage was freed or shrunk")
-            slot = slots.setdefault(id(storage), len(slots) + 1)
+            slot = slots.setdefault(position if position in apart else storage, len(slots) + 1)
             places.append((slot, layout, start))
             if slot > len(self.windows):
                 self.windows.append(ArgumentWindow(storage, start, end))

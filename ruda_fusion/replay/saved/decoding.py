@@ -1,52 +1,33 @@
-"""From JSON that nobody vouches for to a graph of known ops that stay within their storages."""
+"""From JSON that nobody vouches for to a graph of known ops, whose slots are filled in order."""
 
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from ruda_fusion.engine import dispatcher
 from ruda_fusion.replay.recording.graph import EMPTY, RecordedOp, RecordedRead, TensorRef
 from ruda_fusion.replay.saved import known_ops
+from ruda_fusion.replay.saved.errors import InvalidFile, expect, expect_integer, require
+from ruda_fusion.replay.saved.expressions import ExpressionReader, check_product
 from ruda_fusion.replay.saved.graph import SavedGraph
-from ruda_fusion.replay.saved.trees import Branch, Constant, Tree
+from ruda_fusion.replay.saved.trees import UNUSED, Branch, Constant, Tree, leaf_for, leaves
+from ruda_fusion.replay.sizes.binding import symbols_in
+from ruda_fusion.symbolic import Expr
 from ruda_fusion.trace.call import HostScalar
 from ruda_fusion.trace.ops import Layout
 
-Expected = TypeVar("Expected")
 MAX_STEPS = 200_000
 MAX_AXES = 32
 MAX_TREE_DEPTH = 32
-# No index that is computed from such numbers overflows 64 bits.
-MAX_ELEMENTS = 2**40
 _SYMBOL_TYPES = {
     "ScalarType": torch.dtype,
     "Layout": torch.layout,
     "MemoryFormat": torch.memory_format,
     "Device": torch.device,
 }
-
-
-class InvalidFile(ValueError):
-    """What is wrong with a file, as a phrase."""
-
-
-def require(condition: Any, complaint: str) -> None:
-    if not condition:
-        raise InvalidFile(complaint)
-
-
-def expect(value: Any, kind: type[Expected], length: int | None = None) -> Expected:
-    require(type(value) is kind, f"it has {value!r:.40} in place of a {kind.__name__}")
-    require(length is None or len(value) == length, f"{value!r:.40} has the wrong length")
-    return value
-
-
-def _count(value: Any, below: int = MAX_ELEMENTS) -> int:
-    require(0 <= expect(value, int) < below, f"the number {value!r:.40} is out of range")
-    return value
 
 
 def _dtype(name: Any) -> torch.dtype:
@@ -69,7 +50,8 @@ class Decoder:
 
     def __init__(self, data: Any, constants: Mapping[str, int], device: torch.device) -> None:
         self._data, self._device = expect(data, dict), device
-        self._sizes = tuple(map(_count, self._list("slots")))
+        self._numbers = ExpressionReader(data, self._value)
+        self._sizes = tuple(map(self._size, self._list("slots")))
         require(self._sizes[:1] == (0,), "its first slot is not empty")
         self._filled = {EMPTY}
         # The name of the constant in each slot that has one.
@@ -83,13 +65,9 @@ class Decoder:
 
     def graph(self) -> SavedGraph:
         inputs = tuple(map(self._ref, self._list("inputs")))
-        ends: dict[int, int] = {}
-        for ref in inputs:
-            ends[ref.slot] = max(ref.end, ends.get(ref.slot, 0))
-        ends.pop(EMPTY, None)
-        for number, (slot, end) in enumerate(ends.items(), 1):
+        slots = dict.fromkeys(ref.slot for ref in inputs if ref.slot != EMPTY)
+        for number, slot in enumerate(slots, 1):
             require(self._fill(slot) == number, "its arguments' slots are out of order")
-            require(end == self._sizes[slot], "an argument does not fit its slot")
         require(len(self._list("steps")) <= MAX_STEPS, f"it has more than {MAX_STEPS} steps")
         steps = tuple(map(self._step, self._list("steps")))
         outputs = tuple(map(self._filled_ref, self._list("outputs")))
@@ -102,29 +80,38 @@ class Decoder:
             case _:
                 raise InvalidFile("its arguments are not a list and keywords")
         result = self._tree(self._data.get("result"), len(outputs), MAX_TREE_DEPTH)
-        return SavedGraph(
-            self._device, dtype, self._sizes, steps, outputs, arguments, inputs, result
-        )
+        require(UNUSED not in leaves(result), "its result is garbled")
+        domain = self._numbers.domain
+        parts = self._device, dtype, self._sizes, steps, outputs
+        graph = SavedGraph(*parts, arguments, inputs, result, domain)
+        require({*domain.sizes, *domain.floats} <= {*graph.given}, "no argument gives a symbol")
+        return graph
 
     def _list(self, name: str) -> list[Any]:
         require(name in self._data, f"it has no {name}")
         return expect(self._data[name], list)
 
+    def _slot(self, data: Any) -> int:
+        return expect_integer(data, 0, len(self._sizes))
+
+    def _size(self, data: Any) -> Any:
+        size = self._numbers.value(data) if type(data) is dict else data
+        return size if type(size) is Expr else expect_integer(size, 0)
+
     def _fill(self, slot: Any) -> int:
-        require(_count(slot, len(self._sizes)) not in self._filled, "a slot is filled twice")
+        require(self._slot(slot) not in self._filled, "a slot is filled twice")
         self._filled.add(slot)
         return slot
 
     def _ref(self, data: Any) -> TensorRef:
         slot, dtype, shape, strides, offset = expect(data, list, 5)
         require(len(expect(shape, list)) <= MAX_AXES, "a tensor has too many axes")
-        shape, strides = (tuple(map(_count, expect(x, list, len(shape)))) for x in (shape, strides))
-        require(math.prod(filter(None, shape)) < MAX_ELEMENTS, "a tensor is too large")
-        ref = TensorRef(
-            _count(slot, len(self._sizes)), Layout(shape, strides, _dtype(dtype)), _count(offset)
+        shape, strides = (
+            tuple(map(self._size, expect(own, list, len(shape)))) for own in (shape, strides)
         )
-        require(ref.end <= self._sizes[slot], "a tensor reaches beyond its storage")
-        require(ref.layout.span or slot == EMPTY, "an empty tensor has a storage")
+        check_product(shape)
+        ref = TensorRef(self._slot(slot), Layout(shape, strides, _dtype(dtype)), self._size(offset))
+        require(slot != EMPTY or not symbols_in(ref.numbers), "an empty tensor has a symbol")
         return ref
 
     def _filled_ref(self, data: Any) -> TensorRef:
@@ -135,13 +122,13 @@ class Decoder:
     def _new_ref(self, data: Any) -> TensorRef:
         ref = self._ref(data)
         if ref.slot != EMPTY:
-            size = self._sizes[self._fill(ref.slot)]
-            require(ref.layout.span == size, "a result does not fill its storage")
+            self._fill(ref.slot)
         return ref
 
     def _step(self, data: Any) -> RecordedOp | RecordedRead:
         if "read" in expect(data, dict):
             ref, text = self._filled_ref(data["read"]), expect(data.get("bytes"), str)
+            require(not symbols_in(ref.numbers), "a guard has a symbol")
             digits = 2 * math.prod(ref.layout.shape) * ref.layout.dtype.itemsize
             require(
                 len(text) == digits and not text.strip("0123456789abcdef"), "a guard is garbled"
@@ -173,8 +160,9 @@ class Decoder:
             value, dtype = expect(data["scalar"], list, 2)
             require(type(value := self._value(value)) in (bool, int, float), "a scalar is garbled")
             return HostScalar(value, _dtype(dtype))
-        require(type(data) is not str or data in known_ops.WORDS, f"{data!r:.40} is no known word")
-        return self._value(data)
+        if type(data) is str:
+            require(data in known_ops.WORDS, f"{data!r:.40} is no known word")
+        return self._numbers.value(data)
 
     def _value(self, data: Any) -> Any:
         match data:
@@ -198,7 +186,9 @@ class Decoder:
 
         match data:
             case {"tensor": position}:
-                return _count(position, tensors)
+                return expect_integer(position, 0, tensors)
+            case {"unused": None}:
+                return UNUSED
             case {"tuple": list(children)}:
                 return branch(tuple, None, children)
             case {"list": list(children)}:
@@ -206,4 +196,4 @@ class Decoder:
             case {"dict": list(items)}:
                 keys = tuple(Constant(self._value(expect(item, list, 2)[0])) for item in items)
                 return branch(dict, keys, [child for _, child in items])
-        return Constant(self._value(data))
+        return leaf_for(self._numbers.value(data))

@@ -1,52 +1,78 @@
 """A graph as JSON, in the format that docs/capture.md describes."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ruda_fusion.replay.recording.graph import RecordedOp, RecordedRead, TensorRef
 from ruda_fusion.replay.saved import known_ops
+from ruda_fusion.replay.saved.expressions import ExpressionWriter
 from ruda_fusion.replay.saved.graph import SavedGraph
-from ruda_fusion.replay.saved.trees import Constant, Tree
+from ruda_fusion.replay.saved.trees import UNUSED, Branch, Constant, Tree
 from ruda_fusion.trace.call import HostScalar
 
 
 def encode(graph: SavedGraph, held: dict[int, str]) -> dict[str, Any]:
     """`held` names the constant in each slot that neither an argument nor a step fills."""
-    return {
+    numbers = ExpressionWriter(_value)
+    encoder = _Encoder(numbers.value)
+    encoded = {
         "default_dtype": _symbol(graph.default_dtype),
-        "slots": graph.sizes,
+        "slots": list(map(numbers.value, graph.sizes)),
         "constants": list(held.items()),
-        "arguments": _tree(graph.arguments),
-        "inputs": list(map(_ref, graph.inputs)),
-        "steps": list(map(_step, graph.steps)),
-        "result": _tree(graph.result),
-        "outputs": list(map(_ref, graph.outputs)),
+        "arguments": encoder.tree(graph.arguments),
+        "inputs": list(map(encoder.ref, graph.inputs)),
+        "steps": list(map(encoder.step, graph.steps)),
+        "result": encoder.tree(graph.result),
+        "outputs": list(map(encoder.ref, graph.outputs)),
     }
+    return encoded | numbers.finish(graph.domain) if graph.domain else encoded
 
 
-def _step(step: RecordedOp | RecordedRead) -> dict[str, Any]:
-    if isinstance(step, RecordedRead):
-        return {"read": _ref(step.ref), "bytes": step.value.hex()}
-    return {
-        "op": step.func.__name__,
-        "args": [_argument(arg, step) for arg in step.args],
-        "kwargs": {name: _argument(arg, step) for name, arg in step.kwargs},
-        "results": [ref and _ref(ref) for ref in step.results],
-    }
+class _Encoder:
+    """Encodes the parts of a graph. `value` encodes a constant or a symbolic number."""
 
+    def __init__(self, value: Callable[[Any], Any]) -> None:
+        self._value = value
 
-def _argument(arg: Any, step: RecordedOp) -> Any:
-    if isinstance(arg, tuple):
-        return [_argument(item, step) for item in arg]
-    if isinstance(arg, TensorRef):
-        return {"tensor": _ref(arg)}
-    if isinstance(arg, HostScalar):
-        return {"scalar": [_value(arg.value), _symbol(arg.dtype)]}
-    if isinstance(arg, str) and step.name == "_assert_async":
-        return "none"
-    return _value(arg)
+    def step(self, step: RecordedOp | RecordedRead) -> dict[str, Any]:
+        if isinstance(step, RecordedRead):
+            return {"read": self.ref(step.ref), "bytes": step.value.hex()}
+        return {
+            "op": step.func.__name__,
+            "args": [self._argument(arg, step) for arg in step.args],
+            "kwargs": {name: self._argument(arg, step) for name, arg in step.kwargs},
+            "results": [ref and self.ref(ref) for ref in step.results],
+        }
+
+    def ref(self, ref: TensorRef) -> list[Any]:
+        shape, strides = (list(map(self._value, numbers)) for numbers in ref.layout[:2])
+        return [ref.slot, _symbol(ref.layout.dtype), shape, strides, self._value(ref.offset)]
+
+    def tree(self, tree: Tree) -> Any:
+        if isinstance(tree, int):
+            return {"tensor": tree}
+        if tree is UNUSED:
+            return {"unused": None}
+        if not isinstance(tree, Branch):
+            return self._value(tree.value if isinstance(tree, Constant) else tree)
+        children = list(map(self.tree, tree.children))
+        if tree.keys is None:
+            return {"list" if tree.kind is list else "tuple": children}
+        return {"dict": list(zip((_value(key.value) for key in tree.keys), children, strict=True))}
+
+    def _argument(self, arg: Any, step: RecordedOp) -> Any:
+        if isinstance(arg, tuple):
+            return [self._argument(item, step) for item in arg]
+        if isinstance(arg, TensorRef):
+            return {"tensor": self.ref(arg)}
+        if isinstance(arg, HostScalar):
+            return {"scalar": [_value(arg.value), _symbol(arg.dtype)]}
+        if isinstance(arg, str) and step.name == "_assert_async":
+            return "none"
+        return self._value(arg)
 
 
 def _value(value: Any) -> Any:
@@ -62,21 +88,3 @@ def _symbol(value: Any) -> str:
         if symbol is value or (type(symbol) is type(value) and symbol == value):
             return name
     raise ValueError(f"the format has no place for {value!r:.60}")
-
-
-def _ref(ref: TensorRef) -> list[Any]:
-    shape, strides, dtype = ref.layout
-    return [ref.slot, _symbol(dtype), shape, strides, ref.offset]
-
-
-def _tree(tree: Tree) -> Any:
-    if isinstance(tree, int):
-        return {"tensor": tree}
-    if isinstance(tree, Constant):
-        return _value(tree.value)
-    children = [_tree(child) for child in tree.children]
-    if tree.keys is None:
-        return {"list" if tree.kind is list else "tuple": children}
-    return {
-        "dict": [[_value(k.value), child] for k, child in zip(tree.keys, children, strict=True)]
-    }

@@ -19,13 +19,14 @@ from ruda_fusion.devices import device_for
 from ruda_fusion.engine.memory import as_bytes, storage_of
 from ruda_fusion.replay.saved import validation
 from ruda_fusion.replay.saved.attention import portable
-from ruda_fusion.replay.saved.decoding import Decoder, InvalidFile, expect, require
+from ruda_fusion.replay.saved.decoding import Decoder
 from ruda_fusion.replay.saved.encoding import encode
+from ruda_fusion.replay.saved.errors import InvalidFile, TooIntricate, expect, require
 from ruda_fusion.replay.saved.graph import Saved, SavedGraph
 from ruda_fusion.replay.saved.signatures import distinct
 from ruda_fusion.replay.saved.trimming import trimmed
 
-FORMAT, VERSION = "ruda-fusion graph", 1
+FORMAT, VERSION = "ruda-fusion graph", 2
 MAX_HEADER_BYTES = 2**25
 MAX_GRAPHS = 64
 
@@ -34,21 +35,29 @@ def save(path: str | os.PathLike[str], graphs: Sequence[Saved]) -> None:
     """What it writes can be loaded, and the file is whole or as it was."""
     from safetensors.torch import save_file
 
-    names: dict[UntypedStorage, str] = {}
     try:
-        graphs = distinct(graphs)
-        graphs = trimmed([(portable(graph), held) for graph, held in graphs])
-        encoded = [encode(graph, _name_constants(graph, held, names)) for graph, held in graphs]
-        tensors = {name: as_bytes(storage).cpu() for storage, name in names.items()}
-        sums = {name: _checksum(tensor) for name, tensor in tensors.items()}
-        text = json.dumps({"checksums": sums, "graphs": encoded}, separators=(",", ":"))
-        require(len(text) < MAX_HEADER_BYTES // 2, "it has too many steps")
-        _decode(text, {name: len(tensor) for name, tensor in tensors.items()}, graphs[0][0].device)
+        try:
+            tensors, metadata = _contents(graphs)
+        except TooIntricate:
+            tensors, metadata = _contents([(graph.as_recorded(), held) for graph, held in graphs])
     except ValueError as error:
         raise ValueError(f"cannot save this function: {error}") from None
-    checksum = str(zlib.crc32(text.encode()))
-    metadata = {"format": FORMAT, "version": str(VERSION), "checksum": checksum, "document": text}
     _write_whole(Path(path), lambda partial: save_file(tensors, partial, metadata))
+
+
+def _contents(graphs: Sequence[Saved]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A file's tensors and metadata. It has the oldest version that can hold these graphs."""
+    names: dict[UntypedStorage, str] = {}
+    graphs = trimmed([(portable(graph), held) for graph, held in distinct(graphs)])
+    encoded = [encode(graph, _name_constants(graph, held, names)) for graph, held in graphs]
+    tensors = {name: as_bytes(storage).cpu() for storage, name in names.items()}
+    sums = {name: _checksum(tensor) for name, tensor in tensors.items()}
+    text = json.dumps({"checksums": sums, "graphs": encoded}, separators=(",", ":"))
+    require(len(text) < MAX_HEADER_BYTES // 2, "it has too many steps")
+    _decode(text, {name: len(tensor) for name, tensor in tensors.items()}, graphs[0][0].device)
+    version = "2" if any(graph.is_general for graph, _ in graphs) else "1"
+    checksum = str(zlib.crc32(text.encode()))
+    return tensors, {"format": FORMAT, "version": version, "checksum": checksum, "document": text}
 
 
 def _write_whole(path: Path, write: Callable[[Path], None]) -> None:
@@ -133,8 +142,9 @@ def _document(metadata: Mapping[str, str]) -> str:
     require(metadata.get("format") == FORMAT, "it is no saved graph")
     version = metadata.get("version", "")
     require(
-        version == str(VERSION),
-        f"it has format version {version!r:.20}, and this ruda-fusion reads {VERSION}; upgrade it",
+        version in map(str, range(1, VERSION + 1)),
+        f"it has format version {version!r:.20}, and this ruda-fusion reads up to {VERSION}; "
+        "upgrade it",
     )
     text = metadata.get("document", "")
     require(metadata.get("checksum") == str(zlib.crc32(text.encode())), "its graph is damaged")

@@ -1,12 +1,12 @@
 """`load()`: a saved function, which needs nothing of the code that it was captured from."""
 
-import itertools
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ruda_fusion.context import engine
 from ruda_fusion.devices import DEVICES
@@ -16,11 +16,13 @@ from ruda_fusion.modes import dry_run
 from ruda_fusion.replay.base import Standalone, outside_contexts
 from ruda_fusion.replay.execution.compiled import GuardFailed
 from ruda_fusion.replay.execution.replayer import Replayer
-from ruda_fusion.replay.recording.graph import EMPTY, TensorRef, Uncapturable
+from ruda_fusion.replay.recording.graph import EMPTY, TensorRef
 from ruda_fusion.replay.saved import files
-from ruda_fusion.replay.saved.arguments import CallArguments
+from ruda_fusion.replay.saved.descriptions import describe
+from ruda_fusion.replay.saved.errors import InvalidFile
 from ruda_fusion.replay.saved.graph import Saved, SavedGraph
-from ruda_fusion.replay.saved.trees import Branch, Constant, Flattener, Tree, rebuild
+from ruda_fusion.replay.saved.trees import Flattener, Tree, rebuild
+from ruda_fusion.replay.saved.variants import Fit, LoadedVariant
 from ruda_fusion.replay.sizes.binding import Binding
 from ruda_fusion.trace.options import EAGER
 
@@ -54,8 +56,10 @@ class Loaded(Standalone):
         super().__init__(backend, numerics, verify=None)
         if not engine.is_available():
             self._options = self._options._replace(backend=EAGER, verify=False)
-        self._saved = saved
-        self._replayers: dict[int, Replayer] = {}
+        self._device = saved[0][0].device
+        self._variants = [
+            LoadedVariant(graph, functools.partial(self._build, held)) for graph, held in saved
+        ]
         self._stats.variants = len(saved)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -66,20 +70,13 @@ class Loaded(Standalone):
             tree = flatten((args, kwargs))
             if torch.is_grad_enabled() and any(t.requires_grad for t in flatten.tensors):
                 raise ValueError("a saved graph has no backward; call it under torch.no_grad()")
-            if torch.is_autocast_enabled(self._saved[0][0].device.type):
+            if torch.is_autocast_enabled(self._device.type):
                 raise ValueError("a saved graph has its types built in; call it outside autocast")
-            miss = None
-            for position, call in self._fitting(tree, flatten.tensors):
-                graph, held = self._saved[position]
-                if position not in self._replayers:
-                    compiled, slots = (
-                        self._compile(graph, Binding()),
-                        range(1, len(call.windows) + 1),
-                    )
-                    self._replayers[position] = self._replayer(compiled, held, slots, slots)
-                replayer = self._replayers[position]
-                storages: Storages = [None] * len(graph.sizes)
-                storages[1 : len(call.windows) + 1] = [window.memory for window in call.windows]
+            miss, invalid = None, list[InvalidFile]()
+            for variant, fit in self._fitting(tree, flatten.tensors, invalid):
+                replayer, windows = variant.replayer(fit.instance), fit.call.windows
+                storages: Storages = [None] * len(variant.graph.sizes)
+                storages[1 : len(windows) + 1] = [window.memory for window in windows]
                 try:
                     if self._options.verify:
                         replayer.verify(list(storages))
@@ -88,24 +85,45 @@ class Loaded(Standalone):
                     miss = failure
                     continue
                 self._count_replay(replayer)
-                return _result(graph, call, storages)
+                return _result(variant.graph, fit, storages)
         if miss is not None:
             raise miss.__cause__ or ValueError(f"no saved graph holds for these arguments: {miss}")
-        taken = " or ".join(dict.fromkeys(_describe(graph) for graph, _ in self._saved))
-        raise ValueError(f"this saved function takes {taken}, on {self._saved[0][0].device}")
+        if invalid:
+            raise ValueError(str(invalid[0]))
+        taken = " or ".join(dict.fromkeys(describe(own.graph) for own in self._variants))
+        raise ValueError(f"this saved function takes {taken}, on {self._device}")
 
-    def _fitting(self, tree: Tree, tensors: list[Tensor]) -> Iterator[tuple[int, CallArguments]]:
-        """The graphs that take these very layouts, or if there are none, those that take copies."""
+    def _fitting(
+        self, tree: Tree, tensors: list[Tensor], invalid: list[InvalidFile]
+    ) -> Iterator[tuple[LoadedVariant, Fit]]:
+        """The variants that take these very layouts, or if there are none, those that take copies.
+
+        A variant that is not valid at these sizes adds its complaint to `invalid`.
+        """
         for may_copy in (False, True):
-            calls = (_fit(graph, tree, tensors, may_copy) for graph, _ in self._saved)
-            fitting = ((position, call) for position, call in enumerate(calls) if call)
-            if first := next(fitting, None):
-                return itertools.chain([first], fitting)
-        return iter(())
+            has_found = False
+            for variant in self._variants:
+                try:
+                    fit = variant.fit(tree, tensors, may_copy)
+                except InvalidFile as error:
+                    invalid.append(error)
+                    continue
+                if fit:
+                    has_found = True
+                    yield variant, fit
+            if has_found:
+                return
+
+    def _build(
+        self, held: Mapping[int, UntypedStorage], graph: SavedGraph, binding: Binding
+    ) -> Replayer:
+        slots = {ref.slot for ref in graph.inputs} - {EMPTY}
+        return self._replayer(self._compile(graph, binding), held, slots, slots)
 
 
-def _result(graph: SavedGraph, call: CallArguments, storages: Storages) -> Any:
+def _result(graph: SavedGraph, fit: Fit, storages: Storages) -> Any:
     """What the call returns. The arguments that it has written get new versions."""
+    outline, call = fit.instance.outline, fit.call
 
     def tensor(ref: TensorRef) -> Tensor:
         shape, strides, dtype = ref.layout
@@ -118,62 +136,4 @@ def _result(graph: SavedGraph, call: CallArguments, storages: Storages) -> Any:
 
     given = zip(call.tensors, graph.inputs, strict=True)
     torch.autograd.graph.increment_version([own for own, ref in given if ref.slot in graph.updated])
-    return rebuild(graph.result, list(map(tensor, graph.outputs)))
-
-
-def _fit(
-    graph: SavedGraph, tree: Tree, tensors: list[Tensor], may_copy: bool
-) -> CallArguments | None:
-    """The tensors in the graph's order and layouts, if the call is one that it stands for."""
-    matched: dict[int, int] = {}
-    if not _match(graph.arguments, tree, matched):
-        return None
-    ordered = []
-    for position, ref in enumerate(graph.inputs):
-        if position not in matched:
-            return None
-        tensor, (shape, _, dtype) = tensors[matched[position]], ref.layout
-        if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, graph.device):
-            return None
-        ordered.append(tensor.detach() if tensor.layout is torch.strided else tensor)
-    if may_copy:
-        ordered = [_as_saved(*pair, graph) for pair in zip(ordered, graph.inputs, strict=True)]
-    try:
-        call = CallArguments(ordered)
-    except Uncapturable:
-        return None
-    return call if call.refs == graph.inputs else None
-
-
-def _as_saved(tensor: Tensor, ref: TensorRef, graph: SavedGraph) -> Tensor:
-    """A copy in the saved layout will do for an argument that is only read."""
-    spread = 0 not in (step for n, step in zip(*ref.layout[:2], strict=True) if n > 1)
-    if ref.slot in graph.updated or not spread:
-        return tensor
-    return tensor.new_empty_strided(ref.layout.shape, ref.layout.strides).copy_(tensor)
-
-
-def _match(saved: Tree, given: Tree, matched: dict[int, int]) -> bool:
-    """Any mapping stands for a dict, in any order, and any sequence for another."""
-    if isinstance(saved, int):
-        return isinstance(given, int) and matched.setdefault(saved, given) == given
-    if isinstance(saved, Constant) or not isinstance(given, Branch):
-        return saved == given
-    if len(saved.children) != len(given.children) or {*(saved.keys or ())} != {*(given.keys or ())}:
-        return False
-    children = given.children
-    if saved.keys and given.keys:
-        children = tuple(children[given.keys.index(key)] for key in saved.keys)
-    return all(_match(a, b, matched) for a, b in zip(saved.children, children, strict=True))
-
-
-class _Shown(str):
-    """Text that `repr` shows without quotes."""
-
-    __repr__ = str.__str__
-
-
-def _describe(graph: SavedGraph) -> str:
-    shown: Any = [_Shown(ref.layout) for ref in graph.inputs]
-    args, kwargs = rebuild(graph.arguments, shown)
-    return f"({', '.join([*map(repr, args), *(f'{k}={v!r}' for k, v in kwargs.items())])})"
+    return rebuild(outline.result, list(map(tensor, outline.outputs)))

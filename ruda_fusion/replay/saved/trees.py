@@ -1,17 +1,19 @@
 """Arguments and results without their tensors: hashable, and enough to build a result again.
 
-A tree is a tensor's position, a `Constant`, or a `Branch`.
+A tree is a tensor's position, a `Constant`, a symbolic number, `UNUSED`, or a `Branch`.
 """
 
 import dataclasses
 import enum
 from collections import UserDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from ruda_fusion.replay.sizes.binding import Symbolic
 
 # Equal in every respect if their types and their texts are.
 VALUES = (
@@ -45,33 +47,51 @@ class Branch(NamedTuple):
     children: tuple["Tree", ...]
 
 
-Tree = int | Constant | Branch
+class Unused:
+    """An argument that the function never looks at, so that anything will do in its place."""
+
+    def __repr__(self) -> str:
+        return "anything"
+
+
+UNUSED = Unused()
+Tree = int | Constant | Symbolic | Unused | Branch
 
 
 class Flattener:
-    """Numbers the distinct tensors that it meets. It looks into any object that `opens` accepts."""
+    """Numbers the distinct tensors that it meets. It looks into any object that `opens` accepts.
 
-    def __init__(self, opens: Callable[[Any], bool] = dataclasses.is_dataclass) -> None:
+    `number` makes the leaf for an int or a float, from its container, its key there, and itself.
+    """
+
+    def __init__(
+        self,
+        opens: Callable[[Any], bool] = dataclasses.is_dataclass,
+        number: Callable[[Any, Any, Any], Tree] | None = None,
+    ) -> None:
         self.tensors: list[Tensor] = []
         self._positions: dict[int, int] = {}
-        self._opens = opens
+        self._opens, self._number = opens, number
 
-    def __call__(self, value: Any) -> Tree:
+    def __call__(self, value: Any, container: Any = None, key: Any = None) -> Tree:
         kind = type(value)
         if isinstance(value, Tensor):
             position = self._positions.setdefault(id(value), len(self.tensors))
             if position == len(self.tensors):
                 self.tensors.append(value)
             return position
+        if self._number and kind in (int, float):
+            return self._number(container, key, value)
         if isinstance(value, tuple) or kind is list:
-            return Branch(kind, None, tuple(map(self, value)))
+            return Branch(kind, None, tuple(self(own, value, at) for at, own in enumerate(value)))
         if kind is slice:
             return Branch(kind, None, tuple(map(self, (value.start, value.stop, value.step))))
         if not isinstance(value, dict | UserDict):
             if isinstance(value, type) or not self._opens(value):
                 return Constant(value)
             value = attributes(value)
-        return Branch(kind, tuple(map(Constant, value)), tuple(map(self, value.values())))
+        children = tuple(self(own, value, name) for name, own in value.items())
+        return Branch(kind, tuple(map(Constant, value)), children)
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -82,22 +102,47 @@ def attributes(value: Any) -> dict[str, Any]:
 
 def plain(tree: Tree) -> Tree:
     """The tree as a file has it: of tuples, lists and dicts, with None for any other object."""
-    if isinstance(tree, int):
-        return tree
     if isinstance(tree, Constant):
         return tree if isinstance(tree.value, VALUES) else Constant(None)
+    if not isinstance(tree, Branch):
+        return tree
     if tree.keys is None:
         return Branch(list if tree.kind is list else tuple, None, tuple(map(plain, tree.children)))
     keys = tuple(key if isinstance(key.value, VALUES) else Constant(...) for key in tree.keys)
     return Branch(dict, keys, tuple(map(plain, tree.children)))
 
 
+def leaves(tree: Tree) -> Iterator[Tree]:
+    if isinstance(tree, Branch):
+        for child in tree.children:
+            yield from leaves(child)
+    else:
+        yield tree
+
+
+def mapped(tree: Tree, change: Callable[[Tree], Tree]) -> Tree:
+    """The tree with each of its leaves changed."""
+    if isinstance(tree, Branch):
+        return tree._replace(children=tuple(mapped(child, change) for child in tree.children))
+    return change(tree)
+
+
+def leaf_for(value: Any) -> Tree:
+    return value if isinstance(value, Symbolic) else Constant(value)
+
+
+def with_numbers(tree: Tree, change: Callable[[Any], Any]) -> Tree:
+    """The tree with each of its symbolic numbers changed, to a constant or to another."""
+    return mapped(tree, lambda leaf: leaf_for(change(leaf)) if isinstance(leaf, Symbolic) else leaf)
+
+
 def rebuild(tree: Tree, tensors: Sequence[Tensor]) -> Any:
-    """The value of a plain tree."""
+    """The value of a plain tree of tensors and constants."""
     if isinstance(tree, int):
         return tensors[tree]
     if isinstance(tree, Constant):
         return tree.value
+    assert isinstance(tree, Branch)
     children = [rebuild(child, tensors) for child in tree.children]
     if tree.keys is None:
         return tree.kind(children)

@@ -2,6 +2,8 @@
 
 A constant is a whole storage, and a function may use three rows of a data set. The rest would make
 the file huge, and would hand whoever gets the file data that was never meant for them.
+
+A view with symbols may reach other bytes at each call, so all that it could reach is kept.
 """
 
 import itertools
@@ -16,6 +18,7 @@ from torch import UntypedStorage
 from ruda_fusion.engine.memory import flat_tensor, layout_of, storage_of, tensor_on
 from ruda_fusion.replay.recording.graph import TensorRef
 from ruda_fusion.replay.saved.graph import Saved, SavedGraph
+from ruda_fusion.replay.sizes.binding import symbols_in
 from ruda_fusion.trace.ops import Layout
 
 # A view of a storage: its layout, and its offset in elements.
@@ -27,15 +30,36 @@ _ALIGNMENT = 16
 def trimmed(graphs: Sequence[Saved]) -> list[Saved]:
     """The same graphs on smaller storages, which they share as they did the whole ones."""
     views = defaultdict[UntypedStorage, dict[_View, None]](dict)
-    # The views of these storages must keep their strides: the caller gets one, or an op writes one.
+    # The views of these storages must keep their strides: the caller gets one, an op writes one, or
+    # one has symbols.
     rigid: set[UntypedStorage] = set()
     for graph, held in graphs:
         for ref in filter(lambda ref: ref.slot in held, graph.refs()):
-            views[held[ref.slot]][ref.layout, ref.offset] = None
+            views[held[ref.slot]][_cover(ref, graph.sizes[ref.slot])] = None
+            if symbols_in(ref.numbers):
+                rigid.add(held[ref.slot])
         returned = {ref.slot for ref in graph.outputs}
         rigid.update(held[slot] for slot in held.keys() & (graph.updated | returned))
     moves = {own: dict(_cut(own, list(used), own in rigid)) for own, used in views.items()}
     return [_moved(graph, held, moves) for graph, held in graphs]
+
+
+def _cover(ref: TensorRef, nbytes: int) -> _View:
+    """A view of all that the tensor can reach, at any binding, in a slot of this size."""
+    if not symbols_in(ref.numbers):
+        return ref.layout, ref.offset
+    shape, strides, dtype = ref.layout
+    count = nbytes // dtype.itemsize
+    axes = [(size, step) for size, step in zip(shape, strides, strict=True) if size != 1 and step]
+    fixed = [(size, step) for size, step in axes if type(size) is int]
+    growing = [step for size, step in axes if type(size) is not int]
+    if len(growing) > 1 or symbols_in([ref.offset, *(step for _, step in axes)]):
+        return Layout((count,), (1,), dtype), 0
+    room = count - 1 - ref.offset - sum((size - 1) * step for size, step in fixed)
+    axes = [*fixed, *((room // step + 1, step) for step in growing)]
+    return Layout(
+        tuple(size for size, _ in axes), tuple(step for _, step in axes), dtype
+    ), ref.offset
 
 
 def _cut(
@@ -95,9 +119,12 @@ def _moved(graph: SavedGraph, held: dict[int, UntypedStorage], parts: dict[Any, 
     sizes = [0 if slot in held else size for slot, size in enumerate(graph.sizes)]
     slots, moves = dict[UntypedStorage, int](), dict[TensorRef, TensorRef]()
     for ref in filter(lambda ref: ref.slot in held, graph.refs()):
-        part, place = parts[held[ref.slot]][ref.layout, ref.offset]
+        cover = _cover(ref, graph.sizes[ref.slot])
+        part, (layout, offset) = parts[held[ref.slot]][cover]
+        if symbols_in(ref.numbers):
+            layout, offset = ref.layout, ref.offset + offset - cover[1]
         if part not in slots:
             slots[part] = len(sizes)
             sizes.append(part.nbytes())
-        moves[ref] = TensorRef(slots[part], *place)
+        moves[ref] = TensorRef(slots[part], layout, offset)
     return graph.moved(moves, sizes), {slot: part for part, slot in slots.items()}

@@ -1,33 +1,97 @@
-"""Try a saved graph on the meta device, so that no op meets sizes that it does not expect."""
+"""Try a saved graph on the meta device, so that no op meets sizes that it does not expect.
 
-import math
+A file's conditions prove nothing, so a graph with symbols is tried again at each new binding.
+"""
+
 import warnings
+from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ruda_fusion.devices import device_for
+from ruda_fusion.caching.lru import Lru
 from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.calls import tensors_in
 from ruda_fusion.replay import internals
-from ruda_fusion.replay.recording.graph import RecordedOp, TensorRef
-from ruda_fusion.replay.saved.decoding import InvalidFile, require
+from ruda_fusion.replay.recording.graph import EMPTY, RecordedOp, RecordedRead, TensorRef
+from ruda_fusion.replay.saved import trees
+from ruda_fusion.replay.saved.errors import InvalidFile, require
+from ruda_fusion.replay.saved.extents import check_extents
 from ruda_fusion.replay.saved.graph import SavedGraph
 from ruda_fusion.replay.saved.size_rules import sizes_agree
+from ruda_fusion.replay.sizes.binding import Binding, Formula, Symbolic, program_for
+from ruda_fusion.symbolic import Expr
+from ruda_fusion.symbolic.postfix import Evaluator
 from ruda_fusion.trace.call import HostScalar
 
+# So many of the latest calls that have passed are not tried again.
+MAX_TRIED = 4096
 _META = torch.device("meta")
 
 
 def validate(graph: SavedGraph) -> None:
-    room = device_for(graph.device).total_bytes
-    refs = (ref for step in graph.calls for ref in (*step.operands, *step.made))
-    largest = max([*graph.sizes, *(math.prod(ref.layout.shape) for ref in refs)])
-    require(largest <= room, f"it has a tensor larger than the memory of {graph.device}")
+    """Raise `InvalidFile` unless the whole graph is valid at its recorded sizes."""
+    if (binding := graph.domain.recorded) is None:
+        raise InvalidFile("its recorded sizes fail its own conditions")
+    _check(graph, _Numbers(graph).at(binding), Lru(MAX_TRIED))
+
+
+class BindingValidator:
+    """Validates a graph at other sizes, once `validate` has passed it.
+
+    It looks only at the steps that depend on symbols, and at one of each group that is alike.
+    """
+
+    def __init__(self, graph: SavedGraph) -> None:
+        steps: dict[Hashable, RecordedOp | RecordedRead] = {}
+        for step in graph.steps if graph.domain else ():
+            refs = (*step.operands, *step.made) if isinstance(step, RecordedOp) else (step.ref,)
+            places = [(ref.slot == EMPTY, ref.offset, graph.sizes[ref.slot]) for ref in refs]
+            is_sized = any(type(size) is Expr for *_, size in places)
+            if is_sized or (isinstance(step, RecordedOp) and step.symbolic):
+                steps[step.key, tuple(places)] = step
+        self._part = replace(graph, steps=tuple(steps.values()))
+        self.calls = self._part.calls
+        self._numbers, self._tried = _Numbers(self._part), Lru[Hashable, bool](MAX_TRIED)
+
+    def check(self, binding: Binding) -> tuple[dict[Symbolic, Any], SavedGraph]:
+        """The value of each symbolic number, and the graph with those values and fewer steps."""
+        values = self._numbers.at(binding)
+        return values, _check(self._part, values, self._tried)
+
+
+class _Numbers:
+    """All the symbolic numbers of a graph."""
+
+    def __init__(self, graph: SavedGraph) -> None:
+        numbers = {*graph.symbolic, *graph.sizes, *graph.given, *trees.leaves(graph.result)}
+        numbers.update(number for ref in (*graph.inputs, *graph.outputs) for number in ref.numbers)
+        self._sizes = [number for number in numbers if type(number) is Expr]
+        self._floats = [number for number in numbers if type(number) is Formula]
+        self._evaluate = Evaluator(program_for(self._sizes))
+
+    def at(self, binding: Binding) -> dict[Symbolic, Any]:
+        if (sizes := self._evaluate(binding.sizes)) is None:
+            raise InvalidFile("a divisor is not positive")
+        require(all(-(2**63) <= size < 2**63 for size in sizes), "a size needs more than 64 bits")
+        values: dict[Symbolic, Any] = dict(zip(self._sizes, sizes, strict=True))
+        return values | {own: binding.floats[own.position] for own in self._floats}
+
+
+def _check(
+    graph: SavedGraph, values: dict[Symbolic, Any], tried: Lru[Hashable, bool]
+) -> SavedGraph:
+    if values:
+        graph = graph.with_numbers(lambda own: values[own] if isinstance(own, Symbolic) else own)
+    check_extents(graph)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for step in {step.key: step for step in graph.calls}.values():
-            _try(step)
+        for step in graph.calls:
+            if not tried.get(step.key):
+                _try(step)
+                tried[step.key] = True
+    return graph
 
 
 def check_device(graph: SavedGraph) -> None:
