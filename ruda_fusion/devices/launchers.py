@@ -1,4 +1,4 @@
-"""The three ways in which the executor can launch a kernel that a device has loaded.
+"""The ways in which the executor can launch a kernel that a device has loaded.
 
 Launching happens for every kernel of every run, so it is in C++, in `engine/cpp/kernel_step.h`.
 These records say which C functions it is to call. All such fields are addresses.
@@ -21,6 +21,16 @@ class DriverLauncher(NamedTuple):
     pop_context: int
 
 
+class GraphLauncher(NamedTuple):
+    """A `DeviceGraph`, which is queued in the same way."""
+
+    graph: int
+    context: int
+    launch: int
+    push_context: int
+    pop_context: int
+
+
 class ThreadLauncher(NamedTuple):
     """A `HostFunction`, which runs on as many threads as PyTorch uses."""
 
@@ -35,10 +45,13 @@ class PythonLauncher(NamedTuple):
     function: PythonKernel
 
 
+Launcher = DriverLauncher | GraphLauncher | ThreadLauncher | PythonLauncher
+
+
 class LoadedKernel(NamedTuple):
     """How to launch a kernel, and how the record of its parameters is laid out."""
 
-    launcher: DriverLauncher | ThreadLauncher | PythonLauncher
+    launcher: Launcher
     # For each parameter: its type as a letter of `struct`, and its offset in bytes.
     types: str = ""
     offsets: tuple[int, ...] = ()

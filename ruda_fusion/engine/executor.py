@@ -13,7 +13,7 @@ from torch import UntypedStorage
 
 from ruda_fusion.devices import Device, device_for
 from ruda_fusion.devices.base import KernelRefused
-from ruda_fusion.devices.launchers import DriverLauncher, PythonLauncher, ThreadLauncher
+from ruda_fusion.devices.launchers import Launcher, PythonLauncher
 from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.notices import warn_once
 from ruda_fusion.trace.ops import OVERWRITING, Number, ScalarArg, SizeArg, StandIn
@@ -115,7 +115,7 @@ class LoadedKernelStep(NamedTuple):
 
     name: str
     code: Code
-    launcher: DriverLauncher | ThreadLauncher | PythonLauncher
+    launcher: Launcher
     buffers: tuple[int, ...]
     numbers: list[LoadedParameter]
     scalars: list[LoadedParameter]
@@ -136,6 +136,7 @@ class LoadedLibraryStep(NamedTuple):
     results: tuple[BufferView, ...]
     default_dtype: torch.dtype
     frees: tuple[int, ...]
+    copied_results: tuple[int, ...]
     restartable: bool
     overwrites: bool
     read: tuple[int, ...]
@@ -232,6 +233,7 @@ def _load_library(step: LibraryStep) -> LoadedLibraryStep:
         step.results,
         signature.default_dtype,
         step.frees,
+        step.copied_results,
         step.restartable,
         signature.func.overloadpacket.__name__ in OVERWRITING,
         step.read,

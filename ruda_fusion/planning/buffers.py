@@ -7,6 +7,9 @@ To keep the peak low, values whose lifetimes do not overlap take turns in one bu
 - A result's buffer serves temporaries until the result is written.
 - A donatable input's buffer serves both, after the input's last use.
 
+In a replay with symbols, a temporary of constant size shares only with others like it. It can then
+keep its address from call to call, as a CUDA graph needs.
+
 Only the result of a library call brings its own memory.
 """
 
@@ -17,7 +20,7 @@ from typing import NamedTuple
 
 from ruda_fusion.ir.graph import Graph
 from ruda_fusion.ir.node import Value
-from ruda_fusion.symbolic import Int, equal, hint
+from ruda_fusion.symbolic import Int, equal, hint, is_general
 from ruda_fusion.symbolic.guards import never_negative
 from ruda_fusion.trace.plan import Donation
 from ruda_fusion.trace.trace import Trace
@@ -83,8 +86,13 @@ def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) 
             )
             place(value, next(alike, None) if value in lives else None, slot)
     scratch = [value for value in lives if value not in buffers]
+    is_replayed = any(is_general(value.nbytes) for value in lives)
     for value in sorted(scratch, key=lambda value: -hint(value.nbytes)):
         roomy = [memory for memory in idle(value) if never_negative(memory.nbytes - value.nbytes)]
+        if is_replayed and isinstance(value.nbytes, int):
+            roomy = [
+                m for m in roomy if isinstance(m.nbytes, int) and m.buffer >= len(trace.states)
+            ]
         snuggest = min(roomy, key=lambda memory: hint(memory.nbytes), default=None)
         place(value, snuggest)
     donations = (

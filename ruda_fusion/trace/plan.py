@@ -31,6 +31,15 @@ class DeviceBinary:
 
 
 @dataclass(frozen=True, eq=False)
+class DeviceGraph:
+    """Launches that a device's driver has recorded, with all their arguments, to repeat as one."""
+
+    handle: int
+    # This object keeps the graph, its kernels and its memory alive.
+    owner: object
+
+
+@dataclass(frozen=True, eq=False)
 class HostFunction:
     """A C function that several threads call with one record. Its grid is how many can help.
 
@@ -54,7 +63,7 @@ class Code:
 
     name: str
     source: str
-    compiled: DeviceBinary | HostFunction | PythonKernel
+    compiled: DeviceBinary | DeviceGraph | HostFunction | PythonKernel
 
 
 class KernelStep(NamedTuple):
@@ -103,6 +112,8 @@ class LibraryStep(NamedTuple):
     # Where its `SizeArg`s begin among the plan's numbers, and its `ScalarArg`s among the scalars.
     first_size: int = 0
     first_scalar: int = 0
+    # The buffers that keep their memory, and get a copy of the result.
+    copied_results: tuple[int, ...] = ()
 
     @property
     def source_ops(self) -> tuple[int]:

@@ -51,7 +51,7 @@ def test_random_shapes_and_scalars_share_a_few_kernels(backend, device, passes, 
     def chain(x, bias, scale, shift):
         return ((x + bias) * scale - shift).abs()
 
-    rng, context = random.Random(0), ruda_fusion.fuse(backend=backend)
+    rng, context = random.Random(0), ruda_fusion.fuse(backend=backend, replay=False)
     # The interpreter takes its time over each tile.
     most = 40 if backend == "interpreter" else 180
     for _ in range(200):
@@ -66,7 +66,7 @@ def test_random_shapes_and_scalars_share_a_few_kernels(backend, device, passes, 
 
 
 def test_new_scalars_compile_nothing(backend, device, passes):
-    x, context = torch.randn(50, device=device), ruda_fusion.fuse(backend=backend)
+    x, context = torch.randn(50, device=device), ruda_fusion.fuse(backend=backend, replay=False)
 
     def step(rate):
         return (x * rate).clamp(max=rate).masked_fill(x > rate, -rate) / rate

@@ -131,7 +131,7 @@ def test_threads_with_their_own_contexts_share_an_input(x):
             y = y * 0.5 + x
         return y
 
-    contexts = [fuse() for _ in range(3)]
+    contexts = [fuse(replay=False) for _ in range(3)]
     compare(together(*(context(chain) for context in contexts)), [chain()] * 3)
     assert [context.stats.fused_ops for context in contexts] == [100] * 3
 

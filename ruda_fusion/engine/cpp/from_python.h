@@ -160,15 +160,20 @@ inline decltype(KernelStep::launcher) read_launcher(Fields from) {
     from["parallel"].into(launcher.parallel);
     return launcher;
   }
+  auto with_driver = [&](auto launcher) {
+    from["context"].into(launcher.context);
+    from["launch"].into(launcher.launch);
+    from["push_context"].into(launcher.push_context);
+    from["pop_context"].into(launcher.pop_context);
+    return launcher;
+  };
+  if (from.type_name() == "GraphLauncher")
+    return with_driver(GraphLauncher{from["graph"].value.cast<uintptr_t>()});
   DriverLauncher launcher;
   from["function"].into(launcher.function);
-  from["context"].into(launcher.context);
   from["threads"].into(launcher.threads);
   from["shared_bytes"].into(launcher.shared_bytes);
-  from["launch"].into(launcher.launch);
-  from["push_context"].into(launcher.push_context);
-  from["pop_context"].into(launcher.pop_context);
-  return launcher;
+  return with_driver(launcher);
 }
 
 inline KernelParameter read_parameter(Fields from) {
@@ -258,6 +263,7 @@ inline LibraryStep read_library_step(Fields from) {
   from["results"].into(step.results, read_view);
   from["default_dtype"].into(step.default_dtype);
   from["frees"].into(step.frees);
+  from["copied_results"].into(step.copied_results);
   from["restartable"].into(step.restartable);
   from["overwrites"].into(step.overwrites);
   return step;

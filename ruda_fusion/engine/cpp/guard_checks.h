@@ -90,7 +90,7 @@ inline PyObject* GuardProgram::load(const GuardInstruction& own, c10::ArrayRef<P
     registers.push_back(value);
     const auto* wanted = own.has_signature ? &*signature++ : nullptr;
     if (value == unknown) {
-      if (own.check == Check::Integer) varying.push_back(PyLong_AsLongLong(own.expected));
+      if (own.check == Demand::Integer) varying.push_back(PyLong_AsLongLong(own.expected));
       for (size_t at = kFixedWords; wanted && at < wanted->size(); ++at)
         if ((*wanted)[at] < 0) varying.push_back(~(*wanted)[at]);
       continue;
@@ -113,11 +113,11 @@ inline PyObject* GuardProgram::load(const GuardInstruction& own, c10::ArrayRef<P
         holds = reinterpret_cast<PyObject*>(Py_TYPE(value)) == own.expected && value != missing &&
                 distinct.add(value);
         break;
-      case Check::Integer:
+      case Demand::Integer:
         holds = PyLong_CheckExact(value) &&
                 (varying.emplace_back(PyLong_AsLongLong(value)) != -1 || !PyErr_Occurred());
         break;
-      case Check::Class:
+      case Demand::Class:
         holds = value == own.expected &&
                 reinterpret_cast<PyTypeObject*>(value)->tp_version_tag == own.number;
     }

@@ -10,7 +10,7 @@
 namespace ruda {
 
 enum class Load : uint8_t { Root, Constant, InstanceDict, Item, Index, Attribute, Apply, Ask };
-enum class Check : uint8_t { Nothing, Is, Equal, Same, Type, Class, Integer };
+enum class Demand : uint8_t { Nothing, Is, Equal, Same, Type, Class, Integer };
 
 // It is small, since a model has thousands and a run's time goes to cache misses.
 struct GuardInstruction {

@@ -67,6 +67,13 @@ inline void launch(const DriverLauncher& kernel, const KernelStep& step, const P
   TORCH_CHECK(status == 0, "CUDA error ", status, " when launching a fused kernel");
 }
 
+inline void launch(const GraphLauncher& own, const KernelStep&, const PlanInputs& inputs) {
+  own.push_context(own.context);
+  int status = own.launch(own.graph, inputs.stream);
+  own.pop_context(nullptr);
+  TORCH_CHECK(status == 0, "CUDA error ", status, " when launching a CUDA graph");
+}
+
 // The kernel takes its tiles from a shared counter, so fewer threads only make it slower.
 RARELY inline void run_on_new_threads(ThreadLauncher::Function function, void* record,
                                       int64_t threads) {

@@ -100,7 +100,10 @@ inline void call_library(const LibraryStep& step, const PlanInputs& inputs,
   for (const c10::IValue& returned : stack) {
     for_each_tensor(returned, [&](const at::Tensor& made) {
       if (wanted == step.results.end()) return;
-      adopt(made, *wanted, inputs.numbers, buffers[wanted->buffer]);
+      if (std::ranges::count(step.copied_results, wanted->buffer))
+        tensor_at(*wanted, inputs.numbers, buffers[wanted->buffer]).copy_(made);
+      else
+        adopt(made, *wanted, inputs.numbers, buffers[wanted->buffer]);
       ++wanted;
     });
   }

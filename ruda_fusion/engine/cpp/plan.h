@@ -7,13 +7,20 @@
 
 namespace ruda {
 
-// ---- The three ways in which a loaded kernel is launched. devices/launchers.py explains them.
+// ---- The ways in which a loaded kernel is launched. devices/launchers.py explains them.
 
 struct DriverLauncher {
   uintptr_t function, context;
   unsigned threads, shared_bytes;
   int (*launch)(uintptr_t function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                 unsigned shared_bytes, void* stream, void** parameters, void** extra);
+  int (*push_context)(uintptr_t);
+  int (*pop_context)(void**);
+};
+
+struct GraphLauncher {
+  uintptr_t graph, context;
+  int (*launch)(uintptr_t graph, void* stream);
   int (*push_context)(uintptr_t);
   int (*pop_context)(void**);
 };
@@ -41,7 +48,7 @@ struct KernelParameter {
 
 struct KernelStep {
   std::string name;
-  std::variant<DriverLauncher, ThreadLauncher, PythonLauncher> launcher;
+  std::variant<DriverLauncher, GraphLauncher, ThreadLauncher, PythonLauncher> launcher;
   // The record of parameters starts with the addresses of these buffers.
   Positions buffers;
   std::vector<KernelParameter> numbers, scalars;
@@ -84,7 +91,7 @@ struct LibraryStep {
   std::vector<ArgumentRecipe> arguments;
   std::vector<BufferView> operands, results;
   c10::ScalarType default_dtype;
-  Positions frees;
+  Positions frees, copied_results;
   bool restartable, overwrites;
 };
 

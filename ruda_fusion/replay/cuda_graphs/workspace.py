@@ -5,13 +5,13 @@ import threading
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 
 from ruda_fusion.devices.cuda import CudaDevice
-from ruda_fusion.engine.executor import Execution, Storages
+from ruda_fusion.engine.executor import Execution, PlanRunner, Storages
 from ruda_fusion.engine.interrupts import collector_pause
 from ruda_fusion.replay.cuda_graphs import lanes
 from ruda_fusion.replay.execution.plans import CompiledSegment
@@ -59,11 +59,9 @@ class Workspace:
 
     def capture(self, segment: CompiledSegment, storages: Storages) -> Any:
         """Make a segment's CUDA graph. It runs nothing, and fills in the slots that it makes."""
-        template, runner, spare = segment.plan.template, segment.runner, _spare_streams[self.device]
+        template, runner = segment.plan.template, segment.runner
         assert runner is not None
-        schedule = lanes.schedule(segment.plan, segment.trace)
-        while len(self._streams) <= max((step.lane for step in schedule), default=0):
-            self._streams.append(spare.pop() if spare else _PrivateStream(self.device))
+        schedule = self._schedule(runner)
         with self._capturing(calls_pytorch=bool(template.library_steps)) as graph:
             if template.eager_reason:
                 with _refusing_to_wait():
@@ -75,6 +73,24 @@ class Workspace:
                 segment.scatter(own, storages)
                 del execution  # its scratch memory goes back to the pool within the capture
         return graph
+
+    def capture_steps(self, runner: PlanRunner, buffers: Storages, wanted: Collection[int]) -> Any:
+        """Make a CUDA graph of a part of a plan. The `wanted` buffers get their storages."""
+        schedule = self._schedule(runner)
+        with self._capturing(calls_pytorch=bool(runner.plan.template.library_steps)) as graph:
+            execution = runner.start(buffers)
+            self._issue(execution, schedule, runner.trace)
+            for buffer in wanted:
+                buffers[buffer] = execution.storage(buffer)
+            del execution
+        return graph
+
+    def _schedule(self, runner: PlanRunner) -> list[lanes.LaneStep]:
+        """The plan's steps on lanes, each of which gets a stream."""
+        schedule, spare = lanes.schedule(runner.plan, runner.trace), _spare_streams[self.device]
+        while len(self._streams) <= max((step.lane for step in schedule), default=0):
+            self._streams.append(spare.pop() if spare else _PrivateStream(self.device))
+        return schedule
 
     def take_turn(self) -> None:
         """Keep a call on another stream from overtaking the one before it."""

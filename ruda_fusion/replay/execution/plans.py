@@ -1,11 +1,13 @@
 """One segment of a recorded graph, compiled. Its kernels serve a range of the graph's symbols."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 from ruda_fusion import compiler
 from ruda_fusion.engine import binary, executor, reference
 from ruda_fusion.engine.executor import PlanRunner, Storages, shallow_copy
+from ruda_fusion.replay.execution.segments import may_wait
 from ruda_fusion.replay.execution.traces import OpTable, make_trace, symbolic_numbers
 from ruda_fusion.replay.recording.graph import RecordedOp
 from ruda_fusion.replay.sizes.binding import (
@@ -19,8 +21,9 @@ from ruda_fusion.replay.sizes.binding import (
 from ruda_fusion.replay.sizes.symbols import LEAST
 from ruda_fusion.symbolic import Guards, Int, at_most, replace_symbols
 from ruda_fusion.symbolic.fitting import Pattern
+from ruda_fusion.symbolic.tape import Tape
 from ruda_fusion.trace.call import scalar_range
-from ruda_fusion.trace.plan import Plan
+from ruda_fusion.trace.plan import KernelStep, Plan, Step
 from ruda_fusion.trace.trace import SlotState
 
 # Kernels are tuned for the sizes that they were compiled at. They serve sizes up to this many times
@@ -45,6 +48,8 @@ class CompiledSegment:
             template = compiler.eager_template(trace, executor.REFUSED, pattern)
         self._evaluate, self._binding = quick(template.evaluate.program), binding
         self._numbers, self._scalars = NumberList([0, *numbers]), NumberList(scalars)
+        self._steps, self.scalars = steps, self._scalars.at(binding)
+        self._changing_scalars = {at for at, own in enumerate(scalars) if isinstance(own, Symbolic)}
         # A kernel serves only the scalars that its op's rule treats alike.
         are_fused = [not entry.op.opaque for entry in trace.entries for _ in entry.scalars]
         self._ranges = {
@@ -67,8 +72,28 @@ class CompiledSegment:
             return None
         other = shallow_copy(self)
         other.plan, other._binding = Plan(self.plan.template, numbers), binding
+        other.scalars = scalars
         other.runner = self.runner.with_numbers(other.plan, scalars)
         return other
+
+    def is_constant(self, positions: Iterable[int]) -> bool:
+        """Whether these numbers of the plan's are the same at every binding."""
+        return all(type(self._taped_numbers[at]) is int for at in positions)
+
+    def repeats(self, step: Step) -> bool:
+        """Whether a step launches the same work at every binding, and never waits for the device."""
+        if isinstance(step, KernelStep):
+            has_changing = not self._changing_scalars.isdisjoint(at for at, _ in step.scalars)
+            return not has_changing and self.is_constant([*step.numbers, step.grid])
+        source, views = self._steps[step.source_op], (*step.operands, *step.results)
+        is_plain = source.is_library and not (source.is_random or may_wait(source))
+        places = (at for view in views for at in (*view.shape, *view.strides, view.offset))
+        return is_plain and not source.symbolic and self.is_constant(places)
+
+    @cached_property
+    def _taped_numbers(self) -> Sequence[Any]:
+        taped: Any = Tape(self._binding.sizes).inputs
+        return self.plan.template.evaluate(taped) or ()
 
     def __call__(self, storages: Storages) -> None:
         own = self.gather(storages)
@@ -77,9 +102,7 @@ class CompiledSegment:
         elif not self.runner.run(own):
             unfused = compiler.eager_template(self.trace, "too little memory for the fused plan")
             plan = Plan(unfused, tuple(self._numbers.at(self._binding)))
-            PlanRunner(plan, self.trace).with_numbers(plan, self._scalars.at(self._binding)).run(
-                own
-            )
+            PlanRunner(plan, self.trace).with_numbers(plan, self.scalars).run(own)
         self.scatter(own, storages)
 
     def gather(self, storages: Storages) -> Storages:

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -15,8 +15,9 @@ from ruda_fusion.engine.executor import Storages, shallow_copy
 from ruda_fusion.engine.memory import as_bytes, storage_of
 from ruda_fusion.engine.threads import run_alone
 from ruda_fusion.replay.cuda_graphs.graphs import CudaGraphs, pays
+from ruda_fusion.replay.cuda_graphs.piecewise import Piecewise
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
-from ruda_fusion.replay.execution.compiled import CompiledGraph
+from ruda_fusion.replay.execution.compiled import CompiledGraph, RunSegment
 from ruda_fusion.replay.execution.verification import verify
 from ruda_fusion.replay.recording.graph import EMPTY
 
@@ -55,6 +56,10 @@ class Replayer:
         self._used = sorted(compiled.reads.intersection(inputs))
         self._arguments = set(arguments) - graph.updated
         self._start_graphs(workspace)
+        staying = {*inputs, *held} - {*arguments}
+        staying = {slot for slot in staying if isinstance(graph.sizes[slot], int)}
+        # Every replayer that `resized` makes shares this.
+        self._piecewise = Piecewise(staying, workspace) if workspace and graph.symbolic else None
 
     def resized(self, compiled: CompiledGraph) -> "Replayer":
         """A replayer of the same graph at other sizes. It makes no CUDA graphs until asked to."""
@@ -99,6 +104,13 @@ class Replayer:
                 binary.module.call_inside_gate(
                     functools.partial(self._run_graphs, storages, workspace)
                 )
+        elif piecewise := self._piecewise:
+            with piecewise.workspace.lock:
+                run = functools.partial(
+                    self._run_steps, storages, piecewise.segments_of(self.compiled)
+                )
+                binary.module.call_inside_gate(run)
+                self.ran_graphs = piecewise.ran_graphs
         else:
             binary.module.call_inside_gate(functools.partial(self._run_steps, storages))
 
@@ -122,7 +134,9 @@ class Replayer:
         self._place, self._credit = binary.module.addresses(given, self._pinned), self._credit - 1
         self._capture(given, workspace, self._place)
 
-    def _run_steps(self, storages: Storages) -> set[int]:
+    def _run_steps(
+        self, storages: Storages, segments: Sequence[RunSegment | None] = ()
+    ) -> set[int]:
         """Launch each step. Returns the inputs that had to be copied, as they were not aligned."""
         graph = self._graph
         addresses = np.frombuffer(binary.module.addresses(storages, self._used), np.uint64)
@@ -130,7 +144,7 @@ class Replayer:
         unaligned = {slot: as_bytes(storages[slot], self.compiled.sizes[slot]) for slot in slots}
         for slot, own in unaligned.items():
             storages[slot] = storage_of(own.clone())
-        self.compiled.run(storages, self.compiled.segments)
+        self.compiled.run(storages, segments or self.compiled.segments)
         for slot in graph.updated.intersection(unaligned):
             unaligned[slot].copy_(as_bytes(storages[slot]))
         return set(slots)

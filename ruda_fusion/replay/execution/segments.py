@@ -92,6 +92,9 @@ def tail_start(graph: RecordedGraph, steps: list[RecordedOp], ops: OpTable) -> i
 
 def _may_raise(step: RecordedOp, graph: RecordedGraph, ops: OpTable) -> bool:
     """Whether an op's values can make it raise. On a GPU, only one that waits can report that."""
+    # The host checks a scalar, and a symbolic one may have a value that was never recorded.
+    if (own := ops.infer(step)).op.opaque and own.symbolic_scalars:
+        return not step.name.startswith("_foreach_")
     if may_wait(step) or device_for(graph.device).has_streams:
         return may_wait(step)
     return (

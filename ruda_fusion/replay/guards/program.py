@@ -194,7 +194,7 @@ class GuardProgram:
     """A finished program."""
 
     def __init__(self, writer: GuardWriter) -> None:
-        self._check = binary.module.Guards(writer).check
+        self._check = binary.module.GuardProgram(writer).check
         self._formulas, self._pinned_at = writer.formulas, writer.symbols.pinned_at
         self._paths = [(own.load, own.source, own.label) for own in writer.instructions]
 

@@ -13,7 +13,7 @@ from ruda_fusion.replay.effects.objects import ObjectBuilder
 from ruda_fusion.replay.effects.script import Script, ScriptWriter
 from ruda_fusion.replay.effects.tensors import TensorBuilder
 from ruda_fusion.replay.effects.writes import lasting_change, write_effects
-from ruda_fusion.replay.guards.program import Guards, InputWindow, WindowMember
+from ruda_fusion.replay.guards.program import GuardProgram, InputWindow, WindowMember
 from ruda_fusion.replay.recording.attention import without_plans
 from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedOp, RecordedRead, Uncapturable
 from ruda_fusion.replay.recording.observer import Observer
@@ -145,7 +145,10 @@ class CallRecorder:
         finished = Script(script, returned, writes, symbols.settled)
         parts = graph, slots.constants, tuple(windows), finished, self._interface
         return Recording(
-            Guards(program), *parts, bool(symbols), slots.steps if self._options.verify else ()
+            GuardProgram(program),
+            *parts,
+            bool(symbols),
+            slots.steps if self._options.verify else (),
         )
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.nn.parameter import is_lazy
 
 from ruda_fusion.engine.memory import layout_of, slice_of, storage_of
 from ruda_fusion.replay.internals import is_plain
@@ -38,7 +39,7 @@ class CallArguments:
         slots: dict[Hashable, int] = {}
         places = []
         for position, tensor in enumerate(self.tensors):
-            if not is_plain(tensor):
+            if not is_plain(tensor) or is_lazy(tensor):
                 raise Uncapturable("an argument is not a plain tensor")
             layout = layout_of(tensor)
             if not (span := layout.span):

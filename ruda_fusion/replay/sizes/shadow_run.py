@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ruda_fusion.engine import dispatcher
+from ruda_fusion.engine import barriers, dispatcher
 from ruda_fusion.engine.calls import arguments
 from ruda_fusion.engine.kinds import OpKind, traits_of
 from ruda_fusion.replay.recording.graph import EMPTY, RecordedOp, TensorRef
@@ -17,7 +17,6 @@ from ruda_fusion.replay.sizes.binding import Symbolic, hint_of, symbols_in
 from ruda_fusion.replay.sizes.layouts import guard_overlaps
 from ruda_fusion.replay.sizes.results import results_of
 from ruda_fusion.replay.sizes.stand_ins import (
-    CannotFollow,
     StandInTensor,
     for_pytorch,
     from_pytorch,
@@ -88,7 +87,7 @@ class ShadowRun(dispatcher.TracingMode):
         return self._compute(real, real.position, args, kwargs)
 
     def at_barrier(self, action: Any, name: str, tensors: list[Tensor]) -> None:
-        raise CannotFollow
+        require(action is barriers.HOOK_NEW_OPS)
 
     def _geometry_of(self, tensor: Tensor) -> Geometry:
         if type(tensor) is StandInTensor:

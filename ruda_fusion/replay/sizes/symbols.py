@@ -117,21 +117,24 @@ class CallSymbols:
     # Tensors.
 
     def assign(self, tensor: Tensor, geometry: Geometry) -> None:
-        storage = storage_of(tensor)
+        storage = _storage_of(tensor)
         self._views.setdefault(storage, {})[id(tensor)] = geometry
         if Expr in map(type, geometry.numbers):
             self._symbolic.setdefault(storage, set()).update(geometry.numbers)
 
     def concern(self, tensor: Tensor) -> bool:
         """Whether the tensor may have symbolic numbers."""
-        return bool(self._symbolic) and is_plain(tensor) and storage_of(tensor) in self._symbolic
+        if not self._symbolic:
+            return False
+        with dispatcher.without_torch_function():
+            return is_plain(tensor) and storage_of(tensor) in self._symbolic
 
     def find(self, tensor: Tensor) -> Geometry | None:
         """The tensor's geometry, or None if it is a view that was not followed."""
         real = Geometry.of(tensor)
         if not self.concern(tensor):
             return real
-        found = self._views[storage_of(tensor)].get(id(tensor))
+        found = self._views[_storage_of(tensor)].get(id(tensor))
         return found.mapped(self.settled) if found and found.mapped(hint) == real else None
 
     def geometry_of(self, tensor: Tensor) -> Geometry:
@@ -159,7 +162,7 @@ class CallSymbols:
     def pin_storage(self, tensor: Tensor) -> None:
         """Pin every view of the tensor's storage."""
         if self.concern(tensor):
-            del self._views[storage := storage_of(tensor)]
+            del self._views[storage := _storage_of(tensor)]
             self.pin(self._symbolic.pop(storage))
 
     def pin_all(self, numbers: Iterable[Any] = ()) -> None:
@@ -192,6 +195,12 @@ class CallSymbols:
         assert repr(hint_of(value)) == repr(unknown.hint)
         self._known[unknown] = value
         self._settled.clear()
+
+
+def _storage_of(tensor: Tensor) -> UntypedStorage:
+    """The program's function modes are active while it is watched, and must not see this."""
+    with dispatcher.without_torch_function():
+        return storage_of(tensor)
 
 
 def _solution(zero: Int) -> tuple[Symbol, Int] | None:

@@ -156,10 +156,10 @@ class OlderState:
         place = *program.place_of(source), label
         if type(value) is float and symbols.has_changed(place, value):
             program.add(load, source, operand, label)
-            program.expect(program.add(Load.APPLY, register, type, ""), Check.IS, float)
+            program.expect(program.add(Load.APPLY, register, type, ""), Demand.IS, float)
             return self.marks.mark(value, symbols.formulas.found(register, value))
         if type(value) is int and type(size := symbols.integer_at(place, value)) is not int:
-            program.expect(program.add(load, source, operand, label), Check.INTEGER, value)
+            program.expect(program.add(load, source, operand, label), Demand.INTEGER, value)
             program.varying[register] = [size]
             return self.marks.mark(value, size)
         return self.learn(value, load, source, operand, label)
