@@ -128,7 +128,8 @@ TABLE: list[tuple[MemoryUse | BarrierAction, str, str]] = [
     (BACKWARD, "torch._C:_ImperativeEngine", "run_backward"),
     (REPLACE_DATA, "torch:Tensor", "data"),
 ]
-
+# The names of the ops whose functions have a barrier.
+IN_FRONT_OF_OPS = {name for _, path, names in TABLE if path == "torch" for name in names.split()}
 
 # To save a checkpoint, these modules compare addresses to find tied weights, or write the memory to
 # a file at once. They keep no address, so one that they take does not end fusion on that weight.
@@ -227,6 +228,8 @@ def _pass(engine: Any, barrier: Barrier, original: Any, args: Any, kwargs: Any) 
         return original(*args, **kwargs) if is_followed else Pause.call(original, args, kwargs)
     tensors = tensors_in([*args, *kwargs.values()])
     for mode in dispatcher.tracing_modes() if dispatcher.count_modes() else ():
+        if barrier.owner == "ScriptFunction" and (call := mode.at_script(args, kwargs)):
+            return call()
         mode.at_barrier(action, name, tensors)
     used = [args[0]] if barrier.owner == "StorageBase" else tensors
     if action is EXPORT or (action is TAKE_ADDRESS and _caller() in _KEEPING_NO_ADDRESS):

@@ -117,6 +117,11 @@ def is_operator_packet(func: Any) -> bool:
     return issubclass(type(func), torch._ops.OpOverloadPacket)
 
 
+def namespace_of(func: Any) -> str:
+    """The namespace of an overload or a packet, such as `aten`."""
+    return str(func).partition(".")[0]
+
+
 def name_of(func: Any) -> str:
     """The name of an overload or a packet, such as `add`."""
     return func.__name__.partition(".")[0]
@@ -153,14 +158,17 @@ def is_from_an_extension(name: str) -> bool:
     return bool(found and not re.search(r"/pytorch/|\.py$|/dev/null", found[1]))
 
 
-def decompose(mode: TorchDispatchMode, func: Any, args: Any, kwargs: Any) -> Any:
+def decompose(mode: "TracingMode", func: Any, args: Any, kwargs: Any) -> Any:
     """Run a composite op's C++ kernel under the mode. `func.decompose` may pick a Python one."""
-    _C._push_on_torch_dispatch_stack(mode)
-    try:
-        with as_its_caller(func):
-            return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-    finally:
-        _C._pop_torch_dispatch_stack(None)
+    with mode, as_its_caller(func):
+        return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def run_kernel(mode: "TracingMode", func: Any, device: str, args: Any, kwargs: Any) -> Any:
+    """Run an op's kernel for this type of device under the mode, which sees the ops within it."""
+    keys = DispatchKeySet(getattr(DispatchKey, _C._dispatch_key_for_device(device)))
+    with mode, as_its_caller(func):
+        return func.redispatch(keys, *args, **kwargs)
 
 
 class TensorKind(Enum):
@@ -208,6 +216,10 @@ class TracingMode(TorchDispatchMode):
 
     def at_barrier(self, action: Any, name: str, tensors: list[torch.Tensor]) -> None:
         raise NotImplementedError
+
+    def at_script(self, args: Any, kwargs: Any) -> Callable[[], Any] | None:
+        """What calls the TorchScript function `args[0]` so that this mode sees all, if anything."""
+        return None
 
     def at_context(self, options: Any) -> None:
         """A context begins, and will record nothing. `options` is None for plain PyTorch."""

@@ -31,6 +31,14 @@ MODULE_TAGGING = "torch._dynamo.mutation_guard", "tag"
 # A module's `__call__`. It calls the attribute `COMPILED_CALL`, or else the module's plain call.
 MODULE_CALL, COMPILED_CALL = nn.Module._wrapped_call_impl, "_compiled_call_impl"
 plain_call_of = operator.attrgetter("_call_impl")
+# The attributes of a custom op's definition that say what a call of it runs.
+CUSTOM_KERNELS, CUSTOM_CASTS = "_backend_fns", ("_autocast_cpu_dtype", "_autocast_cuda_dtype")
+
+
+def definition_of(func: Any) -> Any:
+    """What `torch.library.custom_op` made, if it has defined this op or packet of ops."""
+    name = f"{dispatcher.namespace_of(func)}::{dispatcher.name_of(func)}"
+    return torch._library.custom_ops.OPDEFS.get(name)
 
 
 def is_compiling() -> bool:
@@ -58,6 +66,11 @@ def base_of(tensor: Tensor) -> Tensor | None:
 
 def version_of(tensor: Tensor) -> int:
     return tensor._version
+
+
+def requires_grad(value: Any) -> bool:
+    with dispatcher.without_torch_function():
+        return issubclass(type(value), Tensor) and value.requires_grad
 
 
 def is_trained_leaf(tensor: Tensor) -> bool:

@@ -137,12 +137,17 @@ def is_debugged() -> bool:
 
 def first_argument(frame: FrameType) -> Any:
     """The first argument of a frame that is being traced, or None."""
-    code = frame.f_code
-    if code.co_argcount:
+    if frame.f_code.co_argcount:
         return _argument(frame, 0)
-    # A decorator's wrapper takes only `*args`.
-    rest = _argument(frame, code.co_kwonlyargcount) if code.co_flags & inspect.CO_VARARGS else None
-    return rest[0] if type(rest) is tuple and rest else None
+    return next(iter(arguments_of_wrapper(frame)), None)
+
+
+def arguments_of_wrapper(frame: FrameType) -> tuple[Any, ...]:
+    """The `*args` of a frame that is being traced, as a decorator's wrapper takes them."""
+    code = frame.f_code
+    position = code.co_argcount + code.co_kwonlyargcount
+    rest = _argument(frame, position) if code.co_flags & inspect.CO_VARARGS else None
+    return rest if type(rest) is tuple else ()
 
 
 def _argument(frame: FrameType, position: int) -> Any:

@@ -17,6 +17,7 @@ from ruda_fusion.engine.kinds import OpKind, OpTraits, traits_of
 from ruda_fusion.engine.memory import storage_of
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.internals import is_plain
+from ruda_fusion.replay.recording import torchscript
 from ruda_fusion.replay.recording.graph import RecordedOp, RecordedRead, Uncapturable
 from ruda_fusion.replay.recording.refusal import Refusal
 from ruda_fusion.replay.recording.slots import SlotTable
@@ -73,6 +74,10 @@ class Observer(dispatcher.TracingMode):
             opaque = traits.kind is OpKind.OPAQUE or TensorKind.HIDDEN in map(kind_of, tensors)
             if traits.kind is OpKind.COMPOSITE and not opaque:
                 return dispatcher.decompose(self, func, args, kwargs)
+            device = opaque and _device_of_kernel(func, tensors)
+        if device:
+            return dispatcher.run_kernel(self, func, device, args, kwargs)
+        with dispatcher.without_torch_function():
             self._attempt(self._before, func, traits, args, kwargs, tensors)
             try:
                 with internals.as_without_a_mode(func, opaque):
@@ -90,6 +95,12 @@ class Observer(dispatcher.TracingMode):
                 self._attempt(self._read, tensor)
         elif action not in (barriers.HOOK_NEW_OPS, barriers.REPLACE_DATA) and name not in _HARMLESS:
             self._refuse(f"it calls {name}, which goes around the dispatcher")
+
+    def at_script(self, args: Any, kwargs: Any) -> Callable[[], Any] | None:
+        # TorchScript's fuser rounds otherwise than its ops do.
+        if self.is_whole and self._options.numerics != "exact":
+            return torchscript.op_by_op(args[0], args[1:], kwargs)
+        return None
 
     def at_context(self, options: Options | None) -> None:
         if options is None or options.numerics != self._options.numerics:
@@ -238,6 +249,14 @@ class Observer(dispatcher.TracingMode):
             slots.steps.append(read)
 
 
+def _device_of_kernel(func: Any, tensors: list[Tensor]) -> str | None:
+    """The type of device whose kernel a custom op calls, if that is Python, which is watched."""
+    if not dispatcher.is_operator(func) or not internals.definition_of(func):
+        return None
+    devices = {tensor.device.type for tensor in tensors}
+    return devices.pop() if len(devices) == 1 and all(map(is_plain, tensors)) else None
+
+
 def _shaped_by_data(func: Any, args: Any) -> bool:
     if func is aten.index.Tensor:
         return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
@@ -245,3 +264,5 @@ def _shaped_by_data(func: Any, args: Any) -> bool:
 
 
 dispatcher.hide_from_torch_compile(Observer.__torch_dispatch__)
+# The code that lies between a custom op's caller and its kernel.
+TO_KERNELS = Observer.__torch_dispatch__.__code__, dispatcher.run_kernel.__code__

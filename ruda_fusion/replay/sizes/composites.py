@@ -1,4 +1,4 @@
-"""Composite ops and functions whose C++ takes no symbolic sizes, in some or all versions of PyTorch.
+"""Composite ops and functions whose C++ takes no symbolic sizes, in some versions of PyTorch.
 
 A rule calls the ops that the C++ would, and guards the sizes by which it chooses them. If it calls
 others, the shadow run fails, and the symbols are pinned.
@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from ruda_fusion.replay.recording import torchscript
 from ruda_fusion.replay.sizes.results import broadcast
-from ruda_fusion.replay.sizes.stand_ins import StandInTensor, for_pytorch, require
+from ruda_fusion.replay.sizes.stand_ins import CannotFollow, StandInTensor, for_pytorch, require
 from ruda_fusion.replay.sizes.symbols import CallSymbols
 from ruda_fusion.symbolic import Int, is_same, product
 
@@ -57,7 +58,7 @@ def _upsample(op: Any, symbols: CallSymbols, x: Any, size: Any, *settings: Any) 
 
 
 def _index(function: Any, x: Any, key: Any, *value: Any) -> Any:
-    """`x[key]` or `x[key] = value`. C++ would pin an integer in the key, so `select` takes those."""
+    """`x[key]` or `x[key] = value`. C++ would pin an integer in the key, so `select` takes it."""
     items = list(key) if type(key) is tuple else [key]
     if not all(map(_is_simple_index, items)):
         return function(x, key, *value)
@@ -78,8 +79,16 @@ def _is_simple_index(item: Any) -> bool:
     return item is None or item is ... or type(item) in (int, torch.SymInt, slice)
 
 
+def _run_script(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (call := torchscript.op_by_op(function, args, kwargs)) is None:
+        raise CannotFollow
+    return call()
+
+
 def for_symbols(function: Any) -> Any:
     """The function to call in a shadow run, in place of this one of PyTorch's."""
+    if type(function) is torchscript.ScriptFunction:
+        return partial(_run_script, function)
     return partial(_index, function) if any(function is own for own in _INDEXING) else function
 
 

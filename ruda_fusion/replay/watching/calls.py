@@ -11,8 +11,10 @@ from typing import Any
 import torch
 
 from ruda_fusion.engine import dispatcher, lifecycle
+from ruda_fusion.replay import internals
 from ruda_fusion.replay.guards.program import MISSING
 from ruda_fusion.replay.recording.graph import Uncapturable
+from ruda_fusion.replay.recording.torchscript import ScriptFunction
 from ruda_fusion.replay.sizes.arguments import leaves
 from ruda_fusion.replay.sizes.marks import NUMBERS
 from ruda_fusion.replay.watching import functions, kinds
@@ -56,8 +58,9 @@ class Calls:
         if function is lifecycle.leave:  # the end of a context
             return IN_C
         if dispatcher.is_operator(function) or dispatcher.is_operator_packet(function):
-            if not functions.is_recorded(dispatcher.name_of(function), args):
-                raise Uncapturable(f"it calls {function}")
+            return self._call_op(function, args, kwargs)
+        if kind is ScriptFunction and (older := self.state.find(function)):
+            self.state.ask(weakref.ref(older.value), function.name)  # it must be this very one
             self.call_operator(function, args, kwargs)
             return OPAQUE
         self.state.guard_class(kind)
@@ -75,6 +78,23 @@ class Calls:
         """A function of PyTorch's that comes to ops, and does nothing else."""
         self.containers.read_operands(*args, *kwargs.values())
         self.state.shadows.follow(function, args, kwargs)
+
+    def _call_op(self, op: Any, args: Arguments, kwargs: Keywords) -> Outcome:
+        """A call through `torch.ops`. The kernel of a custom op is Python, and is watched."""
+        is_built_in = dispatcher.namespace_of(op) in functions.BUILT_IN_NAMESPACES
+        if is_built_in and functions.is_recorded_as_op(dispatcher.name_of(op), args):
+            self.call_operator(op, args, kwargs)
+            return Outcome(hands_on=True, kernels=frozenset())
+        if (definition := internals.definition_of(op)) is None:
+            raise Uncapturable(f"it calls {op}")
+        operands = self.containers.read_deeply(*args, *kwargs.values()).values()
+        if torch.is_grad_enabled() and any(map(internals.requires_grad, operands)):
+            raise Uncapturable(f"it needs the gradient of {op}")
+        self.state.ask(weakref.ref(definition), str(op))
+        for name in (internals.CUSTOM_KERNELS, *internals.CUSTOM_CASTS):
+            self.attributes.load(definition, name)
+        self.containers.read_deeply(kernels := getattr(definition, internals.CUSTOM_KERNELS))
+        return Outcome(kernels=frozenset(id(kernel.__code__) for kernel in kernels.values()))
 
     def call_unseen(self, function: Any) -> Outcome:
         """A call with arguments that have been read in full, and that only C code has in hand."""

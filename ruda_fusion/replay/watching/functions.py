@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ruda_fusion.engine import barriers
 from ruda_fusion.replay.guards import torch_state
 from ruda_fusion.replay.watching import kinds
 
@@ -106,6 +107,8 @@ TORCH_SETTERS = re.compile(r"_set_sdp_use_\w+")
 TORCH_GUARDS = frozenset(
     (_C._InferenceMode, _C.DisableTorchFunction, _C.DisableTorchFunctionSubclass)
 )
+# The ops of any other namespace may have kernels that the program has written.
+BUILT_IN_NAMESPACES = "aten", "prim", "profiler"
 # The modules and classes whose functions are operators, if ATen has one of the same name.
 OPERATOR_OWNERS = frozenset((_C.TensorBase, _C._VariableFunctionsClass, "torch")) | {
     f"torch._C.{name}" for name in ("_nn", "_fft", "_linalg", "_special")
@@ -168,6 +171,11 @@ def is_recorded(name: str, args: tuple[Any, ...]) -> bool:
     if _RECURRENT.fullmatch(name) and len(args) > 1:
         return not isinstance(args[1], torch.Tensor) or args[1].is_floating_point()
     return not _RECURRENT.fullmatch(name) and not STATEFUL_OPERATORS.fullmatch(name)
+
+
+def is_recorded_as_op(name: str, args: tuple[Any, ...]) -> bool:
+    """The same for a call through `torch.ops`, which passes no barrier."""
+    return is_recorded(name, args) and name not in barriers.IN_FRONT_OF_OPS
 
 
 def is_helper(function: Any, owner: Any, name: str) -> bool:

@@ -12,6 +12,9 @@ class Outcome(NamedTuple):
     hands_on: bool = False
     # Whether the Python code that it runs is none of the program's business.
     is_opaque: bool = False
+    # For a call of an op: the ids of the code of its kernels. PyTorch's Python on the way to those
+    # is passed over.
+    kernels: frozenset[int] | None = None
     # The class whose new instance may turn up as the `self` of `__init__`.
     constructs: type | None = None
     # Whether C code uses a number that Python code returns to it, though it hands all else on.

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from ruda_fusion import context, decorate
 from ruda_fusion.engine import barriers, binary
-from ruda_fusion.engine.cpython.bytecode import first_argument
+from ruda_fusion.engine.cpython.bytecode import arguments_of_wrapper, first_argument
 from ruda_fusion.engine.interrupts import collector_pause
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.guards import torch_state
 from ruda_fusion.replay.guards.program import Load
 from ruda_fusion.replay.recording.graph import Uncapturable
+from ruda_fusion.replay.recording.observer import TO_KERNELS
 from ruda_fusion.replay.recording.refusal import Refusal
 from ruda_fusion.replay.recording.slots import SlotTable
 from ruda_fusion.replay.watching.calls import Calls
@@ -111,12 +112,20 @@ class Watcher:
             return False
         if id(code) in _PASSING_ON:
             return True
-        if id(code) in _MUTED_CODE or str(frame.f_globals.get("__name__")).startswith(
-            _MUTED_MODULES
-        ):
+        module = str(frame.f_globals.get("__name__"))
+        kernels = stack[-1].outcome.kernels if stack else None
+        if kernels and code in TO_KERNELS:
+            return True
+        if id(code) in _MUTED_CODE or module.startswith(_MUTED_MODULES):
             return False
-        if (frame.f_globals.get("__name__"), code.co_name) == internals.MODULE_TAGGING:
+        if (module, code.co_name) == internals.MODULE_TAGGING:
             return False
+        if kernels and id(code) in kernels:
+            for argument in arguments_of_wrapper(frame):
+                if type(argument) is list:  # the dispatcher has made it
+                    state.note_new(argument)
+        elif kernels is not None and code.co_name != "__torch_function__":
+            return module.startswith("torch.")
         own = first_argument(frame)
         if waiting := state.functions.pop(id(code), None):
             self._known.add(id(code))
