@@ -1,6 +1,7 @@
 """Rules of the package's layout that `lint-imports` cannot check."""
 
 import ast
+import functools
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -20,11 +21,10 @@ def sources(part="."):
     return {path.relative_to(PACKAGE): path.read_text() for path in found}
 
 
+@functools.cache
 def classes():
-    for path, text in sources().items():
-        for node in ast.walk(ast.parse(text)):
-            if isinstance(node, ast.ClassDef):
-                yield path, node
+    nodes = ((path, node) for path, text in sources().items() for node in ast.walk(ast.parse(text)))
+    return [(path, node) for path, node in nodes if isinstance(node, ast.ClassDef)]
 
 
 @pytest.mark.parametrize("part", DEVICE_FREE)

@@ -14,9 +14,9 @@ import torch
 from torch import UntypedStorage
 
 from ruda_fusion.devices.base import Device, KernelRefused, Work
-from ruda_fusion.devices.launchers import DriverLauncher, LoadedKernel
+from ruda_fusion.devices.launchers import DriverLauncher, GraphLauncher, LoadedKernel
 from ruda_fusion.trace.features import DeviceFeatures
-from ruda_fusion.trace.plan import Code, DeviceBinary
+from ruda_fusion.trace.plan import Code, DeviceBinary, DeviceGraph
 
 # Constants of the driver's interface.
 _MAX_DYNAMIC_SHARED_BYTES = 8
@@ -88,7 +88,9 @@ class CudaDevice(Device):
         return torch.cuda.mem_get_info(self.place)[0]
 
     def load(self, code: Code) -> LoadedKernel:
-        if not isinstance(binary := code.compiled, DeviceBinary):
+        if isinstance(binary := code.compiled, DeviceGraph):
+            return LoadedKernel(GraphLauncher(binary.handle, **self._launching("cuGraphLaunch")))
+        if not isinstance(binary, DeviceBinary):
             return super().load(code)
         if binary not in self._loaded:
             try:
@@ -108,17 +110,23 @@ class CudaDevice(Device):
         self._call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, binary.shared_bytes)
         launcher = DriverLauncher(
             function.value or 0,
-            self._context.value or 0,
-            binary.threads,
-            binary.shared_bytes,
-            launch=_address_of("cuLaunchKernel"),
-            push_context=_address_of("cuCtxPushCurrent_v2"),
-            pop_context=_address_of("cuCtxPopCurrent_v2"),
+            threads=binary.threads,
+            shared_bytes=binary.shared_bytes,
+            **self._launching("cuLaunchKernel"),
         )
         # The parameters lie as in a C struct. A count of zero only aligns.
         types = binary.parameters
         offsets = tuple(struct.calcsize(f"{types[:at]}0{own}") for at, own in enumerate(types))
         return LoadedKernel(launcher, types, offsets, struct.calcsize(f"{types}0P"))
+
+    def _launching(self, name: str) -> dict[str, int]:
+        """The fields with which a launcher calls this function of the driver's, in our context."""
+        return {
+            "launch": _address_of(name),
+            "context": self._context.value or 0,
+            "push_context": _address_of("cuCtxPushCurrent_v2"),
+            "pop_context": _address_of("cuCtxPopCurrent_v2"),
+        }
 
     def copy(self, target: UntypedStorage, source: UntypedStorage) -> None:
         """Queue a copy of as many bytes as the smaller storage has.

@@ -8,7 +8,7 @@ To keep the peak low, values whose lifetimes do not overlap take turns in one bu
 - A donatable input's buffer serves both, after the input's last use.
 
 In a replay with symbols, a temporary of constant size shares only with others like it. It can then
-keep its address from call to call, as a CUDA graph needs.
+keep its address from call to call, as a device's graphs need.
 
 Only the result of a library call brings its own memory.
 """

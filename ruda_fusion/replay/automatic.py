@@ -34,6 +34,7 @@ from ruda_fusion.replay.site import (
     obstacle,
 )
 from ruda_fusion.replay.sizes.binding import Binding
+from ruda_fusion.replay.sizes.symbols import note_arguments
 from ruda_fusion.trace.options import Options
 
 # Within a module that may yet be replayed whole, a call is recorded only once it has been held
@@ -131,6 +132,7 @@ class AutomaticSite(CallSite):
         if assessment and assessment.objection:
             return self._decline(call, assessment.objection, report)
         if not (assessment and assessment.covers(size)):
+            note_arguments(self._history, call.args, call.kwargs)
             # A function is often a whole program, with the loop that is to be replayed within it.
             return self._run_lazily(call, WAITING, report, holds_back=self._is_forward)
         if call.is_held_back and self._held_back < MAX_HELD_BACK:

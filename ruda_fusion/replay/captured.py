@@ -22,9 +22,7 @@ class CapturedSite(Standalone, CallSite):
         if is_disabled():
             return function(*args, **kwargs)
         if not (reason := obstacle()):
-            variant, outcome = (
-                self._replay(function, args, kwargs) if self._variants else (None, None)
-            )
+            variant, outcome = self._replay(function, args, kwargs)
             if variant and self._options.verify:
                 return self._run_as(variant, outcome, function, args, kwargs)
             if variant:

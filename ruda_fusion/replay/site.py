@@ -75,7 +75,9 @@ class CallSite(Replaying):
         self, function: Function, args: Arguments, kwargs: Keywords
     ) -> tuple[Variant | None, Any]:
         """The variant that fits and the call's result, or None and why the closest does not fit."""
-        switches, variants = torch_state.snapshot(), self._variants
+        if not (variants := self._variants):
+            return None, None
+        switches = torch_state.snapshot()
         closest: tuple[int, Variant] | None = None
         missed, misled = None, []
         with outside_contexts():
@@ -150,11 +152,9 @@ class CallSite(Replaying):
             result = recorder.run(function, args, kwargs)
         recording, likeness = recorder.recording, recorder.likeness
         with self._lock:
-            has_repeated = likeness is not None and self._seen.get(likeness)
-            # A recording has symbols only after an earlier one at other sizes.
-            has_repeated = has_repeated or (
-                recording and recording.has_symbols and not account.has_failed
-            )
+            # A recording has symbols only after an earlier call at other sizes.
+            is_resized = recording is not None and recording.has_symbols and not account.has_failed
+            has_repeated = is_resized or (likeness is not None and self._seen.get(likeness))
             if recording is None:
                 account.note_refusal(str(recorder.refusal.reason))
                 self._budget.total.debt += budget.REFUSAL

@@ -55,11 +55,11 @@ CODE = PROGRAM.replace("__file__", "'__file__' in globals()")
     "program",
     [
         ["my app/__main__.py"],
-        ["my app"],
+        pytest.param(["my app"], marks=pytest.mark.exhaustive),
         ["-m", "my app"],
-        ["-mmy app"],
+        pytest.param(["-mmy app"], marks=pytest.mark.exhaustive),
         ["-c", CODE],
-        [f"-c{CODE}"],
+        pytest.param([f"-c{CODE}"], marks=pytest.mark.exhaustive),
     ],
     ids=["script", "folder", "-m NAME", "-mNAME", "-c CODE", "-cCODE"],
 )

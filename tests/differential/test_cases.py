@@ -18,7 +18,7 @@ SECONDS_PER_CASE = 180
 CPU_FILES = ["reading", "mutation", "modes", "unusual", "reported", "bypass"]
 CUDA_FILES = [*CPU_FILES, "gpu"] if importlib.util.find_spec("triton") else CPU_FILES
 # Slow to import, so the server does it once, before it forks.
-PRELOAD = ["torch._dynamo", "llvmlite.binding", "ruda_fusion.context", __name__]
+PRELOAD = ["torch._dynamo", "tests.differential.warmed_up", __name__]
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 

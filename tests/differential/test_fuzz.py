@@ -40,4 +40,5 @@ def test_random_programs_replay_and_load(backend, device):
 
 def test_the_command_for_long_runs():
     command = [sys.executable, "-m", "tests.differential.fuzz", "2", "--jobs", "1"]
+    command += ["--backends", "numpy"]
     assert "'programs': 2" in subprocess.check_output(command, cwd=ROOT, text=True)

@@ -14,8 +14,8 @@ import ruda_fusion as rf
 from tests.compare import check_against_eager, compare
 
 
-def fuse():
-    return rf.fuse(backend="llvm")
+def fuse(**options):
+    return rf.fuse(backend="llvm", **options)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,11 @@ class Batch:
     name: str
 
 
+def compiled_graph(step):
+    """The plans of a captured function's latest variant, as they were first compiled."""
+    return step._manner._variants[0].replayers._ranges[0].compiled
+
+
 class Wrap:
     """A decorator that has calls replayed, and counts the replays.
 

@@ -15,19 +15,11 @@ CASES = {
     for name, case in vars(file).items()
     if name.startswith("case_")
 }
-# Each call of these reads what an earlier one has changed, or something that cannot be guarded.
+# Each call of these reads a list that has grown, or something that cannot be guarded.
 NEVER_REPLAYED = {
-    *("warmup_min", "step_counter_threshold", "running_total_item", "self_counter_module"),
-    *("step_counter", "global_counter", "schedule_that_the_function_advances", "grad_accum"),
-    *("ema_every_10", "kv_grow", "kv_list_append", "layer_drop_from_each_generator"),
+    *("kv_list_append", "layer_drop_from_each_generator", "str_format_reads_an_attribute"),
     *("np_default_rng", "py_Random_instance", "numpy_array_global_inplace", "iterator_next"),
-    *(
-        "c_iterator",
-        "old_generator",
-        "map_of_c",
-        "sorted_key_of_c",
-        "str_format_reads_an_attribute",
-    ),
+    *("c_iterator", "old_generator", "map_of_c", "sorted_key_of_c"),
 }
 
 

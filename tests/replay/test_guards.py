@@ -9,7 +9,7 @@ from torch import nn
 
 import ruda_fusion
 from tests.compare import compare
-from tests.replay import CALLS, Batch
+from tests.replay import CALLS, Batch, compiled_graph
 
 
 def test_each_kind_of_arguments_gets_its_own_variant(capture, randn):
@@ -21,8 +21,9 @@ def test_each_kind_of_arguments_gets_its_own_variant(capture, randn):
     kinds += [(x.t(), y, 1), (x, x, 1), (x[:2], y[:2], 1), (x[:2], x[2:], 1)]
     for args in kinds * 3:
         compare(step(*args), fn(*args), tolerance=0)
-    # Tensors that are only read need no new variant to lie side by side.
-    assert step.stats.variants == len(kinds) - 1 and step.stats.replays >= len(kinds)
+    # Tensors that are only read need no new variant to lie side by side. Nor does -0.0, which is
+    # one value of a float that changes.
+    assert step.stats.variants == len(kinds) - 2 and step.stats.replays >= len(kinds)
 
 
 READS = {
@@ -77,7 +78,7 @@ def test_guards_share_a_segment_unless_one_overwrites_another(capture, randn):
     step = capture(fn)
     for value in (2.25, 2.5, 2.75, 3.5, 0.5, -1.5, 2.125):
         compare(step(x := randn(()).fill_(value)), fn(x))
-    guards = step._manner._variants[0].replayer.compiled.guards
+    guards = compiled_graph(step).guards
     assert (step.stats.replays, list(map(len, guards))) == (2, [3, 1, 0])
 
 
@@ -157,8 +158,9 @@ def test_changes_to_modules_are_seen(capture, randn, device, name):
     for _ in range(3):
         compare(step(x), want := net.forward(x).detach())
     assert not torch.allclose(before, want)
-    # Another tensor of the same layout needs no new variant.
-    assert step.stats.replays == (5 if name in ("parameter", "buffer", "data") else 3)
+    # Another tensor of the same layout needs no new variant, and another number only one recording.
+    replays = {"parameter": 5, "buffer": 5, "data": 5, "item of a dict": 4}
+    assert step.stats.replays == replays.get(name, 3)
 
 
 @pytest.mark.parametrize("change", ["moved", "replaced"])
@@ -258,7 +260,7 @@ def test_variables_of_the_function_are_seen(capture, randn):
     for scale, weight in [(2, weight), (3, weight), (3, weight + 1)]:  # noqa: B020
         for _ in range(3):
             compare(step(x), x * scale + weight)
-    assert step.stats.replays == 5
+    assert step.stats.replays == 6
 
 
 def test_modes_get_variants_and_autocast_follows_the_weights(capture, randn, device):

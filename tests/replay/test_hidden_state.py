@@ -29,7 +29,7 @@ def test_a_dict_whose_items_are_its_attributes(getter):
     for gain in [2] * CALLS + [3] * CALLS:
         step(config := Config(gain=gain, used=True), x := torch.randn(3))
         compare(dict(config), {"gain": gain, "last": x * gain})
-    assert step.stats.replays == 2 * (CALLS - 2)
+    assert step.stats.replays == 2 * CALLS - 3
 
 
 @pytest.mark.parametrize(

@@ -34,15 +34,16 @@ def test_a_module_returns_its_own_classes(llama, backend, device):
     assert (step.stats.variants, step.stats.replays) == (2, 3), step.stats
 
 
-def test_a_growing_cache_is_not_replayed(llama, backend, device):
+def test_a_growing_cache_is_replayed(llama, backend, device):
     step = ruda_fusion.capture(llama, backend="torch")
     caches = [transformers.DynamicCache(config=llama.config) for _ in range(2)]
     with torch.no_grad():
-        for token in torch.randint(64, (5, 1, 1), device=device):
+        for token in torch.randint(64, (12, 1, 1), device=device):
             got = step(token, past_key_values=caches[0]).logits
             compare(got, llama(token, past_key_values=caches[1]).logits)
-    assert step.stats.replays == 0
-    assert any("change between calls" in reason for reason in step.stats.reasons), step.stats
+    compare(*([layer.keys, layer.values] for layer in (own.layers[1] for own in caches)))
+    # Lengths of 0 and 1 are never symbols.
+    assert (step.stats.recordings, step.stats.replays) == (4, 8), step.stats
 
 
 def test_decoding_with_a_static_cache(llama, backend, device):
@@ -73,6 +74,7 @@ def test_disabling_an_adapter_is_seen(llama, backend, device):
 
 
 @pytest.mark.pretrained
+@pytest.mark.exhaustive
 def test_a_pretrained_model_decodes_eagers_tokens():
     name, count = "HuggingFaceTB/SmolLM2-135M-Instruct", 12
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()

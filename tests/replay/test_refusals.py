@@ -102,13 +102,13 @@ def test_a_result_that_no_op_wrote_is_not_replayed(capture, randn):
     assert ["memory that no op has written" in text for text in step.stats.reasons] == [True]
 
 
-def test_a_module_that_counts_its_calls_soon_costs_nothing(capture, randn):
+def test_a_module_whose_state_never_repeats_soon_costs_nothing(capture, randn):
     class Warming(nn.Module):
-        calls = 0
+        calls = ""
 
         def forward(self, x):
-            self.calls += 1
-            return x * (self.calls > 4)
+            self.calls += "."
+            return x * (len(self.calls) > 4)
 
     step, x = capture(Warming()), randn(3)
     compare([step(x) for _ in range(40)], [x * (call > 3) for call in range(40)])
@@ -183,18 +183,19 @@ def test_a_value_that_never_repeats_soon_stops_being_recorded(check, randn):
     assert any("values that it reads, change" in reason for reason in stats.reasons)
 
 
-def test_sizes_that_never_repeat_soon_stop_being_recorded(capture, randn):
-    step = capture(lambda x: x + 1)
-    for size in range(1, 60):
-        compare(step(x := randn(size)), x + 1)
-    assert step.stats.recordings == 1 + budget.MAX_DEBT
+def test_pinned_sizes_that_never_repeat_soon_stop_being_recorded(capture, randn):
+    step = capture(lambda x: x + len(str(len(x))))
+    for size in range(2, 60):
+        compare(step(x := randn(size)), x + len(str(size)))
+    assert (step.stats.recordings, step.stats.replays) == (budget.MAX_DEBT, 0)
+    assert any("the exact value of a number that changes" in text for text in step.stats.reasons)
 
 
 def test_the_variant_used_longest_ago_makes_room(capture, randn, monkeypatch):
     monkeypatch.setattr(site, "MAX_VARIANTS", 2)
     step, replayed = capture(lambda x: x + 1), []
-    for size in (1, 1, 2, 2, 1, 3, 3, 3, 1, 2):
+    for rank in (1, 1, 2, 2, 1, 3, 3, 3, 1, 2):
         before = step.stats.replays
-        compare(step(x := randn(size)), x + 1)
-        replayed += [size] * (step.stats.replays - before)
+        compare(step(x := randn([2] * rank)), x + 1)
+        replayed += [rank] * (step.stats.replays - before)
     assert (step.stats.variants, replayed) == (2, [1, 3, 1])

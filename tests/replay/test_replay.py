@@ -13,7 +13,7 @@ from torch import nn
 
 import ruda_fusion
 from tests.compare import compare
-from tests.replay import CALLS, Batch
+from tests.replay import CALLS, Batch, compiled_graph
 
 
 def test_replays_run_no_python_and_fuse_across_library_calls(capture, randn, device):
@@ -53,7 +53,7 @@ def test_a_whole_function_computes_shared_values_once(capture, randn):
 
     step = capture(fn)
     compare([step(x := randn(4, 16)) for _ in range(3)][-1], fn(x), tolerance=1e-4)
-    (part,) = step._manner._variants[0].replayer.compiled.segments
+    (part,) = compiled_graph(step).segments
     assert max(len(launch.read) for launch in part.plan.template.kernel_steps) <= 4
 
 

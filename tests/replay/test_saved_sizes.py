@@ -6,6 +6,7 @@ import json
 import math
 import random
 import re
+import types
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from torch import nn
 import ruda_fusion
 from ruda_fusion.cli import main
 from ruda_fusion.context import engine
-from ruda_fusion.engine import binary
+from ruda_fusion.engine import barriers, binary
 from ruda_fusion.replay.saved import expressions, validation, variants
 from tests.compare import compare
 from tests.replay.test_saved_graphs import mutate, rewrite
@@ -101,6 +102,8 @@ def test_a_file_of_the_second_version():
 
 
 def test_without_the_engine(monkeypatch):
+    # The barriers that this process has put up stay, and need the engine.
+    monkeypatch.setattr(barriers, "binary", types.SimpleNamespace(module=binary.module))
     monkeypatch.setattr(binary, "module", None)
     monkeypatch.setattr(engine, "is_available", lambda: False)
     check(SECOND_VERSION, second, second_arguments, (6, 9, 6))

@@ -6,7 +6,7 @@ import torch
 import ruda_fusion
 from ruda_fusion.replay.execution import segments
 from tests.compare import compare
-from tests.replay import CALLS
+from tests.replay import CALLS, compiled_graph
 
 ROWS, WIDTH, WORDS = 16, 32, 4096
 # Each with the ops of its tail. The last op before an ending is the tanh of a matmul.
@@ -47,10 +47,10 @@ def network(ending, randn):
 def test_where_the_tail_starts(name):
     ending, want = ENDINGS[name]
     step = ruda_fusion.capture(network(ending, torch.randn), backend="numpy")
-    for _ in range(2):
+    for _ in range(3):
         step(torch.randn(ROWS, WIDTH), torch.randn(WIDTH, WORDS))
-    graph = step._manner._variants[0].recording.graph
-    start = segments.tail_start(graph, graph.calls)
+    graph, ops = compiled_graph(step).graph, compiled_graph(step).ops
+    start = segments.tail_start(graph, graph.calls, ops)
     assert (start and [call.name for call in graph.calls[start:]]) == want
 
 

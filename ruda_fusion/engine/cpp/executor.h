@@ -52,7 +52,8 @@ RARELY void Execution::release_results() {
   for (const Allocation& allocation : executable_.allocations) release(allocation.buffer);
   for (const Step& step : executable_.steps)
     if (const auto* library = std::get_if<LibraryStep>(&step.action))
-      for (const BufferView& result : library->results) release(result.buffer);
+      for (const BufferView& result : library->results)
+        if (!std::ranges::count(library->copied_results, result.buffer)) release(result.buffer);
 }
 
 void* Execution::stream() const {

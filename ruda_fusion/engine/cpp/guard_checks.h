@@ -7,6 +7,9 @@
 
 namespace ruda {
 
+// The objects of instructions this far ahead are fetched into the cache.
+constexpr size_t kLookAhead = 24;
+
 // A set of addresses, to find out that no two objects of a run are one.
 class DistinctObjects {
  public:
@@ -83,7 +86,10 @@ inline PyObject* GuardProgram::load(const GuardInstruction& own, c10::ArrayRef<P
   Numbers words;
   auto signature = signatures.begin();
   registers.reserve(instructions.size());
+  footprints_.resize(instructions.size() + kLookAhead);
   for (const GuardInstruction& own : instructions) {
+    Footprint* footprint = &footprints_[registers.size()];
+    footprint[kLookAhead].fetch();
     PyObject* value = load(own, roots, registers);
     if (!value && PyErr_Occurred()) PyErr_Clear();
     if (!value) value = Py_NewRef(missing);
@@ -127,6 +133,8 @@ inline PyObject* GuardProgram::load(const GuardInstruction& own, c10::ArrayRef<P
       holds = fits(words, *wanted, varying);
     }
     if (!holds) return PyErr_Clear(), registers.size() - 1;
+    const void* body = wanted ? torch_private::tensor_in(value).unsafeGetTensorImpl() : nullptr;
+    if (own.check == Demand::Type) *footprint = {value, body};
   }
   return -1;
 }

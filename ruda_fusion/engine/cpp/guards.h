@@ -5,6 +5,7 @@
 // holds no reference to the user's objects: it finds them anew from the call's arguments.
 #pragma once
 
+#include "../cpython/footprint.h"
 #include "size_program.h"
 
 namespace ruda {
@@ -86,6 +87,9 @@ class GuardProgram {
  private:
   PyObject* load(const GuardInstruction& own, c10::ArrayRef<PyObject*> roots,
                  const Registers& registers) const;
+
+  // For each instruction, its object in the latest run. The GIL guards it.
+  mutable std::vector<Footprint> footprints_;
 };
 
 }  // namespace ruda

@@ -26,7 +26,7 @@ def pays(compiled: CompiledGraph, copied: Collection[int]) -> bool:
 
 
 class CudaGraphs:
-    """A CUDA graph for each segment but the tail. Making them runs nothing.
+    """A CUDA graph for each segment on the GPU, but for the tail. Making them runs nothing.
 
     A CUDA graph has addresses built in. The inputs in `copied` get memory of their own, to which
     each call copies them. The others must stay where they are.
@@ -45,7 +45,7 @@ class CudaGraphs:
             storages[slot] = workspace.device.allocate(compiled.sizes[slot])
         self._segments = [
             _replaying(workspace.capture(segment, storages))
-            if segment and segment is not compiled.tail
+            if segment and segment.has_graphs and segment is not compiled.tail
             else segment
             for segment in compiled.segments
         ]

@@ -26,7 +26,7 @@ MIN_STEPS = 3
 MAX_FIXED_BYTES = 2**26
 
 
-class Piece(NamedTuple):
+class PlanPiece(NamedTuple):
     """Some steps that follow each other, and whether they become a graph."""
 
     steps: list[Step]
@@ -55,15 +55,15 @@ def constant_temporaries(segment: CompiledSegment) -> dict[int, int]:
     return {at: size for at, size in sizes.items() if at >= len(states) or not states[at]}
 
 
-def split(segment: CompiledSegment, fixed: Collection[int]) -> list[Piece]:
+def split(segment: CompiledSegment, fixed: Collection[int]) -> list[PlanPiece]:
     """The plan's pieces, if these buffers may be fixed."""
 
     def may_be_captured(step: Step) -> bool:
         return segment.repeats(step) and all(buffer in fixed for buffer in touched([step]))
 
     runs = itertools.groupby(segment.plan.template.steps, may_be_captured)
-    pieces = (Piece(list(steps), is_graph) for is_graph, steps in runs)
-    return [Piece(steps, is_graph and len(steps) >= MIN_STEPS) for steps, is_graph in pieces]
+    pieces = (PlanPiece(list(steps), is_graph) for is_graph, steps in runs)
+    return [PlanPiece(steps, is_graph and len(steps) >= MIN_STEPS) for steps, is_graph in pieces]
 
 
 class PiecewisePlan:
@@ -75,7 +75,7 @@ class PiecewisePlan:
     def __init__(
         self,
         segment: CompiledSegment,
-        pieces: Sequence[Piece],
+        pieces: Sequence[PlanPiece],
         pinned: Collection[int],
         given: Storages,
         workspace: Workspace,
@@ -155,5 +155,4 @@ def _keeping_places(step: Step, fixed: Collection[int]) -> Step:
         return step
     frees = tuple(buffer for buffer in step.frees if buffer not in fixed)
     kept = tuple(view.buffer for view in step.results if view.buffer in fixed)
-    # A run that is given up takes the memory of all results away.
-    return step._replace(frees=frees, copied_results=kept, restartable=False)
+    return step._replace(frees=frees, copied_results=kept)

@@ -38,7 +38,7 @@ class Piecewise:
         """What runs each segment of the graph, at the sizes that it has now."""
         self.ran_graphs = False
         return [
-            segment and functools.partial(self._run, at, segment)
+            functools.partial(self._run, at, segment) if segment and segment.has_graphs else segment
             for at, segment in enumerate(compiled.segments)
         ]
 

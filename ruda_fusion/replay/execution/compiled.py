@@ -50,14 +50,16 @@ class CompiledGraph:
         # What a guard depends on may write to outside state, or draw. A failed guard undoes that.
         early = [step for segment in segments if segment.is_tentative for step in segment.steps]
         self._written_early = graph.updated & frozenset().union(*(step.writes for step in early))
-        draws = any(step.is_random for step in graph.calls)
-        self._generator = device_for(graph.device).generator if draws else None
+        drawing = {graph.device_of(step) for step in graph.calls if step.is_random}
+        self._generators = [device_for(device).generator for device in drawing]
 
-        self.reads = frozenset().union(*(step.reads for step in graph.calls))
+        # The slots on the graph's own device that it reads.
+        self.reads = frozenset().union(*(step.reads for step in graph.calls)) - graph.host_slots
         self._has_tail = segments[-1].is_tail
         late = segments[-1].steps if self._has_tail else []
         # The results that a CUDA graph would make in its own memory.
-        self.copied_results = graph.returned - {ref.slot for step in late for ref in step.made}
+        outside = graph.host_slots.union(ref.slot for step in late for ref in step.made)
+        self.copied_results = graph.returned - outside
         self.step_count = sum(len(own.plan.template.steps) for own in self.segments if own)
         self.counts = self._count([segment.steps for segment in segments])
         self.event = Replayed(self.events())
@@ -90,7 +92,7 @@ class CompiledGraph:
         """
         early = [as_bytes(storages[slot], self.sizes[slot]) for slot in self._written_early]
         saved = [(tensor, tensor.clone()) for tensor in early]
-        generator_state = self._generator.get_state() if self._generator else None
+        states = [(generator, generator.get_state()) for generator in self._generators]
         try:
             for segment, guards, is_tentative in zip(
                 segments, self.guards, self._are_tentative, strict=True
@@ -103,8 +105,8 @@ class CompiledGraph:
         except GuardFailed:
             for tensor, copy in saved:
                 tensor.copy_(copy)
-            if self._generator and generator_state is not None:
-                self._generator.set_state(generator_state)
+            for generator, state in states:
+                generator.set_state(state)
             raise
 
     def _attempt(self, segment: RunSegment, storages: Storages, is_tentative: bool) -> None:
@@ -121,7 +123,7 @@ class CompiledGraph:
         causes = [
             "a value guard"
             if guards
-            else "an op that may raise"
+            else "an op that may raise, or work on the CPU"
             if is_tentative
             else "a large result ahead"
             for guards, is_tentative in zip(self.guards[:-1], self._are_tentative, strict=False)

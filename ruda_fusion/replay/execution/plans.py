@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from ruda_fusion import compiler
+from ruda_fusion.devices import device_for
 from ruda_fusion.engine import binary, executor, reference
 from ruda_fusion.engine.executor import PlanRunner, Storages, shallow_copy
 from ruda_fusion.replay.execution.segments import may_wait
@@ -58,6 +59,8 @@ class CompiledSegment:
             if isinstance(own, Symbolic) and are_fused[at]
         }.values()
         self.plan = Plan(template, self._evaluate(binding.sizes) or ())
+        # The few ops that a GPU's graph runs on the CPU have segments of their own.
+        self.has_graphs = device_for(trace.signature.device).has_graphs
         # Only a saved graph runs where there is no engine.
         self.runner = PlanRunner(self.plan, trace) if binary.module else None
         made = SlotState.DEMANDED
@@ -81,7 +84,7 @@ class CompiledSegment:
         return all(type(self._taped_numbers[at]) is int for at in positions)
 
     def repeats(self, step: Step) -> bool:
-        """Whether a step launches the same work at every binding, and never waits for the device."""
+        """Whether a step launches the same work at every binding, and never waits for that."""
         if isinstance(step, KernelStep):
             has_changing = not self._changing_scalars.isdisjoint(at for at, _ in step.scalars)
             return not has_changing and self.is_constant([*step.numbers, step.grid])

@@ -56,6 +56,13 @@ def may_wait(step: RecordedOp) -> bool:
 
 
 def cut(graph: RecordedGraph, ops: OpTable) -> list[Segment]:
+    """The CPU's work beside a GPU's comes first, since only value guards connect the two."""
+    *on_host, last = graph.parts()
+    early = (own for part in on_host for own in _cut(part, ops) if own.steps or own.guards)
+    return [*(own._replace(is_tentative=True) for own in early), *_cut(last, ops)]
+
+
+def _cut(graph: RecordedGraph, ops: OpTable) -> list[Segment]:
     segments: list[Segment] = []
     waiting: list[RecordedOp] = []
     for step in graph.steps:

@@ -47,7 +47,8 @@ class OpTable:
         self._known: dict[Any, InferredOp] = {}
 
     def infer(self, step: RecordedOp) -> InferredOp:
-        key = step.key, bool(step.symbolic)  # the step's own key has no offsets
+        # The step's own key has no offsets.
+        key = step.key, bool(step.symbolic), self._graph.device_of(step)
         if (inferred := self._known.get(key)) is None:
             inferred = self._known[key] = self._infer(step)
         if (
@@ -67,10 +68,11 @@ class OpTable:
         if is_random_or_read or (roles := compiler.roles_of(step.func)) is None:
             return self._opaque(step, "no lowering")
 
-        def key(arg: Any) -> Any:
-            return TensorKey(*arg.layout, self._graph.device) if type(arg) is TensorRef else arg
+        real, device = self.at_hand(step), self._graph.device_of(step)
 
-        real = self.at_hand(step)
+        def key(arg: Any) -> Any:
+            return TensorKey(*arg.layout, device) if type(arg) is TensorRef else arg
+
         call = SplitCall(step.func, *real.mapped(key), roles, self._options)
         op, eager_reason = call.infer(compiler.infer_op)
         if op is None:
@@ -106,17 +108,17 @@ class OpTable:
 
         args = tuple(map(stand_in, declared, step.args))
         kwargs = {name: stand_in(name, arg) for name, arg in step.kwargs}
-        features = device_for(graph.device).features
+        features = device_for(device := graph.device_of(step)).features
         assert features is not None
         signature = OpSignature(
             step.func,
             args,
             tuple(kwargs.items()),
-            graph.device,
+            device,
             features,
             graph.default_dtype,
             self._options,
-            switches_for(graph.device),
+            switches_for(device),
         )
         op = Op(
             signature,

@@ -63,8 +63,10 @@ def _replacement(step: RecordedOp, sizes: list[Any]) -> list[RecordedOp]:
     scores = *operands[0].layout.shape[:3], operands[1].layout.shape[2]
     shape, strides, dtype = bias.layout
     shape, strides = (1,) * (4 - len(shape)) + shape, (0,) * (4 - len(shape)) + strides
-    outer = [size if stride else 1 for size, stride in zip(shape[:2], strides, strict=False)]
-    pitch = floordiv(scores[3] + ALIGNMENT - 1, ALIGNMENT) * ALIGNMENT
+    outer: list[Any] = [
+        size if stride else 1 for size, stride in zip(shape[:2], strides, strict=False)
+    ]
+    pitch: Any = floordiv(scores[3] + ALIGNMENT - 1, ALIGNMENT) * ALIGNMENT
     dense = outer[1] * scores[2] * pitch, scores[2] * pitch, pitch, 1
     padded = TensorRef(len(sizes), Layout((*outer, scores[2], pitch), dense, dtype))
     sizes.append(padded.layout.span)

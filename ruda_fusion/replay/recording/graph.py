@@ -16,6 +16,7 @@ from ruda_fusion.trace.ops import Layout
 
 # Every tensor without elements lies in this slot.
 EMPTY = 0
+HOST = torch.device("cpu")
 
 
 Graph = TypeVar("Graph", bound="RecordedGraph")
@@ -170,6 +171,22 @@ class RecordedGraph:
     steps: tuple[RecordedOp | RecordedRead, ...]
     # The tensors that outlive the call.
     outputs: tuple[TensorRef, ...]
+    # The slots on the CPU, if `device` is another. No step has slots on both.
+    host_slots: frozenset[int] = field(default=frozenset(), kw_only=True)
+
+    def device_of(self, step: RecordedOp | RecordedRead) -> torch.device:
+        slots = [step.ref.slot] if isinstance(step, RecordedRead) else step.reads | step.writes
+        return self.device if self.host_slots.isdisjoint(slots) else HOST
+
+    def parts(self) -> list["RecordedGraph"]:
+        """A graph for the steps of each device, on the same slots. The CPU's comes first."""
+        if not self.host_slots:
+            return [self]
+        return [
+            replace(self, device=device, steps=steps, host_slots=frozenset())
+            for device in (HOST, self.device)
+            if (steps := tuple(step for step in self.steps if self.device_of(step) == device))
+        ]
 
     @cached_property
     def calls(self) -> list[RecordedOp]:
@@ -208,7 +225,7 @@ class RecordedGraph:
                 [step.ref] if isinstance(step, RecordedRead) else (*step.operands, *step.made)
             )
 
-    def moved(self: Graph, moves: Mapping[TensorRef, TensorRef], sizes: Sequence[int]) -> Graph:
+    def moved(self: Graph, moves: Mapping[TensorRef, TensorRef], sizes: Sequence[Any]) -> Graph:
         """The same graph on slots of these sizes, with some of its tensors in other places."""
 
         def move(arg: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ from torch import UntypedStorage
 
 from ruda_fusion.devices import DEVICES, device_for
 from ruda_fusion.replay.recording.graph import (
+    EMPTY,
+    HOST,
     RecordedGraph,
     RecordedOp,
     RecordedRead,
@@ -33,9 +36,8 @@ def finish_graph(
     """The graph, and the window in each of its slots that comes from outside."""
     steps = _needed_steps(slots, outputs)
     sizes = [0 if slot in slots.outside else own.nbytes for slot, own in enumerate(slots.slots)]
-    graph = RecordedGraph(
-        _device_of(slots, steps), torch.get_default_dtype(), (), steps, tuple(outputs)
-    )
+    device = _device_of(slots, steps)
+    graph = RecordedGraph(device, torch.get_default_dtype(), (), steps, tuple(outputs))
     refs = defaultdict[int, set[TensorRef]](set)
     for ref in graph.refs():
         if ref.slot in slots.outside:
@@ -61,7 +63,16 @@ def finish_graph(
             moves[ref] = TensorRef(
                 numbers[at], ref.layout, ref.offset - window.start // ref.layout.dtype.itemsize
             )
-    return graph.moved({old: new for old, new in moves.items() if old != new}, sizes), placed
+    graph = graph.moved({old: new for old, new in moves.items() if old != new}, sizes)
+    devices = {slot: own.device for slot, own in enumerate(slots.slots)}
+    devices |= {slot: own.storage.device for slot, own in placed.items()}
+    on_host = frozenset(ref.slot for ref in graph.refs() if devices[ref.slot] == HOST != device)
+    on_host -= {EMPTY}
+    graph = replace(graph, host_slots=on_host)
+    for step in graph.calls if on_host else ():
+        if graph.device_of(step) == HOST and any(ref.slot == EMPTY for ref in step.operands):
+            raise Uncapturable(f"it computes with empty tensors on the CPU, beside {device}")
+    return graph, placed
 
 
 def _size_of(window: Window, storage: UntypedStorage, slots: SlotTable) -> Int:
@@ -102,6 +113,7 @@ def _needed_steps(
 def _device_of(slots: SlotTable, steps: Sequence[RecordedOp | RecordedRead]) -> torch.device:
     ops = (step for step in steps if isinstance(step, RecordedOp))
     devices = {slots.slots[slot].device for step in ops for slot in step.reads | step.writes}
+    devices.discard(HOST)
     if len(devices) > 1 or any(device.type not in DEVICES for device in devices):
         raise Uncapturable(f"it computes on {' and '.join(sorted(map(str, devices)))}")
-    return devices.pop() if devices else torch.device("cpu")
+    return devices.pop() if devices else HOST

@@ -20,7 +20,7 @@ _C: Any = torch._C
 ScriptFunction = _C.ScriptFunction
 
 # Unlike TorchScript's own, these take symbolic integers.
-_ON_INTEGERS = {
+_ON_INTEGERS: dict[str, Any] = {
     f"aten::{name}": getattr(operator, name)
     for name in "add sub mul neg floordiv eq ne lt le gt ge".split()
 } | {"aten::remainder": operator.mod, "prim::min": min, "prim::max": max}
@@ -126,7 +126,9 @@ def _rule_for(node: Any) -> Callable[..., Any] | None:
     schema, (namespace, name) = _C.parse_schema(node.schema()), kind.split("::")
     is_arithmetic = given and made and {*given, *made} <= _NUMBERS.keys()
     overload = f"{kind}.{schema.overload_name}".rstrip(".")
-    is_op = namespace == "aten" and _C._dispatch_has_kernel(overload) and is_recorded_as_op(name, ())
+    is_op = (
+        namespace == "aten" and _C._dispatch_has_kernel(overload) and is_recorded_as_op(name, ())
+    )
     if not (is_arithmetic or is_op or kind in _QUESTIONS):
         return None
     op = getattr(getattr(getattr(torch.ops, namespace), name), schema.overload_name or "default")
@@ -165,7 +167,9 @@ def _fits(value: Any, declared: Any) -> bool:
         return is_listed and all(_fits(item, declared.getElementType()) for item in value)
     if isinstance(declared, _C.TensorType):
         return isinstance(value, Tensor) and not torch.overrides.has_torch_function_unary(value)
-    return type(value) in (_NUMBERS | {"str": (str,), "Device": (torch.device,)}).get(str(declared), ())
+    return type(value) in (_NUMBERS | {"str": (str,), "Device": (torch.device,)}).get(
+        str(declared), ()
+    )
 
 
 def _copied(value: Any) -> Any:

@@ -161,6 +161,8 @@ class Interface:
         """
         if self.obstacle:
             raise ValueError(self.obstacle)
+        if graph.host_slots:
+            raise ValueError(f"it computes on both the CPU and {graph.device}")
         if any(found.storages[slot] is not None for slot in self.argument_slots):
             raise ValueError("an argument is also a part of its own state")
         held = dict(held)

@@ -60,8 +60,8 @@ def program_for(sizes: Sequence[Int]) -> SizeProgram:
     return compile_program({own: position_of(own) for own in symbols_in(sizes)}, (), (), sizes)
 
 
-def quick(program: SizeProgram) -> Callable[[Sequence[int]], tuple[int, ...] | None]:
-    """The program as a function, which runs in the engine if there is one."""
+def quick(program: SizeProgram) -> Callable[..., Any]:
+    """The program as a function, like an `Evaluator`. It runs in the engine if there is one."""
     return binary.module.evaluator(program) if binary.module else Evaluator(program)
 
 

@@ -190,6 +190,7 @@ class Marks:
 
 
 def _replace_within(holder: Any, replacement: Callable[[Any], Any]) -> None:
+    put: Callable[[Any, Any, Any], None]
     if issubclass(kind := type(holder), dict):
         items, put = list(dict.items(holder)), dict.__setitem__
     elif issubclass(kind, list):

@@ -134,7 +134,7 @@ class Shadows:
         meaning, shape = self._marks.meaning_of(number), tuple(real.result.shape)
         if type(number) is float:
             require(self._symbols.formulas.computed(_fits, [meaning], _fits(number)))
-        step = self._slots.steps[real.position]
+        step: Any = self._slots.steps[real.position]
         self._slots.rewrite(
             real.position, from_number(torch.ops.aten.full.default, step, real, shape, meaning)
         )

@@ -72,7 +72,8 @@ class SizeNode:
     def __init__(self, value: Any, symbols: CallSymbols) -> None:
         self.value, self.symbols = value, symbols
 
-    add, sub, mul, neg = map(_arithmetic, (operator.add, operator.sub, operator.mul, operator.neg))
+    add, sub = _arithmetic(operator.add), _arithmetic(operator.sub)
+    mul, neg = _arithmetic(operator.mul), _arithmetic(operator.neg)
     floordiv = int_floordiv = _arithmetic(lambda a, b: floordiv(_positive(a + 1) - 1, _positive(b)))
     mod = _arithmetic(lambda a, b: mod(_positive(a + 1) - 1, _positive(b)))
     sym_min = _arithmetic(lambda a, b: a if decide(a, b) else b)
@@ -187,5 +188,5 @@ class StandInTensor(Tensor):
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
         raise CannotFollow

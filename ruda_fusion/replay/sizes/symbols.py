@@ -1,7 +1,7 @@
 """The symbols of one recorded call, what is assumed of them, and the tensors that have them."""
 
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,11 +25,11 @@ MOST = 2**40
 
 
 class Geometry(NamedTuple):
-    """Where a tensor's elements lie in its storage. The numbers may be symbolic."""
+    """Where a tensor's elements lie in its storage. A number is an `int` or an `Expr`."""
 
-    shape: tuple[Int, ...]
-    strides: tuple[Int, ...]
-    offset: Int
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    offset: Any
 
     @staticmethod
     def of(tensor: Tensor) -> "Geometry":
@@ -88,7 +88,11 @@ class CallSymbols:
         return self.bounded(size)
 
     def note_input(self, place: Hashable, tensor: Tensor) -> Geometry:
-        """The geometry of an older tensor, with symbols for the sizes and strides that change."""
+        """Give an older tensor symbols for its sizes and strides that change."""
+        self.assign(tensor, geometry := self.symbolic_geometry(place, tensor))
+        return geometry
+
+    def symbolic_geometry(self, place: Hashable, tensor: Tensor) -> Geometry:
         geometry = shape, strides, offset = Geometry.of(tensor)
         if not isinstance(tensor, torch.nn.Parameter) and 0 not in shape:
 
@@ -104,7 +108,6 @@ class CallSymbols:
                 )
                 steps.setdefault(hint(step * shape[axis]), step * shape[axis])
             geometry = Geometry(shape, tuple(steps[stride] for stride in strides), offset)
-        self.assign(tensor, geometry)
         return geometry
 
     def bounded(self, size: Int) -> Int:
@@ -150,9 +153,10 @@ class CallSymbols:
         formulas = {number for number in numbers if type(number) is Formula}
         for own in sorted(formulas, key=lambda own: own.position):
             self.formulas.computed(repr, [own], repr(own.hint))
-        for own in (*formulas, *symbols_in(numbers)):
+        unknowns: list[Symbol | Formula] = [*formulas, *symbols_in(numbers)]
+        for unknown in unknowns:
             self.pinned_at = self.pinned_at or current_line()
-            self._learn(own, own.hint)
+            self._learn(unknown, unknown.hint)
 
     def pin_layout(self, tensor: Tensor) -> None:
         """Pin a tensor's sizes and strides. It may still lie anywhere in its storage."""
@@ -195,6 +199,21 @@ class CallSymbols:
         assert repr(hint_of(value)) == repr(unknown.hint)
         self._known[unknown] = value
         self._settled.clear()
+
+
+def note_arguments(history: NumberHistory, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Note the numbers of a call that is not recorded, so that the next one may have symbols.
+
+    The places are those at which a recording's guards find the arguments.
+    """
+    symbols = CallSymbols(history)
+    for root, items in (("args", enumerate(args)), ("kwargs", kwargs.items())):
+        for key, value in items:
+            place = root, f"[{key!r}]"
+            if type(value) in (int, float):
+                symbols.has_changed(place, value)
+            elif type(value) is Tensor and is_plain(value):
+                symbols.symbolic_geometry(place, value)
 
 
 def _storage_of(tensor: Tensor) -> UntypedStorage:

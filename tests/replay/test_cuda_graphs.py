@@ -1,0 +1,115 @@
+"""CUDA graphs for the parts of a plan whose sizes stay, and work on the CPU beside the GPU's."""
+
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ruda_fusion.replay.cuda_graphs import pieces
+from tests.compare import compare
+from tests.replay import CALLS, compiled_graph
+
+WIDTH, HEADS, LAYERS = 64, 4, 3
+on_a_gpu = pytest.mark.parametrize(
+    "backend", [pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+def decoder(randn):
+    """A step of decoding with a growing cache, and the object that holds its weights."""
+    model = types.SimpleNamespace(weights=randn(LAYERS, 5, WIDTH, WIDTH) / WIDTH**0.5)
+
+    def split(x):
+        return x.view(1, 1, HEADS, -1).transpose(1, 2)
+
+    def step(x, cache):
+        for at, (query, key, value, out, mix) in enumerate(model.weights):
+            x = F.layer_norm(x, [WIDTH])
+            asked = split(x @ query)
+            cache[at] = torch.cat([cache[at], torch.stack([split(x @ key), split(x @ value)])], 3)
+            attended = F.scaled_dot_product_attention(asked, *cache[at])
+            x = x + attended.reshape(1, WIDTH) @ out
+            x = x + (x @ mix).relu()
+        return x
+
+    return step, model
+
+
+def decode(step, randn, count, between=lambda position: None):
+    torch.manual_seed(1)
+    cache = [randn(2, 1, HEADS, 5, WIDTH // HEADS) for _ in range(LAYERS)]
+    return [(between(at), step(randn(1, WIDTH), cache), *cache) for at in range(count)]
+
+
+def test_only_the_steps_at_the_cache_are_left_out_of_graphs(capture, randn):
+    step = capture(decoder(randn)[0])
+    decode(step, randn, 3)
+    (segment,) = (compiled := compiled_graph(step)).segments
+    fixed = {*pieces.constant_temporaries(segment), *segment.trace.inputs()}
+    parts = pieces.split(segment, fixed)
+    assert sum(piece.is_graph for piece in parts) == LAYERS + 1
+    for piece in parts:
+        assert all(map(segment.repeats, piece.steps)) or not piece.is_graph
+    calls = [compiled.graph.calls[step.source_ops[-1]].name for step in parts[1].steps]
+    assert "cat" in calls and any("attention" in name for name in calls)
+
+
+@on_a_gpu
+def test_decoding_runs_in_pieces_and_keeps_its_results(capture, randn):
+    fn, _ = decoder(randn)
+    step = capture(fn)
+    compare(decode(step, randn, 40), decode(fn, randn, 40), tolerance=1e-4)
+    assert step.stats.replays == 38 and step.stats.cuda_graphs >= 30
+
+
+@on_a_gpu
+@pytest.mark.parametrize("change", ["moved", "written", "stream"])
+def test_pieces_follow_their_weights_and_the_stream(capture, randn, change):
+    fn, model = decoder(randn)
+    first, step, streams = model.weights, capture(fn), [torch.cuda.Stream() for _ in range(2)]
+
+    def between(position):
+        if not position:
+            model.weights = first.clone()
+        elif position % 8 == 0 and change == "moved":
+            model.weights = model.weights * 0.9
+        elif position % 8 == 0 and change == "written":
+            model.weights.mul_(0.9)
+        elif change == "stream":
+            torch.cuda.synchronize()
+            torch.cuda.set_stream(streams[position % 2])
+
+    with torch.cuda.stream(torch.cuda.current_stream()):
+        got, want = (decode(own, randn, 30, between) for own in (step, fn))
+        torch.cuda.synchronize()
+    compare(got, want, tolerance=1e-4)
+    assert step.stats.cuda_graphs
+
+
+@on_a_gpu
+@pytest.mark.parametrize("verify", [False, True])
+def test_work_on_the_cpu_replays_beside_the_gpus(capture, randn, verify):
+    def fn(x, count):
+        count += 1
+        chance = torch.rand([])
+        for _ in range(4):
+            x = (x @ x).tanh()
+        return x * 2 if count < 100 else x, chance * count
+
+    step, x, outcomes = capture(fn, verify=verify), randn(8, 8), []
+    for own in (step, fn):
+        torch.manual_seed(0)
+        count = torch.tensor(92)
+        outcomes.append([[own(x, count) for _ in range(12)], count, torch.rand(2)])
+    compare(*outcomes, tolerance=1e-4)
+    assert step.stats.replays >= CALLS and step.stats.cuda_graphs
+
+
+@on_a_gpu
+def test_work_on_two_devices_is_not_saved(capture, randn, tmp_path):
+    step = capture(lambda x: (x + 1, torch.rand(2)))
+    for _ in range(3):
+        step(randn(4))
+    with pytest.raises(ValueError, match="both the CPU and cuda"):
+        step.save(tmp_path / "graph")
