@@ -226,7 +226,10 @@ def _pass(engine: Any, barrier: Barrier, original: Any, args: Any, kwargs: Any) 
     if action is BACKWARD:
         is_followed = _prepare_backward(engine, args, kwargs)
         return original(*args, **kwargs) if is_followed else Pause.call(original, args, kwargs)
-    tensors = tensors_in([*args, *kwargs.values()])
+    # Of the tensor that it splits, `tensor_split` only makes views.
+    tensors = tensors_in([*args[name == "tensor_split" :], *kwargs.values()])
+    if action is READ and not tensors:
+        return original(*args, **kwargs)
     for mode in dispatcher.tracing_modes() if dispatcher.count_modes() else ():
         if barrier.owner == "ScriptFunction" and (call := mode.at_script(args, kwargs)):
             return call()

@@ -98,6 +98,11 @@ def as_without_a_mode(func: Any, opaque: bool) -> Any:
     return dispatcher.as_in_eager(counting_writes=not func._schema.returns)
 
 
+def meta_function_of(func: Any) -> Any:
+    """The Python function that gives an op's results on the meta device, or None."""
+    return torch._decomp.meta_table.get(func)
+
+
 def has_kernel(func: Any, device: torch.device) -> bool:
     return _C._dispatch_has_computed_kernel_for_dispatch_key(func.name(), device.type.upper())
 

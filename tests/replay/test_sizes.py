@@ -100,6 +100,12 @@ IDIOMS = {
     "generator": lambda x, k, t: x.reshape(tuple(n for n in reversed(x.shape))),
     "reflected": _subtract_from,
     "sum_and_hasattr": lambda x, k, t: sum([x, x]) if hasattr(x, "shape") else None,
+    "an_empty_view": lambda x, k, t: (x[:, :, :0], x[:, k + 20 :]),
+    "an_empty_part": lambda x, k, t: torch.cat([x * 2, x[..., 8:]], -1),
+    "tensor_split": lambda x, k, t: [part * 2 for part in torch.tensor_split(x, [2, 3], dim=2)],
+    "global_pooling": lambda x, k, t: F.adaptive_avg_pool1d(x.mT, 1),
+    "fourier": lambda x, k, t: torch.fft.irfft(torch.fft.rfft(x) * 2),
+    "by_a_meta_function": lambda x, k, t: torch.histc(x, 4, -1, 1),
     "scalar_on_the_host": lambda x, k, t: x * torch.tensor(2.0),
 }
 
@@ -162,7 +168,6 @@ def test_a_module_may_count_and_keep_a_growing_cache(capture, randn):
 
 
 PINNING = {
-    "empty_view": lambda x, k, t: x[:, :, :0],
     "bound_method": lambda x, k, t: list(map(k.__add__, [1])),
     "text": lambda x, k, t: f"{x.shape[1]} {t}",
     "loop": lambda x, k, t: [x + at for at in range(k)],

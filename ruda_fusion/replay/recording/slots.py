@@ -18,6 +18,7 @@ from ruda_fusion.replay.recording.graph import (
     Uncapturable,
 )
 from ruda_fusion.replay.recording.inputs import Inputs
+from ruda_fusion.replay.sizes.binding import symbols_in
 from ruda_fusion.replay.sizes.symbols import CallSymbols
 from ruda_fusion.symbolic import Int, floordiv, hint
 from ruda_fusion.trace.ops import Layout
@@ -91,11 +92,13 @@ class SlotTable:
     def ref(self, tensor: Tensor) -> TensorRef:
         """The tensor's place, in terms of the call's symbols."""
         ref = self.real_ref(tensor)
-        if ref.slot == EMPTY:
-            self.symbols.pin_layout(tensor)
-        if ref.slot == EMPTY or not self.symbols.concern(tensor):
+        if not self.symbols.concern(tensor):
             return ref
-        shape, strides, offset = self.symbols.geometry_of(tensor)
+        shape, strides, offset = geometry = self.symbols.geometry_of(tensor)
+        if ref.slot == EMPTY and not (geometry.is_always_empty and symbols_in(shape)):
+            self.symbols.pin_layout(tensor)
+            return ref
+        offset = 0 if ref.slot == EMPTY else offset
         return TensorRef(ref.slot, Layout(shape, strides, ref.layout.dtype), offset)
 
     def real_ref(self, tensor: Tensor) -> TensorRef:

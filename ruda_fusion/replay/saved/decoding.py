@@ -111,7 +111,8 @@ class Decoder:
         )
         check_product(shape)
         ref = TensorRef(self._slot(slot), Layout(shape, strides, _dtype(dtype)), self._size(offset))
-        require(slot != EMPTY or not symbols_in(ref.numbers), "an empty tensor has a symbol")
+        is_plain = 0 in ref.layout.shape or not symbols_in(ref.numbers)
+        require(slot != EMPTY or is_plain, "an empty tensor has a symbol, and no size of 0")
         return ref
 
     def _filled_ref(self, data: Any) -> TensorRef:

@@ -9,6 +9,7 @@ use that cannot be followed *pins* the symbol: the recording then serves only it
 - `shadow.py` follows them through a call of PyTorch's. It repeats the call under `shadow_run.py`'s
   mode, on the tensors of `stand_ins.py`. `arguments.py` finds the operands.
 - `views.py` and `results.py` have the sizes that each op gives there, and `layouts.py` the strides.
-  `composites.py` stands in for C++ that takes no symbolic sizes.
+  `meta_functions.py` asks PyTorch about ops without a rule, and `composites.py` stands in for C++
+  that takes no symbolic sizes.
 - `binding.py` has the symbols' values in one replay.
 """

@@ -1,7 +1,7 @@
 """The geometry of each op's results, for symbolic sizes. It guards all that the op would check.
 
 An op with a lowering rule has its shapes from that. The rules here are for the ops of libraries,
-and for those that draw random numbers. The order of a result's axes in memory is the real one's.
+and for those that draw random numbers. Any other op is left to `meta_functions.py`. The order of a result's axes in memory is the real one's.
 """
 
 import itertools
@@ -18,8 +18,9 @@ from ruda_fusion.engine.calls import SplitCall, arguments
 from ruda_fusion.engine.kinds import OpKind, traits_of
 from ruda_fusion.replay.sizes.binding import hint_of
 from ruda_fusion.replay.sizes.layouts import guard_order, guard_strides, laid_out
+from ruda_fusion.replay.sizes.meta_functions import shapes_by_meta_function
 from ruda_fusion.replay.sizes.stand_ins import CannotFollow, require
-from ruda_fusion.replay.sizes.symbols import MOST
+from ruda_fusion.replay.sizes.symbols import MOST, CallSymbols
 from ruda_fusion.replay.sizes.views import checked_size
 from ruda_fusion.symbolic import Expr, Int, at_most, equal, floordiv, hint
 from ruda_fusion.trace.call import TensorKey
@@ -62,6 +63,23 @@ def _matmul(named: Named) -> list[Shape]:
     _all_equal(left[-1], inner)
     shape = (*batch, *left[-2:-1], *columns)
     return [tuple(map(_all_equal, shape, broadcast([shape, *bias])))]
+
+
+def _grouped_matmul(named: Named) -> list[Shape]:
+    """Only the form in which each group of rows has a matrix of its own."""
+    (rows, inner), (groups, other_inner, columns) = named["self"].shape, named["mat2"].shape
+    _fix(inner, other_inner, groups, columns, *named["offs"].shape)
+    return [(rows, columns)]
+
+
+def _fourier_transform(named: Named) -> list[Shape]:
+    shape, axis = list(named["self"].shape), named["dim"][-1]
+    if named.get("onesided"):
+        shape[axis] = floordiv(shape[axis], 2) + 1
+    elif "last_dim_size" in named:
+        _all_equal(shape[axis], floordiv(named["last_dim_size"], 2) + 1)
+        shape[axis] = named["last_dim_size"]
+    return [tuple(shape)]
 
 
 def _convolution(named: Named) -> list[Shape]:
@@ -144,6 +162,8 @@ def _permutation(named: Named) -> list[Shape]:
 
 _RULES: list[tuple[str, Callable[[Named], list[Any]]]] = [
     (r"(add|b|baddb)?mm|(add)?mv|dot", _matmul),
+    (r"_grouped_mm", _grouped_matmul),
+    (r"_fft_(r2c|c2r|c2c)", _fourier_transform),
     (r"convolution", _convolution),
     (r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?", _attention),
     (r"sort|topk|multinomial", _selection),
@@ -156,7 +176,7 @@ _RULES: list[tuple[str, Callable[[Named], list[Any]]]] = [
 ]
 
 
-def results_of(func: Any, args: Any, kwargs: Named, real: Sequence[Any]) -> list[Any]:
+def results_of(func: Any, args: Any, kwargs: Named, real: Sequence[Any], symbols: CallSymbols) -> list[Any]:
     """For each of the op's `real` results: a geometry, a symbolic integer, or None for no change.
 
     In the arguments each tensor is a `TensorKey`.
@@ -164,7 +184,7 @@ def results_of(func: Any, args: Any, kwargs: Named, real: Sequence[Any]) -> list
     traits, operands = traits_of(func), list(_operands([*args, *kwargs.values()]))
     for operand in operands:
         guard_strides(operand)
-    shapes = _shapes(func, args, kwargs, real)
+    shapes = _shapes(func, args, kwargs, real) or shapes_by_meta_function(func, args, kwargs, symbols)
     schema = dispatcher.schema_of(func)
     if schema.returns and schema.returns[0].alias_info:  # it returns the operands that it writes
         written = (arg for at, arg in arguments(args, kwargs) if at in traits.written)
@@ -181,7 +201,8 @@ def results_of(func: Any, args: Any, kwargs: Named, real: Sequence[Any]) -> list
     return found
 
 
-def _shapes(func: Any, args: Any, kwargs: Named, real: Sequence[Any]) -> list[Any]:
+def _shapes(func: Any, args: Any, kwargs: Named, real: Sequence[Any]) -> list[Any] | None:
+    """The shapes by a rule of ours, if there is one."""
     traits, schema = traits_of(func), dispatcher.schema_of(func)
     given = dict(zip((own.name for own in schema.arguments), args, strict=False)) | kwargs
     inputs = (own for own in schema.arguments if not own.is_out)
@@ -193,7 +214,7 @@ def _shapes(func: Any, args: Any, kwargs: Named, real: Sequence[Any]) -> list[An
         if re.fullmatch(pattern, traits.name):
             return rule(named | {"dtype": real[0].dtype})
     if traits.kind is not OpKind.COMPUTES or (roles := compiler.roles_of(func)) is None:
-        raise CannotFollow
+        return None
     require(not roles.shaped_by_scalars)
     _guard_what_a_probe_would_check(traits.name, operands)
 

@@ -1,5 +1,6 @@
 """The dispatch mode of a shadow run. It gives each step of the real call its symbolic numbers."""
 
+import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from torch import Tensor
 from ruda_fusion.engine import barriers, dispatcher
 from ruda_fusion.engine.calls import arguments
 from ruda_fusion.engine.kinds import OpKind, traits_of
+from ruda_fusion.engine.memory import storage_of, tensor_on
 from ruda_fusion.replay.recording.graph import EMPTY, RecordedOp, TensorRef
 from ruda_fusion.replay.sizes.arguments import mapped
 from ruda_fusion.replay.sizes.binding import Symbolic, hint_of, symbols_in
@@ -101,7 +103,10 @@ class ShadowRun(dispatcher.TracingMode):
         if not isinstance(made, Geometry):
             return [StandInTensor.like(x, own, symbols) for own in made]
         view = StandInTensor.like(x, made, symbols, dtype=dtype_of_view(name, x.dtype, *args))
-        return view if name in VIEWS else x.become(view)
+        if name in VIEWS:
+            return view
+        self.geometries += [(real, made) for real, own in self.geometries if own is x.geometry]
+        return x.become(view)
 
     def _lift_number(self, real: RealOp, number: Any) -> Tensor:
         """In `x[i] = n`, C++ makes a constant of a plain number, and calls an op for a symbol."""
@@ -121,7 +126,9 @@ class ShadowRun(dispatcher.TracingMode):
         given = self._with_symbols(step.args, args)
         named = tuple((name, self._with_symbols(arg, kwargs[name])) for name, arg in step.kwargs)
         returned = result if isinstance(result, list | tuple) else [result]
-        found = self._results(func, args, kwargs, returned)
+        # A later op of the same call may have changed a result's geometry in place.
+        as_made = itertools.starmap(_as_made, itertools.zip_longest(returned, step.results))
+        found = self._results(func, args, kwargs, list(as_made))
         pairs = zip(step.results, found, strict=False)
         refs = (_placed(ref, own) if ref and own else ref for ref, own in pairs)
         step = self.steps[position] = replace(step, args=given, kwargs=named, results=tuple(refs))
@@ -157,7 +164,7 @@ class ShadowRun(dispatcher.TracingMode):
         args, kwargs = mapped(args, key), {name: mapped(own, key) for name, own in kwargs.items()}
         try:
             if symbols_in(numbers):
-                return results_of(func, args, kwargs, real)
+                return results_of(func, args, kwargs, real, self._symbols)
             # A float decides no shape, other than that of a range.
             require("range" not in func.__name__)
         except Exception:
@@ -187,11 +194,19 @@ def from_number(func: Any, step: RecordedOp, real: RealOp, *args: Any) -> Record
     return replace(step, func=func, args=args, kwargs=options)
 
 
+def _as_made(result: Any, ref: TensorRef | None) -> Any:
+    if ref is None or ref.slot == EMPTY:
+        return result
+    return tensor_on(storage_of(result), ref.with_numbers(hint).layout, 0)
+
+
 def _placed(ref: TensorRef, geometry: Geometry) -> TensorRef:
     """A step's tensor with this geometry, which must come to the real one's in this call."""
-    if ref.slot == EMPTY:
-        require(not symbols_in(geometry.shape))
+    if ref.slot == EMPTY and not symbols_in(geometry.shape):
         return ref
+    if ref.slot == EMPTY:
+        require(geometry.is_always_empty)
+        geometry = geometry._replace(offset=0)
     placed = TensorRef(ref.slot, Layout(*geometry[:2], ref.layout.dtype), geometry.offset)
     require(placed.with_numbers(hint) == ref.with_numbers(hint))
     return placed

@@ -14,6 +14,7 @@ from torch import Tensor
 from ruda_fusion.replay.sizes.binding import Formula, hint_of
 from ruda_fusion.replay.sizes.symbols import CallSymbols, Geometry
 from ruda_fusion.symbolic import Expr, Int, at_most, decide, floordiv, hint, is_same, mod
+from ruda_fusion.trace.call import TensorKey
 
 # Under this guard a composite op reaches a dispatch mode whole.
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -161,7 +162,7 @@ class StandInTensor(Tensor):
 
     @staticmethod
     def like(
-        model: Tensor,
+        model: Tensor | TensorKey,
         geometry: Geometry,
         symbols: CallSymbols,
         requires_grad: bool = False,

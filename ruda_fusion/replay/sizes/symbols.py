@@ -40,6 +40,10 @@ class Geometry(NamedTuple):
     def numbers(self) -> tuple[Int, ...]:
         return *self.shape, *self.strides, self.offset
 
+    @property
+    def is_always_empty(self) -> bool:
+        return any(type(size) is int and not size for size in self.shape)
+
     def mapped(self, change: Any) -> "Geometry":
         shape, strides = tuple(map(change, self.shape)), tuple(map(change, self.strides))
         return Geometry(shape, strides, change(self.offset))
