@@ -7,47 +7,21 @@ eager's.
 import copy
 import dataclasses
 import functools
-import gc
 import itertools
 import resource
-import statistics
 
 import torch
 from torch import nn
 
 import ruda_fusion
-from benchmarks.models import bert, llama
+from benchmarks.generation import GENERATION
+from benchmarks.models import bert, from_config, llama
+from benchmarks.races import comparison, fused, race
 from benchmarks.sizes import float_type, randn, sized
 from ruda_fusion.cli.bench import timing
 from ruda_fusion.cli.bench.distance import relative_error
 
 NEW_TOKENS = 128
-
-
-def _fused(settings, call):
-    # As a program would call it: `settings.context()` alone takes 2% of a tiny model's time.
-    options = {name: getattr(settings, name) for name in ("backend", "numerics", "autotune")}
-    fuse = functools.partial(ruda_fusion.fuse, **options)
-
-    def run():
-        with fuse():
-            result = call()
-        return result
-
-    return run
-
-
-def _race(device, settings, call, calls=1):
-    """Warm wall times, with the contenders taking turns."""
-    contenders = {"eager": call, "fused": _fused(settings, call)}
-    for contender in 2 * list(contenders.values()):
-        contender()
-    times = timing.wall_ms(contenders, device, settings.rounds, calls, lambda step: None)
-    return _figures(times["eager"], times["fused"])
-
-
-def _figures(eager_ms, fused_ms):
-    return {"eager_ms": eager_ms, "fused_ms": fused_ms, "ratio": fused_ms / eager_ms}
 
 
 def host_per_op(device, settings):
@@ -62,7 +36,7 @@ def host_per_op(device, settings):
             h = (h * 0.1) @ weight
         return h
 
-    figures = _race(device, settings, call, calls=5)
+    figures = race(device, settings, call, calls=5)
     per_op = {
         f"{name}_us": 1e3 * figures[f"{name}_ms"] / rounds / ops for name in ("eager", "fused")
     }
@@ -78,46 +52,8 @@ def outside_a_context(device, settings):
         return 1e6 * min(rounds)
 
     before = microseconds()
-    _fused(settings, lambda: x + 1)()
+    fused(settings, lambda: x + 1)()
     return {"before_us": before, "added_us": microseconds() - before}
-
-
-def _generate(device, settings, shortest, **options):
-    net = llama(device).to(device, float_type(device)).eval()
-    count = sized(device, NEW_TOKENS, cpu=16)
-
-    def of_length(length):
-        prompt = torch.randint(0, 30000, (1, length), device=device)
-
-        def call():
-            torch.manual_seed(0)
-            return net.generate(
-                prompt, min_new_tokens=count, max_new_tokens=count, pad_token_id=0, **options
-            )
-
-        return call
-
-    seen = _race(device, settings, of_length(shortest))
-    times = []
-    for call in (of_length(shortest + count * turn) for turn in range(1, settings.rounds + 2)):
-        call()  # the libraries' own first sight of these lengths is charged to neither
-        gc.collect()  # nor a full collection that building the model has made due
-        times.append([1e3 * timing.timed(c, device)[0] for c in (call, _fused(settings, call))])
-    # The first new prompt length also compiles the kernels that take its length as a symbol.
-    first, *later = (fused / eager for eager, fused in times)
-    return seen | {"second_prompt_ratio": first, "unseen_ratio": statistics.median(later)}
-
-
-def generate_greedy(device, settings):
-    return _generate(device, settings, 16, do_sample=False)
-
-
-def generate_sampled(device, settings):
-    # Past every length that the greedy runs have shown to this process.
-    shortest = 16 + NEW_TOKENS * (settings.rounds + 2)
-    return _generate(
-        device, settings, shortest, do_sample=True, top_k=50, top_p=0.9, temperature=0.8
-    )
 
 
 def decode_captured(device, settings):
@@ -158,7 +94,7 @@ def bert_lengths(device, settings):
     context = settings.context()
     first = 1e3 * timing.timed(context(serve), device)[0]
     again = 1e3 * timing.timed(context(serve), device)[0]
-    return _figures(eager, first) | {
+    return comparison(eager, first) | {
         "again_ratio": again / eager,
         "compiled": context.stats.compiled,
     }
@@ -171,7 +107,7 @@ def small_bert(device, settings):
     tokens = torch.randint(0, 30000, (1, 16), device=device)
     # Many short rounds, since the difference is smaller than a shared host's drift.
     finer = dataclasses.replace(settings, rounds=50 * settings.rounds)
-    return _race(device, finer, lambda: model(tokens), calls=settings.calls or 10)
+    return race(device, finer, lambda: model(tokens), calls=settings.calls or 10)
 
 
 def thin_captured(device, settings):
@@ -193,6 +129,24 @@ def thin_captured(device, settings):
             call()
         times = timing.wall_ms(calls, device, 10 * settings.rounds, 5, lambda step: None)
         figures[f"{name}_ratio"] = times["captured"] / times["eager"]
+    return figures
+
+
+def watching(device, settings):
+    """What a replay of 12 layers costs in guards, warm, and what recording it costs."""
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    tokens, figures = torch.randint(0, 30000, (1, 8), device=device), {}
+    for family in ("Llama", "Bert"):
+        net = from_config(
+            device, f"{family}Model", f"{family}Config", num_hidden_layers=12, **sizes
+        )
+        step = settings.captured(net.eval().requires_grad_(False).forward)
+        recordings = [timing.timed(functools.partial(step, tokens), device)[0] for _ in range(2)]
+        guards = step._manner._variants[0].recording.guards
+        check = functools.partial(guards.check, net.forward, (tokens,), {})
+        assert not isinstance(check(), int), "the guards must hold, or they would end early"
+        figures[f"{family.lower()}_watching_s"] = recordings[-1]
+        figures[f"{family.lower()}_guards_us"] = 1e6 * timing.timed(check, "cpu", 1000)[0]
     return figures
 
 
@@ -219,7 +173,7 @@ def simulation(device, settings):
     first, got = timing.timed(context(run), device)
     late = compiled[1] - compiled[0]
     peaks = [timing.peak_bytes(lambda call=call: call(200), device) for call in (run, context(run))]
-    return _figures(1e3 * eager, 1e3 * timing.timed(context(run), device)[0]) | {
+    return comparison(1e3 * eager, 1e3 * timing.timed(context(run), device)[0]) | {
         "first_ratio": first / eager,
         "compiled_after_100_steps": late,
         "peak_memory_ratio": peaks[1] / peaks[0],
@@ -268,8 +222,8 @@ def million_ops(device, settings):
 LOOPS = {
     loop.__name__: loop
     for loop in (
-        *(outside_a_context, million_ops, host_per_op, small_bert, thin_captured),
-        *(generate_greedy, generate_sampled, decode_captured, bert_lengths),
+        *(outside_a_context, million_ops, host_per_op, small_bert, thin_captured, watching),
+        *(*GENERATION, decode_captured, bert_lengths),
         *(simulation, quantized_linear),
     )
 }

@@ -4,7 +4,8 @@ A flush calls the executor from C++. Replays, the tuner, verification and the ma
 call it through `PlanRunner`.
 """
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -43,6 +44,13 @@ def shallow_copy(value: Copied) -> Copied:
     made = object.__new__(type(value))
     made.__dict__.update(value.__dict__)
     return made
+
+
+def picker(indices: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """A function that gives these items of a list. `itemgetter` gives a single one bare."""
+    if len(indices) > 1:
+        return operator.itemgetter(*indices)
+    return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
 class Execution(Protocol):

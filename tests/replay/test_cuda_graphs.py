@@ -6,7 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import ruda_fusion
+from ruda_fusion.caching.lru import Lru
+from ruda_fusion.devices import device_for
+from ruda_fusion.engine.memory import as_bytes
 from ruda_fusion.replay.cuda_graphs import pieces
+from ruda_fusion.replay.cuda_graphs.piecewise import Piecewise
+from ruda_fusion.replay.execution.replayer import Replayer
 from tests.compare import compare
 from tests.replay import CALLS, compiled_graph
 
@@ -53,6 +59,55 @@ def test_only_the_steps_at_the_cache_are_left_out_of_graphs(capture, randn):
         assert all(map(segment.repeats, piece.steps)) or not piece.is_graph
     calls = [compiled.graph.calls[step.source_ops[-1]].name for step in parts[1].steps]
     assert "cat" in calls and any("attention" in name for name in calls)
+
+
+class WorkspaceOnTheHost:
+    """Its graphs run their steps on the very memory that they were captured with."""
+
+    device = device_for(torch.device("cpu"))
+
+    def take_turn(self):
+        pass
+
+    def capture_steps(self, runner, buffers, wanted):
+        def run(given):
+            assert (execution := runner.start(given)).run()
+            return {buffer: execution.storage(buffer) for buffer in wanted}
+
+        captured = list(buffers)
+        for buffer, storage in (kept := run(captured)).items():
+            buffers[buffer] = storage
+
+        def launch(*_):
+            for buffer, storage in run(captured).items():
+                as_bytes(kept[buffer]).copy_(as_bytes(storage))
+
+        return types.SimpleNamespace(raw_cuda_graph_exec=lambda: launch)
+
+
+def test_pieces_keep_their_memory_and_are_dropped_when_a_weight_moves(monkeypatch):
+    monkeypatch.setattr(pieces, "DeviceGraph", lambda launch, owner: launch)
+    fn, model = decoder(torch.randn)
+    step, first = ruda_fusion.capture(fn, backend="llvm"), model.weights
+    decode(step, torch.randn, 3)
+    inputs = step._manner._variants[0].recording.inputs
+    staying = [slot for slot in inputs if compiled_graph(step).graph.sizes[slot] == first.nbytes]
+    piecewise, in_pieces = Piecewise(staying, WorkspaceOnTheHost()), []
+    compiled_graph(step).segments[0].has_graphs = True
+
+    def run(replayer, storages):
+        replayer.compiled.run(storages, piecewise.segments_of(replayer.compiled))
+        in_pieces.append(piecewise.ran_graphs)
+
+    def between(position):
+        model.weights = first * 0.9 if position == 6 else model.weights if position else first
+
+    monkeypatch.setattr(Replayer, "_run", run)
+    step._manner._variants[0].replayers._recent = Lru(1)
+    got, want = (decode(own, torch.randn, 12, between) for own in (step, fn))
+    compare(got, want, tolerance=1e-4)
+    # Every matmul reads the weights, so no run of steps is long enough once those have moved.
+    assert in_pieces == [False] * 2 + [True] * 4 + [False] * 6
 
 
 @on_a_gpu

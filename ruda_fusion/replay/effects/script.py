@@ -4,13 +4,12 @@ The list begins with the older objects that the guards have found, then has the 
 then the constants, of which the symbolic ones are computed anew for each call.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from ruda_fusion.engine import binary
-from ruda_fusion.engine.executor import Storages
+from ruda_fusion.engine.executor import Storages, picker
 from ruda_fusion.replay.sizes.binding import Binding, NumberList, program_for
 
 
@@ -87,7 +86,7 @@ class Script:
             recipes, program_for(numbers), [(at(own), n) for own, n in writes]
         ).make
         self._constants, self._result = NumberList([*map(settled, writer.constants)]), at(result)
-        self._steps = [(function, _getter([*map(at, given)])) for function, given in writer.steps]
+        self._steps = [(function, picker([*map(at, given)])) for function, given in writer.steps]
 
     def run(self, objects: list[Any], storages: Storages, binding: Binding) -> Any:
         """Apply the effects, and return the call's result."""
@@ -97,10 +96,3 @@ class Script:
         for function, arguments in self._steps:
             add(function(*arguments(objects)))
         return objects[self._result]
-
-
-def _getter(indices: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
-    """`itemgetter` gives no tuple for a single index, so that takes a slice."""
-    if len(indices) > 1:
-        return operator.itemgetter(*indices)
-    return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))

@@ -7,7 +7,7 @@ from typing import Any
 from ruda_fusion import compiler
 from ruda_fusion.devices import device_for
 from ruda_fusion.engine import binary, executor, reference
-from ruda_fusion.engine.executor import PlanRunner, Storages, shallow_copy
+from ruda_fusion.engine.executor import PlanRunner, Storages, picker, shallow_copy
 from ruda_fusion.replay.execution.segments import may_wait
 from ruda_fusion.replay.execution.traces import OpTable, make_trace, symbolic_numbers
 from ruda_fusion.replay.recording.graph import RecordedOp
@@ -63,6 +63,7 @@ class CompiledSegment:
         self.has_graphs = device_for(trace.signature.device).has_graphs
         # Only a saved graph runs where there is no engine.
         self.runner = PlanRunner(self.plan, trace) if binary.module else None
+        self._pick = picker(slots)
         made = SlotState.DEMANDED
         self._results = [(at, slots[at]) for at, state in enumerate(trace.states) if state & made]
 
@@ -110,7 +111,7 @@ class CompiledSegment:
 
     def gather(self, storages: Storages) -> Storages:
         """The graph's storages, by the trace's slots."""
-        return list(map(storages.__getitem__, self.slots))
+        return list(self._pick(storages))
 
     def scatter(self, own: Storages, storages: Storages) -> None:
         """Hand the results that are needed later back to the graph's slots."""

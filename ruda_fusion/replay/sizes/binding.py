@@ -1,6 +1,6 @@
 """The values that a recording's symbols have in one call."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -60,7 +60,7 @@ def program_for(sizes: Sequence[Int]) -> SizeProgram:
     return compile_program({own: position_of(own) for own in symbols_in(sizes)}, (), (), sizes)
 
 
-def quick(program: SizeProgram) -> Callable[..., Any]:
+def quick(program: SizeProgram) -> Any:
     """The program as a function, like an `Evaluator`. It runs in the engine if there is one."""
     return binary.module.evaluator(program) if binary.module else Evaluator(program)
 

@@ -32,7 +32,7 @@ class Allocations(dispatcher.TracingMode):
             shape = args[0].geometry.shape
         else:
             shape = tuple(map(from_pytorch, args[traits.name.startswith("new_")]))
-        strides = tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+        strides: Any = tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
         like = args[0] if isinstance(args[0], Tensor) else None
         dtype = (kwargs or {}).get("dtype") or (like.dtype if like is not None else torch.float32)
         return self.stand_in(TensorKey(shape, strides, dtype, torch.device("meta")))

@@ -1,7 +1,8 @@
 """The geometry of each op's results, for symbolic sizes. It guards all that the op would check.
 
 An op with a lowering rule has its shapes from that. The rules here are for the ops of libraries,
-and for those that draw random numbers. Any other op is left to `meta_functions.py`. The order of a result's axes in memory is the real one's.
+and for those that draw random numbers. Any other op is left to `meta_functions.py`. The order of a
+result's axes in memory is the real one's.
 """
 
 import itertools
@@ -176,7 +177,9 @@ _RULES: list[tuple[str, Callable[[Named], list[Any]]]] = [
 ]
 
 
-def results_of(func: Any, args: Any, kwargs: Named, real: Sequence[Any], symbols: CallSymbols) -> list[Any]:
+def results_of(
+    func: Any, args: Any, kwargs: Named, real: Sequence[Any], symbols: CallSymbols
+) -> list[Any]:
     """For each of the op's `real` results: a geometry, a symbolic integer, or None for no change.
 
     In the arguments each tensor is a `TensorKey`.
@@ -184,7 +187,9 @@ def results_of(func: Any, args: Any, kwargs: Named, real: Sequence[Any], symbols
     traits, operands = traits_of(func), list(_operands([*args, *kwargs.values()]))
     for operand in operands:
         guard_strides(operand)
-    shapes = _shapes(func, args, kwargs, real) or shapes_by_meta_function(func, args, kwargs, symbols)
+    shapes = _shapes(func, args, kwargs, real) or shapes_by_meta_function(
+        func, args, kwargs, symbols
+    )
     schema = dispatcher.schema_of(func)
     if schema.returns and schema.returns[0].alias_info:  # it returns the operands that it writes
         written = (arg for at, arg in arguments(args, kwargs) if at in traits.written)
