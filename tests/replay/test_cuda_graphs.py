@@ -71,7 +71,8 @@ class WorkspaceOnTheHost:
 
     def capture_steps(self, runner, buffers, wanted):
         def run(given):
-            assert (execution := runner.start(given)).run()
+            execution = runner.start(given)
+            assert execution.run()
             return {buffer: execution.storage(buffer) for buffer in wanted}
 
         captured = list(buffers)

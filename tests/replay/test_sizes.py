@@ -100,7 +100,7 @@ IDIOMS = {
     "generator": lambda x, k, t: x.reshape(tuple(n for n in reversed(x.shape))),
     "reflected": _subtract_from,
     "sum_and_hasattr": lambda x, k, t: sum([x, x]) if hasattr(x, "shape") else None,
-    "an_empty_view": lambda x, k, t: (x[:, :, :0], x[:, k + 20 :]),
+    "an_empty_view": lambda x, k, t: x[:, :, :0],
     "an_empty_part": lambda x, k, t: torch.cat([x * 2, x[..., 8:]], -1),
     "tensor_split": lambda x, k, t: [part * 2 for part in torch.tensor_split(x, [2, 3], dim=2)],
     "global_pooling": lambda x, k, t: F.adaptive_avg_pool1d(x.mT, 1),
@@ -116,6 +116,18 @@ def test_one_recording_serves_other_sizes(run_on_batches, backend, name):
     options = {"backend": "torch"} if backend == "llvm" else {}
     stats = run_on_batches(IDIOMS[name], **options)
     assert (stats.recordings, stats.replays) == (2, 2)
+
+
+def test_kernels_serve_a_scalar_in_any_range_that_their_rules_treat_alike(capture, randn):
+    def fn(x, k):
+        return (torch.arange(k, device=x.device) + k).sum() * x, x.to(torch.int8).fill_(k)
+
+    step, x = capture(fn), randn(4)
+    for k in (10, 12, 14, 3, 2, 100, 127, 128, 40):
+        compare_all(attempt(step, x, k), attempt(fn, x, k))
+    # 128 does not fit the type, so that call raises in PyTorch.
+    assert step.stats.replays == 6
+    assert len(step._manner._variants[-1].replayers) <= 2
 
 
 def test_an_assigned_number_is_a_symbol(run_on_batches, device):
@@ -168,6 +180,7 @@ def test_a_module_may_count_and_keep_a_growing_cache(capture, randn):
 
 
 PINNING = {
+    "empty_by_its_numbers": lambda x, k, t: x[:, k + 20 :],
     "bound_method": lambda x, k, t: list(map(k.__add__, [1])),
     "text": lambda x, k, t: f"{x.shape[1]} {t}",
     "loop": lambda x, k, t: [x + at for at in range(k)],

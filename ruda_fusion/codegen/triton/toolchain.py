@@ -91,6 +91,8 @@ def _compile(
 
     `triton.compile` would also store every stage in Triton's own cache, which has no bound.
     """
+    # The package itself comes first. Threads that began with its parts would see those half made.
+    import triton  # noqa: F401
     from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend

@@ -6,7 +6,7 @@ from typing import Any
 
 from ruda_fusion import compiler
 from ruda_fusion.devices import device_for
-from ruda_fusion.engine import binary, executor, reference
+from ruda_fusion.engine import binary, dispatcher, executor, reference
 from ruda_fusion.engine.executor import PlanRunner, Storages, picker, shallow_copy
 from ruda_fusion.replay.execution.segments import may_wait
 from ruda_fusion.replay.execution.traces import OpTable, make_trace, symbolic_numbers
@@ -51,13 +51,9 @@ class CompiledSegment:
         self._numbers, self._scalars = NumberList([0, *numbers]), NumberList(scalars)
         self._steps, self.scalars = steps, self._scalars.at(binding)
         self._changing_scalars = {at for at, own in enumerate(scalars) if isinstance(own, Symbolic)}
-        # A kernel serves only the scalars that its op's rule treats alike.
-        are_fused = [not entry.op.opaque for entry in trace.entries for _ in entry.scalars]
-        self._ranges = {
-            own: (at, scalar_range(ops.value_of(own)))
-            for at, own in enumerate(scalars)
-            if isinstance(own, Symbolic) and are_fused[at]
-        }.values()
+        self._ops, self._distinct = ops, {scalars[at]: at for at in self._changing_scalars}.values()
+        # For each list of ranges that the changing scalars have been in: whether its kernels serve.
+        self._served = {self._ranges_of(self.scalars): True}
         self.plan = Plan(template, self._evaluate(binding.sizes) or ())
         # The few ops that a GPU's graph runs on the CPU have segments of their own.
         self.has_graphs = device_for(trace.signature.device).has_graphs
@@ -72,13 +68,33 @@ class CompiledSegment:
         if self.runner is None or (numbers := self._evaluate(binding.sizes)) is None:
             return None
         scalars = self._scalars.at(binding)
-        if any(scalar_range(scalars[at]) != wanted for at, wanted in self._ranges):
+        if (ranges := self._ranges_of(scalars)) not in self._served:
+            self._served[ranges] = self._infers_alike(binding)
+        if not self._served[ranges]:
             return None
         other = shallow_copy(self)
         other.plan, other._binding = Plan(self.plan.template, numbers), binding
         other.scalars = scalars
         other.runner = self.runner.with_numbers(other.plan, scalars)
         return other
+
+    def _ranges_of(self, scalars: Sequence[Any]) -> tuple[int, ...]:
+        return tuple([scalar_range(scalars[at]) for at in self._distinct])
+
+    def _infers_alike(self, binding: Binding) -> bool:
+        """A rule may refuse a scalar in another range, or single it out, as `pow` does with 2."""
+
+        def essence(ops: OpTable, step: RecordedOp) -> tuple[Any, ...]:
+            op = ops.infer(step).op
+            return op.shape_free_key, op.opaque, ops.may_refuse_a_scalar(step)
+
+        steps, other = (step for step in self._steps if step.symbolic), self._ops.at(binding)
+        with dispatcher.BelowDispatch():
+            return all(
+                essence(self._ops, step) == essence(other, step)
+                for step in steps
+                if self._ops.infer(step).scalars
+            )
 
     def is_constant(self, positions: Iterable[int]) -> bool:
         """Whether these numbers of the plan's are the same at every binding."""

@@ -102,11 +102,10 @@ def _may_raise(step: RecordedOp, graph: RecordedGraph, ops: OpTable) -> bool:
     # The host checks a scalar, and a symbolic one may have a value that was never recorded.
     if (own := ops.infer(step)).op.opaque and own.symbolic_scalars:
         return not step.name.startswith("_foreach_")
-    if may_wait(step) or device_for(graph.device).has_streams:
-        return may_wait(step)
-    return (
-        ops.infer(step).op.opaque and not step.is_library and not _INFALLIBLE.fullmatch(step.name)
-    )
+    if may_wait(step) or ops.may_refuse_a_scalar(step):
+        return True
+    is_checked = not device_for(graph.device).has_streams and not _INFALLIBLE.fullmatch(step.name)
+    return is_checked and ops.infer(step).op.opaque and not step.is_library
 
 
 def _may_join(segment: Segment, step: RecordedOp, ops: OpTable) -> bool:

@@ -16,8 +16,8 @@ from ruda_fusion.engine.calls import SplitCall, switches_for
 from ruda_fusion.engine.kinds import OpKind, traits_of
 from ruda_fusion.replay.recording.graph import EMPTY, RecordedGraph, RecordedOp, TensorRef
 from ruda_fusion.replay.sizes.arguments import leaves
-from ruda_fusion.replay.sizes.binding import Binding, Symbolic, symbols_in
-from ruda_fusion.trace.call import HostScalar, TensorKey
+from ruda_fusion.replay.sizes.binding import Binding, Symbolic, hint_of, symbols_in
+from ruda_fusion.trace.call import HostScalar, TensorKey, scalar_range
 from ruda_fusion.trace.ops import Layout, Number, Op, OpSignature, ScalarArg, SizeArg, TensorArg
 from ruda_fusion.trace.options import Options
 from ruda_fusion.trace.trace import Entry, SlotState, Trace
@@ -46,6 +46,9 @@ class OpTable:
         self.value_of = functools.cache(binding.value_of)
         self._known: dict[Any, InferredOp] = {}
 
+    def at(self, binding: Binding) -> "OpTable":
+        return OpTable(self._graph, self._options, binding)
+
     def infer(self, step: RecordedOp) -> InferredOp:
         # The step's own key has no offsets.
         key = step.key, bool(step.symbolic), self._graph.device_of(step)
@@ -58,6 +61,16 @@ class OpTable:
         ):
             return self._opaque(step, "the result overlaps an operand")
         return inferred
+
+    def may_refuse_a_scalar(self, step: RecordedOp) -> bool:
+        """Whether PyTorch gets a scalar in another range than the recorded call gave it.
+
+        That matters only in a graph that writes to older tensors, where an error must be undone.
+        """
+        inferred = self.infer(step)
+        pairs = zip(inferred.scalars, map(hint_of, inferred.symbolic_scalars), strict=True)
+        is_unchecked = inferred.op.opaque and bool(self._graph.updated)
+        return is_unchecked and any(scalar_range(a) != scalar_range(b) for a, b in pairs)
 
     def at_hand(self, step: RecordedOp) -> RecordedOp:
         """The step with the binding's numbers."""

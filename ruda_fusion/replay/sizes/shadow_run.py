@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ruda_fusion.engine import barriers, dispatcher
-from ruda_fusion.engine.calls import arguments
+from ruda_fusion.engine.calls import arguments, tensors_in
 from ruda_fusion.engine.kinds import OpKind, traits_of
 from ruda_fusion.engine.memory import storage_of, tensor_on
 from ruda_fusion.replay.recording.graph import EMPTY, RecordedOp, TensorRef
@@ -66,6 +66,7 @@ class ShadowRun(dispatcher.TracingMode):
         self.geometries: list[tuple[Tensor, Geometry]] = []
         # The same for the results that no op has written.
         self.allocations: list[tuple[Tensor, Geometry]] = []
+        self._has_symbols_on_the_host = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.__name__
@@ -111,7 +112,7 @@ class ShadowRun(dispatcher.TracingMode):
     def _lift_number(self, real: RealOp, number: Any) -> Tensor:
         """In `x[i] = n`, C++ makes a constant of a plain number, and calls an op for a symbol."""
         assert real.position is not None
-        step = self._recorded[real.position]
+        step, self._has_symbols_on_the_host = self._recorded[real.position], True
         self.steps[real.position] = from_number(aten.scalar_tensor.default, step, real, number)
         return StandInTensor.like(real.result, Geometry.of(real.result), self._symbols)
 
@@ -133,6 +134,8 @@ class ShadowRun(dispatcher.TracingMode):
         refs = (_placed(ref, own) if ref and own else ref for ref, own in pairs)
         step = self.steps[position] = replace(step, args=given, kwargs=named, results=tuple(refs))
         guard_overlaps(step)
+        on_the_host = (own.is_cpu for own in tensors_in([*returned, *args]))
+        self._has_symbols_on_the_host |= bool(step.symbolic) and any(on_the_host)
         if result is None:
             return None
         if step.results:
@@ -180,7 +183,7 @@ class ShadowRun(dispatcher.TracingMode):
             return _placed(recorded, self._geometry_of(shadow))
         if type(recorded) is HostScalar:
             # Its value was read, and is guarded unless this very call has made it from a symbol.
-            require(not any(step.symbolic for step in self.steps.values()))
+            require(not self._has_symbols_on_the_host)
         meaning = from_pytorch(shadow)
         if isinstance(meaning, Symbolic) or type(recorded) in (int, float):
             require(repr(hint_of(meaning)) == repr(recorded))
