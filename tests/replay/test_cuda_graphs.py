@@ -5,6 +5,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ruda_fusion
 from ruda_fusion.caching.lru import Lru
@@ -141,6 +142,32 @@ def test_pieces_follow_their_weights_and_the_stream(capture, randn, change):
         torch.cuda.synchronize()
     compare(got, want, tolerance=1e-4)
     assert step.stats.cuda_graphs
+
+
+@on_a_gpu
+@pytest.mark.parametrize("case", ["decoding", "causal", "masked", "biased"])
+def test_attention_at_changing_lengths_needs_no_plans(capture, randn, case):
+    def operands(length):
+        rows, heads = (1, 2) if case == "decoding" else (length, 4)
+        shapes = (2, 4, rows, 64), (2, heads, length, 64), (2, heads, length, 64)
+        masks = {
+            "masked": randn(2, 1, rows, length) > -1,
+            "biased": randn(1, 4, rows, length).half(),
+        }
+        return *(randn(*shape).half() for shape in shapes), masks.get(case)
+
+    def fn(*args):
+        options = {"is_causal": case == "causal", "enable_gqa": case == "decoding"}
+        return F.scaled_dot_product_attention(*args, **options) * 2
+
+    step = capture(fn)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        for length in (70, 77, 83, 96):
+            args = operands(length)
+            compare(step(*args), fn(*args), tolerance=1e-2)
+    assert step.stats.replays == 2
+    names = [call.name for call in compiled_graph(step).graph.calls if "attention" in call.name]
+    assert names and not any("cudnn" in name for name in names)
 
 
 @on_a_gpu

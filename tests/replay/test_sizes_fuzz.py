@@ -8,7 +8,7 @@ from tests.replay.fuzz.sizes import check
 @pytest.mark.parametrize("wrap", ["capture", "fuse"])
 def test_most_programs_replay_at_sizes_that_were_never_recorded(wrap):
     start = 0 if wrap == "capture" else 100
-    assert sum(check(seed, wrap=wrap) > 0 for seed in range(start, start + 8)) > 4
+    assert sum(check(seed, wrap=wrap) > 0 for seed in range(start, start + 24)) > 16
 
 
 def test_kernels_serve_sizes_that_were_never_recorded(backend, device):
