@@ -210,3 +210,24 @@ def test_nothing_goes_into_tritons_own_cache(backend, stand_ins, tmp_path, monke
     x, before = torch.randn(41), len(stand_ins[backend].ptx)
     check_against_eager(lambda: x.atan().floor().neg(), backend)
     assert len(stand_ins[backend].ptx) > before and not list(tmp_path.iterdir())
+
+
+def test_threads_may_make_the_first_compilations_together(python):
+    code = """
+        import sys, threading
+        from concurrent.futures import ThreadPoolExecutor
+        from ruda_fusion.codegen.backend import Source
+        from ruda_fusion.codegen.triton import toolchain
+
+        text = "import triton\\n@triton.jit\\ndef nothing(x):\\n    pass\\n"
+        options = {"types": {"x": "*fp32"}, "multiples": {}, "warps": 1, "asserts": False}
+        start = threading.Barrier(8)
+
+        def first(_):
+            start.wait()
+            return toolchain.compile_for_cuda(Source("nothing", text, None, 1, options), 90).symbol
+
+        assert "triton" not in sys.modules
+        print(*ThreadPoolExecutor(8).map(first, range(8)))
+    """
+    assert python(code).split() == ["nothing"] * 8

@@ -38,9 +38,10 @@ class CudaBinary(NamedTuple):
 def _jit_function(source: Source) -> Any:
     """Return the kernel's `triton.jit` function. Triton reads its source through `linecache`."""
     path = f"<{source.name} {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
-    linecache.cache[path] = (len(source.text), None, source.text.splitlines(keepends=True), path)
+    lines = source.text.splitlines(keepends=True)
     scope: dict[str, Any] = {"__name__": __name__}
     with _parsing:
+        linecache.cache[path] = (len(source.text), None, lines, path)
         try:
             exec(compile(source.text, path, "exec"), scope)
         finally:
