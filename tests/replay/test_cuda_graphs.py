@@ -165,7 +165,7 @@ def test_attention_at_changing_lengths_needs_no_plans(capture, randn, case):
         for length in (70, 77, 83, 96):
             args = operands(length)
             compare(step(*args), fn(*args), tolerance=1e-2)
-    assert step.stats.replays == 2
+    assert step.stats.replays == 2 and len(step._manner._variants[0].replayers) == 1
     names = [call.name for call in compiled_graph(step).graph.calls if "attention" in call.name]
     assert names and not any("cudnn" in name for name in names)
 

@@ -130,6 +130,19 @@ def test_kernels_serve_a_scalar_in_any_range_that_their_rules_treat_alike(captur
     assert len(step._manner._variants[-1].replayers) <= 2
 
 
+@pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
+def test_one_compilation_serves_short_rows_and_longer_ones(capture, randn):
+    def fn(x):
+        return F.pad(x.softmax(-1), (0, 8 - x.shape[1] % 8))
+
+    step = capture(fn)
+    for length in (41, 50, 64, 130, 1000):
+        x = randn(80, length)
+        compare_all(step(x), fn(x))
+    assert step.stats.replays == 3
+    assert len(step._manner._variants[0].replayers) == 1
+
+
 def test_an_assigned_number_is_a_symbol(run_on_batches, device):
     stats = run_on_batches(lambda x, k, t: (_set(x, (0, k), k), _set(x, 1, t)))
     # For a GPU, PyTorch makes a tensor of the number on the host.

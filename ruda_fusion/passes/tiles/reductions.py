@@ -34,6 +34,9 @@ from ruda_fusion.symbolic import Var, decide, favours, hint, is_general, power_a
 SYMBOLIC_ROW_BLOCKS = (128, 1024)
 # So few rows of symbolic length are always looped over, so that one kernel serves every length.
 FEW_ROWS = 64
+# In a whole model's compilation, up to so many rows take the longest block. Its idle lanes
+# cost a GPU far less than it would to compile the model again when the rows grow.
+MAX_ROWS_WITH_IDLE_LANES = 4096
 # Each thread pays for each reduction across threads, so it takes up to this many elements.
 MAX_PER_THREAD = 32
 # A row of up to this many elements is short.
@@ -95,10 +98,12 @@ def _is_read_again(kernel: Kernel) -> bool:
     return any(not reduced.isdisjoint(node.axes) for node in later)
 
 
-def _whole(axes: Sequence[Var], longest: int) -> Dim | None:
+def _whole(axes: Sequence[Var], longest: int, rows: int | None = None) -> Dim | None:
     """A reduced dimension in one block, if it is no longer than `longest`."""
     size = extent(axes)
     blocks = [power_above(size)] if isinstance(size, int) else SYMBOLIC_ROW_BLOCKS
+    if rows is not None and rows <= MAX_ROWS_WITH_IDLE_LANES and is_general(size):
+        blocks = blocks[-1:]
     fitting = (block for block in blocks if block <= longest and decide(size, block))
     return next((Dim(tuple(axes), block, "whole") for block in fitting), None)
 
@@ -125,7 +130,7 @@ def _rows(
         if short and lane.scattered(inner) and elements(outer) > target.stream_tile:
             steps = Dim(tuple(inner), SHORT_ROW_THREADS, "loop")
             return [dim(outer, target.stream_tile // SHORT_ROW_THREADS), steps], per_thread
-    if (row := _whole(inner, longest)) is None:
+    if (row := _whole(inner, longest, elements(outer) if target.is_gpu else None)) is None:
         return looped
     if target.is_gpu:
         lanes = lane.min_tile_lanes

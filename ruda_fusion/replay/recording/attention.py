@@ -66,7 +66,8 @@ def _replacement(step: RecordedOp, sizes: list[Any]) -> list[RecordedOp]:
     outer: list[Any] = [
         size if stride else 1 for size, stride in zip(shape[:2], strides, strict=False)
     ]
-    pitch: Any = floordiv(scores[3] + ALIGNMENT - 1, ALIGNMENT) * ALIGNMENT
+    # Rows that are aligned already are padded too, since a padding of nothing is compiled apart.
+    pitch: Any = (floordiv(scores[3], ALIGNMENT) + 1) * ALIGNMENT
     dense = outer[1] * scores[2] * pitch, scores[2] * pitch, pitch, 1
     padded = TensorRef(len(sizes), Layout((*outer, scores[2], pitch), dense, dtype))
     sizes.append(padded.layout.span)
