@@ -12,7 +12,7 @@ from typing import Literal
 from ruda_fusion.ir.library import LibraryCall
 from ruda_fusion.ir.node import Node, Reduction, Value, apply
 from ruda_fusion.ir.rewrite import Rewriter, walk
-from ruda_fusion.symbolic import Int, Lookup, Var, atoms, hint, is_general, product
+from ruda_fusion.symbolic import Int, Lookup, Var, atoms, favours, product
 
 # In a loop nest with fewer iterations, vector loads save less time than a launch takes.
 MIN_SPECIALISED = 2**20
@@ -47,7 +47,7 @@ def extent(axes: Iterable[Var]) -> Int:
 
 def is_worth_a_guard(size: Int, axes: Iterable[Var]) -> bool:
     """Whether a loop nest should use what happens to be true of a size, such as that it is even."""
-    return not is_general(size) or hint(extent(axes)) >= MIN_SPECIALISED
+    return isinstance(size, int) or favours(MIN_SPECIALISED, extent(axes))
 
 
 class _Computation(ABC):

@@ -9,6 +9,7 @@ import ruda_fusion
 from ruda_fusion import compiler
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.codegen.triton import toolchain
+from ruda_fusion.ir import graph
 from tests.compare import check_against_eager, compare
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
@@ -45,10 +46,17 @@ def test_aligned_streams_move_128_bits(ptx_of, dtype):
     assert widths(ptx, "ld") == widths(ptx, "st") == {128}
 
 
-def test_streams_whose_size_changes_move_128_bits_where_they_can(ptx_of):
+def test_streams_whose_size_changes_move_128_bits_where_they_can(ptx_of, monkeypatch):
+    monkeypatch.setattr(graph, "MIN_SPECIALISED", 2**13)
     for rows, width in [(40, 256), (56, 320), (72, 464), (88, 208)]:
         ptx = ptx_of(torch.randn(rows, width)[:, 16:].neg)
         assert widths(ptx, "ld") == widths(ptx, "st") == {128}
+
+
+def test_small_streams_whose_size_changes_share_a_kernel_however_they_are_aligned(ptx_of):
+    sizes = [(40, 256), (56, 320), (72, 464), (88, 208), (50, 203)]
+    *_, aligned, odd = (ptx_of(torch.randn(rows, width)[:, 16:].neg) for rows, width in sizes)
+    assert aligned == odd
 
 
 def test_a_stream_that_starts_between_vectors_is_not_loaded_as_vectors(ptx_of):
