@@ -1,9 +1,10 @@
 """Walk and rebuild expressions. Nothing here recurses, since chains can be very long."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ruda_fusion.ir.node import Node, Reduction, Value, check, index, inside, load, where
-from ruda_fusion.symbolic import Atom, Int, Lookup, Var, atoms, substitute, variables
+from ruda_fusion.symbolic import Atom, Int, Lookup, Var, atoms, hint, substitute, variables
 
 # Returns the replacement for a node, or None to keep the node.
 Rule = Callable[[Node], Node | None]
@@ -29,7 +30,8 @@ class Rewriter:
     """A memoized rewrite of expressions, from the leaves up.
 
     Loop variables are replaced as `axes` says, and `conditions` are added to the mask of every load
-    and check. `rule` then sees each rebuilt node, and may replace it.
+    and check. `rule` then sees each rebuilt node, and may replace it. The axes of a reduction are
+    replaced too, so they may be renamed, split or merged, but not fixed at one position.
     """
 
     def __init__(
@@ -74,7 +76,9 @@ class Rewriter:
         args = tuple(self._done[arg] for arg in node.args)
         if node.op in ("reduce", "scan"):
             combine, axes = node.detail
-            return Node(node.op, node.dtype, args, Reduction(combine, self.axes(axes)))
+            new = self.axes(axes)
+            assert new == axes or _iterations(new) == _iterations(axes), "a reduction was cut short"
+            return Node(node.op, node.dtype, args, Reduction(combine, new))
         if node.op == "where":
             return where(*args)
         indices = tuple(map(self.index, node.indices))
@@ -92,6 +96,10 @@ class Rewriter:
             case "check":
                 return check(args[0], indices[0], (*indices[1:], *self._conditions))
         return Node(node.op, node.dtype, args, node.detail)
+
+
+def _iterations(axes: Iterable[Var]) -> int:
+    return math.prod(hint(axis.size) for axis in axes)
 
 
 def _position(var: Var) -> tuple[int, str]:

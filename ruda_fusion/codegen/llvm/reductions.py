@@ -68,11 +68,11 @@ def _rows_at_once(node: Node, kernel: Kernel) -> tuple[list[Node], Reduction]:
         return [element], node.detail
     row = rows[-1]
     own = [part for part in walk([element], lambda part: row not in part.axes) if row in part.axes]
-    light = len(own) <= MAX_UNROLLED_NODES and all(
-        part.op not in ("reduce", "scan", "quick_exp") for part in own
-    )
+    light = len(own) <= MAX_UNROLLED_NODES and all(part.op != "quick_exp" for part in own)
+    # A reduction within may loop over the same axis, as softmax's does, and must keep all of it.
+    is_nested = any(part.op in ("reduce", "scan") for part in walk([element]))
     count = row.size // ROWS_AT_ONCE if isinstance(row.size, int) else 0
-    if not light or count < 2 or count * ROWS_AT_ONCE != row.size:
+    if is_nested or not light or count < 2 or count * ROWS_AT_ONCE != row.size:
         return [element], node.detail
     rewriter, step, within = splitting(row, count, ROWS_AT_ONCE)
     element = rewriter.node(element)
