@@ -56,6 +56,17 @@ def test_a_scripted_helper_replays_at_any_size(capture, randn, source, more):
     assert (step.stats.recordings, step.stats.replays) == (2, 4)
 
 
+def hashing(x: Tensor):
+    return x + (x.size(0) * 6364136223846793005 + 1) % 1000
+
+
+def test_the_integers_of_a_script_wrap_around(capture, randn):
+    step = capture(scripted := torch.jit.script(hashing))
+    for rows in (5, 5, 5, 7, 9, 11):
+        compare(step(x := randn(rows, 8)), scripted(x))
+    assert step.stats.replays
+
+
 def test_a_value_that_a_script_reads_is_guarded(capture, randn):
     step = capture(scripted := torch.jit.script(branching_on_data))
     for x in (randn(4), randn(4), randn(4), randn(4) * 0 - 0.0):

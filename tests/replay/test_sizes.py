@@ -1,6 +1,7 @@
 """One recording serves other sizes, integers and floats, and only those that it is right for."""
 
 import math
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -106,6 +107,8 @@ IDIOMS = {
     "global_pooling": lambda x, k, t: F.adaptive_avg_pool1d(x.mT, 1),
     "fourier": lambda x, k, t: torch.fft.irfft(torch.fft.rfft(x) * 2),
     "by_a_meta_function": lambda x, k, t: torch.histc(x, 4, -1, 1),
+    "no_limit": lambda x, k, t: (x[:, : min(x.shape[1], int(1e30))], k - 3 <= sys.maxsize),
+    "shift": lambda x, k, t: ((x * 9).long() << (k - 1), (x * 99).long() >> (20 - k)),
     "scalar_on_the_host": lambda x, k, t: x * torch.tensor(2.0),
 }
 
@@ -141,6 +144,23 @@ def test_one_compilation_serves_short_rows_and_longer_ones(capture, randn):
         compare_all(step(x), fn(x))
     assert step.stats.replays == 3
     assert len(step._manner._variants[0].replayers) == 1
+
+
+def test_a_refused_scalar_of_a_foreach_op_reaches_the_programs_handler(capture, randn):
+    def fn(x, alpha, log):
+        try:
+            torch._foreach_add_([x], [x * 2], alpha=alpha)
+        except RuntimeError:
+            log.append("refused")
+        log.append(alpha)
+
+    step = capture(fn)
+    for alpha in (0.3, 0.4, 0.6, 0.7, 0.8, 1e39):
+        x, got, want = randn(4), [], []
+        step(own := x.clone(), alpha, got)
+        fn(x, alpha, want)
+        compare_all([own, got], [x, want])
+    assert step.stats.replays >= 3
 
 
 def test_an_assigned_number_is_a_symbol(run_on_batches, device):
@@ -194,6 +214,8 @@ def test_a_module_may_count_and_keep_a_growing_cache(capture, randn):
 
 PINNING = {
     "empty_by_its_numbers": lambda x, k, t: x[:, k + 20 :],
+    "huge_product": lambda x, k, t: k * 2**30 * 2**30 * 2**30 % 1009,
+    "huge_coefficient": lambda x, k, t: (k % 1 + k // 2**70 + k % 2**64, max(k, 2**70) - k),
     "bound_method": lambda x, k, t: list(map(k.__add__, [1])),
     "text": lambda x, k, t: f"{x.shape[1]} {t}",
     "loop": lambda x, k, t: [x + at for at in range(k)],

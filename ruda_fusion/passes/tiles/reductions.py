@@ -101,7 +101,7 @@ def _is_read_again(kernel: Kernel) -> bool:
 def _whole(axes: Sequence[Var], longest: int, rows: int | None = None) -> Dim | None:
     """A reduced dimension in one block, if it is no longer than `longest`."""
     size = extent(axes)
-    blocks = [power_above(size)] if isinstance(size, int) else SYMBOLIC_ROW_BLOCKS
+    blocks: Sequence[int] = [power_above(size)] if isinstance(size, int) else SYMBOLIC_ROW_BLOCKS
     if rows is not None and rows <= MAX_ROWS_WITH_IDLE_LANES and is_general(size):
         blocks = blocks[-1:]
     fitting = (block for block in blocks if block <= longest and decide(size, block))

@@ -101,7 +101,7 @@ def _may_raise(step: RecordedOp, graph: RecordedGraph, ops: OpTable) -> bool:
     """Whether an op's values can make it raise. On a GPU, only one that waits can report that."""
     # The host checks a scalar, and a symbolic one may have a value that was never recorded.
     if (own := ops.infer(step)).op.opaque and own.symbolic_scalars:
-        return not step.name.startswith("_foreach_")
+        return not step.name.startswith("_foreach_") or ops.may_refuse_a_scalar(step)
     if may_wait(step) or ops.may_refuse_a_scalar(step):
         return True
     is_checked = not device_for(graph.device).has_streams and not _INFALLIBLE.fullmatch(step.name)

@@ -106,6 +106,8 @@ class CallRecorder:
                 return None if self.refusal.reason else self._finish(result)
         except Uncapturable as reason:
             self.refusal.note(str(reason))
+        except OverflowError:
+            self.refusal.note("it computes with integers that need more than 64 bits")
         except RecursionError:
             self.refusal.note("it leaves objects behind that are nested too deeply")
         return None

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ruda_fusion.replay.sizes.symbols import MOST
 from ruda_fusion.replay.watching.functions import is_recorded_as_op
 
 _C: Any = torch._C
@@ -114,7 +115,7 @@ def _rule_for(node: Any) -> Callable[..., Any] | None:
     kind = node.kind()
     given, made = ([str(own.type()) for own in side] for side in (node.inputs(), node.outputs()))
     if kind in _ON_INTEGERS and {*given} == {"int"}:
-        return _ON_INTEGERS[kind]
+        return functools.partial(_in_64_bits, _ON_INTEGERS[kind])
     if kind in _BUILTINS:
         # Python has other classes for a named tuple, and counts a string's characters otherwise.
         differs = "NamedTuple" in made[0] or (given[:1] == ["str"] and kind.startswith("aten::"))
@@ -133,6 +134,14 @@ def _rule_for(node: Any) -> Callable[..., Any] | None:
         return None
     op = getattr(getattr(getattr(torch.ops, namespace), name), schema.overload_name or "default")
     return functools.partial(_call, op, schema.arguments)
+
+
+def _in_64_bits(function: Callable[..., Any], *operands: Any) -> Any:
+    """TorchScript's integers wrap around. A symbolic one is guarded to stay clear of that."""
+    result = function(*operands)
+    if type(result) not in _NUMBERS["int"] or -MOST < result < MOST:
+        return result
+    return (int(result) + 2**63) % 2**64 - 2**63
 
 
 def _call(op: Any, declared: Sequence[Any], *operands: Any) -> Any:
@@ -167,6 +176,8 @@ def _fits(value: Any, declared: Any) -> bool:
         return is_listed and all(_fits(item, declared.getElementType()) for item in value)
     if isinstance(declared, _C.TensorType):
         return isinstance(value, Tensor) and not torch.overrides.has_torch_function_unary(value)
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        return False
     return type(value) in (_NUMBERS | {"str": (str,), "Device": (torch.device,)}).get(
         str(declared), ()
     )

@@ -61,8 +61,9 @@ def program_for(sizes: Sequence[Int]) -> SizeProgram:
 
 
 def quick(program: SizeProgram) -> Any:
-    """The program as a function, like an `Evaluator`. It runs in the engine if there is one."""
-    return binary.module.evaluator(program) if binary.module else Evaluator(program)
+    """The program as a function, like an `Evaluator`. It runs in the engine if it can."""
+    fits = all(-(2**63) <= operand < 2**63 for _, operand in program)
+    return binary.module.evaluator(program) if binary.module and fits else Evaluator(program)
 
 
 class NumberList:

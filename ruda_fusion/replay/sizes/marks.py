@@ -76,6 +76,13 @@ _ON_SEQUENCES: dict[Any, Callable[..., Any]] = {
     sum: lambda *sizes: sum(sizes),
     **dict.fromkeys((math.prod, torch.Size.numel), lambda *sizes: math.prod(sizes)),
 }
+_ORDERING = {min, max, operator.le, operator.lt, operator.ge, operator.gt}
+
+
+def _are_small(operands: Sequence[Int], result: Any) -> bool:
+    """Whether a size program can be trusted with these. Only a constant may be at the limit."""
+    within = (abs(own) <= MOST if type(own) is int else abs(hint(own)) < MOST for own in operands)
+    return abs(result) < MOST and all(within)
 
 
 class Marks:
@@ -168,8 +175,13 @@ class Marks:
         meanings = [self.meaning_of(own) for own in numbers]
         if not any(type(own) in (Expr, Formula) for own in meanings):
             return result
-        if rule and {*map(type, numbers)} == {int}:
-            meaning = rule(*meanings)
+        given = meanings
+        if function in _ORDERING:
+            # A limit that means "none", such as `sys.maxsize`, compares as any other large one.
+            given = [max(-MOST, min(own, MOST)) if type(own) is int else own for own in meanings]
+        are_integers = {*map(type, numbers)} == {int}
+        if rule and are_integers and _are_small(given, result):
+            meaning = rule(*given)
             if meaning is not NotImplemented:
                 return meaning
         return self.symbols.formulas.computed(function, meanings, result)

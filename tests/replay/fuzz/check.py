@@ -3,6 +3,7 @@
 import collections
 import contextvars
 import functools
+import re
 import types
 import warnings
 
@@ -72,7 +73,8 @@ def _describe(root):
 
     def name(value):
         if isinstance(value, _PLAIN):
-            return getattr(value, "__name__", None) or repr(value)
+            # A program may keep the `repr` of an object, whose address differs between the runs.
+            return getattr(value, "__name__", None) or re.sub(" at 0x[0-9a-f]+", "", repr(value))
         if type(value) is tuple:
             return f"({', '.join(map(name, value))})"
         if id(value) not in numbers:
