@@ -128,9 +128,10 @@ class CallSite(Replaying):
                 return
             if len(variant.replayers) >= MAX_RANGES:
                 raise GuardFailed("its sizes have needed too many different kernels")
+            # Plans with symbols are never shared, since each recording numbers its own.
             key = variant.likeness, variant.switches
             alike = (v.replayers for v in self._variants if (v.likeness, v.switches) == key)
-            others = (found.compiled for other in alike if (found := other.find(binding)))
+            others = (other.constant.compiled for other in alike if other.constant)
             compiled = next((p for p in others if not own.graph.difference(p.graph)), None)
             compiled = compiled or self._compile(own.graph, binding)
             given = own.constants, own.inputs, own.interface.argument_slots

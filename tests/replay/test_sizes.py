@@ -163,6 +163,20 @@ def test_a_refused_scalar_of_a_foreach_op_reaches_the_programs_handler(capture, 
     assert step.stats.replays >= 3
 
 
+def test_variants_with_the_same_ops_may_have_different_symbols(backend, randn):
+    class LastPart(torch.nn.Module):
+        def forward(self, x, size):
+            return x.split(size, 2)[-1]
+
+    model, context = LastPart(), ruda_fusion.fuse(backend=backend)
+    for batch, width, size in [(4, 4, 3), (4, 4, 5), (3, 10, 5), (4, 4, 5)]:
+        x = randn(batch, 3, width)
+        with context:
+            got = model(x, size)
+        compare_all(got, model(x, size))
+    assert context.stats.replays
+
+
 def test_an_assigned_number_is_a_symbol(run_on_batches, device):
     stats = run_on_batches(lambda x, k, t: (_set(x, (0, k), k), _set(x, 1, t)))
     # For a GPU, PyTorch makes a tensor of the number on the host.

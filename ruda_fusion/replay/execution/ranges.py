@@ -34,6 +34,8 @@ class Replayers:
         self._sizes = sorted(map(position_of, symbols_in([*graph.symbolic, *graph.sizes])))
         self._floats = sorted(own.position for own in graph.symbolic if type(own) is Formula)
         self._ranges: list[Replayer] = []
+        # The only replayer, if no op depends on a symbol.
+        self.constant: Replayer | None = None
         self._recent: Lru[Hashable, RecentBinding] = Lru(MAX_BINDINGS)
         self._credit = float(MAX_BINDINGS)
 
@@ -42,10 +44,12 @@ class Replayers:
 
     def add(self, replayer: Replayer) -> None:
         self._ranges.append(replayer)
+        if not self._sizes and not self._floats:
+            self.constant = replayer
 
     def find(self, binding: Binding) -> Replayer | None:
-        if not self._sizes and not self._floats:
-            return self._ranges[0] if self._ranges else None
+        if self.constant or not self._ranges:
+            return self.constant
         # Unlike `==`, the text tells 0.0 from -0.0.
         floats = [binding.floats[at].hex() for at in self._floats]
         key = *map(binding.sizes.__getitem__, self._sizes), *floats
