@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.conftest import ROOT
+from tests.differential.fuzz import chains
 from tests.differential.fuzz.check import fuzz
 from tests.differential.fuzz.replayed import check_replays
 
