@@ -30,6 +30,7 @@ from ruda_fusion.planning.rematerialize import rematerialized_entries, with_oper
 from ruda_fusion.planning.template import BuiltKernel, make_template
 from ruda_fusion.symbolic import Int
 from ruda_fusion.symbolic.fitting import Pattern
+from ruda_fusion.symbolic.postfix import fits_64_bits
 from ruda_fusion.trace.call import OpCall, OpInference, ScalarKey, TensorKey
 from ruda_fusion.trace.ops import Number, OpSignature, ScalarArg, SizeArg, Switches, TensorArg
 from ruda_fusion.trace.options import EAGER, Options
@@ -126,6 +127,9 @@ def compile_trace(
         _log.info("compiling failed", exc_info=True)
         warn_of(error)
         template = compilation.unfused("compiling failed")
+    is_too_wide = not fits_64_bits(template.evaluate.program)
+    if is_too_wide and not isinstance(samples, Pattern) and len(samples) > 1:
+        return compile_trace(trace, samples[-1:], tuned)
     outcome = template.eager_reason or ", ".join(step.code.name for step in template.kernel_steps)
     counts = len(trace.entries), time.perf_counter() - start, compilation.new_kernels
     _log.info("compiled %d ops in %.3f s, with %d new kernels: %s", *counts, outcome)

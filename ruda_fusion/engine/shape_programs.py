@@ -10,7 +10,7 @@ from typing import Any
 
 from ruda_fusion.engine import dispatcher, limits
 from ruda_fusion.engine.calls import InferOp, SplitCall
-from ruda_fusion.symbolic.postfix import SizeProgram
+from ruda_fusion.symbolic.postfix import SizeProgram, fits_64_bits
 from ruda_fusion.symbolic.tape import Tape
 from ruda_fusion.trace.call import OpCall, TensorKey
 from ruda_fusion.trace.ops import Op
@@ -39,7 +39,8 @@ def shape_program(infer: InferOp, call: SplitCall, op: Op, numbers: list[int]) -
     taped = infer(_resized(call.op_call, call.roles.sizes, iter(tape.inputs)), call.scalars).op
     if taped is None or taped.shape_free_key != op.shape_free_key:
         return []
-    return tape.program(shape_data(taped))
+    program = tape.program(shape_data(taped))
+    return program if fits_64_bits(program) else []
 
 
 def _resized(call: OpCall, sizes: frozenset[int | str], numbers: Iterator[Any]) -> OpCall:

@@ -12,6 +12,8 @@ from ruda_fusion.symbolic.guards import Guards
 from ruda_fusion.symbolic.postfix import Evaluator
 
 History = tuple[int, ...]
+# A larger number is no size, and arithmetic on it would soon overflow. It stays a constant.
+MAX_SIZE = 2**40
 
 
 class Pattern(NamedTuple):
@@ -37,7 +39,9 @@ def fit(samples: Sequence[Sequence[int]], guards: Guards) -> list[Int]:
     """One expression for each position, true of every sample. The last sample gives the hints."""
     histories: list[History] = list(zip(*samples, strict=True))
     known: dict[History, Int] = {}
-    changing = dict.fromkeys(history for history in histories if len(set(history)) > 1)
+    changing = dict.fromkeys(
+        own for own in histories if len(set(own)) > 1 and max(map(abs, own)) <= MAX_SIZE
+    )
     # Small ones first, so that a length becomes the symbol and not the strides made from it.
     for history in sorted(changing, key=lambda history: sum(map(abs, history))):
         found = next(_relations(history, known), None)
@@ -45,7 +49,7 @@ def fit(samples: Sequence[Sequence[int]], guards: Guards) -> list[Int]:
             least = min(*history, 1) if min(history) >= 0 else -(2**63)
             found = guards.symbol(histories.index(history), history[-1], least)
         known[history] = found
-    return [known.get(history, history[0]) for history in histories]
+    return [known.get(history, history[-1]) for history in histories]
 
 
 def _relations(history: History, known: dict[History, Int]) -> Iterator[Int]:

@@ -20,6 +20,9 @@ from ruda_fusion.symbolic.expr import (
 )
 from ruda_fusion.symbolic.postfix import Condition, Evaluator, Opcode, compile_program
 
+# A guard that holds by more than this is made stricter, so that its constants stay small.
+MAX_SLACK = 2**60
+
 
 class Guards:
     """The symbols of one compilation, and what has been assumed of them.
@@ -60,8 +63,9 @@ def at_most(a: Int, b: Int) -> bool:
     """True if `a <= b` may be relied on. False promises nothing."""
     if hint(a) > hint(b):
         return False
-    if not never_negative(b - a):
-        _guard(b - a, Opcode.AT_LEAST)
+    if not never_negative(slack := b - a):
+        # A slice without an end has the largest int64 there, which a size program cannot add to.
+        _guard(slack - max(0, hint(slack) - MAX_SLACK), Opcode.AT_LEAST)
     return True
 
 

@@ -81,6 +81,11 @@ class Evaluator(NamedTuple):
         return tuple(stack)
 
 
+def fits_64_bits(program: SizeProgram) -> bool:
+    """Whether the engine can hold the program's constants."""
+    return all(-(2**63) <= operand < 2**63 for _, operand in program)
+
+
 def compile_program(
     positions: Mapping[Symbol, int],
     pattern: Sequence[Int],

@@ -1,6 +1,7 @@
 """New sizes and offsets fill in old answers, and the engine does that without Python."""
 
 import copy
+import functools
 import itertools
 import random
 from collections import Counter
@@ -166,3 +167,14 @@ def test_new_offsets_ask_python_for_no_plan(backend, device, questions):
     assert stats.kernels >= 300
     # The first and the last step have traces of their own, whose offsets had not moved before.
     assert questions["compile"] <= 3
+
+
+def test_a_changing_size_may_meet_the_largest_integer(backend, device):
+    def gradient(x, end):
+        x = x.clone().requires_grad_()
+        (x[:end:2] * 3).sum().backward()
+        return x.grad, x.long() << (len(x) - 6)
+
+    for rows, end in itertools.product((5, 9, 13, 20, 31), (None, 4)):
+        x = torch.randn(rows, 8, device=device)
+        check_against_eager(functools.partial(gradient, x, end), backend, tolerance=0)

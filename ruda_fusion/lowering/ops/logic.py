@@ -85,10 +85,8 @@ def _by_a_count(formula: Callable[[Node, Node], Node], *names: str) -> None:
     @lowers(*names, elementwise=True, sizes=("other",))
     def shift(call: LoweringCall, x: Array, count: Any) -> Array:
         if not isinstance(count, Scalar):
-            require(x.dtype.kind is Kind.INT)
-            # A guard at the limits of int64 would itself overflow.
-            least, most = max(int(x.dtype.lowest), -(2**31)), min(int(x.dtype.highest), 2**31)
-            require(decide(least, count) and decide(count, most), "scalar out of range")
+            require(x.dtype.kind is Kind.INT and decide(int(x.dtype.lowest), count))
+            require(decide(count, int(x.dtype.highest)), "scalar out of range")
             count = index(count).to(x.dtype)
         return call.map(formula, call.promoted(x, count), x, count)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ruda_fusion.engine import binary
 from ruda_fusion.symbolic import Expr, Int, Symbol, atoms, hint, replace_symbols
-from ruda_fusion.symbolic.postfix import Evaluator, SizeProgram, compile_program
+from ruda_fusion.symbolic.postfix import Evaluator, SizeProgram, compile_program, fits_64_bits
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ def program_for(sizes: Sequence[Int]) -> SizeProgram:
 
 def quick(program: SizeProgram) -> Any:
     """The program as a function, like an `Evaluator`. It runs in the engine if it can."""
-    fits = all(-(2**63) <= operand < 2**63 for _, operand in program)
-    return binary.module.evaluator(program) if binary.module and fits else Evaluator(program)
+    in_engine = binary.module and fits_64_bits(program)
+    return binary.module.evaluator(program) if in_engine else Evaluator(program)
 
 
 class NumberList:
