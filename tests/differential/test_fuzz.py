@@ -43,3 +43,7 @@ def test_the_command_for_long_runs():
     command = [sys.executable, "-m", "tests.differential.fuzz", "2", "--jobs", "1"]
     command += ["--backends", "numpy"]
     assert "'programs': 2" in subprocess.check_output(command, cwd=ROOT, text=True)
+
+
+def test_chains_of_inexact_ops_are_as_close_as_eagers(backend, device):
+    assert sum(chains.check(seed, backend, device, most=2**14) for seed in range(8)) > 8
