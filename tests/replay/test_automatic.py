@@ -265,8 +265,10 @@ def test_copies_and_tracers_see_a_plain_module():
     assert run(net).replays
     with ruda_fusion.fuse(backend="llvm"):
         assert net._compiled_call_impl is None
-        twins = [copy.deepcopy(net), pickle.loads(pickle.dumps(net)), torch.jit.script(net)]
-        twins += [torch.jit.trace(net, X), *(torch.fx.symbolic_trace(net) for _ in range(3))]
+        twins = [copy.deepcopy(net), pickle.loads(pickle.dumps(net))]
+        twins += [torch.fx.symbolic_trace(net) for _ in range(3)]
+        if hasattr(torch.jit, "script"):
+            twins += [torch.jit.script(net), torch.jit.trace(net, X)]
         got = [twin(X) for twin in twins for _ in range(4)]
     compare(got, [net(X)] * len(got))
 

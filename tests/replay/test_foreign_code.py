@@ -13,6 +13,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 state = types.SimpleNamespace(factor=2.0, calls=[])
 
 
+def script(function):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this version of PyTorch has no TorchScript compiler")
+    return torch.jit.script(function)
+
+
 def snake(x: Tensor, alpha: float = 1.5):
     return x + (alpha * x).sin().pow(2) / alpha
 
@@ -47,7 +53,7 @@ def run_at_many_sizes(step, fn, randn):
     ("source", "more"), [(snake, ()), (relative_positions, (3,)), (looping, ())]
 )
 def test_a_scripted_helper_replays_at_any_size(capture, randn, source, more):
-    scripted = torch.jit.script(source)
+    scripted = script(source)
 
     def fn(x):
         return scripted(x + 1, *more)
@@ -61,25 +67,25 @@ def hashing(x: Tensor):
 
 
 def test_the_integers_of_a_script_wrap_around(capture, randn):
-    step = capture(scripted := torch.jit.script(hashing))
+    step = capture(scripted := script(hashing))
     for rows in (5, 5, 5, 7, 9, 11):
         compare(step(x := randn(rows, 8)), scripted(x))
     assert step.stats.replays
 
 
 def test_a_value_that_a_script_reads_is_guarded(capture, randn):
-    step = capture(scripted := torch.jit.script(branching_on_data))
+    step = capture(scripted := script(branching_on_data))
     for x in (randn(4), randn(4), randn(4), randn(4) * 0 - 0.0):
         compare(step(x), scripted(x))
     assert step.stats.replays == 1
 
 
 def test_another_script_in_its_place_is_noticed(capture, randn):
-    holder = types.SimpleNamespace(helper=torch.jit.script(snake))
+    holder = types.SimpleNamespace(helper=script(snake))
     step, x = capture(lambda x: holder.helper(x)), randn(4)
     for _ in range(3):
         step(x)
-    holder.helper = torch.jit.script(branching_on_data)
+    holder.helper = script(branching_on_data)
     compare(step(x), x * 2)
     assert step.stats.replays == 1
 
@@ -109,7 +115,7 @@ def seeding(x: Tensor):
 
 @pytest.mark.parametrize("source", [calling_python, printing, filling_unseen, seeding])
 def test_a_script_that_does_more_than_compute_is_not_replayed(capture, randn, source, monkeypatch):
-    step, x = capture(scripted := torch.jit.script(source)), randn(4)
+    step, x = capture(scripted := script(source)), randn(4)
     for value in (2.0, 2.0, 2.0, 3.0):
         monkeypatch.setattr(state, "factor", value)
         compare(step(x), scripted(x))
@@ -122,7 +128,7 @@ def checking(x: Tensor, axis: int):
 
 
 def test_a_script_raises_as_in_eager(capture, randn):
-    step = capture(scripted := torch.jit.script(checking))
+    step = capture(scripted := script(checking))
     for function in (scripted, step):
         with pytest.raises(torch.jit.Error, match="it takes a vector"):
             function(randn(2, 2), 0)

@@ -99,6 +99,7 @@ IDIOMS = {
     "write_in_a_loop": _set_in_a_loop,
     "index_add": lambda x, k, t: x.index_add(1, torch.arange(k, device=x.device), x[:, :k]),
     "generator": lambda x, k, t: x.reshape(tuple(n for n in reversed(x.shape))),
+    "any_and_all": lambda x, k, t: (any(n > 99 for n in x.shape), all(n > 0 for n in (k, 3))),
     "reflected": _subtract_from,
     "sum_and_hasattr": lambda x, k, t: sum([x, x]) if hasattr(x, "shape") else None,
     "an_empty_view": lambda x, k, t: x[:, :, :0],

@@ -182,6 +182,9 @@ def listing_of(code: CodeType) -> Listing:
             cell = cell if _VERSION == (3, 10) else own.arg or 0
             if cell >= len(variables) - len(code.co_freevars):
                 events[start] = Event(_CELL_EVENTS[own.opname], own.argval, cell, 1, False)
+        elif own.opname == "FOR_ITER" and previous and previous.opname == "CALL":
+            # From 3.14 on, `tuple(... for ...)` is a loop over a generator that has just been made.
+            events[start] = Event("collect", None, top - 1, 1, False)
         elif (found := _event(own, keywords)) and (own.offset in depths or not _COMPUTES_DEPTHS):
             method, argument, count = found
             events[start] = Event(method, argument, top - count, count, method in _IGNORING_ATOMS)

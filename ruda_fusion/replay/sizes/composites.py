@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ruda_fusion.engine.kinds import traits_of
 from ruda_fusion.replay.recording import torchscript
 from ruda_fusion.replay.sizes.results import broadcast
 from ruda_fusion.replay.sizes.stand_ins import CannotFollow, StandInTensor, for_pytorch, require
@@ -90,6 +91,11 @@ def for_symbols(function: Any) -> Any:
     if type(function) is torchscript.ScriptFunction:
         return partial(_run_script, function)
     return partial(_index, function) if any(function is own for own in _INDEXING) else function
+
+
+def is_pinned_by_cpp(func: Any) -> bool:
+    """Whether the C++ that calls this op may take a symbol's value, and so needs a rule at once."""
+    return f"{traits_of(func).name}.vec" in COMPOSITES
 
 
 _INDEXING = operator.getitem, operator.setitem, torch.Tensor.__getitem__, torch.Tensor.__setitem__

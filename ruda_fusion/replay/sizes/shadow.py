@@ -21,7 +21,7 @@ from ruda_fusion.replay.internals import is_plain
 from ruda_fusion.replay.recording.slots import SlotTable
 from ruda_fusion.replay.sizes.arguments import is_tensor, leaves, mapped
 from ruda_fusion.replay.sizes.binding import hint_of
-from ruda_fusion.replay.sizes.composites import COMPOSITES, for_symbols
+from ruda_fusion.replay.sizes.composites import COMPOSITES, for_symbols, is_pinned_by_cpp
 from ruda_fusion.replay.sizes.marks import Marks
 from ruda_fusion.replay.sizes.shadow_run import LIFT, RealOp, ShadowRun, from_number
 from ruda_fusion.replay.sizes.stand_ins import (
@@ -143,6 +143,7 @@ class Shadows:
         """Returns the real result's numbers, marked, if any is symbolic."""
         symbols, slots = self._symbols, self._slots
         try:
+            require(not any(is_pinned_by_cpp(op.func) for op in ops))
             shadow = repeat(run := ShadowRun(symbols, ops, slots.steps, {}), contextlib.nullcontext)
         except (RuntimeError, CannotFollow):  # some C++ may have asked for a plain size
             shadow = repeat(run := ShadowRun(symbols, ops, slots.steps, COMPOSITES), below_autograd)

@@ -66,6 +66,11 @@ class Listener:
         if outcome.on_result:
             outcome.on_result(result)
 
+    def collect(self, _: None, generator: Any) -> None:
+        """Python takes the generator's next item, with no C code in between."""
+        if type(generator) is types.GeneratorType:
+            self.outcome = Outcome(collects=generator.gi_frame)
+
     def interrupt(self) -> None:
         """The latest instruction has raised."""
         if self.outcome.on_result or self.outcome.is_opaque:
