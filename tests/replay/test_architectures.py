@@ -28,7 +28,7 @@ DECODERS = """
 """.split()
 ENCODER_DECODERS = "t5 bart mbart pegasus marian m2m_100".split()
 ENCODERS = """
-    bert roberta distilbert albert electra deberta deberta-v2 modernbert mpnet roformer ernie
+    bert roberta distilbert albert electra deberta-v2 modernbert mpnet roformer ernie
     clip_text_model
 """.split()
 QUICK = "llama", "t5", "deberta-v2"
