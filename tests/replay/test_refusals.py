@@ -1,6 +1,7 @@
 """What cannot be replayed runs fused and says why, and recording stays bounded."""
 
 import contextlib
+import cProfile
 import functools
 import logging
 import os
@@ -9,6 +10,7 @@ import re
 import sys
 import threading
 import time
+import types
 
 import numpy as np
 import pytest
@@ -154,6 +156,22 @@ def test_a_debugger_sees_every_call(capture, randn, tool):
     assert (
         step.stats.replays == 1 and "a debugger or a coverage tool is active" in step.stats.reasons
     )
+
+
+def test_a_recording_under_a_profiler_leaves_later_ones_complete(capture, randn):
+    def fn(x):
+        return (x + 1) * config.scale
+
+    config, x = types.SimpleNamespace(scale=2.0), randn(3)
+    for profiler in (contextlib.nullcontext, contextlib.nullcontext, cProfile.Profile):
+        with profiler():
+            capture(fn)(x)
+    step = capture(fn)
+    for _ in range(8):
+        step(x)
+    config.scale = 3.0
+    compare(step(x), fn(x))
+    assert step.stats.replays
 
 
 def test_no_replay_on_an_unknown_python(check, randn, monkeypatch):

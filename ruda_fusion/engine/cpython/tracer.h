@@ -85,6 +85,7 @@ class Tracer {
   enum Flow { kGoesOn, kJumps, kCalls, kStoresTwo };
   static constexpr size_t kMaxInstructions = 20'000'000;
   static constexpr int kMaxNesting = 64;
+  static constexpr int kMaxCaches = 9;
   static constexpr const char* kMissed = "Python did not report one of its instructions";
 
   struct Frame {
@@ -199,13 +200,16 @@ class Tracer {
     if (result && !other.is_none()) ruda_replace_slot(own.frame, PyLong_AsLong(top), other.ptr());
   }
 
-  // From 3.13 on, another thread that runs the same code turns the reports off for all. They stay
-  // off until the frame calls or ends, which is when this is checked.
+  // From 3.13 on, another thread that runs the same code turns the reports off for all. In 3.12, a
+  // profiler may. They stay off until the frame calls or ends, which is when this is checked.
   void check_in_step(const Frame& own) {
-    if (PY_MINOR_VERSION < 13 || !own.listener) return;
+    if (PY_MINOR_VERSION < 12 || !own.listener) return;
+    // 3.12 reports unwinding as a return, from the place where the error first arose.
+    if (PY_MINOR_VERSION == 12 && (own.previous < 0 || flow(own) == kJumps)) return;
     int at = position(own.frame);
-    // A frame that yields is one instruction further on.
-    bool is_next = own.previous >= 0 && at == own.previous + 1 && flow(own) != kJumps;
+    // A frame that yields is one instruction further on. In 3.12, a caller is past its caches.
+    int furthest = own.previous + (PY_MINOR_VERSION == 12 ? kMaxCaches : 1);
+    bool is_next = own.previous >= 0 && at > own.previous && at <= furthest && flow(own) != kJumps;
     if (at != own.previous && (!is_next || has_skipped(own, at + 1))) give_up(kMissed);
   }
 

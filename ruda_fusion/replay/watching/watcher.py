@@ -59,6 +59,8 @@ class Watcher:
             self._refusal.note(str(reason))
         if self._refusal.reason:
             return function(*args, **kwargs)
+        # In Python 3.12, code that a profiler has silenced reports again once it has run unwatched.
+        _call(int, (), {})
         # Hooks and custom functions are seen only if autograd runs them on this thread.
         with self._while_watching, torch.autograd.set_multithreading_enabled(False):
             # A collection would run the finalizers of objects that are nothing to this call.
