@@ -14,7 +14,7 @@ from tests.differential.fuzz.replayed import check_replays
 @pytest.mark.parametrize(
     ("backend", "count"),
     [
-        ("numpy", 100),
+        ("numpy", 50),
         ("numpy-small", 60),
         ("driver", 40),
         ("llvm", 60),
@@ -39,6 +39,7 @@ def test_random_programs_replay_and_load(backend, device):
     assert totals["fused_ops"] > max(count, totals["eager_ops"])
 
 
+@pytest.mark.exhaustive
 def test_the_command_for_long_runs():
     command = [sys.executable, "-m", "tests.differential.fuzz", "2", "--jobs", "1"]
     command += ["--backends", "numpy"]

@@ -100,7 +100,10 @@ def work(device, cache):
 
 @pytest.mark.parametrize(
     ("library", "device", "ranks"),
-    [("gloo", "cpu", 2), pytest.param("nccl", "cuda", 1, marks=pytest.mark.gpu)],
+    [
+        pytest.param("gloo", "cpu", 2, marks=pytest.mark.exhaustive),
+        pytest.param("nccl", "cuda", 1, marks=pytest.mark.gpu),
+    ],
 )
 def test_ddp_and_fsdp_equal_eager(library, device, ranks, tmp_path):
     if not dist.is_available() or not getattr(dist, f"is_{library}_available")():
