@@ -162,7 +162,9 @@ def test_ctrl_c_leaves_no_compiler_running(compiler, tmp_path, background):
 
 def test_a_failure_is_remembered_until_the_compiler_changes(compiler, copying, unchecked, tmp_path):
     runs = tmp_path / "runs"
-    compiler(f"echo >> {shlex.quote(str(runs))}; {FAILING}")
+    # Only the two C++ units fail, so one build counts one or two runs, whichever unit ends first.
+    passing = 'case "$output" in *frames.o) exit 0;; esac'
+    compiler(f"{passing}; echo >> {shlex.quote(str(runs))}; {FAILING}")
     for _ in range(3):
         with pytest.raises(EngineUnavailable, match=r"build failed; see .*log, then run"):
             Build().run()
