@@ -1,10 +1,9 @@
 """Walk and rebuild expressions. Nothing here recurses, since chains can be very long."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ruda_fusion.ir.node import Node, Reduction, Value, check, index, inside, load, where
-from ruda_fusion.symbolic import Atom, Int, Lookup, Var, atoms, hint, substitute, variables
+from ruda_fusion.symbolic import Atom, Int, Lookup, Var, atoms, elements, substitute, variables
 
 # Returns the replacement for a node, or None to keep the node.
 Rule = Callable[[Node], Node | None]
@@ -77,7 +76,7 @@ class Rewriter:
         if node.op in ("reduce", "scan"):
             combine, axes = node.detail
             new = self.axes(axes)
-            assert new == axes or _iterations(new) == _iterations(axes), "a reduction was cut short"
+            assert new == axes or elements(new) == elements(axes), "a reduction was cut short"
             return Node(node.op, node.dtype, args, Reduction(combine, new))
         if node.op == "where":
             return where(*args)
@@ -96,10 +95,6 @@ class Rewriter:
             case "check":
                 return check(args[0], indices[0], (*indices[1:], *self._conditions))
         return Node(node.op, node.dtype, args, node.detail)
-
-
-def _iterations(axes: Iterable[Var]) -> int:
-    return math.prod(hint(axis.size) for axis in axes)
 
 
 def _position(var: Var) -> tuple[int, str]:

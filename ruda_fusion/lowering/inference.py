@@ -139,7 +139,8 @@ class OpInferrer:
         require(all(result.span < 2**62 for result in results), "the result is too large")
         written = outline.destinations + outline.updated
         require(
-            not any(_may_overlap(operands[at]) for at in written), "the destination overlaps itself"
+            not any(operands[at].may_overlap_itself for at in written),
+            "the destination overlaps itself",
         )
         return Op(
             signature,
@@ -226,16 +227,6 @@ def run_rule_alone(
 
 def _arrays(built: Sequence[Array | Scatter]) -> list[Array]:
     return [result.base if isinstance(result, Scatter) else result for result in built]
-
-
-def _may_overlap(layout: Layout) -> bool:
-    """Whether two elements of a tensor might share an address."""
-    reach = 0
-    for stride, size in sorted(zip(layout.strides, layout.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += (size - 1) * stride
-    return False
 
 
 class _OpCallReader:

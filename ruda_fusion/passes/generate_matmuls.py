@@ -18,12 +18,12 @@ from ruda_fusion.ir.library import LibraryCall, View
 from ruda_fusion.ir.node import Node, Reduction, Value, apply, const, load, sides
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import MAX_PACKED_ROWS, Target
-from ruda_fusion.passes.analysis.cost import elements, loaded_bytes
+from ruda_fusion.passes.analysis.cost import loaded_bytes
 from ruda_fusion.passes.analysis.memory import load_of, recompute
 from ruda_fusion.passes.fold_constants import fold
 from ruda_fusion.passes.simplify_indices import without_divisions
 from ruda_fusion.passes.tiles import matrices
-from ruda_fusion.symbolic import Int, Var, decide, flatten, hint, product, quotient
+from ruda_fusion.symbolic import Int, Var, decide, elements, flatten, hint, product, quotient
 
 # The rows of a matmul that does not use matrix units. Each row unpacks the weight again.
 MAX_PLAIN_ROWS = 4

@@ -10,8 +10,9 @@ from ruda_fusion.ir.graph import Graph, Stage
 from ruda_fusion.ir.node import Value, load
 from ruda_fusion.ir.rewrite import Rewriter, choose
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.analysis.cost import elements, operations, stored_bytes
+from ruda_fusion.passes.analysis.cost import operations, stored_bytes
 from ruda_fusion.passes.analysis.memory import locate
+from ruda_fusion.symbolic import elements
 
 # The partial writes that may be laid over one tensor. Every element tests each of them.
 MAX_LAYERS = 8

@@ -17,10 +17,10 @@ from ruda_fusion.ir.graph import Graph, Stage, extent
 from ruda_fusion.ir.node import Node, Value, inside, load, where
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.analysis.cost import MAX_TINY_AXIS, elements, is_negligible
+from ruda_fusion.passes.analysis.cost import MAX_TINY_AXIS, is_negligible
 from ruda_fusion.passes.analysis.memory import can_collapse, dominant_accesses, recompute, store_of
 from ruda_fusion.passes.simplify_indices import without_divisions
-from ruda_fusion.symbolic import Int, Var, flatten, variables
+from ruda_fusion.symbolic import Int, Var, elements, flatten, variables
 
 # The components that one stage may be split into.
 MAX_COMPONENTS = 12

@@ -13,12 +13,12 @@ from ruda_fusion.ir.graph import Graph, Stage, extent, make_axes, renumbering, s
 from ruda_fusion.ir.node import Node, Reduction, Value, identity, load
 from ruda_fusion.ir.rewrite import choose
 from ruda_fusion.ir.target import VECTOR_BYTES, Target
-from ruda_fusion.passes.analysis.cost import elements
 from ruda_fusion.passes.analysis.memory import column_axis, load_of
 from ruda_fusion.symbolic import (
     Int,
     Var,
     decide,
+    elements,
     even_chunk,
     favours,
     flatten,

@@ -10,9 +10,9 @@ quarter of its lanes idle.
 
 from ruda_fusion.ir.graph import Graph, Kernel, extent, splitting
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.analysis.cost import elements, is_negligible
+from ruda_fusion.passes.analysis.cost import is_negligible
 from ruda_fusion.passes.analysis.memory import accesses_of, is_interleaved, seams
-from ruda_fusion.symbolic import Var
+from ruda_fusion.symbolic import Var, elements
 
 # The longest axis that is unrolled in a kernel without reductions.
 MAX_COPIES = 4

@@ -5,7 +5,7 @@ then serves only the sizes that give the same answer.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ruda_fusion.symbolic.expr import (
     Atom,
@@ -14,6 +14,7 @@ from ruda_fusion.symbolic.expr import (
     Int,
     Mod,
     Symbol,
+    Var,
     atoms,
     product,
     terms,
@@ -57,6 +58,11 @@ def hint(size: Int) -> int:
     if isinstance(size, int):
         return size
     return sum(factor * math.prod(map(_atom_hint, atoms)) for atoms, factor in size.terms)
+
+
+def elements(axes: Iterable[Var]) -> int:
+    """The iterations of a loop nest for the sizes at hand. Like `hint`, it leaves no guard."""
+    return math.prod(hint(axis.size) for axis in axes)
 
 
 def at_most(a: Int, b: Int) -> bool:

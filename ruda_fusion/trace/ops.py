@@ -41,6 +41,16 @@ class Layout(NamedTuple):
         )
         return (last + 1) * self.dtype.itemsize
 
+    @property
+    def may_overlap_itself(self) -> bool:
+        """Whether two of its elements might share an address."""
+        reach = 0
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return True
+            reach += max(size - 1, 0) * stride
+        return False
+
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
 

@@ -19,6 +19,12 @@ def randn(device):
 
 
 @pytest.fixture
+def without_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
 def check(capture):
     """A function that calls `fn` both ways on each of `make()`'s arguments, and returns stats."""
 

@@ -27,10 +27,7 @@ from tests.replay.test_saved_graphs import mutate, rewrite
 SECOND_VERSION = Path(__file__).parents[1] / "data" / "graph-2.safetensors"
 
 
-@pytest.fixture(autouse=True)
-def _without_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("without_grad")
 
 
 @pytest.fixture

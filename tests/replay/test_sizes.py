@@ -18,10 +18,7 @@ from tests.replay.fuzz.sizes import attempt, compare_all
 USUAL = [(10, 3), (14, 5), (18, 4), (22, 6)]
 
 
-@pytest.fixture(autouse=True)
-def _without_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("without_grad")
 
 
 @pytest.fixture

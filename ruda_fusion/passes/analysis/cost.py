@@ -1,12 +1,11 @@
 """The cost model: bytes moved and operations done, in the units of a `Target`."""
 
-import math
 from collections.abc import Iterable
 
 from ruda_fusion.ir.graph import Kernel, Stage, extent
 from ruda_fusion.ir.node import PRIMITIVES, Node, Value
 from ruda_fusion.ir.target import Target
-from ruda_fusion.symbolic import FloorDiv, Mod, Var, affine, atoms, hint
+from ruda_fusion.symbolic import FloorDiv, Mod, Var, affine, atoms, elements, hint
 
 # A value that is constant along one dimension of a tile is still computed for this fraction of
 # all the elements, since each tile repeats it.
@@ -18,11 +17,6 @@ MAX_TINY_AXIS = 9
 # A loop with fewer iterations than this fraction of a launch's cost has nothing to gain from
 # optional passes, and compiles faster without them.
 NEGLIGIBLE_FRACTION = 1 / 4096
-
-
-def elements(axes: Iterable[Var]) -> int:
-    """The iterations of a loop nest for the sizes at hand. Only speed may depend on this."""
-    return math.prod(hint(axis.size) for axis in axes)
 
 
 def is_negligible(axes: Iterable[Var], target: Target) -> bool:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from ruda_fusion.ir.graph import Kernel, Stage
 from ruda_fusion.ir.node import Node, Value
 from ruda_fusion.ir.rewrite import Rewriter
-from ruda_fusion.passes.analysis.cost import elements
 from ruda_fusion.symbolic import (
     FloorDiv,
     Int,
@@ -19,6 +18,7 @@ from ruda_fusion.symbolic import (
     bounds,
     conjoin,
     divide,
+    elements,
     equal,
     hint,
     interval,

@@ -9,9 +9,8 @@ from ruda_fusion.ir.node import Node, Value, sides
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import Target
 from ruda_fusion.passes.analysis.alignment import LoopAlignment
-from ruda_fusion.passes.analysis.cost import elements
 from ruda_fusion.passes.analysis.memory import MemoryAccess, accesses_of
-from ruda_fusion.symbolic import Var, decide, linear
+from ruda_fusion.symbolic import Var, decide, elements, linear
 
 # The nodes in one kernel. Compile time and register use grow with them.
 MAX_NODES = 800

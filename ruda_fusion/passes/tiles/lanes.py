@@ -5,14 +5,23 @@ from collections.abc import Sequence
 from ruda_fusion.ir.graph import Dim, Kernel, extent
 from ruda_fusion.ir.node import Node, Value
 from ruda_fusion.ir.target import VECTOR_BYTES, Target
-from ruda_fusion.passes.analysis.cost import elements, loaded_bytes, operations, stored_bytes
+from ruda_fusion.passes.analysis.cost import loaded_bytes, operations, stored_bytes
 from ruda_fusion.passes.analysis.memory import (
     MemoryAccess,
     dominant_accesses,
     is_interleaved,
     load_of,
 )
-from ruda_fusion.symbolic import Int, Var, hint, linear, power_above, power_below, variables
+from ruda_fusion.symbolic import (
+    Int,
+    Var,
+    elements,
+    hint,
+    linear,
+    power_above,
+    power_below,
+    variables,
+)
 
 # The dimensions of a tile, and the elements per thread.
 Schedule = tuple[list[Dim], int]

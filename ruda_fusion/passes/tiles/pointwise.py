@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 from ruda_fusion.ir.graph import Kernel
 from ruda_fusion.ir.target import SECTOR_BYTES, STAGED_BYTES, Target
-from ruda_fusion.passes.analysis.cost import elements
 from ruda_fusion.passes.analysis.memory import UNKNOWN_STRIDE, MemoryAccess, load_of
 from ruda_fusion.passes.tiles.lanes import (
     HEAVY_OPERATIONS,
@@ -22,7 +21,7 @@ from ruda_fusion.passes.tiles.lanes import (
     even_block,
     is_vectorised,
 )
-from ruda_fusion.symbolic import Var, hint, linear, power_below
+from ruda_fusion.symbolic import Var, elements, hint, linear, power_below
 
 # A run of this many bytes streams as well as any longer one.
 RUN_BYTES = 256

@@ -18,7 +18,6 @@ from dataclasses import replace
 
 from ruda_fusion.ir.graph import Dim, Kernel, extent
 from ruda_fusion.ir.target import SECTOR_BYTES, WARP, Target
-from ruda_fusion.passes.analysis.cost import elements
 from ruda_fusion.passes.analysis.memory import column_axis
 from ruda_fusion.passes.tiles.lanes import (
     HEAVY_OPERATIONS,
@@ -28,7 +27,7 @@ from ruda_fusion.passes.tiles.lanes import (
     dim,
     even_block,
 )
-from ruda_fusion.symbolic import Var, decide, favours, hint, is_general, power_above
+from ruda_fusion.symbolic import Var, decide, elements, favours, hint, is_general, power_above
 
 # A row of symbolic length gets one of these few blocks, so that it needs few kernels.
 SYMBOLIC_ROW_BLOCKS = (128, 1024)

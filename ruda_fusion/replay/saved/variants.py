@@ -131,7 +131,7 @@ class LoadedVariant:
 
     def _as_saved(self, tensor: Tensor, ref: TensorRef) -> Tensor:
         """A copy in the saved layout will do for an argument that is only read."""
-        if ref.slot in self.graph.updated or _may_overlap_itself(ref.layout):
+        if ref.slot in self.graph.updated or ref.layout.may_overlap_itself:
             return tensor
         return tensor.new_empty_strided(ref.layout.shape, ref.layout.strides).copy_(tensor)
 
@@ -151,12 +151,3 @@ def _fuses_alike(compiled: CompiledGraph, steps: Sequence[RecordedOp]) -> bool:
 def _layout(tensor: Tensor) -> Layout:
     strides = tensor.stride() if tensor.layout is torch.strided else (0,) * tensor.ndim
     return Layout(tuple(tensor.shape), strides, tensor.dtype)
-
-
-def _may_overlap_itself(layout: Layout) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(layout.strides, layout.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += max(size - 1, 0) * stride
-    return False

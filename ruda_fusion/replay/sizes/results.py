@@ -107,7 +107,7 @@ def _attention(named: Named) -> list[Any]:
     query, key, value = (named[name].shape for name in ("query", "key", "value"))
     batch, rows, columns = _all_equal(query[0], key[0], value[0]), query[2], key[2]
     _all_equal(columns, value[2])
-    require(all(equal(own[at], hint(own[at])) for own in (query, key, value) for at in (1, 3)))
+    _fix(*(own[at] for own in (query, key, value) for at in (1, 3)))
     if bias := named.get("attn_mask") or named.get("attn_bias"):
         scores = batch, query[1], rows, columns
         tuple(map(_all_equal, scores, broadcast([scores, bias.shape])))
