@@ -17,7 +17,7 @@ from ruda_fusion.replay.execution.compiled import CompiledGraph
 from ruda_fusion.replay.execution.replayer import Replayer
 from ruda_fusion.replay.recording.graph import RecordedGraph
 from ruda_fusion.replay.sizes.binding import Binding
-from ruda_fusion.report.journal import Journal, Stats
+from ruda_fusion.report.journal import Journal, Stats, VariantTag
 from ruda_fusion.trace.events import Counts
 from ruda_fusion.trace.options import Options
 
@@ -64,14 +64,12 @@ class Replaying:
     def _workspace_on(self, device: CudaDevice) -> Workspace:
         return Workspace(device)
 
-    def _count_replay(self, replayer: Replayer) -> None:
+    def _count_replay(self, replayer: Replayer, variant: VariantTag | None = None) -> None:
         compiled = replayer.compiled
         if binary.module:
             binary.module.note_replay(compiled.event, len(compiled.graph.calls))
         for journal in self._journals():
-            journal.count(compiled.counts)
-            journal.stats.replays += 1
-            journal.stats.cuda_graphs += replayer.ran_graphs
+            journal.count_replay(compiled.counts, replayer.ran_graphs, variant)
 
 
 class Standalone(Replaying):

@@ -113,9 +113,7 @@ class CallSite(Replaying):
         while (replayer := variant.replayers.find(binding)) is None:
             self._compile_variant(variant, binding)
         (replayer.verify if self._options.verify else replayer.run)(storages)
-        self._count_replay(replayer)
-        for journal in self._journals():
-            journal.count_variant(variant)
+        self._count_replay(replayer, variant.tag)
         variant.failures = max(0, variant.failures - FAILURES_PER_REPLAY)
         self._budget.pay(variant.account, self._repayment)
         return binding if self._options.verify else variant.recording.script.run(*found)
@@ -214,7 +212,7 @@ class CallSite(Replaying):
         unproven = [v for v in self._variants if v.account is variant.account and not v.replayers]
         dropped = unproven[MAX_UNPROVEN - 1 :]
         for journal in self._journals():
-            journal.count_variant(variant)
+            journal.count_variant(variant.tag)
         self._keep([variant, *(v for v in self._variants if v not in dropped)])
 
     def _keep(self, variants: list[Variant]) -> None:

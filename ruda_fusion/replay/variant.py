@@ -1,11 +1,12 @@
 """A recording that stands for the function whenever its guards hold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ruda_fusion.replay.budget import Account
 from ruda_fusion.replay.execution.ranges import Replayers
 from ruda_fusion.replay.recording.call_recorder import Recording
+from ruda_fusion.report.journal import VariantTag
 
 
 @dataclass(eq=False)
@@ -21,3 +22,4 @@ class Variant:
     replayers: Replayers
     # How often it has lately been given up halfway, at a value guard or an error.
     failures: int = 0
+    tag: VariantTag = field(default_factory=VariantTag)

@@ -12,6 +12,8 @@ from ruda_fusion.trace.events import MAX_EVENTS, Counts, Event
 REASONS_SHOWN = 10
 # Of the reasons for which calls were not replayed, so many different ones are counted.
 MAX_REASONS = 256
+# So many replays may wait to be counted.
+MAX_UNCOUNTED = 64
 
 
 @dataclass
@@ -52,6 +54,10 @@ class Stats:
         return "\n".join(lines)
 
 
+class VariantTag:
+    """Stands for a variant in the counts, without keeping its memory alive."""
+
+
 class Journal:
     """A context's stats and latest events.
 
@@ -65,8 +71,17 @@ class Journal:
     # If so, the end of the context brings `stats` up to date, since someone may hold them.
     has_handed_out_stats = False
 
-    @cached_property
+    def __init__(self) -> None:
+        # The arguments of the latest calls of `count_replay`.
+        self._uncounted: list[tuple[Counts, bool, VariantTag | None]] = []
+
+    @property
     def stats(self) -> Stats:
+        self._count_replays()
+        return self._stats
+
+    @cached_property
+    def _stats(self) -> Stats:
         return Stats()
 
     @cached_property
@@ -74,11 +89,11 @@ class Journal:
         return deque(maxlen=MAX_EVENTS)
 
     @cached_property
-    def _variants(self) -> weakref.WeakSet[Any]:
+    def _variants(self) -> weakref.WeakSet[VariantTag]:
         return weakref.WeakSet()
 
     def count(self, counts: Counts) -> None:
-        stats = self.stats
+        stats = self._stats
         stats.kernels += counts.kernels
         stats.compiled += counts.compiled
         stats.fused_ops += counts.fused_ops
@@ -92,15 +107,30 @@ class Journal:
 
     def count_reason(self, reason: str, calls: int = 1) -> None:
         """Count calls that were not replayed."""
-        reasons = self.stats.reasons
+        reasons = self._stats.reasons
         has_room = reason in reasons or len(reasons) < MAX_REASONS
         reasons[reason if has_room else "other reasons"] += calls
 
-    def count_variant(self, variant: Any) -> None:
+    def count_replay(self, counts: Counts, ran_graphs: bool, variant: VariantTag | None) -> None:
+        """Count a replay. That is put off while nobody holds the stats, as most are never read."""
+        self._uncounted.append((counts, ran_graphs, variant))
+        if self.has_handed_out_stats or len(self._uncounted) > MAX_UNCOUNTED:
+            self._count_replays()
+
+    def _count_replays(self) -> None:
+        uncounted, self._uncounted = self._uncounted, []
+        for counts, ran_graphs, variant in uncounted:
+            self.count(counts)
+            self._stats.replays += 1
+            self._stats.cuda_graphs += ran_graphs
+            if variant:
+                self.count_variant(variant)
+
+    def count_variant(self, variant: VariantTag) -> None:
         """Count a variant that has been made or replayed, unless it has been counted before."""
         if variant not in self._variants:
             self._variants.add(variant)
-            self.stats.variants += 1
+            self._stats.variants += 1
 
     def keep(self, events: Sequence[Event], forgotten: int = 0) -> None:
         self.forgotten += forgotten + max(0, len(self.events) + len(events) - MAX_EVENTS)

@@ -64,7 +64,7 @@ inline PyObject* GuardProgram::load(const GuardInstruction& own, c10::ArrayRef<P
       return PyObject_GenericGetDict(source, nullptr);
     case Load::Item:
       if (!PyDict_GET_SIZE(source)) return nullptr;
-      return Py_XNewRef(PyDict_GetItemWithError(source, own.operand));
+      return Py_XNewRef(items_[registers.size()].find(source, own.operand));
     case Load::Index:
       if (own.position >= Py_SIZE(source)) return nullptr;
       return Py_NewRef(PySequence_Fast_GET_ITEM(source, own.position));
@@ -87,6 +87,7 @@ inline PyObject* GuardProgram::load(const GuardInstruction& own, c10::ArrayRef<P
   auto signature = signatures.begin();
   registers.reserve(instructions.size());
   footprints_.resize(instructions.size() + kLookAhead);
+  items_.resize(instructions.size());
   for (const GuardInstruction& own : instructions) {
     Footprint* footprint = &footprints_[registers.size()];
     footprint[kLookAhead].fetch();

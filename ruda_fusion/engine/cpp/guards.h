@@ -6,6 +6,7 @@
 #pragma once
 
 #include "../cpython/footprint.h"
+#include "../cpython/remembered_item.h"
 #include "size_program.h"
 
 namespace ruda {
@@ -90,6 +91,8 @@ class GuardProgram {
 
   // For each instruction, its object in the latest run. The GIL guards it.
   mutable std::vector<Footprint> footprints_;
+  // For each instruction, what it last found in a dict.
+  mutable std::vector<RememberedItem> items_;
 };
 
 }  // namespace ruda
