@@ -20,13 +20,16 @@ WINDOW_SLACK = 24
 MAX_PENDING_LIBRARY_CALLS = 24
 
 # A pending op keeps its inputs alive after the program has dropped them. Eager would have freed
-# these "orphans", so they raise peak memory. Orphans below this total never cause a flush.
+# these "orphans", so they raise peak memory. Their size causes no flush below this total.
 MIN_ORPHAN_BYTES = 2**25
 # Above that total, this many orphans do if they exceed what laziness has saved (the results that
 # have no memory yet) by twice the largest orphan.
 MIN_ORPHANS = 3
 # Above that total, this many orphans always do.
 MAX_ORPHANS = 12
+# So do as many of this size, whatever their total. A loop that replaces each layer's growing cache
+# would otherwise be cut at another op as the lengths rise, and each new cut is compiled.
+SIZABLE_ORPHAN_BYTES = 2**14
 # Above this total, any orphans do.
 MAX_ORPHAN_BYTES = 2**32
 

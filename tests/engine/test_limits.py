@@ -33,6 +33,21 @@ def test_memory_held_by_pending_ops_is_bounded(backend, device, set_limit):
     assert context.stats.kernels <= 10
 
 
+def test_a_loop_that_replaces_growing_tensors_is_always_cut_alike(backend, device, set_limit):
+    set_limit("MIN_ORPHAN_BYTES", 2**19)
+    order, cuts = torch.tensor([1, 0], device=device), set()
+    for length in (2048, 3000, 4000, 9000):
+        cache = [torch.randn(2, length, device=device) for _ in range(32)]
+        want = [layer.flip(0) for layer in cache]
+        with ruda_fusion.fuse(backend=backend) as context:
+            for at in range(len(cache)):
+                cache[at] = cache[at].index_select(0, order)
+        compare(cache, want)
+        context._describe()
+        cuts.add(tuple(len(event.trace.entries) for event in context._journal.events))
+    assert cuts == {(12, 12, 8)}
+
+
 def test_the_journal_forgets_old_events_and_keeps_counting(monkeypatch, document):
     monkeypatch.setattr(journal, "MAX_EVENTS", 10)
     x = torch.eye(2)

@@ -78,6 +78,7 @@ inline void read_limits(Fields from) {
   from["MIN_ORPHAN_BYTES"].into(limits.min_orphan_bytes);
   from["MIN_ORPHANS"].into(limits.min_orphans);
   from["MAX_ORPHANS"].into(limits.max_orphans);
+  from["SIZABLE_ORPHAN_BYTES"].into(limits.sizable_orphan_bytes);
   from["MAX_ORPHAN_BYTES"].into(limits.max_orphan_bytes);
   from["MAX_PARKED_OPS"].into(limits.max_parked_ops);
   from["MAX_PARKED_RATIO"].into(limits.max_parked_ratio);

@@ -142,8 +142,9 @@ class Pending {
     if (next.library &&
         size_t(std::ranges::count_if(ops, is_library)) >= limits.max_pending_library_calls)
       return "many pending ops";
-    bool holds_too_much = held_bytes_ > limits.min_orphan_bytes && orphans_are_too_large();
-    return holds_too_much ? "much memory held by pending ops" : nullptr;
+    bool may_hold_too_much = held_bytes_ > limits.min_orphan_bytes ||
+                             held_bytes_ >= limits.max_orphans * limits.sizable_orphan_bytes;
+    return may_hold_too_much && orphans_are_too_large() ? "much memory held by pending ops" : nullptr;
   }
 
   // Sets each op's fate: due if it must run before these storages are read and written, gone if
@@ -209,15 +210,17 @@ class Pending {
   }
 
   bool orphans_are_too_large() const {
-    size_t count = 0, held = 0, largest = 0, saved = 0;
+    size_t count = 0, sizable = 0, held = 0, largest = 0, saved = 0;
     for (const auto& [_, slot] : slots_) {
       if (slot.is_parked) continue;
       if (!slot.real && slot.is_alive()) saved += slot.nbytes;
       if (!slot.real || !torch_private::is_sole_owner(slot.real)) continue;
       ++count;
+      sizable += slot.nbytes >= limits.sizable_orphan_bytes;
       held += slot.nbytes;
       largest = std::max(largest, slot.nbytes);
     }
+    if (sizable >= limits.max_orphans) return true;
     bool outweigh_savings = count >= limits.min_orphans && held >= saved + 2 * largest;
     bool are_many = outweigh_savings || count >= limits.max_orphans;
     return held > (are_many ? limits.min_orphan_bytes : limits.max_orphan_bytes);

@@ -65,7 +65,7 @@ using Text = const char*;
 // The constants of limits.py, which explains each.
 struct Limits {
   size_t flush_window, max_flush_window, window_slack, max_pending_library_calls;
-  size_t min_orphan_bytes, min_orphans, max_orphans, max_orphan_bytes;
+  size_t min_orphan_bytes, min_orphans, max_orphans, sizable_orphan_bytes, max_orphan_bytes;
   size_t max_parked_ops, max_parked_ratio, min_donated_bytes, line_noting_bytes, fresh_bytes;
   size_t max_cached_answers, max_templates, inferences_per_tape, kernel_alignment, max_events;
 };
