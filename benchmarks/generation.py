@@ -1,11 +1,13 @@
 """Hugging Face's `generate()`, unmodified and with its default cache, under plain `fuse()`.
 
 Each function takes a device and the settings, and returns its figures. `ratio` is fused time over
-eager's at a length that both have seen, and `unseen_over_seen` is what a new length costs us.
+eager's at a length that both have seen, and `unseen_over_seen` is what a new length costs us,
+in the median of six.
 """
 
 import functools
 import gc
+import statistics
 
 import torch
 
@@ -16,7 +18,7 @@ from ruda_fusion.cli.bench import timing
 
 NEW_TOKENS = 48
 # The lengths of the first prompts, and of later ones whose every step has a new length.
-FIRST, UNSEEN = (64, 40, 80), (130, 180, 230)
+FIRST, UNSEEN = (64, 40, 80), (130, 180, 230, 280, 330, 380)
 TINY = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "vocab_size": 512}
 
 
@@ -34,8 +36,12 @@ def _generate(net, device, settings, **options):
     first = [seconds(request(length)) for length in FIRST]
     figures = race(device, settings, request(FIRST[0]))
     gc.collect()  # a full collection is due after building a model, and is no length's fault
-    unseen = [seconds(call) / seconds(call) for call in map(request, UNSEEN)]
-    return figures | {"first_s": first[0], "ready_s": sum(first), "unseen_over_seen": max(unseen)}
+    unseen = [
+        seconds(call) / statistics.median(seconds(call) for _ in range(3))
+        for call in map(request, UNSEEN)
+    ]
+    figures |= {"first_s": first[0], "ready_s": sum(first)}
+    return figures | {"unseen_over_seen": statistics.median(unseen), "worst_unseen": max(unseen)}
 
 
 def generate_greedy(device, settings):

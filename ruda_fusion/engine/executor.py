@@ -57,13 +57,13 @@ class Execution(Protocol):
     """One run of a plan, on the current stream. Any step that fails raises."""
 
     def allocate(self) -> bool:
-        """Give memory to all that the kernels write. False means that there is too little."""
+        """Make the allocations that come before the first step. False means too little memory."""
 
     def run(self) -> bool:
         """Run every step. False means that memory ran out, with the inputs still as they were."""
 
     def run_step(self, position: int) -> None:
-        """Run one step, and free nothing."""
+        """Run one step, after its own allocations if it is not the first. It frees nothing."""
 
     def storage(self, buffer: int) -> UntypedStorage | None: ...
 
@@ -129,9 +129,6 @@ class LoadedKernelStep(NamedTuple):
     scalars: list[LoadedParameter]
     record_bytes: int
     grid: int
-    read: tuple[int, ...]
-    written: tuple[int, ...]
-    blamed_entry: int
 
 
 class LoadedLibraryStep(NamedTuple):
@@ -143,10 +140,17 @@ class LoadedLibraryStep(NamedTuple):
     operands: tuple[BufferView, ...]
     results: tuple[BufferView, ...]
     default_dtype: torch.dtype
-    frees: tuple[int, ...]
     copied_results: tuple[int, ...]
-    restartable: bool
     overwrites: bool
+
+
+class LoadedStep(NamedTuple):
+    """What a step does, and what the executor must know of it."""
+
+    action: LoadedKernelStep | LoadedLibraryStep
+    frees: tuple[int, ...]
+    allocations: Sequence[Allocation]
+    restartable: bool
     read: tuple[int, ...]
     written: tuple[int, ...]
     blamed_entry: int
@@ -160,7 +164,7 @@ class LoadedTemplate(NamedTuple):
     huge_page_bytes: int | None
     buffer_count: int
     allocations: Sequence[Allocation]
-    steps: list[LoadedKernelStep | LoadedLibraryStep]
+    steps: list[LoadedStep]
     donations: Sequence[Donation]
     calls_python: bool
 
@@ -179,17 +183,26 @@ def can_load(template: Template, place: torch.device) -> bool:
 def load(template: Template, place: torch.device) -> Any:
     """The engine's handle to a template's steps, with their kernels loaded on this device."""
     device = device_for(place)
+    allocations = template.allocations_by_step
     steps = [
-        _load_kernel(step, device) if isinstance(step, KernelStep) else _load_library(step)
-        for step in template.steps
+        LoadedStep(
+            _load_kernel(step, device) if isinstance(step, KernelStep) else _load_library(step),
+            step.frees,
+            allocations.get(position, ()) if position else (),
+            step.restartable,
+            step.read,
+            step.written,
+            blamed_entry=max(step.source_ops, default=0),
+        )
+        for position, step in enumerate(template.steps)
     ]
-    launchers = (step.launcher for step in steps if isinstance(step, LoadedKernelStep))
+    launchers = (own.launcher for own, *_ in steps if isinstance(own, LoadedKernelStep))
     loaded = LoadedTemplate(
         place,
         device.has_streams,
         device.huge_page_bytes,
         template.buffer_count,
-        template.allocations,
+        allocations.get(0, ()),
         steps,
         template.donations,
         calls_python=any(isinstance(launcher, PythonLauncher) for launcher in launchers),
@@ -214,9 +227,6 @@ def _load_kernel(step: KernelStep, device: Device) -> LoadedKernelStep:
         parameters[len(step.numbers) :],
         record_bytes,
         step.grid,
-        step.read,
-        step.written,
-        blamed_entry=max(step.source_ops, default=0),
     )
 
 
@@ -240,11 +250,6 @@ def _load_library(step: LibraryStep) -> LoadedLibraryStep:
         step.operands,
         step.results,
         signature.default_dtype,
-        step.frees,
         step.copied_results,
-        step.restartable,
         signature.func.overloadpacket.__name__ in OVERWRITING,
-        step.read,
-        step.written,
-        blamed_entry=step.source_op,
     )

@@ -1,11 +1,13 @@
 """Buffer assignment: give each value of a graph the memory that it lives in.
 
-All buffers are allocated before the first step, so that a failed allocation has written nothing.
 To keep the peak low, values whose lifetimes do not overlap take turns in one buffer:
 
 - After its last use, a temporary's buffer serves another temporary.
 - A result's buffer serves temporaries until the result is written.
 - A donatable input's buffer serves both, after the input's last use.
+
+A library call allocates too, so a large temporary keeps no buffer alive across a call that would
+otherwise have found that memory free.
 
 In a replay with symbols, a temporary of constant size shares only with others like it. It can then
 keep its address from call to call, as a device's graphs need.
@@ -14,6 +16,7 @@ Only the result of a library call brings its own memory.
 """
 
 import itertools
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,6 +27,9 @@ from ruda_fusion.symbolic import Int, equal, hint, is_general
 from ruda_fusion.symbolic.guards import never_negative
 from ruda_fusion.trace.plan import Donation
 from ruda_fusion.trace.trace import Trace
+
+# A temporary below this size takes turns with any other, which saves an allocation.
+LARGE_BYTES = 2**18
 
 
 class Assignment(NamedTuple):
@@ -85,10 +91,25 @@ def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) 
                 m for m in idle(value) if m.buffer in donatable and equal(m.nbytes, value.nbytes)
             )
             place(value, next(alike, None) if value in lives else None, slot)
+    calls = [position for position, kernel in enumerate(graph.kernels) if kernel.call]
+
+    def calls_during(positions: set[int]) -> int:
+        return bisect_right(calls, max(positions)) - bisect_left(calls, min(positions))
+
+    def is_thrifty(memory: _Memory, value: Value) -> bool:
+        """Whether the buffer then lies across no more calls, but for those that need all of it."""
+        if memory.buffer in donatable or not memory.busy or hint(memory.nbytes) < LARGE_BYTES:
+            return True
+        more = calls_during(memory.busy | lives[value]) - calls_during(memory.busy)
+        return more <= (
+            calls_during(lives[value]) if hint(memory.nbytes - value.nbytes) == 0 else 0
+        )
+
     scratch = [value for value in lives if value not in buffers]
     is_replayed = any(is_general(value.nbytes) for value in lives)
     for value in sorted(scratch, key=lambda value: -hint(value.nbytes)):
         roomy = [memory for memory in idle(value) if never_negative(memory.nbytes - value.nbytes)]
+        roomy = [memory for memory in roomy if is_thrifty(memory, value)]
         if is_replayed and isinstance(value.nbytes, int):
             roomy = [
                 m for m in roomy if isinstance(m.nbytes, int) and m.buffer >= len(trace.states)

@@ -1,6 +1,7 @@
 """Turn a graph's kernels and library calls into steps, with their buffers and numbers."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -85,16 +86,18 @@ def make_template(
         return BufferView(buffer, dtype, shape, strides, number(view.offset))
 
     last_use = {buffers[value]: at for at, values in enumerate(touched) for value in values}
-    scratch = {buffer for buffer in last_use if buffer >= len(trace.states)}
+    dead_after = defaultdict[int, list[int]](list)
+    for buffer, at in last_use.items():
+        if buffer >= len(trace.states):
+            dead_after[at].append(buffer)
     steps: list[Step] = []
     inputs_are_intact = True
     for at, part in enumerate(parts):
+        frees = tuple(dead_after[at - 1])
         if isinstance(part, BuiltKernel):
-            steps.append(kernel_step(part))
+            steps.append(kernel_step(part)._replace(frees=frees, restartable=inputs_are_intact))
             inputs_are_intact &= graph.inputs.keys().isdisjoint(steps[-1].written)
             continue
-        frees = tuple(buffer for buffer in scratch if last_use[buffer] < at)
-        scratch.difference_update(frees)
         # An opaque op may draw random numbers, or write.
         inputs_are_intact &= not trace.entries[part.origin].op.opaque
         views = tuple(map(buffer_view, part.operands)), tuple(map(buffer_view, part.results))

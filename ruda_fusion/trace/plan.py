@@ -84,6 +84,9 @@ class KernelStep(NamedTuple):
     boundary: str
     # The bytes that it moves, as a share of its source ops' `traffic`.
     traffic_share: float = 1.0
+    # As for a library step.
+    frees: tuple[int, ...] = ()
+    restartable: bool = False
 
 
 class BufferView(NamedTuple):
@@ -128,7 +131,7 @@ Step = KernelStep | LibraryStep
 
 
 class Allocation(NamedTuple):
-    """A buffer that gets memory before the first step. `size` is the position of its bytes."""
+    """A buffer that kernels write, and so needs memory. `size` is the position of its bytes."""
 
     buffer: int
     size: int
@@ -173,6 +176,25 @@ class Template:
     @cached_property
     def library_steps(self) -> list[LibraryStep]:
         return [step for step in self.steps if isinstance(step, LibraryStep)]
+
+    @cached_property
+    def allocations_by_step(self) -> dict[int, list[Allocation]]:
+        """The allocations that come just before each step, by its position.
+
+        Most come before the first, so that nothing has been written if they fail. But a library
+        call needs memory too, so what only kernels after it use is allocated when they run.
+        """
+        first_use: dict[int, int] = {}
+        has_called = False
+        for position, step in enumerate(self.steps):
+            has_called |= isinstance(step, LibraryStep)
+            is_late = has_called and isinstance(step, KernelStep)
+            for buffer in (*step.read, *step.written):
+                first_use.setdefault(buffer, position if is_late else 0)
+        found: dict[int, list[Allocation]] = {}
+        for allocation in self.allocations:
+            found.setdefault(first_use.get(allocation.buffer, 0), []).append(allocation)
+        return found
 
     @cached_property
     def called(self) -> frozenset[int]:

@@ -1,6 +1,7 @@
 """Values take turns in memory, and nothing that the program can still see is overwritten."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -81,6 +82,23 @@ def test_a_fused_result_dies_in_its_turn(backend, device, x):
 
 def test_a_result_takes_memory_that_an_earlier_kernel_is_done_with(backend, device, x, w):
     assert peak(lambda: x.flip(0) - (x @ w).amax(), backend, device) == 1
+
+
+@pytest.mark.parametrize("backend", ["numpy", "llvm", GPU], indirect=True)
+def test_a_replay_peaks_no_higher_than_its_widest_layer(backend, device, x):
+    widths = [COLUMNS * factor for factor in (1, 4, 4, 1, 3, 6, 1)]
+    weights = [torch.randn(a, b, device=device) / a for a, b in itertools.pairwise(widths)]
+
+    def fn(x):
+        for weight in weights:
+            x = (x @ weight).roll(1, 0)
+        return x
+
+    step = rf.capture(fn, backend=backend)
+    for _ in range(3):
+        compare(step(x), fn(x), tolerance=1e-4)
+    assert step.stats.replays == 1
+    assert peak_bytes(lambda: step(x), device) <= 12.1 * ACTIVATION
 
 
 def test_a_temporary_borrows_the_memory_of_a_later_result(backend, device, x):

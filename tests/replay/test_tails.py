@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import ruda_fusion
+from ruda_fusion.replay.cuda_graphs import workspace
 from ruda_fusion.replay.execution import segments
 from tests.compare import compare
 from tests.replay import CALLS, compiled_graph
@@ -52,6 +53,36 @@ def test_where_the_tail_starts(name):
     graph, ops = compiled_graph(step).graph, compiled_graph(step).ops
     start = segments.tail_start(graph, graph.calls, ops)
     assert (start and [call.name for call in graph.calls[start:]]) == want
+
+
+def classifier(randn):
+    weight, head = randn(4, 4, 3, 3) / 6, randn(4, 10)
+
+    def fn(x):
+        for _ in range(24):
+            x = torch.conv2d(x, weight, padding=1).tanh()
+        return x.mean((2, 3)) @ head
+
+    return fn
+
+
+def test_the_only_matmul_is_in_the_tail():
+    step = ruda_fusion.capture(classifier(torch.randn), backend="numpy")
+    for _ in range(3):
+        step(torch.randn(2, 4, 8, 8))
+    graph, ops = compiled_graph(step).graph, compiled_graph(step).ops
+    start = segments.tail_start(graph, graph.calls, ops)
+    assert [call.name for call in graph.calls[start:]] == ["tanh", "mean", "mm"]
+
+
+@pytest.mark.gpu
+def test_a_graph_without_matmuls_holds_no_memory_for_them(monkeypatch):
+    monkeypatch.setattr(workspace._PrivateStream, "prepare_cublas", None)
+    fn = classifier(lambda *shape: torch.randn(shape, device="cuda"))
+    step = ruda_fusion.capture(fn)
+    for x in torch.randn(CALLS, 2, 4, 8, 8, device="cuda"):
+        compare(step(x), fn(x), tolerance=1e-3)
+    assert step.stats.cuda_graphs == CALLS - 3
 
 
 @pytest.mark.parametrize("backend", [pytest.param("triton", marks=pytest.mark.gpu)], indirect=True)

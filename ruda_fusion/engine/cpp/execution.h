@@ -36,8 +36,8 @@ class Execution {
         numbers_(numbers),
         scalars_(scalars) {}
 
-  // Gives memory to all that the kernels write. Returns false if there is too little, and then
-  // nothing has changed.
+  // Makes the allocations that come before the first step. Returns false if there is too little
+  // memory, and then nothing has changed.
   bool allocate();
 
   // Runs one step on the current stream, and frees nothing. It throws if the step fails.
@@ -47,7 +47,7 @@ class Execution {
   using OnFailure = c10::function_ref<FailureRef(const Step&, std::exception_ptr)>;
 
   // Runs all the steps. One that fails spoils the buffers that it writes, and so does one that
-  // touches a spoiled buffer; the others go on. Returns false if a library ran out of memory while
+  // touches a spoiled buffer; the others go on. Returns false if a step ran out of memory while
   // the inputs were still intact, and then the results have no memory again.
   bool run(OnFailure on_failure);
 
@@ -61,6 +61,7 @@ class Execution {
 
  private:
   void* stream() const;
+  void allocate(const std::vector<Allocation>& allocations);
   void run_step(const Step& step, void* stream);
   FailureRef inherited_failure(const Step& step);
   void release_results();

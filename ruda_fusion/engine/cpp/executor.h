@@ -26,17 +26,22 @@ inline bool is_out_of_memory(const std::exception& error) {
                  own->msg().find("DefaultCPUAllocator") != std::string::npos);
 }
 
-bool Execution::allocate() {
+void Execution::allocate(const std::vector<Allocation>& allocations) {
+  if (allocations.empty()) return;
   c10::Device device = executable_.device;
   c10::DeviceGuard on(device);
+  for (auto [buffer, size] : allocations) {
+    size_t nbytes = numbers_[size];
+    StrongStorage& storage = buffers[buffer];
+    if (!storage) storage = storage_without_memory(nbytes, device, executable_.allocator);
+    storage->set_data_ptr_noswap(executable_.allocator->allocate(nbytes));
+    if (nbytes >= executable_.huge_page_bytes.value_or(SIZE_MAX)) ask_for_huge_pages(*storage);
+  }
+}
+
+bool Execution::allocate() {
   try {
-    for (auto [buffer, size] : executable_.allocations) {
-      size_t nbytes = numbers_[size];
-      StrongStorage& storage = buffers[buffer];
-      if (!storage) storage = storage_without_memory(nbytes, device, executable_.allocator);
-      storage->set_data_ptr_noswap(executable_.allocator->allocate(nbytes));
-      if (nbytes >= executable_.huge_page_bytes.value_or(SIZE_MAX)) ask_for_huge_pages(*storage);
-    }
+    allocate(executable_.allocations);
     return true;
   } catch (const c10::Error& error) {
     if (!is_out_of_memory(error)) throw;
@@ -50,10 +55,12 @@ RARELY void Execution::release_results() {
     if (buffers[buffer]) buffers[buffer]->set_data_ptr_noswap({nullptr, executable_.device});
   };
   for (const Allocation& allocation : executable_.allocations) release(allocation.buffer);
-  for (const Step& step : executable_.steps)
+  for (const Step& step : executable_.steps) {
+    for (const Allocation& allocation : step.allocations) release(allocation.buffer);
     if (const auto* library = std::get_if<LibraryStep>(&step.action))
       for (const BufferView& result : library->results)
         if (!std::ranges::count(library->copied_results, result.buffer)) release(result.buffer);
+  }
 }
 
 void* Execution::stream() const {
@@ -66,6 +73,7 @@ void Execution::run_step(size_t position) {
 }
 
 void Execution::run_step(const Step& step, void* stream) {
+  allocate(step.allocations);
   PlanInputs inputs{numbers_, scalars_, buffers, stream};
   if (const auto* kernel = std::get_if<KernelStep>(&step.action))
     std::visit([&](const auto& launcher) { launch(launcher, *kernel, inputs); }, kernel->launcher);
@@ -77,21 +85,20 @@ bool Execution::run(OnFailure on_failure) {
   BelowDispatch unseen;
   void* own_stream = stream();
   for (const Step& step : executable_.steps) {
-    const auto* library = std::get_if<LibraryStep>(&step.action);
-    if (library)
-      for (size_t buffer : library->frees) buffers[buffer].reset();
+    for (size_t buffer : step.frees) buffers[buffer].reset();
     FailureRef failure = spoiled_.empty() ? nullptr : inherited_failure(step);
     try {
       if (!failure) run_step(step, own_stream);
     } catch (const std::exception& error) {
-      if (library && library->restartable && is_out_of_memory(error)) {
+      if (step.restartable && is_out_of_memory(error)) {
         release_results();
         return false;
       }
       failure = on_failure(step, std::current_exception());
     }
-    if (failure)
-      for (size_t buffer : step.written) spoil(buffer, failure);
+    if (!failure) continue;
+    for (size_t buffer : step.written) spoil(buffer, failure);
+    for (const Allocation& allocation : step.allocations) spoil(allocation.buffer, failure);
   }
   for (auto [donor, receiver] : executable_.donations) {
     if (buffers[receiver])

@@ -263,19 +263,25 @@ inline LibraryStep read_library_step(Fields from) {
   from["operands"].into(step.operands, read_view);
   from["results"].into(step.results, read_view);
   from["default_dtype"].into(step.default_dtype);
-  from["frees"].into(step.frees);
   from["copied_results"].into(step.copied_results);
-  from["restartable"].into(step.restartable);
   from["overwrites"].into(step.overwrites);
   return step;
 }
 
+inline Allocation read_allocation(Fields from) {
+  return {from["buffer"].value.cast<size_t>(), from["size"].value.cast<size_t>()};
+}
+
 inline Step read_step(Fields from) {
   Step step;
-  if (from.type_name() == "LoadedKernelStep")
-    step.action = read_kernel_step(from);
+  py::object action = from["action"].value;
+  if (Fields own(action); own.type_name() == "LoadedKernelStep")
+    step.action = read_kernel_step(own);
   else
-    step.action = read_library_step(from);
+    step.action = read_library_step(own);
+  from["frees"].into(step.frees);
+  from["allocations"].into(step.allocations, read_allocation);
+  from["restartable"].into(step.restartable);
   from["read"].into(step.read);
   from["written"].into(step.written);
   from["blamed_entry"].into(step.blamed_entry);
@@ -291,9 +297,7 @@ inline std::shared_ptr<Executable> read_executable(Fields from) {
   from["buffer_count"].into(executable->buffer_count);
   from["calls_python"].into(executable->calls_python);
   from["steps"].into(executable->steps, read_step);
-  from["allocations"].into(executable->allocations, [](Fields item) {
-    return Allocation{item["buffer"].value.cast<size_t>(), item["size"].value.cast<size_t>()};
-  });
+  from["allocations"].into(executable->allocations, read_allocation);
   from["donations"].into(executable->donations, [](Fields item) {
     return Donation{item["donor"].value.cast<size_t>(), item["receiver"].value.cast<size_t>()};
   });

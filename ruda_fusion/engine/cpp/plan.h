@@ -91,19 +91,23 @@ struct LibraryStep {
   std::vector<ArgumentRecipe> arguments;
   std::vector<BufferView> operands, results;
   c10::ScalarType default_dtype;
-  Positions frees, copied_results;
-  bool restartable, overwrites;
-};
-
-struct Step {
-  std::variant<KernelStep, LibraryStep> action;
-  Positions read, written;
-  // The entry of the trace that is blamed if the step fails.
-  size_t blamed_entry;
+  Positions copied_results;
+  bool overwrites;
 };
 
 struct Allocation {
   size_t buffer, size;
+};
+
+struct Step {
+  std::variant<KernelStep, LibraryStep> action;
+  // These are released before it runs, and then the allocations are made.
+  Positions frees;
+  std::vector<Allocation> allocations;
+  bool restartable;
+  Positions read, written;
+  // The entry of the trace that is blamed if the step fails.
+  size_t blamed_entry;
 };
 
 struct Donation {
@@ -118,6 +122,7 @@ struct Executable {
   // Buffers of this size or more ask for huge pages.
   std::optional<size_t> huge_page_bytes;
   size_t buffer_count;
+  // Those that come before the first step.
   std::vector<Allocation> allocations;
   std::vector<Step> steps;
   std::vector<Donation> donations;

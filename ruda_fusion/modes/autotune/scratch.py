@@ -37,8 +37,8 @@ class Scratch:
         execution.run_step(0)
         if isinstance(step, LibraryStep):
             self._buffers |= {view.buffer: execution.storage(view.buffer) for view in step.results}
-            for buffer in step.frees:
-                self._buffers.pop(buffer, None)
+        for buffer in step.frees:
+            self._buffers.pop(buffer, None)
 
     def seconds(self, plan: Plan, position: int) -> float:
         """The time of one kernel. Its inputs are left as they were."""

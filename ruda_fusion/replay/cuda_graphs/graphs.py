@@ -5,6 +5,7 @@ from collections.abc import Collection
 from torch.cuda import CUDAGraph
 
 from ruda_fusion.engine.executor import Storages
+from ruda_fusion.replay.cuda_graphs import lanes
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
 from ruda_fusion.replay.execution.compiled import CompiledGraph, RunSegment
 from ruda_fusion.replay.execution.segments import may_wait
@@ -12,17 +13,32 @@ from ruda_fusion.replay.execution.segments import may_wait
 # A CUDA graph saves a microsecond or two of the GPU's time at each step. This much can be copied in
 # that time.
 COPIED_BYTES_PER_STEP = 2**21
+# Steps that write this much on average take the GPU longer than the host takes to launch them. A
+# CUDA graph would then gain little, and would keep much memory from the rest of the program.
+MAX_WRITTEN_BYTES_PER_STEP = 2**23
 
 
 def pays(compiled: CompiledGraph, copied: Collection[int]) -> bool:
-    """Whether CUDA graphs can be made, and save more than copying these arguments costs."""
+    """Whether CUDA graphs can be made, and save more than they and copying these arguments cost."""
     graph = compiled.graph
     if any(map(may_wait, graph.calls)):
+        return False
+    if _written_bytes(compiled) > compiled.step_count * MAX_WRITTEN_BYTES_PER_STEP:
         return False
     moved = [*copied, *graph.updated.intersection(copied), *compiled.copied_results]
     return (
         sum(compiled.sizes[slot] for slot in moved) <= compiled.step_count * COPIED_BYTES_PER_STEP
     )
+
+
+def _written_bytes(compiled: CompiledGraph) -> int:
+    total = 0
+    for segment in compiled.segments:
+        if segment and segment is not compiled.tail:
+            sizes = lanes.made_sizes(segment.plan, segment.trace)
+            steps = segment.plan.template.steps
+            total += sum(sizes.get(buffer, 0) for step in steps for buffer in step.written)
+    return total
 
 
 class CudaGraphs:

@@ -32,7 +32,7 @@ class LaneStep(NamedTuple):
 def schedule(plan: Plan, trace: Trace) -> list[LaneStep]:
     """Give each step a lane, by list scheduling in the plan's order.
 
-    Memory belongs to the lane that allocated it: the first, or that of the call that made it.
+    Memory belongs to the lane that allocated it: the first, or that of the step that made it.
     """
     steps: list[LaneStep] = []
     # Sets of steps are bit masks. For each step: itself, and all that end before it starts.
@@ -42,7 +42,7 @@ def schedule(plan: Plan, trace: Trace) -> list[LaneStep]:
     users: defaultdict[int, list[int]] = defaultdict(list)
     owners: dict[int, int] = {}
     dead: list[int] = []
-    sizes = _sizes(plan, trace)
+    sizes, allocations = made_sizes(plan, trace), plan.template.allocations_by_step
     for position, step in enumerate(plan.template.steps):
         read, written = _touched(step, trace)
         needs = {writers[buffer] for buffer in read if buffer in writers}
@@ -57,8 +57,9 @@ def schedule(plan: Plan, trace: Trace) -> list[LaneStep]:
                 waits.append(at)
                 past |= pasts[at]
 
+        dead += step.frees
+        owners |= {own.buffer: lane for own in allocations.get(position, ()) if position}
         if isinstance(step, LibraryStep):
-            dead += step.frees
             owners |= {view.buffer: lane for view in step.results}
         own = (buffer for buffer in dead if owners.get(buffer, 0) == lane)
         releases = tuple(b for b in own if all(past >> at & 1 for at in users[b]))
@@ -96,7 +97,7 @@ def _lane(needs: set[int], tails: dict[int, int], pasts: Sequence[int]) -> int:
     return min(range(LANES), key=lambda lane: tails.get(lane, -1))
 
 
-def _sizes(plan: Plan, trace: Trace) -> dict[int, int]:
+def made_sizes(plan: Plan, trace: Trace) -> dict[int, int]:
     """The bytes of each buffer that the plan makes."""
     sizes = {buffer: plan.numbers[size] for buffer, size in plan.template.allocations}
     for call in plan.template.library_steps:

@@ -103,7 +103,8 @@ class PiecewisePlan:
         for at, piece in enumerate(pieces):
             if piece.is_graph:
                 later = touched([step for other in pieces[at + 1 :] for step in other.steps])
-                steps.append(_captured(segment, piece.steps, buffers, later, workspace))
+                graph = _captured(segment, piece.steps, buffers, later, workspace)
+                steps.append(_keeping_places(graph, fixed))
             else:
                 steps += (_keeping_places(step, fixed) for step in piece.steps)
         allocations = tuple(own for own in template.allocations if own.buffer not in fixed)
@@ -146,13 +147,14 @@ def _captured(
     graph = workspace.capture_steps(runner, buffers, written.intersection(later))
     code = Code("graph", "", DeviceGraph(graph.raw_cuda_graph_exec(), owner=(graph, runner)))
     sources = tuple(at for step in steps for at in step.source_ops)
-    return KernelStep(code, (), (), (), 0, sources, (), tuple(written), boundary="a graph")
+    frees = tuple(buffer for step in steps for buffer in step.frees)
+    return KernelStep(code, (), (), (), 0, sources, (), tuple(written), "a graph", frees=frees)
 
 
 def _keeping_places(step: Step, fixed: Collection[int]) -> Step:
     """The step, changed so that it frees no fixed buffer, and gives none other memory."""
-    if isinstance(step, KernelStep):
-        return step
     frees = tuple(buffer for buffer in step.frees if buffer not in fixed)
+    if isinstance(step, KernelStep):
+        return step._replace(frees=frees)
     kept = tuple(view.buffer for view in step.results if view.buffer in fixed)
     return step._replace(frees=frees, copied_results=kept)

@@ -15,6 +15,8 @@ from ruda_fusion.engine.executor import Execution, PlanRunner, Storages
 from ruda_fusion.engine.interrupts import collector_pause
 from ruda_fusion.replay.cuda_graphs import lanes
 from ruda_fusion.replay.execution.plans import CompiledSegment
+from ruda_fusion.replay.execution.segments import may_call_cublas
+from ruda_fusion.trace.plan import LibraryStep
 from ruda_fusion.trace.trace import Trace
 
 
@@ -62,7 +64,7 @@ class Workspace:
         template, runner = segment.plan.template, segment.runner
         assert runner is not None
         schedule = self._schedule(runner)
-        with self._capturing(calls_pytorch=bool(template.library_steps)) as graph:
+        with self._capturing(_cublas_lanes(schedule)) as graph:
             if template.eager_reason:
                 with _refusing_to_wait():
                     segment(storages)
@@ -77,7 +79,7 @@ class Workspace:
     def capture_steps(self, runner: PlanRunner, buffers: Storages, wanted: Collection[int]) -> Any:
         """Make a CUDA graph of a part of a plan. The `wanted` buffers get their storages."""
         schedule = self._schedule(runner)
-        with self._capturing(calls_pytorch=bool(runner.plan.template.library_steps)) as graph:
+        with self._capturing(_cublas_lanes(schedule)) as graph:
             execution = runner.start(buffers)
             self._issue(execution, schedule, runner.trace)
             for buffer in wanted:
@@ -126,16 +128,16 @@ class Workspace:
                 streams[0].wait_stream(side)
 
     @contextlib.contextmanager
-    def _capturing(self, calls_pytorch: bool) -> Iterator[Any]:
+    def _capturing(self, cublas_lanes: Collection[int]) -> Iterator[Any]:
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device.place)
         stream, pool = self._streams[0].stream, self._first_graph and self._first_graph.pool()
         # The collector might destroy another CUDA graph, which would break this capture.
         with torch.cuda.stream(stream), collector_pause, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty|Synchronization debug")
             # CUDA graphs that are running use cuBLAS's memory, and the seed that a capture writes.
-            for own in self._streams:
+            for lane, own in enumerate(self._streams):
                 own.stream.wait_stream(current)
-                if calls_pytorch:
+                if lane in cublas_lanes:
                     own.prepare_cublas()
                 current.wait_stream(own.stream)
             graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -145,6 +147,15 @@ class Workspace:
                 graph.capture_end()
                 current.wait_stream(stream)
         self._first_graph = self._first_graph or graph
+
+
+def _cublas_lanes(schedule: list[lanes.LaneStep]) -> set[int]:
+    return {
+        lane
+        for step, lane, *_ in schedule
+        if isinstance(step, LibraryStep)
+        and may_call_cublas(step.signature.func.overloadpacket.__name__)
+    }
 
 
 @contextlib.contextmanager

@@ -1,13 +1,14 @@
 """Cut a recorded graph into segments, at its value guards. Only what a guard needs runs before it.
 
 Only plain arithmetic runs past a guard that is still open: the op that `if index < size:` protects
-may fault. On a GPU the few steps that end in a large result are cut off too, as a tail.
+may fault. On a GPU the last few steps may be cut off too, as a tail that stays out of CUDA graphs.
 """
 
 import re
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ruda_fusion.devices import device_for
@@ -24,6 +25,8 @@ MAX_TAIL_SHARE = 1 / 8
 _WAITING = re.compile(
     r"_?linalg_(?!vector_norm|cross).*|cholesky.*|triangular_solve|geqrf|ormqr|_fft_.*|.*rnn.*"
 )
+# These ops run in cuDNN or in kernels of PyTorch's own. Any other might call cuBLAS.
+_WITHOUT_CUBLAS = re.compile(r"convolution|_scaled_dot_product_(cudnn|flash|efficient)_attention")
 # These ops run in PyTorch, and never raise for the values of their operands.
 _INFALLIBLE = re.compile(
     r"_foreach_.*|_fused_.*|.*batch_norm.*|rand.*|uniform_|native_dropout|copy_"
@@ -53,6 +56,11 @@ class Segment(NamedTuple):
 def may_wait(step: RecordedOp) -> bool:
     """Whether an op may wait for the GPU unseen, which breaks a CUDA graph for good."""
     return bool(_WAITING.fullmatch(step.name))
+
+
+def may_call_cublas(name: str) -> bool:
+    """Whether an op that runs in PyTorch may need cuBLAS's 32 MB of scratch memory."""
+    return not (_WITHOUT_CUBLAS.fullmatch(name) and torch.backends.cudnn.enabled)
 
 
 def cut(graph: RecordedGraph, ops: OpTable) -> list[Segment]:
@@ -88,13 +96,23 @@ def _cut(graph: RecordedGraph, ops: OpTable) -> list[Segment]:
 def tail_start(graph: RecordedGraph, steps: list[RecordedOp], ops: OpTable) -> int | None:
     """The position at which a tail would start, if there should be one.
 
-    It is before every large result, and just after a small library call, where a cut costs little.
+    It is before every large result. If it can, it is also before every matmul, as in a network
+    whose only one is its head, and the CUDA graph then needs no scratch memory for cuBLAS.
     """
     large = {slot for slot in graph.made if ops.value_of(graph.sizes[slot]) >= LARGE_RESULT_BYTES}
-    first = next((at for at, step in enumerate(steps) if step.writes & large & graph.returned), 0)
-    cheap = (at for at in range(first) if steps[at].is_library and not steps[at].writes & large)
-    start = max(cheap, default=-1) + 1
-    return start if start and len(steps) - start <= MAX_TAIL_SHARE * len(steps) else None
+
+    def start_before(positions: list[int]) -> int | None:
+        """A cut costs little just after a small library call."""
+        earlier = enumerate(steps[: min(positions, default=0)])
+        cheap = (at for at, step in earlier if step.is_library and not step.writes & large)
+        start = max(cheap, default=-1) + 1
+        return start if start and len(steps) - start <= MAX_TAIL_SHARE * len(steps) else None
+
+    results = [at for at, step in enumerate(steps) if step.writes & large & graph.returned]
+    matmuls = [
+        at for at, step in enumerate(steps) if step.is_library and may_call_cublas(step.name)
+    ]
+    return start_before(results + matmuls) or start_before(results)
 
 
 def _may_raise(step: RecordedOp, graph: RecordedGraph, ops: OpTable) -> bool:
