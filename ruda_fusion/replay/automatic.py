@@ -192,7 +192,9 @@ class AutomaticSite(CallSite):
 
     def _workspace_on(self, device: CudaDevice) -> Workspace:
         key = self._family, device
-        return _workspaces.get(key) or _workspaces.setdefault(key, Workspace(device))
+        return _workspaces.get(key) or _workspaces.setdefault(
+            key, Workspace(device, is_frugal=True)
+        )
 
 
 def _outer_obstacle() -> str | None:

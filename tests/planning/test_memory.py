@@ -12,8 +12,10 @@ import ruda_fusion as rf
 from ruda_fusion import compiler
 from ruda_fusion.cli.bench.timing import peak_bytes
 from ruda_fusion.engine import memory
+from ruda_fusion.replay.cuda_graphs import memory as graph_memory
 from tests.compare import check_against_eager, compare
 from tests.differential.fuzz.check import fuzz
+from tests.replay import compiled_graph
 
 ROWS, COLUMNS = 8192, 32
 ACTIVATION = 4 * ROWS * COLUMNS
@@ -99,6 +101,8 @@ def test_a_replay_peaks_no_higher_than_its_widest_layer(backend, device, x):
         compare(step(x), fn(x), tolerance=1e-4)
     assert step.stats.replays == 1
     assert peak_bytes(lambda: step(x), device) <= 12.1 * ACTIVATION
+    (segment,) = compiled_graph(step).segments
+    assert graph_memory.peak_bytes(segment.plan, segment.trace) == 12 * ACTIVATION
 
 
 def test_a_temporary_borrows_the_memory_of_a_later_result(backend, device, x):

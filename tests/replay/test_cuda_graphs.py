@@ -196,3 +196,18 @@ def test_work_on_two_devices_is_not_saved(capture, randn, tmp_path):
         step(randn(4))
     with pytest.raises(ValueError, match="both the CPU and cuda"):
         step.save(tmp_path / "graph")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "has_graphs"), [(64, True), (2**16, False)])
+def test_a_context_makes_no_graph_that_would_hold_much_memory(rows, has_graphs):
+    layers = (own for _ in range(24) for own in (torch.nn.Linear(256, 256), torch.nn.Tanh()))
+    net = torch.nn.Sequential(torch.nn.Linear(4, 256), *layers, torch.nn.Linear(256, 4)).cuda()
+    step, x = ruda_fusion.capture(net), torch.randn(rows, 4, device="cuda")
+    with torch.no_grad():
+        with ruda_fusion.fuse() as context:
+            results = [net(x) for _ in range(CALLS)]
+        results += [step(x) for _ in range(CALLS)]
+        compare(results, [net(x)] * len(results), tolerance=1e-4)
+    assert context.stats.replays == CALLS - 2 and step.stats.cuda_graphs
+    assert bool(context.stats.cuda_graphs) == has_graphs

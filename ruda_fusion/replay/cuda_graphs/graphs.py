@@ -5,7 +5,7 @@ from collections.abc import Collection
 from torch.cuda import CUDAGraph
 
 from ruda_fusion.engine.executor import Storages
-from ruda_fusion.replay.cuda_graphs import lanes
+from ruda_fusion.replay.cuda_graphs.memory import peak_bytes
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
 from ruda_fusion.replay.execution.compiled import CompiledGraph, RunSegment
 from ruda_fusion.replay.execution.segments import may_wait
@@ -13,17 +13,15 @@ from ruda_fusion.replay.execution.segments import may_wait
 # A CUDA graph saves a microsecond or two of the GPU's time at each step. This much can be copied in
 # that time.
 COPIED_BYTES_PER_STEP = 2**21
-# Steps that write this much on average take the GPU longer than the host takes to launch them. A
-# CUDA graph would then gain little, and would keep much memory from the rest of the program.
-MAX_WRITTEN_BYTES_PER_STEP = 2**23
+# The rest of the program cannot use a CUDA graph's working memory. So unless the user has asked for
+# the replay, that may be only this many bytes, or this share of the call's inputs.
+MAX_HELD_BYTES, MAX_HELD_SHARE = 2**25, 1 / 20
 
 
 def pays(compiled: CompiledGraph, copied: Collection[int]) -> bool:
-    """Whether CUDA graphs can be made, and save more than they and copying these arguments cost."""
+    """Whether CUDA graphs can be made, and save more than copying these arguments costs."""
     graph = compiled.graph
     if any(map(may_wait, graph.calls)):
-        return False
-    if _written_bytes(compiled) > compiled.step_count * MAX_WRITTEN_BYTES_PER_STEP:
         return False
     moved = [*copied, *graph.updated.intersection(copied), *compiled.copied_results]
     return (
@@ -31,14 +29,12 @@ def pays(compiled: CompiledGraph, copied: Collection[int]) -> bool:
     )
 
 
-def _written_bytes(compiled: CompiledGraph) -> int:
-    total = 0
-    for segment in compiled.segments:
-        if segment and segment is not compiled.tail:
-            sizes = lanes.made_sizes(segment.plan, segment.trace)
-            steps = segment.plan.template.steps
-            total += sum(sizes.get(buffer, 0) for step in steps for buffer in step.written)
-    return total
+def holds_little(compiled: CompiledGraph) -> bool:
+    """Whether CUDA graphs would add little to the program's peak memory."""
+    inputs = sum(compiled.sizes[slot] for slot in compiled.reads - compiled.graph.made)
+    captured = (own for own in compiled.segments if own and own is not compiled.tail)
+    held = sum(peak_bytes(own.plan, own.trace) for own in captured)
+    return held <= max(MAX_HELD_BYTES, MAX_HELD_SHARE * inputs)
 
 
 class CudaGraphs:

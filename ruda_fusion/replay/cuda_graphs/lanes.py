@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ruda_fusion.replay.cuda_graphs.memory import made_sizes
 from ruda_fusion.trace.plan import KernelStep, LibraryStep, Plan, Step
 from ruda_fusion.trace.trace import Trace
 
@@ -95,12 +96,3 @@ def _lane(needs: set[int], tails: dict[int, int], pasts: Sequence[int]) -> int:
         if past >> tail & 1:
             return lane
     return min(range(LANES), key=lambda lane: tails.get(lane, -1))
-
-
-def made_sizes(plan: Plan, trace: Trace) -> dict[int, int]:
-    """The bytes of each buffer that the plan makes."""
-    sizes = {buffer: plan.numbers[size] for buffer, size in plan.template.allocations}
-    for call in plan.template.library_steps:
-        spans = (layout.span for layout in trace.entries[call.source_op].op.results)
-        sizes |= zip((view.buffer for view in call.results), spans, strict=False)
-    return sizes

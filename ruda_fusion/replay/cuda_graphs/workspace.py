@@ -46,10 +46,12 @@ _spare_streams: defaultdict[CudaDevice, list[_PrivateStream]] = defaultdict(list
 class Workspace:
     """The streams and the memory pool of one function's CUDA graphs.
 
-    They can all share that memory, since no value in it outlasts a call.
+    They can all share that memory, since no value in it outlasts a call. In a workspace that
+    `is_frugal`, no graph is made that would hold much of it.
     """
 
-    def __init__(self, device: CudaDevice) -> None:
+    def __init__(self, device: CudaDevice, is_frugal: bool = False) -> None:
+        self.is_frugal = is_frugal
         self.device, self._streams = device, list[_PrivateStream]()
         weakref.finalize(self, _spare_streams[device].extend, self._streams)
         # The first CUDA graph keeps the pool alive.

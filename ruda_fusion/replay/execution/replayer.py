@@ -14,7 +14,7 @@ from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.engine.executor import Storages, shallow_copy
 from ruda_fusion.engine.memory import as_bytes, storage_of
 from ruda_fusion.engine.threads import run_alone
-from ruda_fusion.replay.cuda_graphs.graphs import CudaGraphs, pays
+from ruda_fusion.replay.cuda_graphs.graphs import CudaGraphs, holds_little, pays
 from ruda_fusion.replay.cuda_graphs.piecewise import Piecewise
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
 from ruda_fusion.replay.execution.compiled import CompiledGraph, RunSegment
@@ -157,8 +157,9 @@ class Replayer:
             with torch.inference_mode(False), dispatcher.BelowDispatch():
                 self._cuda_graphs[place] = CudaGraphs(self.compiled, given, copied, workspace)
 
+        is_affordable = not workspace.is_frugal or holds_little(self.compiled)
         try:
-            if pays(self.compiled, copied) and not run_alone(capture):
+            if is_affordable and pays(self.compiled, copied) and not run_alone(capture):
                 _log.info("replaying without a CUDA graph: another thread's op did not end")
         except RuntimeError as error:
             _log.info("replaying without a CUDA graph: %s", error)
