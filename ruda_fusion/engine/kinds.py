@@ -65,7 +65,7 @@ _UNCOUNTED = re.compile(
     r"_local_scalar_dense|equal|is_nonzero|resize(_as)?_|record_stream|is_pinned"
 )
 # The schemas of these do not admit that they update running statistics, or draw into an argument.
-_WRITES_SILENTLY = re.compile(r".*(batch_norm|rrelu_with_noise).*")
+_WRITES_SILENTLY = re.compile(r"(?!.*backward).*(batch_norm|rrelu_with_noise).*")
 
 
 @functools.lru_cache(maxsize=2**14)

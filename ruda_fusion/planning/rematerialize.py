@@ -4,6 +4,7 @@ Such a value stays pending, and is computed again inside each later kernel that 
 something demands it, it needs no memory. Much of what autograd saves for the backward pass is such.
 """
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ruda_fusion.trace.trace import Entry, SlotState, Trace
@@ -22,14 +23,18 @@ class _Recipe(NamedTuple):
     roots: dict[int, int]
 
 
-def rematerialized_entries(trace: Trace, min_bytes: float) -> frozenset[int]:
+def rematerialized_entries(
+    trace: Trace, min_bytes: float, changing: Collection[int] = ()
+) -> frozenset[int]:
     """The positions of the entries whose results stay pending.
 
     There are two kinds: chains that read no memory, such as a mask made from `arange`, and
     elementwise chains that would write `min_bytes` or more and read no more than they write. Other
-    ops might give other bits in another kernel, and the program would then see two values.
+    ops might give other bits in another kernel, and the program would then see two values. No chain
+    touches a slot that the trace overwrites, or one of those that may be `changing` later.
     """
     overwritten = {entry.slots[at] for entry in trace.entries for at in entry.op.written}
+    overwritten.update(changing)
     recipes: dict[int, _Recipe] = {}
     for position, entry in enumerate(trace.entries):
         *operands, slot = entry.slots

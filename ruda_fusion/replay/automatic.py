@@ -21,6 +21,7 @@ from ruda_fusion.devices.cuda import CudaDevice
 from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.replay import budget, internals, profit
 from ruda_fusion.replay.background import BackgroundCompilation, StillCompiling
+from ruda_fusion.replay.base import obstacle
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
 from ruda_fusion.replay.execution.compiled import CompiledGraph
 from ruda_fusion.replay.recording.graph import RecordedGraph
@@ -31,7 +32,6 @@ from ruda_fusion.replay.site import (
     CallSite,
     Function,
     Keywords,
-    obstacle,
 )
 from ruda_fusion.replay.sizes.binding import Binding
 from ruda_fusion.replay.sizes.symbols import note_arguments
@@ -165,9 +165,8 @@ class AutomaticSite(CallSite):
         return Decision(None, call.function, report, holds_back)
 
     def _assess(self, kind: int, size: int, result: Any, *work: int) -> None:
-        is_forced = self._options.backend is not None
         self._assessments[kind] = profit.assess(
-            profit.Work(*work), size, result, is_module=self._is_forward, is_forced=is_forced
+            profit.Work(*work), size, result, self._asked, is_module=self._is_forward
         )
 
     def _trusts(self, account: budget.Account) -> bool:

@@ -12,9 +12,12 @@ from ruda_fusion import context
 from ruda_fusion.devices import Device, device_for
 from ruda_fusion.devices.cuda import CudaDevice
 from ruda_fusion.engine import binary, dispatcher
+from ruda_fusion.engine.cpython import bytecode
+from ruda_fusion.modes import dry_run
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
 from ruda_fusion.replay.execution.compiled import CompiledGraph
 from ruda_fusion.replay.execution.replayer import Replayer
+from ruda_fusion.replay.guards import torch_state
 from ruda_fusion.replay.recording.graph import RecordedGraph
 from ruda_fusion.replay.sizes.binding import Binding
 from ruda_fusion.report.journal import Journal, Stats, VariantTag
@@ -29,6 +32,19 @@ def outside_contexts() -> Any:
     return context.Context(None) if binary.module and binary.module.is_watching() else _NOTHING
 
 
+def obstacle() -> str | None:
+    """Why no call at all can be recorded or replayed just now, if that is so."""
+    if not context.engine.is_available():
+        return str(context.engine.problem)
+    if dry_run.current():
+        return "a dry run is active"
+    if torch_state.is_traced():
+        return "a mode, a transform or a tracer is active"
+    if bytecode.is_debugged():
+        return "a debugger or a coverage tool is active"
+    return None if bytecode.IS_KNOWN else "the bytecode of this Python is not known"
+
+
 class Replaying:
     """Something that compiles graphs and replays them, and tells the contexts around it."""
 
@@ -36,7 +52,7 @@ class Replaying:
         # A replay's plans are compiled once, by `_compile`, and are never exchanged for others.
         self._options = options._replace(autotune=False, background=False, replay=True)
         self._lock = threading.RLock()
-        self._workspaces: dict[Device, Workspace] = {}
+        self._workspaces: dict[Device, Workspace | None] = {}
 
     def _journals(self) -> list[Journal]:
         """The journals that count what this thread does."""
@@ -61,15 +77,21 @@ class Replaying:
             self._workspaces[device] = self._workspace_on(device)
         return Replayer(compiled, held, inputs, arguments, self._workspaces.get(device))
 
-    def _workspace_on(self, device: CudaDevice) -> Workspace:
+    def _workspace_on(self, device: CudaDevice) -> Workspace | None:
         return Workspace(device)
 
-    def _count_replay(self, replayer: Replayer, variant: VariantTag | None = None) -> None:
+    def _count_replay(
+        self, replayer: Replayer, variant: VariantTag | None = None, counts: bool = True
+    ) -> None:
+        """Unless it `counts` as a replay, it adds only its ops and kernels."""
         compiled = replayer.compiled
         if binary.module:
             binary.module.note_replay(compiled.event, len(compiled.graph.calls))
         for journal in self._journals():
-            journal.count_replay(compiled.counts, replayer.ran_graphs, variant)
+            if counts:
+                journal.count_replay(compiled.counts, replayer.ran_graphs, variant)
+            else:
+                journal.count(compiled.counts)
 
 
 class Standalone(Replaying):

@@ -50,6 +50,10 @@ class Account:
         self.debt = self._limit if reason == self.reason else self.debt + REFUSAL
         self.reason = reason
 
+    def close(self, reason: str) -> None:
+        """Allow no recording until after the next pause."""
+        self.debt, self.reason = self._limit, reason
+
     def pay(self, amount: float) -> None:
         if self.debt:
             self.debt = max(0.0, self.debt - amount)

@@ -4,8 +4,8 @@ from typing import Any
 
 from ruda_fusion.environment import is_disabled
 from ruda_fusion.replay import budget
-from ruda_fusion.replay.base import Standalone
-from ruda_fusion.replay.site import Arguments, CallSite, Function, Keywords, obstacle
+from ruda_fusion.replay.base import Standalone, obstacle
+from ruda_fusion.replay.site import Arguments, CallSite, Function, Keywords
 from ruda_fusion.replay.variant import Variant
 
 
@@ -34,6 +34,11 @@ class CapturedSite(Standalone, CallSite):
         self._count_reason(reason)
         with self._context:
             return function(*args, **kwargs)
+
+    def _add(self, variant: Variant) -> None:
+        super()._add(variant)
+        if history := variant.recording.history:
+            history.backward.journals.append(self._journal)
 
     def _keep(self, variants: list[Variant]) -> None:
         super()._keep(variants)

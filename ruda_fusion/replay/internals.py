@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._device import DeviceContext as DeviceContext
 
-from ruda_fusion.engine import dispatcher
+from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.engine.memory import layout_of
 
 _C: Any = torch._C
@@ -31,6 +31,7 @@ MODULE_TAGGING = "torch._dynamo.mutation_guard", "tag"
 # A module's `__call__`. It calls the attribute `COMPILED_CALL`, or else the module's plain call.
 MODULE_CALL, COMPILED_CALL = nn.Module._wrapped_call_impl, "_compiled_call_impl"
 plain_call_of = operator.attrgetter("_call_impl")
+without_autocast = _C._DisableAutocast
 # The attributes of a custom op's definition that say what a call of it runs.
 CUSTOM_KERNELS, CUSTOM_CASTS = "_backend_fns", ("_autocast_cpu_dtype", "_autocast_cuda_dtype")
 
@@ -47,7 +48,7 @@ def is_compiling() -> bool:
 
 
 def is_in_backward() -> bool:
-    return _C._current_graph_task_id() != -1
+    return backward_pass() != -1
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -68,6 +69,10 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def versions_of(tensors: list[Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]
+
+
 def requires_grad(value: Any) -> bool:
     with dispatcher.without_torch_function():
         return issubclass(type(value), Tensor) and value.requires_grad
@@ -86,7 +91,40 @@ def context_class_of(function: Any) -> type:
 def node_in_backward() -> tuple[Any, bool]:
     """The autograd node that is running, if one is, and whether it will be freed."""
     node = _C._current_autograd_node()
-    return node, node is not None and not _C._autograd._get_current_graph_task_keep_graph()
+    return node, node is not None and not keeps_graph()
+
+
+def is_accumulator(node: Any) -> bool:
+    """Whether it is the node that adds to a leaf's gradient."""
+    return type(node) is _C._functions.AccumulateGrad
+
+
+def backward_pass() -> int:
+    """A number for the backward pass that is running."""
+    return _C._current_graph_task_id()
+
+
+def keeps_graph() -> bool:
+    return _C._autograd._get_current_graph_task_keep_graph()
+
+
+def run_backward(roots: tuple[Any, ...], gradients: tuple[Any, ...], ends: tuple[Any, ...]) -> Any:
+    """As `torch.autograd.grad` with `retain_graph`, but on this thread, and past no barrier.
+
+    It creates a graph if grad mode is on.
+    """
+    run, engine = AUTOGRAD_ENGINE.run_backward, torch.autograd.Variable._execution_engine
+    with torch.autograd.set_multithreading_enabled(False):
+        arguments = roots, gradients, True, torch.is_grad_enabled(), ends, True, False
+        return list(dispatcher.without_barrier(run)(engine, *arguments))
+
+
+def with_version_of(alias: Tensor, tensor: Tensor) -> Tensor:
+    """A tensor that has the first one's version counter, and else is like the second."""
+    with dispatcher.BelowDispatch():
+        made = tensor.detach()
+    binary.module.share_version(made, alias)
+    return made
 
 
 def as_without_a_mode(func: Any, opaque: bool) -> Any:

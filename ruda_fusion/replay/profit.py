@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ruda_fusion.engine import binary, dispatcher
+from ruda_fusion.trace.options import Options
 
 
 class Savings(NamedTuple):
@@ -24,6 +25,14 @@ class Savings(NamedTuple):
     overhead: float
     # With more bytes than this for each op, a call's time is the device's, and not the host's.
     bytes_per_op: int
+
+    def with_backward(self) -> "Savings":
+        """A backward pass has more ops than its forward pass, and its nodes take time to make.
+
+        All that the lazy call would compute again must be stored, so large tensors weigh more.
+        """
+        op, library_op = 2.5 * self.op, 2.5 * self.library_op
+        return Savings(op, library_op, self.call, 8 * self.overhead, self.bytes_per_op // 8)
 
     def of(self, work: "Work") -> float:
         ops = self.op * (work.ops - work.library_ops) + self.library_op * work.library_ops
@@ -72,23 +81,25 @@ class Assessment(NamedTuple):
 
 
 def assess(
-    work: Work, argument_bytes: int, result: Any, *, is_module: bool, is_forced: bool
+    work: Work, argument_bytes: int, result: Any, options: Options, *, is_module: bool
 ) -> Assessment:
-    """With `is_forced`, as for a named backend, it is no objection that a replay would be slow."""
+    """With a named backend it is no objection that a replay would be slow."""
     with dispatcher.without_torch_function():
         results = list(_tensors_in(result, MAX_DEPTH))
         has_history = any(tensor.grad_fn is not None for tensor in results)
         is_on_cpu = all(tensor.is_cpu for tensor in results)
     savings = ON_A_CPU if is_on_cpu else ON_A_GPU
+    if is_trained := has_history and not work.backward_passes:
+        savings = savings.with_backward()
     max_bytes = work.ops * savings.bytes_per_op
     objection = None
-    if has_history and not work.backward_passes:
-        objection = "a result requires grad; use no_grad(), or call backward() inside"
+    if is_trained and options.background:
+        objection = "a result requires grad, and a backward pass cannot compile in the background"
     elif work.ops > MAX_OPS:
         objection = f"it runs more than {MAX_OPS:,} ops"
     elif work.largest_deferred_bytes > max(HARMLESS_BYTES, max_bytes):
         objection = _TOO_LARGE
-    elif is_forced:
+    elif options.backend is not None:
         pass
     elif savings.of(work) <= 0:
         objection = "it has too few ops for a replay to pay"

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ruda_fusion.caching.lru import Lru
-from ruda_fusion.context import Context, engine
-from ruda_fusion.engine.cpython import bytecode
+from ruda_fusion.context import Context
 from ruda_fusion.modes import dry_run
 from ruda_fusion.replay import budget
 from ruda_fusion.replay.base import Replaying, outside_contexts
@@ -88,6 +87,8 @@ class CallSite(Replaying):
                 if isinstance(found, int):
                     closest = closest if closest and closest[0] >= found else (found, variant)
                     continue
+                if (history := variant.recording.history) and history.backward.objection:
+                    return None, self._give_up(variant, history.backward.objection)
                 try:
                     result = self._run(variant, found)
                 except GuardFailed as failure:
@@ -116,7 +117,12 @@ class CallSite(Replaying):
         self._count_replay(replayer, variant.tag)
         variant.failures = max(0, variant.failures - FAILURES_PER_REPLAY)
         self._budget.pay(variant.account, self._repayment)
-        return binding if self._options.verify else variant.recording.script.run(*found)
+        if self._options.verify:
+            return binding
+        result = variant.recording.script.run(*found)
+        if history := variant.recording.history:
+            history.attach(*found)
+        return result
 
     def _compile_variant(self, variant: Variant, binding: Binding) -> None:
         """After a change of state that leaves the ops as they were, nothing is compiled again."""
@@ -203,6 +209,12 @@ class CallSite(Replaying):
             variant.account.has_failed = True
         self._keep([v for v in self._variants if v.failures < MAX_FAILURES])
 
+    def _give_up(self, variant: Variant, reason: str) -> str:
+        """Drop the variant, and record no alike call for a while. Returns the reason."""
+        variant.account.close(reason)
+        self._keep([v for v in self._variants if v is not variant])
+        return reason
+
     def _drop_unproven(self, account: budget.Account) -> None:
         """The account's variants that have never fitted would only slow each call down."""
         if self._variants:
@@ -226,16 +238,3 @@ class CallSite(Replaying):
 
 WAITING = "it has not repeated yet"
 _CHANGING = "its ops, or their sizes, scalars or the values that it reads, change between calls"
-
-
-def obstacle() -> str | None:
-    """Why no call at all can be recorded or replayed just now, if that is so."""
-    if not engine.is_available():
-        return str(engine.problem)
-    if dry_run.current():
-        return "a dry run is active"
-    if torch_state.is_traced():
-        return "a mode, a transform or a tracer is active"
-    if bytecode.is_debugged():
-        return "a debugger or a coverage tool is active"
-    return None if bytecode.IS_KNOWN else "the bytecode of this Python is not known"

@@ -181,6 +181,16 @@ inline bool has_node_hooks(const at::Tensor& leaf) {
   return node && !(node->pre_hooks().empty() && node->post_hooks().empty());
 }
 
+// For each input of the autograd node that is running: whether this pass needs its gradient.
+inline py::list needed_gradients() {
+  py::list needs;
+  auto node = torch::autograd::get_current_node();
+  TORCH_CHECK(node, "the node of a replayed call runs only in a backward pass");
+  for (size_t at = 0; at < node->num_outputs(); ++at)
+    needs.append(node->task_should_compute_output(at));
+  return needs;
+}
+
 inline void bind_replay(py::module_& module) {
   py::class_<Tracer>(module, "Tracer", py::module_local())
       .def(py::init<>())
@@ -216,6 +226,10 @@ inline void bind_replay(py::module_& module) {
     return list_of(words);
   });
   module.def("version_counter_of", &torch_private::version_counter_of);
+  module.def("share_version", [](const at::Tensor& tensor, const at::Tensor& other) {
+    tensor.unsafeGetTensorImpl()->set_version_counter(other.unsafeGetTensorImpl()->version_counter());
+  });
+  module.def("needed_gradients", &needed_gradients);
   module.def("has_node_hooks", &has_node_hooks);
   module.def("addresses", [](py::list storages, py::list slots) {
     std::string bytes;

@@ -13,6 +13,8 @@ from ruda_fusion.replay.execution.segments import may_wait
 # A CUDA graph saves a microsecond or two of the GPU's time at each step. This much can be copied in
 # that time.
 COPIED_BYTES_PER_STEP = 2**21
+# To copy a result out takes the host as long as to launch this many steps. A few never matter.
+STEPS_PER_COPY, MAX_COPIES = 4, 16
 # The rest of the program cannot use a CUDA graph's working memory. So unless the user has asked for
 # the replay, that may be only this many bytes, or this share of the call's inputs.
 MAX_HELD_BYTES, MAX_HELD_SHARE = 2**25, 1 / 20
@@ -22,6 +24,8 @@ def pays(compiled: CompiledGraph, copied: Collection[int]) -> bool:
     """Whether CUDA graphs can be made, and save more than copying these arguments costs."""
     graph = compiled.graph
     if any(map(may_wait, graph.calls)):
+        return False
+    if len(compiled.copied_results) > max(MAX_COPIES, compiled.step_count / STEPS_PER_COPY):
         return False
     moved = [*copied, *graph.updated.intersection(copied), *compiled.copied_results]
     return (

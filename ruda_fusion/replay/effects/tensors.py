@@ -1,11 +1,12 @@
 """The new tensors that a call leaves behind, with eager's aliasing and version counters."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ruda_fusion.engine import binary
+from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.engine.memory import storage_of
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.effects.script import Handle, ScriptWriter
@@ -41,6 +42,8 @@ class TensorBuilder:
         self._script, self._slots, self._spent = script, slots, spent
         # What the recorded graph must hand back.
         self.refs: list[TensorRef] = []
+        # The tensors from which a backward pass could reach a leaf. They are made without history.
+        self.with_history: list[tuple[Tensor, Handle]] = []
         # The tensors so far and their handles: by their ids, and by their version counters.
         self._built: dict[int, tuple[Tensor, Handle]] = {}
         self._families: dict[int, tuple[Tensor, Handle]] = {}
@@ -56,9 +59,19 @@ class TensorBuilder:
             raise Uncapturable("it keeps a new tensor that has a gradient")
         if tensor.grad_fn is None:
             return self._plain(tensor)
-        if _reaches_a_leaf(tensor.grad_fn, self._spent):
-            raise Uncapturable("a result requires grad; use no_grad(), or call backward() inside")
-        return self._script.call(_as_spent, self._plain(tensor.detach()))
+        with dispatcher.BelowDispatch():
+            alias = tensor.detach()
+        binary.module.share_version(alias, tensor)
+        self._slots.symbols.assign(alias, self._slots.symbols.geometry_of(tensor))
+        handle = self._plain(alias)
+        if not _reaches_a_leaf(tensor.grad_fn, self._spent):
+            return self._script.call(_as_spent, handle)
+        self.with_history.append((tensor, handle))
+        return handle
+
+    @property
+    def built(self) -> Iterable[tuple[Tensor, Handle]]:
+        return self._built.values()
 
     def _views_an_input(self, tensor: Tensor) -> bool:
         """Even under `no_grad`, such a view requires grad if its base does."""

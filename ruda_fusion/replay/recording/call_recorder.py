@@ -9,6 +9,9 @@ from torch import Tensor, UntypedStorage
 
 from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.memory import storage_of
+from ruda_fusion.replay.autograd.history import History
+from ruda_fusion.replay.autograd.tape import Tape
+from ruda_fusion.replay.autograd.writer import HistoryWriter
 from ruda_fusion.replay.effects.objects import ObjectBuilder
 from ruda_fusion.replay.effects.script import Script, ScriptWriter
 from ruda_fusion.replay.effects.tensors import TensorBuilder
@@ -40,6 +43,8 @@ class Recording:
     inputs: tuple[int, ...]
     script: Script
     interface: Interface
+    # It is None unless a result requires grad.
+    history: History | None
     has_symbols: bool
     # Under `verify`: every step, even those that only made constants for Python.
     steps: Sequence[RecordedOp | RecordedRead]
@@ -80,7 +85,9 @@ class CallRecorder:
         self.refusal, self._history, self._options = Refusal(), history, options
         slots = self._slots = SlotTable(CallSymbols(history))
         self._watcher = Watcher(slots, self.refusal)
-        self._observer = Observer(slots, self._watcher.state.shadows, self.refusal, options)
+        self._tape = Tape(slots)
+        shadows = self._watcher.state.shadows
+        self._observer = Observer(slots, shadows, self.refusal, options, self._tape)
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._interface = Interface(args, kwargs)
@@ -98,7 +105,7 @@ class CallRecorder:
             return self._watcher.state.marks.unmarked(result)
         finally:
             self._watcher.close()
-            del self._watcher, self._observer, self._slots, self._interface
+            del self._watcher, self._observer, self._slots, self._interface, self._tape
 
     def _finish_or_refuse(self, result: Any) -> Recording | None:
         try:
@@ -127,9 +134,16 @@ class CallRecorder:
         returned = objects.build(result)
         write_effects(calls, script, objects)
         writes = [(script.older(own.register), count) for own, count in slots.inputs.writes()]
-        outputs = self._interface.note_result(result, slots, state, lasting_change(calls))
+        if tensors.with_history and self._observer.ran_backward:
+            raise Uncapturable("it runs a backward pass, and a result still requires grad")
+        writer = HistoryWriter(self._tape, slots, script, tensors) if tensors.with_history else None
+        obstacle = "a result requires grad; use no_grad()" if writer else lasting_change(calls)
+        outputs = self._interface.note_result(result, slots, state, obstacle)
 
-        graph, windows = finish_graph(slots, [*outputs, *tensors.refs])
+        saved = writer.saved if writer else ()
+        graph, windows = finish_graph(slots, [*outputs, *tensors.refs, *saved])
+        if writer:
+            writer.note_windows(graph, windows)
         for own in slots.inputs:
             if storage_of(own.tensor) in slots.inputs.fixed:
                 state.learn_part(state.objects[id(own.tensor)], Tensor.storage_offset, "'s offset")
@@ -142,6 +156,7 @@ class CallRecorder:
                 self._options.numerics == "exact" or torch.are_deterministic_algorithms_enabled()
             )
             graph = graph if is_exact else without_plans(graph)
+        history, graph = writer.finish(graph, self._options) if writer else (None, graph)
         program.slot_count = len(graph.sizes)
         program.windows = [_guard_for(slot, own, graph) for slot, own in windows.items()]
         finished = Script(script, returned, writes, symbols.settled)
@@ -149,6 +164,7 @@ class CallRecorder:
         return Recording(
             GuardProgram(program),
             *parts,
+            history,
             bool(symbols),
             slots.steps if self._options.verify else (),
         )

@@ -63,6 +63,11 @@ class Inputs:
             )
             self._on[storage_of(tensor)].append(own)
 
+    def find(self, tensor: Tensor) -> InputTensor | None:
+        return next(
+            (own for own in self._on.get(storage_of(tensor), ()) if own.tensor is tensor), None
+        )
+
     def beside(self, tensor: Tensor) -> list[InputTensor]:
         """The inputs whose places, relative to this tensor's, the guards make sure of."""
         storage, (start, end) = storage_of(tensor), internals.range_of(tensor)

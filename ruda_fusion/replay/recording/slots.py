@@ -69,6 +69,9 @@ class SlotTable:
             and self._numbers.get(storage_of(tensor)) not in self.outside
         )
 
+    def slot_of(self, storage: UntypedStorage) -> int | None:
+        return self._numbers.get(storage)
+
     def allocated(self, tensor: Tensor) -> None:
         self._blank.add(storage_of(tensor))
 

@@ -35,7 +35,12 @@ class Formulas:
 
     def __init__(self) -> None:
         self.steps: list[FormulaStep | FoundFloat] = []
-        self._count = 0
+        self._hints: list[float] = []
+
+    @property
+    def hints(self) -> tuple[float, ...]:
+        """The value of each formula in the recorded call."""
+        return tuple(self._hints)
 
     def found(self, register: int, value: float) -> Formula:
         self.steps.append(FoundFloat(register, value))
@@ -48,8 +53,8 @@ class Formulas:
         return self._new(result) if is_float else result
 
     def _new(self, value: float) -> Formula:
-        self._count += 1
-        return Formula(self._count - 1, value)
+        self._hints.append(value)
+        return Formula(len(self._hints) - 1, value)
 
 
 def bind(

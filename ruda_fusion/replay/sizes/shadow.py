@@ -17,6 +17,7 @@ from torch import Tensor
 from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.calls import tensors_in
 from ruda_fusion.engine.kinds import OpKind, OpTraits, traits_of
+from ruda_fusion.replay.autograd.entries import TapeEntry
 from ruda_fusion.replay.internals import is_plain
 from ruda_fusion.replay.recording.slots import SlotTable
 from ruda_fusion.replay.sizes.arguments import is_tensor, leaves, mapped
@@ -53,6 +54,8 @@ class Shadows:
         # While a call is being followed: its operands, and its ops so far.
         self._operands: list[Any] = []
         self._ops: list[RealOp] | None = None
+        # The tape's entries for its views.
+        self._views: list[TapeEntry] = []
 
     @property
     def is_following(self) -> bool:
@@ -60,13 +63,20 @@ class Shadows:
 
     def follow(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """The running instruction calls this function of PyTorch's."""
+        if finish := self.begin(function, args, kwargs):
+            self._marks.after_instruction(finish)
+
+    def begin(
+        self, function: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Callable[[Any], Any] | None:
+        """This call is about to be made. Returns what must then be given its result, if anything."""
         self.abandon()
         marks, symbols = self._marks, self._symbols
         operands = list(leaves([args, [*kwargs.values()]])) if symbols else []
         if not any(marks.has(own) or (is_tensor(own) and symbols.concern(own)) for own in operands):
-            return
+            return None
         ops: list[RealOp] = []
-        self._operands, self._ops = operands, ops
+        self._operands, self._ops, self._views = operands, ops, []
         # An op may change an operand's geometry in place, so this is asked beforehand.
         before = {id(own): symbols.geometry_of(own) for own in operands if _is_plain(own)}
 
@@ -86,7 +96,7 @@ class Shadows:
             finally:
                 self._operands, self._ops = [], None
 
-        marks.after_instruction(finish)
+        return finish
 
     def abandon(self) -> None:
         """Pin the symbols of the call that is being followed, if there is one."""
@@ -104,7 +114,14 @@ class Shadows:
         for own in leaves(values) if self._symbols else ():
             self._symbols.pin_storage(own) if is_tensor(own) else self._marks.pin(own)
 
-    def note(self, func: Any, tensors: list[Tensor], result: Any, position: int | None) -> None:
+    def note(
+        self,
+        func: Any,
+        tensors: list[Tensor],
+        result: Any,
+        position: int | None,
+        view: TapeEntry | None,
+    ) -> None:
         """An op has run. It has a step at `position`, unless it writes no element."""
         traits = traits_of(func)
         if self._ops is None:
@@ -113,6 +130,8 @@ class Shadows:
             self._ops.append(RealOp(func, result, position))
         elif func.__name__ not in VIEWS and func.__name__ not in IN_PLACE_VIEWS:
             self.abandon()
+        elif view:
+            self._views.append(view)
 
     def _note_unfollowed(self, traits: OpTraits, tensors: list[Tensor], result: Any) -> None:
         """Its results are constant, once all that they depend on is."""
@@ -148,6 +167,7 @@ class Shadows:
         except (RuntimeError, CannotFollow):  # some C++ may have asked for a plain size
             shadow = repeat(run := ShadowRun(symbols, ops, slots.steps, COMPOSITES), below_autograd)
         require(not run.waiting)
+        views = run.views_like([own.step for own in self._views])
         # An assignment has no result, and `hasattr(x, "shape")` drops it.
         is_dropped = shadow is None or (result is True and type(shadow) is torch.Size)
         marked = result if is_dropped else self._compare(shadow, result, run.geometries)
@@ -155,6 +175,8 @@ class Shadows:
             slots.resize_allocation(tensor, product(geometry.shape) * tensor.itemsize)
         for position, step in run.steps.items():
             slots.rewrite(position, step)
+        for entry, step in zip(self._views, views, strict=True):
+            entry.step = step
         for tensor, geometry in run.geometries:
             symbols.assign(tensor, geometry)
         return None if marked is result else marked

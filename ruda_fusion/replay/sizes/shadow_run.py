@@ -19,6 +19,7 @@ from ruda_fusion.replay.sizes.binding import Symbolic, hint_of, symbols_in
 from ruda_fusion.replay.sizes.layouts import guard_overlaps
 from ruda_fusion.replay.sizes.results import results_of
 from ruda_fusion.replay.sizes.stand_ins import (
+    CannotFollow,
     StandInTensor,
     for_pytorch,
     from_pytorch,
@@ -66,6 +67,8 @@ class ShadowRun(dispatcher.TracingMode):
         self.geometries: list[tuple[Tensor, Geometry]] = []
         # The same for the results that no op has written.
         self.allocations: list[tuple[Tensor, Geometry]] = []
+        # For each view: the op, its operand's geometry, its arguments, and its results' geometries.
+        self._views: list[tuple[str, Geometry, Any, list[Geometry]]] = []
         self._has_symbols_on_the_host = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -101,6 +104,8 @@ class ShadowRun(dispatcher.TracingMode):
     def _view(self, name: str, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         rule, symbols = VIEWS.get(name) or IN_PLACE_VIEWS[name], self._symbols
         made = rule(self._geometry_of(x), *mapped(args, from_pytorch), **kwargs)
+        results = [made] if isinstance(made, Geometry) else made
+        self._views.append((name, self._geometry_of(x), args, results))
         if not isinstance(made, Geometry):
             return [StandInTensor.like(x, own, symbols) for own in made]
         view = StandInTensor.like(x, made, symbols, dtype=dtype_of_view(name, x.dtype, *args))
@@ -108,6 +113,23 @@ class ShadowRun(dispatcher.TracingMode):
             return view
         self.geometries += [(real, made) for real, own in self.geometries if own is x.geometry]
         return x.become(view)
+
+    def views_like(self, real: Sequence[RecordedOp]) -> list[RecordedOp]:
+        """These views of the real call, which come in their order, with their symbolic numbers."""
+        own = iter(self._views)
+        return [next(filter(None, (self._view_like(step, *view) for view in own))) for step in real]
+
+    def _view_like(
+        self, step: RecordedOp, name: str, x: Geometry, args: Any, results: list[Geometry]
+    ) -> RecordedOp | None:
+        if VIEWS.get(name) is not VIEWS[step.func.__name__]:
+            return None
+        try:
+            given = _placed(step.args[0], x), *self._with_symbols(step.args[1:], args)
+            made = tuple(_placed(*pair) for pair in zip(step.made, results, strict=True))
+        except (CannotFollow, ValueError):
+            return None
+        return replace(step, args=given, results=made)
 
     def _lift_number(self, real: RealOp, number: Any) -> Tensor:
         """In `x[i] = n`, C++ makes a constant of a plain number, and calls an op for a symbol."""

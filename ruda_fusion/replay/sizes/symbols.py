@@ -10,10 +10,10 @@ from torch import Tensor, UntypedStorage
 from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.memory import storage_of
 from ruda_fusion.replay.internals import is_plain
-from ruda_fusion.replay.sizes.binding import Formula, hint_of, symbols_in
+from ruda_fusion.replay.sizes.binding import Binding, Formula, hint_of, symbols_in
 from ruda_fusion.replay.sizes.formulas import Formulas
 from ruda_fusion.replay.sizes.history import Changes, NumberHistory
-from ruda_fusion.symbolic import Expr, Guards, Int, Symbol, at_most, hint, replace_symbols
+from ruda_fusion.symbolic import Expr, Guards, Int, Symbol, at_most, hint, product, replace_symbols
 from ruda_fusion.symbolic.expr import atoms, terms
 from ruda_fusion.symbolic.postfix import Condition, Opcode
 from ruda_fusion.trace.lines import Line, current_line
@@ -44,6 +44,10 @@ class Geometry(NamedTuple):
     def is_always_empty(self) -> bool:
         return any(type(size) is int and not size for size in self.shape)
 
+    @property
+    def numel(self) -> Int:
+        return product(self.shape)
+
     def mapped(self, change: Any) -> "Geometry":
         shape, strides = tuple(map(change, self.shape)), tuple(map(change, self.strides))
         return Geometry(shape, strides, change(self.offset))
@@ -73,6 +77,11 @@ class CallSymbols:
 
     def __bool__(self) -> bool:
         return bool(self.guards.positions or self.formulas.steps)
+
+    @property
+    def binding(self) -> Binding:
+        """The symbols' values in this very call."""
+        return Binding(tuple(symbol.hint for symbol in self.guards.positions), self.formulas.hints)
 
     # Making symbols.
 

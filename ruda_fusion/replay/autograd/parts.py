@@ -1,0 +1,145 @@
+"""Cut a tape into parts. Each becomes one autograd node.
+
+Entries share a part only if the same results lead to them. So a backward pass reaches just the
+leaves that it would in eager, and a hook on a result gets what flows in from the other results:
+
+    loss:           cross entropy
+    loss, logits:   the rest of the model
+
+A part that holds much memory is cut again. That frees saved tensors as the pass goes on, and gives
+DistributedDataParallel its first gradients early.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from ruda_fusion.replay.autograd.entries import TapeEntry
+from ruda_fusion.replay.recording.graph import EMPTY, RecordedOp, TensorRef
+from ruda_fusion.symbolic import hint
+
+# A part has about this share of the bytes that a call saves and that its gradients take, or else
+# this many bytes.
+PART_SHARE, MIN_PART_BYTES = 1 / 16, 2**22
+
+
+@dataclass(eq=False)
+class Part:
+    """Some entries in their order, and the edges that lead out of them and into them."""
+
+    entries: list[TapeEntry]
+    # The edges to which it passes gradients on.
+    sources: list[int]
+    # The edges at which gradients arrive, each with its tensor in the forward pass.
+    targets: dict[int, TensorRef]
+    # The steps that compute saved values again, and the slots that are kept for all of it.
+    recomputed: list[RecordedOp]
+    slots: list[int]
+
+
+def cut(
+    entries: Sequence[TapeEntry],
+    results: Collection[int],
+    leaf_bytes: Mapping[int, int],
+    recomputed: Sequence[RecordedOp],
+) -> list[Part]:
+    """The parts, each after those that it passes gradients to. `results` are edges."""
+    weights = _weights(entries, leaf_bytes)
+    limit = max(MIN_PART_BYTES, PART_SHARE * sum(weights.values()))
+    groups = [
+        own for group in _by_results(entries, results) for own in _split(group, weights, limit)
+    ]
+    sources = [_edges(group, "sources").keys() - _edges(group, "targets") for group in groups]
+    wanted = {*results}.union(*sources)
+    return [
+        Part(
+            group,
+            sorted(own_sources),
+            {edge: ref for edge, ref in _edges(group, "targets").items() if edge in wanted},
+            *_needs(group, recomputed),
+        )
+        for group, own_sources in zip(groups, sources, strict=True)
+    ]
+
+
+def _edges(entries: Sequence[TapeEntry], side: str) -> dict[int, TensorRef]:
+    """The sources or the targets of these entries, each with its tensor."""
+    found = {}
+    for entry in entries:
+        step = entry.step
+        made = step.made or [entry.refs[at] for at in step.written]
+        found |= dict(
+            zip(getattr(entry, side), entry.refs if side == "sources" else made, strict=False)
+        )
+    found.pop(None, None)
+    return found
+
+
+def _by_results(entries: Sequence[TapeEntry], results: Collection[int]) -> list[list[TapeEntry]]:
+    # For each edge, as a bit mask: the results that lead to it.
+    leading = defaultdict(int, {edge: 1 << at for at, edge in enumerate(results)})
+    groups = defaultdict[int, list[TapeEntry]](list)
+    for entry in reversed(entries):
+        mask = 0
+        for edge in entry.targets:
+            mask |= leading[edge] if edge is not None else 0
+        for edge in entry.sources:
+            if edge is not None:
+                leading[edge] |= mask
+        groups[mask].append(entry)
+    return [groups[mask][::-1] for mask in sorted(groups, key=int.bit_count, reverse=True)]
+
+
+def _weights(entries: Sequence[TapeEntry], leaf_bytes: Mapping[int, int]) -> dict[TapeEntry, int]:
+    """The bytes that each entry is the first to save, and those of the leaves' gradients."""
+    weights, seen = {}, set[int]()
+    for entry in entries:
+        saved = {ref.slot: ref for ref in entry.saved.values() if ref.slot not in seen}
+        seen.update(saved)
+        gradients = (leaf_bytes.get(edge, 0) for edge in entry.sources if edge is not None)
+        weights[entry] = sum(gradients) + sum(hint(ref.layout.span) for ref in saved.values())
+    return weights
+
+
+def _split(
+    entries: list[TapeEntry], weights: Mapping[TapeEntry, int], limit: float
+) -> Iterator[list[TapeEntry]]:
+    """Of the places at which a part has about the limit, the cut is where the fewest edges cross."""
+    crossing = _crossing_edges(entries)
+    before = [0, *itertools.accumulate(map(weights.__getitem__, entries))]
+    start = 0
+    while before[-1] - before[start] > 1.5 * limit:
+        later = [
+            at for at in range(start + 1, len(entries)) if before[at] - before[start] >= limit / 2
+        ]
+        near = [at for at in later if before[at] - before[start] <= 1.5 * limit] or later[:1]
+        if not near:
+            break
+        end = min(near, key=lambda at: (crossing[at], abs(before[at] - before[start] - limit)))
+        yield entries[start:end]
+        start = end
+    yield entries[start:]
+
+
+def _crossing_edges(entries: Sequence[TapeEntry]) -> list[int]:
+    """For the place before each entry: how many edges pass from later entries to earlier ones."""
+    made = {edge: at for at, entry in enumerate(entries) for edge in entry.targets}
+    last_use = {edge: at for at, entry in enumerate(entries) for edge in entry.sources}
+    changes = [0] * (len(entries) + 1)
+    for edge in (made.keys() & last_use.keys()) - {None}:
+        changes[made[edge] + 1] += 1
+        changes[last_use[edge] + 1] -= 1
+    return list(itertools.accumulate(changes))
+
+
+def _needs(
+    entries: Sequence[TapeEntry], recomputed: Sequence[RecordedOp]
+) -> tuple[list[RecordedOp], list[int]]:
+    slots = {ref.slot for entry in entries for ref in entry.saved.values()}
+    steps = []
+    for step in reversed(recomputed):
+        if step.writes & slots:
+            steps.append(step)
+            slots = slots - step.writes | step.reads
+    return steps[::-1], sorted(slots - {EMPTY})

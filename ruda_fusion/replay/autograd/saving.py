@@ -1,0 +1,103 @@
+"""What a replay must keep for its backward pass, and what that computes again instead."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ruda_fusion import compiler
+from ruda_fusion.engine import dispatcher
+from ruda_fusion.engine.memory import storage_of
+from ruda_fusion.planning.rematerialize import rematerialized_entries
+from ruda_fusion.replay.autograd.entries import TapeEntry, UnknownFormula, grafted
+from ruda_fusion.replay.autograd.tape import NotedEntry
+from ruda_fusion.replay.execution.traces import OpTable, make_trace
+from ruda_fusion.replay.recording.graph import (
+    EMPTY,
+    RecordedGraph,
+    RecordedOp,
+    RecordedRead,
+    TensorRef,
+    Uncapturable,
+)
+from ruda_fusion.replay.sizes.binding import Binding, hint_of
+from ruda_fusion.trace.options import Options
+from ruda_fusion.trace.trace import SlotState
+
+
+def find_saved(tape: Sequence[NotedEntry], steps: Sequence[RecordedOp | RecordedRead]) -> None:
+    """Fill in what autograd saves for each entry. That must still be there when the call ends."""
+    known: dict[Any, list[int]] = {}
+    # Batch norm changes its running statistics behind autograd's back, and never needs them.
+    last_writes = {
+        step.operands[at].slot: position
+        for position, step in enumerate(steps)
+        if isinstance(step, RecordedOp) and "batch_norm" not in step.name
+        for at in step.written
+    }
+    for noted in tape:
+        entry, tracked = noted.entry, tuple(own is None for own in noted.entry.sources)
+        key = entry.step.key, tracked, entry.original is None, entry.base is None
+        if noted.position is not None and key not in known:
+            known[key] = _saved_positions(entry.with_numbers(hint_of))
+        entry.saved = {at: entry.refs[at] for at in known.get(key, ())}
+        slots = {ref.slot for ref in entry.saved.values()} - {EMPTY}
+        if any(last_writes.get(slot, 0) > (noted.position or 0) for slot in slots):
+            raise Uncapturable(f"it overwrites a tensor that {entry.step.name} has saved")
+
+
+def _saved_positions(entry: TapeEntry) -> list[int]:
+    """Autograd is asked, on tensors without memory."""
+    with dispatcher.BelowDispatch():
+        tensors = [_on_meta(ref) for ref in entry.refs]
+    positions, saved = {storage_of(own): at for at, own in enumerate(tensors)}, set[int | None]()
+
+    def track(at: int, tensor: Tensor) -> Tensor:
+        return tensor if entry.sources[at] is None else grafted(tensor)
+
+    def pack(tensor: Tensor) -> None:
+        if tensor.is_meta:
+            saved.add(positions.get(storage_of(tensor)))
+
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda _: tensors[0]):
+            entry.apply(tensors, (), track)
+    except (RuntimeError, UnknownFormula):
+        saved.add(None)
+    if None in saved:
+        raise Uncapturable(f"it is not known what {entry.step.name} saves for its gradient")
+    return sorted(own for own in saved if own is not None)
+
+
+def _on_meta(ref: TensorRef) -> Tensor:
+    shape, strides, dtype = ref.layout
+    whole = torch.empty(ref.end // dtype.itemsize + 1, dtype=dtype, device="meta")
+    return whole.as_strided(shape, strides, ref.offset).detach()
+
+
+def recomputed_steps(
+    graph: RecordedGraph, visible: Collection[int], options: Options, binding: Binding
+) -> list[RecordedOp]:
+    """The steps that the backward pass repeats, so that their results need not be stored.
+
+    The graph's outputs include all that is saved. The program may change the `visible` slots.
+    """
+    backend = compiler.backend_for(graph.device, options.backend)
+    min_bytes = backend.target.recomputed_bytes if backend else math.inf
+    if min_bytes == math.inf or options.numerics == "fast":
+        return []
+    steps = graph.parts()[-1].calls
+    with dispatcher.BelowDispatch():
+        trace, slots = make_trace(steps, OpTable(graph, options, binding), graph.returned)
+    # What a library reads is in memory anyway.
+    called = (own for own in trace.entries if own.op.library or own.op.opaque)
+    demanded = {slot for own in called for slot in own.slots}
+    changing = {at for at, slot in enumerate(slots) if slot in visible or slot not in graph.made}
+    states = (
+        state if at in demanded or at in changing else state & ~SlotState.DEMANDED
+        for at, state in enumerate(trace.states)
+    )
+    positions = rematerialized_entries(trace._replace(states=tuple(states)), min_bytes, changing)
+    return [steps[at] for at in sorted(positions)]
