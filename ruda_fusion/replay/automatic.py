@@ -19,7 +19,7 @@ from ruda_fusion.caching.lru import Lru
 from ruda_fusion.context import engine
 from ruda_fusion.devices.cuda import CudaDevice
 from ruda_fusion.engine import binary, dispatcher
-from ruda_fusion.replay import budget, internals, profit
+from ruda_fusion.replay import budget, internals, profit, updates
 from ruda_fusion.replay.background import BackgroundCompilation, StillCompiling
 from ruda_fusion.replay.base import obstacle
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
@@ -127,7 +127,7 @@ class AutomaticSite(CallSite):
         size = profit.bytes_of_arguments(call.args, call.kwargs)
         assessment, report = (
             self._assessments.get(kind),
-            functools.partial(self._assess, kind, size),
+            functools.partial(self._assess, kind, size, call.args),
         )
         if assessment and assessment.objection:
             return self._decline(call, assessment.objection, report)
@@ -164,9 +164,12 @@ class AutomaticSite(CallSite):
             self._count_reason(reason)
         return Decision(None, call.function, report, holds_back)
 
-    def _assess(self, kind: int, size: int, result: Any, *work: int) -> None:
+    def _assess(self, kind: int, size: int, args: Arguments, result: Any, *counts: int) -> None:
+        work = profit.Work(*counts)
+        # An op on a list costs the host about as much for each tensor as a call of a module does.
+        work = work._replace(calls=work.calls + profit.listed_tensors(args))
         self._assessments[kind] = profit.assess(
-            profit.Work(*work), size, result, self._asked, is_module=self._is_forward
+            work, args, size, result, self._asked, is_module=self._is_forward
         )
 
     def _trusts(self, account: budget.Account) -> bool:
@@ -256,9 +259,10 @@ class _ModuleHook:
 
 
 def install(module: Any) -> None:
-    """Have the engine's module offer every call of a module that a context may replay."""
+    """Have the engine's module offer every call of a module or an optimizer that may be replayed."""
     module.hook_calls(decide, _ModuleHook, internals.MODULE_CALL.__code__)
     setattr(nn.Module, internals.COMPILED_CALL, _ModuleHook())
+    updates.install()
 
 
 for _function in (decide, AutomaticSite._assess, _forget):

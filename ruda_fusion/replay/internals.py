@@ -16,6 +16,7 @@ _C: Any = torch._C
 
 # The base of every custom function and of its context, and the class that runs backward passes.
 FUNCTION_BASE, AUTOGRAD_ENGINE = _C._FunctionBase, _C._ImperativeEngine
+TENSOR_BASE = _C.TensorBase
 # A tensor's `grad`, under the name that no subclass overrides.
 GRADIENT = "_grad"
 # What autograd reads of a leaf when its gradient arrives.
@@ -31,6 +32,15 @@ MODULE_TAGGING = "torch._dynamo.mutation_guard", "tag"
 # A module's `__call__`. It calls the attribute `COMPILED_CALL`, or else the module's plain call.
 MODULE_CALL, COMPILED_CALL = nn.Module._wrapped_call_impl, "_compiled_call_impl"
 plain_call_of = operator.attrgetter("_call_impl")
+# The modules and the names of the functions that optimizers and clipping hand their tensors to.
+UPDATES = [
+    *(
+        (f"torch.optim.{name}", name)
+        for name in "adam sgd rmsprop adagrad adadelta adamax radam".split()
+    ),
+    ("torch.nn.utils.clip_grad", "_get_total_norm"),
+    ("torch.nn.utils.clip_grad", "_clip_grads_with_norm_"),
+]
 without_autocast = _C._DisableAutocast
 # The attributes of a custom op's definition that say what a call of it runs.
 CUSTOM_KERNELS, CUSTOM_CASTS = "_backend_fns", ("_autocast_cpu_dtype", "_autocast_cuda_dtype")
@@ -67,6 +77,16 @@ def base_of(tensor: Tensor) -> Tensor | None:
 
 def version_of(tensor: Tensor) -> int:
     return tensor._version
+
+
+def dtype_of(tensor: Tensor) -> torch.dtype:
+    with dispatcher.without_torch_function():
+        return tensor.dtype
+
+
+def item_of() -> Any:
+    """`Tensor.item`, without its barrier."""
+    return dispatcher.without_barrier(TENSOR_BASE.item)
 
 
 def versions_of(tensors: list[Tensor]) -> list[int]:

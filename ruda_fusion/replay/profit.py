@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ruda_fusion.engine import binary, dispatcher
+from ruda_fusion.replay.sizes.arguments import is_tensor
 from ruda_fusion.trace.options import Options
 
 
@@ -81,13 +82,13 @@ class Assessment(NamedTuple):
 
 
 def assess(
-    work: Work, argument_bytes: int, result: Any, options: Options, *, is_module: bool
+    work: Work, args: Any, argument_bytes: int, result: Any, options: Options, *, is_module: bool
 ) -> Assessment:
     """With a named backend it is no objection that a replay would be slow."""
     with dispatcher.without_torch_function():
         results = list(_tensors_in(result, MAX_DEPTH))
         has_history = any(tensor.grad_fn is not None for tensor in results)
-        is_on_cpu = all(tensor.is_cpu for tensor in results)
+        is_on_cpu = all(tensor.is_cpu for tensor in results or _tensors_in(args, MAX_DEPTH))
     savings = ON_A_CPU if is_on_cpu else ON_A_GPU
     if is_trained := has_history and not work.backward_passes:
         savings = savings.with_backward()
@@ -115,6 +116,11 @@ def bytes_of_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     tensors = (own for own in (*args, *kwargs.values()) if issubclass(type(own), Tensor))
     with dispatcher.without_torch_function():
         return sum(tensor.numel() * tensor.itemsize for tensor in tensors)
+
+
+def listed_tensors(args: tuple[Any, ...]) -> int:
+    """How many tensors a call is given in lists, as an optimizer's update is."""
+    return sum(len(own) for own in args if type(own) is list and own and is_tensor(own[0]))
 
 
 def _tensors_in(value: Any, depth: int) -> Iterator[Tensor]:

@@ -124,9 +124,11 @@ class CompiledGraph:
             "a value guard"
             if guards
             else "an op that may raise, or work on the CPU"
-            if is_tentative
+            if is_tentative or not (segment and segment.has_graphs)
             else "a large result ahead"
-            for guards, is_tentative in zip(self.guards[:-1], self._are_tentative, strict=False)
+            for guards, is_tentative, segment in zip(
+                self.guards[:-1], self._are_tentative, self.segments, strict=False
+            )
         ]
         causes.append("the end of the function")
         return [

@@ -67,7 +67,9 @@ def cut(graph: RecordedGraph, ops: OpTable) -> list[Segment]:
     """The CPU's work beside a GPU's comes first, since only value guards connect the two."""
     *on_host, last = graph.parts()
     early = (own for part in on_host for own in _cut(part, ops) if own.steps or own.guards)
-    return [*(own._replace(is_tentative=True) for own in early), *_cut(last, ops)]
+    segments = [*early, *_cut(last, ops)]
+    tentative = max((at + 1 for at, own in enumerate(segments) if own.is_tentative), default=0)
+    return [own._replace(is_tentative=at < tentative) for at, own in enumerate(segments)]
 
 
 def _cut(graph: RecordedGraph, ops: OpTable) -> list[Segment]:

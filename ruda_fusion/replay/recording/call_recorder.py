@@ -138,6 +138,7 @@ class CallRecorder:
             raise Uncapturable("it runs a backward pass, and a result still requires grad")
         writer = HistoryWriter(self._tape, slots, script, tensors) if tensors.with_history else None
         obstacle = "a result requires grad; use no_grad()" if writer else lasting_change(calls)
+        obstacle = "it counts in a tensor, and reads the count" if state.counters else obstacle
         outputs = self._interface.note_result(result, slots, state, obstacle)
 
         saved = writer.saved if writer else ()

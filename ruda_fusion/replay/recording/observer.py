@@ -264,7 +264,8 @@ class Observer(dispatcher.TracingMode):
         return None
 
     def _read(self, tensor: Tensor) -> None:
-        slots = self._slots
+        if (slots := self._slots).is_reading_a_counter:
+            return
         with dispatcher.without_torch_function():
             slots.symbols.pin((ref := slots.ref(tensor)).numbers)
             ref = ref.with_numbers(hint)

@@ -44,6 +44,10 @@ class SlotTable:
         self.symbols = symbols
         self.slots = [RecordedSlot(torch.device("cpu"), 0, varies=False)]
         self.steps: list[RecordedOp | RecordedRead] = []
+        # For each slot: the positions of the steps that have written it so far.
+        self._writers: dict[int, list[int]] = {}
+        # Whether the value that is being read needs no guard, as `watching/counters.py` follows it.
+        self.is_reading_a_counter = False
         self.inputs = Inputs()
         # What was there before the call, and copies of the tensors that it made from Python data.
         self.outside: dict[int, UntypedStorage] = {}
@@ -71,6 +75,9 @@ class SlotTable:
 
     def slot_of(self, storage: UntypedStorage) -> int | None:
         return self._numbers.get(storage)
+
+    def steps_writing(self, slot: int) -> list[Any]:
+        return [self.steps[at] for at in self._writers.get(slot, ())]
 
     def allocated(self, tensor: Tensor) -> None:
         self._blank.add(storage_of(tensor))
@@ -148,6 +155,8 @@ class SlotTable:
 
     def add(self, step: RecordedOp, reads_elements: bool = True) -> None:
         self._note_variation(step, step.reads if reads_elements else ())
+        for slot in step.writes:
+            self._writers.setdefault(slot, []).append(len(self.steps))
         self.steps.append(step)
         if len(self.steps) > MAX_STEPS:
             raise Uncapturable(f"it runs more than {MAX_STEPS:,} ops")

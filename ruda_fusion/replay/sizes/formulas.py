@@ -8,10 +8,10 @@ For `lr * 0.5 if step / total > 0.9 else lr`, the steps are:
     f2 = mul(f0, 0.5)
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from ruda_fusion.replay.sizes.binding import Binding, Formula
+from ruda_fusion.replay.sizes.binding import Binding, Formula, Symbolic
 
 
 class FormulaStep(NamedTuple):
@@ -36,6 +36,8 @@ class Formulas:
     def __init__(self) -> None:
         self.steps: list[FormulaStep | FoundFloat] = []
         self._hints: list[float] = []
+        # An optimizer computes the same numbers for each parameter, and a replay does it once.
+        self._known: dict[Hashable, Formula | None] = {}
 
     @property
     def hints(self) -> tuple[float, ...]:
@@ -49,8 +51,12 @@ class Formulas:
     def computed(self, function: Callable[..., Any], operands: Sequence[Any], result: Any) -> Any:
         """The formula for a float result. Any other result is guarded, and returned as it is."""
         is_float = type(result) is float
-        self.steps.append(FormulaStep(function, tuple(operands), float if is_float else result))
-        return self._new(result) if is_float else result
+        # Unlike `==`, the text tells 0.0 from -0.0, and 1 from True.
+        key = function, *(own if isinstance(own, Symbolic) else repr(own) for own in operands)
+        if key not in self._known:
+            self.steps.append(FormulaStep(function, tuple(operands), float if is_float else result))
+            self._known[key] = self._new(result) if is_float else None
+        return self._known[key] if is_float else result
 
     def _new(self, value: float) -> Formula:
         self._hints.append(value)

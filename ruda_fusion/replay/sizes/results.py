@@ -111,8 +111,16 @@ def _attention(named: Named) -> list[Any]:
     if bias := named.get("attn_mask") or named.get("attn_bias"):
         scores = batch, query[1], rows, columns
         tuple(map(_all_equal, scores, broadcast([scores, bias.shape])))
-    require(not named.get("compute_log_sumexp") and not named.get("return_debug_mask"))
-    return [(batch, query[1], rows, value[3]), (batch, query[1], rows), None, None, rows, columns]
+    require(not named.get("return_debug_mask"))
+    # The memory-efficient kernel pads its sums. It is the only one without that argument.
+    is_padded = "compute_log_sumexp" in named and "return_debug_mask" not in named
+    sums = batch, query[1], floordiv(rows + 31, 32) * 32 if is_padded else rows
+    return [(batch, query[1], rows, value[3]), sums, None, None, rows, columns]
+
+
+def _gradients_of(*names: str) -> Callable[[Named], list[Any]]:
+    """The rule for a backward op whose forward op has checked these operands."""
+    return lambda named: [named[name].shape if named.get(name) else None for name in names]
 
 
 def _selection(named: Named) -> list[Shape]:
@@ -167,6 +175,8 @@ _RULES: list[tuple[str, Callable[[Named], list[Any]]]] = [
     (r"_fft_(r2c|c2r|c2c)", _fourier_transform),
     (r"convolution", _convolution),
     (r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?", _attention),
+    (r"convolution_backward", _gradients_of("input", "weight", "bias")),
+    (r"_scaled_dot_product_\w+_backward", _gradients_of("query", "key", "value", "attn_bias")),
     (r"sort|topk|multinomial", _selection),
     (r"index_(add|reduce)_?", _index_add),
     (r"scatter_(add|reduce)_?", _scatter_add),
@@ -202,7 +212,7 @@ def results_of(
             found.append(laid_out(tuple(map(checked_size, shape)), own, operands))
         else:
             found.append(shape if type(own) is int else None)
-    require(found and found[0] is not None)
+    require(any(own is not None for own in found))
     return found
 
 

@@ -208,11 +208,17 @@ def view(x: Geometry, wanted: Sequence[Int]) -> Geometry:
     return _from_axes(axes, x.offset)
 
 
-def restride(x: Geometry, shape: Sequence[Int], strides: Sequence[Int]) -> Geometry:
-    """`as_strided_`, if it stays within the bytes that the tensor spans."""
-    made = _from_axes(list(zip(shape, strides, strict=True)), x.offset)
-    reaches = (sum((size - 1) * stride for size, stride in _axes(own)) for own in (made, x))
-    require(all(at_most(0, stride) for stride in strides) and at_most(*reaches))
+@_views("as_strided.default")
+def as_strided(
+    x: Geometry, shape: Sequence[Int], strides: Sequence[Int], offset: Any = None
+) -> Geometry:
+    """Only a view that stays within the bytes that the tensor spans."""
+    made = _from_axes(
+        list(zip(shape, strides, strict=True)), x.offset if offset is None else offset
+    )
+    ends = (own.offset + sum((n - 1) * stride for n, stride in _axes(own)) for own in (made, x))
+    require(all(at_most(0, stride) for stride in strides) and at_most(x.offset, made.offset))
+    require(at_most(*ends))
     return made
 
 
@@ -221,4 +227,4 @@ IN_PLACE_VIEWS = {
     name.replace(".", "_."): rule
     for name, rule in VIEWS.items()
     if name.partition(".")[0] in ("detach", "squeeze", "t", "unsqueeze")
-} | {"transpose_.default": transpose, "as_strided_.default": restride}
+} | {"transpose_.default": transpose, "as_strided_.default": as_strided}

@@ -243,6 +243,10 @@ def _warn(calls: Calls, args: Arguments, kwargs: Keywords) -> Any:
     return OPAQUE
 
 
+def _item(calls: Calls, args: Arguments, kwargs: Keywords) -> Any:
+    return IN_C if len(args) == 1 and calls.state.counters.follow_item(args[0]) else NotImplemented
+
+
 def _enter_device(calls: Calls, args: Arguments, kwargs: Keywords) -> Outcome:
     """`with torch.device(...)`, for which C++ makes a function mode."""
     calls.state.guard_class(internals.DeviceContext)
@@ -315,6 +319,7 @@ RULES: dict[tuple[Any, str], Rule] = {
     # Autograd hands a copy of the context to its threads. Looking into one is refused.
     ("_contextvars", "copy_context"): lambda *_: None,
     ("torch._C", "_stash_obj_in_tls"): lambda *_: None,
+    (internals.TENSOR_BASE, "item"): _item,
     (torch.device, "__enter__"): _enter_device,
     ("_warnings", "warn"): _warn,
     (internals.FUNCTION_BASE, "apply"): _apply_function,

@@ -22,6 +22,7 @@ from ruda_fusion.replay.recording.slots import SlotTable
 from ruda_fusion.replay.sizes.marks import Marks
 from ruda_fusion.replay.sizes.shadow import Shadows
 from ruda_fusion.replay.watching import kinds
+from ruda_fusion.replay.watching.counters import Counters
 from ruda_fusion.replay.watching.kinds import ATOMS, EQUATABLE, SINGLETONS, field_of, is_pinned
 
 # Objects that need not be older or new: they cannot change, and what they hold is checked in turn.
@@ -77,6 +78,7 @@ class OlderState:
         self.program = GuardWriter()
         self.marks = Marks(slots.symbols, tracer)
         self.shadows = Shadows(self.marks, slots)
+        self.counters = Counters(slots, self.marks, self.program)
         self.is_new: Callable[[Any], bool] = tracer.is_new
         self.note_new: Callable[[Any], None] = tracer.note_new
         self._note_tensor = slots.inputs.note
@@ -281,6 +283,7 @@ class OlderState:
 
     def _add_tensor(self, tensor: Tensor, register: int) -> None:
         self._note_tensor(tensor, register)
+        self.counters.note(tensor, register)
         program, words = self.program, binary.module.describe_tensor(tensor)
         numbers = self.marks.symbols.note_input(program.place_of(register), tensor).numbers[:-1]
         for at, number in enumerate(numbers, len(words) - len(numbers)):

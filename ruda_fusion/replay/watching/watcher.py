@@ -12,7 +12,7 @@ from ruda_fusion import context, decorate
 from ruda_fusion.engine import barriers, binary
 from ruda_fusion.engine.cpython.bytecode import arguments_of_wrapper, first_argument
 from ruda_fusion.engine.interrupts import collector_pause
-from ruda_fusion.replay import internals
+from ruda_fusion.replay import internals, updates
 from ruda_fusion.replay.guards import torch_state
 from ruda_fusion.replay.guards.program import Load
 from ruda_fusion.replay.recording.graph import Uncapturable
@@ -29,7 +29,7 @@ _MUTED_MODULES = "ruda_fusion.engine.", "ruda_fusion.replay.recording."
 # These functions change nothing that the program can see, and the recording has all that they do.
 _MUTED = (
     *(context.fuse, context.sync, context.Context.__enter__, context.is_in_a_recorded_call),
-    decorate.replayable,
+    *(decorate.replayable, updates.what_to_call),
     # A tensor's hash is its address, which only says which tensor it is.
     Tensor.__hash__,
     *internals.OPERATOR_LOOKUPS,
