@@ -256,6 +256,7 @@ class _Recorder(Differentiation):
 
     def _finish(self, found: Gradients) -> BackwardRecording:
         symbols = self._symbols
+        self._slots.inputs.fixed.clear()  # each input is a whole storage anyway
         graph, windows = finish_graph(self._slots, [self._slots.ref(own) for own in found.values()])
         conditions, pattern = symbols.solve(), map(symbols.settled, self._free)
         admits = quick(compile_program(symbols.guards.positions, [*pattern], conditions, ()))

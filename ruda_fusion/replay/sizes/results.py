@@ -164,6 +164,12 @@ def _random_integers(named: Named) -> list[Shape]:
     return [tuple(named["size"])]
 
 
+def _strided_allocation(named: Named) -> list[Shape]:
+    shape = tuple(named["size"])
+    guard_strides(TensorKey(shape, tuple(named["stride"]), named["dtype"], torch.device("meta")))
+    return [shape]
+
+
 def _permutation(named: Named) -> list[Shape]:
     require(named["dtype"] is torch.int64)
     return [(named["n"],)]
@@ -183,6 +189,7 @@ _RULES: list[tuple[str, Callable[[Named], list[Any]]]] = [
     (r"arange", _arange),
     (r"randint", _random_integers),
     (r"randperm", _permutation),
+    (r"(new_)?empty_strided", _strided_allocation),
     (r"rand|randn|(new_)?empty", lambda named: [tuple(named["size"])]),
 ]
 
@@ -227,7 +234,9 @@ def _shapes(func: Any, args: Any, kwargs: Named, real: Sequence[Any]) -> list[An
         return [broadcast([own.shape for own in operands])] * len(real)
     for pattern, rule in _RULES:
         if re.fullmatch(pattern, traits.name):
-            return rule(named | {"dtype": real[0].dtype})
+            return rule(
+                named | {"dtype": next(own.dtype for own in real if isinstance(own, Tensor))}
+            )
     if traits.kind is not OpKind.COMPUTES or (roles := compiler.roles_of(func)) is None:
         return None
     require(not roles.shaped_by_scalars)
