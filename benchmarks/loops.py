@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import ruda_fusion
-from benchmarks.generation import GENERATION
+from benchmarks.generation import GENERATION, TINY
 from benchmarks.models import bert, from_config, llama
 from benchmarks.races import comparison, fused, race
 from benchmarks.sizes import float_type, randn, sized
@@ -150,6 +150,25 @@ def watching(device, settings):
     return figures
 
 
+def train_tiny(device, settings):
+    """Training steps of transformers so narrow that only the host's time counts."""
+    figures = {}
+    for kind in ("LlamaForCausalLM", "BertForMaskedLM", "GPTNeoXForCausalLM"):
+        family = kind.partition("For")[0]
+        net = from_config(device, kind, f"{family}Config", num_hidden_layers=4, **TINY).train()
+        optimizer = torch.optim.AdamW(net.parameters(), 1e-5)
+        batches = [torch.randint(500, (2, length), device=device) for length in (12, 20, 17, 24)]
+
+        def steps(net=net, optimizer=optimizer, batches=batches):
+            for tokens in batches:
+                net(tokens, labels=tokens).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+        figures[family.lower()] = race(device, settings, steps, calls=3)["ratio"]
+    return figures
+
+
 def simulation(device, settings):
     """A noisy heat equation on a torus that logs a row at each step, and never syncs."""
     steps, side = sized(device, (10_000, 2048), cpu=(200, 1536))
@@ -224,6 +243,6 @@ LOOPS = {
     for loop in (
         *(outside_a_context, million_ops, host_per_op, small_bert, thin_captured, watching),
         *(*GENERATION, decode_captured, bert_lengths),
-        *(simulation, quantized_linear),
+        *(train_tiny, simulation, quantized_linear),
     )
 }

@@ -1,5 +1,6 @@
 """Every use that capturing makes of PyTorch's private API."""
 
+import contextlib
 import inspect
 import operator
 from typing import Any
@@ -112,6 +113,13 @@ def node_in_backward() -> tuple[Any, bool]:
     """The autograd node that is running, if one is, and whether it will be freed."""
     node = _C._current_autograd_node()
     return node, node is not None and not keeps_graph()
+
+
+def without_transforms() -> Any:
+    """A context manager that suspends `vmap` and its like, which refuse plain custom functions."""
+    if _C._are_functorch_transforms_active():
+        return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+    return contextlib.nullcontext()
 
 
 def is_accumulator(node: Any) -> bool:

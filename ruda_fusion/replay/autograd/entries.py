@@ -40,6 +40,8 @@ class TapeEntry:
     original: TensorRef | None = None
     # The tensors that autograd saves, by their positions in `refs`.
     saved: dict[int, TensorRef] = field(default_factory=dict)
+    # Whether it saves any tensor, be it one that only holds a scalar. Then its node runs only once.
+    saves_any: bool = False
 
     @property
     def is_view(self) -> bool:
@@ -84,7 +86,7 @@ class TapeEntry:
                     return torch.tensor(value.value, dtype=value.dtype, device="cpu")
             return known[value] if type(value) is Expr else value
 
-        with torch.enable_grad(), internals.without_autocast():
+        with torch.enable_grad(), internals.without_autocast(), internals.without_transforms():
             operands = [track(at, tensor) for at, tensor in enumerate(tensors[:count])]
             written = [operands[at] for at in step.written if not step.results]
             if self.base:

@@ -159,8 +159,9 @@ class LinkedDifferentiation(Differentiation):
         self._nodes: dict[TapeEntry, tuple[list[Any], dict[int, GradientEdge], list[Any]]] = {}
 
     def pass_on(self, entry: TapeEntry, positions: list[int], given: list[Any]) -> Sequence[Any]:
-        for own in () if self._nodes else self._part.entries:
-            self._make_node(own)
+        with internals.without_transforms():
+            for own in () if self._nodes else self._part.entries:
+                self._make_node(own)
         targets, ends, detour = self._nodes[entry]
         found = _backward(targets, [ends[at] for at in positions], given)
         if detour:

@@ -161,7 +161,7 @@ class _PartState:
 
     def _check(self, entries: Sequence[TapeEntry]) -> None:
         """Raise eager's errors for what these entries have saved."""
-        if self._spent and any(entry.saved for entry in self._spent.intersection(entries)):
+        if self._spent and any(entry.saves_any for entry in self._spent.intersection(entries)):
             raise RuntimeError(_FREED)
         if (versions := internals.versions_of(self._watched)) != self._versions:
             for (entry, _), at in self.maker.watched_by.items():

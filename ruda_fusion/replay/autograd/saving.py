@@ -1,7 +1,7 @@
 """What a replay must keep for its backward pass, and what that computes again instead."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,9 +27,13 @@ from ruda_fusion.trace.options import Options
 from ruda_fusion.trace.trace import SlotState
 
 
-def find_saved(tape: Sequence[NotedEntry], steps: Sequence[RecordedOp | RecordedRead]) -> None:
+def find_saved(
+    tape: Sequence[NotedEntry],
+    steps: Sequence[RecordedOp | RecordedRead],
+    reshaped: Mapping[int, int],
+) -> None:
     """Fill in what autograd saves for each entry. That must still be there when the call ends."""
-    known: dict[Any, list[int]] = {}
+    known: dict[Any, list[int | None]] = {}
     # Batch norm changes its running statistics behind autograd's back, and never needs them.
     last_writes = {
         step.operands[at].slot: position
@@ -42,33 +46,36 @@ def find_saved(tape: Sequence[NotedEntry], steps: Sequence[RecordedOp | Recorded
         key = entry.step.key, tracked, entry.original is None, entry.base is None
         if noted.position is not None and key not in known:
             known[key] = _saved_positions(entry.with_numbers(hint_of))
-        entry.saved = {at: entry.refs[at] for at in known.get(key, ())}
+        entry.saved = {at: entry.refs[at] for at in known.get(key, ()) if at is not None}
+        entry.saves_any = bool(known.get(key))
         slots = {ref.slot for ref in entry.saved.values()} - {EMPTY}
-        if any(last_writes.get(slot, 0) > (noted.position or 0) for slot in slots):
+        if any(
+            max(last_writes.get(slot, 0), reshaped.get(slot, 0)) > (noted.position or 0)
+            for slot in slots
+        ):
             raise Uncapturable(f"it overwrites a tensor that {entry.step.name} has saved")
 
 
-def _saved_positions(entry: TapeEntry) -> list[int]:
-    """Autograd is asked, on tensors without memory."""
+def _saved_positions(entry: TapeEntry) -> list[int | None]:
+    """Autograd is asked, on tensors without memory. None stands for a scalar."""
     with dispatcher.BelowDispatch():
         tensors = [_on_meta(ref) for ref in entry.refs]
-    positions, saved = {storage_of(own): at for at, own in enumerate(tensors)}, set[int | None]()
+    positions, saved = {storage_of(own): at for at, own in enumerate(tensors)}, list[int | None]()
 
     def track(at: int, tensor: Tensor) -> Tensor:
         return tensor if entry.sources[at] is None else grafted(tensor)
 
     def pack(tensor: Tensor) -> None:
-        if tensor.is_meta:
-            saved.add(positions.get(storage_of(tensor)))
+        if tensor.is_meta and storage_of(tensor) not in positions:
+            raise UnknownFormula
+        saved.append(positions.get(storage_of(tensor)))
 
     try:
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda _: tensors[0]):
             entry.apply(tensors, (), track)
     except (RuntimeError, UnknownFormula):
-        saved.add(None)
-    if None in saved:
-        raise Uncapturable(f"it is not known what {entry.step.name} saves for its gradient")
-    return sorted(own for own in saved if own is not None)
+        raise Uncapturable(f"it is not known what {entry.step.name} saves for backward") from None
+    return saved
 
 
 def _on_meta(ref: TensorRef) -> Tensor:

@@ -4,13 +4,13 @@ A dispatch mode sees an op before autograd has given its results their history. 
 entered when the next one comes.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ruda_fusion.engine import binary
+from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.engine.calls import tensors_in
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.autograd.entries import TapeEntry
@@ -20,6 +20,7 @@ from ruda_fusion.replay.recording.slots import SlotTable
 from ruda_fusion.trace.call import HostScalar
 
 aten = torch.ops.aten
+_RESHAPING = "as_strided", "squeeze", "unsqueeze", "t", "transpose"
 # A node and the number of one of its outputs, or else a leaf and None.
 Edge = tuple[Any, int | None]
 
@@ -43,20 +44,62 @@ class Tape:
     def __init__(self, slots: SlotTable) -> None:
         self._slots = slots
         self.noted: list[NotedEntry] = []
-        # By the number of an edge: the older tensor that it leads to, or the entry that it ends at.
+        # By the number of an edge: the older tensor that it leads to.
         self.inputs: dict[int, InputTensor] = {}
-        self.makers: dict[int, NotedEntry] = {}
         # Why no gradient can be followed through each other edge.
         self.dead_ends: dict[int, str] = {}
+        # By slot: how many steps had run when a tensor in it last got another geometry.
+        self.reshaped: dict[int, int] = {}
+        self._before_reshaping: Any = None
         self._numbers: dict[Edge, int] = {}
         # The latest op, its operands, the edges that they had if it is in place, and its targets.
         self._latest: tuple[NotedEntry, list[Tensor], list[Any] | None, list[Tensor]] | None = None
 
+    def expect(self, func: Any, args: Any) -> None:
+        """An op is about to run."""
+        self._settle()
+        if torch.Tag.inplace_view in func.tags and args[0].requires_grad:
+            self._before_reshaping = self._slots.real_ref(args[0])
+
     def note(
+        self,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        tensors: list[Tensor],
+        result: Any,
+        position: int | None,
+    ) -> TapeEntry | None:
+        """An op has run. Its step is at `position`, unless it only makes views.
+
+        Returns the entry of one that makes views, since a shadow run may yet give that symbols.
+        """
+        if not torch.is_grad_enabled() or not any(own.requires_grad for own in tensors):
+            return None
+        if position is not None:
+            step: Any = self._slots.steps[position]
+            self._note(step, position, tensors, result)
+        elif _is_differentiable_view(func):
+            return self._note(
+                _view_step(func, args, kwargs, result, self._slots), None, tensors, result
+            ).entry
+        elif torch.Tag.inplace_view in func.tags and (view := _view_like(func)):
+            return self._note_reshaping(_view_step(view, args, kwargs, result, self._slots), result)
+        return None
+
+    def _note_reshaping(self, step: RecordedOp, tensor: Tensor) -> TapeEntry:
+        """An op such as `unsqueeze_` is entered as the view that it turns its operand into."""
+        step = replace(step, args=(self._before_reshaping, *step.args[1:]))
+        noted = NotedEntry(TapeEntry(step), None, _families([tensor, tensor]))
+        if internals.base_of(tensor) is not None:
+            noted.obstacle = f"it calls {step.name}_ on a view"
+        self.reshaped[self._before_reshaping.slot] = len(self._slots.steps)
+        self._latest = noted, [tensor], [self._number_of(tensor)], [tensor]
+        return noted.entry
+
+    def _note(
         self, step: RecordedOp, position: int | None, tensors: list[Tensor], result: Any
     ) -> NotedEntry:
-        """An op has run with grad mode on, and with an operand that requires grad."""
-        self.settle()
         returned = result if isinstance(result, list | tuple) else [result]
         pairs = list(zip(returned, step.results, strict=False))
         targets = [own for own, ref in pairs if ref]
@@ -96,7 +139,7 @@ class Tape:
             entry.base, operands[written[0]] = slots.ref(base), base
         return [operands[written[0]]]
 
-    def settle(self) -> None:
+    def _settle(self) -> None:
         """Enter the latest op, unless autograd has made no node for it."""
         if self._latest is None:
             return
@@ -114,12 +157,11 @@ class Tape:
 
     def _enter(self, noted: NotedEntry, made: list[Any]) -> None:
         noted.entry.targets = tuple(own and self._new_number(own) for own in made)
-        self.makers |= {own: noted for own in noted.entry.targets if own is not None}
         self.noted.append(noted)
 
     def edge_of(self, tensor: Tensor) -> int:
         """The edge of a new tensor that has a history."""
-        self.settle()
+        self._settle()
         number = self._number_of(tensor)
         assert number is not None
         return number
@@ -190,9 +232,21 @@ class Tape:
         return tuple(results)
 
 
-def view_step(func: Any, args: Any, kwargs: Any, result: Any, slots: SlotTable) -> RecordedOp:
-    """A step for an op that makes views. A shadow run may yet give it symbols."""
+def _is_differentiable_view(func: Any) -> bool:
+    """Whether the op makes new views that have their operand's history."""
+    name = dispatcher.name_of(func)
+    is_view = func.is_view and torch.Tag.inplace_view not in func.tags
+    return (is_view or name.lstrip("_").startswith("unsafe_")) and name != "detach"
 
+
+def _view_like(func: Any) -> Any:
+    """The op that makes a view, for one that changes its operand's geometry in place."""
+    name, _, overload = func.__name__.partition("_.")
+    overload = "int" if name == "transpose" else overload
+    return name in _RESHAPING and getattr(getattr(aten, name), overload, None)
+
+
+def _view_step(func: Any, args: Any, kwargs: Any, result: Any, slots: SlotTable) -> RecordedOp:
     def convert(arg: Any) -> Any:
         if isinstance(arg, list | tuple):
             return tuple(map(convert, arg))

@@ -41,7 +41,7 @@ class HistoryWriter:
         # A node keeps its scalars as they were.
         numbers = (number for entry in self._entries for number in entry.step.symbolic)
         slots.symbols.pin(own for own in numbers if type(own) is Formula)
-        saving.find_saved(noted, slots.steps)
+        saving.find_saved(noted, slots.steps, tape.reshaped)
         self.saved: list[TensorRef] = [ref for own in self._entries for ref in own.saved.values()]
 
         sources = {edge for entry in self._entries for edge in entry.sources}

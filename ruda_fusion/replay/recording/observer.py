@@ -16,8 +16,7 @@ from ruda_fusion.engine.dispatcher import TensorKind, kind_of
 from ruda_fusion.engine.kinds import OpKind, OpTraits, traits_of
 from ruda_fusion.engine.memory import storage_of
 from ruda_fusion.replay import internals
-from ruda_fusion.replay.autograd.entries import TapeEntry
-from ruda_fusion.replay.autograd.tape import Tape, view_step
+from ruda_fusion.replay.autograd.tape import Tape
 from ruda_fusion.replay.internals import is_plain
 from ruda_fusion.replay.recording import torchscript
 from ruda_fusion.replay.recording.graph import RecordedOp, RecordedRead, Uncapturable
@@ -135,6 +134,8 @@ class Observer(dispatcher.TracingMode):
             return
         for tensor in tensors:
             slots.meet(tensor)
+        if self._tape:
+            self._tape.expect(func, args)
         node, freed = internals.node_in_backward()
         self.ran_backward |= node is not None
         if freed:
@@ -158,8 +159,6 @@ class Observer(dispatcher.TracingMode):
         self, func: Any, traits: OpTraits, args: Any, kwargs: Any, tensors: Any, result: Any
     ) -> None:
         slots, name, position = self._slots, traits.name, None
-        if self._tape:
-            self._tape.settle()
         if func is aten.lift_fresh.default:
             position = self._lift(result)
         elif traits.touches_no_element:
@@ -178,28 +177,8 @@ class Observer(dispatcher.TracingMode):
         elif not name.startswith("resize") and name not in _HARMLESS:
             self._add(func, traits, args, kwargs, tensors, result)
             position = len(slots.steps) - 1
-        view = None
-        if self._tape and torch.is_grad_enabled() and any(own.requires_grad for own in tensors):
-            view = self._note_on_tape(self._tape, func, args, kwargs, tensors, result, position)
+        view = self._tape and self._tape.note(func, args, kwargs, tensors, result, position)
         self._shadows.note(func, tensors, result, position, view)
-
-    def _note_on_tape(
-        self,
-        tape: Tape,
-        func: Any,
-        args: Any,
-        kwargs: Any,
-        tensors: Any,
-        result: Any,
-        position: int | None,
-    ) -> TapeEntry | None:
-        """Returns the entry of an op that makes views, whose step is on the tape alone."""
-        if position is not None:
-            tape.note(self._slots.steps[position], position, tensors, result)  # type: ignore[arg-type]
-        elif _is_differentiable_view(func):
-            step = view_step(func, args, kwargs, result, self._slots)
-            return tape.note(step, None, tensors, result).entry
-        return None
 
     def _add(
         self, func: Any, traits: OpTraits, args: Any, kwargs: Any, tensors: Any, result: Any
@@ -286,12 +265,6 @@ def _device_of_kernel(func: Any, tensors: list[Tensor]) -> str | None:
         return None
     devices = {tensor.device.type for tensor in tensors}
     return devices.pop() if len(devices) == 1 and all(map(is_plain, tensors)) else None
-
-
-def _is_differentiable_view(func: Any) -> bool:
-    """Whether the op makes new views that have their operand's history."""
-    name = traits_of(func).name
-    return (func.is_view or name.lstrip("_").startswith("unsafe_")) and name != "detach"
 
 
 def _shaped_by_data(func: Any, args: Any) -> bool:

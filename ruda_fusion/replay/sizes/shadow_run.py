@@ -122,7 +122,7 @@ class ShadowRun(dispatcher.TracingMode):
     def _view_like(
         self, step: RecordedOp, name: str, x: Geometry, args: Any, results: list[Geometry]
     ) -> RecordedOp | None:
-        if VIEWS.get(name) is not VIEWS[step.func.__name__]:
+        if (VIEWS.get(name) or IN_PLACE_VIEWS[name]) is not VIEWS[step.func.__name__]:
             return None
         try:
             given = _placed(step.args[0], x), *self._with_symbols(step.args[1:], args)

@@ -32,6 +32,8 @@ EXPRESSIONS = [
     "F.conv1d({a}.mT, {w}[..., None], {v}).mT",
     "self.norm({a}.mT).mT",
     "self.linear({a})",
+    "{a} + {b}.sum(1).unsqueeze_(1)",
+    "({a}.mT * 2).transpose_(1, 2)",
     "{a}.view_as({a})",
     "overwritten({a}, {b})",
     "without_grad({a}) * {b}",

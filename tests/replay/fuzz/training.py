@@ -169,7 +169,7 @@ class Training:
         self._loss(self._call(call)).backward()
 
     def _packed(self):
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach() * 2, lambda x: x / 2):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), torch.clone):
             results = self._call()
         self._loss(results).backward()
 
