@@ -259,7 +259,7 @@ class _ModuleHook:
 
 
 def install(module: Any) -> None:
-    """Have the engine's module offer every call of a module or an optimizer that may be replayed."""
+    """Have every call of a module or of an optimizer offered, if a context may replay it."""
     module.hook_calls(decide, _ModuleHook, internals.MODULE_CALL.__code__)
     setattr(nn.Module, internals.COMPILED_CALL, _ModuleHook())
     updates.install()

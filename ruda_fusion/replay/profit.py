@@ -32,8 +32,8 @@ class Savings(NamedTuple):
 
         All that the lazy call would compute again must be stored, so large tensors weigh more.
         """
-        op, library_op = 2.5 * self.op, 2.5 * self.library_op
-        return Savings(op, library_op, self.call, 8 * self.overhead, self.bytes_per_op // 8)
+        op, library_op = 2.5 * self.op, 2.5 * self.library_op + 8
+        return Savings(op, library_op, self.call, 6 * self.overhead, self.bytes_per_op // 8)
 
     def of(self, work: "Work") -> float:
         ops = self.op * (work.ops - work.library_ops) + self.library_op * work.library_ops

@@ -39,7 +39,7 @@ def _offering(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def what_to_call(function: Any, method: Any, args: tuple[Any, ...]) -> Callable[..., Any]:
-    """Each group of parameters has a call site of its own, which dies with its first one's memory."""
+    """Each group of parameters has its own call site, which dies with its first one's memory."""
     tensors = args[0] if args and type(args[0]) is list else None
     if not (tensors and binary.module and binary.module.is_watching()):
         return function

@@ -191,6 +191,19 @@ inline py::list needed_gradients() {
   return needs;
 }
 
+// Whether the running pass computes all gradients, and no hook waits at the nodes behind the links.
+inline bool passes_unobserved(py::list links) {
+  const auto* selected = torch::autograd::get_current_graph_task_exec_info();
+  if (selected && !selected->empty()) return false;
+  for (py::handle link : links) {
+    auto& node = *torch_private::tensor_in(link.ptr()).grad_fn()->next_edge(0).function;
+    if (!node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
+        !node.pre_hooks().empty() || !node.post_hooks().empty())
+      return false;
+  }
+  return true;
+}
+
 inline void bind_replay(py::module_& module) {
   py::class_<Tracer>(module, "Tracer", py::module_local())
       .def(py::init<>())
@@ -230,6 +243,7 @@ inline void bind_replay(py::module_& module) {
     tensor.unsafeGetTensorImpl()->set_version_counter(other.unsafeGetTensorImpl()->version_counter());
   });
   module.def("needed_gradients", &needed_gradients);
+  module.def("passes_unobserved", &passes_unobserved);
   module.def("has_node_hooks", &has_node_hooks);
   module.def("addresses", [](py::list storages, py::list slots) {
     std::string bytes;

@@ -3,7 +3,9 @@
 - `tape.py` notes the differentiable ops of a recorded call, and `entries.py` can give any one of
   them its autograd node again, without computing anything.
 - `saving.py` finds what autograd saves, and which of that is computed again instead.
-- `parts.py` cuts the tape into *parts*. In a replay, `history.py` gives each part one autograd node.
+- `parts.py` cuts the tape into *parts*, and `writer.py` puts all that together.
+- In a replay, `history.py` gives each part one autograd node (`nodes.py`), which holds its saved
+  tensors (`kept.py`).
 - When such a node runs, `gradients.py` applies PyTorch's own formulas to the part's entries.
   `backward.py` records those ops the first time, and replays them afterwards.
 

@@ -79,18 +79,18 @@ class Backward(Replaying):
     def gradients(
         self,
         part: Part,
-        kept: list[UntypedStorage],
+        kept: Mapping[int, UntypedStorage],
         binding: Binding,
         arrived: Gradients,
         wanted: Sequence[int],
         counts: bool,
     ) -> Gradients:
         """The wanted gradients. The pass `counts` as a replay for only one of a call's parts."""
-        by_slot = dict(zip(part.slots, kept, strict=True))
+        kept = {slot: kept[slot] for slot in part.slots}
         with outside_contexts():
             if reason := obstacle() or _unusual(arrived.values()):
                 self.note_miss(part, reason)
-                return Differentiation(part, by_slot, binding, self.device).run(arrived, wanted)
+                return Differentiation(part, kept, binding, self.device).run(arrived, wanted)
             arrived = {edge: _dense(own) for edge, own in arrived.items()}
             key = tuple(wanted), *((edge, _axis_order(own)) for edge, own in arrived.items())
             known = self._recordings.setdefault(part, Lru(MAX_RECORDINGS))
@@ -99,14 +99,14 @@ class Backward(Replaying):
             for own in recordings:
                 if own.switches == switches and own.admits(binding.sizes) is not None:
                     try:
-                        given = [*kept, *map(storage_of, arrived.values())]
+                        given = [*kept.values(), *map(storage_of, arrived.values())]
                         found = self._replay(own, given, binding, counts)
                     except GuardFailed as failure:
                         reason = str(failure)
                         continue
                     self._misses[part] = max(0, self._misses[part] - MISSES_PER_REPLAY)
                     return found
-            recorder = _Recorder(part, by_slot, binding, self)
+            recorder = _Recorder(part, kept, binding, self)
             with Context(None):
                 found = recorder.run(arrived, wanted)
             for journal in self._journals() if counts else ():
@@ -135,7 +135,8 @@ class Backward(Replaying):
                 own.replayers.add(self._replayer(compiled, own.constants, own.inputs, own.inputs))
         replayer.run(storages)
         self._count_replay(replayer, counts=counts)
-        own.make_tensors(tensors := [], storages, binding.sizes)
+        tensors: list[Tensor] = []
+        own.make_tensors(tensors, storages, binding.sizes)
         return dict(zip(own.edges, tensors, strict=True))
 
     def _journals(self) -> list[Journal]:

@@ -56,6 +56,12 @@ class TapeEntry:
         return refs
 
     @cached_property
+    def made(self) -> dict[int, TensorRef]:
+        """Its targets, each with its tensor."""
+        refs = self.step.made or [self.refs[at] for at in self.step.written]
+        return {edge: ref for edge, ref in zip(self.targets, refs, strict=True) if edge is not None}
+
+    @cached_property
     def sizes(self) -> list[Expr]:
         """The symbolic numbers that it needs besides its tensors."""
         numbers = [*self.plain_results]

@@ -138,7 +138,8 @@ def _backward(targets: Sequence[Any], ends: Sequence[GradientEdge], given: list[
         for own, gradient in zip(targets, given, strict=True)
         if gradient is not None
     ]
-    return internals.run_backward(*zip(*roots, strict=True), tuple(ends))
+    starts, gradients = zip(*roots, strict=True)
+    return internals.run_backward(starts, gradients, tuple(ends))
 
 
 class LinkedDifferentiation(Differentiation):

@@ -8,12 +8,15 @@ leaves that it would in eager, and a hook on a result gets what flows in from th
 
 A part that holds much memory is cut again. That frees saved tensors as the pass goes on, and gives
 DistributedDataParallel its first gradients early.
+
+Most results are never looked at, as with a cache of keys and values. So small parts are *joined*
+to the one above them. Its node then computes all their gradients at once, unless a hook waits.
 """
 
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ruda_fusion.replay.autograd.entries import TapeEntry
 from ruda_fusion.replay.recording.graph import EMPTY, RecordedOp, TensorRef
@@ -36,6 +39,9 @@ class Part:
     # The steps that compute saved values again, and the slots that are kept for all of it.
     recomputed: list[RecordedOp]
     slots: list[int]
+    # The parts below that are joined to it, in the order in which they run, and all as one part.
+    followers: list["Part"] = field(default_factory=list)
+    joined: "Part | None" = None
 
 
 def cut(
@@ -50,30 +56,41 @@ def cut(
     groups = [
         own for group in _by_results(entries, results) for own in _split(group, weights, limit)
     ]
-    sources = [_edges(group, "sources").keys() - _edges(group, "targets") for group in groups]
-    wanted = {*results}.union(*sources)
-    return [
-        Part(
-            group,
-            sorted(own_sources),
-            {edge: ref for edge, ref in _edges(group, "targets").items() if edge in wanted},
-            *_needs(group, recomputed),
-        )
-        for group, own_sources in zip(groups, sources, strict=True)
-    ]
-
-
-def _edges(entries: Sequence[TapeEntry], side: str) -> dict[int, TensorRef]:
-    """The sources or the targets of these entries, each with its tensor."""
-    found = {}
-    for entry in entries:
-        step = entry.step
-        made = step.made or [entry.refs[at] for at in step.written]
-        found |= dict(
-            zip(getattr(entry, side), entry.refs if side == "sources" else made, strict=False)
-        )
-    found.pop(None, None)
+    wanted = {*results}.union(*map(_sources, groups))
+    found = [_part_of(group, wanted, recomputed) for group in groups]
+    _join(found, weights, 1.5 * limit)
+    for head in (own for own in found if own.followers):
+        members = {entry for own in (head, *head.followers) for entry in own.entries}
+        head.joined = _part_of([own for own in entries if own in members], head.targets, recomputed)
     return found
+
+
+def _part_of(
+    entries: list[TapeEntry], wanted: Collection[int], recomputed: Sequence[RecordedOp]
+) -> Part:
+    targets = {edge: ref for entry in entries for edge, ref in entry.made.items() if edge in wanted}
+    return Part(entries, _sources(entries), targets, *_needs(entries, recomputed))
+
+
+def _sources(entries: Sequence[TapeEntry]) -> list[int]:
+    used = {edge for entry in entries for edge in entry.sources if edge is not None}
+    return sorted(used.difference(*(entry.made for entry in entries)))
+
+
+def _join(parts: Sequence[Part], weights: Mapping[TapeEntry, int], limit: float) -> None:
+    """A part follows a head if all that passes gradients to it is that head, or follows it too."""
+    # For each edge: the heads of the parts that pass gradients to it.
+    heads, totals = defaultdict[int, set[Part]](set), dict[Part, int]()
+    for part in reversed(parts):
+        weight = sum(map(weights.__getitem__, part.entries))
+        head, *others = set[Part]().union(*(heads[edge] for edge in part.targets)) or {part}
+        if head is part or others or totals[head] + weight > limit:
+            head = part
+        else:
+            head.followers.append(part)
+        totals[head] = totals.get(head, 0) + weight
+        for edge in part.sources:
+            heads[edge].add(head)
 
 
 def _by_results(entries: Sequence[TapeEntry], results: Collection[int]) -> list[list[TapeEntry]]:
@@ -105,7 +122,7 @@ def _weights(entries: Sequence[TapeEntry], leaf_bytes: Mapping[int, int]) -> dic
 def _split(
     entries: list[TapeEntry], weights: Mapping[TapeEntry, int], limit: float
 ) -> Iterator[list[TapeEntry]]:
-    """Of the places at which a part has about the limit, the cut is where the fewest edges cross."""
+    """Of the places where a part has about the limit, the cut is where the fewest edges cross."""
     crossing = _crossing_edges(entries)
     before = [0, *itertools.accumulate(map(weights.__getitem__, entries))]
     start = 0

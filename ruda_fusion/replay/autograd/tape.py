@@ -144,7 +144,7 @@ class Tape:
         if self._latest is None:
             return
         (noted, operands, edges, targets), self._latest = self._latest, None
-        made = [own.grad_fn and (own.grad_fn, own.output_nr) for own in targets]
+        made: list[Any] = [own.grad_fn and (own.grad_fn, own.output_nr) for own in targets]
         if not any(made) or any(own in self._numbers for own in made):
             return
         edges = edges or [self._number_of(own) for own in operands]

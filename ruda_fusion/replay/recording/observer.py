@@ -177,7 +177,8 @@ class Observer(dispatcher.TracingMode):
         elif not name.startswith("resize") and name not in _HARMLESS:
             self._add(func, traits, args, kwargs, tensors, result)
             position = len(slots.steps) - 1
-        view = self._tape and self._tape.note(func, args, kwargs, tensors, result, position)
+        tape = self._tape
+        view = tape.note(func, args, kwargs, tensors, result, position) if tape else None
         self._shadows.note(func, tensors, result, position, view)
 
     def _add(

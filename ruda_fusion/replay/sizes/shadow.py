@@ -69,7 +69,7 @@ class Shadows:
     def begin(
         self, function: Any, args: Any, kwargs: dict[str, Any]
     ) -> Callable[[Any], Any] | None:
-        """This call is about to be made. Returns what must then be given its result, if anything."""
+        """This call is about to be made. Returns what must be given its result, if anything."""
         self.abandon()
         marks, symbols = self._marks, self._symbols
         operands = list(leaves([args, [*kwargs.values()]])) if symbols else []

@@ -83,7 +83,7 @@ class Counters:
         return True
 
     def _increments(self, tensor: Tensor) -> list[float]:
-        """What the call has added to the tensor so far. It is empty if it has done anything else."""
+        """What the call has added to the tensor so far, or nothing if it has done anything else."""
         with dispatcher.without_torch_function():
             ref = self._slots.real_ref(tensor)
         found = [self._increment_of(step, ref) for step in self._slots.steps_writing(ref.slot)]

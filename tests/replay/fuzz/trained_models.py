@@ -1,4 +1,4 @@
-"""Random modules for the training fuzzer. Each value in one has the shape [batch, length, WIDTH]."""
+"""Random modules for the training fuzzer. Each of their values is [batch, length, WIDTH]."""
 
 import torch
 import torch.nn.functional as F  # noqa: F401 (the random source uses it)
@@ -28,7 +28,7 @@ EXPRESSIONS = [
     "{a} + {b}.gather(-1, ids[..., None])",
     "{a} * {b}.prod(-1, keepdim=True).tanh()",
     "({a} @ {b}.mT).softmax(-1) @ {b}",
-    "F.scaled_dot_product_attention({a}[:, None], {b}[:, None], {b}[:, None], is_causal=True)[:, 0]",
+    "F.scaled_dot_product_attention({a}[None], {b}[None], {b}[None], is_causal=True)[0]",
     "F.conv1d({a}.mT, {w}[..., None], {v}).mT",
     "self.norm({a}.mT).mT",
     "self.linear({a})",

@@ -1,0 +1,114 @@
+"""What the node of one part does in a backward pass."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ruda_fusion.engine import binary
+from ruda_fusion.replay import internals
+from ruda_fusion.replay.autograd.backward import Backward
+from ruda_fusion.replay.autograd.gradients import Gradients, LinkedDifferentiation, entries_to_run
+from ruda_fusion.replay.autograd.kept import Kept
+from ruda_fusion.replay.autograd.parts import Part
+from ruda_fusion.replay.base import outside_contexts
+from ruda_fusion.replay.sizes.binding import Binding
+
+
+@dataclass
+class ReplayedCall:
+    """What the nodes of one replay share."""
+
+    backward: Backward
+    binding: Binding
+    # The backward pass that the stats have last counted.
+    counted: int = -1
+
+    def gradients(
+        self, part: Part, kept: Any, arrived: Gradients, wanted: Sequence[int]
+    ) -> Gradients:
+        before, self.counted = self.counted, internals.backward_pass()
+        counts = before != self.counted
+        return self.backward.gradients(part, kept, self.binding, arrived, wanted, counts)
+
+
+@dataclass(eq=False, slots=True)
+class PartNode:
+    """One part of one replay."""
+
+    part: Part
+    call: ReplayedCall
+    kept: Kept
+    # For each source, a tensor that has its history.
+    links: dict[int, Tensor]
+    # The call's results among its sources, and those among its targets that its entries have saved.
+    fed_results: Sequence[int]
+    saved_results: Sequence[int]
+    followers: list["PartNode"] = field(default_factory=list)
+    # By backward pass: the gradients that its head has computed for it to pass on.
+    handed: dict[int, Gradients] = field(default_factory=dict)
+
+    def run(self, context: Any, given: Sequence[Tensor | None]) -> Gradients:
+        """The gradients of its sources, from those `given` for its targets."""
+        part, needs = self.part, binary.module.needed_gradients()
+        wanted, entries = part.sources, part.entries
+        if not all(needs):
+            wanted = [edge for edge, is_needed in zip(wanted, needs, strict=True) if is_needed]
+            entries, _ = entries_to_run(part, wanted)
+        self.kept.check(entries)
+        pairs = zip(part.targets, given, strict=True)
+        found = self.handed.pop(internals.backward_pass(), {})
+        if arrived := {edge: own for edge, own in pairs if own is not None}:
+            for edge, own in self._compute(context, arrived, wanted).items():
+                found[edge] = found[edge] + own if edge in found else own
+        if not internals.keeps_graph():
+            self.kept.spend(entries)
+        return found
+
+    def _compute(self, context: Any, arrived: Gradients, wanted: Sequence[int]) -> Gradients:
+        if torch.is_grad_enabled():
+            return self._with_a_graph(context, arrived, wanted)
+        if self.part.joined and binary.module.passes_unobserved(self._results_within()):
+            return self._for_all(self.part.joined, arrived)
+        kept = self.kept.by_slot(self.call.backward.device)
+        return self.call.gradients(self.part, kept, arrived, wanted)
+
+    def _results_within(self) -> list[Tensor]:
+        """The links to the results that its followers make."""
+        made = {edge for own in self.followers for edge in own.part.targets}
+        nodes = self, *self.followers
+        return [own.links[edge] for own in nodes for edge in own.fed_results if edge in made]
+
+    def _for_all(self, joined: Part, arrived: Gradients) -> Gradients:
+        """Compute its followers' gradients too, and hand them over. Returns its own.
+
+        A follower adds to them, if the program has used its results elsewhere.
+        """
+        device = self.call.backward.device
+        kept = self.kept.by_slot(device)
+        for own in self.followers:
+            own.kept.check(own.part.entries)
+            kept |= own.kept.by_slot(device)
+        found = self.call.gradients(joined, kept, arrived, joined.sources)
+        shares = [
+            {edge: found.pop(edge) for edge in own.part.sources if edge in found}
+            for own in (self, *self.followers)
+        ]
+        for own, share in zip(self.followers, shares[1:], strict=True):
+            own.handed[internals.backward_pass()] = share
+        return shares[0]
+
+    def _with_a_graph(self, context: Any, arrived: Gradients, wanted: Sequence[int]) -> Gradients:
+        backward, results = self.call.backward, {}
+        backward.note_miss(self.part, "it is differentiated again")
+        # If that fails, no entry that is about to run has saved those results.
+        with contextlib.suppress(RuntimeError):
+            results = dict(zip(self.saved_results, context.saved_tensors, strict=True))
+        kept = self.kept.by_slot(backward.device)
+        run = LinkedDifferentiation(self.part, kept, self.call.binding, backward.device)
+        run.link(self.links, results, self.kept.aliases())
+        with outside_contexts():
+            return run.run(arrived, wanted)
