@@ -305,4 +305,13 @@ def test_llvm_prints_no_remarks(backend, capfd, monkeypatch):
     monkeypatch.setenv("RUDA_FUSION_CACHE_SIZE", "0")
     x = torch.randn(61, 509)
     check_against_eager(lambda: [x.sinh().sum(-1), x.fmod(3).amax(-1), x.asinh().var(-1)], backend)
+    # Two pieces of this loop have only two elements each.
+    y, c = torch.randn(2, 9, 4, 48), torch.randn(9, 1, 4)
+
+    def rotated():
+        h = y[..., :4]
+        turned = torch.cat([(h * c)[..., 2:], -(h * c)[..., :2]], -1)
+        return torch.cat([h * c + turned, y[..., 4:]], -1).sum((0, 1))
+
+    check_against_eager(rotated, backend)
     assert not capfd.readouterr().err

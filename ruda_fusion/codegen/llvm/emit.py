@@ -9,7 +9,7 @@ left. The threads are PyTorch's own where it uses GNU's OpenMP interface, and el
 number of threads.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from ruda_fusion.codegen.backend import KernelArguments, Source
 from ruda_fusion.codegen.llvm import toolchain
@@ -144,7 +144,7 @@ class _KernelEmitter:
             registers = {node: code.alloca(array.kind) for node, array in along.items()}
             for node, register in registers.items():
                 values.put(node.dtype, values.get(node.dtype, values.place(totals[node])), register)
-            for _ in self._loops(inner, pieces, [], *self._vector_hints(sweep, nodes)):
+            for _ in self._loops(inner, pieces, [], *self._vector_hints(sweep, nodes, pieces)):
                 for root in sweep.roots:
                     values.value(root)
                 for node, array in totals.items():
@@ -160,7 +160,7 @@ class _KernelEmitter:
         """Return the likely length of an axis within one tile."""
         return min(self._blocks.get(axis, 2**62), hint(axis.size))
 
-    def _vector_hints(self, sweep: Sweep, nodes: list[Node]) -> list[str]:
+    def _vector_hints(self, sweep: Sweep, nodes: list[Node], cut: Container[Var]) -> list[str]:
         """Return the hints for the innermost loop. A scan along it, or a scatter, gets none."""
         scanned = {axis for node in nodes if node.op == "scan" for axis in node.detail.axes}
         if not sweep.axes or sweep.axes[-1] in scanned or any(s.lookups for s in sweep.stages):
@@ -188,7 +188,9 @@ class _KernelEmitter:
         # With totals in fp64, LLVM would choose a width that fills only half of an fp32 vector.
         loads = (node for node in varying if node.op == "load")
         streams = all(x.dtype.itemsize <= 4 and affine(x.detail.at).get(inner) == 1 for x in loads)
-        if sweep.reductions and streams and self._length(inner) >= MAX_INTERLEAVE * lanes:
+        # A piece of a loop may be too short or too plain to be vectorized.
+        is_long = inner not in cut and self._length(inner) >= MAX_INTERLEAVE * lanes
+        if sweep.reductions and streams and is_long:
             return [INDEPENDENT, interleave(vectors), vector_width(lanes)]
         return [INDEPENDENT, interleave(vectors)]
 
