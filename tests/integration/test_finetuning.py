@@ -61,10 +61,13 @@ def test_trainer_equals_its_eager_run(backend, device, tmp_path):
     assert context.stats.fused_ops > 2 * context.stats.kernels, str(context.stats)
 
 
-def test_adapters_stop_compiling_for_new_lengths(backend, device, fresh_plans):
+@pytest.mark.parametrize(("replay", "rounds"), [(False, 3), (True, 5)])
+def test_adapters_stop_compiling_for_new_lengths(backend, device, fresh_plans, replay, rounds):
+    """A call that begins to replay changes the lazy work around it, so that settles later."""
     batches, lengths = torch.randint(99, (3, 2, 64), device=device), []
     steps = lora_training(language_model("LlamaForCausalLM", device, **LAYER), lengths)
-    for lengths[:] in ([33, 35, 37], [39, 41, 43], [45, 47, 49]):
-        with ruda_fusion.fuse(backend=backend) as context:
+    for start in range(33, 33 + 6 * rounds, 6):
+        lengths[:] = start, start + 2, start + 4
+        with ruda_fusion.fuse(backend=backend, replay=replay) as context:
             _losses = steps(batches)
     assert context.stats.compiled == 0 and fused_share(context.stats) > 0.97, str(context.stats)
