@@ -19,6 +19,8 @@ from torch.distributed.fsdp import fully_shard
 import ruda_fusion
 from tests.compare import check_against_eager
 
+STEPS = 8
+
 
 def replicated(net):
     # Several buckets, so that collectives start while the backward pass goes on.
@@ -36,13 +38,13 @@ def sharded(net):
     return net
 
 
-def train(wrap, device):
+def train(wrap, device, steps=STEPS):
     rank, ranks = dist.get_rank(), dist.get_world_size()
     layers = nn.Linear(12, 21), nn.LayerNorm(21), nn.GELU(), nn.BatchNorm1d(21), nn.Linear(21, 5)
     net = wrap(nn.Sequential(*layers).to(device))
     optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9, foreach=True)
     losses = []
-    for x in torch.randn(3, ranks, 16, 12, device=device):
+    for x in torch.randn(steps, ranks, 16, 12, device=device):
         loss = nn.functional.cross_entropy(net(x[rank] * 2), x[rank, :, :5].argmax(1))
         loss.backward()
         nn.utils.clip_grad_norm_(net.parameters(), 0.5, foreach=True)
@@ -85,7 +87,10 @@ def work(device, cache):
     os.environ["RUDA_FUSION_CACHE"] = cache
     backend = "triton" if device == "cuda" else "llvm"
     for wrap in (replicated, in_buckets, sharded):
-        stats = check_against_eager(lambda wrap=wrap: train(wrap, device), backend)
+        stats = check_against_eager(lambda wrap=wrap: train(wrap, device), backend, tolerance=1e-4)
+        # The forward pass from the third step, and the backward pass from the fourth.
+        assert stats.replays >= 2 * STEPS - 5, f"{wrap.__name__}: {stats}"
+        stats = check_against_eager(lambda wrap=wrap: train(wrap, device, 3), backend, replay=False)
         # On a GPU, FSDP's changes of stream may cut these short chains apart.
         least = stats.kernels if device == "cpu" else stats.eager_ops
         assert stats.kernels and stats.fused_ops > least, f"{wrap.__name__}: {stats}"

@@ -163,8 +163,9 @@ def test_autograd_behaves_as_in_eager(use, backend, device):
     assert fused_share(stats) > 0.7, str(stats)
 
 
-def test_a_checkpoint_saved_in_mid_context(backend, device):
-    def train(counted):
+@pytest.mark.parametrize("replay", [False, True])
+def test_a_checkpoint_saved_in_mid_context(backend, device, replay):
+    def train(counted, saves=True):
         torch.manual_seed(0)
         net, x, file = small_net(device), torch.randn(16, 12, device=device), io.BytesIO()
         optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9, foreach=True)
@@ -172,15 +173,18 @@ def test_a_checkpoint_saved_in_mid_context(backend, device):
             net(x).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
-            if step == 2:
+            if step == 2 and saves:
                 torch.save((net.state_dict(), optimizer.state_dict()), file)
             counted()
         file.seek(0)
-        return torch.load(file), net.state_dict()
+        return saves and torch.load(file), net.state_dict()
 
-    kernels = []
-    with ruda_fusion.fuse(backend=backend) as context:
-        got = train(lambda: (ruda_fusion.sync(), kernels.append(context.stats.kernels)))
-    compare(got, train(lambda: None))
+    def kernels_of_the_last_step(saves):
+        kernels = []
+        with ruda_fusion.fuse(backend=backend, replay=replay) as context:
+            got = train(lambda: (ruda_fusion.sync(), kernels.append(context.stats.kernels)), saves)
+        compare(got, train(lambda: None, saves))
+        return kernels[4] - kernels[3]
+
     # Saving asks for the address of every weight, which must not cut the later steps apart.
-    assert 0 < kernels[4] - kernels[3] <= kernels[1] - kernels[0]
+    assert 0 < kernels_of_the_last_step(True) <= kernels_of_the_last_step(False)

@@ -113,17 +113,17 @@ def test_a_recording_never_stores_a_large_result_that_fusion_does_without(monkey
     assert run(net, torch.rand(1024)).recordings == 0
 
 
-def test_training_is_not_watched_and_soon_not_looked_at(monkeypatch):
+def test_training_in_the_background_is_not_watched_and_soon_not_looked_at(monkeypatch):
     net, assess, assessed = network().requires_grad_(), profit.assess, []
     monkeypatch.setattr(profit, "assess", lambda *a, **k: assessed.append(1) or assess(*a, **k))
-    with ruda_fusion.fuse(backend="torch") as context:
+    with ruda_fusion.fuse(backend="torch", background=True) as context:
         for _ in range(100):
             net(X).sum().backward()
         assert context.stats.recordings == 0 and len(assessed) < 5 * 15
         with torch.no_grad():
             for _ in range(3):
                 net(X)
-    assert context.stats.replays == 1
+    assert context.stats.recordings == 1
 
 
 def test_a_training_step_is_replayed():

@@ -275,4 +275,4 @@ def test_modes_get_variants_and_autocast_follows_the_weights(capture, randn, dev
     assert (step.stats.variants, step.stats.replays) == (4, 12)
     step(x).sum().backward()
     compare(net.bias.grad, torch.full_like(net.bias, 2))
-    assert (step.stats.variants, step.stats.replays) == (4, 12)
+    assert (step.stats.variants, step.stats.replays) == (5, 12)

@@ -31,7 +31,7 @@ class Places(NamedTuple):
     watched: Mapping[SavedPlace, int]
 
 
-class History:
+class AutogradHistory:
     """The autograd graph of one recorded call."""
 
     def __init__(self, parts: Sequence[Part], places: Places, backward: Backward) -> None:

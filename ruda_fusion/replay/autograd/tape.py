@@ -38,7 +38,7 @@ class NotedEntry:
     obstacle: str | None = None
 
 
-class Tape:
+class GradientTape:
     """The differentiable ops of one call."""
 
     def __init__(self, slots: SlotTable) -> None:

@@ -1,4 +1,4 @@
-"""Work out a recorded call's `History`, while its tensors and its slots are still at hand."""
+"""Work out the history of a recorded call, while its tensors and its slots are still at hand."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,8 +10,8 @@ from ruda_fusion.engine.memory import storage_of
 from ruda_fusion.replay.autograd import parts, saving
 from ruda_fusion.replay.autograd.backward import Backward
 from ruda_fusion.replay.autograd.entries import TapeEntry
-from ruda_fusion.replay.autograd.history import History, Places
-from ruda_fusion.replay.autograd.tape import Tape
+from ruda_fusion.replay.autograd.history import AutogradHistory, Places
+from ruda_fusion.replay.autograd.tape import GradientTape
 from ruda_fusion.replay.effects.script import Handle, ScriptWriter
 from ruda_fusion.replay.effects.tensors import TensorBuilder
 from ruda_fusion.replay.recording.graph import RecordedGraph, TensorRef, Uncapturable
@@ -28,7 +28,7 @@ class HistoryWriter:
     """
 
     def __init__(
-        self, tape: Tape, slots: SlotTable, script: ScriptWriter, tensors: TensorBuilder
+        self, tape: GradientTape, slots: SlotTable, script: ScriptWriter, tensors: TensorBuilder
     ) -> None:
         self._slots, self._script = slots, script
         _check_results([tensor for tensor, _ in tensors.with_history], slots)
@@ -71,7 +71,9 @@ class HistoryWriter:
             if slot in saved
         }
 
-    def finish(self, graph: RecordedGraph, options: Options) -> tuple[History, RecordedGraph]:
+    def finish(
+        self, graph: RecordedGraph, options: Options
+    ) -> tuple[AutogradHistory, RecordedGraph]:
         """The history, and the graph with only those saved outputs that are not computed again.
 
         The script must be complete, and no symbol may be pinned after this.
@@ -95,7 +97,7 @@ class HistoryWriter:
         )
         kept = {slot for part in cut for slot in part.slots}
         refs = {ref.slot: ref for step in graph.calls for ref in step.made if ref.slot in kept}
-        history = History(cut, places, Backward(options, graph.sizes, graph.device))
+        history = AutogradHistory(cut, places, Backward(options, graph.sizes, graph.device))
         return history, replace(graph, outputs=(*own_outputs, *refs.values()))
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, UntypedStorage
 
 from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.memory import storage_of
-from ruda_fusion.replay.autograd.history import History
-from ruda_fusion.replay.autograd.tape import Tape
+from ruda_fusion.replay.autograd.history import AutogradHistory
+from ruda_fusion.replay.autograd.tape import GradientTape
 from ruda_fusion.replay.autograd.writer import HistoryWriter
 from ruda_fusion.replay.effects.objects import ObjectBuilder
 from ruda_fusion.replay.effects.script import Script, ScriptWriter
@@ -44,7 +44,7 @@ class Recording:
     script: Script
     interface: Interface
     # It is None unless a result requires grad.
-    history: History | None
+    history: AutogradHistory | None
     has_symbols: bool
     # Under `verify`: every step, even those that only made constants for Python.
     steps: Sequence[RecordedOp | RecordedRead]
@@ -85,7 +85,7 @@ class CallRecorder:
         self.refusal, self._history, self._options = Refusal(), history, options
         slots = self._slots = SlotTable(CallSymbols(history))
         self._watcher = Watcher(slots, self.refusal)
-        self._tape = Tape(slots)
+        self._tape = GradientTape(slots)
         shadows = self._watcher.state.shadows
         self._observer = Observer(slots, shadows, self.refusal, options, self._tape)
 

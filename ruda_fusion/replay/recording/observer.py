@@ -16,7 +16,7 @@ from ruda_fusion.engine.dispatcher import TensorKind, kind_of
 from ruda_fusion.engine.kinds import OpKind, OpTraits, traits_of
 from ruda_fusion.engine.memory import storage_of
 from ruda_fusion.replay import internals
-from ruda_fusion.replay.autograd.tape import Tape
+from ruda_fusion.replay.autograd.tape import GradientTape
 from ruda_fusion.replay.internals import is_plain
 from ruda_fusion.replay.recording import torchscript
 from ruda_fusion.replay.recording.graph import RecordedOp, RecordedRead, Uncapturable
@@ -59,7 +59,7 @@ class Observer(dispatcher.TracingMode):
         shadows: Shadows,
         refusal: Refusal,
         options: Options,
-        tape: Tape | None = None,
+        tape: GradientTape | None = None,
     ) -> None:
         super().__init__()
         self._shadows, self._tape = shadows, tape
