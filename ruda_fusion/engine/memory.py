@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, UntypedStorage
 
-from ruda_fusion.engine import dispatcher
+from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.trace.ops import Layout
 
 _untyped_storage, _data_ptr = Tensor.untyped_storage, UntypedStorage.data_ptr
@@ -25,6 +25,11 @@ def address_of(storage: UntypedStorage) -> int:
 def slice_of(storage: UntypedStorage, start: int = 0, end: int | None = None) -> UntypedStorage:
     """A second storage on the same memory. Unlike the program's own slices, it is no export."""
     return super(UntypedStorage, storage).__getitem__(slice(start, end))
+
+
+def without_memory(nbytes: int, device: torch.device) -> UntypedStorage:
+    """A storage that has only a size. Views of it can be made, but nothing may touch an element."""
+    return binary.module.storage_without_memory(nbytes, device)
 
 
 def layout_of(tensor: Tensor) -> Layout:

@@ -116,6 +116,9 @@ inline PyObject* GuardProgram::load(const GuardInstruction& own, c10::ArrayRef<P
       case Demand::Same:
         holds = value == registers[own.number];
         break;
+      case Demand::Alike:
+        holds = is_equal(value, registers[own.number]);
+        break;
       case Demand::Type:
         holds = reinterpret_cast<PyObject*>(Py_TYPE(value)) == own.expected && value != missing &&
                 distinct.add(value);

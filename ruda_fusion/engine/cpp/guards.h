@@ -12,7 +12,7 @@
 namespace ruda {
 
 enum class Load : uint8_t { Root, Constant, InstanceDict, Item, Index, Attribute, Apply, Ask };
-enum class Demand : uint8_t { Nothing, Is, Equal, Same, Type, Class, Integer };
+enum class Demand : uint8_t { Nothing, Is, Equal, Same, Type, Class, Integer, Alike };
 
 // It is small, since a model has thousands and a run's time goes to cache misses.
 struct GuardInstruction {
@@ -28,7 +28,7 @@ struct GuardInstruction {
   // This and the operand are borrowed. The program keeps them alive, or an earlier check proves
   // that.
   PyObject* expected;
-  // For `Same` a register, and for `Class` a version.
+  // For `Same` and `Alike` a register, and for `Class` a version.
   uint32_t number;
   // A container's length, unless it is negative.
   int32_t length;

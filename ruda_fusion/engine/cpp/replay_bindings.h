@@ -242,6 +242,9 @@ inline void bind_replay(py::module_& module) {
   module.def("share_version", [](const at::Tensor& tensor, const at::Tensor& other) {
     tensor.unsafeGetTensorImpl()->set_version_counter(other.unsafeGetTensorImpl()->version_counter());
   });
+  module.def("storage_without_memory", [](int64_t nbytes, c10::Device device) {
+    return to_python(storage_without_memory(nbytes, device, allocator_of(device)));
+  });
   module.def("needed_gradients", &needed_gradients);
   module.def("passes_unobserved", &passes_unobserved);
   module.def("has_node_hooks", &has_node_hooks);

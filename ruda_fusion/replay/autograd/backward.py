@@ -181,13 +181,8 @@ class _Recorder(Differentiation):
         self._marks = Marks(symbols, binary.module.Tracer())
         self._shadows = Shadows(self._marks, self._slots)
         self._observer = Observer(self._slots, self._shadows, self.refusal, site._options)
-        self._own = functools.cache(self._translated)
-
-    def _translated(self, size: Any) -> Any:
-        """One of the forward call's numbers, in terms of this recording's symbols."""
-        if type(size) is not Expr:
-            return size
-        return replace_symbols(size, lambda symbol: self._free[position_of(symbol)])
+        # One of the forward call's numbers, in terms of this recording's symbols.
+        self._own = functools.cache(functools.partial(_translated, self._free))
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         finish = self._shadows.begin(function, args, {})
@@ -274,6 +269,12 @@ class _Recorder(Differentiation):
             binary.module.TensorMaker(recipes, program_for(numbers), []).make,
             Replayers(graph),
         )
+
+
+def _translated(symbols: Sequence[Expr], size: Any) -> Any:
+    if type(size) is not Expr:
+        return size
+    return replace_symbols(size, lambda symbol: symbols[position_of(symbol)])
 
 
 def _recipe(ref: TensorRef, device: torch.device) -> TensorRecipe:

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import GradientEdge
 
-from ruda_fusion.devices import device_for
 from ruda_fusion.engine import dispatcher
-from ruda_fusion.engine.memory import storage_of, tensor_on
+from ruda_fusion.engine.memory import storage_of, tensor_on, without_memory
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.autograd.entries import TapeEntry, grafted, link_to
 from ruda_fusion.replay.autograd.parts import Part
@@ -53,15 +52,14 @@ class Differentiation:
         return self._value_of(size)
 
     def tensor_at(self, ref: TensorRef, is_kept: bool) -> Tensor:
-        """A tensor of the forward pass. One that was not kept gets memory that is never read."""
+        """A tensor of the forward pass. One that was not kept is never read, and gets no memory."""
         ref = ref.with_numbers(self._value_of)
         with dispatcher.BelowDispatch():
             has_elements = is_kept and ref.slot != EMPTY
-            storage = self._kept[ref.slot] if has_elements else self._unread(ref.end)
+            storage = (
+                self._kept[ref.slot] if has_elements else without_memory(ref.end, self._device)
+            )
             return tensor_on(storage, ref.layout, ref.offset)
-
-    def _unread(self, nbytes: int) -> UntypedStorage:
-        return device_for(self._device).allocate(nbytes)
 
     def run(self, arrived: Gradients, wanted: Collection[int]) -> Gradients:
         """The gradients of the wanted sources, other than those that none reaches."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, UntypedStorage
 
-from ruda_fusion.engine.memory import address_of, slice_of
+from ruda_fusion.engine.memory import address_of, slice_of, without_memory
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.autograd.entries import TapeEntry
 from ruda_fusion.replay.autograd.parts import Part
@@ -72,7 +72,7 @@ class Kept:
 
     def by_slot(self, device: torch.device) -> dict[int, UntypedStorage]:
         """Once the storages have been freed, only entries that read none of them may still run."""
-        storages = self._storages or [UntypedStorage(own, device=device) for own in self._sizes]
+        storages = self._storages or [without_memory(own, device) for own in self._sizes]
         if any(own.nbytes() < size for own, size in zip(storages, self._sizes, strict=True)):
             raise RuntimeError("the storage of a tensor that was saved for backward has been freed")
         found = dict(zip(self._part.slots, storages, strict=True))

@@ -24,7 +24,7 @@ from ruda_fusion.symbolic import hint
 
 # A part has about this share of the bytes that a call saves and that its gradients take, or else
 # this many bytes.
-PART_SHARE, MIN_PART_BYTES = 1 / 16, 2**22
+PART_SHARE, MIN_PART_BYTES = 1 / 6, 2**22
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ from ruda_fusion.replay.execution.segments import may_wait
 # that time.
 COPIED_BYTES_PER_STEP = 2**21
 # To copy a result out takes the host as long as to launch this many steps. A few never matter.
-STEPS_PER_COPY, MAX_COPIES = 4, 16
+STEPS_PER_COPY, MAX_COPIES = 4, 32
 # The rest of the program cannot use a CUDA graph's working memory. So unless the user has asked for
 # the replay, that may be only this many bytes, or this share of the call's inputs.
 MAX_HELD_BYTES, MAX_HELD_SHARE = 2**25, 1 / 20

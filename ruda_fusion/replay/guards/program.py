@@ -79,6 +79,8 @@ class Demand(IntEnum):
     CLASS = 5
     # Any integer. Like the free words of signatures, it is an input of the size program.
     INTEGER = 6
+    # As `EQUAL`, to the object of the instruction `number`.
+    ALIKE = 7
 
 
 @dataclass(slots=True)

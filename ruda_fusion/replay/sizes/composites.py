@@ -29,7 +29,7 @@ def _matmul(symbols: CallSymbols, left: Any, right: Any) -> Any:
     """A product of matrices, in which a batch is folded into the rows where that needs no copy."""
     if left.dim() == right.dim() == 2:
         return left.mm(right)
-    require(left.dim() >= 3 and not left.requires_grad)
+    require(left.dim() >= 3)
     shape, strides, _ = left.geometry
     *batch, rows, inner = shape
     steps = (is_same(strides[at], strides[at + 1] * shape[at + 1]) for at in range(len(batch)))

@@ -47,8 +47,8 @@ class Counters:
         # By the id of each: its register, and its value before the call.
         self._before: dict[int, tuple[int, float]] = {}
         self._formulas: dict[int, Formula] = {}
-        # Counters that were equal share one formula, and a guard says that they still are.
-        self._by_value: dict[str, Formula] = {}
+        # Counters that were equal share the first one's register and formula, while they stay so.
+        self._by_value: dict[str, tuple[int, Formula]] = {}
 
     def __bool__(self) -> bool:
         """Whether the value of any has been followed."""
@@ -115,10 +115,11 @@ class Counters:
         if id(tensor) not in self._formulas:
             (register, value), program = self._before[id(tensor)], self._program
             item = program.add(Load.APPLY, register, internals.item_of(), ".item()")
-            program.expect(program.add(Load.APPLY, item, type, ""), Demand.IS, float)
-            formulas = self._marks.symbols.formulas
-            found = formulas.found(item, value)
-            shared = self._formulas[id(tensor)] = self._by_value.setdefault(repr(value), found)
-            if shared is not found:
-                formulas.computed(operator.eq, [found, shared], True)
+            if (shared := self._by_value.get(repr(value))) is None:
+                program.expect(program.add(Load.APPLY, item, type, ""), Demand.IS, float)
+                shared = item, self._marks.symbols.formulas.found(item, value)
+                self._by_value[repr(value)] = shared
+            else:
+                program.expect(item, Demand.ALIKE, None, shared[0])
+            self._formulas[id(tensor)] = shared[1]
         return self._formulas[id(tensor)]
