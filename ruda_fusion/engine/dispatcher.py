@@ -26,6 +26,7 @@ _AUTOCAST = DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA
 _LAZY_VIEWS = _key_set(DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
 _MODES = _key_set(DispatchKey.Python, DispatchKey.PythonTLSSnapshot)
 _MODES_AND_ABOVE = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(DispatchKey.Python)
+_ABOVE_KERNELS = _MODES_AND_ABOVE - _LAZY_VIEWS
 # An op with a kernel for one of these keys is more than the ops that it is made of.
 _OWN_KERNELS = (
     "CPU",
@@ -56,7 +57,7 @@ class BelowDispatch:
         self._module = binary.module
         self._was_passing = self._module and self._module.pass_through(True)
         self._functions = without_torch_function()
-        self._keys = _C._ForceDispatchKeyGuard(_ALWAYS_INCLUDED, _MODES_AND_ABOVE)
+        self._keys = _C._ForceDispatchKeyGuard(_ALWAYS_INCLUDED, _ABOVE_KERNELS)
         self._functions.__enter__()
         self._keys.__enter__()
 
@@ -68,8 +69,8 @@ class BelowDispatch:
 
 
 def as_in_a_kernel() -> Any:
-    """A guard for use under `BelowDispatch`, under which modes and lazy views work again."""
-    return _C._ForceDispatchKeyGuard(_ALWAYS_INCLUDED, _MODES_AND_ABOVE - _MODES - _LAZY_VIEWS)
+    """A guard for use under `BelowDispatch`, under which modes work again."""
+    return _C._ForceDispatchKeyGuard(_ALWAYS_INCLUDED, _ABOVE_KERNELS - _MODES)
 
 
 def as_in_eager(counting_writes: bool = False) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -125,6 +126,20 @@ def without_transforms() -> Any:
 def is_accumulator(node: Any) -> bool:
     """Whether it is the node that adds to a leaf's gradient."""
     return type(node) is _C._functions.AccumulateGrad
+
+
+def may_save(node: Any, argument: str) -> bool:
+    """Whether the node has a place for saving its op's argument as a tensor."""
+    return hasattr(type(node), f"_raw_saved_{argument}")
+
+
+@contextlib.contextmanager
+def without_saved_tensors_hooks() -> Iterator[None]:
+    before = _C._autograd._saved_tensors_hooks_set_tracing(True)
+    try:
+        yield
+    finally:
+        _C._autograd._saved_tensors_hooks_set_tracing(before)
 
 
 def backward_pass() -> int:

@@ -212,6 +212,64 @@ def test_a_model_that_is_differentiated_twice_goes_back_to_autograd(backend, dev
     assert stats.replays and any("differentiated again" in reason for reason in stats.reasons)
 
 
+def test_a_second_derivative_of_an_op_whose_first_result_has_none():
+    x = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
+
+    def fn(x):
+        _, lower, upper = torch.linalg.lu(x)
+        return lower, upper
+
+    def second(own):
+        lower, upper = own(x)
+        (first,) = torch.autograd.grad(lower.sin().sum() + upper.cos().sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)
+
+    step = ruda_fusion.capture(fn, backend="llvm")
+    for _ in range(4):
+        compare(second(step), second(fn))
+    assert step.stats.replays == 3
+
+
+def test_a_backward_pass_in_inference_mode():
+    x = torch.randn(3, requires_grad=True)
+    step = warmed_up(lambda x: x.tanh() * x, x)
+    losses = step(x).sum(), (x.tanh() * x).sum()
+    with torch.inference_mode():
+        compare(*(torch.autograd.grad(own, x) for own in losses))
+
+
+def test_a_hook_on_a_leaf_may_put_one_on_a_result():
+    x, weight = torch.randn(2, 3, requires_grad=True), torch.randn(3, requires_grad=True)
+
+    def fn(x):
+        hidden = x.sin()
+        return (hidden * weight).sum(), hidden
+
+    step, kept = ruda_fusion.capture(fn, backend="llvm"), []
+    weight.register_hook(lambda _: kept[-1].retain_grad())
+    for _ in range(5):
+        loss, hidden = step(x)
+        kept.append(hidden)
+        loss.backward()
+        compare(hidden.grad, weight.detach().expand(2, 3).contiguous())
+    assert step.stats.replays == 5
+
+
+def test_a_hook_on_a_node_is_refused():
+    x = torch.randn(3, requires_grad=True)
+    with pytest.raises(RuntimeError, match="replay=False"):
+        warmed_up(lambda x: x.tanh() * x, x)(x).grad_fn.register_hook(print)
+
+
+def test_a_result_that_overlaps_itself_is_left_to_autograd():
+    x = torch.randn(3, requires_grad=True)
+    step = ruda_fusion.capture(lambda x: x.sin().expand(2, 3), backend="llvm")
+    for _ in range(4):
+        (y := step(x))[0].mul_(2)
+        compare(torch.autograd.grad(y.sum(), x)[0], 4 * x.detach().cos())
+    assert any("overlaps itself" in reason for reason in step.stats.reasons)
+
+
 def test_a_transform_of_the_backward_pass():
     weight, x = torch.randn(3, 3), torch.randn(3, requires_grad=True)
     step = warmed_up(lambda x: (weight @ x).tanh(), x)

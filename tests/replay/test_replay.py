@@ -285,3 +285,8 @@ def test_branches_of_a_cuda_graph_and_its_memory():
     weights = torch.randn(3, 5, 256, 256, device="cuda") / 64
     reserved = [reserved_after(calls) for calls in (6, 16, 6, 6, 6)]
     assert reserved[-1] <= reserved[2]
+
+
+def test_a_library_that_conjugates_a_view_of_its_own(check, randn):
+    stats = check(torch.linalg.pinv, lambda: (randn(3, 4, dtype=torch.complex128),))
+    assert stats.replays == CALLS - 2

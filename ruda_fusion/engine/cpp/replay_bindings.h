@@ -191,14 +191,21 @@ inline py::list needed_gradients() {
   return needs;
 }
 
-// Whether the running pass computes all gradients, and no hook waits at the nodes behind the links.
-inline bool passes_unobserved(py::list links) {
+// Whether the running pass computes all gradients, and no hook waits at the nodes behind the links,
+// or at the leaves.
+inline bool passes_unobserved(py::list links, py::list leaves) {
   const auto* selected = torch::autograd::get_current_graph_task_exec_info();
   if (selected && !selected->empty()) return false;
   for (py::handle link : links) {
     auto& node = *torch_private::tensor_in(link.ptr()).grad_fn()->next_edge(0).function;
     if (!node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
         !node.pre_hooks().empty() || !node.post_hooks().empty())
+      return false;
+  }
+  for (py::handle own : leaves) {
+    const at::Tensor& leaf = torch_private::tensor_in(own.ptr());
+    if (!torch::autograd::impl::hooks(leaf).empty() ||
+        torch::autograd::impl::post_acc_grad_hooks(leaf) || has_node_hooks(leaf))
       return false;
   }
   return true;

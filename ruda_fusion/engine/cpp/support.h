@@ -122,12 +122,15 @@ class ScopedFlag {
 inline thread_local bool passing_through = false;
 
 // A guard under which ops reach their kernels unseen by the engine, modes, autograd and autocast.
+// A kernel may still make a view that is conjugated or negated, and pass that to other ops.
 struct BelowDispatch {
   ScopedFlag unseen{passing_through};
   c10::impl::ForceDispatchKeyGuard keys{
       c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
       c10::DispatchKeySet(c10::DispatchKeySet::FULL) -
-          c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python)};
+          c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python) -
+          c10::DispatchKeySet({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative,
+                               c10::DispatchKey::ZeroTensor})};
 };
 
 inline StorageImpl* storage_of(const at::Tensor& tensor) {

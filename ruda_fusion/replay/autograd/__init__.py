@@ -10,5 +10,5 @@
   `backward.py` records those ops the first time, and replays them afterwards.
 
 So no derivative is written here, and whatever a recorded backward pass cannot serve, such as a
-second derivative, falls back to the formulas.
+second derivative, falls back to the formulas (`linked.py`).
 """

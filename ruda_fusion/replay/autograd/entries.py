@@ -111,6 +111,10 @@ class TapeEntry:
         return written or [own for own, ref in zip(returned, step.results, strict=True) if ref]
 
 
+# An entry, and the position of one of its saved tensors.
+SavedPlace = tuple[TapeEntry, int]
+
+
 class _KnownResults(dispatcher.TracingMode):
     """The mode that answers one op with its known results."""
 

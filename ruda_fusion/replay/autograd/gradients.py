@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge
 from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.memory import storage_of, tensor_on, without_memory
 from ruda_fusion.replay import internals
-from ruda_fusion.replay.autograd.entries import TapeEntry, grafted, link_to
+from ruda_fusion.replay.autograd.entries import SavedPlace, TapeEntry, grafted
 from ruda_fusion.replay.autograd.parts import Part
 from ruda_fusion.replay.recording.graph import EMPTY, RecordedOp, TensorRef
 from ruda_fusion.replay.sizes.binding import Binding
@@ -36,13 +36,21 @@ def entries_to_run(part: Part, wanted: Collection[int]) -> tuple[list[TapeEntry]
 class Differentiation:
     """One run of a part's formulas. `kept` has the storages of the part's slots.
 
+    `replaced` has the saved tensors to which the program has since assigned other `data`.
+
     A subclass that records the ops overrides `call`, `tensor_at` and `number`.
     """
 
     def __init__(
-        self, part: Part, kept: Mapping[int, UntypedStorage], binding: Binding, device: torch.device
+        self,
+        part: Part,
+        kept: Mapping[int, UntypedStorage],
+        binding: Binding,
+        device: torch.device,
+        replaced: Mapping[SavedPlace, Tensor] = {},
     ) -> None:
         self._part, self._kept, self._device = part, dict(kept), device
+        self._replaced = replaced
         self._value_of = functools.cache(binding.value_of)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -63,6 +71,11 @@ class Differentiation:
 
     def run(self, arrived: Gradients, wanted: Collection[int]) -> Gradients:
         """The gradients of the wanted sources, other than those that none reaches."""
+        creates_graph = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(creates_graph):
+            return self._run(arrived, wanted)
+
+    def _run(self, arrived: Gradients, wanted: Collection[int]) -> Gradients:
         for step in self._part.recomputed:
             self._recompute(step)
         entries, edges = entries_to_run(self._part, wanted)
@@ -87,7 +100,9 @@ class Differentiation:
     def _arguments_of(self, entry: TapeEntry) -> tuple[list[Tensor], list[int]]:
         refs = entry.refs[: len(entry.step.operands)] if entry.is_view else entry.refs
         tensors = [
-            self.tensor_at(entry.saved.get(at, ref), at in entry.saved)
+            self._replaced[entry, at].detach()
+            if (entry, at) in self._replaced
+            else self.tensor_at(entry.saved.get(at, ref), at in entry.saved)
             for at, ref in enumerate(refs)
         ]
         return tensors, list(map(self.number, entry.sizes))
@@ -120,17 +135,21 @@ def _pass_on(
 
     def track(at: int, tensor: Tensor) -> Tensor:
         if at in positions:
-            ends.append(_edge_of(tensor := grafted(tensor)))
+            ends.append(edge_of(tensor := grafted(tensor)))
         return tensor
 
-    return _backward(entry.apply(tensors, sizes, track), ends, given)
+    with internals.without_saved_tensors_hooks():
+        targets = entry.apply(tensors, sizes, track)
+    return run_backward(targets, ends, given)
 
 
-def _edge_of(tensor: Tensor) -> GradientEdge:
+def edge_of(tensor: Tensor) -> GradientEdge:
     return GradientEdge(tensor.grad_fn, tensor.output_nr)  # type: ignore[arg-type]
 
 
-def _backward(targets: Sequence[Any], ends: Sequence[GradientEdge], given: list[Any]) -> list[Any]:
+def run_backward(
+    targets: Sequence[Any], ends: Sequence[GradientEdge], given: list[Any]
+) -> list[Any]:
     roots = [
         (own, gradient)
         for own, gradient in zip(targets, given, strict=True)
@@ -138,88 +157,3 @@ def _backward(targets: Sequence[Any], ends: Sequence[GradientEdge], given: list[
     ]
     starts, gradients = zip(*roots, strict=True)
     return internals.run_backward(starts, gradients, tuple(ends))
-
-
-class LinkedDifferentiation(Differentiation):
-    """A run under `create_graph`. Its nodes are joined to each other, and to the program's graph.
-
-    `links` have the history of each of the part's sources. `results` are the call's results among
-    its targets. `watched` has, for an entry's saved tensors that the program can change, an alias.
-    """
-
-    def link(
-        self,
-        links: Mapping[int, Tensor],
-        results: Mapping[int, Tensor],
-        watched: Mapping[tuple[TapeEntry, int], Tensor],
-    ) -> None:
-        self._links, self._results, self._watched = dict(links), results, watched
-        # For each entry: the edges of its targets and of its operands, and its detour.
-        self._nodes: dict[TapeEntry, tuple[list[Any], dict[int, GradientEdge], list[Any]]] = {}
-
-    def pass_on(self, entry: TapeEntry, positions: list[int], given: list[Any]) -> Sequence[Any]:
-        with internals.without_transforms():
-            for own in () if self._nodes else self._part.entries:
-                self._make_node(own)
-        targets, ends, detour = self._nodes[entry]
-        found = _backward(targets, [ends[at] for at in positions], given)
-        if detour:
-            next(filter(None, targets)).node.register_prehook(detour[0])
-        return found
-
-    def _make_node(self, entry: TapeEntry) -> None:
-        tensors, sizes = self._arguments_of(entry)
-        for at, tensor in enumerate(tensors if not entry.step.written else ()):
-            if (alias := self._watched.get((entry, at))) is not None:
-                tensors[at] = internals.with_version_of(alias, tensor)
-        ends: dict[int, GradientEdge] = {}
-        results = [self._results.get(own) for own in entry.targets]  # type: ignore[arg-type]
-        detour: list[Any] = []
-
-        def track(at: int, tensor: Tensor) -> Tensor:
-            if (edge := entry.sources[at]) is None:
-                return tensor
-            link = self._links[edge]
-            if not detour and any(own is not None for own in results):
-                link = _Detour.apply(detour, link_to(link), *results)
-            ends[at] = _edge_of(tensor := grafted(tensor, link))
-            return tensor
-
-        targets = []
-        for edge, tensor in zip(entry.targets, entry.apply(tensors, sizes, track), strict=True):
-            targets.append(None if edge is None else _edge_of(tensor))
-            if edge is not None:
-                self._links[edge] = link_to(tensor)
-        self._nodes[entry] = targets, ends, detour
-
-
-class _Detour(torch.autograd.Function):
-    """Sends what a later pass brings to an entry's node on to the call's results instead.
-
-    A node such as tanh's saves its own result, and so a second derivative comes back to it. The
-    program's hooks on that result must see this. So a hook takes the gradient away from the node,
-    and this function, which runs next, hands it to the result.
-    """
-
-    @staticmethod
-    def forward(context: Any, detour: list[Any], link: Tensor, *results: Tensor | None) -> Tensor:
-        context.set_materialize_grads(False)
-        taken = context.taken = [None] * len(results)
-        are_results = [own is not None for own in results]
-
-        def take(gradients: Sequence[Any]) -> tuple[Any, ...]:
-            pairs = list(zip(gradients, are_results, strict=False))
-            taken[: len(pairs)] = (own if is_result else None for own, is_result in pairs)
-            return (
-                *(None if is_result else own for own, is_result in pairs),
-                *gradients[len(pairs) :],
-            )
-
-        detour.append(take)
-        return link.detach()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor | None) -> tuple[Any, ...]:
-        taken = [*context.taken]
-        context.taken[:] = [None] * len(taken)
-        return None, gradient, *taken

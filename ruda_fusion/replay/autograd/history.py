@@ -1,7 +1,7 @@
 """Give the results of a replay their autograd history: one node for each part of the tape."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +12,8 @@ from ruda_fusion.engine.executor import Storages
 from ruda_fusion.engine.memory import storage_of
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.autograd.backward import Backward
-from ruda_fusion.replay.autograd.entries import hollow, link_to
-from ruda_fusion.replay.autograd.kept import Kept, SavedPlace
+from ruda_fusion.replay.autograd.entries import SavedPlace, hollow, link_to
+from ruda_fusion.replay.autograd.kept import Kept
 from ruda_fusion.replay.autograd.nodes import PartNode, ReplayedCall
 from ruda_fusion.replay.autograd.parts import Part
 from ruda_fusion.replay.sizes.binding import Binding, NumberList
@@ -29,6 +29,8 @@ class Places(NamedTuple):
     owners: Mapping[int, int]
     # For a saved tensor that the program can change: one of its tensors with that version counter.
     watched: Mapping[SavedPlace, int]
+    # Those saved tensors that are the very ones that it has.
+    originals: Collection[SavedPlace]
 
 
 class AutogradHistory:
@@ -63,6 +65,7 @@ class _NodeMaker:
         watched = {key: at for key, at in places.watched.items() if key[0] in entries}
         self._watched = sorted(set(watched.values()))
         self._watchers = {key: self._watched.index(at) for key, at in watched.items()}
+        self._originals = {key: at for key, at in watched.items() if key in places.originals}
         saved = {ref.slot for entry in part.entries for ref in entry.saved.values()}
         self._saved_results = [edge for edge in results if part.targets[edge].slot in saved]
         # The program has these tensors. They may be large, and may get another history later.
@@ -77,7 +80,10 @@ class _NodeMaker:
         """`tensors` has one for each edge so far, and gets those of the part's targets."""
         part = self.part
         watched = [objects[at] for at in self._watched]
-        kept = Kept(part, [storages[slot] for slot in part.slots], watched, self._watchers)
+        originals = {key: objects[at] for key, at in self._originals.items()}
+        kept = Kept(
+            part, [storages[slot] for slot in part.slots], watched, self._watchers, originals
+        )
         for at, owner in self._owners:
             kept.follow_storage(at, storage_of(objects[owner]))
         sources = {edge: tensors[edge] for edge in part.sources}
@@ -117,9 +123,18 @@ class _PartFunction(torch.autograd.Function):
 def _function_named(name: str) -> Any:
     """The function whose node has this name, so that a result prints as it does in eager."""
     function = type("Replayed", (_PartFunction,), {})
-    if name:
-        internals.context_class_of(function).__name__ = name
+    node: Any = internals.context_class_of(function)
+    node.__name__, node.register_hook = name or node.__name__, _refuse_hook
     return function
+
+
+def _refuse_hook(node: Any, hook: Any) -> None:
+    """Such a hook gets and may change the gradients of one op's operands."""
+    node.part_node.call.backward.objection = "the program puts hooks on its autograd nodes"
+    raise RuntimeError(
+        "this node stands for many ops of a replayed call, and so takes no register_hook(); "
+        "put the hook on a tensor, or use fuse(replay=False)"
+    )
 
 
 dispatcher.hide_from_torch_compile(_PartFunction.backward)

@@ -1,17 +1,15 @@
 """What one part of one replay keeps for its backward pass, with eager's checks of that."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from ruda_fusion.engine.memory import address_of, slice_of, without_memory
+from ruda_fusion.engine.memory import address_of, slice_of, storage_of, without_memory
 from ruda_fusion.replay import internals
-from ruda_fusion.replay.autograd.entries import TapeEntry
+from ruda_fusion.replay.autograd.entries import SavedPlace, TapeEntry
 from ruda_fusion.replay.autograd.parts import Part
-
-# An entry, and the position of one of its saved tensors.
-SavedPlace = tuple[TapeEntry, int]
 
 _FREED = (
     "Trying to backward through the graph a second time (or directly access saved tensors after "
@@ -27,6 +25,7 @@ class Kept:
     """The storages of a part's slots, and the program's tensors that could change those.
 
     `watchers` says which of the `watched` tensors has the version counter of each saved one.
+    `originals` are the saved tensors that are the program's own, and no views of those.
     """
 
     def __init__(
@@ -35,6 +34,7 @@ class Kept:
         storages: list[UntypedStorage],
         watched: Sequence[Tensor],
         watchers: Mapping[SavedPlace, int],
+        originals: Mapping[SavedPlace, Tensor],
     ) -> None:
         self._part, self._storages, self._watchers = part, storages, watchers
         self._sizes = [own.nbytes() for own in storages]
@@ -43,6 +43,7 @@ class Kept:
             own if own.requires_grad and own.is_leaf else own.detach() for own in watched
         ]
         self._versions = internals.versions_of(self._watched)
+        self._originals = [(key, own, _data_of(own)) for key, own in originals.items()]
         # For a slot that is only a part of a storage: where in that it starts.
         self._starts: dict[int, int] = {}
         # The entries whose saved tensors eager would have freed by now.
@@ -68,7 +69,7 @@ class Kept:
         """These entries have run, in a pass that does not retain the graph."""
         self._spent.update(entries)
         if len(self._spent) == len(self._part.entries):
-            self._storages, self._watched, self._versions = [], [], []
+            self._storages, self._watched, self._versions, self._originals = [], [], [], []
 
     def by_slot(self, device: torch.device) -> dict[int, UntypedStorage]:
         """Once the storages have been freed, only entries that read none of them may still run."""
@@ -80,6 +81,14 @@ class Kept:
             found[self._part.slots[at]] = slice_of(storages[at], start, self._sizes[at])
         return found
 
+    def replaced(self) -> dict[SavedPlace, Tensor]:
+        """The originals that have been assigned other `data`. Eager's formulas would use that."""
+        return {key: own for key, own, data in self._originals if _data_of(own) != data}
+
     def aliases(self) -> dict[SavedPlace, Tensor]:
         """For each saved tensor that the program can change, one that shares its version."""
         return {key: self._watched[at] for key, at in self._watchers.items() if self._watched}
+
+
+def _data_of(tensor: Tensor) -> tuple[Any, ...]:
+    return storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,11 +11,14 @@ from torch import Tensor
 from ruda_fusion.engine import binary
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.autograd.backward import Backward
-from ruda_fusion.replay.autograd.gradients import Gradients, LinkedDifferentiation, entries_to_run
+from ruda_fusion.replay.autograd.gradients import Differentiation, Gradients, entries_to_run
 from ruda_fusion.replay.autograd.kept import Kept
+from ruda_fusion.replay.autograd.linked import LinkedDifferentiation
 from ruda_fusion.replay.autograd.parts import Part
 from ruda_fusion.replay.base import outside_contexts
 from ruda_fusion.replay.sizes.binding import Binding
+
+Run = TypeVar("Run", bound=Differentiation)
 
 
 @dataclass
@@ -71,16 +74,30 @@ class PartNode:
     def _compute(self, context: Any, arrived: Gradients, wanted: Sequence[int]) -> Gradients:
         if torch.is_grad_enabled():
             return self._with_a_graph(context, arrived, wanted)
-        if self.part.joined and binary.module.passes_unobserved(self._results_within()):
+        if self.part.joined and self._may_run_for_all():
             return self._for_all(self.part.joined, arrived)
+        if self.kept.replaced():
+            self.call.backward.note_miss(self.part, "a saved tensor has been given other data")
+            with outside_contexts():
+                return self._formulas(Differentiation).run(arrived, wanted)
         kept = self.kept.by_slot(self.call.backward.device)
         return self.call.gradients(self.part, kept, arrived, wanted)
 
-    def _results_within(self) -> list[Tensor]:
-        """The links to the results that its followers make."""
+    def _formulas(self, kind: type[Run]) -> Run:
+        device, kept = self.call.backward.device, self.kept
+        return kind(self.part, kept.by_slot(device), self.call.binding, device, kept.replaced())
+
+    def _may_run_for_all(self) -> bool:
+        """Whether none of the program's code runs until its last follower has.
+
+        A hook on a leaf could put one on a result, or change what a follower has saved.
+        """
         made = {edge for own in self.followers for edge in own.part.targets}
         nodes = self, *self.followers
-        return [own.links[edge] for own in nodes for edge in own.fed_results if edge in made]
+        results = [own.links[edge] for own in nodes for edge in own.fed_results if edge in made]
+        leaves = [link for own in nodes[:-1] for link in own.links.values() if link.is_leaf]
+        is_unobserved = binary.module.passes_unobserved(results, leaves)
+        return is_unobserved and not any(own.kept.replaced() for own in nodes)
 
     def _for_all(self, joined: Part, arrived: Gradients) -> Gradients:
         """Compute its followers' gradients too, and hand them over. Returns its own.
@@ -107,8 +124,7 @@ class PartNode:
         # If that fails, no entry that is about to run has saved those results.
         with contextlib.suppress(RuntimeError):
             results = dict(zip(self.saved_results, context.saved_tensors, strict=True))
-        kept = self.kept.by_slot(backward.device)
-        run = LinkedDifferentiation(self.part, kept, self.call.binding, backward.device)
+        run = self._formulas(LinkedDifferentiation)
         run.link(self.links, results, self.kept.aliases())
         with outside_contexts():
             return run.run(arrived, wanted)

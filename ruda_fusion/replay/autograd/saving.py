@@ -47,7 +47,7 @@ def find_saved(
         if noted.position is not None and key not in known:
             known[key] = _saved_positions(entry.with_numbers(hint_of))
         entry.saved = {at: entry.refs[at] for at in known.get(key, ()) if at is not None}
-        entry.saves_any = bool(known.get(key))
+        entry.saves_any |= bool(known.get(key))
         slots = {ref.slot for ref in entry.saved.values()} - {EMPTY}
         if any(
             max(last_writes.get(slot, 0), reshaped.get(slot, 0)) > (noted.position or 0)

@@ -4,6 +4,8 @@ A dispatch mode sees an op before autograd has given its results their history. 
 entered when the next one comes.
 """
 
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +16,7 @@ from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.engine.calls import tensors_in
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.autograd.entries import TapeEntry
-from ruda_fusion.replay.recording.graph import RecordedOp, Uncapturable
+from ruda_fusion.replay.recording.graph import RecordedOp, TensorRef, Uncapturable
 from ruda_fusion.replay.recording.inputs import InputTensor
 from ruda_fusion.replay.recording.slots import SlotTable
 from ruda_fusion.trace.call import HostScalar
@@ -36,6 +38,10 @@ class NotedEntry:
     families: list[int]
     # Why its node cannot be made again, if it cannot.
     obstacle: str | None = None
+    operands: Sequence[weakref.ref[Tensor]] = ()
+    # A base, and a view of it that has no op. Their symbols are known only after a shadow run.
+    base: Tensor | None = None
+    view: Tensor | None = None
 
 
 class GradientTape:
@@ -108,6 +114,7 @@ class GradientTape:
         plain = tuple(_plain(own) for own, ref in pairs if not ref)
         entry, edges = TapeEntry(step, plain_results=plain), None
         noted = NotedEntry(entry, position, _families([*operands, *targets]))
+        noted.operands = [weakref.ref(own) for own in operands]
         has_strays = any(type(own) is HostScalar for own in plain)
         if len(operands) != len(step.operands) or any(
             map(internals.requires_grad, {*tensors} - {*operands})
@@ -136,7 +143,8 @@ class GradientTape:
         if (base := internals.base_of(operands[written[0]])) is not None:
             if base.dtype is not operands[written[0]].dtype:
                 noted.obstacle = "it writes to a view of another type"
-            entry.base, operands[written[0]] = slots.ref(base), base
+            entry.base = slots.real_ref(base)
+            noted.base = operands[written[0]] = base
         return [operands[written[0]]]
 
     def _settle(self) -> None:
@@ -153,6 +161,7 @@ class GradientTape:
         if not followed <= {*edges} - {None}:
             noted.obstacle = noted.obstacle or f"the gradient of {noted.entry.step.name} is unknown"
         noted.entry.sources = tuple(own if own in followed else None for own in edges)
+        noted.entry.saves_any = noted.base is not None or _saves_a_number(noted.entry.step, node)
         self._enter(noted, made)
 
     def _enter(self, noted: NotedEntry, made: list[Any]) -> None:
@@ -185,11 +194,9 @@ class GradientTape:
 
     def _enter_view(self, view: Tensor, base: Tensor, edge: Edge) -> None:
         """After a write to its base, autograd gives a view a new node without any op."""
-        ref = self._slots.ref(view)
-        args = self._slots.ref(base), *ref.layout[:2], ref.offset
-        entry = TapeEntry(RecordedOp(aten.as_strided.default, args, (), (ref,)))
-        entry.sources = (self._number_of(base),)
-        self._enter(NotedEntry(entry, None, _families([base, view])), [edge])
+        step = _strided_view(*map(self._slots.real_ref, (base, view)))
+        entry = TapeEntry(step, sources=(self._number_of(base),))
+        self._enter(NotedEntry(entry, None, _families([base, view]), base=base, view=view), [edge])
 
     def _new_number(self, edge: Edge) -> int:
         self._numbers[edge] = len(self._numbers)
@@ -212,6 +219,11 @@ class GradientTape:
     def _finish(self, noted: NotedEntry) -> None:
         """Take over the symbols that shadow runs have found since."""
         entry, steps = noted.entry, self._slots.steps
+        if noted.view is not None:
+            base = self._symbolic(noted.base, entry.step.operands[0])
+            entry.step = _strided_view(base, self._symbolic(noted.view, entry.step.made[0]))
+        elif entry.base:
+            entry.base = self._symbolic(noted.base, entry.base)
         if noted.position is None:
             return
         step: Any = steps[noted.position]
@@ -220,6 +232,11 @@ class GradientTape:
             entry.original = steps[noted.position - 1].made[0]  # type: ignore[union-attr]
         if lengths := [at for at, own in enumerate(entry.plain_results) if type(own) is int]:
             entry.plain_results = self._with_lengths(entry, lengths)
+
+    def _symbolic(self, tensor: Any, real: TensorRef) -> TensorRef:
+        if self._slots.real_ref(tensor) != real:
+            raise Uncapturable("it writes to a view, and then reshapes a tensor in place")
+        return self._slots.ref(tensor)
 
     def _with_lengths(self, entry: TapeEntry, places: list[int]) -> tuple[Any, ...]:
         """Attention returns the lengths of its query and its key. Other integers are pinned."""
@@ -254,6 +271,17 @@ def _view_step(func: Any, args: Any, kwargs: Any, result: Any, slots: SlotTable)
 
     named = tuple((name, convert(arg)) for name, arg in kwargs.items())
     return RecordedOp(func, convert(args), named, convert(tensors_in(result)))
+
+
+def _strided_view(base: TensorRef, view: TensorRef) -> RecordedOp:
+    return RecordedOp(aten.as_strided.default, (base, *view.layout[:2], view.offset), (), (view,))
+
+
+def _saves_a_number(step: RecordedOp, node: Any) -> bool:
+    """A number that stands for a tensor is saved as one, though no hook is told of that."""
+    pairs = zip(dispatcher.schema_of(step.func).arguments, step.args, strict=False)
+    names = (own.name for own, arg in pairs if isinstance(arg, int | float | complex))
+    return any(internals.may_save(node, name) for name in names)
 
 
 def _plain(result: Any) -> Any:

@@ -1,17 +1,18 @@
 """Work out the history of a recorded call, while its tensors and its slots are still at hand."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
 from ruda_fusion.engine import binary
-from ruda_fusion.engine.memory import storage_of
+from ruda_fusion.engine.memory import layout_of, storage_of
 from ruda_fusion.replay.autograd import parts, saving
 from ruda_fusion.replay.autograd.backward import Backward
-from ruda_fusion.replay.autograd.entries import TapeEntry
+from ruda_fusion.replay.autograd.entries import SavedPlace
 from ruda_fusion.replay.autograd.history import AutogradHistory, Places
-from ruda_fusion.replay.autograd.tape import GradientTape
+from ruda_fusion.replay.autograd.tape import GradientTape, NotedEntry
 from ruda_fusion.replay.effects.script import Handle, ScriptWriter
 from ruda_fusion.replay.effects.tensors import TensorBuilder
 from ruda_fusion.replay.recording.graph import RecordedGraph, TensorRef, Uncapturable
@@ -48,20 +49,34 @@ class HistoryWriter:
         inputs = {edge: own for edge, own in tape.inputs.items() if edge in sources}
         self._inputs = {edge: script.older(own.register) for edge, own in inputs.items()}
         self._leaf_bytes = {edge: own.end - own.start for edge, own in inputs.items()}
-        # The program can change a saved tensor through an older one, or through a result.
-        results = {
-            (storage_of(tensor), binary.module.version_counter_of(tensor)): handle
-            for tensor, handle in tensors.built
+        self._note_watched(noted, tensors)
+
+    def _note_watched(self, noted: Sequence[NotedEntry], tensors: TensorBuilder) -> None:
+        """The program can change a saved tensor through an older one, or through a result."""
+        slots, script = self._slots, self._script
+        # Each with its handle, or with its register if it is older.
+        theirs: list[tuple[Tensor, Any]] = [*tensors.built, *tensors.with_history]
+        theirs += ((own.tensor, own.register) for own in slots.inputs)
+        by_identity = {id(tensor): place for tensor, place in theirs}
+        by_family = {
+            (slots.slot_of(storage_of(tensor)), binary.module.version_counter_of(tensor)): place
+            for tensor, place in theirs
         }
-        reachable = {(slots.slot_of(s), family): own for (s, family), own in results.items()}
-        older = {(slots.slot_of(storage_of(own.tensor)), own.family): own for own in slots.inputs}
-        self._watched: dict[tuple[TapeEntry, int], Handle] = {}
+        self._watched, self._originals = dict[SavedPlace, Handle](), set[SavedPlace]()
         for own in noted:
+            # What an op in place saves of the operand that it writes is its result.
+            operands = {
+                at: ref() for at, ref in enumerate(own.operands) if at not in own.entry.step.written
+            }
             for at, ref in own.entry.saved.items():
-                if (key := (ref.slot, own.families[at])) in older:
-                    self._watched[own.entry, at] = script.older(older[key].register)
-                elif key in reachable:
-                    self._watched[own.entry, at] = reachable[key]
+                place = by_identity.get(id(operands.get(at)))
+                if place is not None:
+                    self._originals.add((own.entry, at))
+                else:
+                    place = by_family.get((ref.slot, own.families[at]))
+                if place is not None:
+                    handle = script.older(place) if type(place) is int else place
+                    self._watched[own.entry, at] = handle
 
     def note_windows(self, graph: RecordedGraph, windows: Mapping[int, PlacedWindow]) -> None:
         saved = {ref.slot for ref in graph.outputs[len(graph.outputs) - len(self.saved) :]}
@@ -94,6 +109,7 @@ class HistoryWriter:
             {edge: (at(handle), name) for edge, (handle, name) in self._results.items()},
             {slot: at(handle) for slot, handle in self._owners.items()},
             {(entries[own], place): at(handle) for (own, place), handle in self._watched.items()},
+            {(entries[own], place) for own, place in self._originals},
         )
         kept = {slot for part in cut for slot in part.slots}
         refs = {ref.slot: ref for step in graph.calls for ref in step.made if ref.slot in kept}
@@ -105,6 +121,8 @@ def _check_results(results: list[Tensor], slots: SlotTable) -> None:
     """A node's results are no views, so a write to one would not reach another's history."""
     if any(type(own) is not Tensor or not own.numel() for own in results):
         raise Uncapturable("a result that requires grad is empty, or of a subclass")
+    if any(layout_of(own).may_overlap_itself for own in results):
+        raise Uncapturable("a result that requires grad overlaps itself")
     storages = {storage_of(own) for own in results if slots.is_new(own)}
     if len(storages) < len(results):
         raise Uncapturable(

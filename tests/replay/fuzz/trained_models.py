@@ -32,6 +32,7 @@ EXPRESSIONS = [
     "F.conv1d({a}.mT, {w}[..., None], {v}).mT",
     "self.norm({a}.mT).mT",
     "self.linear({a})",
+    "F.pad({a}, (1, 0), mode='circular')[..., :WIDTH]",
     "{a} + {b}.sum(1).unsqueeze_(1)",
     "({a}.mT * 2).transpose_(1, 2)",
     "{a}.view_as({a})",

@@ -57,6 +57,7 @@ class Training:
             *(self._plain, self._some_results, self._hooked, self._some_inputs, self._twice),
             *(self._two_calls, self._penalty, self._changed_weight, self._changed_result),
             *(self._checkpointed, self._packed, self._result_gradients, self._jacobian),
+            *(self._other_data, self._frozen_penalty, self._late_hook, self._odd_backward),
         ]
 
     def run(self):
@@ -156,6 +157,32 @@ class Training:
         with torch.no_grad():
             self._random.choice([*self._weights, self._x]).mul_(0.99)
         loss.backward()
+
+    def _other_data(self):
+        loss, tensor = self._loss(self._call()), self._random.choice([*self._weights, self._x])
+        tensor.data = tensor.data * 0.9
+        loss.backward()
+
+    def _frozen_penalty(self):
+        loss, (frozen, *others) = self._loss(self._call()[:1]), self._some(self._weights)
+        inputs = [*self._leaves, *others] or [frozen]
+        frozen.requires_grad_(inputs[0] is frozen)
+        try:
+            found = torch.autograd.grad(loss, inputs, create_graph=True, allow_unused=True)
+        finally:
+            frozen.requires_grad_()
+        (loss + sum(own.tanh().sum() for own in found if own is not None)).backward()
+
+    def _late_hook(self):
+        results, scale = self._call(), torch.ones((), device=self._device, requires_grad=True)
+        scale.register_hook(lambda _: self._watch(results[1:]))
+        (self._loss(results[:1]) * scale).backward()
+
+    def _odd_backward(self):
+        loss = self._loss(self._call())
+        hooks = torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone)
+        with hooks, torch.autograd.set_detect_anomaly(self._random.random() < 0.5, check_nan=False):
+            loss.backward()
 
     def _changed_result(self):
         results = self._call()
