@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import networkx
@@ -106,13 +107,20 @@ class Context:
         return framed(document) if document["steps"] else None
 
     def _update_stats(self) -> None:
-        if self._journal.log is not None:
-            self._journal.count(events.Counts(**binary.module.take_counts(self._journal)))
+        journal = self._journal
+        if journal.log is None:
+            return
+        journal.count(events.Counts(**binary.module.take_counts(journal)))
+        if journal.history.take_events is None:
+            # Not the journal itself, since a cycle would keep the events until the next collection.
+            holder = SimpleNamespace(log=journal.log)
+            journal.history.take_events = functools.partial(
+                binary.module.take_events, holder, events
+            )
 
     def _describe(self) -> Document:
         self._update_stats()
-        if self._journal.log is not None:
-            self._journal.keep(*binary.module.take_events(self._journal, events))
+        self._journal.history.update()
         return describe(self._journal)
 
     def __enter__(self) -> "Context":

@@ -27,9 +27,10 @@ from ruda_fusion.engine.size_history import SizeHistory
 from ruda_fusion.notices import warn_once
 from ruda_fusion.symbolic.postfix import Opcode, SizeProgram
 from ruda_fusion.trace.call import SCALAR_EDGES, ArgumentRoles, OpInference
-from ruda_fusion.trace.lines import Line, current_line
+from ruda_fusion.trace.lines import Line
 from ruda_fusion.trace.ops import OVERWRITING, Number, Op
 from ruda_fusion.trace.options import Options
+from ruda_fusion.trace.origins import current_origin
 from ruda_fusion.trace.plan import Compiled, Plan, Template
 from ruda_fusion.trace.trace import Entry, SlotState, Trace
 
@@ -102,7 +103,7 @@ class TemplateAnswer(NamedTuple):
 class CompilerCallbacks:
     """The object whose methods the engine calls. It does so with its lock held."""
 
-    current_line = staticmethod(current_line)
+    current_line = staticmethod(current_origin)
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler

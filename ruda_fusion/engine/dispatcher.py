@@ -37,6 +37,7 @@ _OWN_KERNELS = (
 
 without_torch_function = _C.DisableTorchFunction
 count_modes = _C._len_torch_dispatch_stack
+is_profiled = _C._autograd._profiler_enabled
 
 # For each function written in C that has a barrier inside it, a copy without the barrier.
 BARRIER_FREE: dict[Any, Any] = {}

@@ -21,7 +21,7 @@ from ruda_fusion.devices.cuda import CudaDevice
 from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.replay import budget, internals, profit, updates
 from ruda_fusion.replay.background import BackgroundCompilation, StillCompiling
-from ruda_fusion.replay.base import obstacle
+from ruda_fusion.replay.base import callee_of, obstacle
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
 from ruda_fusion.replay.execution.compiled import CompiledGraph
 from ruda_fusion.replay.recording.graph import RecordedGraph
@@ -35,6 +35,7 @@ from ruda_fusion.replay.site import (
 )
 from ruda_fusion.replay.sizes.binding import Binding
 from ruda_fusion.replay.sizes.symbols import note_arguments
+from ruda_fusion.trace.events import Callee
 from ruda_fusion.trace.options import Options
 
 # Within a module that may yet be replayed whole, a call is recorded only once it has been held
@@ -87,8 +88,9 @@ class AutomaticSite(CallSite):
     # A recording takes about as long as this many calls save.
     _repayment = 1 / 128
 
-    def __init__(self, options: Options, family: int, is_forward: bool) -> None:
+    def __init__(self, options: Options, family: int, is_forward: bool, callee: Callee) -> None:
         super().__init__(options)
+        self.callee = callee
         self._asked, self._family, self._is_forward = options, family, is_forward
         self._assessments: Lru[int, profit.Assessment] = Lru(budget.MAX_KINDS)
         # By the ids of their graphs.
@@ -154,7 +156,7 @@ class AutomaticSite(CallSite):
         streak = self._declined // (PATIENCE if self._variants else 1)
         self._rest = min(streak, MAX_REST) if may_rest and streak >= CALLS_BEFORE_REST else 0
         if self._rest:
-            binary.module.rest(call.target, call.options, self._rest, reason)
+            binary.module.rest(call.target, call.options, self._rest, (self.callee, reason))
         return self._run_lazily(call, reason, report)
 
     def _run_lazily(
@@ -187,10 +189,6 @@ class AutomaticSite(CallSite):
         compiled = compilation.result()
         self._compilations[id(graph)] = None
         return compiled
-
-    def _count_reason(self, reason: str) -> None:
-        """The guards reach a module through its bound method, which the user never wrote."""
-        super()._count_reason(reason.replace("self.__self__", "self"))
 
     def _workspace_on(self, device: CudaDevice) -> Workspace:
         key = self._family, device
@@ -230,9 +228,8 @@ def _site_of(call: Call) -> AutomaticSite | None:
     if (site := sites.get(key)) is None and (options := engine.options_of(call.options)):
         is_module = issubclass(type(owner), nn.Module)
         is_forward = is_module and getattr(method, "__name__", "forward") == "forward"
-        site = sites[key] = AutomaticSite(
-            options, id(type(owner) if is_module else owner), is_forward
-        )
+        family = id(type(owner) if is_module else owner)
+        site = sites[key] = AutomaticSite(options, family, is_forward, callee_of(target, options))
     return site
 
 

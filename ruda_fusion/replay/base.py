@@ -1,12 +1,14 @@
 """What all that replays has in common, be it a call site or a loaded graph: options and counts."""
 
 import contextlib
+import functools
 import os
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from types import FunctionType, MethodType
 from typing import Any
 
-from torch import UntypedStorage
+from torch import UntypedStorage, nn
 
 from ruda_fusion import context
 from ruda_fusion.devices import Device, device_for
@@ -21,8 +23,10 @@ from ruda_fusion.replay.guards import torch_state
 from ruda_fusion.replay.recording.graph import RecordedGraph
 from ruda_fusion.replay.sizes.binding import Binding
 from ruda_fusion.report.journal import Journal, Stats, VariantTag
-from ruda_fusion.trace.events import Counts
+from ruda_fusion.trace.events import RECORDING_RANGE, Callee, Counts, Recorded
+from ruda_fusion.trace.lines import current_line
 from ruda_fusion.trace.options import Options
+from ruda_fusion.trace.origins import path_of
 
 _NOTHING = contextlib.nullcontext()
 
@@ -45,8 +49,23 @@ def obstacle() -> str | None:
     return None if bytecode.IS_KNOWN else "the bytecode of this Python is not known"
 
 
+def callee_of(target: Any, options: Options) -> Callee:
+    """The name of a module or a function that is about to be called. It runs none of its code."""
+    is_method = type(target) is MethodType
+    owner, function = (target.__self__, target.__func__) if is_method else (target, target)
+    name = function.__name__ if type(function) is FunctionType else None
+    if issubclass(type(owner), nn.Module):
+        module = path_of(owner) if options.lines else None
+        path = module.path if module else type(owner).__name__
+        name = path if name in (None, "forward") else f"{path}.{name}"
+    return Callee(name or type(function).__name__, current_line())
+
+
 class Replaying:
     """Something that compiles graphs and replays them, and tells the contexts around it."""
+
+    # What dumps call it.
+    callee = Callee("a saved graph")
 
     def __init__(self, options: Options) -> None:
         # A replay's plans are compiled once, by `_compile`, and are never exchanged for others.
@@ -60,7 +79,7 @@ class Replaying:
 
     def _compile(self, graph: RecordedGraph, binding: Binding) -> CompiledGraph:
         with dispatcher.BelowDispatch():
-            compiled = CompiledGraph(graph, self._options, binding)
+            compiled = CompiledGraph(graph, self._options, binding, self.callee)
         for journal in self._journals():
             journal.count(Counts(compiled=compiled.new_kernels))
         return compiled
@@ -89,9 +108,18 @@ class Replaying:
             binary.module.note_replay(compiled.event, len(compiled.graph.calls))
         for journal in self._journals():
             if counts:
-                journal.count_replay(compiled.counts, replayer.ran_graphs, variant)
+                journal.count_call((self.callee, compiled.counts, replayer.ran_graphs, variant))
             else:
                 journal.count(compiled.counts)
+
+    def _run_recorded(self, run: Callable[..., Any], *args: Any, counts: bool = True) -> Any:
+        """Call `run`, which records a call, in a region of plain PyTorch."""
+        for journal in self._journals() if counts else ():
+            journal.count_recording(self.callee)
+        with context.Context(None):
+            result = binary.module.call_in_range(RECORDING_RANGE, functools.partial(run, *args))
+        binary.module.tell(Recorded(self.callee))
+        return result
 
 
 class Standalone(Replaying):
@@ -122,5 +150,5 @@ class Standalone(Replaying):
 
     def _compile(self, graph: RecordedGraph, binding: Binding) -> CompiledGraph:
         compiled = super()._compile(graph, binding)
-        self._journal.keep([compiled.event])
+        self._journal.history.keep([compiled.event])
         return compiled

@@ -7,6 +7,7 @@ from ruda_fusion.replay import budget
 from ruda_fusion.replay.base import Standalone, obstacle
 from ruda_fusion.replay.site import Arguments, CallSite, Function, Keywords
 from ruda_fusion.replay.variant import Variant
+from ruda_fusion.trace.events import Callee
 
 
 class CapturedSite(Standalone, CallSite):
@@ -16,7 +17,8 @@ class CapturedSite(Standalone, CallSite):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the options, and none of the history."""
-        return type(self), (self._options.backend, self._options.numerics, self._options.verify)
+        options = self._options.backend, self._options.numerics, self._options.verify
+        return type(self), options, {"callee": Callee(self.callee.name)}
 
     def call(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         if is_disabled():

@@ -92,7 +92,7 @@ class CallSite(Replaying):
                 try:
                     result = self._run(variant, found)
                 except GuardFailed as failure:
-                    missed = str(failure)
+                    missed = failure.args[0]
                     misled.append(variant)
                     continue
                 if variant is not variants[0]:
@@ -151,17 +151,14 @@ class CallSite(Replaying):
     ) -> Any:
         """Run the call under the recorder, and make a variant of it if that is likely to serve."""
         recorder, switches = CallRecorder(self._options, self._history), torch_state.snapshot()
-        for journal in self._journals():
-            journal.stats.recordings += 1
-        with Context(None):
-            result = recorder.run(function, args, kwargs)
+        result = self._run_recorded(recorder.run, function, args, kwargs)
         recording, likeness = recorder.recording, recorder.likeness
         with self._lock:
             # A recording has symbols only after an earlier call at other sizes.
             is_resized = recording is not None and recording.has_symbols and not account.has_failed
             has_repeated = is_resized or (likeness is not None and self._seen.get(likeness))
             if recording is None:
-                account.note_refusal(str(recorder.refusal.reason))
+                account.note_refusal(recorder.refusal.reason or WAITING)
                 self._budget.total.debt += budget.REFUSAL
             elif likeness is not None and (has_repeated or self._trusts(account)):
                 self._add(
@@ -223,6 +220,8 @@ class CallSite(Replaying):
     def _add(self, variant: Variant) -> None:
         unproven = [v for v in self._variants if v.account is variant.account and not v.replayers]
         dropped = unproven[MAX_UNPROVEN - 1 :]
+        if history := variant.recording.history:
+            history.backward.callee = self.callee._replace(name=f"backward of {self.callee.name}")
         for journal in self._journals():
             journal.count_variant(variant.tag)
         self._keep([variant, *(v for v in self._variants if v not in dropped)])
@@ -233,7 +232,7 @@ class CallSite(Replaying):
     def _count_reason(self, reason: str) -> None:
         self._reason = reason
         for journal in self._journals():
-            journal.count_reason(reason)
+            journal.count_call((self.callee, reason))
 
 
 WAITING = "it has not repeated yet"

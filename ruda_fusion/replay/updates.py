@@ -28,6 +28,8 @@ def _offering(function: Callable[..., Any]) -> Callable[..., Any]:
     def on_behalf_of(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
+    on_behalf_of.__name__ = function.__name__
+
     @functools.wraps(function)
     def update(*args: Any, **kwargs: Any) -> Any:
         # A fused optimizer is a single op already.

@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from ruda_fusion.decorate import Wrapper
+from ruda_fusion.replay.base import callee_of
 from ruda_fusion.replay.captured import CapturedSite
 from ruda_fusion.replay.recording.observer import is_recording
 from ruda_fusion.report.journal import Stats
@@ -34,6 +35,7 @@ def capture(
     if not callable(fn) or isinstance(fn, type):
         raise TypeError(f"capture() takes a function or a module instance, not {fn!r}")
     site = CapturedSite(backend, numerics, verify)
+    site.callee = callee_of(fn, site._options)
     return CapturedModule(fn, site) if isinstance(fn, nn.Module) else Captured(fn, site)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ruda_fusion.report.costs import ranked_costs
 from ruda_fusion.report.journal import Journal
-from ruda_fusion.trace.events import Discarded, Event, Flushed, RanInPyTorch, Replayed
+from ruda_fusion.trace.events import Discarded, Event, Flushed, RanInPyTorch, Recorded, Replayed
 from ruda_fusion.trace.lines import Line
 from ruda_fusion.trace.ops import Layout, ScalarArg, SizeArg, TensorArg
 from ruda_fusion.trace.plan import Code, LibraryStep
@@ -25,8 +25,8 @@ Document = dict[str, Any]
 
 def describe(journal: Journal) -> Document:
     """Return the document for a journal's counts and events."""
-    history = _History()
-    for event in _with_replayed_plans(journal.events):
+    history = _Graphs()
+    for event in _with_replayed_plans(journal.history.events):
         if isinstance(event, Flushed):
             history.add_flush(event)
         elif isinstance(event, Discarded):
@@ -41,7 +41,7 @@ def describe(journal: Journal) -> Document:
         "eager_reasons": [
             {"op": op, "reason": why, "count": count} for (op, why), count in reasons
         ],
-        "forgotten_events": journal.forgotten,
+        "forgotten_events": journal.history.forgotten,
         "steps": history.steps.nodes,
         "kernels": [{"name": code.name, "source": code.source} for code in history.kernels],
         "calls": history.calls.nodes,
@@ -57,10 +57,12 @@ def _with_replayed_plans(events: Iterable[Event]) -> Iterator[Flushed | RanInPyT
     """The events, with each replayed plan in the place of its first replay."""
     shown: set[int] = set()
     for event in events:
+        if isinstance(event, Recorded) or not getattr(event, "is_counted", True):
+            continue
         if not isinstance(event, Replayed):
             yield event
-        elif id(event) not in shown:
-            shown.add(id(event))
+        elif id(event.plans) not in shown:
+            shown.add(id(event.plans))
             yield from event.plans
 
 
@@ -89,7 +91,7 @@ class _DependencyGraph:
         return len(self.nodes) - 1
 
 
-class _History:
+class _Graphs:
     """Builds two graphs from events: the steps that ran, and the calls that the program made."""
 
     def __init__(self) -> None:

@@ -2,17 +2,19 @@
 
 import weakref
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
-from ruda_fusion.trace.events import MAX_EVENTS, Counts, Event
+from ruda_fusion.trace.events import MAX_EVENTS, Callee, Counts, Event, Miss
 
 REASONS_SHOWN = 10
 # Of the reasons for which calls were not replayed, so many different ones are counted.
 MAX_REASONS = 256
-# So many replays may wait to be counted.
+# A dump has the counts of so many callees, and of so many pairs of a callee and a reason.
+MAX_CALLEES = 4096
+# So many calls may wait to be counted.
 MAX_UNCOUNTED = 64
 
 
@@ -58,26 +60,56 @@ class VariantTag:
     """Stands for a variant in the counts, without keeping its memory alive."""
 
 
+# A call that was replayed: its callee, what it adds, whether it ran CUDA graphs, and its variant.
+_Replay = tuple[Callee, Counts, bool, VariantTag | None]
+
+
+class History:
+    """What a dump is made from: a context's latest events, and what became of its calls."""
+
+    def __init__(self) -> None:
+        self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
+        # How many events have been dropped, to keep the number bounded.
+        self.forgotten = 0
+        # The first is by the callee, and by whether the replay ran as CUDA graphs.
+        self.replays: dict[tuple[Callee, bool], int] = {}
+        self.recordings: dict[Callee, int] = {}
+        self.misses: dict[Miss, int] = {}
+        # Once the engine has a log, this takes its new events, and the number that it has dropped.
+        self.take_events: Callable[[], tuple[Sequence[Event], int]] | None = None
+
+    def update(self) -> None:
+        if self.take_events:
+            self.keep(*self.take_events())
+
+    def keep(self, events: Sequence[Event], forgotten: int = 0) -> None:
+        self.forgotten += forgotten + max(0, len(self.events) + len(events) - MAX_EVENTS)
+        self.events.extend(events)
+
+
+def _add(counts: dict[Any, int], key: Any, count: int = 1) -> None:
+    if (before := counts.get(key, 0)) or len(counts) < MAX_CALLEES:
+        counts[key] = before + count
+
+
 class Journal:
-    """A context's stats and latest events.
+    """A context's stats and history.
 
     Its parts are made when first asked for, since a context around one small call must be cheap.
     """
 
-    # How many events have been dropped, to keep the number bounded.
-    forgotten = 0
     # Where the engine keeps the counts and events that Python has not yet asked for.
     log: Any = None
     # If so, the end of the context brings `stats` up to date, since someone may hold them.
     has_handed_out_stats = False
 
     def __init__(self) -> None:
-        # The arguments of the latest calls of `count_replay`.
-        self._uncounted: list[tuple[Counts, bool, VariantTag | None]] = []
+        # The latest calls. They wait while nobody holds the stats, as most are never read.
+        self._uncounted: list[Miss | _Replay] = []
 
     @property
     def stats(self) -> Stats:
-        self._count_replays()
+        self._count_calls()
         return self._stats
 
     @cached_property
@@ -85,8 +117,8 @@ class Journal:
         return Stats()
 
     @cached_property
-    def events(self) -> deque[Event]:
-        return deque(maxlen=MAX_EVENTS)
+    def history(self) -> History:
+        return History()
 
     @cached_property
     def _variants(self) -> weakref.WeakSet[VariantTag]:
@@ -102,29 +134,18 @@ class Journal:
         if counts.eager_reasons:
             stats.eager_ops += sum(counts.eager_reasons.values())
             stats.eager_reasons.update(counts.eager_reasons)
-        for reason, calls in counts.reasons.items():
-            self.count_reason(reason, calls)
+        for miss, calls in counts.misses.items():
+            self._count_miss(miss, calls)
 
-    def count_reason(self, reason: str, calls: int = 1) -> None:
-        """Count calls that were not replayed."""
-        reasons = self._stats.reasons
-        has_room = reason in reasons or len(reasons) < MAX_REASONS
-        reasons[reason if has_room else "other reasons"] += calls
-
-    def count_replay(self, counts: Counts, ran_graphs: bool, variant: VariantTag | None) -> None:
-        """Count a replay. That is put off while nobody holds the stats, as most are never read."""
-        self._uncounted.append((counts, ran_graphs, variant))
+    def count_call(self, call: Miss | _Replay) -> None:
+        """Count a call that was replayed, or one that was not."""
+        self._uncounted.append(call)
         if self.has_handed_out_stats or len(self._uncounted) > MAX_UNCOUNTED:
-            self._count_replays()
+            self._count_calls()
 
-    def _count_replays(self) -> None:
-        uncounted, self._uncounted = self._uncounted, []
-        for counts, ran_graphs, variant in uncounted:
-            self.count(counts)
-            self._stats.replays += 1
-            self._stats.cuda_graphs += ran_graphs
-            if variant:
-                self.count_variant(variant)
+    def count_recording(self, callee: Callee) -> None:
+        self._stats.recordings += 1
+        _add(self.history.recordings, callee)
 
     def count_variant(self, variant: VariantTag) -> None:
         """Count a variant that has been made or replayed, unless it has been counted before."""
@@ -132,6 +153,26 @@ class Journal:
             self._variants.add(variant)
             self._stats.variants += 1
 
-    def keep(self, events: Sequence[Event], forgotten: int = 0) -> None:
-        self.forgotten += forgotten + max(0, len(self.events) + len(events) - MAX_EVENTS)
-        self.events.extend(events)
+    def _count_calls(self) -> None:
+        uncounted, self._uncounted = self._uncounted, []
+        for call in uncounted:
+            if len(call) == 2:
+                self._count_miss(call, 1)
+            else:
+                self._count_replay(*call)
+
+    def _count_miss(self, miss: Miss, calls: int) -> None:
+        _add(self.history.misses, miss, calls)
+        reasons, reason = self._stats.reasons, str(miss[1])
+        has_room = reason in reasons or len(reasons) < MAX_REASONS
+        reasons[reason if has_room else "other reasons"] += calls
+
+    def _count_replay(
+        self, callee: Callee, counts: Counts, ran_graphs: bool, variant: VariantTag | None
+    ) -> None:
+        _add(self.history.replays, (callee, ran_graphs))
+        self.count(counts)
+        self._stats.replays += 1
+        self._stats.cuda_graphs += ran_graphs
+        if variant:
+            self.count_variant(variant)

@@ -1,7 +1,10 @@
-"""What the engine tells a context about its ops, in the order that things ran."""
+"""What the engine and replay tell a context about its ops and calls, in the order that they ran.
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+An event's `range` is the sequence number of its range in a profile, or 0 if no profiler was on.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ruda_fusion.trace.lines import Line
 from ruda_fusion.trace.plan import Template
@@ -9,6 +12,37 @@ from ruda_fusion.trace.trace import Trace
 
 # A context keeps this many of its latest events: several forward passes of a large model.
 MAX_EVENTS = 8192
+
+# The names of the ranges. This one is empty, and lies within PyTorch's own range for an op, just
+# before the op's kernel. So the op keeps its time in the profiler's tables.
+OP_RANGE = "ruda_fusion::op"
+# This one covers the steps of a flush or of a replay, which each have a range within it.
+PLAN_RANGE = "ruda_fusion::plan"
+# This one covers a call that is being recorded.
+RECORDING_RANGE = "ruda_fusion::recording"
+
+
+class Callee(NamedTuple):
+    """A module or a function whose calls may be replayed, and the line of the first of those."""
+
+    name: str
+    line: Line | None = None
+
+
+class Reason(str):
+    """Why a call was not replayed, with the line that is to blame and what to change there."""
+
+    line: Line | None
+    advice: str
+
+    def __new__(cls, text: str, line: Line | None = None, advice: str = "") -> "Reason":
+        reason = super().__new__(cls, text)
+        reason.line, reason.advice = line, advice
+        return reason
+
+
+# A call that was not replayed, and why. The text is a `Reason` if more is known.
+Miss = tuple[Callee, str]
 
 
 class Flushed(NamedTuple):
@@ -22,6 +56,9 @@ class Flushed(NamedTuple):
     storages: tuple[int, ...]
     # Where the program was, if the context asks.
     line: Line | None = None
+    range: int = 0
+    # In a replay, why each entry that was expected to fuse runs in PyTorch, by its position.
+    eager_reasons: Mapping[int, str] = {}
 
 
 class RanInPyTorch(NamedTuple):
@@ -34,6 +71,13 @@ class RanInPyTorch(NamedTuple):
     read: tuple[int, ...]
     written: tuple[int, ...]
     line: Line | None = None
+    range: int = 0
+    # False for a scalar read or a random draw. Those are told only with lines or a profiler.
+    is_counted: bool = True
+    # So are its device, and the fields of a `Layout` for each of its tensors.
+    device: str | None = None
+    operands: Sequence[tuple[Any, ...]] = ()
+    results: Sequence[tuple[Any, ...]] = ()
 
 
 class Discarded(NamedTuple):
@@ -43,12 +87,26 @@ class Discarded(NamedTuple):
 
 
 class Replayed(NamedTuple):
-    """A call was replayed. All the replays of one compiled graph share one such event."""
+    """A call was replayed. All the replays of one compiled graph share its `plans`."""
 
+    callee: Callee
+    # They have the sizes that the graph was compiled at.
     plans: Sequence[Flushed]
+    # Whether the graph serves other sizes too.
+    has_symbols: bool = False
+    # With lines, if it does: a function that gives the numbers of each plan's trace in this call.
+    numbers: Callable[[], Sequence[Sequence[int]]] | None = None
+    range: int = 0
 
 
-Event = Flushed | RanInPyTorch | Discarded | Replayed
+class Recorded(NamedTuple):
+    """A call ran in PyTorch while it was recorded for replay, so its ops have no events."""
+
+    callee: Callee
+    range: int = 0
+
+
+Event = Flushed | RanInPyTorch | Discarded | Replayed | Recorded
 
 
 class Counts(NamedTuple):
@@ -61,5 +119,4 @@ class Counts(NamedTuple):
     library_ops: int = 0
     # How often ops ran in PyTorch, by the op's name and the reason.
     eager_reasons: Mapping[tuple[str, str], int] = {}
-    # How many calls were not replayed, by the reason.
-    reasons: Mapping[str, int] = {}
+    misses: Mapping[Miss, int] = {}

@@ -7,12 +7,25 @@ _NOT_THE_USERS = frozenset(("torch", "numpy", "ruda_fusion", *sys.stdlib_module_
 _EXAMPLES = "ruda_fusion.cli.bench.examples"
 
 
+class ModulePath(NamedTuple):
+    """A running module's name, as in `Net.layers.3.norm`, which begins with the outermost class."""
+
+    path: str
+    # The class of each module on that path that is running, outermost first.
+    classes: tuple[str, ...]
+
+
 class Line(NamedTuple):
-    """A place in the source code of the user's program."""
+    """A place in the source code of the user's program. `origins.py` fills in the defaults."""
 
     file: str
     number: int
     function: str
+    module: ModulePath | None = None
+    # Whether the op computes the gradient of an op on this line.
+    is_gradient: bool = False
+    # The Python module of PyTorch's that the line has called, and that made the op.
+    within: str | None = None
 
     def __str__(self) -> str:
         return f"{self.file}:{self.number}"

@@ -44,7 +44,7 @@ def test_a_loop_that_replaces_growing_tensors_is_always_cut_alike(backend, devic
                 cache[at] = cache[at].index_select(0, order)
         compare(cache, want)
         context._describe()
-        cuts.add(tuple(len(event.trace.entries) for event in context._journal.events))
+        cuts.add(tuple(len(event.trace.entries) for event in context._journal.history.events))
     assert cuts == {(12, 12, 8)}
 
 

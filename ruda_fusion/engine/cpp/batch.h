@@ -12,6 +12,8 @@ struct Batch {
   // In the order of first use, so that every layer of a model gives the same trace.
   c10::SmallVector<Slot*, 32> slots;
   std::shared_ptr<Flush> flush = make_pooled<Flush>();
+  // The number of the `ProfileRange` in which its plan ran, or 0.
+  int64_t range = 0;
 
   // Takes the first op that is due, and the later ones of the same device and scope.
   Batch(Pending& pending, const Donors& donors) {
@@ -76,7 +78,7 @@ struct Batch {
       flush->fused_ops += was_used && !source->is_library_step[at];
       flush->discarded_ops += !was_used && !source->is_rematerialized[at];
     }
-    Event event{.type = Event::Flushed, .name = cause, .flush = flush};
+    Event event{.type = Event::Flushed, .name = cause, .flush = flush, .range = range};
     if (scope().notes_lines) event.line = python::current_line();
     for (Slot* slot : slots) event.storages.push_back(slot->address());
     scope().tell(event);
@@ -89,12 +91,24 @@ struct Batch {
                   .name = op.name,
                   .reason = op.library ? nullptr : reason,
                   .read_count = op.operand_count,
-                  .line = ran->line};
+                  .line = ran->line,
+                  .range = range};
+      if (range || scope().notes_lines) event.tensors = tensors_of(op);
       for (size_t at = 0; at < op.operand_count; ++at)
         event.storages.push_back(ran->slots[at]->address());
       for (size_t at : op.outputs) event.storages.push_back(ran->slots[at]->address());
       scope().tell(event);
     }
+  }
+
+  RARELY static std::shared_ptr<OpTensors> tensors_of(const Op& op) {
+    auto tensors = std::make_shared<OpTensors>(OpTensors{.device = op.device});
+    auto add = [&](std::vector<OpTensors::Tensor>& list, const Layout& layout) {
+      list.push_back({layout.shape.vec(), layout.strides.vec(), layout.dtype});
+    };
+    for (size_t at = 0; at < op.operand_count; ++at) add(tensors->operands, op.layouts[at]);
+    for (size_t at : op.outputs) add(tensors->results, op.layouts[at]);
+    return tensors;
   }
 };
 

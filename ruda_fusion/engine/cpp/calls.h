@@ -27,10 +27,12 @@ class CallHook {
   }
 
   // So many of this callable's next calls are not offered, if they have these options and the
-  // present grad mode. They are counted with the reason.
-  static void rest(py::handle callable, int64_t options, int64_t calls, py::handle reason) {
+  // present grad mode. Each is counted as this `Miss`.
+  static void rest(py::handle callable, int64_t options, int64_t calls, py::handle miss) {
+    static py::handle misses = py::dict().release();
+    PyObject* kept = misses.attr("setdefault")(miss, miss).ptr();
     auto [owner, function] = parts_of(callable.ptr());
-    resting_[owner] = {function, options, c10::GradMode::is_enabled(), calls, intern(reason)};
+    resting_[owner] = {function, options, c10::GradMode::is_enabled(), calls, kept};
   }
 
   // The owner of a callable has died, and another may get its address.
@@ -42,7 +44,7 @@ class CallHook {
     int64_t options;
     bool grad_mode;
     int64_t calls;
-    Text reason;
+    PyObject* miss;
   };
 
   // A bound method is made anew for each call, so it is known by its object and its function.
@@ -65,7 +67,7 @@ class CallHook {
         rest.grad_mode != c10::GradMode::is_enabled())
       return true;
     --rest.calls;
-    scope->for_each_listener([&](const Scope& own) { own.log->count_unreplayed(rest.reason); });
+    scope->for_each_listener([&](const Scope& own) { own.log->count_miss(rest.miss); });
     return false;
   }
 
@@ -159,11 +161,27 @@ inline py::list journals() {
   return found;
 }
 
-inline void note_replay(py::object event, int64_t ops) {
-  engine::work.ops += ops, ++engine::work.replays;
+// The number of the range of this thread's latest `call_in_range`, until an event takes it.
+inline thread_local int64_t latest_range = 0;
+
+// Calls the function within a `ProfileRange`, which the next event that Python tells will have.
+inline py::object call_in_range(py::handle name, py::handle function) {
+  ProfileRange range(intern(name));
+  py::object result = function();
+  latest_range = range.number;
+  return result;
+}
+
+inline void tell(py::object event) {
+  int64_t range = std::exchange(latest_range, 0);
   std::lock_guard locked(engine::lock());
   if (ScopeRef scope = engine::current_scope())
-    scope->tell({.type = Event::Replayed, .line = hold(std::move(event))});
+    scope->tell({.type = Event::FromPython, .line = hold(std::move(event)), .range = range});
+}
+
+inline void note_replay(py::object event, int64_t ops) {
+  engine::work.ops += ops, ++engine::work.replays;
+  tell(std::move(event));
 }
 
 inline void bind_calls(py::module_& module) {
@@ -172,6 +190,8 @@ inline void bind_calls(py::module_& module) {
   module.def("rest", &CallHook::rest);
   module.def("forget_rest", &CallHook::forget);
   module.def("journals", &journals);
+  module.def("call_in_range", &call_in_range);
+  module.def("tell", &tell);
   module.def("note_replay", &note_replay);
   module.def("note_backward_pass", [] { ++engine::work.backward_passes; });
 }

@@ -177,6 +177,8 @@ class Flusher {
       const PendingOp& blamed = *batch.ops[step.blamed_entry];
       return std::make_shared<Failure>(Failure{std::move(cause), blamed.op->name, blamed.line});
     };
+    ProfileRange range(kPlanRange);
+    batch.range = range.number;
     if (!execution.allocate() || !execution.run(blame)) return false;
     for (Slot* slot : batch.slots) {
       if (!storages[slot->number])

@@ -82,6 +82,7 @@ class InterceptedOp {
       guard.unlock();
       return skip(op, boxed);
     }
+    if (is_counted() && (scope_->notes_lines || is_profiled())) note_details(boxed);
     recorder.in_flight.push_back(&read_);
     if (traits_.kind == OpKind::Opaque) stop_recording_on_workers();
     passing_through = is_running_ = true;
@@ -92,6 +93,7 @@ class InterceptedOp {
     if (kind_of(tensor) == TensorKind::Hidden) return;
     has_elements_ = has_elements_.value_or(false) || (!tensor.is_meta() && tensor.numel());
     written_.push_back(storage_of(tensor));
+    if (event_.tensors) event_.tensors->add(event_.tensors->results, tensor);
   }
 
   EVERY_OP void finish() {
@@ -100,7 +102,8 @@ class InterceptedOp {
     if (!is_counted()) return;
     for (StorageImpl* storage : is_opaque() ? c10::ArrayRef<StorageImpl*>() : written_)
       if (!std::ranges::count(read_, storage)) recorder.flusher.donors.note_made(storage);
-    if (traits_.kind == OpKind::Uncounted || !has_elements_.value_or(true)) return;
+    event_.is_counted = traits_.kind != OpKind::Uncounted;
+    if ((!event_.is_counted && !event_.tensors) || !has_elements_.value_or(true)) return;
     if (traits_.kind == OpKind::Library) event_.reason = nullptr;
     event_.read_count = read_.size();
     event_.storages.append(written_);
@@ -153,6 +156,17 @@ class InterceptedOp {
     flusher.flush_for(traits_.name, Storages(read_.begin() + 1, read_.end()), written_);
     if (flusher.failures.contains(read_[0])) cleared_ = flusher.failures.clear(*read_[0]);
     return true;
+  }
+
+  // Notes what a dump shows only with lines or a profile. The op's kernel is about to run.
+  RARELY void note_details(BoxedArguments boxed) {
+    OpTensors& tensors = *(event_.tensors = std::make_shared<OpTensors>());
+    for (const c10::IValue& value : boxed()) {
+      for_each_tensor(value, [&](const at::Tensor& tensor) {
+        if (kind_of(tensor) != TensorKind::Hidden) tensors.add(tensors.operands, tensor);
+      });
+    }
+    event_.range = ProfileRange(kOpRange).number;
   }
 
   // A dry run tells what the op would return, and keeps the op for a later read.

@@ -6,6 +6,7 @@
 
 #include "ops.h"
 #include "plan.h"
+#include "profile.h"
 
 namespace ruda {
 
@@ -22,9 +23,27 @@ struct Flush {
   int64_t new_kernels = 0, fused_ops = 0, discarded_ops = 0;
 };
 
+// The tensors of an op that ran in PyTorch, without their memory.
+struct OpTensors {
+  struct Tensor {
+    std::vector<int64_t> shape, strides;
+    c10::ScalarType dtype;
+  };
+  // Any other device than the CPU, if one of them lies there.
+  c10::Device device = c10::kCPU;
+  std::vector<Tensor> operands, results;
+
+  RARELY void add(std::vector<Tensor>& list, const at::Tensor& tensor) {
+    list.push_back({tensor.sizes().vec(), tensor.strides().vec(), tensor.scalar_type()});
+    if (!tensor.is_cpu()) device = tensor.device();
+  }
+};
+
 // One of the events of trace/events.py.
 struct Event {
-  enum Type { Flushed, RanInPyTorch, Discarded, Replayed } type;
+  enum Type { Flushed, RanInPyTorch, Discarded, FromPython } type;
+  // False for a scalar read or a random draw.
+  bool is_counted = true;
   // A flush's cause, or else an op's name.
   Text name;
   // Why the op ran in PyTorch. It is null for a library call, which is not expected to fuse.
@@ -33,8 +52,12 @@ struct Event {
   Storages storages;
   size_t read_count = 0;
   std::shared_ptr<Flush> flush;
-  // For a replay, it is Python's whole event.
+  // For a replay or a recording, it is Python's whole event.
   PyRef line;
+  // The number of its `ProfileRange`, or 0.
+  int64_t range = 0;
+  // Set only with lines or a profiler.
+  std::shared_ptr<OpTensors> tensors;
 };
 
 using Events = std::deque<Event, Pooled<Event>>;
@@ -43,8 +66,8 @@ struct Counts {
   int64_t kernels = 0, compiled = 0, fused_ops = 0, discarded_ops = 0, library_ops = 0;
   // By the op's name and the reason.
   std::map<std::pair<Text, Text>, int64_t> eager_reasons;
-  // The calls that were not replayed, by the reason.
-  std::map<Text, int64_t> reasons;
+  // The calls that were not replayed, by their `Miss`. Those are kept for good, as texts are.
+  std::map<PyObject*, int64_t> misses;
 };
 
 class Log {
@@ -56,7 +79,7 @@ class Log {
     ++uncounted_;
   }
 
-  void count_unreplayed(Text reason) { ++counts_.reasons[reason]; }
+  void count_miss(PyObject* miss) { ++counts_.misses[miss]; }
 
   // Each of these returns what has come since it was last called.
   Counts take_counts() { return count(), std::exchange(counts_, {}); }
@@ -75,7 +98,7 @@ class Log {
         counts_.discarded_ops += flush->discarded_ops;
       } else if (at->type == Event::Discarded) {
         ++counts_.discarded_ops;
-      } else if (at->type == Event::RanInPyTorch) {
+      } else if (at->type == Event::RanInPyTorch && at->is_counted) {
         ++(at->reason ? counts_.eager_reasons[{at->name, at->reason}] : counts_.library_ops);
       }
     }

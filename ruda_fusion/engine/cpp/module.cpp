@@ -106,12 +106,19 @@ py::dict take_counts(py::handle journal) {
     py::tuple both = py::make_tuple(to_python(key.first), to_python(key.second));
     reasons[both] = count + (reasons.contains(both) ? reasons[both].cast<int64_t>() : 0);
   }
-  py::dict unreplayed;
-  for (auto [reason, count] : counts.reasons) unreplayed[to_python(reason)] = count;
+  py::dict misses;
+  for (auto [miss, count] : counts.misses) misses[py::handle(miss)] = count;
   return py::dict("kernels"_a = counts.kernels, "compiled"_a = counts.compiled,
                   "fused_ops"_a = counts.fused_ops, "discarded_ops"_a = counts.discarded_ops,
                   "library_ops"_a = counts.library_ops, "eager_reasons"_a = reasons,
-                  "reasons"_a = unreplayed);
+                  "misses"_a = misses);
+}
+
+py::list layouts_of(const std::vector<OpTensors::Tensor>& tensors) {
+  py::list layouts;
+  for (const auto& [shape, strides, dtype] : tensors)
+    layouts.append(py::make_tuple(py::tuple(list_of(shape)), py::tuple(list_of(strides)), dtype));
+  return layouts;
 }
 
 py::dict fields_of(const Event& event) {
@@ -120,7 +127,10 @@ py::dict fields_of(const Event& event) {
     return py::tuple(
         list_of(c10::ArrayRef<StorageImpl*>(event.storages).slice(first, last - first)));
   };
-  if (event.type != Event::Discarded) fields["line"] = to_python(event.line);
+  if (event.type != Event::Discarded) {
+    fields["line"] = to_python(event.line);
+    fields["range"] = event.range;
+  }
   if (const Flush* flush = event.flush.get()) {
     fields["trace"] = trace_of(*flush);
     fields["template"] = to_python(flush->source->object);
@@ -133,6 +143,12 @@ py::dict fields_of(const Event& event) {
     fields["reason"] = to_python(event.reason);
     fields["read"] = storages(0, event.read_count);
     fields["written"] = storages(event.read_count, event.storages.size());
+    fields["is_counted"] = event.is_counted;
+  }
+  if (const OpTensors* tensors = event.tensors.get()) {
+    fields["device"] = tensors->device.str();
+    fields["operands"] = layouts_of(tensors->operands);
+    fields["results"] = layouts_of(tensors->results);
   }
   return fields;
 }
@@ -144,8 +160,9 @@ py::tuple take_events(py::handle journal, py::handle types) {
   size_t forgotten = log_of(journal)->take_forgotten();
   py::list events;
   for (const Event& event : taken) {
-    if (event.type == Event::Replayed) {
-      events.append(to_python(event.line));
+    if (event.type == Event::FromPython) {
+      py::object own = to_python(event.line);
+      events.append(event.range ? own.attr("_replace")("range"_a = event.range) : own);
       continue;
     }
     Text type = event.type == Event::Flushed     ? "Flushed"

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ruda_fusion.caching.lru import Lru
-from ruda_fusion.context import Context
 from ruda_fusion.devices.cuda import CudaDevice
 from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.engine.memory import slice_of, storage_of, tensor_on
 from ruda_fusion.replay import internals
+from ruda_fusion.replay.autograd.entries import TapeEntry
 from ruda_fusion.replay.autograd.gradients import Differentiation, Gradients
 from ruda_fusion.replay.autograd.parts import Part
 from ruda_fusion.replay.base import Replaying, obstacle, outside_contexts
@@ -21,7 +21,13 @@ from ruda_fusion.replay.effects.tensors import TensorRecipe
 from ruda_fusion.replay.execution.compiled import GuardFailed
 from ruda_fusion.replay.execution.ranges import MAX_RANGES, Replayers
 from ruda_fusion.replay.guards import torch_state
-from ruda_fusion.replay.recording.graph import EMPTY, RecordedGraph, TensorRef, Uncapturable
+from ruda_fusion.replay.recording.graph import (
+    EMPTY,
+    RecordedGraph,
+    RecordedOp,
+    TensorRef,
+    Uncapturable,
+)
 from ruda_fusion.replay.recording.observer import Observer
 from ruda_fusion.replay.recording.placement import finish_graph
 from ruda_fusion.replay.recording.refusal import Refusal
@@ -107,10 +113,7 @@ class Backward(Replaying):
                     self._misses[part] = max(0, self._misses[part] - MISSES_PER_REPLAY)
                     return found
             recorder = _Recorder(part, kept, binding, self)
-            with Context(None):
-                found = recorder.run(arrived, wanted)
-            for journal in self._journals() if counts else ():
-                journal.stats.recordings += 1
+            found = self._run_recorded(recorder.run, arrived, wanted, counts=counts)
             self.note_miss(part, recorder.refusal.reason or reason)
             if recorder.recording:
                 known[key] = [recorder.recording, *recordings][:MAX_RECORDINGS]
@@ -191,6 +194,19 @@ class _Recorder(Differentiation):
         if finish:
             finish(result)
         return result
+
+    def pass_on(self, entry: TapeEntry, positions: list[int], given: list[Any]) -> Sequence[Any]:
+        self._blame(entry.step)
+        return super().pass_on(entry, positions, given)
+
+    def _recompute(self, step: RecordedOp) -> None:
+        self._blame(step)
+        super()._recompute(step)
+
+    def _blame(self, forward: RecordedOp) -> None:
+        """The next ops get this op's line. A view has none, and so leaves them its reader's."""
+        if forward.line:
+            self._observer.line = forward.line._replace(is_gradient=True)
 
     def number(self, size: Expr) -> int:
         return self._marks.mark(super().number(size), self._own(size))

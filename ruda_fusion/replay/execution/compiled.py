@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from torch import Tensor
 
@@ -14,8 +14,8 @@ from ruda_fusion.replay.execution.plans import CompiledSegment
 from ruda_fusion.replay.execution.segments import ValueGuard, cut
 from ruda_fusion.replay.execution.traces import OpTable
 from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedOp
-from ruda_fusion.replay.sizes.binding import Binding, NumberList
-from ruda_fusion.trace.events import Counts, Flushed, Replayed
+from ruda_fusion.replay.sizes.binding import Binding, NumberList, symbols_in
+from ruda_fusion.trace.events import Callee, Counts, Flushed, Replayed
 from ruda_fusion.trace.options import Options
 
 # It runs one segment on the graph's storages, and fills in the slots that the segment makes.
@@ -29,7 +29,9 @@ class GuardFailed(Exception):
 class CompiledGraph:
     """A graph with a plan for each of its segments, at the sizes of one binding."""
 
-    def __init__(self, graph: RecordedGraph, options: Options, binding: Binding) -> None:
+    def __init__(
+        self, graph: RecordedGraph, options: Options, binding: Binding, callee: Callee
+    ) -> None:
         self.graph, self.options, self.binding = graph, options, binding
         self.ops = OpTable(graph, options, binding)
         self._sizes = NumberList(graph.sizes)
@@ -61,8 +63,8 @@ class CompiledGraph:
         outside = graph.host_slots.union(ref.slot for step in late for ref in step.made)
         self.copied_results = graph.returned - outside
         self.step_count = sum(len(own.plan.template.steps) for own in self.segments if own)
-        self.counts = self._count([segment.steps for segment in segments])
-        self.event = Replayed(self.events())
+        self.event = Replayed(callee, self._plans(), bool(symbols_in(graph.symbolic)))
+        self.counts = self._count([segment.steps for segment in segments if segment.steps])
 
     @property
     def tail(self) -> CompiledSegment | None:
@@ -83,7 +85,12 @@ class CompiledGraph:
         other = shallow_copy(self)
         other.segments, other.binding = segments, binding
         vars(other).pop("sizes", None)
+        if self.options.lines:
+            other.event = self.event._replace(numbers=partial(self._trace_numbers, binding))
         return other
+
+    def _trace_numbers(self, binding: Binding) -> list[Sequence[int]]:
+        return [segment.trace_numbers(binding) for segment in self.segments if segment]
 
     def run(self, storages: Storages, segments: Sequence[RunSegment | None]) -> None:
         """Run the graph, and fill in the slots that it makes.
@@ -118,7 +125,7 @@ class CompiledGraph:
                 raise
             raise GuardFailed(f"an op raised {type(error).__name__}") from error
 
-    def events(self) -> list[Flushed]:
+    def _plans(self) -> list[Flushed]:
         """Its plans, as a dump shows them."""
         causes = [
             "a value guard"
@@ -132,8 +139,15 @@ class CompiledGraph:
         ]
         causes.append("the end of the function")
         return [
-            Flushed(segment.trace, segment.plan.template, cause, tuple(segment.slots))
-            for segment, cause in zip(self.segments, causes, strict=True)
+            Flushed(
+                segment.trace,
+                segment.plan.template,
+                cause,
+                tuple(segment.slots),
+                guards[0].complaint.line if guards and self.options.lines else None,
+                eager_reasons=segment.eager_reasons(),
+            )
+            for segment, cause, guards in zip(self.segments, causes, self.guards, strict=True)
             if segment
         ]
 
@@ -141,17 +155,15 @@ class CompiledGraph:
         """What one replay adds to the stats."""
         kernels = fused = discarded = library = 0
         eager = Counter[tuple[str, str]]()
-        for steps, segment in zip(all_steps, self.segments, strict=True):
-            if segment is None:
-                continue
-            template = segment.plan.template
+        for steps, plan in zip(all_steps, self.event.plans, strict=True):
+            template = plan.template
             kernels += len(template.kernel_steps)
             for position, step in enumerate(steps):
                 if step.is_library:
                     library += 1
                 elif traits_of(step.func).kind is OpKind.UNCOUNTED:
                     pass
-                elif reason := self.ops.infer(step).eager_reason or template.eager_reason:
+                elif reason := plan.eager_reasons.get(position):
                     eager[step.name, reason] += 1
                 elif position in template.unused:
                     discarded += 1

@@ -8,6 +8,7 @@ from ruda_fusion import compiler
 from ruda_fusion.devices import device_for
 from ruda_fusion.engine import binary, dispatcher, executor, reference
 from ruda_fusion.engine.executor import PlanRunner, Storages, picker, shallow_copy
+from ruda_fusion.engine.kinds import OpKind, traits_of
 from ruda_fusion.replay.execution.segments import may_wait
 from ruda_fusion.replay.execution.traces import OpTable, make_trace, symbolic_numbers
 from ruda_fusion.replay.recording.graph import RecordedOp
@@ -77,6 +78,20 @@ class CompiledSegment:
         other.scalars = scalars
         other.runner = self.runner.with_numbers(other.plan, scalars)
         return other
+
+    def trace_numbers(self, binding: Binding) -> Sequence[int]:
+        """What `trace.numbers()` would be at these sizes."""
+        return self._numbers.at(binding)[1:]
+
+    def eager_reasons(self) -> dict[int, str]:
+        """Why each op that was expected to fuse runs in PyTorch, by its position in the trace."""
+        unfused = self.plan.template.eager_reason
+        return {
+            at: reason
+            for at, step in enumerate(self._steps)
+            if not step.is_library and traits_of(step.func).kind is not OpKind.UNCOUNTED
+            if (reason := self._ops.infer(step).eager_reason or unfused)
+        }
 
     def _ranges_of(self, scalars: Sequence[Any]) -> tuple[int, ...]:
         return tuple([scalar_range(scalars[at]) for at in self._distinct])

@@ -20,6 +20,7 @@ from ruda_fusion.replay.cuda_graphs.workspace import Workspace
 from ruda_fusion.replay.execution.compiled import CompiledGraph, RunSegment
 from ruda_fusion.replay.execution.verification import verify
 from ruda_fusion.replay.recording.graph import EMPTY
+from ruda_fusion.trace.events import PLAN_RANGE
 
 # A smaller argument is always copied to where the CUDA graph reads. That takes one short kernel.
 MIN_PINNED_BYTES = 2**20
@@ -87,7 +88,10 @@ class Replayer:
         for slot, storage in self._held:
             storages[slot] = storage
         with dispatcher.BelowDispatch():
-            self._run(storages)
+            if dispatcher.is_profiled() and binary.module:
+                binary.module.call_in_range(PLAN_RANGE, functools.partial(self._run, storages))
+            else:
+                self._run(storages)
 
     def verify(self, storages: Storages) -> None:
         """Raise if a replay would be wrong, and leave everything as it was."""

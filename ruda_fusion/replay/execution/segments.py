@@ -15,6 +15,7 @@ from ruda_fusion.devices import device_for
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.execution.traces import OpTable
 from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedOp, RecordedRead, TensorRef
+from ruda_fusion.trace.events import Reason
 
 # To copy so much out of a CUDA graph takes as long as to launch a step from Python.
 LARGE_RESULT_BYTES = 2**26
@@ -38,7 +39,7 @@ class ValueGuard(NamedTuple):
 
     ref: TensorRef
     accepts: Callable[[Tensor], bool]
-    complaint: str
+    complaint: Reason
 
 
 class Segment(NamedTuple):
@@ -137,15 +138,16 @@ def _may_join(segment: Segment, step: RecordedOp, ops: OpTable) -> bool:
 
 def _guards(step: RecordedOp | RecordedRead, ops: OpTable) -> Iterator[ValueGuard]:
     if isinstance(step, RecordedRead):
-        complaint = "a value that it reads from a tensor is not the one recorded"
+        text = "a value that it reads from a tensor is not the one recorded"
+        advice = "Read the value outside the call, or keep it in a tensor."
+        complaint = Reason(text, step.line, advice)
         yield ValueGuard(
             step.ref, lambda tensor: internals.bytes_of(tensor) == step.value, complaint
         )
         return
     for position, is_valid in ops.infer(step).op.checks:
-        yield ValueGuard(
-            step.operands[position], is_valid, f"an invalid index or divisor in {step.name}"
-        )
+        complaint = Reason(f"an invalid index or divisor in {step.name}", step.line)
+        yield ValueGuard(step.operands[position], is_valid, complaint)
 
 
 def _needed_for(

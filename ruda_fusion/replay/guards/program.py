@@ -28,6 +28,7 @@ from ruda_fusion.replay.sizes.formulas import FoundFloat, bind
 from ruda_fusion.replay.sizes.symbols import CallSymbols
 from ruda_fusion.symbolic import Int
 from ruda_fusion.symbolic.postfix import SizeProgram, compile_program
+from ruda_fusion.trace.events import Reason
 
 MAX_INSTRUCTIONS = 200_000
 # What `check` returns if all holds but a condition on the symbols.
@@ -214,7 +215,8 @@ class GuardProgram:
 
     def explain(self, failed: int) -> str:
         if failed == _OTHER_NUMBERS and self._pinned_at:
-            return f"it depends on the exact value of a number that changes, at {self._pinned_at}"
+            text = f"it depends on the exact value of a number that changes, at {self._pinned_at}"
+            return Reason(text, self._pinned_at, "Pass it as a tensor, or pad to a few sizes.")
         if failed == _OTHER_NUMBERS:
             return "a size or another number has left the range that was recorded"
         if failed < 0:
@@ -222,7 +224,8 @@ class GuardProgram:
         path, load = "", None
         while load not in (Load.ROOT, Load.ASK):
             load, failed, label = self._paths[failed]
-            if label.isidentifier():  # a variable
-                return f"{label}{path} has changed"
             path = label + path
-        return f"{path} has changed"
+            if label.isidentifier():  # a variable
+                break
+        # The guards reach a module through its bound method, which the user never wrote.
+        return f"{path.replace('self.__self__', 'self')} has changed"

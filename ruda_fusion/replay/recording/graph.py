@@ -154,6 +154,7 @@ class RecordedRead:
 
     ref: TensorRef
     value: bytes
+    line: Line | None = field(default=None, compare=False)
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -233,7 +234,7 @@ class RecordedGraph:
 
         def move_step(step: RecordedOp | RecordedRead) -> RecordedOp | RecordedRead:
             if isinstance(step, RecordedRead):
-                return RecordedRead(move(step.ref), step.value)
+                return replace(step, ref=move(step.ref))
             return step.changed(move)
 
         steps = tuple(map(move_step, self.steps)) if moves else self.steps
@@ -246,7 +247,7 @@ class RecordedGraph:
 
         def change_step(step: RecordedOp | RecordedRead) -> RecordedOp | RecordedRead:
             if isinstance(step, RecordedRead):
-                return RecordedRead(step.ref.with_numbers(change), step.value)
+                return replace(step, ref=step.ref.with_numbers(change))
             return step.with_numbers(change)
 
         sizes, steps = tuple(map(change, self.sizes)), tuple(map(change_step, self.steps))

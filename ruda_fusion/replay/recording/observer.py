@@ -25,8 +25,9 @@ from ruda_fusion.replay.recording.slots import SlotTable
 from ruda_fusion.replay.sizes.shadow import Shadows
 from ruda_fusion.symbolic import hint
 from ruda_fusion.trace.call import HostScalar
-from ruda_fusion.trace.lines import current_line
+from ruda_fusion.trace.lines import Line, current_line
 from ruda_fusion.trace.options import Options
+from ruda_fusion.trace.origins import current_origin
 
 aten = torch.ops.aten
 # Every replay brings a value that was read to the host, to compare it.
@@ -67,6 +68,8 @@ class Observer(dispatcher.TracingMode):
         # call that only imports a module or fills a cache still shows which ops will repeat.
         self.is_whole = True
         self.ran_backward = False
+        # If it is set, the ops that follow get this line, and not the one that is running.
+        self.line: Line | None = None
         # The autograd nodes that a backward pass has used up.
         self.spent: set[Any] = set()
         self._slots, self._refusal, self._options = slots, refusal, options
@@ -199,7 +202,7 @@ class Observer(dispatcher.TracingMode):
         given = convert(args), tuple((name, convert(arg)) for name, arg in kwargs.items())
         returned = result if isinstance(result, tuple | list) else [result]
         in_place = {*map(id, tensors_in(result))} <= {*map(id, changed)}
-        line = current_line() if self._options.lines else None
+        line = (self.line or current_origin()) if self._options.lines else None
         step = RecordedOp(func, *given, () if in_place else tuple(map(outcome, returned)), line)
         if step.is_random and any(storage_of(tensor) in self._strays for tensor in tensors):
             raise Uncapturable(f"{traits.name} keeps its seed on the host")
@@ -253,8 +256,9 @@ class Observer(dispatcher.TracingMode):
                 return
             if tensor.numel() * tensor.itemsize > MAX_READ_BYTES:
                 raise Uncapturable("it reads a large tensor in Python, or moves it between devices")
+        line = current_origin() if self._options.lines else current_line()
         with dispatcher.BelowDispatch():
-            read = RecordedRead(ref, internals.bytes_of(tensor))
+            read = RecordedRead(ref, internals.bytes_of(tensor), line)
         # `item()` passes a barrier, and then the dispatcher.
         if slots.steps[-1:] != [read]:
             slots.steps.append(read)

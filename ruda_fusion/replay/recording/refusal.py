@@ -2,6 +2,7 @@
 
 from types import FrameType
 
+from ruda_fusion.trace.events import Reason
 from ruda_fusion.trace.lines import Line, current_line, is_the_users
 
 
@@ -22,5 +23,7 @@ class Refusal:
     def note(self, cause: str) -> None:
         if self.reason is None:
             line = current_line()
-            line = self._start or line if line == self._caller else line
-            self.reason = f"{cause}, at {line}" if line else cause
+            is_within = line != self._caller
+            line = line if is_within else self._start or line
+            advice = "Move this out of the call, which can then be replayed." if is_within else ""
+            self.reason = Reason(f"{cause}, at {line}" if line else cause, line, advice)
