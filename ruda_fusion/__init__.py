@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ruda_fusion import caching  # noqa: F401 (it notes the time of this import)
 from ruda_fusion.engine import exports
 
 if TYPE_CHECKING:

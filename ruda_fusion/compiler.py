@@ -1,20 +1,27 @@
 """The compiler on one screen: it infers ops as they are recorded, and compiles traces.
 
-trace -> lowering -> graph -> passes -> kernels -> codegen -> code -> planning -> template
+trace -> lowering -> graph -> passes -> kernels -> codegen and planning -> draft -> template
+
+The disk cache has the drafts and the kernels, so a second process goes through none of this.
 """
 
+import contextlib
 import functools
+import itertools
 import logging
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ruda_fusion.codegen import BACKENDS
+from ruda_fusion import progress
+from ruda_fusion.codegen import BACKENDS, pool
 from ruda_fusion.codegen.backend import Backend, KernelArguments, Source
+from ruda_fusion.codegen.threads import is_our_thread
 from ruda_fusion.ir.graph import Kernel
 from ruda_fusion.ir.target import Target
 from ruda_fusion.lowering.array import Unfusible
@@ -22,9 +29,11 @@ from ruda_fusion.lowering.build import lower
 from ruda_fusion.lowering.inference import OpInferrer, run_rule_alone
 from ruda_fusion.lowering.inference import roles_of as roles_of
 from ruda_fusion.notices import warn_once
-from ruda_fusion.passes import optimise
+from ruda_fusion.passes import logs_graphs, optimise
 from ruda_fusion.passes.analysis.cost import moved_bytes
 from ruda_fusion.passes.donation import overwrite_donated_inputs
+from ruda_fusion.planning import drafts
+from ruda_fusion.planning.drafts import UNBUILT, Draft
 from ruda_fusion.planning.eager import eager_template as eager_template
 from ruda_fusion.planning.rematerialize import rematerialized_entries, with_operands_alive
 from ruda_fusion.planning.template import BuiltKernel, make_template
@@ -34,25 +43,31 @@ from ruda_fusion.symbolic.postfix import fits_64_bits
 from ruda_fusion.trace.call import OpCall, OpInference, ScalarKey, TensorKey
 from ruda_fusion.trace.ops import Number, OpSignature, ScalarArg, SizeArg, Switches, TensorArg
 from ruda_fusion.trace.options import EAGER, Options
-from ruda_fusion.trace.plan import Compiled, Template
+from ruda_fusion.trace.plan import Code, Compiled, Template
 from ruda_fusion.trace.trace import Entry, Trace
 
 # A kernel is named after this many of its first ops at most.
 MAX_OPS_IN_A_NAME = 6
+# The passes take as long for this many ops as workers take to start. There is then about one new
+# kernel for every so many.
+MANY_OPS, OPS_PER_KERNEL = 300, 10
 
 _log = logging.getLogger(__name__)
 
 
+# The numbers of like traces, this one's last. What differs among them becomes a symbol. A replay
+# knows its symbols, and gives a pattern instead.
+Samples = Sequence[Sequence[int]] | Pattern
+# It builds a compilation's kernels with the best tiles that it knows.
+Tune = Callable[["Compilation"], Template]
+
+
 class Compilation:
-    """A trace on its way to a template. The tuner uses it to build kernels with other tiles too.
+    """A trace on its way to a template. The tuner uses it to build kernels with other tiles too."""
 
-    `samples` are the numbers of like traces, this one's last. What differs becomes a symbol. A
-    replay knows its symbols, and gives a pattern instead.
-    """
-
-    def __init__(self, trace: Trace, samples: Sequence[Sequence[int]] | Pattern) -> None:
+    def __init__(self, trace: Trace, samples: Samples) -> None:
         self.trace = trace
-        self._pattern = samples if isinstance(samples, Pattern) else Pattern.fitted(samples)
+        self.pattern = samples if isinstance(samples, Pattern) else Pattern.fitted(samples)
         # How many of the kernels that it has built were in no cache.
         self.new_kernels = 0
 
@@ -65,7 +80,7 @@ class Compilation:
         min_bytes = self.target.recomputed_bytes if self.target.rounds_as_eager else math.inf
         self._rematerialized = rematerialized_entries(self.trace, min_bytes)
         trace = self.trace = with_operands_alive(self.trace, self._rematerialized)
-        graph = lower(trace, self._pattern.numbers, self._rematerialized, self.target)
+        graph = lower(trace, self.pattern.numbers, self._rematerialized, self.target)
         self._graph = overwrite_donated_inputs(optimise(graph, self.target), trace.donatable())
         self.kernels = [kernel for kernel in self._graph.kernels if not kernel.call]
         return options.backend is not None or backend.pays(self._graph, _eager_writes(trace))
@@ -79,61 +94,122 @@ class Compilation:
         sources = [self.emit(kernel) for kernel in kernels]
         codes, new_kernels = self._backend.build(sources, self.trace.signature.device)
         self.new_kernels += new_kernels
-        return [
-            BuiltKernel(
-                kernel,
-                code,
-                [value for value, _ in source.arguments.buffers],
-                list(source.arguments.numbers),
-                [node.detail for node in source.arguments.scalars],
-                source.grid,
-                moved_bytes(kernel),
-            )
-            for kernel, source, code in zip(kernels, sources, codes, strict=True)
-        ]
+        return list(map(_built, kernels, sources, codes))
+
+    def draft(self) -> Draft:
+        sources = [self.emit(kernel) for kernel in self.kernels]
+        unbuilt = list(map(_built, self.kernels, sources, itertools.repeat(UNBUILT)))
+        return Draft(self.template(unbuilt), sources)
 
     def template(self, built: Sequence[BuiltKernel]) -> Template:
         trace, graph = self.trace, self._graph
-        return make_template(trace, graph, built, self._rematerialized, self._pattern)
+        return make_template(trace, graph, built, self._rematerialized, self.pattern)
 
     def unfused(self, reason: str) -> Template:
         """A template that runs the ops in PyTorch, at the sizes that the guards so far allow."""
-        return eager_template(self.trace, reason, self._pattern)
+        return eager_template(self.trace, reason, self.pattern)
 
 
-def untuned(compilation: Compilation) -> Template:
-    return compilation.template(compilation.build(compilation.kernels))
-
-
-def compile_trace(
-    trace: Trace,
-    samples: Sequence[Sequence[int]] | Pattern,
-    tuned: Callable[[Compilation], Template] = untuned,
-) -> Compiled:
+def compile_trace(trace: Trace, samples: Samples, tuned: Tune | None = None) -> Compiled:
     """Compile a trace. With no backend named, a failure gives a template that fuses nothing."""
-    compilation, options = Compilation(trace, samples), trace.signature.options
-    backend = backend_for(trace.signature.device, options.backend)
+    return compile_traces([(trace, samples)], tuned)[0]
+
+
+def compile_traces(
+    requests: Sequence[tuple[Trace, Samples]], tuned: Tune | None = None
+) -> list[Compiled]:
+    """Compile several traces, with all of their kernels side by side."""
     start = time.perf_counter()
+    with contextlib.nullcontext() if is_our_thread() else progress.compiling():
+        if (ops := sum(len(trace.entries) for trace, _ in requests)) >= MANY_OPS:
+            pool.expect(ops // OPS_PER_KERNEL)
+        drafted = [_drafted(trace, samples, tuned) for trace, samples in requests]
+        if len(drafted) > 1:
+            _build_together(drafted)
+        compiled = [Compiled(_finished(own, draft), own.new_kernels) for own, draft in drafted]
+    for (trace, _), (template, new_kernels) in zip(requests, compiled, strict=True):
+        names = template.eager_reason or ", ".join(step.code.name for step in template.kernel_steps)
+        counts = len(trace.entries), time.perf_counter() - start, new_kernels
+        _log.info("compiled %d ops in %.3f s, with %d new kernels: %s", *counts, names)
+    return compiled
+
+
+def _drafted(trace: Trace, samples: Samples, tuned: Tune | None) -> tuple[Compilation, Draft]:
+    compilation = Compilation(trace, samples)
     try:
-        if backend is None:
-            template = compilation.unfused("the backend is torch")
-        elif compilation.optimise(backend):
-            template = (tuned if options.autotune else untuned)(compilation)
-        else:
-            template = compilation.unfused("fusing would not pay")
+        draft = _draft(compilation, tuned if trace.signature.options.autotune else None)
     except Exception as error:
-        if options.backend is not None:
-            raise
-        _log.info("compiling failed", exc_info=True)
-        warn_of(error)
-        template = compilation.unfused("compiling failed")
-    is_too_wide = not fits_64_bits(template.evaluate.program)
+        draft = Draft(_failed(compilation, error))
+    is_too_wide = not fits_64_bits(draft.template.evaluate.program)
     if is_too_wide and not isinstance(samples, Pattern) and len(samples) > 1:
-        return compile_trace(trace, samples[-1:], tuned)
-    outcome = template.eager_reason or ", ".join(step.code.name for step in template.kernel_steps)
-    counts = len(trace.entries), time.perf_counter() - start, compilation.new_kernels
-    _log.info("compiled %d ops in %.3f s, with %d new kernels: %s", *counts, outcome)
-    return Compiled(template, compilation.new_kernels)
+        return _drafted(trace, samples[-1:], tuned)
+    return compilation, draft
+
+
+def _draft(compilation: Compilation, tuned: Tune | None) -> Draft:
+    """The draft from the disk cache, or else a new one. Tuning needs the graph, and keeps none."""
+    trace = compilation.trace
+    if (backend := _backend_of(trace.signature)) is None:
+        return Draft(compilation.unfused("the backend is torch"))
+    key, fingerprint = None, backend.fingerprint(trace.signature.device)
+    if fingerprint and not (tuned or logs_graphs()):
+        key = drafts.key_for(trace, compilation.pattern, f"{fingerprint} {backend.target}")
+    if key and (stored := drafts.read(key, trace)):
+        return stored
+    if not compilation.optimise(backend):
+        draft = Draft(compilation.unfused("fusing would not pay"))
+    else:
+        draft = Draft(tuned(compilation)) if tuned else compilation.draft()
+    if key:
+        drafts.write(key, trace, draft)
+    return draft
+
+
+def _build_together(drafted: Sequence[tuple[Compilation, Draft]]) -> None:
+    """Fill the kernel cache for all the drafts. Each meets its own error again when it finishes."""
+    groups = defaultdict[tuple[Backend | None, torch.device], list[tuple[Compilation, Draft]]](list)
+    for compilation, draft in drafted:
+        signature = compilation.trace.signature
+        groups[_backend_of(signature), signature.device].append((compilation, draft))
+    for (backend, device), group in groups.items():
+        sources = [source for _, draft in group for source in draft.sources]
+        if backend and sources:
+            with contextlib.suppress(Exception):
+                group[0][0].new_kernels += backend.build(sources, device)[1]
+
+
+def _finished(compilation: Compilation, draft: Draft) -> Template:
+    signature = compilation.trace.signature
+    if not (draft.sources and (backend := _backend_of(signature))):
+        return draft.template
+    try:
+        codes, new_kernels = backend.build(draft.sources, signature.device)
+    except Exception as error:
+        return _failed(compilation, error)
+    compilation.new_kernels += new_kernels
+    return draft.finished(codes)
+
+
+def _failed(compilation: Compilation, error: Exception) -> Template:
+    """The template after a failure to compile. With a named backend it raises the error."""
+    if compilation.trace.signature.options.backend is not None:
+        raise error
+    _log.info("compiling failed", exc_info=error)
+    warn_of(error)
+    return compilation.unfused("compiling failed")
+
+
+def _built(kernel: Kernel, source: Source, code: Code) -> BuiltKernel:
+    arguments = source.arguments
+    return BuiltKernel(
+        kernel,
+        code,
+        [value for value, _ in arguments.buffers],
+        list(arguments.numbers),
+        [node.detail for node in arguments.scalars],
+        source.grid,
+        moved_bytes(kernel),
+    )
 
 
 def warn_of(error: Exception) -> None:
@@ -177,8 +253,12 @@ def min_op_bytes(device: torch.device, options: Options) -> int:
     return backend.min_op_bytes if backend else 0
 
 
+def _backend_of(signature: OpSignature) -> Backend | None:
+    return backend_for(signature.device, signature.options.backend)
+
+
 def _target_of(signature: OpSignature) -> Target | None:
-    backend = backend_for(signature.device, signature.options.backend)
+    backend = _backend_of(signature)
     return backend.target if backend else None
 
 

@@ -39,6 +39,10 @@ class Interpreter(TritonBackend):
     def unavailable(self, device=None):
         return None
 
+    def fingerprint(self, device):
+        """Its kernels need their sources' arguments, which the disk cache does not keep."""
+        return None
+
     def build(self, sources, device):
         for source in sources if self.compile_too else ():
             self.ptx[source.text] = compile_for_cuda(source, 90).ptx

@@ -7,6 +7,7 @@ import sys
 import textwrap
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from ruda_fusion.caching.folders import ENGINE
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.devices import CpuDevice, CudaDevice, cuda
 from ruda_fusion.engine import limits
+from ruda_fusion.planning import drafts
 from ruda_fusion.trace.plan import DeviceBinary
 from tests import backends
 
@@ -59,6 +61,29 @@ def built_engine(tmp_path_factory):
     os.environ.setdefault("RUDA_FUSION_CACHE", str(shared / "cache"))
     context.engine.require()
     return Path(context.engine.path)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_stored_plans():
+    """Tests patch the compiler, which no key can see. `stored_plans` turns the shelf back on."""
+    with mock.patch.object(drafts, "source_digest", lambda: None):
+        yield
+
+
+@pytest.fixture
+def stored_plans(tmp_path, monkeypatch, fresh_plans):
+    """An empty disk cache that keeps plans too. Returns its folder."""
+    monkeypatch.setattr(drafts, "source_digest", lambda: "this test's")
+    monkeypatch.setenv("RUDA_FUSION_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Gains an item each time that the passes run."""
+    runs, optimise = [], compiler.optimise
+    monkeypatch.setattr(compiler, "optimise", lambda *args: runs.append(args) or optimise(*args))
+    return runs
 
 
 @pytest.fixture(autouse=True)

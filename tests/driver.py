@@ -52,6 +52,10 @@ class Driver(NumpyBackend):
         handle._obj.value = int(symbol)
         return 0
 
+    def fingerprint(self, device):
+        """Its kernels need their sources' arguments, which the disk cache does not keep."""
+        return None
+
     def emit(self, name, kernel, arguments):
         source = super().emit(name, kernel, arguments)
         # numpy checks what a GPU does not, so each buffer's bytes come as more numbers. Being keys,

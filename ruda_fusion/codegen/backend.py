@@ -1,5 +1,6 @@
 """What a backend provides, and the bookkeeping that all of them share."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -62,6 +63,11 @@ class Source:
     # Whatever else the backend needs to compile the text, as JSON data.
     options: Any = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A stored source has only what compiling needs. Its plan has all the rest."""
+        # Pickle writes the text of a layer's kernel once if all layers have the same object.
+        return Source, (self.name, sys.intern(self.text), None, 1, self.options)
+
 
 class Obstacle(NamedTuple):
     """Why a backend does not work, and what the user can do about it."""
@@ -85,6 +91,9 @@ class Backend(Protocol):
 
     def unavailable(self, device: torch.device | None = None) -> Obstacle | None:
         """Why it cannot run on this device, or with none given on any of this machine's."""
+
+    def fingerprint(self, device: torch.device) -> str | None:
+        """All that its plans depend on, besides its target. With None, none is kept on disk."""
 
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
         """Whether the kernels beat eager, which writes these bytes, to new memory or not."""

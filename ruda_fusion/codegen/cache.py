@@ -4,13 +4,13 @@ A kernel's key is its source and options, the compiler's version and the target 
 kernels are launched through the driver, so a process that finds them all here never imports Triton.
 """
 
-import threading
 from collections.abc import Callable, Sequence
 
+from ruda_fusion import progress
 from ruda_fusion.caching import store
 from ruda_fusion.caching.lru import Lru
 from ruda_fusion.codegen.backend import Source
-from ruda_fusion.codegen.threads import OUR_THREADS, map_in_threads
+from ruda_fusion.codegen.pool import compile_all
 from ruda_fusion.trace.plan import Code
 
 MAX_KERNELS_IN_MEMORY = 4096
@@ -40,18 +40,12 @@ class KernelCache:
         codes = {key: code for key in distinct if (code := self._memory.get(key))}
         stored = {key: store.read(_SHELF, key) for key in distinct if key not in codes}
         missing = [key for key, data in stored.items() if data is None]
-        compiled = dict(
-            zip(missing, _compile_all(compile_, [distinct[k] for k in missing]), strict=True)
-        )
-        for key, data in compiled.items():
-            store.write(_SHELF, key, data)
+        progress.count(kernels=len(missing))
+        for at, data in compile_all(compile_, [distinct[key] for key in missing]):
+            store.write(_SHELF, missing[at], data)
+            stored[missing[at]] = data
+            progress.count(compiled=1)
         for key, found in stored.items():
-            codes[key] = self._memory[key] = load(distinct[key], found or compiled[key])
+            assert found is not None
+            codes[key] = self._memory[key] = load(distinct[key], found)
         return [codes[key] for key in keys], len(missing)
-
-
-def _compile_all(compile_: Callable[[Source], bytes], sources: list[Source]) -> list[bytes]:
-    # Background compilation stays on its one thread, to leave the other cores to the program.
-    if threading.current_thread().name.startswith(OUR_THREADS):
-        return list(map(compile_, sources))
-    return map_in_threads(compile_, sources)

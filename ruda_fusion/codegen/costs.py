@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+
 from ruda_fusion.ir.graph import Graph, extent
 from ruda_fusion.ir.node import Node
 from ruda_fusion.symbolic import hint
@@ -18,6 +20,11 @@ class PageCosts(NamedTuple):
     def writing(self, nbytes: int, new: bool) -> float:
         """Return the cost of one write. Only a large new allocation gets fresh pages."""
         return nbytes * (self.fresh if new and nbytes >= FRESH_BYTES else self.used)
+
+
+def host_fingerprint() -> str:
+    """What a plan for the CPU knows of PyTorch: its threads, and which kernels it has chosen."""
+    return f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
 
 
 def cost(graph: Graph, per_element: Callable[[Node], float], pages: PageCosts) -> float:

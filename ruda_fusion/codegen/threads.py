@@ -1,8 +1,9 @@
-"""The thread pool for compiling, and for numpy's kernels."""
+"""The thread pool for numpy's kernels, and the name by which we know our own threads."""
 
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
@@ -12,6 +13,11 @@ Result = TypeVar("Result")
 
 # The prefix of the name of every thread that this package starts.
 OUR_THREADS = "ruda_fusion"
+
+
+def is_our_thread() -> bool:
+    """Whether the package has started this thread, so that the program is not waiting for it."""
+    return threading.current_thread().name.startswith(OUR_THREADS)
 
 
 def map_in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

@@ -89,6 +89,11 @@ def optimise(graph: Graph, target: Target) -> Graph:
     return graph
 
 
+def logs_graphs() -> bool:
+    """Whether the user wants to see the graphs. A plan from the disk cache has none."""
+    return _log.isEnabledFor(logging.DEBUG)
+
+
 def _log_graph(after: str, graph: Graph) -> None:
-    if _log.isEnabledFor(logging.DEBUG):
+    if logs_graphs():
         _log.debug("after %s:\n%s", after, show(graph))

@@ -38,14 +38,6 @@ def test_a_memory_cache_drops_what_was_used_longest_ago():
     assert [recent.get(key) for key in "abc"] == [1, None, 3]
 
 
-@pytest.fixture
-def passes(monkeypatch):
-    """Gains an item each time that the passes run."""
-    runs, optimise = [], compiler.optimise
-    monkeypatch.setattr(compiler, "optimise", lambda *args: runs.append(args) or optimise(*args))
-    return runs
-
-
 @pytest.mark.parametrize("backend", ["numpy", "interpreter", GPU], indirect=True)
 def test_random_shapes_and_scalars_share_a_few_kernels(backend, device, passes, document):
     def chain(x, bias, scale, shift):

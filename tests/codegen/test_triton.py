@@ -151,7 +151,7 @@ def test_source_does_not_depend_on_the_hash_seed(python):
             for backend in ("printer", "numpy"):
                 result = ruda_fusion.fuse(backend=backend)(fn)(*args)
     """
-    first, second = (python(code, PYTHONHASHSEED=seed) for seed in (1, 2))
+    first, second = (python(code, PYTHONHASHSEED=seed, RUDA_FUSION_CACHE_SIZE=0) for seed in (1, 2))
     assert first.count("def fused_") >= 14
     assert first == second
 

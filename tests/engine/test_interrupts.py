@@ -43,7 +43,7 @@ FLUSH_AT_A_FORK = """
 
 
 def test_no_thread_begins_a_flush_during_a_fork(python):
-    assert python(FLUSH_AT_A_FORK) == "False [1.0, 1.0, 1.0, 1.0] True"
+    assert python(FLUSH_AT_A_FORK, RUDA_FUSION_CACHE_SIZE=0) == "False [1.0, 1.0, 1.0, 1.0] True"
 
 
 def test_the_collector_rests_until_the_last_thread_is_done():

@@ -7,9 +7,11 @@ import torch
 
 from ruda_fusion.codegen.backend import KernelArguments, Obstacle, Source
 from ruda_fusion.codegen.cache import KernelCache
-from ruda_fusion.codegen.llvm import toolchain
+from ruda_fusion.codegen.costs import host_fingerprint
+from ruda_fusion.codegen.llvm import library, objects, toolchain
 from ruda_fusion.codegen.llvm.emit import emit
 from ruda_fusion.codegen.llvm.estimate import beats_eager
+from ruda_fusion.codegen.pool import Tool
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
 from ruda_fusion.trace.plan import Code, HostFunction
@@ -46,6 +48,10 @@ class LlvmBackend:
     def unavailable(self, device: torch.device | None = None) -> Obstacle | None:
         return toolchain.unsupported()
 
+    def fingerprint(self, device: torch.device) -> str | None:
+        machine = toolchain.version(), toolchain.host(), list(library.symbols())
+        return f"{machine} {host_fingerprint()}"
+
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
         return beats_eager(graph, eager_writes, self.target)
 
@@ -54,7 +60,7 @@ class LlvmBackend:
 
     def build(self, sources: Sequence[Source], device: torch.device) -> tuple[list[Code], int]:
         host = toolchain.host()
-        compile_ = functools.partial(toolchain.compile_for, host)
+        compile_ = Tool(objects.compile_for, tuple(host))
         return self._cache.build(sources, f"{toolchain.version()} {host}", compile_, _load)
 
 

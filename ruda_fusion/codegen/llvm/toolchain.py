@@ -1,19 +1,16 @@
-"""All calls into llvmlite, which is imported when it is first needed."""
+"""What llvmlite says of this machine, and the loading of kernels. It is imported on first use."""
 
 import functools
-import threading
 from typing import Any, NamedTuple
 
 from ruda_fusion.codegen.backend import Obstacle, Source
-from ruda_fusion.codegen.llvm import library
+from ruda_fusion.codegen.llvm import library, objects
 
 MIN_LLVM_VERSION = 20
 # Without these features, an FMA or a cast to fp16 would call a runtime library.
 _NEEDED_ON_X86 = ("avx2", "fma", "f16c")
 _UPGRADE = "pip install --upgrade --force-reinstall llvmlite"
 _NUMPY = "there is nothing to install, and the numpy backend serves in its place"
-# All of llvmlite's modules share one LLVM context, so only one thread may use it at a time.
-_lock = threading.Lock()
 
 
 class Machine(NamedTuple):
@@ -26,10 +23,7 @@ class Machine(NamedTuple):
 
 @functools.cache
 def _llvm() -> Any:
-    from llvmlite import binding
-
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
+    binding = objects.import_compiler()
     for symbol, address in library.symbols().items():
         binding.add_symbol(symbol, address)
     return binding
@@ -74,42 +68,17 @@ def unsupported() -> Obstacle | None:
     return None if is_arm else Obstacle("it needs x86-64 or AArch64", _NUMPY)
 
 
-def compile_for(machine: Machine, source: Source) -> bytes:
-    """Return the kernel as an object file."""
-    with _lock:
-        target = _target(machine)
-        return target.emit_object(_optimised(source, target))
-
-
 def assembly(machine: Machine, source: Source) -> str:
-    with _lock:
-        target = _target(machine)
-        return target.emit_assembly(_optimised(source, target))
+    with objects.lock:
+        target = objects.target_for(machine)
+        return target.emit_assembly(objects.optimised(source.text, target))
 
 
 def load(image: bytes, symbol: str) -> tuple[object, int]:
     """Load an object file. Return the owner that keeps it in memory, and the symbol's address."""
     llvm = _llvm()
-    with _lock:
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target(host()))
+    with objects.lock:
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), objects.target_for(host()))
         engine.add_object_file(llvm.ObjectFileRef.from_data(image))
         engine.finalize_object()
         return engine, engine.get_function_address(symbol)
-
-
-def _target(machine: Machine) -> Any:
-    target = _llvm().Target.from_triple(machine.triple)
-    return target.create_target_machine(machine.cpu, machine.features, opt=2, jit=True)
-
-
-def _optimised(source: Source, target: Any) -> Any:
-    llvm = _llvm()
-    module = llvm.parse_assembly(source.text)
-    module.triple, module.data_layout = target.triple, str(target.target_data)
-    module.verify()
-    # Only -O3 moves a loop-invariant mask out of its loop (loop unswitching).
-    options = llvm.create_pipeline_tuning_options(speed_level=3)
-    options.loop_vectorization = options.loop_interleaving = options.slp_vectorization = True
-    passes = llvm.create_pass_builder(target, options)
-    passes.getModulePassManager().run(module, passes)
-    return module

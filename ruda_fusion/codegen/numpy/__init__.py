@@ -9,6 +9,7 @@ import torch
 
 from ruda_fusion.codegen.backend import KernelArguments, Obstacle, Source
 from ruda_fusion.codegen.cache import KernelCache
+from ruda_fusion.codegen.costs import host_fingerprint
 from ruda_fusion.codegen.numpy.emit import emit
 from ruda_fusion.codegen.numpy.estimate import beats_eager
 from ruda_fusion.ir.graph import Graph, Kernel
@@ -42,6 +43,9 @@ class NumpyBackend:
 
     def unavailable(self, device: torch.device | None = None) -> Obstacle | None:
         return None
+
+    def fingerprint(self, device: torch.device) -> str | None:
+        return f"numpy {host_fingerprint()}"
 
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
         return beats_eager(graph, eager_writes)

@@ -1,6 +1,5 @@
 """The CUDA backend. Triton is imported only when a kernel is in no cache."""
 
-import functools
 import importlib.metadata
 import importlib.util
 import json
@@ -12,13 +11,12 @@ import torch
 
 from ruda_fusion.codegen.backend import KernelArguments, Obstacle, Source
 from ruda_fusion.codegen.cache import KernelCache
+from ruda_fusion.codegen.pool import Tool
 from ruda_fusion.codegen.triton.emit import emit
-from ruda_fusion.codegen.triton.toolchain import OPTIONS, compile_for_cuda, versions
+from ruda_fusion.codegen.triton.toolchain import OPTIONS, compile_to_entry, versions
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
 from ruda_fusion.trace.plan import Code, DeviceBinary
-
-_LETTERS = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
 
 
 class TritonBackend:
@@ -57,6 +55,10 @@ class TritonBackend:
             return Obstacle(cause, "to fuse on a GPU, use an Ampere card or a newer one")
         return None
 
+    def fingerprint(self, device: torch.device) -> str | None:
+        properties = torch.cuda.get_device_properties(device)
+        return f"{versions()} sm_{properties.major}{properties.minor}"
+
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
         return True
 
@@ -67,7 +69,7 @@ class TritonBackend:
         properties: Any = torch.cuda.get_device_properties(device)
         major, minor = properties.major, properties.minor
         environment = f"{versions()} {OPTIONS} sm_{major}{minor}"
-        compile_ = functools.partial(_compile, 10 * major + minor)
+        compile_ = Tool(compile_to_entry, 10 * major + minor)
         codes, compiled = self._cache.build(sources, environment, compile_, _load)
         # At this point the ops can still run in PyTorch. After a failed launch their results are
         # lost.
@@ -76,15 +78,6 @@ class TritonBackend:
             if isinstance(code.compiled, DeviceBinary) and code.compiled.shared_bytes > most:
                 raise RuntimeError(f"{code.name} needs more shared memory than this GPU has")
         return codes, compiled
-
-
-def _compile(capability: int, source: Source) -> bytes:
-    binary = compile_for_cuda(source, capability)
-    letters = "".join(_LETTERS.get(kind, "P") for kind in source.options["types"].values())
-    # Triton's own parameters, for scratch memory that these kernels do not use, come last.
-    layout = letters.ljust(binary.parameters, "P")
-    header = [binary.symbol, layout, binary.threads, binary.shared_bytes]
-    return json.dumps(header).encode() + b"\n" + binary.image
 
 
 def _load(source: Source, data: bytes) -> Code:

@@ -1,9 +1,15 @@
-"""All calls into Triton's compiler. Compiling needs no GPU."""
+"""All calls into Triton's compiler. Compiling needs no GPU.
+
+Workers run this too, so it imports nothing of the package's until a function needs it.
+"""
+
+from __future__ import annotations
 
 import functools
 import hashlib
 import importlib.metadata
 import importlib.util
+import json
 import linecache
 import os
 import re
@@ -11,15 +17,16 @@ import subprocess
 import threading
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ruda_fusion.codegen.backend import Source
-from ruda_fusion.codegen.triton.helpers import portable
+if TYPE_CHECKING:
+    from ruda_fusion.codegen.backend import Source
 
 # Triton's defaults contract to FMA and flush denormals, and either changes eager's bits.
 OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
 # The variables that name other assemblers than those that come with Triton.
 _ASSEMBLERS = {"TRITON_PTXAS_PATH": "ptxas", "TRITON_PTXAS_BLACKWELL_PATH": "ptxas-blackwell"}
+_LETTERS = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
 # Some releases of Python cannot safely parse source on several threads at once.
 _parsing = threading.Lock()
 
@@ -33,6 +40,12 @@ class CudaBinary(NamedTuple):
     parameters: int
     threads: int
     shared_bytes: int
+
+
+def import_compiler() -> None:
+    # The package itself comes first. Threads that began with its parts would see those half made.
+    import triton
+    import triton.compiler  # noqa: F401
 
 
 def _jit_function(source: Source) -> Any:
@@ -59,8 +72,20 @@ def compile_for_cuda(source: Source, capability: int) -> CudaBinary:
     return CudaBinary(outputs["cubin"], ptx, symbol, parameters, threads, metadata["shared"])
 
 
+def compile_to_entry(capability: int, source: Source) -> bytes:
+    """Compile to an entry of the kernel cache: a line of what a launch must know, and the cubin."""
+    binary = compile_for_cuda(source, capability)
+    letters = "".join(_LETTERS.get(kind, "P") for kind in source.options["types"].values())
+    # Triton's own parameters, for scratch memory that these kernels do not use, come last.
+    layout = letters.ljust(binary.parameters, "P")
+    header = [binary.symbol, layout, binary.threads, binary.shared_bytes]
+    return json.dumps(header).encode() + b"\n" + binary.image
+
+
 def compile_for_rocm(source: Source, architecture: str) -> bytes:
     """Compile the portable form to a code object for an AMD GPU. Nothing launches it yet."""
+    from ruda_fusion.codegen.triton.helpers import portable
+
     outputs, _ = _compile(replace(source, text=portable(source.text)), "hip", architecture, 64)
     return outputs["hsaco"]
 
@@ -92,8 +117,7 @@ def _compile(
 
     `triton.compile` would also store every stage in Triton's own cache, which has no bound.
     """
-    # The package itself comes first. Threads that began with its parts would see those half made.
-    import triton  # noqa: F401
+    import_compiler()
     from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend

@@ -6,11 +6,12 @@ from functools import cached_property, partial
 
 from torch import Tensor
 
+from ruda_fusion import compiler
 from ruda_fusion.devices import device_for
 from ruda_fusion.engine.executor import Storages, shallow_copy
 from ruda_fusion.engine.kinds import OpKind, traits_of
 from ruda_fusion.engine.memory import as_bytes, tensor_on
-from ruda_fusion.replay.execution.plans import CompiledSegment
+from ruda_fusion.replay.execution.plans import CompiledSegment, TracedSegment, traced
 from ruda_fusion.replay.execution.segments import ValueGuard, cut
 from ruda_fusion.replay.execution.traces import OpTable
 from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedOp
@@ -38,16 +39,19 @@ class CompiledGraph:
         segments = cut(graph, self.ops)
         self.guards = [segment.guards for segment in segments]
         self._are_tentative = [segment.is_tentative for segment in segments]
-        # A segment without ops has None.
-        self.segments: list[CompiledSegment | None] = []
+        traces: dict[int, TracedSegment] = {}
         wanted = {ref.slot for ref in graph.outputs}
-        for steps, guards, *_ in reversed(segments):
+        for at, (steps, guards, *_) in reversed(list(enumerate(segments))):
             wanted.update(guard.ref.slot for guard in guards)
-            self.segments.insert(
-                0, CompiledSegment(steps, self.ops, wanted, binding) if steps else None
-            )
+            if steps:
+                traces[at] = traced(steps, self.ops, wanted, binding)
             wanted.update(*(step.reads for step in steps))
-        self.new_kernels = sum(own.new_kernels for own in self.segments if own)
+        compiled = compiler.compile_traces([(own.trace, own.pattern) for own in traces.values()])
+        self.new_kernels = sum(own.new_kernels for own in compiled)
+        # A segment without ops has None.
+        self.segments: list[CompiledSegment | None] = [None] * len(segments)
+        for (at, own), (template, _) in zip(traces.items(), compiled, strict=True):
+            self.segments[at] = CompiledSegment(own, template, self.ops, binding)
 
         # What a guard depends on may write to outside state, or draw. A failed guard undoes that.
         early = [step for segment in segments if segment.is_tentative for step in segment.steps]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ruda_fusion import compiler
 from ruda_fusion.devices import device_for
@@ -25,27 +25,43 @@ from ruda_fusion.symbolic import Guards, Int, at_most, replace_symbols
 from ruda_fusion.symbolic.fitting import Pattern
 from ruda_fusion.symbolic.tape import Tape
 from ruda_fusion.trace.call import scalar_range
-from ruda_fusion.trace.plan import KernelStep, Plan, Step
-from ruda_fusion.trace.trace import SlotState
+from ruda_fusion.trace.plan import KernelStep, Plan, Step, Template
+from ruda_fusion.trace.trace import SlotState, Trace
 
 # Kernels are tuned for the sizes that they were compiled at. They serve sizes up to this many times
 # larger, and all sizes up to `SMALL` count as that.
 MAX_GROWTH, SMALL = 8, 128
 
 
-class CompiledSegment:
-    """A segment's plan. `slots` has the graph's slot for each of the trace's.
+class TracedSegment(NamedTuple):
+    """A segment as the compiler takes it. `slots` has the graph's slot for each of the trace's."""
 
-    The slots in `wanted` are read afterwards.
-    """
+    steps: Sequence[RecordedOp]
+    trace: Trace
+    slots: list[int]
+    # The trace's, in terms of the graph's symbols.
+    numbers: list[Any]
+    scalars: list[Any]
+    pattern: Pattern
+
+
+def traced(
+    steps: Sequence[RecordedOp], ops: OpTable, wanted: Collection[int], binding: Binding
+) -> TracedSegment:
+    """The slots in `wanted` are read afterwards."""
+    numbers, scalars = symbolic_numbers(steps, ops)
+    pattern = _pattern_for(numbers, binding)
+    return TracedSegment(steps, *make_trace(steps, ops, wanted), numbers, scalars, pattern)
+
+
+class CompiledSegment:
+    """A segment's plan, at the sizes of one binding."""
 
     def __init__(
-        self, steps: Sequence[RecordedOp], ops: OpTable, wanted: Collection[int], binding: Binding
+        self, segment: TracedSegment, template: Template, ops: OpTable, binding: Binding
     ) -> None:
-        trace, slots = self.trace, self.slots = make_trace(steps, ops, wanted)
-        numbers, scalars = symbolic_numbers(steps, ops)
-        pattern = _pattern_for(numbers, binding)
-        template, self.new_kernels = compiler.compile_trace(trace, pattern)
+        steps, trace, slots, numbers, scalars, pattern = segment
+        self.trace, self.slots = trace, slots
         if not executor.can_load(template, trace.signature.device):
             template = compiler.eager_template(trace, executor.REFUSED, pattern)
         self._evaluate, self._binding = quick(template.evaluate.program), binding

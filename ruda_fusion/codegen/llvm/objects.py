@@ -1,0 +1,46 @@
+"""From LLVM IR to an object file. Workers run this too, so it imports nothing of the package's."""
+
+import functools
+import threading
+from typing import Any
+
+# A processor in LLVM's terms: its triple, its name and its features.
+Processor = tuple[str, str, str]
+
+# All of llvmlite's modules share one LLVM context, so only one thread may use it at a time.
+lock = threading.Lock()
+
+
+@functools.cache
+def import_compiler() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding
+
+
+def compile_for(machine: Processor, source: Any) -> bytes:
+    """Return the kernel as an object file."""
+    with lock:
+        target = target_for(machine)
+        return target.emit_object(optimised(source.text, target))
+
+
+def target_for(machine: Processor) -> Any:
+    triple, name, features = machine
+    target = import_compiler().Target.from_triple(triple)
+    return target.create_target_machine(name, features, opt=2, jit=True)
+
+
+def optimised(text: str, target: Any) -> Any:
+    llvm = import_compiler()
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = target.triple, str(target.target_data)
+    module.verify()
+    # Only -O3 moves a loop-invariant mask out of its loop (loop unswitching).
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    options.loop_vectorization = options.loop_interleaving = options.slp_vectorization = True
+    passes = llvm.create_pass_builder(target, options)
+    passes.getModulePassManager().run(module, passes)
+    return module
