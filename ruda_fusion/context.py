@@ -20,6 +20,7 @@ from ruda_fusion.engine.callbacks import Compiler
 from ruda_fusion.engine.lifecycle import Engine, ScopeSettings, leave
 from ruda_fusion.environment import is_disabled
 from ruda_fusion.modes import dry_run as dry_runs
+from ruda_fusion.modes import tiering
 from ruda_fusion.modes.autotune import throughput
 from ruda_fusion.modes.autotune.tuner import tuned
 from ruda_fusion.modes.background import in_background
@@ -46,6 +47,8 @@ sys.modules["ruda_fusion.program.trace"] = options_module
 def _compile(trace: Trace, samples: Sequence[Sequence[int]]) -> Compiled:
     """Compile a trace, with the modes that its options ask for wrapped around the compiler."""
     options = trace.signature.options
+    if waiting := tiering.postponed(trace, samples):
+        return waiting
     now = functools.partial(compiler.compile_trace, tuned=tuned)
     compiled = in_background(now, trace, samples) if options.background else now(trace, samples)
     return compiled._replace(template=verified(compiled.template)) if options.verify else compiled

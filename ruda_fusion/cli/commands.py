@@ -20,8 +20,12 @@ from ruda_fusion.cli.bench.targets import load_target
 from ruda_fusion.cli.bench.workload import Workload, choose_device
 from ruda_fusion.cli.usage import UsageError
 from ruda_fusion.context import Context
+from ruda_fusion.modes import dry_run
 from ruda_fusion.modes.autotune import throughput as limits
 from ruda_fusion.report.dump import check_suffix
+
+# `warm` makes so many calls. In a dry run the first two are lazy, and a replay takes three more.
+WARMING_CALLS = 5
 
 
 def bench(options: argparse.Namespace) -> int:
@@ -70,8 +74,10 @@ def warm(options: argparse.Namespace) -> int:
     output.require_engine()
     fn, args = _workload(options).fresh()
     _progress(f"compiling {options.target}")
-    with settings.context(dry_run=True) as context:
-        for _ in range(WARM_UP_CALLS):
+    with settings.context(dry_run=not options.really) as context:
+        for call in range(WARMING_CALLS):
+            if run := dry_run.current():
+                run.rehearses_replays = call >= WARM_UP_CALLS
             settings.context()(fn)(*args)
     print(f"compiled {context.stats.compiled} new kernels into {cache_folder()}")
     return 0

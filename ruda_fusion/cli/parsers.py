@@ -27,6 +27,12 @@ def add_commands(subparsers: Any) -> None:
 
     warm = subparsers.add_parser("warm", help="fill the disk cache for TARGET, without running it")
     _add_target(warm)
+    warm.add_argument(
+        "--run",
+        dest="really",
+        action="store_true",
+        help="run TARGET for real, which also reaches the replays of a training step",
+    )
     warm.set_defaults(run=commands.warm)
 
     throughput = subparsers.add_parser("throughput", help="measure the device's limits")

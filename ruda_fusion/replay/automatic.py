@@ -19,11 +19,13 @@ from ruda_fusion.caching.lru import Lru
 from ruda_fusion.context import engine
 from ruda_fusion.devices.cuda import CudaDevice
 from ruda_fusion.engine import binary, dispatcher
+from ruda_fusion.modes import dry_run, tiering
 from ruda_fusion.replay import budget, internals, profit, updates
 from ruda_fusion.replay.background import BackgroundCompilation, StillCompiling
-from ruda_fusion.replay.base import callee_of, obstacle
+from ruda_fusion.replay.base import DRY, callee_of, obstacle
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
 from ruda_fusion.replay.execution.compiled import CompiledGraph
+from ruda_fusion.replay.guards.program import Found
 from ruda_fusion.replay.recording.graph import RecordedGraph
 from ruda_fusion.replay.site import (
     MAX_VARIANTS,
@@ -35,6 +37,7 @@ from ruda_fusion.replay.site import (
 )
 from ruda_fusion.replay.sizes.binding import Binding
 from ruda_fusion.replay.sizes.symbols import note_arguments
+from ruda_fusion.replay.variant import Variant
 from ruda_fusion.trace.events import Callee
 from ruda_fusion.trace.options import Options
 
@@ -87,6 +90,7 @@ class AutomaticSite(CallSite):
 
     # A recording takes about as long as this many calls save.
     _repayment = 1 / 128
+    _is_rehearsed = False
 
     def __init__(self, options: Options, family: int, is_forward: bool, callee: Callee) -> None:
         super().__init__(options)
@@ -102,7 +106,7 @@ class AutomaticSite(CallSite):
     def decide(self, call: Call) -> Decision:
         if self._asked.autotune:
             return self._decline(call, "autotune is on, and the plans of a replay are not tuned")
-        if reason := obstacle() or _outer_obstacle():
+        if reason := obstacle(may_be_dry=self._is_rehearsed) or _outer_obstacle():
             return self._run_lazily(call, reason)
         # As the program called it, so that a warning's stack level finds the same frames.
         watched = MethodType(internals.MODULE_CALL, call.target) if call.is_module else call.target
@@ -135,6 +139,8 @@ class AutomaticSite(CallSite):
             return self._decline(call, assessment.objection, report)
         if not (assessment and assessment.covers(size)):
             note_arguments(self._history, call.args, call.kwargs)
+            if not (call.is_held_back or self._is_rehearsed):
+                tiering.note_first_call()
             # A function is often a whole program, with the loop that is to be replayed within it.
             return self._run_lazily(call, WAITING, report, holds_back=self._is_forward)
         if call.is_held_back and self._held_back < MAX_HELD_BACK:
@@ -174,12 +180,17 @@ class AutomaticSite(CallSite):
             work, args, size, result, self._asked, is_module=self._is_forward
         )
 
+    def _add(self, variant: Variant) -> None:
+        super()._add(variant)
+        tiering.note_recording()
+
     def _trusts(self, account: budget.Account) -> bool:
         """The guards are complete. But to compile for values that never come back is a waste."""
         return not account.has_failed
 
     def _compile(self, graph: RecordedGraph, binding: Binding) -> CompiledGraph:
         if not self._asked.background:
+            tiering.note_first_replay()
             return super()._compile(graph, binding)
         if (compilation := self._compilations.get(id(graph))) is None:
             compilation = BackgroundCompilation(
@@ -197,6 +208,17 @@ class AutomaticSite(CallSite):
         )
 
 
+class RehearsedSite(AutomaticSite):
+    """A call site in a dry run that fills the disk cache. It compiles variants, and runs none."""
+
+    _is_rehearsed = True
+
+    def _run(self, variant: Variant, found: Found) -> Any:
+        *_, binding = found
+        self._compile_variant(variant, binding)
+        raise StillCompiling(DRY)
+
+
 def _outer_obstacle() -> str | None:
     """Why the code around this call keeps it from being replayed unasked, if it does."""
     if internals.is_compiling():
@@ -204,8 +226,8 @@ def _outer_obstacle() -> str | None:
     return "a backward pass calls it" if internals.is_in_backward() else None
 
 
-# By the id of each living owner: its sites, by the id of the method and the number of the options.
-_sites: dict[int, Lru[tuple[int, int], AutomaticSite]] = {}
+# By the id of each living owner: its sites, by their method's id, options and class.
+_sites: dict[int, Lru[tuple[int, int, type], AutomaticSite]] = {}
 _owners: dict[int, weakref.ref[Any]] = {}
 # A workspace takes about 100 MB, so the layers of one class share theirs.
 _workspaces: weakref.WeakValueDictionary[tuple[int, CudaDevice], Workspace] = (
@@ -224,12 +246,14 @@ def _site_of(call: Call) -> AutomaticSite | None:
             return None
         _owners[id(owner)] = weakref.ref(owner, functools.partial(_forget, id(owner)))
         sites = _sites[id(owner)] = Lru(MAX_SITES)
-    key = id(method), call.options
+    run = dry_run.current()
+    kind = RehearsedSite if run and run.rehearses_replays else AutomaticSite
+    key = id(method), call.options, kind
     if (site := sites.get(key)) is None and (options := engine.options_of(call.options)):
         is_module = issubclass(type(owner), nn.Module)
         is_forward = is_module and getattr(method, "__name__", "forward") == "forward"
         family = id(type(owner) if is_module else owner)
-        site = sites[key] = AutomaticSite(options, family, is_forward, callee_of(target, options))
+        site = sites[key] = kind(options, family, is_forward, callee_of(target, options))
     return site
 
 
@@ -240,6 +264,8 @@ def _forget(address: int, _: Any) -> None:
 
 def decide(*offered: Any) -> Decision:
     call = Call(*offered)
+    if not call.is_held_back:
+        tiering.note_call()
     site = _site_of(call)
     return site.decide(call) if site else Decision(function=call.function)
 

@@ -28,6 +28,7 @@ from ruda_fusion.trace.lines import current_line
 from ruda_fusion.trace.options import Options
 from ruda_fusion.trace.origins import path_of
 
+DRY = "a dry run is active"
 _NOTHING = contextlib.nullcontext()
 
 
@@ -36,12 +37,12 @@ def outside_contexts() -> Any:
     return context.Context(None) if binary.module and binary.module.is_watching() else _NOTHING
 
 
-def obstacle() -> str | None:
+def obstacle(may_be_dry: bool = False) -> str | None:
     """Why no call at all can be recorded or replayed just now, if that is so."""
     if not context.engine.is_available():
         return str(context.engine.problem)
-    if dry_run.current():
-        return "a dry run is active"
+    if dry_run.current() and not may_be_dry:
+        return DRY
     if torch_state.is_traced():
         return "a mode, a transform or a tracer is active"
     if bytecode.is_debugged():

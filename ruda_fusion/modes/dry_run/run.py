@@ -39,6 +39,9 @@ _HANDING_OVER = ("start", "start_new_thread", "put")
 class DryRun:
     """One dry run. It serves the thread that begins it, in the contexts inside it too."""
 
+    # Whether calls that repeat are recorded, and compiled as for a replay, as `warm` asks.
+    rehearses_replays = False
+
     def __init__(self) -> None:
         _hook_allocations()
         for mode in dispatcher.tracing_modes():

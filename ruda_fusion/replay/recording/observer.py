@@ -15,6 +15,7 @@ from ruda_fusion.engine.calls import arguments, tensors_in
 from ruda_fusion.engine.dispatcher import TensorKind, kind_of
 from ruda_fusion.engine.kinds import OpKind, OpTraits, traits_of
 from ruda_fusion.engine.memory import storage_of
+from ruda_fusion.modes import dry_run
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.autograd.tape import GradientTape
 from ruda_fusion.replay.internals import is_plain
@@ -230,6 +231,7 @@ class Observer(dispatcher.TracingMode):
             with dispatcher.BelowDispatch():
                 return self._slots.constant(torch.zeros_like(tensor, device=device))
         self._read(tensor)
+        tensor = dry_run.in_memory(tensor)
         with dispatcher.BelowDispatch():
             if is_scalar:
                 return HostScalar(tensor.item(), tensor.dtype)
@@ -257,6 +259,7 @@ class Observer(dispatcher.TracingMode):
             if tensor.numel() * tensor.itemsize > MAX_READ_BYTES:
                 raise Uncapturable("it reads a large tensor in Python, or moves it between devices")
         line = current_origin() if self._options.lines else current_line()
+        tensor = dry_run.in_memory(tensor)
         with dispatcher.BelowDispatch():
             read = RecordedRead(ref, internals.bytes_of(tensor), line)
         # `item()` passes a barrier, and then the dispatcher.

@@ -25,7 +25,11 @@ from ruda_fusion.replay.watching.special import RULES
 from ruda_fusion.replay.watching.state import Older, OlderState
 
 # The modules that intercept the program, and are no part of it.
-_MUTED_MODULES = "ruda_fusion.engine.", "ruda_fusion.replay.recording."
+_MUTED_MODULES = (
+    "ruda_fusion.engine.",
+    "ruda_fusion.modes.dry_run.",
+    "ruda_fusion.replay.recording.",
+)
 # These functions change nothing that the program can see, and the recording has all that they do.
 _MUTED = (
     *(context.fuse, context.sync, context.Context.__enter__, context.is_in_a_recorded_call),

@@ -1,0 +1,169 @@
+"""Tiered compilation: a large model's first call runs mostly in PyTorch, and compiles little.
+
+To compile each trace when it comes would use one core, and mostly for kernels that a replay is
+about to replace. So a module's first call compiles only its first few traces, and the others wait.
+If one of those comes again in a later call, all of them are compiled together, and take over.
+
+Only counts decide, never a time or what a cache holds, so that each run gives the same bits.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ruda_fusion import compiler
+from ruda_fusion.engine import binary
+from ruda_fusion.trace.events import Counts
+from ruda_fusion.trace.plan import Compiled, Template
+from ruda_fusion.trace.trace import Trace
+
+NOT_REPEATED = "its kernels are compiled once the call repeats"
+# A first call compiles this many traces at once. That is all of a small model, or one of a kind of
+# layer, whose kernels its replay will use too.
+TRACES_AT_ONCE = 8
+# A trace never waits if fusing would do without a result of this size, since memory may be short.
+HUGE_BYTES = 2**29
+# A trace waits for a replay through this many calls at most.
+MAX_CALLS = 4
+# A trace that runs this often is in a loop, and not in each of a model's layers.
+MAX_RUNS = 256
+# So many traces are compiled together at most.
+MAX_BATCH = 512
+
+
+@dataclass
+class _Timeline:
+    """One thread's calls, and the waiting traces that have run in them, the latest last."""
+
+    calls: int = 0
+    recordings: int = 0
+    waiting: "dict[_WaitingTrace, None]" = field(default_factory=dict)
+
+
+@dataclass
+class _FirstCall:
+    """A first call of its kind, and what follows before the next call, as a backward pass does."""
+
+    timeline: _Timeline
+    # Its number in the timeline.
+    call: int
+    traces: int = 0
+
+
+class _ThisThread(threading.local):
+    """What each thread has of its own, so that no thread's takeover depends on another's pace."""
+
+    def __init__(self) -> None:
+        self.timeline = _Timeline()
+
+
+_this_thread = _ThisThread()
+# By the context's journal, which autograd's threads can find too.
+_first_calls = weakref.WeakKeyDictionary[Any, _FirstCall]()
+
+
+# `replay/automatic.py` reports the calls that are not within a first call.
+
+
+def note_call() -> None:
+    _this_thread.timeline.calls += 1
+
+
+def note_first_call() -> None:
+    if journal := _journal():
+        _first_calls[journal] = _FirstCall(_this_thread.timeline, _this_thread.timeline.calls)
+
+
+def note_recording() -> None:
+    """A replay is likely to follow, so what runs lazily meanwhile waits for one more call."""
+    _this_thread.timeline.recordings += 1
+    _this_thread.timeline.waiting.clear()
+
+
+def note_first_replay() -> None:
+    """The traces that have waited so far may never come again."""
+    _this_thread.timeline.waiting.clear()
+
+
+def postponed(trace: Trace, samples: Sequence[Sequence[int]]) -> Compiled | None:
+    """A template that runs the ops in PyTorch for now, or None if they are to be compiled now."""
+    options = trace.signature.options
+    # These ask for kernels, or for a look at them.
+    if options.backend or options.verify or options.lines or options.background:
+        return None
+    first = _first_calls.get(journal) if (journal := _journal()) else None
+    if first is None or first.call != first.timeline.calls:
+        return None
+    first.traces += 1
+    if first.traces <= TRACES_AT_ONCE or _has_huge_temporary(trace):
+        return None
+    template = compiler.Compilation(trace, samples).unfused(NOT_REPEATED)
+    return Compiled(replace(template, before_run=_WaitingTrace(trace, samples, first.timeline).run))
+
+
+class _WaitingTrace:
+    """A trace that runs in PyTorch, until it is seen in a later call."""
+
+    def __init__(self, trace: Trace, samples: Sequence[Sequence[int]], timeline: _Timeline) -> None:
+        self.request, self._timeline = (trace, samples), timeline
+        self.final: Template | None = None
+        self._runs, self._calls = 0, 1
+        # As they were at its latest run.
+        self._call, self._recordings = self._present_call(), timeline.recordings
+
+    def run(self, *_: Any) -> Template | None:
+        """The hook before each run. The template that it returns serves from the next run on."""
+        if self.final is None and self._is_due():
+            # If warnings are errors, one that is raised here would spoil this run's results.
+            with contextlib.suppress(Warning):
+                self._compile_with_the_others()
+        waiting = self._timeline.waiting
+        waiting.pop(self, None)
+        if self.final is None:
+            waiting[self] = None
+            if len(waiting) > MAX_BATCH:
+                del waiting[next(iter(waiting))]
+        return self.final
+
+    def _present_call(self) -> tuple[Any, ...]:
+        """The thread that runs it may be another than the one that met it first."""
+        journal = _journal()
+        return journal and weakref.ref(journal), self._timeline.calls, _this_thread.timeline.calls
+
+    def _is_due(self) -> bool:
+        self._runs += 1
+        if (call := self._present_call()) != self._call:
+            expects_replay = self._recordings != self._timeline.recordings
+            self._call, self._recordings = call, self._timeline.recordings
+            self._calls += 1
+            if not expects_replay or self._calls >= MAX_CALLS:
+                return True
+        return self._runs >= MAX_RUNS
+
+    def _compile_with_the_others(self) -> None:
+        """Those that have run since it last did are one turn of the program's loop."""
+        waiting = list(self._timeline.waiting)
+        batch = waiting[waiting.index(self) :] if self in waiting else [self]
+        batch = [own for own in batch if own.final is None]
+        compiled = compiler.compile_traces([own.request for own in batch])
+        for own, (template, _) in zip(batch, compiled, strict=True):
+            own.final = template
+            self._timeline.waiting.pop(own, None)
+        for journal in binary.module.journals():
+            journal.count(Counts(compiled=sum(own.new_kernels for own in compiled)))
+
+
+def _has_huge_temporary(trace: Trace) -> bool:
+    return any(
+        op.layouts[at].span >= HUGE_BYTES and not trace.states[slots[at]]
+        for op, slots, *_ in trace.entries
+        for at in op.outputs
+    )
+
+
+def _journal() -> Any:
+    """The journal of the innermost context that records, or None."""
+    return next(iter(binary.module.journals()), None)

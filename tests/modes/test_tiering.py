@@ -1,0 +1,136 @@
+"""A large first call compiles little, and kernels take over at a call that only counts decide."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import ruda_fusion as rf
+from ruda_fusion import compiler
+from ruda_fusion.codegen import BACKENDS
+from ruda_fusion.modes import tiering
+from ruda_fusion.replay import profit
+from tests.compare import compare
+
+pytestmark = pytest.mark.usefixtures("fresh_plans")
+
+STEPS = [torch.tanh, torch.sigmoid, torch.erf, torch.abs, torch.relu]
+
+
+class Net(nn.Module):
+    """Each step is a trace of its own, and the last one comes in three layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(8, 8) / 3)
+
+    def forward(self, x):
+        for step in [*STEPS, *STEPS[-1:] * 2]:
+            x = step(x * 0.75) @ self.weight
+        return x
+
+
+@pytest.fixture(autouse=True)
+def _small(monkeypatch):
+    """numpy's kernels are quick to compile. It is made the default, and worth it at any size."""
+    monkeypatch.setattr(tiering, "TRACES_AT_ONCE", 2)
+    monkeypatch.setattr(compiler, "backend_for", lambda *_: BACKENDS["numpy"])
+    monkeypatch.setattr(BACKENDS["numpy"], "min_op_bytes", 0)
+    monkeypatch.setattr(BACKENDS["numpy"], "pays", lambda *_: True)
+    monkeypatch.setattr(profit, "ON_A_CPU", profit.ON_A_CPU._replace(overhead=0))
+    yield
+    rf.context.engine.forget_plans()
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The number of traces in each call of the compiler."""
+
+    def noting(requests, *rest):
+        sizes.append(len(requests))
+        return original(requests, *rest)
+
+    sizes, original = [], compiler.compile_traces
+    monkeypatch.setattr(compiler, "compile_traces", noting)
+    return sizes
+
+
+def waiting(stats):
+    return sum(n for (_, why), n in stats.eager_reasons.items() if why == tiering.NOT_REPEATED)
+
+
+def calls(count, **options):
+    """The stats of each call, in a context of its own."""
+    net, x, found = Net().requires_grad_(False), torch.randn(4, 8), []
+    for _ in range(count):
+        with rf.fuse(**options) as context:
+            y = net(x)
+        compare(y, net(x))
+        found.append(context.stats)
+    return found
+
+
+def test_what_a_replay_replaces_is_never_compiled(batches):
+    first, second, third = calls(3)
+    assert (first.kernels, waiting(first), second.recordings, third.replays) == (2, 10, 1, 1)
+    assert (batches, third.kernels, third.eager_ops) == ([1, 1, 1], 7, 0)
+
+
+def test_without_a_replay_all_are_compiled_together(batches, monkeypatch):
+    monkeypatch.setattr(profit, "MAX_OPS", 0)
+    assert [own.kernels for own in calls(3)] == [2, 4, 7]
+    assert batches == [1, 1, 3]
+
+
+def test_the_bits_do_not_depend_on_the_caches(stored_plans, passes, monkeypatch):
+    def run():
+        rf.context.engine.forget_plans()
+        passes.clear()
+        with rf.fuse() as context:
+            return [(own(x), waiting(context.stats)) for own in [copy.deepcopy(net)] * 4]
+
+    monkeypatch.setattr(profit, "MAX_OPS", 0)
+    net, x = Net().requires_grad_(False), torch.randn(4, 8)
+    cold, warm = run(), run()
+    assert not passes and [count for _, count in cold] == [10, 16, 16, 16]
+    compare(warm, cold, tolerance=0)
+
+
+def test_a_backward_pass_waits_for_its_replay(passes):
+    net, x = Net(), torch.randn(4, 8)
+    twin, counts = copy.deepcopy(net), []
+    for _ in range(4):
+        net.weight.grad = twin.weight.grad = None
+        with rf.fuse() as context:
+            net(x).sum().backward()
+        twin(x).sum().backward()
+        counts.append(len(passes))
+    compare(net.weight.grad, twin.weight.grad)
+    assert counts[:2] == [2, 2] and context.stats.replays == 2 and not waiting(context.stats)
+
+
+def test_a_loop_within_one_call_takes_over(monkeypatch):
+    class Loop(Net):
+        def forward(self, x):
+            return [super(Loop, self).forward(x) for _ in range(6)]
+
+    monkeypatch.setattr(tiering, "MAX_RUNS", 5)
+    net, x = Loop().requires_grad_(False), torch.randn(4, 8)
+    with rf.fuse() as context:
+        got = net(x)
+    compare(got, net(x))
+    assert 0 < waiting(context.stats) <= 3 * 10
+
+
+@pytest.mark.parametrize("option", ["backend", "verify", "lines", "replay", "dry_run"])
+def test_some_options_compile_at_once(option):
+    net, x = Net().requires_grad_(False), torch.randn(4, 8)
+    with rf.fuse(**{option: {"backend": "numpy", "replay": False}.get(option, True)}) as context:
+        _result = net(x)
+    assert context.stats.kernels == 7
+
+
+def test_a_trace_that_would_need_much_memory_does_not_wait(monkeypatch):
+    monkeypatch.setattr(tiering, "HUGE_BYTES", 4 * 8 * 4)
+    assert calls(1)[0].kernels == 7
