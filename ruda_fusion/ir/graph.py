@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial, reduce
+from functools import cached_property, lru_cache, partial, reduce
 from typing import Literal
 
 from ruda_fusion.ir.library import LibraryCall
@@ -20,6 +20,11 @@ MIN_SPECIALISED = 2**20
 
 def make_axes(shape: Iterable[Int]) -> tuple[Var, ...]:
     """Loop variables `i0, i1, ...`. Equal shapes get equal ones, so expressions can be compared."""
+    return _axes_of(tuple(shape))
+
+
+@lru_cache(maxsize=1024)
+def _axes_of(shape: tuple[Int, ...]) -> tuple[Var, ...]:
     return tuple(Var(f"i{at}", size) for at, size in enumerate(shape))
 
 

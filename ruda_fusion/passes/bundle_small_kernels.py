@@ -17,6 +17,8 @@ from ruda_fusion.passes.analysis.memory import MemoryAccess, accesses_of
 MAX_NODES = 400
 # The buffers of one launch. Each is an argument.
 MAX_VALUES = 64
+# The launches that a kernel may move past. More would only slow down the compiling of long traces.
+MAX_LOOKBACK = 32
 
 
 def bundle_small_kernels(graph: Graph, target: Target) -> Graph:
@@ -27,7 +29,7 @@ def bundle_small_kernels(graph: Graph, target: Target) -> Graph:
         new = _Launch(kernel, graph, target)
         partner = None
         # A small kernel joins the earliest launch with room that its dependences let it reach.
-        for launch in reversed(launches) if new.is_small else ():
+        for launch in reversed(launches[-MAX_LOOKBACK:]) if new.is_small else ():
             if new.must_follow(launch):
                 break
             partner = launch if launch.has_room_for(new) else partner

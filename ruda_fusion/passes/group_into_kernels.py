@@ -24,6 +24,7 @@ from ruda_fusion.ir.node import Node, Value
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import Target
 from ruda_fusion.passes.analysis.cost import cost
+from ruda_fusion.passes.analysis.dependences import Dependences
 from ruda_fusion.passes.analysis.memory import covers, load_of, store_of
 from ruda_fusion.passes.analysis.nest import CannotFuse, LoopNest, merge
 
@@ -31,6 +32,8 @@ from ruda_fusion.passes.analysis.nest import CannotFuse, LoopNest, merge
 MIN_GAIN = 0.1
 # The partners to try for each stage. More would only slow down the compiling of long traces.
 MAX_CANDIDATES = 6
+# They are chosen from so many of the latest nests that access a buffer, or that have a size.
+MAX_LOOKBACK = 48
 
 
 def group_into_kernels(graph: Graph, target: Target) -> Graph:
@@ -60,7 +63,8 @@ class _Grouper:
         self._graph, self._target = graph, target
         self.nests: dict[int, LoopNest] = {}
         self.calls: dict[Any, Kernel] = {}
-        self.order: nx.DiGraph[Any] = nx.DiGraph()
+        self._dependences = Dependences()
+        self.order = self._dependences.graph
         # For each nest, why it did not merge with a nest that it depends on.
         self.boundaries: dict[int, str] = {}
         # Lists of tensors bring thousands of stages, so no step may look at every nest. These index
@@ -118,8 +122,7 @@ class _Grouper:
             earlier.update(
                 k for k in users if any(t.value is value for t in self.nests[k].accesses)
             )
-        self.order.add_node(key)
-        self.order.add_edges_from((other, key) for other in sorted(earlier))
+        self._dependences.add(key, earlier)
 
     def priority(self, key: float) -> float:
         """The sort key that orders whatever the dependences leave free.
@@ -136,9 +139,8 @@ class _Grouper:
         nest = self.nests[key]
         # A shared scalar is no reason to fill a kernel before that kernel's readers have joined it.
         shared = (t for t in nest.accesses if t.is_store or t.nbytes > t.itemsize or not nest.axes)
-        others = set(self.order.pred[key]).union(
-            *(self._users[self._graph.backing_buffer(access.value)] for access in shared)
-        )
+        buffers = {self._graph.backing_buffer(access.value) for access in shared}
+        others = set(self.order.pred[key]).union(*(_latest(self._users[b], key) for b in buffers))
         savings = {other: self._shared_bytes(key, other) for other in others if other < key}
         for other in sorted(savings, key=lambda other: (-savings[other], -other)):
             is_dependent = self.order.has_edge(other, key)
@@ -146,8 +148,8 @@ class _Grouper:
                 yield other
 
     def same_size_nests(self, key: int) -> Iterator[int]:
-        for other in sorted(self._by_size[self.nests[key].iteration_counts], reverse=True):
-            if other < key and self._is_worth_merging(key, other):
+        for other in reversed(_latest(self._by_size[self.nests[key].iteration_counts], key)):
+            if self._is_worth_merging(key, other):
                 yield other
 
     def absorb(self, key: int, candidates: Callable[[int], Iterator[int]]) -> None:
@@ -168,14 +170,14 @@ class _Grouper:
 
     def _merge(self, other: int, key: int) -> bool:
         try:
-            if self._has_indirect_path(other, key) or self._has_indirect_path(key, other):
+            if self._dependences.may_lie_between(other, key):
                 raise CannotFuse("another kernel must run between them")
             merged = merge(self.nests[other], self.nests[key], self._graph, self._target)
         except CannotFuse as why:
             if self.order.has_edge(other, key):
                 self.boundaries.setdefault(key, f"it follows another kernel, and {why}")
             return False
-        nx.contracted_nodes(self.order, key, other, self_loops=False, copy=False)
+        self._dependences.merge(key, other)
         self._register(key, merged, self._unregister(key) + self._unregister(other))
         del self.nests[other]
         if other in self.boundaries:
@@ -197,11 +199,6 @@ class _Grouper:
         users = (self._users[self._graph.backing_buffer(access.value)] for access in nest.accesses)
         return [self._by_size[nest.iteration_counts], *users]
 
-    def _has_indirect_path(self, first: int, last: int) -> bool:
-        """Whether something else must run between the two, so that a merge would make a cycle."""
-        others = (key for key in self.order.successors(first) if key != last)
-        return any(nx.has_path(self.order, key, last) for key in others)
-
     def _shared_bytes(self, key: int, other: int) -> int:
         users, backing = self._users, self._graph.backing_buffer
         return sum(t.nbytes for t in self.nests[key].accesses if other in users[backing(t.value)])
@@ -214,6 +211,13 @@ class _Grouper:
         spans_a_call = len({bisect.bisect(self._call_origins, at) for at in source_ops}) > 1
         measure = max if spans_a_call else min
         return saved >= MIN_GAIN * measure(self._costs[key], self._costs[other])
+
+
+def _latest(keys: set[int], before: int) -> list[int]:
+    """The last few of the keys that are below `before`, in order."""
+    ordered = sorted(keys)
+    end = bisect.bisect_left(ordered, before)
+    return ordered[max(0, end - MAX_LOOKBACK) : end]
 
 
 def _make_kernel(nest: LoopNest, graph: Graph, needed: set[Value | None], boundary: str) -> Kernel:

@@ -31,6 +31,9 @@ from ruda_fusion.trace.trace import Trace
 # A temporary below this size takes turns with any other, which saves an allocation.
 LARGE_BYTES = 2**18
 
+# A set of steps, with a bit for the position of each.
+Steps = int
+
 
 class Assignment(NamedTuple):
     """Where each value lives."""
@@ -47,8 +50,8 @@ class _Memory:
 
     buffer: int
     nbytes: Int
-    # The positions of the steps during which it holds something.
-    busy: set[int]
+    # The steps during which it holds something.
+    busy: Steps
 
 
 def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) -> Assignment:
@@ -59,22 +62,22 @@ def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) 
         graph.backing_buffer(v): slot for slot, v in graph.outputs.items() if slot in graph.inputs
     }
     donatable = {slot: graph.inputs[slot] for slot in trace.donatable()}
-    pool = [
-        _Memory(slot, value.nbytes, lives.get(value, set())) for slot, value in donatable.items()
-    ]
+    pool = [_Memory(slot, value.nbytes, lives.get(value, 0)) for slot, value in donatable.items()]
+    donors = list(pool)
     sizes: dict[int, Int] = {}
     numbers = itertools.count(len(trace.states))
 
     def place(value: Value, memory: _Memory | None, slot: int | None = None) -> None:
         if memory is None:
             new = next(numbers) if slot is None else slot
-            memory, sizes[new] = _Memory(new, value.nbytes, set()), value.nbytes
+            memory, sizes[new] = _Memory(new, value.nbytes, 0), value.nbytes
             pool.append(memory)
         buffers[value] = memory.buffer
-        memory.busy |= lives.get(value, set())
+        memory.busy |= lives.get(value, 0)
 
-    def idle(value: Value) -> list[_Memory]:
-        return [memory for memory in pool if memory.busy.isdisjoint(lives.get(value, ()))]
+    def idle(value: Value, among: list[_Memory]) -> list[_Memory]:
+        life = lives.get(value, 0)
+        return [memory for memory in among if not memory.busy & life]
 
     # A result keeps its memory, so it takes none that is larger than it needs.
     results = {
@@ -87,14 +90,13 @@ def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) 
         buffers[made] = owners[made] if made in owners else next(numbers)
     for slot, value in results.items():
         if value not in buffers:
-            alike = (
-                m for m in idle(value) if m.buffer in donatable and equal(m.nbytes, value.nbytes)
-            )
+            alike = (m for m in idle(value, donors) if equal(m.nbytes, value.nbytes))
             place(value, next(alike, None) if value in lives else None, slot)
     calls = [position for position, kernel in enumerate(graph.kernels) if kernel.call]
 
-    def calls_during(positions: set[int]) -> int:
-        return bisect_right(calls, max(positions)) - bisect_left(calls, min(positions))
+    def calls_during(steps: Steps) -> int:
+        first, last = (steps & -steps).bit_length() - 1, steps.bit_length() - 1
+        return bisect_right(calls, last) - bisect_left(calls, first)
 
     def is_thrifty(memory: _Memory, value: Value) -> bool:
         """Whether the buffer then lies across no more calls, but for those that need all of it."""
@@ -108,7 +110,9 @@ def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) 
     scratch = [value for value in lives if value not in buffers]
     is_replayed = any(is_general(value.nbytes) for value in lives)
     for value in sorted(scratch, key=lambda value: -hint(value.nbytes)):
-        roomy = [memory for memory in idle(value) if never_negative(memory.nbytes - value.nbytes)]
+        roomy = [
+            memory for memory in idle(value, pool) if never_negative(memory.nbytes - value.nbytes)
+        ]
         roomy = [memory for memory in roomy if is_thrifty(memory, value)]
         if is_replayed and isinstance(value.nbytes, int):
             roomy = [
@@ -122,8 +126,8 @@ def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) 
     return Assignment(buffers, sizes, tuple(donations))
 
 
-def _lifetimes(graph: Graph, used: Sequence[Sequence[Value]]) -> dict[Value, set[int]]:
-    """The positions of the steps during which each value must be in memory."""
+def _lifetimes(graph: Graph, used: Sequence[Sequence[Value]]) -> dict[Value, Steps]:
+    """The steps during which each value must be in memory."""
     first = dict.fromkeys(graph.inputs.values(), 0)
     last = {}
     for position, values in enumerate(used):
@@ -132,6 +136,6 @@ def _lifetimes(graph: Graph, used: Sequence[Sequence[Value]]) -> dict[Value, set
             last[value] = position
     outputs = set(map(graph.backing_buffer, graph.outputs.values()))
     return {
-        value: set(range(first[value], len(used) if value in outputs else end + 1))
+        value: 2 ** (len(used) if value in outputs else end + 1) - 2 ** first[value]
         for value, end in last.items()
     }

@@ -11,10 +11,12 @@ from typing import Any
 from torch import UntypedStorage, nn
 
 from ruda_fusion import context
+from ruda_fusion.codegen.threads import is_our_thread
 from ruda_fusion.devices import Device, device_for
 from ruda_fusion.devices.cuda import CudaDevice
 from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.engine.cpython import bytecode
+from ruda_fusion.engine.interrupts import collector_pause
 from ruda_fusion.modes import dry_run
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
 from ruda_fusion.replay.execution.compiled import CompiledGraph
@@ -79,7 +81,8 @@ class Replaying:
         return binary.module.journals() if binary.module else []
 
     def _compile(self, graph: RecordedGraph, binding: Binding) -> CompiledGraph:
-        with dispatcher.BelowDispatch():
+        # The collector would walk the growing graph again and again, and find nothing.
+        with dispatcher.BelowDispatch(), _NOTHING if is_our_thread() else collector_pause:
             compiled = CompiledGraph(graph, self._options, binding, self.callee)
         for journal in self._journals():
             journal.count(Counts(compiled=compiled.new_kernels))

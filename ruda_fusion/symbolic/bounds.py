@@ -1,6 +1,5 @@
 """Ranges of index expressions, and the `//` and `%` that ranges simplify."""
 
-import functools
 from collections import Counter
 from collections.abc import Callable
 
@@ -16,17 +15,14 @@ from ruda_fusion.symbolic.expr import (
     from_terms,
     linear,
     product,
+    remembered,
     terms,
     varies,
 )
 from ruda_fusion.symbolic.guards import at_most, decide, equal, hint, never_negative
 
-# These functions add guards, yet caching them is safe. A symbol belongs to one compilation, so the
-# guards that the first call added are still in place.
-_remembered = functools.lru_cache(maxsize=4096)
 
-
-@_remembered
+@remembered
 def bounds(value: Int) -> tuple[Int, Int]:
     """A lower and an upper bound of the value, both inclusive."""
     parts, offset = linear(value)
@@ -68,7 +64,7 @@ def replace_symbols(size: Int, replacement: Callable[[Symbol], Int]) -> Int:
     return sum(factor * product(map(replace, monomial)) for monomial, factor in terms(size))
 
 
-@_remembered
+@remembered
 def divide(value: Int, size: Int) -> tuple[Int, Int]:
     """`divmod(value, size)` for a positive size, with as little division left as possible."""
     if isinstance(value, int) and isinstance(size, int):
@@ -119,7 +115,7 @@ def _long_division(value: Int, size: Int) -> tuple[Int, Int]:
         whole, value = whole + step, value - step * size
 
 
-@_remembered
+@remembered
 def _divide_size(value: Int, size: Int) -> tuple[Int, Int]:
     whole, rest = _long_division(value, size)
     turns = hint(rest) // hint(size)

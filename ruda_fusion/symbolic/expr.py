@@ -5,11 +5,17 @@ A constant is always a plain `int`, so code written for symbolic sizes runs on c
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
+
+# The layers of a model repeat the same few indices, so the algebra remembers its latest results.
+# That is safe even where it adds guards. A symbol belongs to one compilation, so the guards that
+# the first call added are still in place.
+remembered = lru_cache(maxsize=4096)
 
 
 class Atom:
@@ -22,7 +28,7 @@ class Atom:
 
     @cached_property
     def expr(self) -> Expr:
-        return Expr((((self,), 1),))
+        return _interned((((self,), 1),))
 
     @property
     def varies(self) -> bool:
@@ -56,6 +62,13 @@ class Var(Atom):
 
     def __str__(self) -> str:
         return self.name
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.name, self.size))
 
 
 @dataclass(frozen=True)
@@ -115,16 +128,10 @@ class Expr:
         )
 
     def __add__(self, other: Int) -> Int:
-        return self if other == 0 else from_terms((*self.terms, *terms(other)))
+        return self if other == 0 else _sum(self, other)
 
     def __mul__(self, other: Int) -> Int:
-        if other == 1:
-            return self
-        return from_terms(
-            (tuple(sorted(mine + theirs, key=_text)), a * b)
-            for mine, a in self.terms
-            for theirs, b in terms(other)
-        )
+        return self if other == 1 else _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -139,6 +146,10 @@ class Expr:
         return -self + other
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         parts = []
         for monomial, factor in self.terms:
             number = [str(abs(factor))] if abs(factor) != 1 or not monomial else []
@@ -158,6 +169,22 @@ class Expr:
         offset = from_terms(groups.pop((), []))
         return {monomial: from_terms(group) for monomial, group in groups.items()}, offset
 
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        found = frozenset(atom for atom in self.atoms if isinstance(atom, Var))
+        return found.union(*(atom.source.axes for atom in self.atoms if isinstance(atom, Lookup)))
+
+    @cached_property
+    def affine(self) -> Mapping[Var, Int]:
+        strides: dict[Var, Int] = {}
+        tangled: set[Var] = set()
+        for monomial, stride in self.linear[0].items():
+            if len(monomial) == 1 and isinstance(monomial[0], Var):
+                strides[monomial[0]] = stride
+            else:
+                tangled.update(*(atom.expr.variables for atom in monomial))
+        return {var: stride for var, stride in strides.items() if var not in tangled}
+
 
 Int: TypeAlias = int | Expr
 
@@ -176,7 +203,24 @@ def from_terms(parts: Iterable[Term]) -> Int:
     if not any(monomial for monomial, _ in kept):
         return total.get((), 0)
     kept.sort(key=lambda term: (-len(term[0]), [atom.text for atom in term[0]]))
-    return Expr(tuple(kept))
+    return _interned(tuple(kept))
+
+
+@remembered
+def _interned(parts: tuple[Term, ...]) -> Expr:
+    """Equal expressions are mostly one object, and so share what has been found out about them."""
+    return Expr(parts)
+
+
+@remembered
+def _sum(a: Expr, b: Int) -> Int:
+    return from_terms((*a.terms, *terms(b)))
+
+
+@remembered
+def _product(a: Expr, b: Int) -> Int:
+    pairs = itertools.product(a.terms, terms(b))
+    return from_terms((tuple(sorted(x + y, key=_text)), m * n) for (x, m), (y, n) in pairs)
 
 
 def product(factors: Iterable[Int]) -> Int:
@@ -201,8 +245,7 @@ def varies(value: Int) -> bool:
 
 def variables(value: Int) -> frozenset[Var]:
     """The loop variables that the value depends on, through lookups too."""
-    found = {atom for atom in atoms(value) if isinstance(atom, Var)}
-    return frozenset(found).union(*(a.source.axes for a in atoms(value) if isinstance(a, Lookup)))
+    return value.variables if isinstance(value, Expr) else frozenset()
 
 
 def linear(value: Int) -> tuple[dict[Monomial, Int], Int]:
@@ -221,16 +264,9 @@ def divisor(value: Int) -> int:
     return math.gcd(*(factor for _, factor in terms(value)))
 
 
-def affine(value: Int) -> dict[Var, Int]:
+def affine(value: Int) -> Mapping[Var, Int]:
     """The stride of each loop variable that takes part in no division or lookup."""
-    strides: dict[Var, Int] = {}
-    tangled: set[Var] = set()
-    for monomial, stride in linear(value)[0].items():
-        if len(monomial) == 1 and isinstance(monomial[0], Var):
-            strides[monomial[0]] = stride
-        else:
-            tangled.update(*(variables(atom.expr) for atom in monomial))
-    return {var: stride for var, stride in strides.items() if var not in tangled}
+    return value.affine if isinstance(value, Expr) else {}
 
 
 def _walk(value: Int) -> Iterator[Atom]:

@@ -116,6 +116,8 @@ def never_negative(size: Int) -> bool:
 
     The proof counts each symbol from its least value, and then finds no negative term.
     """
+    if isinstance(size, int):
+        return size >= 0
     shifted: Int = 0
     for monomial, factor in terms(size):
         if any(isinstance(a, FloorDiv) and not never_negative(a.numerator) for a in monomial):

@@ -16,6 +16,7 @@ from ruda_fusion.symbolic.expr import (
     from_terms,
     linear,
     product,
+    remembered,
     terms,
     varies,
 )
@@ -61,8 +62,13 @@ def even_chunk(size: Int, most: int, grain: int = 1) -> int | None:
 
 def substitute(value: Int, mapping: Mapping[Atom, Int]) -> Int:
     """Replace atoms, all at once, and simplify what that allows."""
-    if not any(atom in mapping for atom in atoms(value)):
-        return value
+    used = tuple([(atom, mapping[atom]) for atom in atoms(value) if atom in mapping])
+    return _substituted(value, used) if used else value
+
+
+@remembered
+def _substituted(value: Int, replacements: tuple[tuple[Atom, Int], ...]) -> Int:
+    mapping = dict(replacements)
 
     def replace(atom: Atom) -> Int:
         if atom in mapping:
