@@ -23,7 +23,6 @@ from ruda_fusion.codegen.triton.toolchain import compile_for_cuda
 from ruda_fusion.trace.plan import Code
 from tests.driver import Driver
 
-_UFUNCS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
 _TORCH_NAMES = {"rint": "round"}
 
 
@@ -134,7 +133,7 @@ def _interpreted(name, text):
 
     # The interpreter would call a combining function once for each element.
     def reduce(x, axis, combine, keep_dims):
-        data = _UFUNCS[combine.__name__].reduce(
+        data = getattr(np, combine.__name__).reduce(
             x.handle.data, axis, x.handle.data.dtype, None, True
         )
         return tl.tensor(
@@ -143,7 +142,7 @@ def _interpreted(name, text):
 
     def scan(x, axis, combine):
         return like(
-            x, _UFUNCS[combine.__name__].accumulate(x.handle.data, axis, x.handle.data.dtype)
+            x, getattr(np, combine.__name__).accumulate(x.handle.data, axis, x.handle.data.dtype)
         )
 
     path = f"<interpreted {hash(text)}>"

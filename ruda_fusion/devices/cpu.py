@@ -39,6 +39,7 @@ class CpuDevice(Device):
         accumulates_in_float64=True,
         mean_rounds_input=False,
         softmax_backward_rounds_products=False,
+        scatters_use_atomics=False,
         upsampling_copies_at_same_size=False,
         upsampling_blends_element_with_itself=True,
         grid_sample_weighs_padding=True,

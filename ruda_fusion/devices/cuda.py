@@ -49,6 +49,7 @@ class CudaDevice(Device):
         accumulates_in_float64=False,
         mean_rounds_input=True,
         softmax_backward_rounds_products=True,
+        scatters_use_atomics=True,
         upsampling_copies_at_same_size=True,
         upsampling_blends_element_with_itself=False,
         grid_sample_weighs_padding=False,

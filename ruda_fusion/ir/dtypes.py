@@ -34,6 +34,11 @@ class DType:
         return self.kind is Kind.FLOAT
 
     @property
+    def is_integral(self) -> bool:
+        """Whether it is an integer type or bool, so that its sums are exact in any order."""
+        return self.kind <= Kind.INT
+
+    @property
     def is_half(self) -> bool:
         return self.is_float and self.itemsize == 2
 

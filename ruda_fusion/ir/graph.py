@@ -83,6 +83,9 @@ class Stage(_Computation):
     With a `base`, the write is in place: `value` takes over the memory of `base`, and keeps the
     elements that are not written. Without one, `value` has memory of its own, which is filled
     before anything reads it.
+
+    With `combine`, the stage accumulates, as in `value[at] += expr`. It then has a base, and any
+    number of its points may go to one element.
     """
 
     value: Value
@@ -94,11 +97,18 @@ class Stage(_Computation):
     source_ops: frozenset[int] = frozenset()
     # Whether this is a matmul. Nothing is inlined into its prologue, as each tile would repeat it.
     is_matmul: bool = False
+    # `add` or `mul`, or for integers also `max` or `min`. The elements have 4 or 8 bytes.
+    combine: str | None = None
 
     @cached_property
     def lookups(self) -> tuple[Node, ...]:
         """The nodes whose results the store's index uses. Only a scatter has any."""
         return tuple(atom.source for atom in atoms(self.at) if isinstance(atom, Lookup))
+
+    @property
+    def is_scatter(self) -> bool:
+        """Whether two of its points may write the same element."""
+        return bool(self.lookups or self.combine)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -205,10 +215,14 @@ class Kernel(_Computation):
         return math.prod(dim.block for dim in self.tile)
 
     @property
+    def has_scatters(self) -> bool:
+        return any(stage.is_scatter for stage in self.stages)
+
+    @property
     def can_unroll(self) -> bool:
         """False for a scan or a scatter, whose order matters, and a dot, which has its own tile."""
         scans = (node.op == "scan" for node in self.reductions)
-        return not (any(scans) or self.has_dots or any(stage.lookups for stage in self.stages))
+        return not (any(scans) or self.has_dots or self.has_scatters)
 
     def unrolled(self, axis: Var) -> Kernel:
         stages = tuple(copy for stage in self.stages for copy in stage.unrolled(axis))

@@ -5,6 +5,7 @@ Nodes are interned (hash-consed), so equal expressions are one object and are co
 
 from __future__ import annotations
 
+import math
 import weakref
 import zlib
 from collections.abc import Iterable
@@ -59,7 +60,10 @@ class Access(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """A reduction or a scan over `axes`, by the primitive `add`, `mul`, `max` or `min`."""
+    """A reduction or a scan over `axes`, by the primitive `add`, `mul`, `max` or `min`.
+
+    A scan takes the extremes only of integers, and may also be by `logaddexp`.
+    """
 
     combine: str
     axes: tuple[Var, ...]
@@ -246,6 +250,12 @@ def where(condition: Node, yes: Operand, no: Operand) -> Node:
     return a if a is b else Node("where", a.dtype, (condition, a, b))
 
 
+def logaddexp(a: Node, b: Node) -> Node:
+    """`log(exp(a) + exp(b))`, without overflow."""
+    larger = apply("max", a, b) + apply("log1p", apply("exp", -abs(a - b)))
+    return where(a.eq(b) & abs(a).eq(math.inf), a, larger)
+
+
 def index(value: Int) -> Node:
     return const(value, INT64) if isinstance(value, int) else Node("index", INT64, (), value)
 
@@ -275,8 +285,8 @@ def sides(dot: Node) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
 
 def identity(combine: str, dtype: DType) -> Node:
     """The constant that a reduction starts from."""
-    start = {"add": 0, "mul": 1, "max": dtype.lowest, "min": dtype.highest}[combine]
-    return const(start, dtype)
+    starts = {"add": 0, "mul": 1, "min": dtype.highest}
+    return const(starts.get(combine, dtype.lowest), dtype)
 
 
 def _of_one_type(operands: tuple[Operand, ...]) -> tuple[Node, ...]:

@@ -66,7 +66,8 @@ def _body(stages: Iterable[Stage]) -> list[str]:
                 lines.append(f"    {names[node]}: {node.dtype} = {text}")
         over = f"  (in place of {stage.base})" if stage.base else ""
         at = _index(stage.at, stage.lookups, names)
-        lines.append(f"    {stage.value}[{at}] = {names[stage.expr]}{over}")
+        assign = f"{stage.combine}=" if stage.combine else "="
+        lines.append(f"    {stage.value}[{at}] {assign} {names[stage.expr]}{over}")
     return lines
 
 

@@ -31,6 +31,7 @@ for everything else. Where devices round differently, they ask `call.features`. 
 
 # Importing a module registers its rules.
 from ruda_fusion.lowering.ops import (  # noqa: F401
+    accumulation,
     activations,
     arithmetic,
     attention,
@@ -46,9 +47,11 @@ from ruda_fusion.lowering.ops import (  # noqa: F401
     logic,
     losses,
     norms,
+    ordering,
     placement,
     pooling,
     reductions,
     resampling,
+    special,
     warping,
 )

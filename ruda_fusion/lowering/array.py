@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 import torch
 
 from ruda_fusion.ir.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT32, INT64, DType, Kind, Number
-from ruda_fusion.ir.graph import make_axes
+from ruda_fusion.ir.graph import Stage, make_axes
 from ruda_fusion.ir.library import View
-from ruda_fusion.ir.node import Node, Parameter, const, load
+from ruda_fusion.ir.node import Node, Parameter, Value, const, load
 from ruda_fusion.ir.rewrite import Rewriter
-from ruda_fusion.symbolic import Int, equal, flatten, product, unflatten
+from ruda_fusion.symbolic import Int, Var, equal, flatten, product, unflatten
 
 Shape = tuple[Int, ...]
 Index = tuple[Int, ...]
+# From the index of a gathered or scattered element to its index in the indexed tensor.
+IndexMap = Callable[[Index], Sequence[Int]]
 
 _FROM_TORCH = {getattr(torch, dtype.name): dtype for dtype in DTYPES}
 
@@ -49,6 +51,11 @@ def stored_as(dtype: torch.dtype) -> DType:
 def every_index(shape: Sequence[Int]) -> Index:
     """The symbolic index of any element: a loop variable for each axis, or 0 if its size is 1."""
     return tuple(0 if axis.size == 1 else axis.expr for axis in make_axes(shape))
+
+
+def loops_over(shape: Sequence[Int]) -> tuple[Var, ...]:
+    """The loop variables of `every_index(shape)`."""
+    return tuple(axis for axis in make_axes(shape) if axis.size != 1)
 
 
 def replaced(items: Sequence[Int], position: int, *new: Int) -> tuple[Int, ...]:
@@ -173,11 +180,22 @@ def dense_strides(shape: Shape) -> Shape:
 
 
 class Scatter(NamedTuple):
-    """A result that is `base`, with each element at `target(index)` replaced by `values[index]`."""
+    """A result that is `base`, with each element at `target(index)` replaced by `values[index]`.
+
+    With `combine`, that primitive combines the two instead.
+    """
 
     base: Array
     values: Array
-    target: Callable[[Index], Sequence[Int]]
+    target: IndexMap
+    combine: str | None = None
+
+    def stage(self, value: Value, place: View) -> Stage:
+        """The stage that makes `value` by writing over `place`, which holds the base."""
+        values = self.values.to(place.dtype)
+        at = address(self.target(every_index(values.shape)), place.strides, place.offset)
+        loops = loops_over(values.shape)
+        return Stage(value, loops, at, values.element, place.value, combine=self.combine)
 
 
 @dataclass(frozen=True)

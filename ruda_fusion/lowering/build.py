@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ruda_fusion.ir.graph import Graph, Stage, make_axes
+from ruda_fusion.ir.graph import Graph, Stage
 from ruda_fusion.ir.library import LibraryCall, View
 from ruda_fusion.ir.node import Value
 from ruda_fusion.ir.target import Target
@@ -19,6 +19,7 @@ from ruda_fusion.lowering.array import (
     convert,
     every_index,
     from_torch,
+    loops_over,
     same_shape,
     stored_as,
     view,
@@ -217,18 +218,13 @@ class _GraphBuilder:
             base = None
         index = every_index(place.shape)
         at = address(index, place.strides, place.offset)
-        self._stage(
-            slot, Value(name, nbytes), base, place.shape, at, convert(array[index], place.dtype)
-        )
+        value, expr = Value(name, nbytes), convert(array[index], place.dtype)
+        self._add_stage(slot, Stage(value, loops_over(place.shape), at, expr, base))
 
     def _scatter(self, name: str, slot: int, place: View, scatter: Scatter) -> None:
-        base, values = self.current[slot], scatter.values.to(place.dtype)
-        at = address(scatter.target(every_index(values.shape)), place.strides, place.offset)
-        self._stage(slot, Value(name, base.nbytes), base, values.shape, at, values.element)
+        base = self.current[slot]
+        self._add_stage(slot, scatter.stage(Value(name, base.nbytes), place._replace(value=base)))
 
-    def _stage(
-        self, slot: int, value: Value, base: Value | None, shape: Shape, at: Int, expr: Any
-    ) -> None:
-        axes = tuple(axis for axis in make_axes(shape) if axis.size != 1)
-        self.stages.append(Stage(value, axes, at, expr, base))
-        self.current[slot] = value
+    def _add_stage(self, slot: int, stage: Stage) -> None:
+        self.stages.append(stage)
+        self.current[slot] = stage.value

@@ -20,6 +20,7 @@ from ruda_fusion.lowering.array import (
     Index,
     Operand,
     Scalar,
+    Scatter,
     Shape,
     address,
     broadcast_shapes,
@@ -27,6 +28,7 @@ from ruda_fusion.lowering.array import (
     dense_strides,
     every_index,
     from_torch,
+    loops_over,
     require,
     view,
 )
@@ -207,14 +209,30 @@ class LoweringCall:
         self.stages[-1] = replace(self.stages[-1], is_matmul=True)
         return result
 
+    def scattered(self, scatter: Scatter) -> Array:
+        """The result of a scatter, for a rule that goes on to compute with it."""
+        shape = scatter.base.shape
+        is_like_result = self.results and self.results[0].shape == shape and not self._overwrites
+        base = self.stored(
+            scatter.base, self.results[0].strides if is_like_result else dense_strides(shape)
+        )
+        value = Value(f"{self._name}.{len(self.stages)}", base.value.nbytes)
+        self.stages.append(scatter.stage(value, base))
+        return view(base._replace(value=value))
+
+    @property
+    def _overwrites(self) -> bool:
+        """Whether the op writes to an operand, which unlike a new result need not be dense."""
+        return self._signature.func._schema.is_mutable
+
     def _materialized(self, x: Array) -> Array:
         return view(self.stored(x, dense_strides(x.shape)))
 
     def stored(self, x: Array, strides: Shape) -> View:
         """Write an array to a new value, in a stage of its own. The strides must be dense."""
         value = Value(f"{self._name}.{len(self.stages)}", x.numel * x.dtype.itemsize)
-        axes = tuple(axis for axis in make_axes(x.shape) if axis.size != 1)
-        self.stages.append(Stage(value, axes, address(every_index(x.shape), strides), x.element))
+        at = address(every_index(x.shape), strides)
+        self.stages.append(Stage(value, loops_over(x.shape), at, x.element))
         return View(value, x.shape, strides, 0, x.dtype)
 
     def library(
@@ -283,7 +301,9 @@ class LoweringCall:
 
 def lie_in(indices: torch.Tensor, start: int, stop: int) -> bool:
     """Whether every element of a real tensor is in `range(start, stop)`."""
-    ends = indices.aminmax() if indices.numel() else ()
+    # An index that was expanded along its rows, as for `scatter_add`, is read only once.
+    distinct = indices[tuple(slice(None if stride else 1) for stride in indices.stride())]
+    ends = distinct.aminmax() if indices.numel() else ()
     return all(start <= end.item() < stop for end in ends)
 
 

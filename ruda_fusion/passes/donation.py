@@ -52,7 +52,7 @@ def _can_overwrite(graph: Graph, position: int, old: Value, new: Value) -> bool:
     stages = [stage for stage in parts[0].stages if graph.backing_buffer(stage.value) is new]
     if not reads or any(read.is_store for read in reads):
         return False
-    if any(stage.lookups or set(stage.axes) != set(parts[0].axes) for stage in stages):
+    if any(stage.is_scatter or set(stage.axes) != set(parts[0].axes) for stage in stages):
         return False
     return (
         all(any(write.coincides(read) for write in writes) for read in reads)

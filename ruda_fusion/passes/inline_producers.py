@@ -57,7 +57,7 @@ class _Inliner:
         stage = self.stages[position]
         if (
             stage.reductions
-            or stage.lookups
+            or stage.is_scatter
             or max(map(nesting, stage.indices)) > MAX_DIVISION_DEPTH
         ):
             return

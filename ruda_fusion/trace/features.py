@@ -65,6 +65,9 @@ class DeviceFeatures:
     # Whether softmax's gradient rounds `grad * y` to the tensors' type, and then computes
     # `grad * y - y * sum`. Otherwise it computes `(grad - sum) * y`.
     softmax_backward_rounds_products: bool
+    # Whether `index_add` and its like use atomics, so that the order of their sums varies.
+    # Generated scatters then do too.
+    scatters_use_atomics: bool
 
     # Images.
 

@@ -24,6 +24,7 @@ from ruda_fusion.codegen.llvm.function import (
 from ruda_fusion.codegen.llvm.matmul import emit_matmul
 from ruda_fusion.codegen.llvm.pieces import MAX_UNROLLED_LENGTH, Piece
 from ruda_fusion.codegen.llvm.primitives import is_scalar_call
+from ruda_fusion.codegen.llvm.scatters import can_vectorize, is_serial
 from ruda_fusion.codegen.llvm.schedule import Schedule, schedule
 from ruda_fusion.codegen.llvm.sweep import Sweep
 from ruda_fusion.codegen.llvm.transposes import copy_transposed, square_for
@@ -66,9 +67,7 @@ def emit(name: str, kernel: Kernel, arguments: KernelArguments, target: Target) 
         kind = {"P": "ptr", "q": "i64", "d": "double"}[letter]
         entry.append(f"  %{text}.at = getelementptr i64, ptr %record, i64 {at}")
         entry.append(f"  %{text} = load {kind}, ptr %{text}.at")
-    # When a scatter writes one place twice, eager keeps the later value. So it gets one thread.
-    in_order = any(stage.lookups for stage in kernel.stages)
-    threads = 1 if in_order else floordiv(extent(kernel.axes), MIN_ELEMENTS_PER_THREAD)
+    threads = 1 if is_serial(kernel) else floordiv(extent(kernel.axes), MIN_ELEMENTS_PER_THREAD)
     layout = "".join(letter for _, letter in fields)
     return Source(name, code.text(name, entry), arguments, threads, layout)
 
@@ -161,9 +160,11 @@ class _KernelEmitter:
         return min(self._blocks.get(axis, 2**62), hint(axis.size))
 
     def _vector_hints(self, sweep: Sweep, nodes: list[Node], cut: Container[Var]) -> list[str]:
-        """Return the hints for the innermost loop. A scan along it, or a scatter, gets none."""
+        """Return the hints for the innermost loop. A scan or a scatter along it gets none."""
         scanned = {axis for node in nodes if node.op == "scan" for axis in node.detail.axes}
-        if not sweep.axes or sweep.axes[-1] in scanned or any(s.lookups for s in sweep.stages):
+        if not sweep.axes or sweep.axes[-1] in scanned:
+            return []
+        if not can_vectorize(sweep.axes[-1], sweep.stages):
             return []
         # LLVM would print a remark if it were given a width for a loop that it cannot vectorize.
         if any(is_scalar_call(node) for node in nodes if sweep.axes[-1] in node.axes):

@@ -11,6 +11,7 @@ import torch
 from ruda_fusion.codegen.costs import PageCosts, cost
 from ruda_fusion.codegen.llvm.pieces import conditions_of
 from ruda_fusion.codegen.llvm.primitives import is_scalar_call
+from ruda_fusion.codegen.llvm.scatters import is_serial
 from ruda_fusion.codegen.llvm.schedule import schedule
 from ruda_fusion.ir.graph import Graph, Kernel, extent
 from ruda_fusion.ir.node import Node
@@ -40,9 +41,8 @@ def beats_eager(graph: Graph, eager_writes: Sequence[tuple[int, bool]], target: 
         ours += _masked_load_ns(kernel, graph, target)
         if kernel.has_dots:
             ours -= SAVED_NS_PER_PRODUCT * len(kernel.reductions) * hint(extent(kernel.axes))
-        # A scatter runs on one thread to keep the order of its writes, so the others stand idle.
-        scatters = (stage for stage in kernel.stages if stage.lookups)
-        ours += sum(SCATTER_NS * (threads - 1) * hint(extent(stage.axes)) for stage in scatters)
+        if is_serial(kernel):
+            ours += SCATTER_NS * (threads - 1) * hint(extent(kernel.axes))  # for the idle threads
     return ours < eager
 
 

@@ -11,6 +11,7 @@ import networkx as nx
 
 from ruda_fusion.codegen.llvm.matmul import tile_matmul
 from ruda_fusion.codegen.llvm.reductions import in_memory_order, with_vector_reductions
+from ruda_fusion.codegen.llvm.scatters import private_axes
 from ruda_fusion.codegen.llvm.sweep import (
     Sweep,
     with_columns_held,
@@ -25,6 +26,8 @@ from ruda_fusion.symbolic import Var, affine, hint, power_below, product
 
 # How many columns are reduced side by side: enough to fill vectors, few enough to stay in cache.
 MIN_COLUMNS, MAX_COLUMNS = 64, 1024
+# A scatter's rows are cut into no more tiles than this, as each makes a pass over all the rows.
+MAX_COLUMN_TILES = 4
 
 # A tile takes a whole axis if the axis exceeds the block by at most the block divided by this.
 SLIVER_DIVISOR = 4
@@ -37,7 +40,7 @@ class Schedule(NamedTuple):
     """The axes that are tiled, the size of a tile, and the sweeps that each tile runs in order."""
 
     axes: tuple[Var, ...]
-    # A tile's length along each axis that is cut. Reduced axes are not cut, nor a plain scatter's.
+    # A tile's length along each axis that is cut. Reduced axes are not cut.
     blocks: dict[Var, int]
     sweeps: list[Sweep]
 
@@ -71,8 +74,6 @@ def _schedule_matmul(kernel: Kernel, backing_buffer: BackingBuffer) -> Schedule:
 
 def _blocks(kernel: Kernel, target: Target) -> dict[Var, int]:
     """Return a tile's length along each axis. With reductions, the passes' tile is not used."""
-    if any(stage.lookups for stage in kernel.stages) and not kernel.reductions:
-        return {}
     groups = [(dim.axes, dim.block) for dim in kernel.tile]
     if kernel.reductions:
         order = in_memory_order(list(kernel.axes), kernel.loads)
@@ -87,6 +88,12 @@ def _blocks(kernel: Kernel, target: Target) -> dict[Var, int]:
             )
             wanted = min(wanted, target.stream_tile)
         groups = [(kept, wanted)]
+    elif kernel.has_scatters:
+        private = private_axes(kernel.axes, kernel.stages)
+        wanted = max(1, target.stream_tile // hint(extent(set(kernel.axes) - set(private))))
+        if private and private[-1] == kernel.axes[-1]:
+            wanted = max(wanted, MIN_COLUMNS, hint(private[-1].size) // MAX_COLUMN_TILES)
+        groups = [(tuple(private), power_below(wanted))]
     found = {}
     for axes, room in groups:
         for axis in reversed(axes):

@@ -17,7 +17,7 @@ from ruda_fusion.codegen.llvm.primitives import (
 )
 from ruda_fusion.ir.dtypes import BOOL, FLOAT64, INT8, INT64, DType
 from ruda_fusion.ir.graph import Stage
-from ruda_fusion.ir.node import Node, Value, index, where
+from ruda_fusion.ir.node import Node, Value, index, logaddexp, where
 from ruda_fusion.ir.rewrite import walk
 from ruda_fusion.symbolic import FloorDiv, Int, Lookup, Mask, Var, floordiv, linear, product
 
@@ -109,15 +109,22 @@ class ValueEmitter:
 
     def accumulate(self, node: Node, address: str) -> str:
         """Combine the operand of a reduction or scan into the total at `address`."""
-        code, dtype, combine = self._code, node.dtype, node.detail.combine
-        kind, args = type_name(dtype), (self.get(dtype, address), self.value(node.args[0]))
+        return self._combine_into(address, node.detail.combine, node.args[0], node.op == "reduce")
+
+    def _combine_into(self, address: str, combine: str, operand: Node, in_any_order: bool) -> str:
+        code, dtype = self._code, operand.dtype
+        kind, args = type_name(dtype), (self.get(dtype, address), self.value(operand))
         if dtype is BOOL:
             text = "or" if combine in ("add", "max") else "and"
         elif dtype.is_float:
-            text = f"f{combine} reassoc" if node.op == "reduce" else f"f{combine}"
+            text = f"f{combine} reassoc" if in_any_order else f"f{combine}"
         else:
             text = combine
-        if text in ("max", "min"):
+        if combine == "logaddexp":
+            so_far = Node("register", dtype, (), args[0])
+            code.names[so_far] = args[0]
+            total = self.value(logaddexp(so_far, operand))
+        elif text in ("max", "min"):
             total = code.call(f"llvm.{'s' if dtype.lowest else 'u'}{combine}.{kind}", kind, *args)
         else:
             total = code.assign(f"{text} {kind} {', '.join(args)}")
@@ -126,7 +133,11 @@ class ValueEmitter:
 
     def store(self, stage: Stage) -> None:
         dtype = stage.expr.dtype
-        self.put(dtype, self.value(stage.expr), self.address(stage.value, dtype, stage.at))
+        value, address = self.value(stage.expr), self.address(stage.value, dtype, stage.at)
+        if stage.combine:
+            self._combine_into(address, stage.combine, stage.expr, in_any_order=False)
+        else:
+            self.put(dtype, value, address)
 
     def address(self, value: Value, dtype: DType, at: Int) -> str:
         buffer = self._arguments.buffer(value, dtype)

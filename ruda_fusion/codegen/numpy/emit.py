@@ -76,8 +76,8 @@ class _NumpyEmitter:
             at for at, axis in enumerate(kernel.axes) if any(axis in r for r in kernel.reduced)
         )
         dims = _tuple((tuple(map(kernel.axes.index, d.axes)), d.block) for d in kernel.tile)
-        # When a scatter writes one place twice, eager keeps the later value.
-        in_order = ", in_order=True" if any(stage.lookups for stage in kernel.stages) else ""
+        # When a scatter writes one place twice, the order matters.
+        in_order = ", in_order=True" if kernel.has_scatters else ""
         setup = [
             *(
                 f"{buffer} = tiling.memory(storages[{at}], {_type_name(dtype)})"
@@ -203,7 +203,13 @@ class _NumpyEmitter:
 
     def _store(self, stage: Stage) -> str:
         buffer = self._arguments.buffer(stage.value, stage.expr.dtype)
-        return f"tile.store({buffer}, {self._address(stage.at)}, {self._names[stage.expr]})"
+        operands = f"{buffer}, {self._address(stage.at)}, {self._names[stage.expr]}"
+        if stage.combine is None:
+            return f"tile.store({operands})"
+        over = _tuple(map(self._kernel.axes.index, stage.axes))
+        return (
+            f"tile.accumulate(np.{_UFUNCS.get(stage.combine, stage.combine)}, {operands}, {over})"
+        )
 
 
 def _is_on_one_axis(condition: Int) -> bool:

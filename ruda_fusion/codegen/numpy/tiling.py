@@ -56,6 +56,14 @@ class Tile:
         # A scatter may send a whole axis to one place. The last element then wins.
         view[...] = values[tuple(slice(-n, None) for n in view.shape)] if values.ndim else values
 
+    def accumulate(
+        self, combine: np.ufunc, buffer: Any, start: Any, strides: Shape, values: Any, axes: Shape
+    ) -> None:
+        """Combine a value into the buffer for each point of these axes."""
+        places = self._broadcast(np.asarray(self._element_indices(start, strides)), axes)
+        places, values = np.broadcast_arrays(places, values)
+        combine.at(buffer, places.ravel(), values.ravel())
+
     def reduce(self, combine: np.ufunc, values: Any, axes: Shape) -> Any:
         values = self._broadcast(values, axes)
         # numpy sums pairwise only along the contiguous axis. Other float32 sums need float64.

@@ -61,7 +61,9 @@ class Accesses:
         if any(backing_buffer(stage.value) in read for stage in stages):
             # The store is in place, and another thread may still have to load the old element.
             self._body.add("tl.debug_barrier()")
-        for run in self._in_runs(stages):
+        for stage in (stage for stage in stages if stage.combine):
+            self._accumulate(stage)
+        for run in self._in_runs([stage for stage in stages if not stage.combine]):
             first, dtype = run[0], run[0].expr.dtype
             cast = ".to(tl.int8)" if dtype is BOOL else ""
             values = [self._body.names[stage.expr] + cast for stage in run]
@@ -70,6 +72,13 @@ class Accesses:
             self._body.add(
                 f"tl.store({', '.join([address, self.join(values, first.axes), *mask])})"
             )
+
+    def _accumulate(self, stage: Stage) -> None:
+        access = Access(stage.value, stage.at, ())
+        address, *mask = self._operands(access, stage.expr.dtype, stage.axes)
+        operands = ", ".join([address, self._body.names[stage.expr], *mask])
+        # Nothing reads the result before the kernel ends, so the atomics need no ordering.
+        self._body.add(f'tl.atomic_{stage.combine}({operands}, sem="relaxed")')
 
     def alignments(self) -> dict[str, int]:
         """Return the alignment in bytes to declare for each buffer, which limits its vectors.

@@ -34,6 +34,9 @@ PORTABLE = {
     "multiply": "def multiply(a, b):\n    return a * b",
     "maximum": "def maximum(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "minimum": "def minimum(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "logaddexp": """def logaddexp(a, b):
+    gap = tl.where(a == b, 0.0, tl.abs(a - b))
+    return tl.where(a > b, a, b) + libdevice.log1p(libdevice.exp(0.0 - gap))""",
     "quick_div": "def quick_div(a, b):\n    return a / b",
     "quick_exp": "def quick_exp(x):\n    return tl.exp(x)",
     "quick_log": "def quick_log(x):\n    return tl.log(x)",

@@ -66,7 +66,13 @@ _BOOLS = _ANY_TYPE | {
 }
 
 # The helper function that combines two values, for each kind of reduction.
-COMBINERS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+COMBINERS = {
+    "add": "add",
+    "mul": "multiply",
+    "max": "maximum",
+    "min": "minimum",
+    "logaddexp": "logaddexp",
+}
 
 
 def type_name(dtype: DType) -> str:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ruda_fusion.ir.node import Node, apply, where
+from ruda_fusion.ir.node import Node, apply, logaddexp, where
 from ruda_fusion.lowering.array import Array, require
 from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops.logic import isnan
@@ -57,10 +57,7 @@ def xlogy(x: Node, y: Node) -> Node:
     return where(x.eq(0) & ~isnan(y), 0, x * log(y))
 
 
-@pointwise("logaddexp")
-def logaddexp(a: Node, b: Node) -> Node:
-    both_infinite = a.eq(b) & abs(a).eq(math.inf)
-    return where(both_infinite, a, apply("max", a, b) + log1p(exp(-abs(a - b))))
+pointwise("logaddexp")(logaddexp)
 
 
 @pointwise("logaddexp2")

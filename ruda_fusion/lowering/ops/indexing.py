@@ -1,6 +1,6 @@
 """Gathers and scatters: loads and stores at positions that are read from other tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ruda_fusion.ir.dtypes import BOOL
@@ -8,6 +8,7 @@ from ruda_fusion.ir.node import where
 from ruda_fusion.lowering.array import (
     Array,
     Index,
+    IndexMap,
     Operand,
     Scalar,
     Scatter,
@@ -23,11 +24,8 @@ from ruda_fusion.lowering.probe import zeroed
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import decide
 
-# From the index of a gathered or scattered element to its index in the indexed tensor.
-IndexMap = Callable[[Index], Index]
 
-
-def _advanced(
+def advanced(
     call: LoweringCall, x: Array, indices: Sequence[Operand | None], negative: bool = True
 ) -> tuple[Shape, IndexMap]:
     """Advanced indexing: the shape of `x[indices]`, and where in `x` each of its elements is."""
@@ -56,7 +54,7 @@ def _advanced(
 def _along(
     call: LoweringCall, x: Array, dim: int, indices: Operand, negative: bool = False
 ) -> tuple[Shape, IndexMap]:
-    """Like `_advanced`, for a vector of positions along one axis, as in `index_select`."""
+    """Like `advanced`, for a vector of positions along one axis, as in `index_select`."""
     x = x.at_least_1d()
     dim = x.axis(dim)
     positions = call.positions(indices, x.shape[dim], negative).at_least_1d()
@@ -67,7 +65,21 @@ def _along(
     return replaced(x.shape, dim, positions.shape[0]), source
 
 
-def _per_element(call: LoweringCall, x: Array, dim: int, indices: Operand) -> IndexMap:
+def slices_at(call: LoweringCall, x: Array, dim: int, indices: Operand, values: Array) -> IndexMap:
+    """The index map of an op that writes slices of `values` at positions along `dim`."""
+    require(x.rank, "0-dim tensor")
+    shape, target = _along(call, x, dim, indices)
+    require(same_shape(values.shape, shape))
+    return target
+
+
+def cut_to(values: Array, indices: Array) -> Array:
+    """The part of a scatter's source that it has indices for."""
+    require(values.rank == indices.rank and all(map(decide, indices.shape, values.shape)))
+    return Array.of(indices.shape, values.__getitem__)
+
+
+def per_element(call: LoweringCall, x: Array, dim: int, indices: Operand) -> IndexMap:
     """The index map of `gather` and `scatter`, where each element has a position along `dim`."""
     require(x.rank and x.rank == indices.rank, "0-dim tensor")
     dim = x.axis(dim)
@@ -82,12 +94,12 @@ def _take(x: Array, shape: Shape, source: IndexMap) -> Array:
 
 @lowers("index", exact=True, shrink=zeroed("indices"))
 def index(call: LoweringCall, x: Array, indices: Sequence[Operand | None]) -> Array:
-    return _take(x, *_advanced(call, x, indices))
+    return _take(x, *advanced(call, x, indices))
 
 
 @lowers("embedding", exact=True, shrink=zeroed("indices"))
 def embedding(call: LoweringCall, weight: Array, indices: Operand, *for_backward: Any) -> Array:
-    return _take(weight, *_advanced(call, weight, [indices], negative=False))
+    return _take(weight, *advanced(call, weight, [indices], negative=False))
 
 
 @lowers("index_select", exact=True, shrink=zeroed("index"))
@@ -98,7 +110,7 @@ def index_select(call: LoweringCall, x: Array, dim: int, indices: Operand) -> Ar
 
 @lowers("gather", exact=True, shrink=zeroed("index"))
 def gather(call: LoweringCall, x: Array, dim: int, indices: Operand, *, sparse_grad: bool) -> Array:
-    return _take(x, indices.shape, _per_element(call, x, dim, indices))
+    return _take(x, indices.shape, per_element(call, x, dim, indices))
 
 
 @lowers("take", exact=True, shrink=zeroed("index"))
@@ -117,19 +129,14 @@ def _scatter(call: LoweringCall, x: Array, values: Any, shape: Shape, target: In
 
 @lowers("scatter", exact=True, shrink=zeroed("index"))
 def scatter(call: LoweringCall, x: Array, dim: int, indices: Operand, values: Any) -> Scatter:
-    target = _per_element(call, x, dim, indices)
-    if isinstance(values, Array):
-        require(values.rank == x.rank and all(map(decide, indices.shape, values.shape)))
-        values = Array.of(indices.shape, values.__getitem__)
+    target = per_element(call, x, dim, indices)
+    values = cut_to(values, indices) if isinstance(values, Array) else values
     return _scatter(call, x, values, indices.shape, target)
 
 
 @lowers("index_copy", exact=True, shrink=zeroed("index"))
 def index_copy(call: LoweringCall, x: Array, dim: int, indices: Operand, values: Array) -> Scatter:
-    require(x.rank, "0-dim tensor")
-    shape, target = _along(call, x, dim, indices)
-    require(same_shape(values.shape, shape))
-    return _scatter(call, x, values, shape, target)
+    return _scatter(call, x, values, values.shape, slices_at(call, x, dim, indices, values))
 
 
 @lowers("index_fill.int_Scalar", exact=True, shrink=zeroed("index"))
@@ -138,15 +145,14 @@ def index_fill(call: LoweringCall, x: Array, dim: int, indices: Operand, value: 
     return _scatter(call, x, value, *_along(call, x, dim, indices, negative=True))
 
 
-@lowers("index_put", exact=True, shrink=zeroed("indices"))
-def index_put(
-    call: LoweringCall, x: Array, indices: Sequence[Operand | None], values: Any, accumulate: bool
+def assigned(
+    call: LoweringCall, x: Array, indices: Sequence[Operand | None], values: Any
 ) -> Array | Scatter:
-    require(not accumulate, "accumulating writes")
+    """`x` after `x[indices] = values`."""
     mask = indices[0]
     if len(indices) == 1 and mask is not None and mask.dtype is BOOL:
         require(isinstance(mask, Array) and same_shape(mask.shape, x.shape[: mask.rank]))
         require(isinstance(values, Scalar) or values.rank == 0, "mask index")
         fill = Array((), values.node(x.dtype)) if isinstance(values, Scalar) else values.to(x.dtype)
         return each(where, mask.unsqueeze(mask.rank, x.rank - mask.rank), fill, x)
-    return _scatter(call, x, values, *_advanced(call, x, indices))
+    return _scatter(call, x, values, *advanced(call, x, indices))

@@ -32,8 +32,6 @@ from ruda_fusion.symbolic import (
 Dims = int | Sequence[int] | None
 # One tile scans a row from end to end, so eager's kernel wins on a few rows longer than this.
 MAX_LONE_SCAN = 2**14
-# `isin` compares each element with up to this many choices.
-MAX_CHOICES = 9
 # The number of elements that a tile holds with ease.
 CHUNK = 2**13
 # Fewer elements take less time to read than a launch, so their variance is not taken in chunks.
@@ -372,31 +370,22 @@ def logsumexp(call: LoweringCall, x: Array, dim: Dims, keepdim: bool) -> Array:
     return _finish(each(lambda s, b: log(s) + b, sums, shift), dims, keepdim)
 
 
-@lowers("isin.Tensor_Tensor", exact=True)
-def isin(
-    call: LoweringCall, x: Array, choices: Array, *, assume_unique: bool, invert: bool
-) -> Array:
-    # Eager sorts many choices, which also changes what it makes of repeats and NaN.
-    require(decide(choices.numel, MAX_CHOICES), "many choices")
-    dtype = call.promoted(x, choices)
-    require(not dtype.is_float or x.dtype is choices.dtype, "unusual promotion")
-    require(dtype.holds(x.dtype) and dtype.holds(choices.dtype), "unusual promotion")
-    pairs = x.unsqueeze(x.rank), choices.reshape([choices.numel])
-    found = _extreme(call, "max", call.map(Node.eq, dtype, *pairs), -1)
-    return each(lambda hit: ~hit, found) if invert else found
-
-
-def _scan(call: LoweringCall, combine: str, x: Array, dim: int) -> Array:
-    dim = x.axis(dim)
+def scanned(call: LoweringCall, combine: str, x: Array, dim: int) -> Array:
+    """The inclusive scan along an axis, unless eager's kernel would be much faster."""
     length = x.shape[dim] if x.rank else 1
     call.pays_if(
         lambda: decide(length, MAX_LONE_SCAN) or decide(128 * length, x.numel), "few long rows"
     )
+    return call.scan(combine, x, dim)
+
+
+def _scan(call: LoweringCall, combine: str, x: Array, dim: int) -> Array:
     in_float64 = call.features.accumulates_in_float64 and call.dtype.is_float
     inner: DType = FLOAT64 if in_float64 else call.dtype.compute
-    result = call.scan(combine, x.to(call.dtype).to(inner), dim)
+    result = scanned(call, combine, x.to(call.dtype).to(inner), x.axis(dim))
     return each(lambda s: s + 0, result) if combine == "add" and x.rank else result
 
 
 lowers("cumsum")(lambda call, x, dim, *, dtype: _scan(call, "add", x, dim))
 lowers("cumprod")(lambda call, x, dim, *, dtype: _scan(call, "mul", x, dim))
+lowers("logcumsumexp")(lambda call, x, dim: _scan(call, "logaddexp", x, dim))

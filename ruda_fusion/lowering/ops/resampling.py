@@ -7,13 +7,15 @@ from typing import Any
 
 from ruda_fusion.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from ruda_fusion.ir.node import Node, apply, const, index
-from ruda_fusion.lowering.array import Array, Index, Shape, literal, replaced, require
+from ruda_fusion.lowering.array import Array, Index, Shape, each, literal, replaced, require
 from ruda_fusion.lowering.call import LoweringCall, lookup
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import Int, floordiv, is_zero
 
 # The names of the scale factors in the ops' schemas.
 SCALES = ("scales", "scales_d", "scales_h", "scales_w")
+# The input elements that an output blends along one axis: each one's position, and its weight.
+Taps = list[tuple[Node, Node]]
 
 
 def _small_output(named: dict[str, Any]) -> None:
@@ -34,21 +36,22 @@ def _step(size: Int, count: Int, scale: Any, dtype: DType) -> Node:
     return scale.reciprocal(dtype)
 
 
+def nearest_source(dtype: DType, centre: float, size: Int, count: Int, scale: Any, i: Int) -> Int:
+    """The input element that output `i` copies. `centre` is 0.5 for "nearest-exact", and else 0."""
+    for factor in (1, 2):
+        if is_zero(count - factor * size):
+            require(scale is None or literal(scale) == factor, "unusual scale")
+            return floordiv(i, factor)
+    require(dtype is not FLOAT64, "eager's choice of element depends on the layout")
+    position = (index(i).to(FLOAT32) + centre) * _step(size, count, scale, FLOAT32)
+    return lookup(apply("min", position.to(INT64), index(size - 1)), size)
+
+
 def _nearest(x: Array, counts: Shape, scales: Sequence[Any], centre: float) -> Array:
-    """Nearest-neighbour upsampling to `counts`. `centre` is 0.5 for "nearest-exact", and else 0."""
-
-    def source(i: Int, size: Int, count: Int, scale: Any) -> Int:
-        for factor in (1, 2):
-            if is_zero(count - factor * size):
-                require(scale is None or literal(scale) == factor, "unusual scale")
-                return floordiv(i, factor)
-        require(x.dtype is not FLOAT64, "eager's choice of element depends on the layout")
-        position = (index(i).to(FLOAT32) + centre) * _step(size, count, scale, FLOAT32)
-        return lookup(apply("min", position.to(INT64), index(size - 1)), size)
-
+    source = functools.partial(nearest_source, x.dtype, centre)
     shape = (*x.shape[:2], *counts)
     return Array.of(
-        shape, lambda at: x[(*at[:2], *map(source, at[2:], x.shape[2:], counts, scales))]
+        shape, lambda at: x[(*at[:2], *map(source, x.shape[2:], counts, scales, at[2:]))]
     )
 
 
@@ -61,36 +64,22 @@ def position_of(i: Node, size: Int, count: Int, align_corners: bool, scale: Any)
     return index(size - 1).to(i.dtype) / index(count - 1).to(i.dtype) * i
 
 
-def _linear(
-    call: LoweringCall, x: Array, dim: int, count: Int, align_corners: bool, scale: Any
-) -> Array:
-    """Linear interpolation along one axis, to `count` elements."""
-    size, dtype = x.shape[dim], x.dtype
-    blends_with_itself = (
-        call.features.upsampling_blends_element_with_itself
-        and is_zero(count - size)
-        and (scale is None or literal(scale) == 1)
-    )
-
-    def element(at: Index) -> Node:
-        if blends_with_itself:
-            return x[at] + 0 * x[at]
-        last = index(size - 1)
-        position = position_of(index(at[dim]).to(dtype), size, count, align_corners, scale)
-        position = position if align_corners else apply("max", position, 0)
-        low = apply("min", position.to(INT64), last)
-        fraction = apply("min", position - low.to(dtype), 1)
-        a, b = (x[replaced(at, dim, lookup(n, size))] for n in (low, apply("min", low + 1, last)))
-        return (1 - fraction) * a + fraction * b
-
-    return Array.of(replaced(x.shape, dim, count), element)
+def linear_taps(
+    align_corners: bool, dtype: DType, size: Int, count: Int, scale: Any, i: Int
+) -> Taps:
+    """The taps of output `i` of `count`, along an axis whose input has `size` elements."""
+    last = index(size - 1)
+    position = position_of(index(i).to(dtype), size, count, align_corners, scale)
+    position = position if align_corners else apply("max", position, 0)
+    low = apply("min", position.to(INT64), last)
+    fraction = apply("min", position - low.to(dtype), 1)
+    return [(low, 1 - fraction), (apply("min", low + 1, last), fraction)]
 
 
-def _cubic(
-    call: LoweringCall, x: Array, dim: int, count: Int, align_corners: bool, scale: Any
-) -> Array:
-    """Keys's cubic convolution along one axis, with a slope of -3/4 at a distance of one pixel."""
-    size = x.shape[dim]
+def cubic_taps(
+    align_corners: bool, dtype: DType, size: Int, count: Int, scale: Any, i: Int
+) -> Taps:
+    """The same for Keys's cubic convolution, with a slope of -3/4 at a distance of one pixel."""
 
     def near(d: Node) -> Node:
         return (1.25 * d - 2.25) * d * d + 1
@@ -98,17 +87,40 @@ def _cubic(
     def far(d: Node) -> Node:
         return ((3.75 - 0.75 * d) * d - 6) * d + 3
 
+    position = position_of(index(i).to(dtype), size, count, align_corners, scale)
+    low = apply("floor", position)
+    t = position - low
+    return [
+        (apply("min", apply("max", low.to(INT64) + tap, 0), index(size - 1)), weight)
+        for tap, weight in enumerate((far(t + 1), near(t), near(1 - t), far(2 - t)), start=-1)
+    ]
+
+
+def _blended(
+    taps: Callable[..., Taps], x: Array, dim: int, count: Int, align_corners: bool, scale: Any
+) -> Array:
+    """Interpolation along one axis, to `count` elements."""
+    size = x.shape[dim]
+
     def element(at: Index) -> Node:
-        position = position_of(index(at[dim]).to(x.dtype), size, count, align_corners, scale)
-        low = apply("floor", position)
-        t = position - low
-        terms = []
-        for tap, weight in enumerate((far(t + 1), near(t), near(1 - t), far(2 - t)), start=-1):
-            source = apply("min", apply("max", low.to(INT64) + tap, 0), index(size - 1))
-            terms.append(weight * x[replaced(at, dim, lookup(source, size))])
+        own = taps(align_corners, x.dtype, size, count, scale, at[dim])
+        terms = (weight * x[replaced(at, dim, lookup(source, size))] for source, weight in own)
         return functools.reduce(operator.add, terms)
 
     return Array.of(replaced(x.shape, dim, count), element)
+
+
+def _linear(
+    call: LoweringCall, x: Array, dim: int, count: Int, align_corners: bool, scale: Any
+) -> Array:
+    blends_with_itself = (
+        call.features.upsampling_blends_element_with_itself
+        and is_zero(count - x.shape[dim])
+        and (scale is None or literal(scale) == 1)
+    )
+    if blends_with_itself:
+        return each(lambda a: a + 0 * a, x)
+    return _blended(linear_taps, x, dim, count, align_corners, scale)
 
 
 def _add_blend(name: str, blend: Callable[..., Array]) -> None:
@@ -139,4 +151,4 @@ def _add_rules(rank: int, linear_name: str) -> None:
 _add_rules(1, "linear")
 _add_rules(2, "bilinear")
 _add_rules(3, "trilinear")
-_add_blend("bicubic2d", _cubic)
+_add_blend("bicubic2d", lambda call, *args: _blended(cubic_taps, *args))

@@ -24,6 +24,7 @@ from ruda_fusion.symbolic import (
     interval,
     linear,
     mod,
+    product,
     variables,
 )
 
@@ -40,6 +41,7 @@ class MemoryAccess(NamedTuple):
     at: Int
     itemsize: int
     is_store: bool
+    accumulates: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -49,7 +51,8 @@ class MemoryAccess(NamedTuple):
     @property
     def strides(self) -> dict[Var, int]:
         """The absolute stride of each axis in bytes, for the sizes at hand."""
-        known = {var: abs(hint(step)) * self.itemsize for var, step in affine(self.at).items()}
+        steps = _likely_steps(self.at) if self.accumulates else affine(self.at)
+        known = {var: abs(hint(step)) * self.itemsize for var, step in steps.items()}
         return dict.fromkeys(sorted(variables(self.at), key=str), UNKNOWN_STRIDE) | known
 
     @property
@@ -61,6 +64,7 @@ class MemoryAccess(NamedTuple):
     def coincides(self, other: "MemoryAccess") -> bool:
         """Whether both touch the same element in each iteration, and no other iteration does."""
         plain = len(affine(self.at)) == len(linear(self.at)[0])
+        plain &= not (self.accumulates or other.accumulates)
         return plain and (self.at, self.itemsize) == (other.at, other.itemsize)
 
     def avoids(self, other: "MemoryAccess") -> bool:
@@ -78,8 +82,18 @@ class MemoryAccess(NamedTuple):
         return low * self.itemsize, (high + 1) * self.itemsize
 
 
+def _likely_steps(at: Int) -> dict[Var, Int]:
+    """Each axis's stride in a scatter, as if the looked-up positions rose one by one."""
+    steps: dict[Var, Int] = {}
+    parts = linear(at)[0]
+    for monomial in sorted(parts, key=lambda monomial: isinstance(monomial[0], Var)):
+        steps.update(dict.fromkeys(variables(product(a.expr for a in monomial)), parts[monomial]))
+    return steps
+
+
 def store_of(stage: Stage) -> MemoryAccess:
-    return MemoryAccess(stage.value, stage.at, stage.expr.dtype.itemsize, True)
+    itemsize = stage.expr.dtype.itemsize
+    return MemoryAccess(stage.value, stage.at, itemsize, True, stage.combine is not None)
 
 
 def load_of(node: Node) -> MemoryAccess:
@@ -152,7 +166,7 @@ def locate(stage: Stage, at: Int) -> tuple[dict[Var, Int], list[Int]] | None:
     Returns None unless the store's index is affine and writes no element twice.
     """
     strides = affine(stage.at)
-    if stage.lookups or set(strides) != set(stage.axes):
+    if stage.is_scatter or set(strides) != set(stage.axes):
         return None
     order = sorted(stage.axes, key=lambda axis: -hint(strides[axis]))
     reaches: list[Int] = [0]

@@ -1,7 +1,7 @@
 """Backward ops that have kernels of their own. Autograd writes the rest with forward ops.
 
-Each rule is a gather: an element of the result reads what it needs. So there are no atomics, and
-every run adds in the same order.
+Where it can be, a rule is a gather: an element of the result reads what it needs. That fuses with
+the ops after it, and needs no atomics.
 """
 
 from ruda_fusion.lowering.ops.gradients import (  # noqa: F401
@@ -9,5 +9,6 @@ from ruda_fusion.lowering.ops.gradients import (  # noqa: F401
     losses,
     norms,
     placement,
+    resampling,
     windows,
 )

@@ -1,4 +1,4 @@
-"""Gradients of pooling, padding and upsampling: a sum over the few outputs that read an element."""
+"""Gradients of pooling and padding: a sum over the few outputs that read an element."""
 
 import functools
 import itertools
@@ -7,19 +7,18 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ruda_fusion.ir.node import Node, apply, const, index, where
+from ruda_fusion.ir.node import Node, const, index, where
 from ruda_fusion.ir.rewrite import choose
 from ruda_fusion.lowering.array import (
     Array,
     Index,
     Shape,
     every_index,
-    literal,
     require,
     same_shape,
 )
 from ruda_fusion.lowering.call import LoweringCall
-from ruda_fusion.lowering.ops import layout, pooling, resampling
+from ruda_fusion.lowering.ops import layout, pooling
 from ruda_fusion.lowering.ops.pooling import PooledAxis
 from ruda_fusion.lowering.probe import zeroed
 from ruda_fusion.lowering.table import lowers
@@ -39,7 +38,7 @@ class Tap(NamedTuple):
     weight: Node | None = None
 
 
-def _gathered(
+def gathered(
     grad: Array, shape: Shape, taps: Sequence[Sequence[Tap]], term: Callable[[Index], Node]
 ) -> Array:
     """The input's gradient: at each element, the weighted sum of `term(output index)` over its
@@ -79,7 +78,7 @@ def _to_the_maximum(grad: Array, x: Array, axes: list[PooledAxis], indices: Arra
     grad, rank = grad.widened(), len(axes)
     own = index(flatten(every_index(x.shape)[-rank:], x.shape[-rank:]))
     taps = _window_taps(grad, x, axes)
-    return _gathered(grad, x.shape, taps, lambda at: where(indices[at].eq(own), grad[at], 0))
+    return gathered(grad, x.shape, taps, lambda at: where(indices[at].eq(own), grad[at], 0))
 
 
 def _to_all(grad: Array, x: Array, axes: list[PooledAxis], padded: bool, divisor: Any) -> Array:
@@ -87,7 +86,7 @@ def _to_all(grad: Array, x: Array, axes: list[PooledAxis], padded: bool, divisor
     require(grad.dtype.is_float, "integer pooling")
     taps = _window_taps(grad, x, axes)
     divided = pooling.by_area(grad.widened(), axes, padded, divisor)
-    return _gathered(divided, x.shape, taps, divided.__getitem__)
+    return gathered(divided, x.shape, taps, divided.__getitem__)
 
 
 def _growth(named: dict[str, Any], rank: int) -> list[int]:
@@ -169,59 +168,9 @@ def _add_padding(name: str, rank: int, copies: Callable[..., list[Tap]]) -> None
             for i, size, before, after in zip(*sides, strict=True)
         ]
         grad = grad.widened()
-        return _gathered(grad, x.shape, taps, grad.__getitem__)
+        return gathered(grad, x.shape, taps, grad.__getitem__)
 
 
 for _rank in (1, 2):
     _add_padding("reflection", _rank, _reflected)
     _add_padding("replication", _rank, _replicated)
-
-
-def _small_input(named: dict[str, Any]) -> None:
-    shape, sizes = named["grad_output"].shape, named["input_size"]
-    named.update({name: None for name in resampling.SCALES if name in named})
-    named.update(output_size=shape[2:], input_size=[*shape[:2], *(min(n, 2) for n in sizes[2:])])
-
-
-def _doubled(
-    grad: Array, counts: Shape, shape: Shape, scales: Any, taps: Callable[..., list[Tap]]
-) -> Array:
-    """The gradient of upsampling by a factor of 2.
-
-    With other factors, rounding would decide which outputs read an element.
-    """
-    require(grad.dtype.is_float and same_shape(grad.shape[2:], counts))
-    for count, size, scale in zip(counts, shape[2:], scales, strict=True):
-        require(is_zero(count - 2 * size), "unusual scale")
-        require(scale is None or literal(scale) == 2, "unusual scale")
-    grad, shape = grad.widened(), tuple(shape)
-    along = list(map(taps, every_index(shape)[2:], shape[2:]))
-    return _gathered(grad, shape, along, grad.__getitem__)
-
-
-def _nearest(call: LoweringCall, grad: Array, counts: Shape, shape: Shape, *scales: Any) -> Array:
-    return _doubled(grad, counts, shape, scales, lambda i, size: [Tap(2 * i), Tap(2 * i + 1)])
-
-
-def _linear(
-    call: LoweringCall, grad: Array, counts: Shape, shape: Shape, align_corners: bool, *scales: Any
-) -> Array:
-    dtype = grad.dtype.compute
-
-    def tap(i: Int, size: Int, output: Int) -> Tap:
-        at = resampling.position_of(index(output).to(dtype), size, 2 * size, align_corners, None)
-        at = apply("min", apply("max", at, 0), index(size - 1).to(dtype))
-        return Tap(output, weight=apply("max", 1 - abs(at - index(i).to(dtype)), 0))
-
-    def taps(i: Int, size: Int) -> list[Tap]:
-        return [tap(i, size, 2 * i + step) for step in range(-1, 3)]
-
-    return _doubled(grad, counts, shape, scales, taps)
-
-
-_OPTIONS: Any = {"literal": resampling.SCALES, "shrink": _small_input}
-for _rank in (1, 2, 3):
-    for _name in (f"upsample_nearest{_rank}d", f"_upsample_nearest_exact{_rank}d"):
-        lowers(f"{_name}_backward.default", **_OPTIONS)(_nearest)
-for _name in ("linear1d", "bilinear2d"):
-    lowers(f"upsample_{_name}_backward.default", **_OPTIONS)(_linear)

@@ -1,0 +1,96 @@
+"""The logarithm of the gamma function, and its first two derivatives.
+
+Each is computed for positive arguments, and reflected for the others.
+"""
+
+import functools
+import math
+import operator
+
+from torch import Tensor, special
+
+from ruda_fusion.ir.dtypes import FLOAT64
+from ruda_fusion.ir.node import Node, apply, const, where
+from ruda_fusion.lowering.array import Array, require
+from ruda_fusion.lowering.call import LoweringCall
+from ruda_fusion.lowering.ops.functions import log
+from ruda_fusion.lowering.ops.special.series import Series
+from ruda_fusion.lowering.table import lowers, pointwise
+
+# From here on, these terms of Stirling's series are enough for fp64. The highest power is first.
+_STIRLING_START = 12
+_STIRLING = -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12
+# `mvlgamma` computes one `lgamma` for each dimension, up to this many.
+MAX_DIMENSIONS = 3
+
+
+def _without_roots(t: Tensor) -> Tensor:
+    y = 1 / t - 3.5
+    return y.lgamma() / ((y - 1) * (y - 2))
+
+
+# `lgamma(y) / ((y - 1) * (y - 2))` from 1 to Stirling's series, by `t = 1 / (y + 3.5)`.
+_LGAMMA = Series(_without_roots, 1 / (_STIRLING_START + 3.5), 1 / 4.5)
+# `1 + digamma(y) - log(y)` and `y * trigamma(y)` for y >= 2, by `t = 1 / y`.
+_DIGAMMA = Series(lambda t: 1 + (1 / t).digamma() + t.log(), 0, 1 / 2)
+_TRIGAMMA = Series(lambda t: special.zeta(2, 1 / t) / t, 0, 1 / 2)
+
+
+def _fraction(x: Node) -> Node:
+    """The signed distance from the nearest integer, which is exact."""
+    return x - apply("rint", x)
+
+
+@pointwise("lgamma", floating=True)
+def lgamma(x: Node) -> Node:
+    z = abs(x)
+    is_shifted = z < 1
+    roots = (z - 1) * where(is_shifted, z, z - 2)
+    near = roots * _LGAMMA(1 / (z + where(is_shifted, 4.5, const(3.5, z.dtype))))
+    near = where(is_shifted, near - log(z), near + 0)
+    t, terms = 1 / z, (const(term, z.dtype) for term in _STIRLING)
+    rest = t * functools.reduce(lambda total, term: apply("fma", total, t * t, term), terms)
+    far = (z - 0.5) * (log(z) - 1) + (rest + (math.log(2 * math.pi) - 1) / 2)
+    positive = where(z < _STIRLING_START, near, far)
+    sine = abs(apply("sin", _fraction(x) * math.pi))
+    reflected = -log(sine * (1 / math.pi)) - (log(z) + positive)
+    return where(x < 0, where(apply("rint", x).eq(x), math.inf, reflected), positive)
+
+
+@lowers("mvlgamma", elementwise=True)
+def mvlgamma(call: LoweringCall, x: Array, p: int) -> Array:
+    require(p <= MAX_DIMENSIONS, "many dimensions")
+    require(not x.dtype.is_half, "eager rounds each step in its own way")
+
+    def formula(a: Node) -> Node:
+        terms = (lgamma(a - at / 2) for at in reversed(range(p)))
+        return functools.reduce(operator.add, terms) + p * (p - 1) * math.log(math.pi) / 4
+
+    return call.map(formula, call.floating(x), x)
+
+
+@pointwise("digamma", floating=True)
+def digamma(x: Node) -> Node:
+    z = where(x < 0, 1 - x, x)
+    positive = log(z + 2) + (_DIGAMMA(1 / (z + 2)) - 1) - 1 / (z + 1) - 1 / z
+    # Eager's fraction is the one toward zero. Near 1 that loses digits, which only fp64 can spare.
+    fraction = x - apply("trunc", x) if x.dtype is FLOAT64 else _fraction(x)
+    reflected = positive - math.pi / apply("tan", fraction * math.pi)
+    return where(x < 0, where(fraction.eq(0), math.nan, reflected), positive)
+
+
+def trigamma(x: Node) -> Node:
+    z = where(x < 0.5, 1 - x, x)
+    t = 1 / (z + 2)
+    positive = t * _TRIGAMMA(t) + 1 / ((z + 1) * (z + 1)) + 1 / (z * z)
+    # As in eager, the angle is rounded, so that a negative integer gives a large finite number.
+    sine = apply("sin", x * math.pi)
+    return where(x < 0.5, math.pi**2 / (sine * sine) - positive, positive)
+
+
+@lowers("polygamma", elementwise=True)
+def polygamma(call: LoweringCall, first: Array | int, second: Array | int) -> Array:
+    # The order is the first argument, but the second in place.
+    x, order = (first, second) if isinstance(first, Array) else (second, first)
+    require(order in (0, 1), "a high order")
+    return call.map(trigamma if order else digamma, call.floating(x), x)
