@@ -41,6 +41,7 @@ class CudaDevice(Device):
         pow_always_rounds_exponent=True,
         sqrt_is_correctly_rounded=True,
         lerp_subtracts_from_end=True,
+        complex_neg_subtracts_from_zero=False,
         clamp_keeps_sign_of_zero=False,
         threshold_rounds_scalars=True,
         hardswish_backward_keeps_nan=False,

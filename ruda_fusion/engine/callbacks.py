@@ -21,7 +21,13 @@ from ruda_fusion.engine import binary, dispatcher, executor, limits
 from ruda_fusion.engine.barriers import MemoryUse
 from ruda_fusion.engine.calls import InferOp, SplitCall
 from ruda_fusion.engine.interrupts import uninterrupted
-from ruda_fusion.engine.kinds import OpKind, is_free_by_name, traits_of
+from ruda_fusion.engine.kinds import (
+    DECOMPOSITIONS,
+    Decomposition,
+    OpKind,
+    is_free_by_name,
+    traits_of,
+)
 from ruda_fusion.engine.shape_programs import shape_data, shape_program
 from ruda_fusion.engine.size_history import SizeHistory
 from ruda_fusion.notices import warn_once
@@ -31,6 +37,7 @@ from ruda_fusion.trace.lines import Line
 from ruda_fusion.trace.ops import OVERWRITING, Number, Op
 from ruda_fusion.trace.options import Options
 from ruda_fusion.trace.origins import current_origin
+from ruda_fusion.trace.overlap import Place, may_overlap
 from ruda_fusion.trace.plan import Compiled, Plan, Template
 from ruda_fusion.trace.trace import Entry, SlotState, Trace
 
@@ -73,6 +80,7 @@ class TraitsAnswer(NamedTuple):
     has_lowering: bool
     shaped_by_scalars: bool
     overwrites: bool
+    decomposition: Decomposition
 
 
 class OpAnswer(NamedTuple):
@@ -167,6 +175,7 @@ class CompilerCallbacks:
             has_lowering=roles is not None,
             shaped_by_scalars=roles is not None and roles.shaped_by_scalars,
             overwrites=namespace == "aten" and traits.name in OVERWRITING,
+            decomposition=DECOMPOSITIONS.get(func, Decomposition.NONE),
         )
 
     def min_op_bytes(self, options: int) -> int:
@@ -198,6 +207,9 @@ class CompilerCallbacks:
 
     def passes_check(self, op: Op, check: int, operand: Tensor) -> bool:
         return op.checks[check][1](operand)
+
+    def may_overlap(self, op: Op, storages: list[int], offsets: list[int]) -> bool:
+        return may_overlap(op, list(map(Place, storages, op.operands, offsets)))
 
     def note_calls_of_other_threads(self) -> None:
         """Remember where they are. Each may be inside a kernel that no hook saw begin."""

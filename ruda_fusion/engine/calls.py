@@ -80,7 +80,7 @@ class SplitCall:
             self.devices.add(arg.device)
         elif isinstance(arg, HostScalar):
             return self._scalar(arg.value, arg.dtype)
-        elif type(arg) in (bool, int, float):
+        elif type(arg) in (bool, int, float, complex):
             is_size = type(arg) is int and place in self.roles.sizes
             return self._scalar(arg, None) if place in self.roles.scalars and not is_size else arg
         elif isinstance(arg, list | tuple):

@@ -113,7 +113,8 @@ class LoadedParameter(NamedTuple):
     """A number or a scalar of a kernel, with its place in the record of parameters."""
 
     source: int
-    inverted: bool
+    # For a scalar, its `ScalarForm`.
+    form: int
     type: str
     offset: int
 
@@ -212,7 +213,7 @@ def load(template: Template, place: torch.device) -> Any:
 
 def _load_kernel(step: KernelStep, device: Device) -> LoadedKernelStep:
     launcher, types, offsets, record_bytes = device.load(step.code)
-    sources = [*((number, False) for number in step.numbers), *step.scalars]
+    sources = [*((number, 0) for number in step.numbers), *step.scalars]
     # A kernel in Python takes objects, and has no record.
     parameters = [
         LoadedParameter(*source, *((types[at], offsets[at]) if types else ("O", 0)))

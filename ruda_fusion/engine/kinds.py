@@ -29,6 +29,22 @@ class OpKind(IntEnum):
     COMPUTES = 6
 
 
+class Decomposition(IntEnum):
+    """The operators that `cpp/decompositions.h` may record as simpler ones."""
+
+    NONE = 0
+    CLONE = 1
+    CAT = 2
+    STACK = 3
+
+
+DECOMPOSITIONS = {
+    torch.ops.aten.clone.default: Decomposition.CLONE,
+    torch.ops.aten.cat.default: Decomposition.CAT,
+    torch.ops.aten.stack.default: Decomposition.STACK,
+}
+
+
 class OpTraits(NamedTuple):
     """The facts about an operator that hold for all of its calls."""
 

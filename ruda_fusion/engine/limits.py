@@ -47,6 +47,10 @@ LINE_NOTING_BYTES = 2**31
 # A GPU's kernels take only storages whose address is a multiple of this.
 KERNEL_ALIGNMENT = 16
 
+# Under a named backend, a `cat` of more pieces than this is written by groups of this many, so
+# that its kernels do not depend on their number. By default PyTorch's batched kernel does as well.
+CAT_GROUP_PIECES = 9
+
 # Each of the engine's caches, of inferences and of plans, is emptied at this many keys.
 MAX_CACHED_ANSWERS = 2**14
 # The engine keeps this many templates for traces that differ only in their numbers.

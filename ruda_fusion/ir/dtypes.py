@@ -14,6 +14,7 @@ class Kind(IntEnum):
     BOOL = 0
     INT = 1
     FLOAT = 2
+    COMPLEX = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +40,15 @@ class DType:
         return self.kind <= Kind.INT
 
     @property
+    def is_complex(self) -> bool:
+        return self.kind is Kind.COMPLEX
+
+    @property
+    def part(self) -> "DType":
+        """The type of the real part."""
+        return {COMPLEX64: FLOAT32, COMPLEX128: FLOAT64}.get(self, self)
+
+    @property
     def is_half(self) -> bool:
         return self.is_float and self.itemsize == 2
 
@@ -51,6 +61,8 @@ class DType:
         """Whether every value of `other` converts to this type exactly."""
         if self is other or other is BOOL:
             return True
+        if self.is_complex or other.is_complex:
+            return self.is_complex and self.part.holds(other.part)
         if self.is_float:
             return self.itemsize > other.itemsize
         return self.lowest <= other.lowest and other.highest <= self.highest
@@ -61,7 +73,7 @@ class DType:
             return bool(value)
         if self.kind is Kind.INT:
             return (int(value) - self.lowest) % 2 ** (8 * self.itemsize) + self.lowest
-        if self is FLOAT64 or not math.isfinite(value):
+        if self.is_complex or self is FLOAT64 or not math.isfinite(value):
             return float(value)
         value = _round("f", value)
         if self is BFLOAT16:
@@ -91,12 +103,21 @@ FLOAT16 = DType("float16", Kind.FLOAT, 2)
 BFLOAT16 = DType("bfloat16", Kind.FLOAT, 2)
 FLOAT32 = DType("float32", Kind.FLOAT, 4)
 FLOAT64 = DType("float64", Kind.FLOAT, 8)
+# Only lowering computes with these. It splits them into their parts before the passes run.
+COMPLEX64 = DType("complex64", Kind.COMPLEX, 8)
+COMPLEX128 = DType("complex128", Kind.COMPLEX, 16)
 
 DTYPES = (BOOL, UINT8, INT8, INT16, INT32, INT64, FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 
 
+def complex_of(part: DType) -> DType:
+    return COMPLEX128 if part is FLOAT64 else COMPLEX64
+
+
 def promote(a: DType, b: DType) -> DType:
     """The narrowest type of the higher kind that holds every operand of that kind."""
+    if a.is_complex or b.is_complex:
+        return complex_of(promote(a.part, b.part))
     if a.kind != b.kind:
         return a if a.kind > b.kind else b
     return next(t for t in DTYPES if t.kind == a.kind and t.holds(a) and t.holds(b))

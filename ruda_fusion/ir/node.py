@@ -10,6 +10,7 @@ import weakref
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -69,11 +70,21 @@ class Reduction(NamedTuple):
     axes: tuple[Var, ...]
 
 
+class ScalarForm(IntEnum):
+    """What the host passes of a scalar. `ScalarForm` in the engine's plan.h has the same order."""
+
+    # The number, or its real part.
+    VALUE = 0
+    # The host computes this in float64.
+    RECIPROCAL = 1
+    IMAGINARY_PART = 2
+
+
 class Parameter(NamedTuple):
-    """One of the trace's scalars, or its reciprocal, which the host computes in float64."""
+    """One of the trace's scalars."""
 
     position: int
-    inverted: bool = False
+    form: ScalarForm = ScalarForm.VALUE
 
 
 class Check(NamedTuple):
@@ -99,6 +110,8 @@ class Node:
     reduce   Reduction    its argument, combined over some axes
     scan     Reduction    the running results of that
     dot      None         the sum of the products of its two `sides`; always under a `reduce`
+
+    During lowering there are also `complex(re, im)`, `real(z)` and `imag(z)`.
     """
 
     op: str

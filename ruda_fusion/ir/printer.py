@@ -86,7 +86,7 @@ def _node(node: Node, names: dict[Node, str]) -> str:
     match node.op:
         case "scalar":
             scalar = f"scalars[{detail.position}]"
-            return f"1 / {scalar}" if detail.inverted else scalar
+            return (scalar, f"1 / {scalar}", f"{scalar}.imag")[detail.form]
         case "index":
             return index(detail)
         case "inside":

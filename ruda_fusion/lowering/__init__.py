@@ -55,3 +55,6 @@ from ruda_fusion.lowering.ops import (  # noqa: F401
     special,
     warping,
 )
+
+# isort: split
+from ruda_fusion.lowering.complex import rules  # noqa: F401

@@ -9,10 +9,22 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ruda_fusion.ir.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT32, INT64, DType, Kind, Number
+from ruda_fusion.ir.dtypes import (
+    BOOL,
+    COMPLEX64,
+    COMPLEX128,
+    DTYPES,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    DType,
+    Kind,
+    Number,
+)
 from ruda_fusion.ir.graph import Stage, make_axes
 from ruda_fusion.ir.library import View
-from ruda_fusion.ir.node import Node, Parameter, Value, const, load
+from ruda_fusion.ir.node import Node, Parameter, ScalarForm, Value, const, load
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.symbolic import Int, Var, equal, flatten, product, unflatten
 
@@ -21,7 +33,7 @@ Index = tuple[Int, ...]
 # From the index of a gathered or scattered element to its index in the indexed tensor.
 IndexMap = Callable[[Index], Sequence[Int]]
 
-_FROM_TORCH = {getattr(torch, dtype.name): dtype for dtype in DTYPES}
+_FROM_TORCH = {getattr(torch, dtype.name): dtype for dtype in (*DTYPES, COMPLEX64, COMPLEX128)}
 
 
 class Unfusible(Exception):
@@ -213,10 +225,17 @@ class Scalar:
 
     @property
     def dtype(self) -> DType:
-        plain = {bool: BOOL, int: INT64, float: FLOAT64}[type(self.sample)]
+        plain = {bool: BOOL, int: INT64, float: FLOAT64, complex: COMPLEX128}[type(self.sample)]
         return self.tensor_dtype or plain
 
     def node(self, dtype: DType) -> Node:
+        if self.dtype.is_complex:
+            require(dtype.is_complex, "a complex scalar")
+            forms = ScalarForm.VALUE, ScalarForm.IMAGINARY_PART
+            parts = (Node("scalar", dtype.part, (), Parameter(self.position, f)) for f in forms)
+            return Node("complex", dtype, tuple(parts))
+        if dtype.is_complex:
+            return self.node(dtype.part).to(dtype)
         if self.literal is not None:
             return const(self.literal, dtype)
         passed = INT64
@@ -227,7 +246,7 @@ class Scalar:
 
     def reciprocal(self, dtype: DType) -> Node:
         """`1 / self`, which the host computes in fp64."""
-        return Node("scalar", dtype, (), Parameter(self.position, inverted=True))
+        return Node("scalar", dtype, (), Parameter(self.position, ScalarForm.RECIPROCAL))
 
 
 def number(value: Any, dtype: DType) -> Node:
@@ -244,6 +263,8 @@ def convert(node: Node, dtype: DType) -> Node:
     """A cast through the intermediate types that PyTorch uses, so it rounds and wraps alike."""
     if node.dtype is dtype:
         return node
+    # Eager warns of such a cast.
+    require(not node.dtype.is_complex or dtype.is_complex or dtype is BOOL, "a lost imaginary part")
     if node.dtype is FLOAT64 and dtype.is_half and _eager_rounds_once():
         node = _round_to_odd(node)
     if node.dtype.is_half or dtype.is_half:

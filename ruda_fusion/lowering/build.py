@@ -25,6 +25,7 @@ from ruda_fusion.lowering.array import (
     view,
 )
 from ruda_fusion.lowering.call import LoweringCall
+from ruda_fusion.lowering.complex.expansion import expand_complex
 from ruda_fusion.lowering.table import Overload, overload_of
 from ruda_fusion.symbolic import Int, equal, hint
 from ruda_fusion.trace.ops import Number, OpSignature, ScalarArg, SizeArg, TensorArg
@@ -84,7 +85,7 @@ def lower(
         and value is not inputs.get(slot)
         and slot not in pending
     }
-    return Graph(inputs, outputs, calls=builder.calls).with_stages(builder.stages)
+    return Graph(inputs, outputs, calls=builder.calls).with_stages(expand_complex(builder.stages))
 
 
 # A view's value until the builder knows which version of the storage is current.

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ruda_fusion.ir.dtypes import BOOL, INT64, DType, Kind, promote
+from ruda_fusion.ir.dtypes import BOOL, FLOAT16, INT64, DType, Kind, complex_of, promote
 from ruda_fusion.ir.graph import Stage, make_axes
 from ruda_fusion.ir.library import LibraryCall, View
 from ruda_fusion.ir.node import Node, Reduction, Value, apply, check, where
@@ -124,7 +124,7 @@ class LoweringCall:
         """PyTorch's type promotion of the arguments.
 
         A 0-dim tensor, and after it a number, counts only if its kind is higher (bool < int <
-        float).
+        float < complex). A complex result has the precision of the first float that counts.
         """
         tiers: list[list[DType]] = [[], [], []]
         for arg in args:
@@ -133,13 +133,20 @@ class LoweringCall:
             elif isinstance(arg, Scalar) and arg.tensor_dtype:
                 tiers[1].append(arg.tensor_dtype)
             elif isinstance(arg, Scalar):
-                tiers[2].append(self.default_dtype if arg.dtype.is_float else arg.dtype)
-        return max((functools.reduce(promote, tier) for tier in tiers if tier), key=_kind)
+                defaults = {Kind.FLOAT: self.default_dtype}
+                defaults[Kind.COMPLEX] = complex_of(self.default_dtype)
+                tiers[2].append(defaults.get(arg.dtype.kind, arg.dtype))
+        dtypes = [functools.reduce(promote, tier) for tier in tiers if tier]
+        if not any(dtype.is_complex for dtype in dtypes):
+            return max(dtypes, key=_kind)
+        first = next(dtype for dtype in dtypes if not dtype.is_integral)
+        require(FLOAT16 not in (first, self.default_dtype), "torch.complex32 is not supported")
+        return complex_of(first.part)
 
     def floating(self, *args: Any) -> DType:
-        """The promoted type, or the default float type if that is not a float."""
+        """The promoted type, or the default float type if that is an integer or bool."""
         dtype = self.promoted(*args)
-        return dtype if dtype.is_float else self.default_dtype
+        return self.default_dtype if dtype.is_integral else dtype
 
     def map(
         self,

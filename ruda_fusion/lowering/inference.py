@@ -257,5 +257,4 @@ class _OpCallReader:
         if name in self._overload.sizes and arg is not None:
             self.sizes.append(arg)
             return SizeArg(len(self.sizes) - 1)
-        require(not isinstance(arg, complex), "complex numbers are not supported")
         return arg

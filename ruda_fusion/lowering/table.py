@@ -25,11 +25,11 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from ruda_fusion.ir.node import Node
-from ruda_fusion.lowering.array import Array, Scalar, Scatter, require
+from ruda_fusion.lowering.array import Array, Scalar, Scatter, Unfusible, require
 from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.trace.call import ArgumentRoles
 from ruda_fusion.trace.features import DeviceFeatures
@@ -66,6 +66,8 @@ class LoweringRule:
     admits: Callable[[dict[str, Any], DeviceFeatures], bool] | None = None
     # For each integer that the op returns: its position, and the operand and axis whose size it is.
     integers: tuple[tuple[int, int, int], ...] = ()
+    # The rule for a call with a complex operand or result. Only its `build` and `exact` count.
+    for_complex: "LoweringRule | None" = None
 
 
 # By ATen name, such as "add", or by the name of one overload, such as "mm.default".
@@ -83,6 +85,23 @@ def lowers(*names: str, **options: Any) -> Callable[[Function], Function]:
         return build
 
     return register
+
+
+def lowers_complex(*names: str, exact: bool = False) -> Callable[[Function], Function]:
+    """A decorator that gives ops which have a rule another one for complex numbers."""
+
+    def register(build: Function) -> Function:
+        for name in names:
+            RULES[name] = replace(RULES[name], for_complex=LoweringRule(build, exact))
+        return build
+
+    return register
+
+
+def admit_complex(*names: str, exact: bool = False) -> None:
+    """Let the rules of these ops serve complex numbers too."""
+    for name in names:
+        lowers_complex(name, exact=exact)(RULES[name].build)
 
 
 def pointwise(
@@ -179,11 +198,14 @@ class Overload:
     ) -> tuple[Array | Scatter, ...]:
         """Run the rule. Results at the positions in `undefined` are dropped."""
         args, kwargs = self.split(named)
-        built = self.rule.build(call, *args, **kwargs)
+        dtypes = [*call.dtypes, *(a.dtype for a in args if isinstance(a, Array | Scalar))]
+        rule = self.rule.for_complex if any(dtype.is_complex for dtype in dtypes) else self.rule
+        if rule is None:
+            raise Unfusible("no lowering for complex numbers")
+        built = rule.build(call, *args, **kwargs)
         results = (built,) if isinstance(built, Array | Scatter) else tuple(built)
         results = tuple(result for at, result in enumerate(results) if at not in undefined)
-        dtypes = [*call.dtypes, *(a.dtype for a in args if isinstance(a, Array | Scalar))]
-        if not self.rule.exact and any(dtype.is_float for dtype in dtypes):
+        if not rule.exact and not all(dtype.is_integral for dtype in dtypes):
             call.approximate()
         require(len(results) == len(call.dtypes) and None not in results, "unexpected results")
         return results

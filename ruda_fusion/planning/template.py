@@ -32,7 +32,7 @@ class BuiltKernel(NamedTuple):
     code: Code
     values: Sequence[Value]
     numbers: Sequence[Int]
-    scalars: Sequence[tuple[int, bool]]
+    scalars: Sequence[tuple[int, int]]
     grid: Int
     moved_bytes: int
 

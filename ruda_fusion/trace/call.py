@@ -24,8 +24,10 @@ SCALAR_EDGES = sorted(
 )
 
 
-def scalar_range(value: Number) -> int:
+def scalar_range(value: Number | complex) -> int:
     """The number of the range between edges that a value lies in. An edge is a range of its own."""
+    if isinstance(value, complex):
+        return scalar_range(value.real) + scalar_range(value.imag) * 4 * len(SCALAR_EDGES)
     if value != value:
         return -1
     return bisect.bisect_left(SCALAR_EDGES, value) + bisect.bisect_right(SCALAR_EDGES, value)

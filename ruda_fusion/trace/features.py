@@ -44,6 +44,9 @@ class DeviceFeatures:
     # Whether `lerp` at weights from 0.5 on computes `end - (end - start) * (1 - weight)`.
     # Otherwise it adds `(end - start) * (weight - 1)`, which can give a zero of the other sign.
     lerp_subtracts_from_end: bool
+    # Whether the negative of a complex number is `0 - z`, at least in whole vectors. A part that is
+    # zero then becomes +0.
+    complex_neg_subtracts_from_zero: bool
     # Whether `clamp` between scalars returns a zero that equals its bound with its sign unchanged.
     clamp_keeps_sign_of_zero: bool
     # Whether `threshold` and its gradient round their scalars to the tensor's type.

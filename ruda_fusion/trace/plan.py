@@ -74,7 +74,7 @@ class KernelStep(NamedTuple):
     buffers: tuple[int, ...]
     numbers: tuple[int, ...]
     # Each comes with whether the kernel takes its reciprocal.
-    scalars: tuple[tuple[int, bool], ...]
+    scalars: tuple[tuple[int, int], ...]
     grid: int
     # The entries of the trace that it computes.
     source_ops: tuple[int, ...]

@@ -30,7 +30,7 @@ outputs y""",
 
 def test_scalars_and_their_reciprocals():
     g = GraphBuilder()
-    plain, inverted = (Node("scalar", FLOAT32, (), Parameter(0, flag)) for flag in (False, True))
+    plain, inverted = (Node("scalar", FLOAT32, (), Parameter(0, form)) for form in (0, 1))
     assert_expected_inline(
         show(g.stages(g.compute("y", [], lambda: plain + inverted))),
         """\

@@ -29,6 +29,8 @@ OpInference infer_op(const OpTraits& traits, const c10::FunctionSchema& schema,
                      SizeProgram* shape_program);
 // Whether an operand passes the op's check of this number, such as that its indices are in range.
 bool passes_check(const Op& op, size_t check, const at::Tensor& operand);
+// Whether the op may write an element that another of its operands has.
+bool may_overlap(Op& op, const Storages& storages, c10::ArrayRef<int64_t> offsets);
 PyRef current_line();
 // Whether this thread is still inside a call that it had begun when `enable()` came.
 bool is_in_older_call();

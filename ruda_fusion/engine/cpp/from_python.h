@@ -67,6 +67,8 @@ inline StrongStorage read_storage(py::handle object) {
 inline c10::Scalar read_scalar(py::handle number) {
   if (PyBool_Check(number.ptr())) return number.ptr() == Py_True;
   if (PyLong_Check(number.ptr())) return number.cast<int64_t>();
+  if (PyComplex_Check(number.ptr()))
+    return c10::complex(PyComplex_RealAsDouble(number.ptr()), PyComplex_ImagAsDouble(number.ptr()));
   return number.cast<double>();
 }
 
@@ -89,6 +91,7 @@ inline void read_limits(Fields from) {
   from["MAX_TEMPLATES"].into(limits.max_templates);
   from["INFERENCES_PER_TAPE"].into(limits.inferences_per_tape);
   from["KERNEL_ALIGNMENT"].into(limits.kernel_alignment);
+  from["CAT_GROUP_PIECES"].into(limits.cat_group_pieces);
   from["MAX_EVENTS"].into(limits.max_events);
 }
 
@@ -116,6 +119,7 @@ inline OpTraits read_traits(Fields from) {
   from["has_lowering"].into(traits.has_lowering);
   from["shaped_by_scalars"].into(traits.shaped_by_scalars);
   from["overwrites"].into(traits.overwrites);
+  traits.decomposition = static_cast<Decomposition>(from["decomposition"].value.cast<int>());
   return traits;
 }
 
@@ -180,7 +184,7 @@ inline decltype(KernelStep::launcher) read_launcher(Fields from) {
 inline KernelParameter read_parameter(Fields from) {
   KernelParameter parameter;
   from["source"].into(parameter.source);
-  from["inverted"].into(parameter.inverted);
+  parameter.form = static_cast<ScalarForm>(from["form"].value.cast<int>());
   from["type"].into(parameter.type);
   from["offset"].into(parameter.offset);
   return parameter;

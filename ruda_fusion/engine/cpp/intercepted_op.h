@@ -1,6 +1,7 @@
 // One op's way through the engine: it is recorded, or else what it needs is flushed and it runs.
 #pragma once
 
+#include "decompositions.h"
 #include "engine.h"
 #include "recorder.h"
 #include "scopes.h"
@@ -71,6 +72,8 @@ class InterceptedOp {
   EVERY_OP Next begin(const c10::OperatorHandle& op, BoxedArguments boxed) {
     std::unique_lock guard(recorder.flusher.lock);
     scope_ = scopes.current();
+    if (traits_.decomposition != Decomposition::None && decompose(boxed, guard))
+      return ReturnRecorded;
     if (is_counted() && scope_->notes_lines)
       call_python([&] { event_.line = python::current_line(); });
     recorder.flusher.donors.note_used(read_);
@@ -125,6 +128,33 @@ class InterceptedOp {
       int64_t bytes = value.toTensor().nbytes();
       work.largest_deferred_bytes = std::max(work.largest_deferred_bytes, bytes);
     }
+  }
+
+  // Whether the call has been recorded as simpler ones. They take the lock for themselves.
+  [[gnu::noinline]] bool decompose(BoxedArguments boxed, std::unique_lock<Lock>& guard) {
+    bool clones = traits_.decomposition == Decomposition::Clone;
+    bool may_apply = clones ? worst_kind_ == TensorKind::Encoded
+                            : worst_kind_ == TensorKind::Plain &&
+                                  read_.size() > limits.cat_group_pieces;
+    if (!may_apply || !is_counted()) return false;
+    at::AutoDispatchBelowADInplaceOrView unseen;
+    if (clones) {
+      bool is_small =
+          !has_device_operand_ && size_.bytes() < recorder.min_bytes_to_record(*scope_, read_);
+      if (is_small || boxed()[0].toTensor().is_quantized()) return false;
+      guard.unlock();
+      results.values.emplace_back(clone_of_lazy_view(boxed()));
+      return true;
+    }
+    if (recorder.min_op_bytes(*scope_)) return false;
+    GroupedCat cat(boxed(), traits_.decomposition == Decomposition::Stack);
+    if (!cat.is_regular()) return false;
+    guard.unlock();
+    results.values.emplace_back(cat.write([](const at::Tensor& result) {
+      std::lock_guard locked(recorder.flusher.lock);
+      recorder.flusher.flush_for("a cat of many pieces", {storage_of(result)});
+    }));
+    return true;
   }
 
   // Returns null if the op is now pending, and else why it must run.

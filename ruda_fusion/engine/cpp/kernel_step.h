@@ -21,9 +21,9 @@ class ParameterRecord {
     for (const KernelParameter& number : step.numbers)
       put_integer(number, inputs.numbers[number.source]);
     for (const KernelParameter& scalar : step.scalars) {
-      const c10::Scalar& value = inputs.scalars[scalar.source];
+      c10::Scalar value = scalar.of(inputs.scalars[scalar.source]);
       if (scalar.type == 'f' || scalar.type == 'd')
-        put_float(scalar, scalar.inverted ? 1 / value.toDouble() : value.toDouble());
+        put_float(scalar, value.toDouble());
       else
         put_integer(scalar, value.toLong());
     }

@@ -10,6 +10,9 @@ namespace ruda {
 // How the recorder treats an operator. kinds.py explains each kind.
 enum class OpKind { Free, Allocates, Composite, Opaque, Library, Uncounted, Computes };
 
+// The calls of an operator that may be recorded as simpler ones. kinds.py has the same list.
+enum class Decomposition { None, Clone, Cat, Stack };
+
 // The facts about an operator that hold for all of its calls.
 struct OpTraits {
   OpKind kind;
@@ -22,6 +25,7 @@ struct OpTraits {
   bool shaped_by_scalars;
   // Whether it writes all of its first operand, and reads none of it.
   bool overwrites;
+  Decomposition decomposition;
 };
 
 // A tensor's shape, strides and type. `span` is the bytes from its first element past its last.

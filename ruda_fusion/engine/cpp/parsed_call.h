@@ -36,7 +36,7 @@ class ParsedCall {
   c10::SmallVector<c10::Scalar, 2> scalars;
   // The positions of the arguments that do not have their default values.
   c10::SmallVector<size_t, 8> given;
-  // False if an argument is of a kind that no key can hold, such as a complex number.
+  // False if an argument is of a kind that no key can hold, such as a symbolic size.
   bool is_readable = true;
 
   ParsedCall(const OpTraits& traits, const c10::FunctionSchema& schema, Arguments values,
@@ -80,7 +80,7 @@ class ParsedCall {
     } else if (value.isInt() && traits_.is_size[at]) {
       key.push_back(Size);
       sizes.push_back(value.toInt());
-    } else if (traits_.is_scalar[at] && (value.isInt() || value.isDouble() || value.isBool())) {
+    } else if (traits_.is_scalar[at] && value.isScalar() && !value.toScalar().isSymbolic()) {
       read(value.toScalar(), kNoDtype);
     } else if (value.isInt() || value.isBool()) {
       key.append({Integer, value.isInt() ? value.toInt() : value.toBool()});
@@ -116,20 +116,22 @@ class ParsedCall {
 
   void read(const c10::Scalar& number, int64_t dtype) {
     auto kind = number.type();
-    if (kind != c10::kDouble && kind != c10::kLong && kind != c10::kBool) {
+    if (kind != c10::kDouble && kind != c10::kLong && kind != c10::kBool && !number.isComplex()) {
       is_readable = false;
       return;
     }
     scalars.push_back(number);
     key.append({Scalar, static_cast<int64_t>(kind), dtype});
-    if (kind != c10::kDouble) {
-      int64_t value = number.toLong();
-      key.push_back(traits_.shaped_by_scalars ? value : range_among(integer_edges, value));
-    } else if (double value = number.toDouble(); traits_.shaped_by_scalars) {
-      key.push_back(std::bit_cast<int64_t>(value));
-    } else {
-      key.push_back(std::isnan(value) ? kNanRange : range_among(float_edges, value));
-    }
+    if (kind == c10::kDouble) return read(number.toDouble());
+    if (number.isComplex())
+      return read(number.toComplexDouble().real()), read(number.toComplexDouble().imag());
+    int64_t value = number.toLong();
+    key.push_back(traits_.shaped_by_scalars ? value : range_among(integer_edges, value));
+  }
+
+  void read(double value) {
+    if (traits_.shaped_by_scalars) return key.push_back(std::bit_cast<int64_t>(value));
+    key.push_back(std::isnan(value) ? kNanRange : range_among(float_edges, value));
   }
 
   // The value of a wrapped number. `item()` would go through the dispatcher.

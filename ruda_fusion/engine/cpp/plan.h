@@ -35,15 +35,24 @@ struct PythonLauncher {
   PyRef function;
 };
 
+// `ScalarForm` in ir/node.py explains each.
+enum class ScalarForm { Value, Reciprocal, ImaginaryPart };
+
 // A number or a scalar that a kernel takes.
 struct KernelParameter {
   // Its position among the plan's numbers or the trace's scalars.
   size_t source;
-  // Whether the kernel takes its reciprocal.
-  bool inverted;
+  ScalarForm form;
   // Its type, as a letter of Python's `struct`, and its place in the record of parameters.
   char type;
   size_t offset;
+
+  // What the kernel takes of a scalar.
+  c10::Scalar of(const c10::Scalar& scalar) const {
+    if (form == ScalarForm::Reciprocal) return 1 / scalar.toDouble();
+    if (form == ScalarForm::ImaginaryPart) return scalar.toComplexDouble().imag();
+    return scalar.isComplex() ? scalar.toComplexDouble().real() : scalar;
+  }
 };
 
 struct KernelStep {

@@ -56,6 +56,11 @@ class Recorder {
       for (StorageImpl* storage : operands)
         if (flusher.pending.is_written(storage)) return 0;
     }
+    return min_op_bytes(scope);
+  }
+
+  // This is zero if the scope names a backend.
+  int64_t min_op_bytes(const Scope& scope) {
     size_t options = scope.options;
     if (options < min_op_bytes_.size() && min_op_bytes_[options]) return *min_op_bytes_[options];
     int64_t bytes = 0;
@@ -73,7 +78,7 @@ class Recorder {
     ParsedCall call(request.traits, request.schema, values, scope.options, request.has_host_scalars,
                     switches());
     unseen.reset();
-    if (!call.is_readable) return "a complex or symbolic argument";
+    if (!call.is_readable) return "a symbolic argument";
     OpInference inferred =
         inferences_.find_or_infer(request.traits, request.schema, call, values, scope.options);
     if (!inferred.op) return inferred.eager_reason;
@@ -89,7 +94,10 @@ class Recorder {
     if (!pending.line && op.has_a_huge_result())
       call_python([&] { pending.line = python::current_line(); });
     flusher.failures.check(storages);
-    if (overlaps(op, storages, pending.offsets)) return "the result overlaps an operand";
+    bool overlaps = ranges_overlap(op, storages, pending.offsets);
+    if (overlaps)
+      call_python([&] { overlaps = python::may_overlap(*inferred.op, storages, pending.offsets); });
+    if (overlaps) return "the result overlaps an operand";
     if (!passes_checks(op, call, scope)) return "an invalid index or divisor";
     if (Text reason = make_room(op, storages, scope)) return reason;
 
@@ -218,8 +226,9 @@ class Recorder {
     flusher.flush_for(cause, outputs);
   }
 
-  // Whether a result may depend on the order of the writes. Eager refuses most such calls.
-  static bool overlaps(const Op& op, const Storages& storages, c10::ArrayRef<int64_t> offsets) {
+  // Whether the span of a destination cuts that of another operand. Only then is Python asked.
+  static bool ranges_overlap(const Op& op, const Storages& storages,
+                             c10::ArrayRef<int64_t> offsets) {
     if (op.written.empty()) return false;
     struct Range {
       StorageImpl* storage;

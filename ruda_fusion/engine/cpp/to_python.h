@@ -64,13 +64,17 @@ inline std::pair<py::list, py::dict> split_arguments(const c10::FunctionSchema& 
   return {args, kwargs};
 }
 
+// Python's `Op`, with the sizes of this one.
+inline py::object object_of(Op& op) {
+  if (std::exchange(op.object_is_outdated, false))
+    op.object = hold(to_python(op.object).attr("with_numbers")(list_of(op.numbers)));
+  return to_python(op.object);
+}
+
 inline py::object trace_of(const Flush& flush) {
   py::list ops, scalar_counts;
   for (const auto& op : flush.ops) {
-    if (op->object_is_outdated)
-      op->object = hold(to_python(op->object).attr("with_numbers")(list_of(op->numbers)));
-    op->object_is_outdated = false;
-    ops.append(to_python(op->object));
+    ops.append(object_of(*op));
     scalar_counts.append(op->scalar_count);
   }
   py::dict parts("ops"_a = ops, "scalar_counts"_a = scalar_counts, "slots"_a = list_of(flush.slots),
@@ -138,6 +142,12 @@ bool passes_check(const Op& op, size_t check, const at::Tensor& operand) {
   return callbacks.attr("passes_check")(to_python(op.object), check, operand).cast<bool>();
 }
 
+bool may_overlap(Op& op, const Storages& storages, c10::ArrayRef<int64_t> offsets) {
+  py::object answer =
+      callbacks.attr("may_overlap")(object_of(op), list_of(storages), list_of(offsets));
+  return answer.cast<bool>();
+}
+
 PyRef current_line() { return hold(callbacks.attr("current_line")()); }
 
 bool is_in_older_call() { return callbacks.attr("is_in_older_call")().cast<bool>(); }
@@ -202,10 +212,8 @@ void run_kernel(const PythonLauncher& kernel, const KernelStep& step, const Plan
   for (size_t buffer : step.buffers) storages.append(to_python(inputs.buffers[buffer]));
   for (const KernelParameter& number : step.numbers)
     numbers.append(to_python(inputs.numbers[number.source]));
-  for (const KernelParameter& scalar : step.scalars) {
-    const c10::Scalar& value = inputs.scalars[scalar.source];
-    scalars.append(to_python(scalar.inverted ? c10::Scalar(1 / value.toDouble()) : value));
-  }
+  for (const KernelParameter& scalar : step.scalars)
+    scalars.append(to_python(scalar.of(inputs.scalars[scalar.source])));
   try {
     to_python(kernel.function)(storages, numbers, scalars, to_python(inputs.numbers[step.grid]));
   } catch (const py::error_already_set& error) {

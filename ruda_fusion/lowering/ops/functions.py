@@ -14,7 +14,7 @@ from ruda_fusion.lowering.table import lowers, pointwise
 
 def _primitive(name: str) -> Callable[[Node], Node]:
     """The formula that applies a primitive to a float, and leaves an integer as it is."""
-    return lambda x: apply(name, x) if x.dtype.is_float else x
+    return lambda x: x if x.dtype.is_integral else apply(name, x)
 
 
 for _name in (

@@ -42,7 +42,7 @@ pointwise("heaviside", exact=True)(lambda x, at_zero: where(x.eq(0), at_zero, (x
 
 @pointwise("isnan", exact=True)
 def isnan(x: Node) -> Node:
-    return x.ne(x) if x.dtype.is_float else const(False, BOOL)
+    return const(False, BOOL) if x.dtype.is_integral else x.ne(x)
 
 
 def is_value(x: Node, value: float) -> Node:

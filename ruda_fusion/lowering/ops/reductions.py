@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ruda_fusion.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from ruda_fusion.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, promote
 from ruda_fusion.ir.graph import make_axes
 from ruda_fusion.ir.node import Node, apply, const, index, inside, where
 from ruda_fusion.ir.rewrite import choose, walk
@@ -287,7 +287,7 @@ def _in_chunks(x: Array, dims: Sequence[int]) -> _Chunks | None:
     return _Chunks(split, exists, Array.of(tuple(chunks), counted), [*within, x.rank])
 
 
-def _variance_and_mean(
+def variance_and_mean(
     call: LoweringCall, x: Array, dim: Dims, correction: Any, keepdim: bool
 ) -> list[Array]:
     dims = axes_of(x, dim)
@@ -326,7 +326,7 @@ def _add_variance_rules(name: str, finish: Any) -> None:
     def with_mean(
         call: LoweringCall, x: Array, dim: Dims, *, correction: Any, keepdim: bool
     ) -> list[Array]:
-        variance, centre = _variance_and_mean(call, x, dim, correction, keepdim)
+        variance, centre = variance_and_mean(call, x, dim, correction, keepdim)
         return [each(finish, variance), centre]
 
     lowers(f"{name}.correction", f"{name}.correction_out", **options)(
@@ -380,10 +380,10 @@ def scanned(call: LoweringCall, combine: str, x: Array, dim: int) -> Array:
 
 
 def _scan(call: LoweringCall, combine: str, x: Array, dim: int) -> Array:
-    in_float64 = call.features.accumulates_in_float64 and call.dtype.is_float
-    inner: DType = FLOAT64 if in_float64 else call.dtype.compute
+    in_float64 = call.features.accumulates_in_float64 and not call.dtype.is_integral
+    inner = promote(call.dtype, FLOAT64) if in_float64 else call.dtype.compute
     result = scanned(call, combine, x.to(call.dtype).to(inner), x.axis(dim))
-    return each(lambda s: s + 0, result) if combine == "add" and x.rank else result
+    return each(lambda s: s + 0, result) if combine != "mul" and x.rank else result
 
 
 lowers("cumsum")(lambda call, x, dim, *, dtype: _scan(call, "add", x, dim))

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from ruda_fusion.replay.sizes.binding import Binding, Symbolic, hint_of, symbols
 from ruda_fusion.trace.call import HostScalar, TensorKey, scalar_range
 from ruda_fusion.trace.ops import Layout, Number, Op, OpSignature, ScalarArg, SizeArg, TensorArg
 from ruda_fusion.trace.options import Options
+from ruda_fusion.trace.overlap import Place, may_overlap
 from ruda_fusion.trace.trace import Entry, SlotState, Trace
 
 
@@ -57,7 +57,7 @@ class OpTable:
         if (
             inferred.op.written
             and not inferred.op.opaque
-            and _may_overlap(inferred.op, step.operands)
+            and may_overlap(inferred.op, list(map(_place, step.operands)))
         ):
             return self._opaque(step, "the result overlaps an operand")
         return inferred
@@ -166,29 +166,8 @@ def _essence(layout: Layout) -> Any:
     return dtype, shape, layout.span and [s for n, s in zip(shape, strides, strict=True) if n > 1]
 
 
-def _may_overlap(op: Op, operands: Sequence[TensorRef]) -> bool:
-    """Whether the op writes bytes that another operand has, so that the order of writes matters."""
-    # An elementwise op may read each element just where it writes it.
-    is_in_step = op.elementwise and len(op.written) == 1
-    twin = operands[op.written[0]] if is_in_step else None
-
-    def reach(ref: TensorRef) -> tuple[float, float]:
-        is_known = not symbols_in(ref.numbers)
-        return (ref.end - ref.layout.span, ref.end) if is_known else (0, math.inf)
-
-    ranges = sorted(
-        (ref.slot, *reach(ref), at in op.written)
-        for at, ref in enumerate(operands)
-        if ref.layout.span and (at in op.written or ref != twin)
-    )
-    last, used_to, written_to = 0, 0.0, 0.0
-    for slot, start, end, is_written in ranges:
-        if slot != last:
-            last, used_to, written_to = slot, 0, 0
-        if start < (used_to if is_written else written_to):
-            return True
-        used_to, written_to = max(used_to, end), end if is_written else written_to
-    return False
+def _place(ref: TensorRef) -> Place:
+    return Place(ref.slot, ref.layout, ref.offset, is_known=not symbols_in(ref.numbers))
 
 
 def symbolic_numbers(steps: Sequence[RecordedOp], ops: OpTable) -> tuple[list[Any], list[Any]]:

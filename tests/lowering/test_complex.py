@@ -1,0 +1,154 @@
+"""Complex numbers."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ruda_fusion
+from tests.compare import check_against_eager
+
+EVERY_BACKEND = ["llvm", "numpy", "interpreter", pytest.param("triton", marks=pytest.mark.gpu)]
+# With small tiles, the two parts are taken apart as those of large tensors are.
+SOME_BACKENDS = ["llvm-small", pytest.param("triton", marks=pytest.mark.gpu)]
+
+
+def numbers(*shape, device, dtype=torch.complex64):
+    return torch.randn(*shape, dtype=dtype, device=device)
+
+
+# Each takes two complex tensors of one shape.
+CHAINS = {
+    "phase": lambda z, w: z * torch.exp(-0.01j * z.abs() ** 2),
+    "quotient": lambda z, w: (z - 2 * w) / (w + 3j) + w.reciprocal(),
+    "functions": lambda z, w: z.log() + w.sqrt() + z.sgn() * w**2,
+    "polar": lambda z, w: torch.polar(z.abs(), w.angle()).imag * 2,
+    "conjugate": lambda z, w: (z * w.conj()).real + z.conj().imag,
+    "real_views": lambda z, w: torch.view_as_complex(torch.view_as_real(z * w) * 2) + 1,
+    "parts": lambda z, w: torch.complex(z.imag, w.real).to(torch.complex128) * z.real.double(),
+    "moves": lambda z, w: F.pad(torch.cat([z.flip(0), w.roll(1, 1)]), (1, 2)).tril(),
+    "selects": lambda z, w: torch.where(z.real > 0, z, 2j).masked_fill(z == w, 1 - 1j),
+    "in_place": lambda z, w: (z + 1).mul_(w).div_(z),
+}
+
+
+@pytest.mark.parametrize("backend", SOME_BACKENDS, indirect=True)
+@pytest.mark.parametrize("name", CHAINS)
+def test_chain_is_one_kernel(name, backend, device):
+    z, w = numbers(2, 6, 20, device=device)
+    stats = check_against_eager(lambda: CHAINS[name](z, w) * 1, backend)
+    assert (stats.kernels, stats.eager_ops) == (1, 0), stats.eager_reasons
+
+
+@pytest.mark.parametrize("backend", [*EVERY_BACKEND, "interpreter-small"], indirect=True)
+def test_a_step_of_a_wave_equation(backend, device):
+    psi, kinetic = numbers(2, 8, 12, device=device)
+
+    def step():
+        turned = psi * torch.exp(-0.01j * psi.abs() ** 2)
+        moved = torch.fft.ifft2(torch.fft.fft2(turned) * kinetic)
+        return moved / (moved * moved.conj()).real.mean().sqrt()
+
+    stats = check_against_eager(step, backend)
+    assert (stats.library_ops, stats.eager_ops) == (2, 0)
+
+
+@pytest.mark.parametrize("backend", ["llvm", *SOME_BACKENDS], indirect=True)
+def test_writes_in_place_read_both_old_parts(backend, device):
+    z, w = numbers(2, 5, 40, device=device)
+
+    def fn():
+        own = z.clone()
+        ruda_fusion.sync()
+        own.mul_(w)[1:, ::2].mul_(own[1:, ::2]).exp_()
+        own.real.mul_(own.imag)
+        return own.index_add_(0, torch.tensor([1, 1], device=device), w[:2])
+
+    assert check_against_eager(fn, backend).eager_ops == 0
+
+
+@pytest.mark.parametrize("backend", EVERY_BACKEND, indirect=True)
+def test_reductions(backend, device):
+    z = numbers(7, 33, device=device, dtype=torch.complex128)
+
+    def fn():
+        return z.sum(1), z.mean(), z.cumsum(0), z.var(1), torch.linalg.vector_norm(z, dim=1)
+
+    assert check_against_eager(fn, backend).eager_ops == 0
+
+
+def test_gradients(backend, device):
+    z, w = numbers(2, 4, 9, device=device)
+
+    def fn():
+        a, b = z.clone().requires_grad_(), w.real.clone().requires_grad_()
+        loss = ((a * a.conj().exp() / (b + 5j)).sqrt().abs() + a.angle() * a.imag).sum()
+        return torch.autograd.grad(loss, (a, b))
+
+    assert check_against_eager(fn, backend).eager_ops == 0
+
+
+def test_new_scalars_need_no_new_kernel(backend, device, fresh_plans, document):
+    z, factors = numbers(50, device=device), [complex(4 + n, -4.5 - n) for n in range(5)]
+    with ruda_fusion.fuse(backend=backend) as context:
+        got = [(z * factor).tolist() for factor in factors]
+    torch.testing.assert_close(torch.tensor(got), torch.stack([z * f for f in factors]).cpu())
+    assert len(document(context)["kernels"]) == 1
+
+
+EXTREMES = [-math.inf, -3e38, -89, -1, -1e-30, -0.0, 0, 1e-30, 0.5, 89, 3e38, math.inf, math.nan]
+AT_EXTREMES = {
+    "abs": lambda z, w: z.abs(),
+    "angle": lambda z, w: z.angle(),
+    "exp": lambda z, w: z.exp(),
+    "log": lambda z, w: z.log(),
+    "sqrt": lambda z, w: z.sqrt(),
+    "sgn": lambda z, w: z.sgn(),
+    "neg": lambda z, w: -z,
+    "reciprocal": lambda z, w: z.reciprocal(),
+    "add": torch.add,
+    "sub": torch.sub,
+    "div": torch.div,
+    "by_a_real": lambda z, w: z * w.real,
+}
+
+
+@pytest.mark.parametrize("name", AT_EXTREMES)
+def test_each_part_at_extreme_arguments(name, backend, device):
+    """Overflows and NaNs are eager's, and so are the signs of zeros, which choose branches."""
+    values = torch.tensor(EXTREMES, device=device)
+    # With a multiple of 16 elements, all of them take eager's vector code.
+    parts = torch.cartesian_prod(*[values] * 4).repeat(16, 1).T
+    z, w = torch.complex(*parts[:2]), torch.complex(*parts[2:])
+
+    def fn():
+        result = AT_EXTREMES[name](z, w)
+        return torch.view_as_real(result) if result.is_complex() else result
+
+    assert check_against_eager(fn, backend).eager_ops == 0
+
+
+def test_ops_without_a_complex_rule_run_in_pytorch(backend, device):
+    z = numbers(9, device=device)
+    stats = check_against_eager(lambda: (z * 2).tanh().prod(), backend)
+    assert {reason for _, reason in stats.eager_reasons} == {"no lowering for complex numbers"}
+
+
+def test_exact_numerics_only_move_complex_numbers(backend, device):
+    z = numbers(4, 9, device=device)
+    stats = check_against_eager(
+        lambda: z.flip(0).conj() * z, backend, numerics="exact", tolerance=0
+    )
+    assert list(stats.eager_reasons) == [("mul", "not bit for bit")]
+
+
+def test_a_complex_module_replays_and_verifies(backend, device):
+    z, weight = numbers(2, 64, device=device)
+    fn = ruda_fusion.fuse(backend=backend, verify=True)(lambda x: (x * weight * 2j).exp().abs())
+    captured = ruda_fusion.capture(lambda x: (x * weight * 2j).exp().abs(), backend=backend)
+    for _ in range(4):
+        z = z * 0.5j
+        for own in (fn, captured):
+            torch.testing.assert_close(own(z), (z * weight * 2j).exp().abs())
+    assert captured.stats.replays and captured.stats.fused_ops
