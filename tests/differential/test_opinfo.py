@@ -22,7 +22,7 @@ from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.engine.memory import storage_of
 from ruda_fusion.lowering.table import RULES
 
-DTYPES = [torch.float32, torch.bfloat16, torch.int32, torch.bool]
+DTYPES = [torch.float32, torch.bfloat16, torch.int32, torch.bool, torch.complex64]
 # Eager's own result is undefined: these return memory that nothing has written.
 UNDEFINED = {
     "empty",
@@ -32,13 +32,16 @@ UNDEFINED = {
     "new_empty",
     "new_empty_strided",
 }
-# Only other overloads of these have a lowering rule.
-WITHOUT_A_RULE = {"linspace_tensor_overload"}
+# Only other overloads or orders of these have a lowering rule.
+WITHOUT_A_RULE = r"linspace_tensor_overload|\w+_polynomial_\w+|\w*polygamma_n_[2-9]|mvlgamma_p_5"
 WITH_A_BACKWARD_RULE = (
     r"^(tanh|sigmoid|logit|select|narrow|(log_)?softmax(_with_dtype)?|nn_functional_("
     r"(?!rrelu)\w+lu6?|hard\w+|logsigmoid|softshrink|mish|softplus|threshold|pad_(reflect|replicate)"
     r"|cross_entropy|(nll|mse|smooth_l1|huber)_loss|(layer|group|batch|rms|instance)_norm"
-    r"|(adaptive_)?(avg|max)_pool\dd))$"
+    r"|(adaptive_)?(avg|max)_pool\dd|embedding|grid_sample|interpolate_(?!area)\w+)"
+    r"|gather|take|index_(select|add|put)|__getitem__|scatter_(add|reduce_\w+)|cumm(ax|in)"
+    r"|l?gamma|digamma|erf(c|inv)|i0|special_(i0e|i1e?|ndtri|log_ndtr|erfcx|entr|xlog1py)"
+    r"|abs|angle|polar|complex|exp|log|sqrt|sgn|mul|div_no_rounding_mode|real|imag)$"
 )
 LOWERED = {name.partition(".")[0] for name in RULES}
 
@@ -63,7 +66,8 @@ def _without_stack_walks(monkeypatch):
 
 
 def rule_name(op):
-    return op.aten_name if op.aten_name in LOWERED else op.name.rpartition(".")[2]
+    names = (op.aten_name, op.name.replace(".", "_"))
+    return next((name for name in names if name in LOWERED), op.name.rpartition(".")[2])
 
 
 def is_lowered(op):
@@ -98,7 +102,9 @@ def copies(sample, dtype=None):
         key = storage_of(tensor), tensor.dtype
         if key not in storages:
             flat = tensor.as_strided([key[0].nbytes() // tensor.element_size()], [1], 0)
-            storages[key] = flat.to(dtype) if dtype and flat.is_floating_point() else flat.clone()
+            is_widened = dtype and (flat.is_floating_point() or flat.is_complex())
+            wide = torch.promote_types(flat.dtype, dtype) if is_widened else flat.dtype
+            storages[key] = flat.to(wide) if is_widened else flat.clone()
         return storages[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     return tree_map_only(torch.Tensor, copy, ((sample.input, *sample.args), sample.kwargs))
@@ -131,10 +137,12 @@ def assert_same(got, want, exact, precise):
             limits = {"rtol": 0, "atol": 0} if exact else {}
             torch.testing.assert_close(ours, theirs, equal_nan=True, **limits)
         except AssertionError:
-            if exact or not theirs.is_floating_point() or len(truth := precise()) != len(want):
+            is_inexact = theirs.is_floating_point() or theirs.is_complex()
+            if exact or not is_inexact or len(truth := precise()) != len(want):
                 raise
+            wide = torch.promote_types(theirs.dtype, torch.float64)
             errors = [
-                (x.double() - truth[at]).nan_to_num(0, 1e300, 1e300).abs() for x in (ours, theirs)
+                (x.to(wide) - truth[at]).abs().nan_to_num(0, 1e300, 1e300) for x in (ours, theirs)
             ]
             if errors[0].max() > 2 * errors[1].max() or not ours.isnan().equal(theirs.isnan()):
                 raise
@@ -214,7 +222,7 @@ def test_operator_equals_eager(op, where, backend_name, request):
                 check(with_out(op), sample, backend_name, "eager", fused)
 
     # A rule may refuse a sample, such as an empty one. So more are tried, until it has taken one.
-    name = rule_name(op) if op.formatted_name not in WITHOUT_A_RULE else None
+    name = rule_name(op) if not re.search(WITHOUT_A_RULE, op.formatted_name) else None
     should_fuse |= name in LOWERED
 
     def has_fused():
@@ -238,7 +246,7 @@ def with_gradients(op):
             x = args[0].requires_grad_()
             others = [t for t in tree_leaves((args[1:], kwargs)) if getattr(t, "requires_grad", 0)]
             y = tree_leaves(op(*args, **kwargs))[0]
-            grad = torch.randint(-99, 99, y.shape).to(y) / 32
+            grad = torch.randint(-99, 99, y.shape).to(y) / 32 * (1 - 0.5j if y.is_complex() else 1)
         return torch.autograd.grad(y, [x, *others], grad, allow_unused=True)
 
     return call
@@ -251,7 +259,7 @@ def with_gradients(op):
 def test_gradients_equal_eager(op, where, backend_name, request):
     warnings.simplefilter("ignore")
     fused, outcomes, spare = Counter(), [], []
-    for dtype in op.supported_backward_dtypes(where) & {torch.float32, torch.bfloat16}:
+    for dtype in op.supported_backward_dtypes(where) & {*DTYPES[:2], torch.complex64}:
         chosen, others = samples_of(op, where, dtype, request, requires_grad=True)
         spare += others
         for sample in chosen:

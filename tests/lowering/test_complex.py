@@ -27,7 +27,7 @@ CHAINS = {
     "conjugate": lambda z, w: (z * w.conj()).real + z.conj().imag,
     "real_views": lambda z, w: torch.view_as_complex(torch.view_as_real(z * w) * 2) + 1,
     "parts": lambda z, w: torch.complex(z.imag, w.real).to(torch.complex128) * z.real.double(),
-    "moves": lambda z, w: F.pad(torch.cat([z.flip(0), w.roll(1, 1)]), (1, 2)).tril(),
+    "moves": lambda z, w: F.pad(z.flip(0) + w.roll(1, 1), (1, 2)),
     "selects": lambda z, w: torch.where(z.real > 0, z, 2j).masked_fill(z == w, 1 - 1j),
     "in_place": lambda z, w: (z + 1).mul_(w).div_(z),
 }

@@ -33,9 +33,15 @@ _FORMULAS: dict[str, Callable[..., Parts]] = {
 
 def expand_complex(stages: Iterable[Stage]) -> Iterator[Stage]:
     for stage in stages:
-        if any(node.dtype.is_complex for node in stage.nodes):
+        if not any(node.dtype.is_complex for node in stage.nodes):
+            yield stage
+        elif stage.expr.op == "load":
+            # A plain copy moves the two parts together.
+            value, at, mask = stage.expr.detail
+            yield _over_parts(stage, load(value, stage.expr.dtype.part, 2 * at + _PART.expr, mask))
+        else:
             stage = stage.rewrite(Rewriter(_expanded))
-        yield from _stored_in_parts(stage) if stage.expr.dtype.is_complex else [stage]
+            yield from _stored_in_parts(stage) if stage.expr.dtype.is_complex else [stage]
 
 
 def _expanded(node: Node) -> Node | None:
@@ -82,5 +88,8 @@ def _stored_in_parts(stage: Stage) -> Iterator[Stage]:
             value = Value(f"{stage.value}.{name}", extent(axes) * part.dtype.itemsize)
             yield Stage(value, stage.axes, at, part, None, stage.source_ops)
             parts[position] = load(value, part.dtype, at)
-    expr = where(inside([-_PART.expr]), *parts)
-    yield replace(stage, axes=(*stage.axes, _PART), at=2 * stage.at + _PART.expr, expr=expr)
+    yield _over_parts(stage, where(inside([-_PART.expr]), *parts))
+
+
+def _over_parts(stage: Stage, expr: Node) -> Stage:
+    return replace(stage, axes=(*stage.axes, _PART), at=2 * stage.at + _PART.expr, expr=expr)

@@ -7,7 +7,7 @@ from ruda_fusion.ir.node import Node, apply, const, index, where
 from ruda_fusion.lowering.array import Array, Index, Scalar, each, require, same_shape
 from ruda_fusion.lowering.call import LoweringCall, lookup
 from ruda_fusion.lowering.ops.logic import isnan, signbit
-from ruda_fusion.lowering.ops.reductions import scanned
+from ruda_fusion.lowering.ops.reductions import only_with_threads, scanned
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import decide, hint
 
@@ -35,6 +35,7 @@ def _flipped_if_negative(bits: Node) -> Node:
 
 def _running_extreme(call: LoweringCall, combine: str, x: Array, dim: int) -> list[Array]:
     """The extreme so far, and the position of the last element that equals it."""
+    only_with_threads(call)
     dim, x = x.axis(dim), x.widened()
     # Adding zero makes the two zeros equal.
     keys = each(lambda a: sort_key(a + 0, combine), x) if x.dtype.is_float else x

@@ -379,6 +379,11 @@ def scanned(call: LoweringCall, combine: str, x: Array, dim: int) -> Array:
     return call.scan(combine, x, dim)
 
 
+def only_with_threads(call: LoweringCall) -> None:
+    """For a scan that is dearer than eager's loop, and wins only by running in parallel."""
+    call.pays_if(lambda: bool(call.target and call.target.is_gpu), "eager's loop is as fast")
+
+
 def _scan(call: LoweringCall, combine: str, x: Array, dim: int) -> Array:
     in_float64 = call.features.accumulates_in_float64 and not call.dtype.is_integral
     inner = promote(call.dtype, FLOAT64) if in_float64 else call.dtype.compute
@@ -388,4 +393,9 @@ def _scan(call: LoweringCall, combine: str, x: Array, dim: int) -> Array:
 
 lowers("cumsum")(lambda call, x, dim, *, dtype: _scan(call, "add", x, dim))
 lowers("cumprod")(lambda call, x, dim, *, dtype: _scan(call, "mul", x, dim))
-lowers("logcumsumexp")(lambda call, x, dim: _scan(call, "logaddexp", x, dim))
+
+
+@lowers("logcumsumexp")
+def logcumsumexp(call: LoweringCall, x: Array, dim: int) -> Array:
+    only_with_threads(call)
+    return _scan(call, "logaddexp", x, dim)
