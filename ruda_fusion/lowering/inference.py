@@ -107,6 +107,10 @@ class OpInferrer:
         signature = reader.signature(op_call)
         operands, sizes = tuple(reader.operands), tuple(reader.sizes)
 
+        # Such a call is refused later in any case, but its probe could repeat eager's warning.
+        is_inexact = not rule.exact and any(own.dtype.is_floating_point for own in operands)
+        require(not (is_inexact and op_call.switches.deterministic), "deterministic mode")
+
         layouts = probe_layouts(operands, rule.size_multiple)
         # A shrinker treats all larger size arguments alike, so they can share a probe.
         probed = tuple([max(-3, min(size, 3)) for size in sizes]) if rule.shrink else sizes

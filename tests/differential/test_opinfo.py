@@ -32,8 +32,8 @@ UNDEFINED = {
     "new_empty",
     "new_empty_strided",
 }
-# Only other overloads or orders of these have a lowering rule.
-WITHOUT_A_RULE = r"linspace_tensor_overload|\w+_polynomial_\w+|\w*polygamma_n_[2-9]|mvlgamma_p_5"
+# Only other overloads, types or orders of these have a lowering rule.
+WITHOUT_A_RULE = r"linspace_tensor_overload|silu_complex|_polynomial_|polygamma_n_[2-9]|_p_5"
 WITH_A_BACKWARD_RULE = (
     r"^(tanh|sigmoid|logit|select|narrow|(log_)?softmax(_with_dtype)?|nn_functional_("
     r"(?!rrelu)\w+lu6?|hard\w+|logsigmoid|softshrink|mish|softplus|threshold|pad_(reflect|replicate)"

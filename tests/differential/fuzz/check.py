@@ -45,6 +45,9 @@ def compare_gradients(got, want, numerics):
         return compare(got, want, tolerance=0)
     assert got.stride() == want.stride()
     # Whether an infinity stays one or becomes NaN depends on the formula.
+    got, want = (own.resolve_conj() for own in (got, want))
+    if want.is_complex():
+        got, want = (own.masked_fill(~own.isfinite(), math.nan) for own in (got, want))
     finite = (grad.nan_to_num(math.nan, math.nan, math.nan) for grad in (got, want))
     return torch.testing.assert_close(*finite, equal_nan=True)
 

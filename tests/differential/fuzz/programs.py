@@ -20,8 +20,9 @@ DTYPES = ["float32"] * 4 + [
     "uint8",
     "int8",
     "bool",
+    "complex64",
 ]
-WIDE_DTYPES = ["float64"] * 8 + ["int64", "bool"]
+WIDE_DTYPES = ["float64"] * 8 + ["int64", "bool", "complex128"]
 # Whether a program takes gradients, and the types of its inputs.
 KINDS = {"values": (False, DTYPES), "gradients": (True, DTYPES), "wide": (True, WIDE_DTYPES)}
 SIZES = [1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 12, 17]
@@ -40,6 +41,8 @@ EXACT_UNARY = [
     "clone",
 ]
 CLOSE_UNARY = ["sigmoid", "tanh", "cos", "erf", "atan"]
+# These are smooth everywhere, or have only poles that eager and we both hit exactly.
+SPECIAL = "erfc gammaln digamma i0e i1e bessel_j0 entr log_ndtr spherical_bessel_j0".split()
 ACTIVATIONS = ["gelu", "silu", "softplus", "elu", "mish", "logsigmoid", "leaky_relu"]
 BINARY = ["+", "-", "*", "/", "+", "*", "<", "==", ">="]
 INTEGER_BINARY = ["&", "|", "^", "//", "%", ">>"]
@@ -47,6 +50,9 @@ INTEGER_BINARY = ["&", "|", "^", "//", "%", ">>"]
 
 def sample(seed, shape, dtype, device):
     """Quarters, so that sums are exact, with now and then a NaN, an infinity or a -0."""
+    if dtype.is_complex:
+        parts = (sample(own, shape, dtype.to_real(), device) for own in (seed, seed + 24))
+        return torch.complex(*parts)
     generator = torch.Generator().manual_seed(seed)
     values = torch.randint(-20, 21, shape, generator=generator)
     if not dtype.is_floating_point:
@@ -105,6 +111,9 @@ class Writer:
         name = self.pick(self.names[-2:] * 2 + self.names)
         makers = [self.view] * 5 + [self.binary] * 5 + [self.write] * 4 + [self.layout] * 3
         makers += [self.unary, self.reduce] * 2 + [self.index, self.composite, self.host, self.cast]
+        makers += [self.accumulate] * 2 + [self.search, self.special]
+        if self.scope[name].is_complex():
+            makers = [self.view, self.layout, self.host, self.accumulate] + [self.complex] * 5
         if name in self.program.close:
             makers = [self.view, self.layout, self.host]
         if self.scope[name].requires_grad:
@@ -120,9 +129,9 @@ class Writer:
 
     def input(self, shape, dtype=None):
         name, seed = self.fresh(), self.random.randrange(1000)
-        dtype = dtype or f"torch.{self.pick(self.dtypes)}"
+        dtype = dtype or f"torch.{self.pick(self.dtypes[: -1 if self.names else None])}"
         line = f"{name} = sample({seed}, {list(shape)}, {dtype}, device)"
-        if self.differentiable and "float" in str(dtype):
+        if self.differentiable and ("float" in str(dtype) or "complex" in str(dtype)):
             # A leaf cannot be written to.
             line = f"leaf_{line}.requires_grad_(); {name} = leaf_{name}.clone()"
         exec(line, self.scope)
@@ -139,7 +148,7 @@ class Writer:
             return False
         finally:
             tracked = (t for t in self.scope.values() if getattr(t, "requires_grad", False) is True)
-            if any(t.dtype is not torch.float64 for t in tracked):
+            if any(t.dtype.to_real() is not torch.float64 for t in tracked):
                 self.program.numerics = "exact"
         return True
 
@@ -170,6 +179,7 @@ class Writer:
             for name in self.names
             if name not in self.program.close
             and dtype in (None, self.scope[name].dtype)
+            and (dtype or not self.scope[name].is_complex())
             and self.scope[name].dim() <= len(shape)
             and all(
                 a in (1, b) for a, b in zip(self.scope[name].shape[::-1], shape[::-1], strict=False)
@@ -209,7 +219,9 @@ class Writer:
 
     def cast(self, name, x):
         dtype = getattr(torch, self.pick(self.dtypes))
-        if dtype.itemsize == x.element_size() and torch.bool not in (dtype, x.dtype):
+        if dtype.is_complex:
+            self.assign(f"{name}.to({dtype})")
+        elif dtype.itemsize == x.element_size() and torch.bool not in (dtype, x.dtype):
             if not x.isnan().any() and not (x.dim() and x.stride(-1) != 1):
                 self.assign(f"{name}.view({dtype})")
                 self.reinterpreted.add(x.untyped_storage())
@@ -250,6 +262,9 @@ class Writer:
             source = self.pick([f"{source}.clone()", f"({source} * 1)"])
         mirrored = f"{target}.flip({list(range(place.dim()))})"
         forms = [f"{target}.{op}_({source})" for op in ("add", "mul", "copy", "copy", "sub")]
+        if x.dim() and x.shape[-1] > 1:
+            half = x.shape[-1] // 2
+            forms += [f"{name}[..., 1::2].sub_({name}[..., : {2 * half} : 2])"]
         forms += [f"{target}.fill_({self.pick([0, 1, 5])})", f"{target}.copy_({mirrored})"]
         forms += [f"{target} += {source}", f"{target}.mul_({target})", f"{target}.add_(1)"]
         forms += [
@@ -261,9 +276,10 @@ class Writer:
     def layout(self, name, x):
         dim, shift = self.dim(x), self.random.randint(-3, 3)
         forms = [f"{name}.contiguous()", f"{name}.repeat({[self.pick([1, 2]) for _ in x.shape]})"]
-        forms += [f"torch.stack([{name}, {name}.neg()], {self.random.randint(0, x.dim())})"] * (
-            x.dim() < 4
+        pieces = (
+            f"[{name}, {name}.{'conj' if x.is_complex() else 'neg'}()] * {self.pick([1, 1, 6])}"
         )
+        forms += [f"torch.stack({pieces}, {self.random.randint(0, x.dim())})"] * (x.dim() < 4)
         if x.dim():
             shape = list(x.shape)
             shape[dim] = self.pick(SIZES[:6])
@@ -327,6 +343,62 @@ class Writer:
         else:
             self.assign(self.pick(reads))
 
+    def accumulate(self, name, x):
+        if not x.dim() or x.element_size() == 2:
+            return
+        dim = self.dim(x)
+        places = [self.random.randrange(x.shape[dim]) for _ in range(self.random.randint(1, 7))]
+        shape = [*x.shape[:dim], len(places), *x.shape[dim + 1 :]]
+        source = self.partner(shape, x.dtype)
+        if not sums_exactly(x) or not sums_exactly(self.scope[source].expand(shape)):
+            return
+        at, values = f"torch.tensor({places}, device=device)", f"({source} * 1).expand({shape})"
+        spread = f"{at}.view({[-1 if d == dim else 1 for d in range(x.dim())]}).expand({shape})"
+        forms = [f"index_add({dim}, {at}, {values})", f"scatter_add({dim}, {spread}, {values})"]
+        forms += [f"index_put([{at}], {values}, accumulate=True)"] * (dim == 0)
+        if not (x.is_complex() or has_negative_zero(x) or has_negative_zero(self.scope[source])):
+            options = (
+                f"{self.pick(['amax', 'amin', 'sum'])!r}, include_self={self.pick([0, 1]) > 0}"
+            )
+            forms += [f"scatter_reduce({dim}, {spread}, {values}, {options})"]
+        form = self.pick(forms)
+        if is_disjoint(x) and x.untyped_storage() not in self.reinterpreted and self.pick([0, 1]):
+            self.run(f"{name}.{form.replace('(', '_(', 1)}")
+        else:
+            self.assign(f"{name}.{form}")
+
+    def search(self, name, x):
+        other, right = self.partner(x.shape, x.dtype), self.pick([True, False])
+        forms = [f"{name}.{op}({self.dim(x)})[{self.pick([0, 1])}]" for op in ("cummax", "cummin")]
+        forms += [f"torch.bucketize({name}, {other}.flatten(), right={right})"]
+        forms += [f"torch.isin({name}, {other}.flatten()[:20])"]
+        self.assign(self.pick(forms))
+
+    def special(self, name, x):
+        if x.dtype in (torch.float32, torch.float64) and not (x.abs() > 100).any():
+            forms = [f"torch.special.{self.pick(SPECIAL)}({name})"] * 3
+            forms += [f"{name}.logcumsumexp({self.dim(x)})"]
+            self.assign(self.pick(forms), close=True)
+
+    def complex(self, name, x):
+        """Sums and products of small quarters are exact, whether or not they use an FMA."""
+        other = self.partner(x.shape, x.dtype)
+        y, dim = self.scope[other], self.dim(x)
+        forms = [f"{name}.{part}" for part in ("real", "imag", "conj()", "conj().imag")]
+        forms += [f"{name} == {other}", f"torch.complex({name}.imag, {other}.real)"]
+        close = [f"{name}.{op}()" for op in ("abs", "angle", "log", "sqrt", "sgn")]
+        writes = [f"{name}.real.copy_({name}.imag)", f"{name}[{self.slices(x)}] = 2j"]
+        if all(sums_exactly(own) and not (own.abs() > 40).any() for own in (x, y)):
+            forms += [f"{name} {op} {own}" for op in "+-**" for own in (other, "(2-1j)")]
+            forms += [f"{name}.sum({dim})"]
+            close += [f"{name} / {other}", f"{name}.exp()", f"{name}.mean({dim})"]
+            writes += [f"{name}.mul_({name})", f"{name}.{self.pick(['add', 'mul'])}_({other} * 1)"]
+        if self.random.random() < 0.25 and is_disjoint(x):
+            self.run(self.pick(writes))
+        else:
+            form = self.pick(forms + close)
+            self.assign(form, close=form in close)
+
     def host(self, name, x):
         reads = [f"seen.append({name}.tolist())"] * (name not in self.program.close)
         self.run(self.pick([*reads, f"sync({name})", f"sync({name})", "sync()"]))
@@ -345,6 +417,8 @@ def converts(x, dtype):
 
 
 def sums_exactly(x):
+    if x.is_complex():
+        return sums_exactly(x.real) and sums_exactly(x.imag)
     if not x.is_floating_point():
         return True
     finite = x.double().nan_to_num(0, 0, 0)
