@@ -282,10 +282,16 @@ def infer_op(call: OpCall, scalars: Sequence[Number]) -> OpInference:
 
 def result_shapes(
     call: OpCall, scalars: Sequence[Number], dtypes: Sequence[torch.dtype | None]
-) -> list[tuple[Int, ...] | None]:
-    """The shapes of a valid call's results, whose types are known. Its sizes may be symbolic."""
+) -> list[tuple[Int, ...] | None] | None:
+    """The shapes of a valid call's results, whose types are known, or None if its rule refuses it.
+
+    Its sizes may be symbolic.
+    """
     options = call.options._replace(backend=EAGER)  # a named backend asks nothing about speed
-    return run_rule_alone(call._replace(options=options, switches=Switches()), scalars, dtypes)
+    try:
+        return run_rule_alone(call._replace(options=options, switches=Switches()), scalars, dtypes)
+    except Unfusible:
+        return None
 
 
 def is_exact(entry: Entry) -> bool:

@@ -26,7 +26,11 @@ for everything else. Where devices round differently, they ask `call.features`. 
     pooling       max and average pooling       resampling    upsampling
     warping       grid_sample                   gradients/    backward ops
     libraries     matmul, convolution           attention     attention over short windows
+    accumulation  index_add, scatter_reduce     ordering      searchsorted, isin, cummax
+    special/      lgamma, erfinv, Bessel
     products      generated matmuls (helpers)   gaussian      16-bit gelu (helpers)
+
+`complex/` extends some of those rules to complex numbers.
 """
 
 # Importing a module registers its rules.

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import ruda_fusion
 from tests.compare import check_against_eager, compare
+from tests.lowering import ops_page
 
 
 def out_of_order(x):
@@ -39,6 +40,7 @@ CHAINS = {
     "slice_scatter": lambda x, y: x.slice_scatter(y[..., :2], -1, -5, 99, 3),
     "select_scatter": lambda x, y: x.select_scatter(y[:, 0], 1, -2),
     "diag_embed": lambda x, y: x[0].diag_embed(-2, 3, 1),
+    "weight_norm": lambda x, y: torch._weight_norm(x, y.view(-1)[:2].view(2, 1, 1, 1), 0),
     "eye": lambda x, y: x + torch.eye(5, 6, device=x.device),
     "linspace": lambda x, y: x * torch.linspace(-1, 2.5, 6, device=x.device),
 }
@@ -46,6 +48,7 @@ EXTREMES = [-math.inf, -3e38, -90, -1, -0.5, -1e-30, 0, 1e-30, 0.5, 1, 90, 3e38,
 AT_EXTREMES = {
     "hypot": torch.hypot,
     "logaddexp2": torch.logaddexp2,
+    "nextafter": lambda x, y: torch.nextafter(x, y).nan_to_num().view(torch.int32),
     "heaviside": torch.heaviside,
     "sinc": lambda x, y: x.sinc(),
     "logit": lambda x, y: (x.logit(), x.logit(1e-6)),
@@ -62,6 +65,10 @@ def test_op_joins_its_neighbours(name, backend, device):
     x, y = torch.randn(2, 2, 4, 5, 6, device=device)
     stats = check_against_eager(lambda: CHAINS[name](x * 2, y) + 1, backend)
     assert (stats.kernels, stats.eager_ops, stats.library_ops) == (1, 0, 0), stats.eager_reasons
+
+
+def test_the_page_of_ops_is_current():
+    assert ops_page.PAGE.read_text() == ops_page.text(), "run `python -m tests.lowering.ops_page`"
 
 
 def test_one_component_of_a_cross_product_selects_nothing(backend, device, fresh_plans, document):

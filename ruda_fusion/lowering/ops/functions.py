@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ruda_fusion.ir.node import Node, apply, logaddexp, where
+from ruda_fusion.ir.dtypes import FLOAT32, INT32, INT64
+from ruda_fusion.ir.node import Node, apply, const, logaddexp, where
 from ruda_fusion.lowering.array import Array, require
 from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops.logic import isnan
@@ -57,7 +58,7 @@ def xlogy(x: Node, y: Node) -> Node:
     return where(x.eq(0) & ~isnan(y), 0, x * log(y))
 
 
-pointwise("logaddexp")(logaddexp)
+pointwise("logaddexp")(lambda a, b: logaddexp(a, b))
 
 
 @pointwise("logaddexp2")
@@ -73,6 +74,20 @@ def hypot(a: Node, b: Node) -> Node:
     ratio = where(short.eq(0), 0, short / long)
     infinite = abs(a).eq(math.inf) | abs(b).eq(math.inf)
     return where(infinite, math.inf, long * apply("sqrt", apply("fma", ratio, ratio, 1)))
+
+
+@lowers("nextafter", exact=True, elementwise=True)
+def nextafter(call: LoweringCall, x: Any, toward: Any) -> Array:
+    dtype = call.promoted(x, toward)
+    require(not dtype.is_half, "a 16-bit step")
+
+    def formula(a: Node, b: Node) -> Node:
+        bits = a.bitcast(INT32 if dtype is FLOAT32 else INT64)
+        moved = where((a < b).eq(a > 0), bits + 1, bits - 1).bitcast(dtype)
+        least = apply("copysign", const(1, bits.dtype).bitcast(dtype), b)
+        return where(isnan(a) | isnan(b), math.nan, where(a.eq(b), b, where(a.eq(0), least, moved)))
+
+    return call.map(formula, dtype, x, toward)
 
 
 @pointwise("sinc", floating=True)

@@ -283,3 +283,14 @@ def mse_loss(call: LoweringCall, x: Array, target: Array, reduction: int) -> Arr
         return squares
     dims = range(squares.rank)
     return (average if reduction == MEAN else total)(call, squares.widened(), dims).squeeze(dims)
+
+
+@lowers("_weight_norm_interface.default")
+def weight_norm(call: LoweringCall, direction: Array, length: Array, dim: int) -> list[Array]:
+    """The weight that has these directions and lengths, and the norms of the directions."""
+    others = [d for d in range(direction.rank) if d != direction.axis(dim)]
+    direction = direction.widened()
+    squares = total(call, each(lambda a: a * a, direction), others)
+    require(same_shape(squares.shape, length.shape))
+    norms = each(lambda s: apply("sqrt", s), squares)
+    return [each(lambda v, g, n: v * (g / n), direction, length.widened(), norms), norms]

@@ -165,6 +165,8 @@ def _add_extremes(combine: str, truth: str) -> None:
 
 _add_extremes("max", "any")
 _add_extremes("min", "all")
+lowers("_is_any_true", exact=True)(lambda call, x: _any_or_all(call, "max", x))
+lowers("_is_all_true", exact=True)(lambda call, x: _any_or_all(call, "min", x))
 
 
 @lowers("aminmax", exact=True)

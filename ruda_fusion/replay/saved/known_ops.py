@@ -14,17 +14,18 @@ _WITHOUT_LOWERING = re.compile(
     r"(add|b|baddb|addb|_int_)?mm_?|_addmm_activation|(add)?mv_?|v?dot|addr_?"
     r"|convolution(_backward)?|(diagonal|select|slice|unfold)_backward"
     r"|_native_multi_head_attention|_transformer_encoder_layer_fwd|_safe_softmax"
-    r"|cudnn_batch_norm|sort|topk|kthvalue|(nan)?median|cummax|cummin|logcumsumexp"
-    r"|searchsorted|bucketize|isin|eye|linspace|logspace|trace|im2col|col2im|glu|_?prelu(_kernel)?"
-    r"|index_add_?|scatter_(add|reduce)_?|index_put_?|masked_scatter_?|_?adaptive_(avg|max)_pool\dd"
+    r"|cudnn_batch_norm|sort|topk|kthvalue|(nan)?median"
+    r"|searchsorted|isin|eye|linspace|logspace|trace|im2col|col2im|glu|_?prelu(_kernel)?"
+    r"|masked_scatter_?|_?adaptive_(avg|max)_pool\dd"
     r"|rand(n|int|perm)?(_like)?|(bernoulli|uniform|normal|exponential|random)_?|multinomial"
-    r"|native_dropout|_assert_async|complex|polar|angle|_fft_(r2c|c2r|c2c)"
+    r"|native_dropout|_assert_async|_fft_(r2c|c2r|c2c)"
     r"|scatter_?|index_fill_?|norm|renorm|dist|mode|block_diag|diagonal_scatter"
     r"|binary_cross_entropy|_upsample_bi(linear|cubic)2d_aa"
 )
 # PyTorch's kernels for these trust their indices, or the sizes of their operands.
 _TRUSTING = re.compile(
     r".*unsafe.*|.*with_indices_backward|.*adaptive_max.*backward|.*unpool.*|_scaled_dot_product.*"
+    r"|_index_put_impl_?|embedding_dense_backward|grid_sampler_2d_backward|_weight_norm.*|bincount"
 )
 
 WORDS = frozenset(

@@ -1,8 +1,8 @@
 """The geometry of each op's results, for symbolic sizes. It guards all that the op would check.
 
-An op with a lowering rule has its shapes from that. The rules here are for the ops of libraries,
-and for those that draw random numbers. Any other op is left to `meta_functions.py`. The order of a
-result's axes in memory is the real one's.
+An op has its shapes from its lowering rule, if that takes it. The rules here are for the ops of
+libraries, and for those that draw random numbers. Any other op is left to `meta_functions.py`. The
+order of a result's axes in memory is the real one's.
 """
 
 import itertools
@@ -132,21 +132,6 @@ def _selection(named: Named) -> list[Shape]:
     return [tuple(shape)] * 2
 
 
-def _index_add(named: Named) -> list[Shape]:
-    shape, axis = named["self"].shape, named["dim"]
-    wanted = list(shape)
-    (wanted[axis],) = named["index"].shape
-    _same_shape(wanted, named["source"].shape)
-    return [shape]
-
-
-def _scatter_add(named: Named) -> list[Shape]:
-    shape, index, source = (named[name].shape for name in ("self", "index", "src"))
-    for axis, sizes in enumerate(zip(index, source, shape, strict=True)):
-        require(at_most(*sizes[:2]) and (axis == named["dim"] % len(shape) or at_most(*sizes[::2])))
-    return [shape]
-
-
 def _arange(named: Named) -> list[Shape]:
     start, end, step = named.get("start", 0), named["end"], named.get("step", 1)
     require({type(start), type(end)} <= {int, Expr} and type(step) is int and step)
@@ -184,8 +169,6 @@ _RULES: list[tuple[str, Callable[[Named], list[Any]]]] = [
     (r"convolution_backward", _gradients_of("input", "weight", "bias")),
     (r"_scaled_dot_product_\w+_backward", _gradients_of("query", "key", "value", "attn_bias")),
     (r"sort|topk|multinomial", _selection),
-    (r"index_(add|reduce)_?", _index_add),
-    (r"scatter_(add|reduce)_?", _scatter_add),
     (r"arange", _arange),
     (r"randint", _random_integers),
     (r"randperm", _permutation),

@@ -53,4 +53,5 @@ class Series:
             return np.array(self.function(torch.from_numpy(points)).tolist())
 
         domain = self.low, self.high
-        return np.polynomial.Chebyshev.interpolate(sample, SAMPLES - 1, domain).coef.tolist()
+        fitted = np.polynomial.Chebyshev.interpolate(sample, SAMPLES - 1, domain)
+        return list(map(float, fitted.coef))
