@@ -177,12 +177,12 @@ def test_sync_computes_what_it_is_given_or_else_everything(backend, x):
 def test_each_op_counts_once(backend, x):
     with ruda_fusion.fuse(backend=backend) as context:
         x.neg()
-        kept = (chain(x) @ x.t()).sort().values.cummax(0)
-    compare(kept.values, (chain(x) @ x.t()).sort().values.cummax(0).values)
+        kept = (chain(x) @ x.t()).sort().values.median(0)
+    compare(kept.values, (chain(x) @ x.t()).sort().values.median(0).values)
     expected = {"kernels": 1, "fused_ops": 3, "discarded_ops": 1, "library_ops": 2, "eager_ops": 1}
     assert counts(context) == expected
     assert "fused_ops 3" in str(context.stats)
-    assert "cummax" in str(context.stats)
+    assert "median" in str(context.stats)
 
 
 def test_views_and_allocations_count_nowhere(backend, device, x):

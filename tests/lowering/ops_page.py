@@ -49,7 +49,9 @@ def home_of(rule):
     """The file or folder of `lowering/` that has the rule."""
     function = getattr(rule.build, "func", rule.build)
     formula = inspect.getclosurevars(function).nonlocals.get("formula", function)
-    return getattr(formula, "func", formula).__module__.replace("ops.", "").split(".")[2]
+    module = getattr(formula, "func", formula).__module__
+    # Only comparisons use a function from elsewhere as their formula.
+    return module.replace("ops.", "").split(".")[2] if ".lowering." in module else "logic"
 
 
 def text():

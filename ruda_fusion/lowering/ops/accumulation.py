@@ -1,7 +1,7 @@
 """Scatters that accumulate: each value is added to its place, or else combined with what is there.
 
-On a GPU they use atomics, so the order of a sum varies from run to run. That is allowed only where
-it also varies in eager. On a CPU each place gets its values in a fixed order.
+Where the device's own scatters use atomics, these do too, and the order of a sum varies from run to
+run. So they then serve only ops whose order also varies in eager. Elsewhere the order is fixed.
 """
 
 from typing import Any
