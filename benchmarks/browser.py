@@ -5,7 +5,8 @@ import shutil
 
 _FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync --window-size=1500,1040"
+    "--disable-component-update --disable-sync --window-size=1500,1040 "
+    "--disable-back-forward-cache --disable-smooth-scrolling --disable-extensions"
 )
 
 

@@ -29,7 +29,6 @@ from ruda_fusion.report.document import Document, describe
 from ruda_fusion.report.dump import dump
 from ruda_fusion.report.export import to_networkx
 from ruda_fusion.report.journal import Journal, Stats
-from ruda_fusion.report.timing import add_times
 from ruda_fusion.report.viewer.page import framed
 from ruda_fusion.settings import options_from, switch
 from ruda_fusion.trace import events
@@ -94,12 +93,9 @@ class Context:
     def dump(self, path: str | os.PathLike[str], profile: Any = None) -> None:
         """Write what ran, and why it did or did not fuse: `.html .svg .txt .json` or `.dot`.
 
-        A `torch.profiler.profile` of this context adds each kernel's time against the floor.
+        A `torch.profiler.profile` of this context adds each step's time against the floor.
         """
-        document = self._describe()
-        if profile is not None:
-            add_times(document, profile, _floor)
-        dump(document, path)
+        dump(self._describe(profile), path)
 
     def to_networkx(self, fused: bool = True) -> "networkx.DiGraph[int]":
         """The steps that ran, or with `fused=False` the ops as the program called them."""
@@ -121,10 +117,9 @@ class Context:
                 binary.module.take_events, holder, events
             )
 
-    def _describe(self) -> Document:
+    def _describe(self, profile: Any = None) -> Document:
         self._update_stats()
-        self._journal.history.update()
-        return describe(self._journal)
+        return describe(self._journal, profile, _peak_rates)
 
     def __enter__(self) -> "Context":
         if (scope := self._scope()) is None:
@@ -183,9 +178,9 @@ def is_in_a_recorded_call(options: Options | None) -> bool:
     return bool(modes)
 
 
-def _floor(device: str, moved_bytes: int) -> float:
+def _peak_rates(device: str) -> throughput.Throughput:
     with Context(None):
-        return throughput.remembered(device).seconds_to_move(moved_bytes)
+        return throughput.remembered(device)
 
 
 def fuse(

@@ -61,7 +61,7 @@ def callee_of(target: Any, options: Options) -> Callee:
         module = path_of(owner) if options.lines else None
         path = module.path if module else type(owner).__name__
         name = path if name in (None, "forward") else f"{path}.{name}"
-    return Callee(name or type(function).__name__, current_line())
+    return Callee(name or type(function).__name__, current_line() if options.lines else None)
 
 
 class Replaying:
@@ -122,7 +122,7 @@ class Replaying:
             journal.count_recording(self.callee)
         with context.Context(None):
             result = binary.module.call_in_range(RECORDING_RANGE, functools.partial(run, *args))
-        binary.module.tell(Recorded(self.callee))
+        binary.module.tell(Recorded(self.callee, current_line() if self._options.lines else None))
         return result
 
 

@@ -1,5 +1,6 @@
 """What a context tells its user: counts of ops and kernels, and dumps of what was fused.
 
-`journal.py` collects a context's events, and `document.py` turns them into the JSON document. Every
-other format is drawn from that document.
+`journal.py` keeps a context's counts and its `history.py`. `document.py` turns those into the JSON
+document, with the help of `steps.py`, `timing.py` and `costs.py`. Every other format is drawn from
+that document.
 """

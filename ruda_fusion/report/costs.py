@@ -1,80 +1,102 @@
 """Ranks the lines of a program by how much fusion they prevent, with advice for each."""
 
-import re
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-# One item of a document's "steps".
-StepRecord = dict[str, Any]
+from ruda_fusion.report.advice import CONVERSIONS, advice_for
+from ruda_fusion.report.steps import SCALAR_READ, Record
 
 # The causes of flushes that no line of the program asked for.
-_ROUTINE_CAUSES = ("the end of the context", "many pending ops", "much memory held by pending ops")
+ROUTINE_CAUSES = frozenset(
+    {
+        "the start of a context",
+        "the end of the context",
+        "many pending ops",
+        "much memory held by pending ops",
+        # A profile's start and end.
+        "_start_trace",
+        "__exit__",
+        # These end a replay's plans.
+        "the end of the function",
+        "a large result ahead",
+        "an op that may raise, or work on the CPU",
+    }
+)
 # The reason that is shown for any other flush.
 _FORCED_FLUSH = "pending ops had to run first"
-# Advice by regular expression. The first that is found in the text "name: reason" applies.
-_ADVICE = {
-    r"too small|would not pay|found PyTorch faster": "Nothing: PyTorch is as fast here.",
-    r"a small integer tensor": "Nothing: C++ may read these directly, so they cannot wait.",
-    r"being compiled": "Nothing: its kernels were not ready yet.",
-    r"not bit for bit": 'Leave out numerics="exact" if the last bits may differ.',
-    r"mask index|^(nonzero|masked_select)": "Keep shapes fixed: use torch.where or masked_fill.",
-    r"copy between devices": "Make the tensor on the device where it is used.",
-    r"complex|conjugated": "Compute on real and imaginary parts, with torch.view_as_real.",
-    r"overlaps": "Write to a new tensor, or clone the operand.",
-    r"not an ATen op": "Everything pending runs before a custom op. Write it in PyTorch's own ops.",
-    r"another thread": "Let each thread work on tensors of its own, or use enable().",
-    r"profiler": "Profile without record_shapes.",
-    r"compiling failed": "Run `ruda-fusion doctor`, and see the warning for the cause.",
-    r"others can see": "Clone the tensor once, so that PyTorch owns its memory.",
-    r"^(item|tolist|numpy|equal|is_nonzero|_local_scalar_dense|__(bool|int|index|float)__):": (
-        "Keep the value in a tensor, as with torch.where in place of `if`, or read it later."
-    ),
-    r"^__(repr|format)__:": "Print less often, or after the context.",
-    r"^(data_ptr|untyped_storage|__dlpack__):": "Hand out addresses after the context.",
-    r"sync|stream|^(record|wait\w*):": "Synchronize, or change streams, less often.",
-    r"start of a context": "Use one context, not one inside another.",
-    r"dropout|bernoulli|^(rand|normal|uniform|multinomial)": (
-        "Random draws run in PyTorch. Draw before the chain, or use eval() for inference."
-    ),
-    r"no lowering": "Write it with ops that fuse, or move it to an end of the chain.",
-    r"": "Move it to an end of the chain, or call it in a more usual form.",
-}
 
 
-def ranked_costs(steps: list[StepRecord]) -> list[dict[str, Any]]:
+def ranked_costs(
+    steps: Sequence[Record], plans: Sequence[Record], lines: Sequence[Record], is_gpu: bool = False
+) -> list[Record]:
     """Return the document's "costs": each op that ran eagerly and each forced flush, by line.
 
-    They are ranked by the bytes that the kernels on either side move, since those kernels might
-    otherwise have been one.
+    Those with advice come first. They are ranked by the bytes that the kernels on either side move,
+    since those kernels might otherwise have been one, or with a profile by the time around them.
     """
-    # The steps for each (line, op, reason), and the kernels beside each step.
-    places: dict[tuple[int | None, str, str], list[int]] = defaultdict(list)
+    # The steps for each (line, op, reason, gradient), and the kernels beside each step.
+    places: dict[tuple[int | None, str, str, bool], list[int]] = defaultdict(list)
     beside: dict[int, set[int]] = defaultdict(set)
-    # A flush is not listed if it is routine, or if the op that caused it has a step of its own.
-    explained = {*_ROUTINE_CAUSES, *(s["name"] for s in steps if s["kind"] in ("eager", "library"))}
+    forced = dict(_forced_kernels(steps))
     for at, step in enumerate(steps):
-        if step["kind"] == "eager":
-            places[step["line"], step["name"], step["reason"]].append(at)
+        if step["kind"] == "eager" and not step.get("recorded"):
+            places[step["line"], step["name"], step["reason"], step["gradient"]].append(at)
             beside[at].update(i for i in step["inputs"] if steps[i]["kind"] == "kernel")
         elif step["kind"] == "kernel":
             for source in step["inputs"]:
                 if steps[source]["kind"] == "eager":
                     beside[source].add(at)
-            if step["cause"] not in explained:
-                places[step["line"], step["cause"], _FORCED_FLUSH].append(at)
-                beside[at].add(at)
-    costs: list[dict[str, Any]] = [
-        {
+            if at in forced:
+                beside[forced[at]].add(at)
+            if forced.get(at) == at:
+                places[step["line"], step["cause"], _FORCED_FLUSH, False].append(at)
+    costs = []
+    for (line, name, reason, gradient), found in places.items():
+        kernels = set[int]().union(*map(beside.__getitem__, found))
+        # The kernels of one flush count once.
+        events = {steps[i]["flush"] if i in forced else i: runs_of(steps[i], plans) for i in found}
+        place = None if line is None else lines[line]
+        cost = {
             "line": line,
             "op": name,
             "reason": reason,
-            "advice": next(_ADVICE[p] for p in _ADVICE if re.search(p, f"{name}: {reason}")),
-            "count": len({steps[i].get("flush", i) for i in found}),
+            "gradient": gradient,
+            "advice": advice_for(steps[found[0]], place, cuts_a_chain=bool(kernels)),
+            "count": sum(events.values()),
             "steps": found,
-            "moved_bytes": sum(
-                steps[i]["moved_bytes"] for i in set().union(*map(beside.__getitem__, found))
-            ),
+            "moved_bytes": sum(steps[i]["moved_bytes"] * runs_of(steps[i], plans) for i in kernels),
         }
-        for (line, name, reason), found in places.items()
-    ]
-    return sorted(costs, key=lambda cost: (-cost["moved_bytes"], -cost["count"]))
+        if timed := [steps[i] for i in kernels.union(found) if "seconds" in steps[i]]:
+            waits = (steps[i].get("idle_seconds", 0) for i in found if is_gpu)
+            cost["seconds"] = sum(own["seconds"] * own["timed_runs"] for own in timed) + sum(waits)
+        costs.append(cost)
+    return sorted(
+        costs, key=lambda c: (not c["advice"], -c.get("seconds", 0), -c["moved_bytes"], -c["count"])
+    )
+
+
+def runs_of(step: Record, plans: Sequence[Record]) -> int:
+    """How often a step ran. Only one of a replay's plans can have run more than once."""
+    return plans[step["plan"]]["runs"] if "plan" in step else 1
+
+
+def _forced_kernels(steps: Sequence[Record]) -> Iterator[tuple[int, int]]:
+    """Each kernel of a flush that the program forced, with the step that is to blame.
+
+    That is a read that follows, or else the kernel itself. A flush is left out if it is routine, or
+    if another op that follows has caused it.
+    """
+    following = None
+    for at in reversed(range(len(steps))):
+        step = steps[at]
+        if step["kind"] in ("eager", "library") and "flush" not in step:
+            following = at
+        if step["kind"] != "kernel" or step["cause"] in ROUTINE_CAUSES:
+            continue
+        if following is None:
+            yield at, at
+        elif steps[following]["reason"] == SCALAR_READ:
+            is_for_it = step["cause"] in (steps[following]["name"], *CONVERSIONS)
+            yield at, following if is_for_it else at
+        elif steps[following]["name"] != step["cause"]:
+            yield at, at

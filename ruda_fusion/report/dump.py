@@ -2,36 +2,48 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ruda_fusion.report.document import Document, location
+from ruda_fusion.report.changes import format_changes
+from ruda_fusion.report.document import Document, completed
+from ruda_fusion.report.text import format_seconds, location
+from ruda_fusion.report.totals import totals_by_step
 from ruda_fusion.report.viewer.layout import layout_library
 from ruda_fusion.report.viewer.page import page
 from ruda_fusion.report.viewer.svg import picture
 
-MAX_COSTS_SHOWN = 10
 _COLOURS = {"kernel": "palegreen", "library": "lightblue", "eager": "lightsalmon"}
 
 
-def _text(document: Document) -> str:
-    lines = [", ".join(f"{name} {count}" for name, count in document["stats"].items())]
-    lines += [
-        f"{r['count']} x {r['op']} ran eagerly: {r['reason']}" for r in document["eager_reasons"]
-    ]
-    for cost in document["costs"][:MAX_COSTS_SHOWN]:
-        where = location(document, cost["line"])
-        lines.append(f"{cost['count']} x {cost['op']}{where} costs fusion. {cost['advice']}")
+def _summary(document: Document) -> Iterator[str]:
+    lines = document["lines"]
+    yield ", ".join(f"{name} {count}" for name, count in document["stats"].items())
+    for own in document["eager_reasons"]:
+        yield f"{own['count']} x {own['op']} ran eagerly: {own['reason']}"
+    for cost in document["costs"]:
+        where = location(lines, cost["line"])
+        yield f"{cost['count']} x {cost['op']}{where} costs fusion. {cost['advice']}".rstrip()
+    for callee in document["callees"]:
+        yield f"{callee['replays']} x {callee['name']} replayed{location(lines, callee['line'])}"
+        yield from (f"  {own['count']} x not replayed: {own['reason']}" for own in callee["misses"])
+    for row in totals_by_step(document) if document["profile"] else ():
+        took = f"took {format_seconds(row['seconds'])}"
+        yield f"{row['count']} x {row['name']}{location(lines, row['line'])} {took}"
+    yield from format_changes(document["changes"], lines)
     if document["forgotten_events"]:
-        lines.append(f"The first {document['forgotten_events']} events are no longer kept.")
-    lines.append("")
+        yield f"The first {document['forgotten_events']} events are no longer kept."
+
+
+def _text(document: Document) -> str:
+    lines, places = [*_summary(document), ""], document["lines"]
     for number, step in enumerate(document["steps"]):
         source = f" (source {step['kernel']})" if "kernel" in step else ""
         after = f", after {', '.join(map(str, step['inputs']))}" if step["inputs"] else ""
-        reason = step["reason"] + location(document, step["line"])
+        reason = step["reason"] + location(places, step["line"])
         lines.append(f"{number}. {step['kind']} {step['name']}{source}{after}: {reason}")
         for op, call in zip(step["ops"], step["calls"], strict=False):
-            lines.append(f"      {op}{location(document, document['calls'][call]['line'])}")
+            lines.append(f"      {op}{location(places, document['calls'][call]['line'])}")
     for number, kernel in enumerate(document["kernels"]):
         lines += ["", f"--- source {number}: {kernel['name']} ---", "", kernel["source"]]
     return "\n".join(lines) + "\n"
@@ -81,5 +93,5 @@ def check_suffix(path: str | os.PathLike[str]) -> str:
 
 
 def dump(document: Document, path: str | os.PathLike[str]) -> None:
-    text = _FORMATS[check_suffix(path)](document)
+    text = _FORMATS[check_suffix(path)](completed(document))
     Path(path).write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")

@@ -1,19 +1,18 @@
-"""A context's counts, and its record of the latest events."""
+"""A context's counts, and its history."""
 
 import weakref
-from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections import Counter
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
-from ruda_fusion.trace.events import MAX_EVENTS, Callee, Counts, Event, Miss
+from ruda_fusion.report.changes import changes_as_text
+from ruda_fusion.report.history import History, tally
+from ruda_fusion.trace.events import Callee, Counts, Miss
 
 REASONS_SHOWN = 10
 # Of the reasons for which calls were not replayed, so many different ones are counted.
 MAX_REASONS = 256
-# A dump has the counts of so many callees, and of so many pairs of a callee and a reason.
-MAX_CALLEES = 4096
 # So many calls may wait to be counted.
 MAX_UNCOUNTED = 64
 
@@ -42,6 +41,12 @@ class Stats:
     # For the calls that were not replayed, how often each reason applied.
     reasons: Counter[str] = field(default_factory=Counter)
 
+    # What its text takes the changes from. It is no field, so it is neither compared nor copied.
+    _history = cast(History | None, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self)}
+
     def counts(self) -> dict[str, int]:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.type is int}
 
@@ -53,7 +58,7 @@ class Stats:
             lines.append(f"  and {more} more in eager_reasons")
         for reason, count in self.reasons.most_common(REASONS_SHOWN):
             lines.append(f"  {count} x not replayed: {reason}")
-        return "\n".join(lines)
+        return "\n".join(lines + (changes_as_text(self._history) if self._history else []))
 
 
 class VariantTag:
@@ -62,34 +67,6 @@ class VariantTag:
 
 # A call that was replayed: its callee, what it adds, whether it ran CUDA graphs, and its variant.
 _Replay = tuple[Callee, Counts, bool, VariantTag | None]
-
-
-class History:
-    """What a dump is made from: a context's latest events, and what became of its calls."""
-
-    def __init__(self) -> None:
-        self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
-        # How many events have been dropped, to keep the number bounded.
-        self.forgotten = 0
-        # The first is by the callee, and by whether the replay ran as CUDA graphs.
-        self.replays: dict[tuple[Callee, bool], int] = {}
-        self.recordings: dict[Callee, int] = {}
-        self.misses: dict[Miss, int] = {}
-        # Once the engine has a log, this takes its new events, and the number that it has dropped.
-        self.take_events: Callable[[], tuple[Sequence[Event], int]] | None = None
-
-    def update(self) -> None:
-        if self.take_events:
-            self.keep(*self.take_events())
-
-    def keep(self, events: Sequence[Event], forgotten: int = 0) -> None:
-        self.forgotten += forgotten + max(0, len(self.events) + len(events) - MAX_EVENTS)
-        self.events.extend(events)
-
-
-def _add(counts: dict[Any, int], key: Any, count: int = 1) -> None:
-    if (before := counts.get(key, 0)) or len(counts) < MAX_CALLEES:
-        counts[key] = before + count
 
 
 class Journal:
@@ -118,7 +95,8 @@ class Journal:
 
     @cached_property
     def history(self) -> History:
-        return History()
+        self._stats._history = history = History()
+        return history
 
     @cached_property
     def _variants(self) -> weakref.WeakSet[VariantTag]:
@@ -145,7 +123,7 @@ class Journal:
 
     def count_recording(self, callee: Callee) -> None:
         self._stats.recordings += 1
-        _add(self.history.recordings, callee)
+        tally(self.history.recordings, callee)
 
     def count_variant(self, variant: VariantTag) -> None:
         """Count a variant that has been made or replayed, unless it has been counted before."""
@@ -162,7 +140,7 @@ class Journal:
                 self._count_replay(*call)
 
     def _count_miss(self, miss: Miss, calls: int) -> None:
-        _add(self.history.misses, miss, calls)
+        tally(self.history.misses, miss, calls)
         reasons, reason = self._stats.reasons, str(miss[1])
         has_room = reason in reasons or len(reasons) < MAX_REASONS
         reasons[reason if has_room else "other reasons"] += calls
@@ -170,7 +148,7 @@ class Journal:
     def _count_replay(
         self, callee: Callee, counts: Counts, ran_graphs: bool, variant: VariantTag | None
     ) -> None:
-        _add(self.history.replays, (callee, ran_graphs))
+        tally(self.history.replays, (callee, ran_graphs))
         self.count(counts)
         self._stats.replays += 1
         self._stats.cuda_graphs += ran_graphs

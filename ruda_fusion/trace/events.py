@@ -23,14 +23,15 @@ RECORDING_RANGE = "ruda_fusion::recording"
 
 
 class Callee(NamedTuple):
-    """A module or a function whose calls may be replayed, and the line of the first of those."""
+    """A module or a function whose calls may be replayed."""
 
     name: str
+    # Where it was first called, if the context asks.
     line: Line | None = None
 
 
 class Reason(str):
-    """Why a call was not replayed, with the line that is to blame and what to change there."""
+    """Why a call was not replayed or a plan was cut, with the line to blame and what to change."""
 
     line: Line | None
     advice: str
@@ -103,6 +104,7 @@ class Recorded(NamedTuple):
     """A call ran in PyTorch while it was recorded for replay, so its ops have no events."""
 
     callee: Callee
+    line: Line | None = None
     range: int = 0
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -53,6 +53,16 @@ class Layout(NamedTuple):
 
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+def traffic_of(name: str, operands: Sequence[Layout], outputs: Sequence[Layout]) -> int:
+    """About how many bytes an op reads and writes when it runs alone."""
+
+    def size(x: Layout) -> int:
+        return min(x.span, math.prod(x.shape) * x.dtype.itemsize)
+
+    written, read = sum(map(size, outputs)), map(size, operands[name in OVERWRITING :])
+    return written + sum(min(own, written) if name in _LOOKUPS else own for own in read)
 
 
 @dataclass(frozen=True)
@@ -176,10 +186,7 @@ class Op:
     @cached_property
     def traffic(self) -> int:
         """About how many bytes it reads and writes when it runs alone."""
-        sizes = [min(x.span, math.prod(x.shape) * x.dtype.itemsize) for x in self.layouts]
-        written = sum(sizes[at] for at in self.outputs)
-        read = sizes[1 if self.name in OVERWRITING else 0 : len(self.operands)]
-        return written + sum(min(size, written) if self.name in _LOOKUPS else size for size in read)
+        return traffic_of(self.name, self.operands, [self.layouts[at] for at in self.outputs])
 
     @cached_property
     def numbers(self) -> tuple[int, ...]:

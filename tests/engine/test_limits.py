@@ -5,7 +5,7 @@ import weakref
 import torch
 
 import ruda_fusion
-from ruda_fusion.report import journal
+from ruda_fusion.report import history
 from tests.compare import compare
 
 
@@ -49,7 +49,7 @@ def test_a_loop_that_replaces_growing_tensors_is_always_cut_alike(backend, devic
 
 
 def test_the_journal_forgets_old_events_and_keeps_counting(monkeypatch, document):
-    monkeypatch.setattr(journal, "MAX_EVENTS", 10)
+    monkeypatch.setattr(history, "MAX_EVENTS", 10)
     x = torch.eye(2)
     with ruda_fusion.fuse(backend="numpy") as context:
         for _ in range(25):

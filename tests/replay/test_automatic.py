@@ -189,7 +189,8 @@ def test_a_dump_shows_a_replayed_plan_once_with_its_lines(document):
         net(X), net(X)
     shown = document(context)
     assert (shown["stats"]["replays"], [step["kind"] for step in shown["steps"]]) == (2, ["kernel"])
-    assert [line["number"] for line in shown["lines"]] == [net.body.__code__.co_firstlineno]
+    numbers = {shown["lines"][call["line"]]["number"] for call in shown["calls"]}
+    assert numbers == {net.body.__code__.co_firstlineno}
 
 
 def test_verify_and_a_dry_run():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ruda_fusion
-from ruda_fusion.modes.autotune import throughput
+from ruda_fusion.report import steps
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def context(backend, device):
     x = torch.ones(4, 4, device=device)
     with ruda_fusion.fuse(backend=backend) as context:
         x.neg()
-        kept = [((x * 2).relu() @ x).lgamma() + 0.5]
+        kept = [((x * 2).relu() @ x).igamma(x) + 0.5]
     assert kept[0].shape == (4, 4)
     return context
 
@@ -25,12 +25,12 @@ def test_json(context, document):
     dump = document(context)
     assert (dump["format"], dump["version"]) == ("ruda-fusion dump", 1)
     assert dump["stats"] == context.stats.counts()
-    assert dump["eager_reasons"] == [{"op": "lgamma", "reason": "no lowering", "count": 1}]
+    assert dump["eager_reasons"] == [{"op": "igamma", "reason": "no lowering", "count": 1}]
     assert [(s["kind"], s["name"], s["inputs"], s["reason"]) for s in dump["steps"]] == [
         ("discarded", "neg", [], "nothing reads its result"),
         ("kernel", "fused_mul_relu", [], "ends at: mm"),
         ("library", "mm", [1], "a library call"),
-        ("eager", "lgamma", [2], "no lowering"),
+        ("eager", "igamma", [2], "no lowering"),
         ("kernel", "fused_add", [3], "ends at: the end of the context"),
     ]
     assert dump["steps"][1]["ops"] == [
@@ -44,7 +44,7 @@ def test_json(context, document):
 def test_text(context, document, tmp_path):
     context.dump(str(tmp_path / "graph.txt"))
     text, dump = (tmp_path / "graph.txt").read_text(), document(context)
-    assert "1 x lgamma ran eagerly: no lowering" in text
+    assert "1 x igamma ran eagerly: no lowering" in text
     assert "1. kernel fused_mul_relu (source 0): ends at: mm" in text
     assert "2. library mm, after 1" in text
     assert all(op in text for step in dump["steps"] for op in step["ops"])
@@ -115,8 +115,8 @@ def test_layers_share_one_source(backend, device, document):
     [
         (lambda x: x.nonzero(), "nonzero", "no lowering"),
         (lambda x: x[x > 0], "index", "mask index"),
-        (lambda x: x * 1j, "mul", "complex"),
-        (lambda x: x.index_put_((x.long()[0],), -x, True), "index_put_", "accumulating"),
+        (lambda x: (x * 1j).sin(), "sin", "complex"),
+        (lambda x: x.polygamma(2), "polygamma", "a high order"),
     ],
 )
 def test_each_eager_op_has_its_reason(document, fn, op, reason):
@@ -131,7 +131,7 @@ def test_each_eager_op_has_its_reason(document, fn, op, reason):
 
 
 def costly(x):
-    y = (x * 2).lgamma() + 1
+    y = (x * 2).igamma(x) + 1
     for _ in range(2):
         (x[0, :2] + 1).sum().item()
     return y
@@ -145,9 +145,9 @@ def test_lines_are_noted_only_on_request(document):
     dump = document(traced)
     lines = [dump["lines"][call["line"]] for call in dump["calls"]]
     assert {(line["file"], line["function"]) for line in lines} == {(__file__, "costly")}
-    assert [line["number"] - first for line in lines] == [1, 1, 3, 3, 3, 3, 1]
+    assert [line["number"] - first for line in lines] == [1, 1, 3, 3, 3, 3, 3, 3, 1]
     assert [(c["op"], c["count"], dump["lines"][c["line"]]["text"]) for c in dump["costs"]] == [
-        ("lgamma", 1, "y = (x * 2).lgamma() + 1"),
+        ("igamma", 1, "y = (x * 2).igamma(x) + 1"),
         ("item", 2, "(x[0, :2] + 1).sum().item()"),
     ]
     assert "Keep the value in a tensor" in dump["costs"][1]["advice"]
@@ -162,29 +162,76 @@ def test_bytes_follow_the_sizes(backend, device, document):
     assert figures == [(800, 1600), (1600, 3200), (2400, 4800)]
 
 
-def test_a_profile_gives_each_kernel_its_time(backend, device, tmp_path, monkeypatch):
-    figures = throughput.Throughput(((1, 1e-6),), 0, 0, 0, 0)
-    monkeypatch.setattr(throughput, "remembered", lambda device: figures)
-    x, context = torch.ones(8, device=device), ruda_fusion.fuse(backend=backend)
-    with torch.profiler.profile() as profile:
-        context(x.neg)()
-    context.dump(tmp_path / "timed.json", profile)
-    (step,) = json.loads((tmp_path / "timed.json").read_text())["steps"]
-    (event,) = (event for event in profile.events() if event.name == "fused_neg")
-    assert step["seconds"] == event.time_range.elapsed_us() / 1e6
-    assert step["floor_seconds"] == pytest.approx(64e-6)
-    context(x.neg)()
-    with pytest.raises(ValueError, match="1 runs of fused_neg, and the context 2"):
-        context.dump(tmp_path / "timed.json", profile)
-    with pytest.raises(TypeError, match="not bool"):
-        context.dump(tmp_path / "timed.json", True)
+def test_a_replay_shows_its_eager_ops_and_its_draws_as_such(document):
+    step = ruda_fusion.capture(lambda x: (x @ x).igamma(x) * torch.rand_like(x), backend="numpy")
+    for _ in range(3):
+        step(torch.ones(4, 4))
+    dump = document(step)
+    assert [(s["kind"], s["name"], s["reason"]) for s in dump["steps"]] == [
+        ("library", "mm", "a library call"),
+        ("eager", "igamma", "no lowering"),
+        ("eager", "rand_like", "a random draw"),
+        ("kernel", "fused_mul", "ends at: the end of the function"),
+    ]
+    assert {cost["op"] for cost in dump["costs"]} == {"igamma", "rand_like"}
+
+
+def test_no_edge_joins_two_replays_by_their_own_numbers(document):
+    def second(x):
+        return (x + 1) @ x
+
+    captured = [ruda_fusion.capture(f, backend="numpy") for f in (lambda x: x.neg_(), second)]
+    with ruda_fusion.fuse(backend="numpy") as context:
+        for step in captured * 4:
+            step(torch.ones(4, 4))
+    replayed = [step for step in document(context)["steps"] if "plan" in step]
+    assert [(step["plan"], len(step["inputs"])) for step in replayed] == [(0, 0), (1, 0), (1, 1)]
+    assert [plan["runs"] for plan in document(context)["plans"]] == [2, 2]
+
+
+@pytest.mark.parametrize(("lines", "room", "runs"), [(False, 99, [4]), (True, 2, [1, 3])])
+def test_a_plan_says_when_it_is_not_shown_at_each_size(document, monkeypatch, lines, room, runs):
+    monkeypatch.setattr(steps, "MAX_REPLAYED_STEPS", room)
+    net = torch.nn.Softsign()
+    for sizes in (3, 4, 5, 6), (7, 8, 9, 10):
+        with ruda_fusion.fuse(backend="numpy", lines=lines) as context:
+            for size in sizes:
+                net(torch.ones(size))
+    plans = document(context)["plans"]
+    assert [plan["runs"] for plan in plans] == runs
+    assert [plan["other_sizes"] for plan in plans] == [count > 1 for count in runs]
+
+
+def test_calls_that_the_engine_lets_pass_are_counted_for_their_module(document):
+    small = torch.nn.ReLU()
+    with ruda_fusion.fuse() as context:
+        for _ in range(40):
+            small(torch.ones(2))
+    (callee,) = document(context)["callees"]
+    assert (callee["name"], callee["replays"], callee["line"]) == ("ReLU", 0, None)
+    assert {miss["reason"]: miss["count"] for miss in callee["misses"]} == context.stats.reasons
+    assert context.stats.reasons.total() == 40
+
+
+def test_without_lines_no_source_is_quoted(document):
+    @ruda_fusion.fuse(backend="numpy")
+    def chatty(x):
+        print("a secret")
+        return x + 1
+
+    with ruda_fusion.fuse() as context:
+        for _ in range(3):
+            chatty(torch.ones(2))
+    dump = document(context)
+    assert [line["function"] for line in dump["lines"]] == ["chatty"]
+    assert "a secret" not in json.dumps(dump)
 
 
 def test_networkx(context):
-    steps, ops = context.to_networkx(), context.to_networkx(fused=False)
-    assert list(steps.edges) == [(1, 2), (2, 3), (3, 4)]
-    assert "fused_mul_relu(" in steps.nodes[1]["source"]
-    assert [name for _, name in ops.nodes(data="name")] == ["mul", "relu", "mm", "lgamma", "add"]
+    fused, ops = context.to_networkx(), context.to_networkx(fused=False)
+    assert list(fused.edges) == [(1, 2), (2, 3), (3, 4)]
+    assert "fused_mul_relu(" in fused.nodes[1]["source"]
+    assert [name for _, name in ops.nodes(data="name")] == ["mul", "relu", "mm", "igamma", "add"]
     assert list(ops.edges) == [(0, 1), (1, 2), (2, 3), (3, 4)]
 
 

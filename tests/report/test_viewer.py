@@ -1,142 +1,370 @@
-"""The pictures of a dump, and the viewer in a real browser."""
+"""The viewer, in a real browser."""
 
 import itertools
-import random
-import runpy
-from xml.etree import ElementTree
+import json
+import re
+from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
 
-import ruda_fusion as rf
+import ruda_fusion
 from benchmarks import browser as chromium
-from ruda_fusion.report.viewer import folding, layout
+from ruda_fusion.report.dump import dump
+from tests.report.conftest import MARKUP, dumped
 
 pytest.importorskip("fast_sugiyama")
+selenium = pytest.importorskip("selenium.webdriver")
+Keys = selenium.Keys
 
-MARKUP = "<img src=x>&amp;'\"${digest}"
-PROGRAM = f"""
-def model(x, w):
-    for _ in range(32):
-        x = (x @ w).tanh() * 2  # </script><!-- {MARKUP}
-    if x.sum() > 0:
-        x = x + 1
-    return x.lgamma().neg()
-"""
+STEP_NODES = ".pair > :last-child .node"
+UNITS = {"\u00b5s": 1e-6, "ms": 1e-3, "s": 1}
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("viewer")
+class Page:
+    """An open viewer. What it reads, it reads in one request, since each takes a while."""
 
+    _visits = itertools.count()
 
-@pytest.fixture(scope="module")
-def context(folder):
-    path = folder / f"{MARKUP}\x01.py"
-    path.write_text(PROGRAM)
-    context = rf.fuse(backend="numpy", lines=True)
-    context(runpy.run_path(str(path))["model"])(torch.ones(8, 8), torch.eye(8))
-    return context
+    def __init__(self, driver):
+        self.driver, self.run = driver, driver.execute_script
+
+    def open(self, path, fragment=""):
+        """With a new query it is loaded anew, even if it is open already."""
+        self.driver.get(f"{path.as_uri()}?{next(self._visits)}{fragment}")
+        self.settle()
+
+    def settle(self):
+        """Waits until the page has drawn what it does for each frame."""
+        self.driver.execute_async_script(
+            "requestAnimationFrame(() => requestAnimationFrame(arguments[0]))"
+        )
+
+    def find(self, selector):
+        return self.driver.find_element("css selector", selector)
+
+    def click(self, words):
+        self.driver.find_element("partial link text", words).click()
+
+    def press(self, keys):
+        selenium.ActionChains(self.driver, duration=0).send_keys(keys).perform()
+
+    def each(self, selector, expression):
+        script = f"return [...document.querySelectorAll(arguments[0])].map((own) => {expression})"
+        return self.run(script, selector)
+
+    def texts(self, selector):
+        return self.each(selector, "own.innerText ?? own.textContent")
+
+    def text(self, selector):
+        (text,) = self.texts(selector)
+        return text
+
+    def box(self, selector):
+        return self.each(selector, "own.getBoundingClientRect().toJSON()")[0]
+
+    def rows(self):
+        titles, *rows = self.each("tr", "[...own.cells].map((cell) => cell.innerText.trim())")
+        return [dict(zip(titles, row, strict=True)) for row in rows]
+
+    def sort_by(self, title):
+        self.driver.find_element("xpath", f"//th/button[.='{title}']").click()
+
+    def chosen(self):
+        """The step that the graph marks, if its node is wholly in view."""
+        both = "[own.getBoundingClientRect().toJSON(), own.dataset.step]"
+        (view, _), (node, step) = self.each(f"#viewport, {STEP_NODES}.chosen", both)
+        assert view["top"] <= node["top"] < node["bottom"] <= view["bottom"]
+        assert view["left"] <= node["left"] < node["right"] <= view["right"]
+        return int(step)
+
+    def scroll(self):
+        return self.each("#viewport", "own.scrollTop / own.scrollHeight")[0]
+
+    def focus(self):
+        """The id or else the text of the element that has the focus, which must show that."""
+        visible = "getComputedStyle(own).outlineStyle !== 'none'"
+        ((name, is_visible),) = self.each(":focus", f"[own.id || own.textContent, {visible}]")
+        assert is_visible
+        return name
 
 
 @pytest.fixture(scope="module")
 def browser():
-    pytest.importorskip("selenium")
     if (driver := chromium.start()) is None:
         pytest.skip("needs chromium and chromedriver")
+    driver.set_window_size(1100, 800)  # it draws without a GPU, so each pixel takes time
     yield driver
     driver.quit()
 
 
 @pytest.fixture
-def page(browser, context, folder):
-    """A function from a selector to the elements of the open viewer."""
-    context.dump(folder / "graph.html")
-    browser.get((folder / "graph.html").as_uri())
-    browser.implicitly_wait(5)
-    yield lambda selector: browser.find_elements("css selector", selector)
+def page(browser):
+    yield Page(browser)
     assert browser.get_log("browser") == []
 
 
-def outline(names):
-    def show(items):
-        return "".join(
-            f"({show(item.copies[0])}){len(item.copies)}"
-            if isinstance(item, tuple)
-            else names[item]
-            for item in items
-        )
-
-    items = folding.fold([{"name": name, "reason": "", "calls": [0]} for name in names])
-    assert list(folding.flatten(items)) == list(range(len(names)))
-    assert all(names[step] == names[drawn] for step, drawn in folding.stand_ins(items).items())
-    return show(items)
+def seconds(text):
+    number, unit = text.split()
+    return float(number) * UNITS[unit]
 
 
-def test_layers_fold_inside_the_turns_of_a_loop():
-    assert outline("e" + "nmmmam" * 32 + "h") == "e(nmmmam)32h"
-    assert outline(("e" + "abc" * 12 + "h") * 5) == "(e(abc)12h)5"
-    assert outline("abab") == "abab"
-    rng = random.Random(0)
-    for _ in range(50):
-        outline("".join(rng.choice(["a", "ab", "ba"]) * rng.randint(1, 9) for _ in range(30)))
+def step_of(document, name, module):
+    """The position of the first step of this name in this module."""
+    paths = {at: own["path"] for at, own in enumerate(document["modules"])}
+    found = [(step["name"], paths.get(step.get("module"))) for step in document["steps"]]
+    return found.index((name, module))
 
 
-def test_edges_lead_down_and_no_nodes_overlap():
-    rng = random.Random(0)
-    edges = sorted(
-        {(rng.randrange(max(0, at - 9), at), at) for at in rng.choices(range(1, 60), k=70)}
-    )
-    found = layout.lay_out(range(64), edges)
-    assert [found.nodes[source][1] < found.nodes[target][1] for source, target in edges] == [
-        True
-    ] * len(edges)
-    ends = [(found.nodes[source], found.nodes[target]) for source, target in edges]
-    assert sorted((way[0], way[-1]) for way in found.edges) == sorted(ends)
-    for (x, y), (across, down) in itertools.combinations(found.nodes.values(), 2):
-        assert max(abs(x - across), abs(y - down)) > 0.99
+def check_the_table_of_times(page, document):
+    """Every step that ran is in it, its shares make up the whole, and the longest is first."""
+    rows = page.rows()
+    times = [seconds(row["time"]) for row in rows if row["time"]]
+    assert times == sorted(times, reverse=True)
+    assert sum(times) == pytest.approx(document["profile"]["seconds"], rel=0.02)
+    shares = sum(float(row["share"][:-1]) for row in rows if row["share"])
+    assert shares == pytest.approx(100, abs=2 + 0.05 * len(rows))
+    return rows
 
 
-def test_the_picture_is_well_formed_and_folded(context, folder):
-    context.dump(folder / "graph.svg")
-    root = ElementTree.parse(folder / "graph.svg").getroot()
-    texts = [element.text for element in root.findall(".//{*}text")]
-    assert "31 times" in texts and texts.count("tanh_mul") == 1
-    assert any(MARKUP in element.text for element in root.findall(".//{*}title"))
+def test_where_the_time_goes(page, training):
+    page.open(training.path)
+    rows = check_the_table_of_times(page, training.document)
+    ran = [step for step in training.document["steps"] if step["calls"]]
+    assert sum(int(row["count"] or 0) for row in rows) == len(ran)
+    forward = [step for step in ran if step["name"] == "mm" and not step["gradient"]]
+    (row,) = (row for row in rows if row["step"] == "mm" and "gradient" not in row["line"])
+    total, floor = (sum(step[key] for step in forward) for key in ("seconds", "floor_seconds"))
+    assert (row["count"], row["module"]) == ("12", "layers.*.project")
+    assert seconds(row["time"]) == pytest.approx(total, rel=0.01)
+    assert float(row["vs floor"][:-1]) == pytest.approx(total / floor, abs=0.5)
+    page.sort_by("count")
+    counts = [int(row["count"]) for row in page.rows() if row["count"]]
+    assert counts == sorted(counts, reverse=True) and counts[0] > counts[-1]
+    page.sort_by("count")
+    assert [int(row["count"]) for row in page.rows() if row["count"]] == counts[::-1]
 
 
-def test_a_click_shows_a_kernel_and_the_programs_text_stays_text(browser, page):
-    assert [frame.text for frame in page("summary")] == ["31 times"]
-    page(".repeat .pair > :last-child .kernel")[0].click()
-    details = page("#details")[0].text
-    for words in ("ends at: mm", "512 B", "= tanh(", "def fused_tanh_mul", f"<!-- {MARKUP}"):
+def test_the_line_that_costs_most_needs_no_click_and_its_step_one(page, training):
+    document, by_line = training.document, Counter()
+    for step in (step for step in document["steps"] if step["calls"]):
+        for call in (calls := step.get("main_calls", step["calls"])):
+            by_line[document["calls"][call]["line"]] += step["seconds"] / len(calls)
+    text = document["lines"][by_line.most_common(1)[0][0]]["text"]
+    page.open(training.path)
+    assert page.text("#costliest pre") == text
+    page.click("Show it")
+    assert text in page.texts("#details .source pre") and page.chosen() >= 0
+    page.click("Time by line")
+    assert page.rows()[0]["source"] == text
+
+
+def test_a_gpus_idle_time_has_a_row(page, training, tmp_path):
+    """The times of a CPU stand in for a GPU's here. Only the page is tested."""
+    profile = {"device": "gpu", "seconds": 8, "idle_seconds": 2}
+    profile["other"] = [{"name": "a_kernel_in_a_graph", "count": 3, "seconds": 4}]
+    dump(training.document | {"profile": profile}, tmp_path / "page.html")
+    page.open(tmp_path / "page.html")
+    assert [(row["step"], row["share"]) for row in page.rows()[:2]] == [
+        ("a_kernel_in_a_graph", "50.0%"),
+        ("GPU idle", "25.0%"),
+    ]
+    assert "The GPU was idle for 2 s (25.0%)" in page.text("#details")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("replay", [False, True])
+def test_a_dump_from_a_gpu_with_its_profile(page, program, tmp_path, replay):
+    net, x = program["Net"]().cuda(), torch.ones(4, 8, device="cuda")
+
+    def run():
+        with torch.no_grad(), ruda_fusion.fuse(lines=True, replay=replay) as context:
+            for _ in range(5):
+                net(x).sum().item()
+        return context
+
+    run()
+    with torch.profiler.profile() as profile:
+        context = run()
+    _, path, document = dumped(context, tmp_path / "gpu", profile)
+    assert bool(context.stats.cuda_graphs) == replay
+    timed = Counter(step["kind"] for step in document["steps"] if step.get("seconds"))
+    assert timed["kernel"] == sum(step["kind"] == "kernel" for step in document["steps"])
+    assert timed["library"] == (0 if replay else 60)
+    page.open(path)
+    rows = page.rows() if replay else check_the_table_of_times(page, document)
+    (idle,) = (seconds(row["time"]) for row in rows if row["step"] == "GPU idle")
+    assert 0 < idle < document["profile"]["seconds"]
+
+
+def test_what_to_change(page, training):
+    page.open(training.path, "#tab=costs")
+    rows = page.rows()
+    assert len(rows) == len(training.document["costs"]) > 22
+    reads = [row["advice"] for row in rows if row["op"] == "item"]
+    assert len(reads) == 22 and all("Keep the value in a tensor" in own for own in reads)
+    forward, backward = (row for row in rows if row["op"] == "special_zeta")
+    (draw,) = (row for row in rows if row["op"] == "rand_like")
+    assert "Write it with ops that fuse" in forward["advice"]
+    assert (backward["advice"], draw["advice"]) == ("", "")
+    assert re.search(r"gradient\s+return .*zeta\(", backward["line"])
+    page.find(f"tbody tr:nth-child({rows.index(backward) + 1})").click()
+    assert training.document["steps"][page.chosen()]["name"] == "special_zeta"
+    assert re.search(r"the gradient of .*\s+return .*zeta\(", page.text("#details"))
+
+
+def test_what_replays(page, serving):
+    page.open(serving.path)
+    assert "recorded for replay" in page.text("#notices")
+    page.click("Replays")
+    quiet, chatty = sorted(page.rows(), key=lambda row: row["call"])
+    assert (quiet["call"].split()[0], chatty["call"].split()[0]) == ("Block", "Chatty")
+    assert (quiet["replays"], quiet["recordings"], quiet["not replayed"]) == ("4", "1", "2")
+    assert (chatty["replays"], chatty["not replayed"]) == ("0", "6")
+    assert re.search(r'5 . it calls print\s.*:\d+\s+print\("called"\)\s+Move', chatty["why not"])
+    page.click("Block")
+    assert serving.document["steps"][page.chosen()]["plan"] == 0
+    assert "replay of Block" in page.texts(".replay > .frame-bar")
+
+
+def test_moving_around(page, training):
+    page.open(training.path)
+    assert min(page.each(".node text", "own.getBoundingClientRect().height")) >= 12
+    width = page.box(STEP_NODES)["width"]
+    page.find("#zoom-in").click()
+    assert page.box(STEP_NODES)["width"] == pytest.approx(1.25 * width, abs=1)
+
+    def mouse():
+        return selenium.ActionChains(page.driver, duration=0)
+
+    viewport, before = page.find("#viewport"), page.box(STEP_NODES)["top"]
+    mouse().drag_and_drop_by_offset(viewport, 0, -120).perform()
+    assert page.box(STEP_NODES)["top"] == pytest.approx(before - 120, abs=1)
+    assert page.texts(".node.chosen") == []
+    origin = selenium.common.actions.wheel_input.ScrollOrigin.from_element(viewport)
+    mouse().key_down(Keys.CONTROL).scroll_from_origin(origin, 0, 100).key_up(Keys.CONTROL).perform()
+    page.settle()
+    assert page.text("#zoom-reset") == "100%"
+
+    overview = page.box("#overview")
+    mouse().move_to_element_with_offset(
+        page.find("#overview"), 0, overview["height"] / 4
+    ).click().perform()
+    page.settle()
+    window = page.box("#window")
+    middle = (window["top"] + window["height"] / 2 - overview["top"]) / overview["height"]
+    assert middle == pytest.approx(0.75, abs=0.02) and 0.5 < page.scroll() < 0.75
+    pixels = "own.getContext('2d').getImageData(0, 0, own.width, own.height).data"
+    assert page.each("canvas", f"{pixels}.slice(-2e4).some((value) => value)") == [True]
+    page.find("#zoom-fit").click()
+    assert page.each("#viewport", "own.scrollWidth - own.clientWidth") == [0]
+
+
+def test_search_finds_a_module_in_the_right_copy(page, training):
+    page.open(training.path)
+    page.press("/s.7.p")
+    assert page.chosen() == step_of(training.document, "mm", "Net.layers.7.project")
+    assert "layers.7.project (Linear)" in page.text("#details")
+    assert page.each("select", "own.value")[0] == "copy 8, from layers.7"
+    assert page.text("#found") == "1 of 3 found"
+    found = []
+    for _ in range(3):
+        page.press(Keys.ENTER)
+        found.append(training.document["steps"][page.chosen()])
+    assert [step["gradient"] for step in found] == [True, True, False]
+    assert {step["module"] for step in found} == {found[0]["module"]}
+    for words, count in ("layers.1.", 3), ("linear", 35), ("ZETA(2, x", None), ("nothing", 0):
+        page.run("location.hash = arguments[0]", f"q={words}")
+        page.settle()
+        number = int(page.text("#found").split()[0])
+        assert number > 2 if count is None else number == count
+
+
+def test_each_copy_has_its_own_sizes_and_every_step_is_drawn(page, training, serving):
+    first = step_of(training.document, "fused_tanh_mul", "Net.layers.0")
+    page.open(training.path, f"#step={first}")
+    assert "float32[4, 9]" in page.text("#details dl")
+    before = page.texts(f"{STEP_NODES}.chosen text")
+    page.find("select").send_keys(Keys.END)
+    assert page.chosen() == step_of(training.document, "fused_tanh_mul", "Net.layers.10")
+    assert "float32[4, 19]" in page.text("#details dl")
+    after = page.texts(f"{STEP_NODES}.chosen text")
+    assert [(own[1].split(",")[0], own[2]) for own in (before, after)] == [
+        ("432 B", "Net.layers.0"),
+        ("912 B", "Net.layers.10"),
+    ]
+    page.open(training.path, "#q=a random draw")
+    page.find("#search").send_keys(Keys.ENTER)
+    assert page.texts(f"{STEP_NODES}.eager.match text")[0] == "rand_like"
+    assert {"generated kernel", "library call", "ran in PyTorch"} < set(page.texts("#legend li"))
+
+    # Each replay has its own sizes too, and the keys pass through every step.
+    page.open(serving.path)
+    page.find("#viewport").send_keys(Keys.DOWN)
+    results = []
+    for at, step in enumerate(serving.document["steps"]):
+        assert page.chosen() == at
+        if step["name"] == "mm":
+            results += re.findall(r"float32\[(\d), 9\]", page.text("#details dl"))
+        page.press(Keys.DOWN)
+    assert results == ["3", "5", "6", "7", "8"]
+
+
+def test_back_focus_and_links(page, training):
+    page.open(training.path)
+    page.find(f"{STEP_NODES}.kernel").click()
+    first = page.chosen()
+    page.find("#next").send_keys(Keys.ENTER)
+    page.press(Keys.ENTER)
+    assert (page.chosen(), page.focus()) == (first + 2, "next")
+    page.find("#details dd a").send_keys(Keys.ENTER)
+    assert (page.chosen(), page.focus()) == (first + 1, "mm")
+    page.press("/zeta")
+    far, link = page.chosen(), page.driver.current_url
+    assert page.focus() == "search"
+    for step in first + 1, first + 2, first + 1, first:
+        page.driver.back()
+        page.settle()
+        assert page.chosen() == step
+    assert page.each("#search", "own.value") == [""]
+    page.open(training.path, link[link.index("#") :])
+    assert page.chosen() == far
+    assert page.each("#permalink", "own.hash") == [f"#step={far}"]
+    page.open(training.path, "#step=99999&tab=constructor")
+    assert page.text("#details h2") == "Summary"
+
+
+def test_a_click_shows_a_kernel_and_the_programs_text_stays_text(page, training):
+    page.open(training.path)
+    page.find(f".repeat {STEP_NODES}.kernel").click()
+    details = page.text("#details")
+    for words in ("ends at: mm", "432 B", "= tanh(", "def fused_tanh_mul", f"<!-- {MARKUP}"):
         assert words in details
-    assert [node.text for node in page(".pair > :first-child .chosen text")] == ["tanh", "mul"]
-    assert len(page("#details option")) == 31
-    assert browser.execute_script("return document.images.length") == 0
+    assert page.texts(".pair > :first-child .chosen text") == ["tanh", "mul"]
+    assert page.run("return document.images.length") == 0
 
 
-def test_the_ranked_lines_lead_to_their_steps(page):
-    first, second = (item.text for item in page("#costs li"))
-    assert "return x.lgamma().neg()" in first and "Write it with ops that fuse" in first
-    assert "if x.sum() > 0:" in second
-    page("#costs button")[0].click()
-    assert page("#details h2")[0].text == "lgamma"
+def test_a_dump_of_the_first_release_and_an_empty_one_open(page, tmp_path):
+    old = json.loads((Path(__file__).parents[1] / "data/dump-1-released.json").read_text())
+    for suffix in ".txt", ".svg", ".dot", ".html":
+        dump(old, tmp_path / f"old{suffix}")
+    page.open(tmp_path / "old.html", "#step=0")
+    assert [row["step"] for row in page.rows()] == ["fused_mul_relu", "mm", "lgamma"]
+    assert "ends at: mm" in page.text("#details")
+    page.click("What to change")
+    assert [row["op"] for row in page.rows()] == ["lgamma"]
+    ruda_fusion.fuse().dump(tmp_path / "empty.html")
+    page.open(tmp_path / "empty.html")
+    assert "Nothing ran" in page.text("#details")
 
 
-def test_search_finds_source_lines_and_goes_round(page):
-    page("#search")[0].send_keys("lgamma().NEG")
-    assert page("#found")[0].text == "3 found"
-    names = []
-    for _ in range(4):
-        names.append(page("#details h2")[0].text)
-        page("#search")[0].send_keys("\n")
-    assert names == ["fused_add", "lgamma", "fused_neg", "fused_add"]
-
-
-def test_a_notebook_shows_a_context(browser, context, folder, page):
-    assert rf.fuse()._repr_html_() is None
-    (folder / "notebook.html").write_text(context._repr_html_(), encoding="utf-8")
-    browser.get((folder / "notebook.html").as_uri())
-    browser.switch_to.frame(0)
-    assert [frame.text for frame in page("summary")] == ["31 times"]
+def test_a_notebook_shows_a_context(page, serving, tmp_path):
+    assert ruda_fusion.fuse()._repr_html_() is None
+    (tmp_path / "notebook.html").write_text(serving.context._repr_html_(), encoding="utf-8")
+    page.open(tmp_path / "notebook.html")
+    page.driver.switch_to.frame(0)
+    page.click("Show it")
+    page.find("#search").send_keys("x + 1")
+    assert serving.document["steps"][page.chosen()]["name"] == "fused_tanh_mul_add"
+    assert page.driver.current_url.partition("?")[0].endswith("notebook.html")

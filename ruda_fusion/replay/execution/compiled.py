@@ -16,7 +16,7 @@ from ruda_fusion.replay.execution.segments import ValueGuard, cut
 from ruda_fusion.replay.execution.traces import OpTable
 from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedOp
 from ruda_fusion.replay.sizes.binding import Binding, NumberList, symbols_in
-from ruda_fusion.trace.events import Callee, Counts, Flushed, Replayed
+from ruda_fusion.trace.events import Callee, Counts, Flushed, Reason, Replayed
 from ruda_fusion.trace.options import Options
 
 # It runs one segment on the graph's storages, and fills in the slots that the segment makes.
@@ -132,7 +132,7 @@ class CompiledGraph:
     def _plans(self) -> list[Flushed]:
         """Its plans, as a dump shows them."""
         causes = [
-            "a value guard"
+            Reason("a value guard", advice=guards[0].complaint.advice)
             if guards
             else "an op that may raise, or work on the CPU"
             if is_tentative or not (segment and segment.has_graphs)

@@ -17,9 +17,11 @@ MAX_CALLS_PER_SECTION = 80
 
 
 class Repeat(NamedTuple):
-    """Consecutive copies of one sequence of items. Only the first copy is drawn."""
+    """Consecutive copies of one sequence of items, of which one is drawn at a time, in a frame."""
 
     copies: list[list["Item"]]
+    # If it is set, there is one copy: the steps of a replay, at this position in "plans".
+    plan: int | None = None
 
 
 # An int is the position of a step in the document.
@@ -30,22 +32,34 @@ def fold(steps: Sequence[Document]) -> list[Item]:
     """Return the steps that ran, with consecutive repeats folded.
 
     Short periods fold first. So the layers fold inside each iteration of a loop, and then the
-    iterations fold.
+    iterations fold. A replay's steps fold apart from those around them.
     """
-    items: list[Item] = [at for at, step in enumerate(steps) if step["calls"]]
-    numbers: dict[Hashable, int] = {}
-
-    def number(likeness: Hashable) -> int:
-        return numbers.setdefault(likeness, len(numbers))
-
     # Items that look alike get the same code.
-    codes = [number((s["name"], s["reason"], len(s["calls"]))) for s in steps if s["calls"]]
+    numbers: dict[Hashable, int] = {}
+    items, codes = list[Item](), list[int]()
+    ran = (at for at, step in enumerate(steps) if step["calls"])
+    for plan, group in itertools.groupby(ran, lambda at: steps[at].get("plan")):
+        own = list(group)
+        looks = [(steps[at]["name"], steps[at]["reason"], len(steps[at]["calls"])) for at in own]
+        alike = [numbers.setdefault(look, len(numbers)) for look in looks]
+        if plan is None:
+            items += own
+            codes += alike
+        else:
+            codes.append(numbers.setdefault(("plan", *alike), len(numbers)))
+            items.append(Repeat([_folded([*own], alike, numbers)], plan))
+    return _folded(items, codes, numbers)
+
+
+def _folded(items: list[Item], codes: list[int], numbers: dict[Hashable, int]) -> list[Item]:
     while found := _shortest_repeats(codes, [len(list(flatten([item]))) for item in items]):
         for start, period, count in reversed(found):
             starts = range(start, start + period * count, period)
             whole = slice(start, starts.stop)
             items[whole] = [Repeat([items[at : at + period] for at in starts])]
-            codes[whole] = [number((count, *codes[start : start + period]))]
+            codes[whole] = [
+                numbers.setdefault((count, *codes[start : start + period]), len(numbers))
+            ]
     return items
 
 
@@ -75,14 +89,14 @@ def flatten(items: Sequence[Item]) -> Iterator[int]:
             yield item
 
 
-def stand_ins(items: Sequence[Item]) -> dict[int, int]:
-    """Map each step to the step that is drawn in its place."""
-    drawn = {item: item for item in items if not isinstance(item, Repeat)}
-    for repeat in (item for item in items if isinstance(item, Repeat)):
-        first = stand_ins(repeat.copies[0])
-        models = [first[step] for step in flatten(repeat.copies[0])]
-        drawn.update(zip(flatten([repeat]), itertools.cycle(models)))
-    return drawn
+def caption(repeat: Repeat, document: Document) -> str:
+    """What a frame says of itself."""
+    if repeat.plan is None:
+        return f"{len(repeat.copies)} times"
+    plan = document["plans"][repeat.plan]
+    times = f", {plan['runs']} times" if plan["runs"] > 1 else ""
+    sizes = "; it may have run at other sizes than these" if plan["other_sizes"] else ""
+    return f"replay of {plan['name']}{times}{sizes}"
 
 
 def sections(items: Sequence[Item], steps: Sequence[Document]) -> Iterator[list[int] | Repeat]:

@@ -1,5 +1,6 @@
 """Places the nodes and edges of a small graph, by fast-sugiyama's layered layout."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ Point = tuple[float, float]
 MAX_SHELF_COLUMNS = 4
 # The library's distance between neighbouring nodes, which is one column or row to us.
 _SPACING = 100
+# An edge that passes through a row takes this much of a column.
+_BEND_WIDTH = 0.12
 
 
 class GraphPlacement(NamedTuple):
@@ -58,6 +61,7 @@ def _connected(joined: list[int], given: list[tuple[int, int]]) -> GraphPlacemen
     )
     left, top = min(x for _, (x, _) in places), max(y for _, (_, y) in places)
     points = {at: ((x - left) / _SPACING, (top - y) / _SPACING) for at, (x, y) in places}
+    points = _squeezed(points, {at: 1 if at < len(joined) else _BEND_WIDTH for at in points})
     after_bend = {source: target for source, target in links if source >= len(joined)}
     edges = []
     for way in ([source, target] for source, target in links if source < len(joined)):
@@ -67,6 +71,25 @@ def _connected(joined: list[int], given: list[tuple[int, int]]) -> GraphPlacemen
     nodes = {joined[at]: point for at, point in points.items() if at < len(joined)}
     columns, rows = (max(along) + 1 for along in zip(*points.values(), strict=True))
     return GraphPlacement(nodes, edges, columns, rows)
+
+
+def _squeezed(points: dict[int, Point], widths: dict[int, float]) -> dict[int, Point]:
+    """Close the gaps, since the library gives a bend a whole column. What is in line stays so."""
+
+    def packed(direction: int) -> dict[float, float]:
+        """The new place of each x, with everything pushed as far as it goes to one side."""
+        places, ends = dict[float, float](), dict[float, float]()
+        order = sorted(points, key=lambda at: direction * points[at][0])
+        for x, column in itertools.groupby(order, lambda at: points[at][0]):
+            halves = {points[at][1]: widths[at] / 2 for at in column}
+            places[x] = max(ends.get(row, 0) + half for row, half in halves.items())
+            ends |= {row: places[x] + half for row, half in halves.items()}
+        return places
+
+    from_left, from_right = packed(1), packed(-1)
+    middles = {x: (from_left[x] - from_right[x]) / 2 for x in from_left}
+    left = min(middles.values())
+    return {at: (middles[x] - left, y) for at, (x, y) in points.items()}
 
 
 def _side_by_side(parts: list[GraphPlacement]) -> GraphPlacement:
