@@ -12,7 +12,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +21,7 @@ import torch
 from ruda_fusion import progress
 from ruda_fusion.codegen import BACKENDS, pool
 from ruda_fusion.codegen.backend import Backend, KernelArguments, Source
+from ruda_fusion.codegen.sharing import emit_shared
 from ruda_fusion.codegen.threads import is_our_thread
 from ruda_fusion.ir.graph import Kernel
 from ruda_fusion.ir.target import Target
@@ -85,8 +86,8 @@ class Compilation:
         self.kernels = [kernel for kernel in self._graph.kernels if not kernel.call]
         return options.backend is not None or backend.pays(self._graph, _eager_writes(trace))
 
-    def emit(self, kernel: Kernel) -> Source:
-        arguments = KernelArguments(self._graph.backing_buffer)
+    def emit(self, kernel: Kernel, varied: Collection[int] | None = ()) -> Source:
+        arguments = KernelArguments(self._graph.backing_buffer, varied=varied)
         return self._backend.emit(_name(kernel, self.trace), kernel, arguments)
 
     def build(self, kernels: Sequence[Kernel]) -> list[BuiltKernel]:
@@ -97,7 +98,7 @@ class Compilation:
         return list(map(_built, kernels, sources, codes))
 
     def draft(self) -> Draft:
-        sources = [self.emit(kernel) for kernel in self.kernels]
+        sources = emit_shared(self.kernels, self.emit)
         unbuilt = list(map(_built, self.kernels, sources, itertools.repeat(UNBUILT)))
         return Draft(self.template(unbuilt), sources)
 

@@ -1,7 +1,7 @@
 """What a backend provides, and the bookkeeping that all of them share."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -14,6 +14,9 @@ from ruda_fusion.ir.target import Target
 from ruda_fusion.symbolic import Int, linear
 from ruda_fusion.trace.plan import Code
 
+# A smaller size stays a constant, since it may let a loop be unrolled or a stride be a shuffle.
+MIN_VARIED_SIZE = 64
+
 
 @dataclass
 class KernelArguments:
@@ -23,6 +26,10 @@ class KernelArguments:
     buffers: dict[tuple[Value, DType], str] = field(default_factory=dict)
     numbers: dict[Int, str] = field(default_factory=dict)
     scalars: dict[Node, str] = field(default_factory=dict)
+    # The constants that `size` has been asked for, and the positions among them of those that are
+    # to be parameters. With None the text is only for `sharing.py` to compare, and has no sizes.
+    sizes: list[int] = field(default_factory=list)
+    varied: Collection[int] | None = ()
 
     def buffer(self, value: Value, dtype: DType) -> str:
         return self.buffers.setdefault(
@@ -31,6 +38,16 @@ class KernelArguments:
 
     def number(self, size: Int) -> str:
         return str(size) if isinstance(size, int) else self.variable(size)
+
+    def size(self, size: Int, least: int = MIN_VARIED_SIZE) -> str:
+        """Like `number`, for a size that gains little from being a constant, from `least` on."""
+        if isinstance(size, int) and size >= least:
+            self.sizes.append(size)
+            if self.varied is None:
+                return "size"
+            if len(self.sizes) - 1 in self.varied:
+                return self.variable(size)
+        return self.number(size)
 
     def variable(self, size: Int) -> str:
         """The name of a parameter, even for a constant, so that the same code serves others."""

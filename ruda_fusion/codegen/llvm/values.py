@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ruda_fusion.codegen.backend import KernelArguments
+from ruda_fusion.codegen.backend import MIN_VARIED_SIZE, KernelArguments
 from ruda_fusion.codegen.llvm.function import FunctionBuilder
 from ruda_fusion.codegen.llvm.pieces import wrapping
 from ruda_fusion.codegen.llvm.primitives import (
@@ -50,14 +50,14 @@ class ValueEmitter:
         self._code.names.update({("holds", c): str(holds).lower() for c, holds in facts.items()})
 
     def count_tiles(self, axes: Sequence[Var]) -> str:
-        return self.index(product(self._block_counts(axes).values()))
+        return self._size(product(self._block_counts(axes).values()), least=2)
 
     def enter_tile(self, axes: Sequence[Var], tile: str) -> None:
         """Set the ranges of these axes to those of the tile with this number."""
         code = self._code
         self.ranges.update({axis: ("0", self.index(axis.size)) for axis in axes})
         for axis, count in self._block_counts(axes).items():
-            block, blocks = str(self._blocks[axis]), self.index(count)
+            block, blocks = str(self._blocks[axis]), self._size(count, least=2)
             start = code.assign(f"mul i64 {code.assign(f'urem i64 {tile}, {blocks}')}, {block}")
             tile = code.assign(f"udiv i64 {tile}, {blocks}")
             self.ranges[axis] = start, code.range_end(start, block, self.ranges[axis][1])
@@ -208,14 +208,18 @@ class ValueEmitter:
         for monomial, step in strides.items():
             factors = [self._atom(atom) for atom in monomial]
             if step != 1:
-                factors.append(self._number(step))
+                factors.append(self._size(step))
             terms.append(self._chain("mul nsw i64", factors))
         if offset != 0 or not terms:
-            terms.append(self._number(offset))
+            terms.append(self._size(offset))
         return self._chain("add nsw i64", terms)
 
     def _number(self, size: Int) -> str:
         return str(size) if isinstance(size, int) else f"%{self._arguments.number(size)}"
+
+    def _size(self, size: Int, least: int = MIN_VARIED_SIZE) -> str:
+        text = self._arguments.size(size, least)
+        return f"%{text}" if text.isidentifier() else text
 
     def _atom(self, atom: Any) -> str:
         if isinstance(atom, Var | Lookup):
