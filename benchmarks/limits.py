@@ -22,12 +22,18 @@ from torch.nn import functional
 
 import ruda_fusion
 from benchmarks import browser, models
+from benchmarks.generation import TINY
+from benchmarks.zoo import ZOO
 from ruda_fusion.caching import store
 from ruda_fusion.cli.bench import arguments, output, timing
 from ruda_fusion.cli.bench.workload import Workload, choose_device
 
 # Two calls warm up or record, for torch.compile's CUDA graphs too.
 _CALLS_TO_REPLAY = 3
+# By then a training step replays its backward pass and its optimizer too.
+_CALLS_TO_SETTLE = 6
+_PROGRAMS = models.MODELS | ZOO
+_SLOW_STARTERS = ("eva02", "densenet", "sd_unet", "t5_encoder", "bert_finetune")
 
 
 def _resident_mb():
@@ -132,7 +138,7 @@ def first_replay(options):
     The peer goes second, and so finds Triton imported.
     """
     for name in options.only or models.SMALL:
-        fn, args = Workload(models.MODELS[name], options.device).fresh()
+        fn, args = Workload(_PROGRAMS[name], options.device).fresh()
         fn(*args)  # PyTorch's libraries have first calls of their own
         step = ruda_fusion.capture(fn, backend=options.named_backend)
         wrapped = {"captured": step, options.mode: torch.compile(fn, mode=options.mode)}
@@ -152,10 +158,50 @@ def first_replay(options):
             yield {"model": name, "contender": who, **figures}
 
 
+def time_to_speed(options):
+    """Seconds until a program is at full speed, and those over eager's. Use a process for each.
+
+    To time a second process, run it twice with `--keep-cache`.
+    """
+    for name in options.only or _SLOW_STARTERS:
+        fn, args = Workload(_PROGRAMS[name], options.device).fresh()
+        call = functools.partial(fn, *args)
+        # PyTorch's libraries have first calls of their own.
+        eager = min(timing.timed(call, options.device)[0] for _ in range(3))
+        context = ruda_fusion.fuse(backend=options.named_backend)
+
+        def fused(context=context, call=call):
+            with context:
+                return call()
+
+        seconds = [timing.timed(fused, options.device)[0] for _ in range(2 * _CALLS_TO_SETTLE)]
+        ready, settled = sum(seconds[:_CALLS_TO_SETTLE]), min(seconds[_CALLS_TO_SETTLE:])
+        figures = {"ready_s": ready, "over_eager_s": ready - _CALLS_TO_SETTLE * eager}
+        figures["hundred_calls_ratio"] = (ready + (100 - _CALLS_TO_SETTLE) * settled) / eager / 100
+        yield {"model": name, **figures, "compiled": context.stats.compiled}
+
+
+def compile_time(options):
+    """The compiler's own time for Llamas of 10 and 100 layers, with their kernels in the cache."""
+    tokens = torch.randint(500, (2, 12), device=options.device)
+    for layers in (2, 10, 100):
+        sizes = TINY | {"num_hidden_layers": layers}
+        net = models.from_config(options.device, "LlamaModel", "LlamaConfig", **sizes)
+        call = functools.partial(net.eval().requires_grad_(False), use_cache=False)
+        step = ruda_fusion.capture(call, backend=options.backend)
+        while not step.stats.replays:
+            before = time.process_time()
+            step(tokens)
+        seconds = time.process_time() - before
+        ops = step.stats.fused_ops + step.stats.library_ops + step.stats.eager_ops
+        if layers > 2:
+            yield {"ops": ops, "seconds": seconds, "ms_an_op": 1e3 * seconds / ops}
+
+
 def verified_models(options):
     """One call of each model under `verify=True`. `unchecked` counts the flushes it passed over."""
     for name in options.only or models.MODELS:
-        fn, args = Workload(models.MODELS[name], options.device).fresh()
+        fn, args = Workload(_PROGRAMS[name], options.device).fresh()
         context = ruda_fusion.fuse(backend=options.named_backend, verify=True)
         start, alarm = time.perf_counter(), None
         with warnings.catch_warnings(record=True) as caught:
@@ -179,6 +225,8 @@ LIMITS = {
         random_shapes,
         first_requests,
         first_replay,
+        time_to_speed,
+        compile_time,
         verified_models,
     )
 }
@@ -190,7 +238,7 @@ def main():
     arguments.add_device_option(parser)
     parser.add_argument("--backend", help="default: the best; for models, only where it pays")
     parser.add_argument("--minutes", type=arguments.positive, default=20)
-    parser.add_argument("--only", nargs="+", choices=models.MODELS, metavar="MODEL")
+    parser.add_argument("--only", nargs="+", choices=_PROGRAMS, metavar="MODEL")
     parser.add_argument("--mode", default="reduce-overhead", help="torch.compile's, as the peer")
     parser.add_argument("--keep-cache", action="store_true", help="use the kernels on disk")
     options = parser.parse_args()

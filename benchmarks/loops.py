@@ -227,6 +227,39 @@ def quantized_linear(device, settings):
     return figures
 
 
+def kv_cache(device, settings):
+    """Append to a decoder's keys and values, and repeat them for its query heads, at new lengths.
+
+    Each figure is a ratio, named by the keys' kilobytes. A tiny library call reads the results.
+    """
+    figures = {}
+    for heads, length, width in ((3, 100, 64), (8, 128, 64), (8, 512, 128)):
+        *start, key, value = (randn(device, 1, heads, n, width) for n in (length, length, 1, 1))
+
+        def decode(repeats, cache=start, new=(key, value)):
+            for _ in range(48):
+                read = cache = [torch.cat(pair, 2) for pair in zip(cache, new, strict=True)]
+                if repeats > 1:
+                    read = [
+                        x[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for x in read
+                    ]
+                score = torch.dot(*(x[0, 0, 0] for x in read))
+            return score
+
+        for name, repeats in (("append", 1), ("repeat", 4)):
+            ratio = race(device, settings, functools.partial(decode, repeats))["ratio"]
+            figures[f"{name}_{start[0].nbytes // 1024}"] = ratio
+    return figures
+
+
+def small_llama(device, settings):
+    """One forward pass of four narrow layers, on 32 tokens."""
+    sizes = TINY | {"num_hidden_layers": 4, "num_key_value_heads": 2}
+    net = from_config(device, "LlamaForCausalLM", "LlamaConfig", **sizes)
+    net, tokens = net.eval().requires_grad_(False), torch.randint(500, (1, 32), device=device)
+    return race(device, settings, lambda: net(tokens).logits, calls=settings.calls or 10)
+
+
 def million_ops(device, settings):
     """Growth of the process's peak memory over the last 900,000 ops of one context."""
     x, peaks = torch.zeros(64, device=device), []
@@ -242,7 +275,7 @@ LOOPS = {
     loop.__name__: loop
     for loop in (
         *(outside_a_context, million_ops, host_per_op, small_bert, thin_captured, watching),
-        *(*GENERATION, decode_captured, bert_lengths),
+        *(kv_cache, small_llama, *GENERATION, decode_captured, bert_lengths),
         *(train_tiny, simulation, quantized_linear),
     )
 }
