@@ -4,6 +4,8 @@ The engine reads the constants by name when it starts. Every flush point depends
 and never on timing, so that a program gives the same kernels and the same bits on each run.
 """
 
+import math
+
 import torch
 
 from ruda_fusion.trace import events, ops
@@ -67,6 +69,8 @@ _SMALL_SNAPSHOT_BYTES = 2**20
 _RESULT_TO_WEIGHT = 4
 # A vector of at most this many integers may be lengths or split points.
 _MAX_BOOKKEEPING_INTEGERS = 64
+# An append adds at most one part in so many to its largest piece.
+_APPENDED_PARTS = 16
 _GENERATOR_STATE_SHAPES = (16,), tuple(torch.Generator().get_state().shape)
 
 
@@ -79,6 +83,19 @@ def max_snapshot_bytes(op: Op) -> int:
     if op.library:
         return max(result.span for result in op.results) // _RESULT_TO_WEIGHT
     return max([_SMALL_SNAPSHOT_BYTES, *(result.span for result in op.results)])
+
+
+def is_an_append(op: Op) -> bool:
+    """Whether the op is a `cat` on a CPU that adds a little to a tensor, as to a key-value cache.
+
+    No kernel outruns PyTorch's `memcpy` there. And deferred, it would change the order in which the
+    program allocates, after which `malloc` is slower to reuse the growing blocks. So it begins a
+    chain only from `FRESH_BYTES` on.
+    """
+    if op.name != "cat" or op.signature.device.type != "cpu" or len(op.operands) != 2:
+        return False
+    first, second = (math.prod(own.shape) for own in op.operands)
+    return first >= _APPENDED_PARTS * second or second >= _APPENDED_PARTS * first
 
 
 def flushes_immediately(op: Op) -> bool:

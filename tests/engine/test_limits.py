@@ -2,11 +2,12 @@
 
 import weakref
 
+import pytest
 import torch
 
 import ruda_fusion
 from ruda_fusion.report import history
-from tests.compare import compare
+from tests.compare import check_against_eager, compare
 
 
 def test_pending_ops_are_bounded(backend, device, set_limit):
@@ -107,7 +108,7 @@ def test_a_growing_cache_leaves_no_holes_in_the_heap(python):
         import resource, torch, ruda_fusion
         peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
         k, v, q = torch.randn(3, 4, 1, 32)
-        with torch.no_grad(), ruda_fusion.fuse() as context:
+        with torch.no_grad(), ruda_fusion.fuse(backend="llvm") as context:
             for step in range(1800):
                 k, v = torch.cat([k, q * 0.5], 1), torch.cat([v, q + 1], 1)
                 q = ((q @ k.transpose(1, 2) * 0.1).softmax(-1) @ v).tanh()
@@ -117,3 +118,16 @@ def test_a_growing_cache_leaves_no_holes_in_the_heap(python):
     """
     growth, kernels = map(float, python(code).split())
     assert growth < 1.1 and kernels > 3000
+
+
+@pytest.mark.parametrize("backend", ["llvm"], indirect=True)
+def test_an_append_begins_no_chain(backend):
+    def eager_ops(fn):
+        return check_against_eager(fn, None, fuses=False, tolerance=0).eager_ops
+
+    new = torch.randn(64, 4, 64)
+    # Some of these lengths are inferred by the engine's own program.
+    for length in range(56, 72):
+        cache = torch.randn(64, length, 64)
+        assert eager_ops(lambda cache=cache: torch.cat([cache, new], 1)) == (length >= 64)
+    assert eager_ops(lambda: torch.cat([cache, -new], 1)) == 0

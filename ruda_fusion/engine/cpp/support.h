@@ -50,7 +50,8 @@ using PooledVector = std::vector<T, Pooled<T>>;
 using c10::StorageImpl;
 using StrongStorage = c10::intrusive_ptr<StorageImpl>;
 using WeakStorage = c10::weak_intrusive_ptr<StorageImpl>;
-using Storages = c10::SmallVector<StorageImpl*, 6>;
+// A log keeps these. A list that outgrows this many is too large for the gaps between tensors.
+using Storages = c10::SmallVector<StorageImpl*, 16>;
 using Numbers = c10::SmallVector<int64_t, 24>;
 using Positions = PooledVector<size_t>;
 using Arguments = c10::ArrayRef<c10::IValue>;
