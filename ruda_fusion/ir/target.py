@@ -40,6 +40,8 @@ class Target:
     is_gpu: bool
     # Whether the machine has matrix units (tensor cores) for a `dot` of 16-bit floats.
     matrix_units: bool = False
+    # The fp32 lanes of a vector, if the backend sums products in vectors that span several loops.
+    vector_lanes: int | None = None
     # A cheap value of at least this many bytes is rematerialized instead of stored.
     recomputed_bytes: float = math.inf
     # Whether each op's result is rounded as eager rounds it. False under `numerics="fast"`.

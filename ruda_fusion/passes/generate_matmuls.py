@@ -8,16 +8,21 @@ epilogue. Each lane takes all the elements of a packed word, or of several words
 
 A few rows go to the matrix units, as a `dot`, and the depth is split (split-K) while tiles are too
 few. A single row is faster as a plain reduction, in which a lane takes 8 bytes of a weight's row.
+Where the backend has vectors that span several loops, nothing is unrolled, and a lane takes one
+element.
 """
 
+import math
 from dataclasses import replace
 from functools import reduce
 
+from ruda_fusion.ir.dtypes import FLOAT32
 from ruda_fusion.ir.graph import Graph, Stage, make_axes, renumbering, splitting
 from ruda_fusion.ir.library import LibraryCall, View
 from ruda_fusion.ir.node import Node, Reduction, Value, apply, const, load, sides
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import MAX_PACKED_ROWS, Target
+from ruda_fusion.ir.vectors import lanes_by_axis
 from ruda_fusion.passes.analysis.cost import loaded_bytes
 from ruda_fusion.passes.analysis.memory import load_of, recompute
 from ruda_fusion.passes.fold_constants import fold
@@ -27,6 +32,8 @@ from ruda_fusion.symbolic import Int, Var, decide, elements, flatten, hint, prod
 
 # The rows of a matmul that does not use matrix units. Each row unpacks the weight again.
 MAX_PLAIN_ROWS = 4
+# The rows of one in vectors, where several rows share each unpacking.
+MAX_VECTOR_ROWS = 32
 # The nodes in the formula that unpacks one element of the weight.
 MAX_NODES = 100
 # The adjacent elements of the weight that one lane may take.
@@ -56,7 +63,8 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
     if (a if swapped else b).value in graph.inputs.values():  # nothing unpacks it
         return []
     as_dot = target.matrix_units and a.dtype.is_half and decide(2, few)
-    if not decide(few, MAX_PACKED_ROWS if as_dot else MAX_PLAIN_ROWS):
+    most_rows = MAX_VECTOR_ROWS if target.vector_lanes else MAX_PLAIN_ROWS
+    if not decide(few, MAX_PACKED_ROWS if as_dot else most_rows):
         return []
     parts = matrices.parts(few, many, depth, target) if as_dot else 1
     shape = parts, rows, columns, quotient(depth, parts) or depth
@@ -75,8 +83,11 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
     terms = Node("reduce", wide, (Node("dot", wide, (weight, other)),), Reduction("add", (inner,)))
     at = flatten([part, m, n], shape[:3])
     stage = Stage(sums, kept, at, terms, None, source_ops, is_matmul=True)
-    min_bytes = LANE_BYTES if target.is_gpu and not as_dot else 0
-    stage = _unroll_packed_words(without_divisions(stage), min_bytes)
+    stage = without_divisions(stage)
+    if not _fills_vectors(stage, target):
+        if not as_dot and not decide(few, MAX_PLAIN_ROWS):
+            return []
+        stage = _unroll_packed_words(stage, LANE_BYTES if target.is_gpu and not as_dot else 0)
     if inner.size == 1 or not stage.expr.detail.axes or (as_dot and not matrices.fits(stage)):
         return []
 
@@ -122,6 +133,20 @@ def _inline_unpacking(element: Node, graph: Graph) -> tuple[Node, frozenset[int]
     packed = elements(whole.axes) <= 8 * nbytes and 3 * nbytes <= 2 * loaded_bytes([element])
     pays = packed and len(whole.nodes) <= MAX_NODES and read.isdisjoint(overwritten)
     return weight, frozenset(source_ops if pays else ())
+
+
+def _fills_vectors(stage: Stage, target: Target) -> bool:
+    """Whether the depth is a whole number of the target's vectors, and each load runs along it."""
+    if not target.vector_lanes or stage.expr.dtype is not FLOAT32:
+        return False
+    spans = lanes_by_axis(stage.expr.detail.axes, target.vector_lanes) or {}
+
+    def is_one_run(node: Node) -> bool:
+        access = load_of(node)
+        reach = sum((count - 1) * access.strides.get(axis, 0) for axis, count in spans.items())
+        return not node.detail.mask and reach < access.itemsize * math.prod(spans.values())
+
+    return bool(spans) and all(map(is_one_run, stage.loads))
 
 
 def _unroll_packed_words(stage: Stage, min_bytes: int) -> Stage:

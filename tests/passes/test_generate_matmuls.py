@@ -1,5 +1,7 @@
 """The pass `generate_matmuls` alone, on printed IR."""
 
+from dataclasses import replace
+
 from ruda_fusion.ir.dtypes import BFLOAT16, FLOAT32, INT8
 from ruda_fusion.passes import generate_matmuls
 from tests.passes.graphs import CPU, GPU, GraphBuilder, check, check_unchanged
@@ -82,6 +84,21 @@ for i0 < 512:
 outputs y
 """,
     )
+
+
+def test_more_rows_are_generated_only_if_vectors_run_along_the_depth():
+    def matmul(rows, depth):
+        g = GraphBuilder()
+        x, codes = g.input("x", [rows, depth], FLOAT32), g.input("codes", [512, depth], INT8)
+        w = g.compute("w", [depth, 512], lambda k, n: codes[n, k].to(FLOAT32))
+        return g.stages(g.call("y", [rows, 512], "mm", x, w))
+
+    target = replace(CPU, vector_lanes=16)
+    assert not generate_matmuls(matmul(32, 128), target).calls
+    check_unchanged(generate_matmuls, matmul(32, 128), CPU)
+    check_unchanged(generate_matmuls, matmul(33, 128), target)
+    check_unchanged(generate_matmuls, matmul(32, 120), target)
+    check_unchanged(generate_matmuls, quantized_matmul(32, FLOAT32), target)
 
 
 def test_many_rows_stay_with_the_library():

@@ -42,6 +42,7 @@ class LlvmBackend:
             loops=True,
             half_arithmetic=False,
             is_gpu=False,
+            vector_lanes=None if toolchain.unsupported() else toolchain.vector_bytes() // 4,
             fewest_dense_products=MIN_PRODUCTS if _blas_is_slow() else None,
         )
 

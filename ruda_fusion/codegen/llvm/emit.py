@@ -21,6 +21,7 @@ from ruda_fusion.codegen.llvm.function import (
     interleave,
     vector_width,
 )
+from ruda_fusion.codegen.llvm.inner_products import emit_inner_product
 from ruda_fusion.codegen.llvm.matmul import emit_matmul
 from ruda_fusion.codegen.llvm.pieces import MAX_UNROLLED_LENGTH, Piece
 from ruda_fusion.codegen.llvm.primitives import is_scalar_call
@@ -103,7 +104,11 @@ class _KernelEmitter:
             node: values.array(node, [axis for axis in sweep.axes if axis in node.axes])
             for node in (*sweep.reductions, *sweep.held)
         }
-        self._write_nest(sweep, results)
+        if sweep.has_inner_products:
+            for node, totals in results.items():
+                emit_inner_product(self._code, values, node, totals)
+        else:
+            self._write_nest(sweep, results)
         return results
 
     def _hold(self, node: Node, array: ScratchArray) -> None:

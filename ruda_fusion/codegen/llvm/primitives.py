@@ -24,8 +24,13 @@ _INTRINSICS = {
 _INLINE = {*_FLOAT_INSTRUCTIONS, *_INTRINSICS, "max", "min", "rsqrt", "where", "cast", "bitcast"}
 
 
-def type_name(dtype: DType) -> str:
-    return {FLOAT32: "float", FLOAT64: "double", BOOL: "i1"}.get(dtype, f"i{8 * dtype.itemsize}")
+def type_name(dtype: DType, lanes: int = 1) -> str:
+    name = {FLOAT32: "float", FLOAT64: "double", BOOL: "i1"}.get(dtype, f"i{8 * dtype.itemsize}")
+    return _vector_of(name, lanes)
+
+
+def _vector_of(kind: str, lanes: int) -> str:
+    return kind if lanes == 1 else f"<{lanes} x {kind}>"
 
 
 def storage_type_name(dtype: DType) -> str:
@@ -73,21 +78,24 @@ def expansion(node: Node) -> Node | None:
     return None
 
 
-def primitive(code: FunctionBuilder, node: Node, args: list[str]) -> str:
+def primitive(code: FunctionBuilder, node: Node, args: list[str], lanes: int = 1) -> str:
+    """With `lanes` the operands are vectors, which no library call or integer division takes."""
     op, operand = node.op, node.args[-1].dtype
-    kind, listed = type_name(operand), ", ".join(args)
+    kind, listed = type_name(operand, lanes), ", ".join(args)
     if op == "where":
-        return code.assign(f"select i1 {args[0]}, {kind} {args[1]}, {kind} {args[2]}")
+        test = f"{type_name(BOOL, lanes)} {args[0]}"
+        return code.assign(f"select {test}, {kind} {args[1]}, {kind} {args[2]}")
     if op == "cast" or (op == "bitcast" and BOOL in (operand, node.dtype)):
-        return convert(code, args[0], operand, node.dtype)
+        return convert(code, args[0], operand, node.dtype, lanes)
     if op == "bitcast":
-        return code.assign(f"bitcast {kind} {args[0]} to {type_name(node.dtype)}")
+        return code.assign(f"bitcast {kind} {args[0]} to {type_name(node.dtype, lanes)}")
     if not operand.is_float:
-        return _integer_primitive(code, op, operand, *args)
+        return _integer_primitive(code, op, operand, lanes, *args)
     if op in _FLOAT_INSTRUCTIONS:
         return code.assign(f"{_FLOAT_INSTRUCTIONS[op]} {kind} {listed}")
     if op in _INTRINSICS:
-        return code.call(f"llvm.{_INTRINSICS[op]}.f{8 * operand.itemsize}", kind, *args)
+        suffix = f"v{lanes}" * (lanes > 1) + f"f{8 * operand.itemsize}"
+        return code.call(f"llvm.{_INTRINSICS[op]}.{suffix}", kind, *args)
     name = _library_name(node)
     if forms := library.vector_forms(name, operand):
         own = f"{name}.{kind}"
@@ -95,13 +103,17 @@ def primitive(code: FunctionBuilder, node: Node, args: list[str]) -> str:
     return code.call(name + "f" * (operand is FLOAT32), kind, *args)
 
 
-def _integer_primitive(code: FunctionBuilder, op: str, dtype: DType, a: str, b: str) -> str:
-    kind, sign = type_name(dtype), "s" if dtype.lowest else "u"
+def _integer_primitive(
+    code: FunctionBuilder, op: str, dtype: DType, lanes: int, a: str, b: str
+) -> str:
+    kind, sign = type_name(dtype, lanes), "s" if dtype.lowest else "u"
     if op in COMPARISONS:
         predicate = sign + op if op in ("lt", "le") else op
         return code.assign(f"icmp {predicate} {kind} {a}, {b}")
     if op in ("shl", "shr"):
-        count = code.assign(f"and {kind} {b}, {8 * dtype.itemsize - 1}")
+        most = 8 * dtype.itemsize - 1
+        mask = most if lanes == 1 else f"splat ({type_name(dtype)} {most})"
+        count = code.assign(f"and {kind} {b}, {mask}")
         shift = "shl" if op == "shl" else "ashr" if dtype.lowest else "lshr"
         return code.assign(f"{shift} {kind} {a}, {count}")
     if op not in ("quot", "rem"):
@@ -119,20 +131,24 @@ def _integer_primitive(code: FunctionBuilder, op: str, dtype: DType, a: str, b: 
     return code.assign(f"select i1 {special}, {kind} {product}, {kind} {quotient}")
 
 
-def convert(code: FunctionBuilder, value: str, source: DType, dtype: DType) -> str:
-    old, new = type_name(source), type_name(dtype)
+def convert(code: FunctionBuilder, value: str, source: DType, dtype: DType, lanes: int = 1) -> str:
+    old, new, half = type_name(source, lanes), type_name(dtype, lanes), _vector_of("half", lanes)
     if source is FLOAT16:
-        return code.assign(f"fpext half {code.assign(f'bitcast i16 {value} to half')} to {new}")
+        return code.assign(
+            f"fpext {half} {code.assign(f'bitcast {old} {value} to {half}')} to {new}"
+        )
     if dtype is FLOAT16:
-        return code.assign(f"bitcast half {code.assign(f'fptrunc {old} {value} to half')} to i16")
+        rounded = code.assign(f"fptrunc {old} {value} to {half}")
+        return code.assign(f"bitcast {half} {rounded} to {new}")
     if dtype is BOOL:
         test = "fcmp une" if source.is_float else "icmp ne"
         return code.assign(f"{test} {old} {value}, zeroinitializer")
     if source.is_float and not dtype.is_float:
         # Convert through at least 32 bits, as a C compiler does.
         wide = dtype if dtype.itemsize >= 4 else INT32
-        whole = code.assign(f"fptosi {old} {value} to {type_name(wide)}")
-        return convert(code, code.assign(f"freeze {type_name(wide)} {whole}"), wide, dtype)
+        whole = code.assign(f"fptosi {old} {value} to {type_name(wide, lanes)}")
+        frozen = code.assign(f"freeze {type_name(wide, lanes)} {whole}")
+        return convert(code, frozen, wide, dtype, lanes)
     if old == new:
         return value
     grows = source is BOOL or dtype.itemsize > source.itemsize

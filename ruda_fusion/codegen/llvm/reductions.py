@@ -7,6 +7,7 @@ whole vectors. A maximum or minimum is taken over integers that are ordered as t
 import functools
 from dataclasses import replace
 
+from ruda_fusion.codegen.llvm.inner_products import is_inner_product
 from ruda_fusion.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from ruda_fusion.ir.graph import Kernel, splitting
 from ruda_fusion.ir.node import Node, Reduction, apply
@@ -24,7 +25,7 @@ def with_vector_reductions(kernel: Kernel) -> Kernel:
     axes = dict.fromkeys(kernel.axes)
 
     def rule(node: Node) -> Node | None:
-        if node.op != "reduce" or not node.dtype.is_float:
+        if node.op != "reduce" or not node.dtype.is_float or is_inner_product(node):
             return None
         parts, reduction = _rows_at_once(node, kernel)
         axes.update(dict.fromkeys(reduction.axes))

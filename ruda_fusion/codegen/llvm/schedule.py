@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import networkx as nx
 
+from ruda_fusion.codegen.llvm.inner_products import TILE_ROWS, is_inner_product, rows_of
 from ruda_fusion.codegen.llvm.matmul import tile_matmul
 from ruda_fusion.codegen.llvm.reductions import in_memory_order, with_vector_reductions
 from ruda_fusion.codegen.llvm.scatters import private_axes
@@ -88,6 +89,11 @@ def _blocks(kernel: Kernel, target: Target) -> dict[Var, int]:
             )
             wanted = min(wanted, target.stream_tile)
         groups = [(kept, wanted)]
+        products = [node for node in kernel.reductions if is_inner_product(node)]
+        # Tiles of two dimensions would reorder a scatter's writes.
+        if products and not kernel.has_scatters:
+            sides = rows_of(products[0], kept)
+            groups = [(kept, 1), *((tuple(side), TILE_ROWS) for side in sides)]
     elif kernel.has_scatters:
         private = private_axes(kernel.axes, kernel.stages)
         wanted = max(1, target.stream_tile // hint(extent(set(kernel.axes) - set(private))))
@@ -106,16 +112,17 @@ def _blocks(kernel: Kernel, target: Target) -> dict[Var, int]:
 def _reduction_sweeps(kernel: Kernel) -> list[Sweep]:
     """Return the sweeps that reduce. Independent reductions over the same axes share one."""
     after: dict[Node, int] = {}
-    rounds: dict[tuple[int, frozenset[Var]], list[Node]] = {}
+    rounds: dict[tuple[int, frozenset[Var], bool], list[Node]] = {}
     for node in kernel.nodes:
         after[node] = max((after[source] for source in node.inputs), default=0)
         if node.op == "reduce":
-            rounds.setdefault((after[node], node.axes.union(node.detail.axes)), []).append(node)
+            key = after[node], node.axes.union(node.detail.axes), is_inner_product(node)
+            rounds.setdefault(key, []).append(node)
             after[node] += 1
     found = []
-    for (_, axes), nodes in sorted(rounds.items(), key=lambda item: item[0][0]):
+    for (_, axes, are_products), nodes in sorted(rounds.items(), key=lambda item: item[0][0]):
         order = in_memory_order([axis for axis in kernel.axes if axis in axes], walk(nodes))
-        found.append(Sweep(order, reductions=nodes))
+        found.append(Sweep(order, reductions=nodes, has_inner_products=are_products))
     return found
 
 

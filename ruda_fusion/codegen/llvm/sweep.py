@@ -37,6 +37,8 @@ class Sweep(NamedTuple):
     held: Sequence[Node] = ()
     # If this is set, the sweep is a matmul and does nothing else.
     matmul: MatmulTiling | None = None
+    # Whether its reductions are those of `inner_products.py`, which holds nothing.
+    has_inner_products: bool = False
     # Whether to keep the code small, with masks in place of split loops and scalar tails. That is
     # done around a matmul, where the other work takes little time.
     is_compact: bool = False
@@ -69,6 +71,7 @@ def with_exponentials_held(sweeps: list[Sweep]) -> list[Sweep]:
     for sweep in sweeps:
         spanning = (node for node in sweep.nodes() if node.axes == set(sweep.axes))
         held = [node for node in spanning if sweep.reductions and node in wanted]
+        held = [] if sweep.has_inner_products else held
         wanted.difference_update(held)
         found.append(sweep._replace(held=held))
     return found
@@ -116,7 +119,7 @@ def with_columns_held(sweeps: list[Sweep], blocks: dict[Var, int]) -> list[Sweep
 
 def _shared_by_rows(sweep: Sweep, blocks: dict[Var, int], finished: set[Node]) -> list[Node]:
     """Return the largest expressions of a sweep that rows share and that are worth holding."""
-    if len(sweep.axes) < 2 or sweep.matmul:
+    if len(sweep.axes) < 2 or sweep.matmul or sweep.has_inner_products:
         return []
     inner, nodes = sweep.axes[-1], sweep.nodes(finished)
 
