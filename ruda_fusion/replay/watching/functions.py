@@ -94,7 +94,7 @@ TORCH_HELPERS = frozenset(
     _is_multithreading_enabled _increment_version _is_fake_tensor asarray spmm
     _can_use_flash_attention _can_use_mem_efficient_attention _can_use_cudnn_attention
     set_eval_frame set_skip_guard_eval_unsafe _set_skip_next_torch_function _remove_obj_from_tls
-    _group_tensors_by_device_and_dtype
+    _group_tensors_by_device_and_dtype _make_wrapper_subclass _set_throw_on_mutable_data_ptr
     """.split()
 )
 # These helpers and methods look at no size of a tensor, and at the value of no number.
@@ -183,7 +183,7 @@ def is_helper(function: Any, owner: Any, name: str) -> bool:
     if owner in TORCH_GUARDS or (isinstance(owner, type) and kinds.is_enum_in_c(owner)):
         return True
     is_listed = name in TORCH_HELPERS or TORCH_SETTERS.fullmatch(name)
-    is_pytorchs = str(owner).startswith(("torch", "<class 'torch"))
+    is_pytorchs = str(owner).startswith(("torch", "<class 'torch", "TensorBase"))
     return bool(is_listed and is_pytorchs) or id(function) in torch_state.getter_ids()
 
 
