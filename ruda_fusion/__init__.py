@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ruda_fusion import caching  # noqa: F401 (it notes the time of this import)
-from ruda_fusion.engine import exports
+from ruda_fusion.engine import exports, imports
 
 if TYPE_CHECKING:
     from ruda_fusion.context import backends, disable, enable, fuse, sync
@@ -32,7 +32,15 @@ _MODULES = {
     **dict.fromkeys(("Quantized", "quantize"), "quantization"),
 }
 
+
+def _register_quantizer(registry: Any, _: str) -> None:
+    """Let `from_pretrained` load quantized models. Before version 5 it had other hooks."""
+    if hasattr(getattr(registry, "HfQuantizer", None), "get_quantize_ops"):
+        importlib.import_module(f"{__name__}.quantization.pretrained")
+
+
 exports.watch()
+imports.ImportWatcher(["transformers.quantizers.auto"], _register_quantizer)
 
 
 def __getattr__(name: str) -> Any:

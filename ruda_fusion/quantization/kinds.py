@@ -10,7 +10,7 @@ WORD_BITS = 32
 
 @dataclass(frozen=True)
 class NumberFormat:
-    """An integer or float format of `bits` bits, whose magnitudes reach up to `largest`."""
+    """An integer or float format of `bits` bits, whose values reach up to `largest`."""
 
     bits: int
     largest: float
@@ -18,14 +18,31 @@ class NumberFormat:
     stored: torch.dtype
     # This is zero for an integer format.
     exponent_bits: int = 0
+    # The search for a block's scale tries the scales that take its peak, the element of the largest
+    # magnitude, to each of these numbers. One beyond the format's range clips the peak a little.
+    peak_targets: tuple[float, ...] = ()
 
     @property
     def per_word(self) -> int:
         return WORD_BITS // self.bits if self.bits < 8 else 1
 
+    @property
+    def lowest(self) -> float:
+        """The least value. Packed integers use the one that two's complement has to spare."""
+        return -self.largest - (self.bits < 8 and not self.exponent_bits)
+
+    def nearest(self, scaled: Tensor) -> Tensor:
+        """Return the nearest values of a packed format, as floats."""
+        scaled = scaled.clamp(self.lowest, self.largest)
+        if not self.exponent_bits:
+            return scaled.round()
+        size = scaled.abs()
+        step = torch.where(size < 2, 0.5, torch.where(size < 4, 1.0, 2.0))
+        return (scaled / step).round() * step
+
     def encode(self, scaled: Tensor) -> Tensor:
         """Round to the format's nearest values, ties to even, and pack along the last axis."""
-        scaled = scaled.clamp(-self.largest, self.largest)
+        scaled = scaled.clamp(self.lowest, self.largest)
         if self.per_word == 1:
             return (scaled if self.exponent_bits else scaled.round()).to(self.stored)
         return self.pack(_to_e2m1(scaled) if self.exponent_bits else scaled.round().int())
@@ -71,12 +88,16 @@ def _to_e2m1(x: Tensor) -> Tensor:
     return code + 2 * (size >= 2).int() + 2 * (size >= 4).int() + 8 * x.signbit().int()
 
 
+_INT4_TARGETS = 6.6, 7.4, -6.8, -7, -7.2, -7.4, -7.6, -7.8, -8, -8.2, -8.4, -8.6, -8.8, -9, -9.2
+_INT2_TARGETS = 1.25, 1.5, -1.5, -1.75, -2, -2.25, -2.5, -2.75, -3
+_FP4_TARGETS = 3.8, 4, 4.2, 4.5, 5, 5.4, 5.7, 6.3, 6.6, 7
+
 # A saved tensor names its kind by its position here, so add new kinds only at the end.
 KINDS = {
     "int8": NumberFormat(8, 127, torch.int8),
-    "int4": NumberFormat(4, 7, torch.int32),
-    "int2": NumberFormat(2, 1, torch.int32),
+    "int4": NumberFormat(4, 7, torch.int32, peak_targets=_INT4_TARGETS),
+    "int2": NumberFormat(2, 1, torch.int32, peak_targets=_INT2_TARGETS),
     "fp8_e4m3": NumberFormat(8, 448, torch.float8_e4m3fn, exponent_bits=4),
     "fp8_e5m2": NumberFormat(8, 57344, torch.float8_e5m2, exponent_bits=5),
-    "fp4_e2m1": NumberFormat(4, 6, torch.int32, exponent_bits=2),
+    "fp4_e2m1": NumberFormat(4, 6, torch.int32, exponent_bits=2, peak_targets=_FP4_TARGETS),
 }

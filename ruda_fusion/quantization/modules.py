@@ -1,92 +1,216 @@
-"""Linear layers with quantized weights."""
+"""Layers with quantized weights, and their state dicts.
 
+A quantized layer is the same object as before, with its bias and hooks, in a subclass of its old
+class. So it runs its own `forward`, and libraries such as PEFT still know what it is.
+"""
+
+import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from ruda_fusion.quantization.read_only import ReadOnlyWeight
-from ruda_fusion.quantization.tensor import Quantized, check_arguments
+from ruda_fusion.notices import warn_once
+from ruda_fusion.quantization.tensor import PARTS, Quantized
+from ruda_fusion.quantization.weight import QuantizedWeight, as_plain
+
+# A state dict has this text in the place of the weight. Its shape fits no layer, so a loader that
+# knows nothing of the parts beside it fails, and does not go on with random weights.
+MARKER = b"quantized by ruda_fusion"
 
 
-class QuantizedLinear(nn.Module):
-    """An `nn.Linear` after quantizing: the same object, with its bias and hooks, in a new class."""
+class QuantizedLayer(nn.Module):
+    """What every quantized layer adds to its old class, which is `plain_class`."""
 
-    in_features: int
-    out_features: int
-    bias: Tensor | None
+    plain_class: ClassVar[type[nn.Module]]
     quantized: Quantized
+    # For a layer without data: the name of a buffer of its model that no state dict holds.
+    unsaved_buffer: str | None = None
 
     @property
     def weight(self) -> Tensor:
-        """The dequantized weight, for code such as attention's. Writing to it raises."""
-        with torch.inference_mode(False):
-            return ReadOnlyWeight.of(self.quantized.dequantize())
+        return QuantizedWeight.of(self, self.quantized)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, self.quantized.dequantize(), self.bias)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            return super().__setattr__(name, value)
+        if isinstance(value, QuantizedWeight) and isinstance(value, nn.Parameter):
+            value = nn.Parameter(as_plain(value), requires_grad=False)
+        if value is not None and not isinstance(value, nn.Parameter):
+            raise TypeError(f"weight must be an nn.Parameter or None, not {type(value).__name__}")
+        self._become_plain(value)
+
+    def dequantize(self) -> nn.Parameter:
+        """Become a layer of the old class again, and return its weight, which is frozen."""
+        warn_once(
+            "a quantized layer's weight was changed, so that layer is now in full size and has "
+            "lost nothing of the change. To shrink it again, quantize() the model once more"
+        )
+        self._become_plain(weight := self._full_weight())
+        return weight
+
+    def _full_weight(self, requires_grad: bool = False) -> nn.Parameter:
+        with torch.inference_mode(False):
+            return nn.Parameter(self.quantized.dequantize().contiguous(), requires_grad)
+
+    def _become_plain(self, weight: nn.Parameter | None) -> None:
+        if "plain_class" not in vars(type(self)):
+            raise RuntimeError(f"the weight of a {type(self).__name__} cannot be changed")
+        del self.quantized
+        self.__class__ = self.plain_class  # type: ignore[assignment]
+        self.register_parameter("weight", weight)
 
     def extra_repr(self) -> str:
-        return f"{self.quantized}, bias={self.bias is not None}"
+        return f"{self.quantized}, bias={getattr(self, 'bias', None) is not None}"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A class that `quantized_class` made has no name under which pickle could find it."""
+        return _empty_layer, (self.plain_class,), self.__getstate__()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Move or cast the layer. A cast changes only the type that `dequantize` returns."""
+        """Move or cast the layer. A cast changes only the type that the weight unpacks to."""
         old = self.quantized
         # A probe tensor shows which device and type `fn` gives.
         moved = fn(torch.empty(1, dtype=old.dtype, device=old.device))
         # If the weight is on the meta device, only `to_empty` can have moved the probe off it.
-        move = torch.empty_like if old.device.type == "meta" else Tensor.to
+        is_emptied = old.values.is_meta and not moved.is_meta
+        if is_emptied and self.unsaved_buffer:
+            raise RuntimeError(
+                f"to_empty would leave garbage in {self.unsaved_buffer}, which no state dict "
+                "holds. Leave it out, and call load_state_dict with assign=True"
+            )
+        move = torch.empty_like if is_emptied else Tensor.to
         new = old._map(lambda part: move(part, device=moved.device))
-        self.quantized = replace(new, dtype=moved.dtype)
+        self.quantized = new if moved.dtype == new.dtype else replace(new, dtype=moved.dtype)
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}weight"] = torch.tensor([*MARKER], dtype=torch.uint8, device="cpu")
         for name, part in self.quantized.state_dict().items():
             destination[f"{prefix}weight.{name}"] = part
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        metadata, _, missing, _, errors = args
-        keys = {name: f"{prefix}weight.{name}" for name in ("values", "scales", "format")}
-        parts = {name: state_dict.pop(key) for name, key in keys.items() if key in state_dict}
-        super()._load_from_state_dict(state_dict, prefix, *args)
-        # As a mere unexpected key, it would be dropped under `strict=False`.
-        if f"{prefix}weight" in state_dict:
-            errors.append(f"{prefix}weight is not quantized. Load it before you quantize the model")
-        if not parts:
-            missing += keys.values()
-            return
-        old = self.quantized
-        try:
-            new = Quantized.from_state_dict(parts)
-            if new.shape != old.shape:
-                raise ValueError(f"its shape is {list(new.shape)}, not {list(old.shape)}")
-        except ValueError as error:
-            errors.append(f"{prefix}weight: {error}")
-            return
-        if not metadata.get("assign_to_params_buffers"):
-            new = replace(new._map(lambda part: part.to(old.device, copy=True)), dtype=old.dtype)
-        self.quantized = new
+        """The layer takes the form that its weight was saved in, quantized or not."""
+        load_the_rest, (_, _, missing, _, errors) = super()._load_from_state_dict, args
+        key = f"{prefix}weight"
+        if not load_quantized_weight(self, state_dict, prefix, *args):
+            if key not in state_dict:
+                missing += (f"{key}.{name}" for name in PARTS)
+            elif state_dict[key].shape == self.quantized.shape:
+                self.dequantize()
+            else:
+                errors.append(f"{key}: {_misfit(state_dict[key], self.quantized)}")
+        load_the_rest(state_dict, prefix, *args)
 
 
-def swap_linears(model: nn.Module, kind: str, block: int | None) -> nn.Module:
-    """Quantize the model's `nn.Linear` layers, but no subclass: it may compute something else."""
-    layers = {name: layer for name, layer in model.named_modules() if type(layer) is nn.Linear}
-    if not layers:
-        raise ValueError(f"{type(model).__name__} has no nn.Linear to quantize")
-    # All layers are checked first, so that an error leaves the model as it was.
-    for name, layer in layers.items():
-        try:
-            check_arguments(layer.weight, kind, block)
-            if not isinstance(layer.weight, nn.Parameter):
-                raise TypeError("its weight is computed by a hook")
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{name or 'the layer'}: {error}") from None
-    for layer in layers.values():
-        quantized = Quantized._of(layer.weight, kind, block)
+class QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[override]
+    """An `nn.Linear` after quantizing."""
+
+    plain_class = nn.Linear
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A hook may still hold this method after the layer has become plain.
+        if not isinstance(self, QuantizedLinear):
+            return self.__class__.forward(self, x)
+        if x.requires_grad and torch.is_grad_enabled() and not _is_transformed():
+            return _Linear.apply(x, self.quantized, self.bias)
+        return _linear(x, self.quantized, self.bias)
+
+
+def _linear(x: Tensor, quantized: Quantized, bias: Tensor | None) -> Tensor:
+    weight = quantized.dequantize()
+    # Code that casts each parameter, as PEFT does before training, does not reach this weight.
+    if x.dtype != weight.dtype and x.dtype == torch.float32 and weight.itemsize == 2:
+        weight = weight.float()
+    return nn.functional.linear(x, weight, bias)
+
+
+class _Linear(torch.autograd.Function):
+    """A linear layer whose backward pass unpacks the weight again, and so need not keep it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, quantized: Quantized, bias: Tensor | None) -> Tensor:
+        ctx.quantized = quantized
+        # The result may be a view, which autograd would not let the program write to.
+        return _linear(x, quantized, bias).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        of_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None
+        return grad @ ctx.quantized.dequantize().to(grad.dtype), None, of_bias
+
+
+def _is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode AD is at work, for which `_Linear` has no rules."""
+    forward_ad: Any = torch.autograd.forward_ad
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+@functools.cache
+def quantized_class(plain: type[nn.Module]) -> type[QuantizedLayer]:
+    """Return the subclass that a layer has while its weight is quantized."""
+    if plain is nn.Linear:
+        return QuantizedLinear
+    members = {
+        "plain_class": plain,
+        "extra_repr": QuantizedLayer.extra_repr,
+        "__repr__": nn.Module.__repr__,
+        "__module__": __name__,
+    }
+    mixin = QuantizedLinear if issubclass(plain, nn.Linear) else QuantizedLayer
+    return type(f"Quantized{plain.__name__}", (plain, mixin), members)
+
+
+def _empty_layer(plain: Any) -> QuantizedLayer:
+    return object.__new__(quantized_class(plain))
+
+
+def set_weight(layer: Any, quantized: Quantized) -> None:
+    """Give a layer this weight, whether its present one is quantized or not."""
+    if not isinstance(layer, QuantizedLayer):
         del layer.weight
-        layer.__class__ = QuantizedLinear  # type: ignore[assignment]
-        vars(layer)["quantized"] = quantized
-    return model
+        layer.__class__ = quantized_class(layer.__class__)
+    layer.quantized = quantized
+
+
+def dequantize_layers(model: nn.Module, requires_grad: bool) -> None:
+    """Give each quantized layer of a model its old class again, and a weight in full size."""
+    for layer in model.modules():
+        if isinstance(layer, QuantizedLayer):
+            layer._become_plain(layer._full_weight(requires_grad))
+
+
+def stored_weight(parts: dict[str, Tensor], like: Tensor | Quantized, is_copy: bool) -> Quantized:
+    """Return the weight of a state dict, or with `is_copy` a copy of `like`'s type and device."""
+    stored = Quantized.from_state_dict(parts)
+    if stored.shape != like.shape:
+        raise ValueError(_misfit(stored, like))
+    if is_copy:
+        stored = replace(stored._map(lambda x: x.to(like.device, copy=True)), dtype=like.dtype)
+    # A file is row-major, but the words of a transposed weight must be adjacent too.
+    axis = stored.axis
+    return stored.transpose(axis, -1)._map(Tensor.contiguous).transpose(axis, -1)
+
+
+def load_quantized_weight(layer: Any, state_dict: Any, prefix: str, *args: Any) -> bool:
+    """Move a quantized weight from a state dict into its layer. Return whether there was one."""
+    metadata, *_, errors = args
+    key = f"{prefix}weight"
+    parts = {
+        name: state_dict.pop(f"{key}.{name}") for name in PARTS if f"{key}.{name}" in state_dict
+    }
+    if parts:
+        state_dict.pop(key, None)
+        is_copy = not metadata.get("assign_to_params_buffers")
+        try:
+            set_weight(layer, stored_weight(parts, layer.weight, is_copy))
+        except ValueError as error:
+            errors.append(f"{key}: {error}")
+    return bool(parts)
+
+
+def _misfit(stored: Tensor | Quantized, like: Tensor | Quantized) -> str:
+    return f"its shape is {list(stored.shape)}, not {list(like.shape)}"

@@ -11,11 +11,14 @@ import torch
 from torch import Tensor
 
 from ruda_fusion.quantization.kinds import KINDS
+from ruda_fusion.quantization.scales import choose_scales
 
 # The version of the state dict's format, which docs/quantization.md describes.
 FORMAT_VERSION = 1
+# The names of the tensors in a state dict.
+PARTS = "values", "scales", "format"
 # A saved tensor names its type by its position here, so add new types only at the end.
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,21 +39,12 @@ class Quantized:
 
     @staticmethod
     def _of(tensor: Tensor, kind: str, block: int | None) -> Quantized:
-        """Quantize a tensor along its last axis, scaling each block by its largest magnitude."""
-        check_arguments(tensor, kind, block)
-        largest = KINDS[kind].largest
+        """Quantize a tensor along its last axis."""
+        _check_arguments(tensor, kind, block)
         x = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
         groups = x.unflatten(-1, (x.shape[-1] // block, block)) if block else x.reshape(-1)
-        top = groups.abs().amax(-1) if groups.shape[-1] else x.new_zeros(())
-        # Divide by a tensor. Given a Python number, CUDA would multiply by its reciprocal.
-        scales = top / torch.full_like(top, largest)
-        # Below 8 bits a wider scale gains nothing, and a GPU multiplies 16-bit floats in pairs.
-        scales = _round_scales(scales, tensor.dtype) if KINDS[kind].bits < 8 else scales
-        # A huge scale that was rounded up would overflow in `dequantize`, so lower it.
-        below = 1 - torch.finfo(scales.dtype).eps
-        scales = torch.where((scales * largest).isinf(), scales * below, scales)
-        scales = torch.where(top.isfinite(), scales, torch.nan)
-        scaled = torch.where(scales[..., None] > 0, groups / scales[..., None], 0)
+        scales = choose_scales(groups, KINDS[kind], tensor.dtype)
+        scaled = torch.where(scales[..., None].abs() > 0, groups / scales[..., None], 0)
         values = KINDS[kind].encode(scaled.reshape(x.shape)).contiguous()
         return Quantized(
             values, scales.contiguous(), x.shape, tensor.dtype, kind, block, x.ndim - 1
@@ -130,7 +124,7 @@ class Quantized:
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return the values, scales and format as contiguous tensors, as safetensors needs."""
-        kind, dtype = list(KINDS).index(self.kind), _DTYPES.index(self.dtype)
+        kind, dtype = list(KINDS).index(self.kind), DTYPES.index(self.dtype)
         numbers = [FORMAT_VERSION, kind, dtype, self.block or 0, self.axis, *self.shape]
         parts = {"values": self.values.contiguous(), "scales": self.scales.contiguous()}
         return parts | {"format": torch.tensor(numbers, device="cpu")}
@@ -138,14 +132,14 @@ class Quantized:
     @staticmethod
     def from_state_dict(state: Mapping[str, Tensor]) -> Quantized:
         """Rebuild a tensor from its `state_dict()`. Raise ValueError if that is not valid."""
-        if missing := {"values", "scales", "format"} - state.keys():
+        if missing := set(PARTS) - state.keys():
             raise ValueError(f"this quantized tensor lacks its {' and '.join(sorted(missing))}")
         version, *numbers = state["format"].flatten().tolist() or [None]
         if version != FORMAT_VERSION:
             raise ValueError(f"this quantized tensor has format {version}, not {FORMAT_VERSION}")
         try:
             kind, dtype, block, axis, *shape = map(operator.index, numbers)
-            described = torch.Size(shape), _DTYPES[dtype], list(KINDS)[kind], block or None, axis
+            described = torch.Size(shape), DTYPES[dtype], list(KINDS)[kind], block or None, axis
             loaded = Quantized(state["values"], state["scales"], *described)
             fits = min(numbers) >= 0 and loaded._is_consistent()
         except (IndexError, TypeError, ValueError):
@@ -162,28 +156,23 @@ class Quantized:
         scales[self.axis], rest = divmod(length, self.block or 1)
         wanted = values, scales if self.block else [], kind.stored, 0
         found = list(self.values.shape), list(self.scales.shape), self.values.dtype, rest
-        return found == wanted and self.scales.dtype in _DTYPES
+        return found == wanted and self.scales.dtype in DTYPES
 
 
-def _round_scales(scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round scales to `dtype`. Subnormals round up: the nearest might clip a block, or be zero."""
-    nearest, limits = scales.to(dtype), torch.finfo(dtype)
-    is_short = nearest < scales.clamp(max=limits.tiny)
-    return torch.where(is_short, nearest + limits.tiny * limits.eps, nearest)
-
-
-def check_arguments(tensor: Tensor, kind: str, block: int | None) -> None:
+def check_options(kind: str, block: int | None) -> None:
     if not isinstance(kind, str) or kind not in KINDS:
         raise ValueError(f"unknown kind {kind!r}; use one of: {', '.join(KINDS)}")
+    if block is not None and (isinstance(block, bool) or not isinstance(block, int) or block < 1):
+        raise ValueError(f"block must be None or a whole number of 1 or more, not {block!r}")
+
+
+def _check_arguments(tensor: Tensor, kind: str, block: int | None) -> None:
+    check_options(kind, block)
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
         raise TypeError(f"quantize takes a dense tensor or a model, not {type(tensor).__name__}")
-    if tensor.dtype not in _DTYPES:
+    if tensor.dtype not in DTYPES:
         raise TypeError(f"quantize takes fp16, bf16, fp32 or fp64, not {tensor.dtype}")
     if not tensor.ndim:
         raise ValueError("quantize takes a tensor with at least one axis")
-    if block is None:
-        return
-    if isinstance(block, bool) or not isinstance(block, int) or block < 1:
-        raise ValueError(f"block must be None or a whole number of 1 or more, not {block!r}")
-    if tensor.shape[-1] % block:
+    if block and tensor.shape[-1] % block:
         raise ValueError(f"block {block} does not divide the last axis, of {tensor.shape[-1]}")

@@ -1,15 +1,14 @@
-"""Quantized tensors and layers, against a reference that searches each format's values."""
+"""Quantized tensors, against a reference that searches each format's values."""
 
-import copy
 import math
 
 import pytest
 import torch
 from safetensors.torch import load, load_file, save
-from torch import nn
 
 import ruda_fusion
 from ruda_fusion import Quantized, into_contiguous, into_contiguous_aligned, quantize
+from ruda_fusion.quantization.kinds import KINDS
 from tests.compare import check_against_eager, compare
 from tests.conftest import ROOT
 
@@ -31,33 +30,80 @@ SIZES = {
 each_kind = pytest.mark.parametrize("kind", SIZES)
 
 
+def nearest(scaled, kind):
+    """The kind's nearest values, with ties going to even codes."""
+    sizes = SIZES[kind]
+    values, codes = torch.cat([sizes, -sizes]), torch.arange(len(sizes)).repeat(2)
+    if kind in ("int4", "int2"):
+        values = torch.cat([values, -sizes[-1:] - 1])
+        codes = values
+    gaps = (scaled.double()[..., None] - values).abs()
+    return values[(gaps + 1e-12 * (codes % 2)).argmin(-1)]
+
+
+def plain_scales(groups, kind, dtype):
+    scales = groups.abs().amax(1, keepdim=True) / SIZES[kind][-1]
+    return scales if "8" in kind else scales.to(dtype).float()
+
+
 @each_kind
 @pytest.mark.parametrize("block", [None, 1, 5, 35])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_each_element_takes_the_nearest_value(kind, block, dtype):
-    x, sizes = (torch.randn(3, 4, 35) * torch.rand(3, 4, 1) ** 4).to(dtype), SIZES[kind]
-    groups = x.float().reshape(-1, block or x.numel())
-    scales = groups.abs().amax(1, keepdim=True) / sizes[-1]
-    scales = scales if "8" in kind else scales.to(dtype).float()
-    gaps = ((groups / scales).abs()[..., None] - sizes).abs()
-    nearest = sizes[(gaps + 1e-7 * gaps * (torch.arange(len(sizes)) % 2)).argmin(-1)]
-    q = quantize(x, kind, block)
+    x = (torch.randn(3, 4, 35) * torch.rand(3, 4, 1) ** 4).to(dtype)
+    q, groups = quantize(x, kind, block), x.float().reshape(-1, block or x.numel())
     assert (q.shape, q.scales.shape) == (x.shape, (3, 4, 35 // block) if block else ())
-    assert torch.equal(q.dequantize(), (nearest * groups.sign() * scales).to(dtype).view_as(x))
+    scales = q.scales.float().view(-1, 1)
+    assert "8" not in kind or torch.equal(scales, plain_scales(groups, kind, dtype))
+    want = nearest(groups / scales, kind) * scales
+    assert torch.equal(q.dequantize(), want.to(dtype).view_as(x))
+
+
+@pytest.mark.parametrize(("kind", "share"), [("int4", 0.75), ("int2", 0.4), ("fp4_e2m1", 0.85)])
+def test_the_search_beats_the_largest_magnitude_in_every_block(kind, share):
+    x = torch.randn(120, 32)
+    scales, importance = plain_scales(x, kind, x.dtype), x.abs() / x.abs().amax(1, True) + 0.5
+    plain, found = nearest(x / scales, kind) * scales - x, quantize(x, kind, 32).dequantize() - x
+    assert ((found**2 * importance).sum(1) <= (plain**2 * importance).sum(1) + 1e-6).all()
+    assert found.square().sum() < share * plain.square().sum()
+
+
+def test_the_search_favours_unusual_columns_and_ignores_broken_rows(backend, device):
+    x = torch.randn(2, 128, 64)
+    x[..., 3] /= 4
+    x[0, 0], x[0, 1, 0] = 0, math.inf
+    found = quantize(x, "int4", 32).dequantize()
+    few_at_a_time = torch.stack([quantize(part, "int4", 32).dequantize() for part in x[1].split(1)])
+    errors = [(own - x[1])[:, 3].square().mean() for own in (found[1], few_at_a_time[:, 0])]
+    assert errors[0] < 0.7 * errors[1]
+    assert found.isnan().sum() == 32 and not found[0, 0].any()
+    with ruda_fusion.fuse(backend=backend):
+        q = quantize(x.to(device), "int4", 32)
+    compare(q.to("cpu").dequantize(), found, tolerance=0)
+
+
+@pytest.mark.parametrize("block", [None, 8])
+def test_the_search_finds_the_same_in_chunks_of_any_size(block, monkeypatch):
+    x = torch.randn(9, 40)
+    want = quantize(x, "int4", block).state_dict()
+    monkeypatch.setattr("ruda_fusion.quantization.scales.CPU_CHUNK", 17)
+    compare(quantize(x, "int4", block).state_dict(), want, tolerance=0)
 
 
 @each_kind
 def test_every_value_survives_and_ties_go_to_even_codes(kind):
-    sizes = SIZES[kind]
+    sizes, number_format = SIZES[kind], KINDS[kind]
+    assert torch.equal(quantize(x := torch.cat([sizes, -sizes]), kind).dequantize(), x)
     ties, even = (sizes[:-1] + sizes[1:]) / 2, sizes[(torch.arange(len(sizes) - 1) + 1) // 2 * 2]
-    q = quantize(torch.cat([sizes, -sizes, ties, -ties]), kind)
-    assert torch.equal(q.dequantize(), torch.cat([sizes, -sizes, even, -even]))
+    codes = number_format.encode(torch.cat([ties, -ties]))
+    assert torch.equal(number_format.decode(codes, 2 * len(ties)).float(), torch.cat([even, -even]))
 
 
 @pytest.mark.parametrize("kind", ["int4", "fp4_e2m1"])
-def test_a_subnormal_scale_clips_nothing(kind, backend, device):
+def test_a_subnormal_scale_loses_no_block(kind, backend, device):
     x = torch.arange(1, 512, dtype=torch.int16, device=device).view(torch.float16)
-    assert (quantize(x, kind, 1).scales.double() * SIZES[kind][-1] >= x).all()
+    # The least scale cannot make a 5 in fp4, which is the worst case.
+    assert ((quantize(x, kind, 1).dequantize().double() - x).abs() * 5 <= x).all()
     check_against_eager(lambda: quantize(x, kind, 1).dequantize(), backend, tolerance=0)
 
 
@@ -146,7 +192,7 @@ def damaged(**parts):
         (lambda x: quantize(x.long(), "int8"), TypeError, "not torch.int64"),
         (lambda x: quantize(x.sum(), "int8"), ValueError, "at least one axis"),
         (lambda x: quantize([1.0], "int8"), TypeError, "not list"),
-        (lambda x: quantize(nn.ReLU(), "int8"), ValueError, "no nn.Linear"),
+        (lambda x: quantize(x, "int8", skip=["a"]), TypeError, "not apply to a tensor"),
         (lambda x: quantize(x, "int8", 4)[:, 2:], IndexError, "cuts through a block of 4"),
         (lambda x: quantize(x, "int8", 4)[:, 0], IndexError, "plain slice"),
         (lambda x: quantize(x, "int8")[x > 0], TypeError, "only integers"),
@@ -160,117 +206,3 @@ def damaged(**parts):
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.ones(2, 8))
-
-
-def small_model():
-    return nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 4, bias=False))
-
-
-@each_kind
-def test_a_model_computes_with_its_quantized_weights(kind):
-    model, x = small_model(), torch.randn(5, 16)
-    reference = copy.deepcopy(model)
-    for layer in reference[::2]:
-        layer.weight.data = quantize(layer.weight, kind, 8).dequantize()
-    assert quantize(model, kind, 8) is model
-    assert [name for name, _ in model.named_parameters()] == ["0.bias"]
-    compare(model(x), reference(x), tolerance=0)
-    other = quantize(small_model(), "int8")
-    other.load_state_dict(load(save(model.state_dict())))
-    compare(other.bfloat16()(x.bfloat16()), reference.bfloat16()(x.bfloat16()), tolerance=0)
-
-
-@pytest.mark.parametrize("assign", [False, True])
-def test_a_model_without_data_loads_as_a_plain_one_does(assign):
-    saved, x = quantize(small_model(), "int4", 8), torch.randn(5, 16)
-    with torch.device("meta"):
-        model = quantize(small_model(), "int4", 8)
-    with pytest.raises(NotImplementedError, match="meta"):
-        model[2].to("cpu")
-    (model if assign else model.to_empty(device="cpu")).load_state_dict(
-        saved.state_dict(), assign=assign
-    )
-    compare(model(x), saved(x), tolerance=0)
-
-
-def test_a_refused_model_is_unchanged():
-    model = nn.Sequential(nn.Linear(16, 12), nn.Linear(12, 4))
-    with pytest.raises(ValueError, match="1: block 8"):
-        quantize(model, "int8", 8)
-    assert [type(layer) for layer in model] == [nn.Linear] * 2
-    with pytest.raises(RuntimeError, match=r"Missing.*0\.weight\.values"):
-        quantize(copy.deepcopy(model), "int8").load_state_dict(model.state_dict())
-
-
-def _add_through_data(layer):
-    layer.weight.data += 1
-
-
-def _assign_data(layer):
-    layer.weight.data = torch.ones(8, 8)
-
-
-def _assign_a_row(layer):
-    layer.weight[0] = 1
-
-
-WRITES = [
-    *(_add_through_data, _assign_data, _assign_a_row),
-    lambda layer: torch.nn.init.normal_(layer.weight),
-    lambda layer: layer.weight.detach().t()[2:].zero_(),
-    lambda layer: layer.weight.chunk(2)[1].copy_(torch.ones(8)),
-    lambda layer: torch.add(torch.ones(8, 8), 1, out=layer.weight),
-    lambda layer: torch._foreach_mul_([layer.weight], 2),
-    lambda layer: layer.weight.requires_grad_(),
-    lambda layer: layer.weight.numpy().fill(1),
-    lambda layer: layer.weight.apply_(abs),
-    lambda layer: layer.weight[0].map_(torch.ones(8), max),
-    lambda layer: layer.weight.set_(torch.ones(8, 8)),
-    lambda layer: setattr(layer.weight, "real", torch.ones(8, 8)),
-    lambda layer: torch.utils.swap_tensors(layer.weight, torch.ones(8, 8)),
-    lambda layer: torch.from_dlpack(layer.weight).zero_(),
-    lambda layer: layer.weight.untyped_storage().fill_(0),
-    lambda layer: layer.weight.untyped_storage()[:4].fill_(0),
-    lambda layer: layer.weight.untyped_storage().__setitem__(0, 0),
-    lambda layer: layer.weight.data.untyped_storage().copy_(torch.UntypedStorage(256)),
-    lambda layer: layer.weight.storage().fill_(0),
-    lambda layer: layer.weight.as_subclass(torch.Tensor).zero_(),
-    lambda layer: layer.load_state_dict({"weight": torch.ones(8, 8)}, strict=False),
-]
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("write", WRITES)
-def test_a_write_to_a_quantized_layers_weight_raises(write, mode):
-    layer = ruda_fusion.quantize(torch.nn.Linear(8, 8), "int8")
-    for fused in (False, True):
-        with (
-            ruda_fusion.fuse(enabled=fused, backend="llvm"),
-            mode(),
-            pytest.raises(
-                (RuntimeError, ValueError, BufferError), match=r"is a copy|read-only|not quantized"
-            ),
-        ):
-            write(layer)
-
-
-def test_reading_a_quantized_layers_weight_fuses_and_gives_plain_tensors():
-    layer, x = ruda_fusion.quantize(torch.nn.Linear(64, 8), "int8"), torch.randn(64)
-    with ruda_fusion.fuse(backend="llvm") as context:
-        got = layer.weight.t()[:, 0] * x
-    compare(got, layer.quantized.dequantize()[0] * x)
-    assert context.stats.kernels == 1
-    compare(copy.deepcopy(layer.weight), layer.quantized.dequantize())
-
-
-def test_the_storage_of_a_quantized_layers_weight_can_be_read():
-    layer = ruda_fusion.quantize(torch.nn.Linear(8, 8), "int8")
-
-    def read(weight):
-        storage = weight.untyped_storage()
-        copies = storage.clone(), copy.deepcopy(storage), storage.clone().fill_(1)
-        return storage.tolist(), [(type(own), own.tolist()) for own in copies]
-
-    with ruda_fusion.fuse(backend="llvm"):
-        got = read(layer.weight)
-    compare(got, read(layer.quantized.dequantize()))
