@@ -1,4 +1,4 @@
-"""`python -m benchmarks kernels|cached|wide|models|pretrained|zoo|loops [NAME ...]`."""
+"""`python -m benchmarks kernels|cached|wide|models|pretrained|zoo|loops|quantized [NAME ...]`."""
 
 import contextlib
 import dataclasses
@@ -13,6 +13,7 @@ from benchmarks.kernels import CACHED, KERNELS
 from benchmarks.loops import LOOPS
 from benchmarks.models import INFERENCE, MODELS, PRETRAINED
 from benchmarks.precompile import precompile
+from benchmarks.quantized import QUANTIZED
 from benchmarks.tables import KernelTable, ModelTable, WideTable
 from benchmarks.wide import GROUPS, WIDE
 from benchmarks.worker import Failure, Worker, forget_sizes
@@ -25,7 +26,9 @@ from ruda_fusion.modes.autotune import throughput
 
 _MAX_JOBS = 16
 _MODEL_SUITES = {"models": MODELS, "pretrained": PRETRAINED, "zoo": ZOO}
-_SUITES = {"kernels": KERNELS, "cached": CACHED, "wide": WIDE, **_MODEL_SUITES, "loops": LOOPS}
+# Each workload of these measures itself.
+_LOOP_SUITES = {"loops": LOOPS, "quantized": QUANTIZED}
+_SUITES = {"kernels": KERNELS, "cached": CACHED, "wide": WIDE, **_MODEL_SUITES, **_LOOP_SUITES}
 
 
 def main(argv=None):
@@ -80,7 +83,8 @@ def _parser():
 
 def _run(options):
     builders = select(options.suite, options.names)
-    if options.suite in (*_MODEL_SUITES, "loops") and not importlib.util.find_spec("transformers"):
+    needs_models = options.suite in _MODEL_SUITES | _LOOP_SUITES
+    if needs_models and not importlib.util.find_spec("transformers"):
         raise UsageError("the models need transformers: pip install 'ruda-fusion[hf]'")
     if options.plot:
         _check_plot(options)
@@ -91,7 +95,7 @@ def _run(options):
     head = {**output.header(device, settings), "suite": options.suite}
     _save(options.json, head)  # now, so that a bad path wastes no work
     print(f"{options.suite} on {output.describe(head)}", flush=True)
-    if options.suite == "loops":
+    if options.suite in _LOOP_SUITES:
         return _run_loops(builders, device, settings, options.json, head)
 
     with contextlib.closing(Worker(device)) as worker:
