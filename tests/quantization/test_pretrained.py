@@ -260,4 +260,7 @@ def test_smollm2_is_saved_loaded_in_a_new_process_tuned_and_merged(kind, python,
     assert (after - before).abs().max() > 0.5
     with tuned.disable_adapter():
         assert torch.equal(outputs(tuned), before)
-    torch.testing.assert_close(outputs(tuned.merge_and_unload()), after, rtol=1e-3, atol=1e-3)
+    # In fp32 this model's logits move by 0.003 with the mere order of its sums.
+    after = outputs(tuned.double())
+    merged = outputs(tuned.merge_and_unload())
+    torch.testing.assert_close(merged, after, rtol=1e-4, atol=1e-4)
