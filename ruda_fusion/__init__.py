@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ruda_fusion.context import backends, disable, enable, fuse, sync
     from ruda_fusion.contiguous import into_contiguous, into_contiguous_aligned
     from ruda_fusion.quantization import Quantized, quantize
+    from ruda_fusion.remote.client import device
     from ruda_fusion.replay import capture, load
 
 __version__ = "0.1.0"
@@ -17,6 +18,7 @@ __all__ = [
     "Quantized",
     "backends",
     "capture",
+    "device",
     "disable",
     "enable",
     "fuse",
@@ -30,6 +32,7 @@ _MODULES = {
     **dict.fromkeys(("capture", "load"), "replay"),
     **dict.fromkeys(("into_contiguous", "into_contiguous_aligned"), "contiguous"),
     **dict.fromkeys(("Quantized", "quantize"), "quantization"),
+    "device": "remote.client",
 }
 
 

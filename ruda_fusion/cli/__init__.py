@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import ruda_fusion
-from ruda_fusion.cli import script
+from ruda_fusion.cli import script, serve
 from ruda_fusion.cli.usage import Parser, UsageError, add_context_options
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
-    parser = _parser(only_run=argv[:1] == ["run"])
+    parser = _parser(without_torch=argv[:1] in (["run"], ["serve"]))
     options = parser.parse_args(_detach_program(parser, argv) if argv[:1] == ["run"] else argv)
     try:
         return options.run(options)
@@ -30,14 +30,14 @@ def _detach_program(parser: Parser, argv: list[str]) -> list[str]:
     return argv
 
 
-def _parser(only_run: bool) -> Parser:
-    """The other commands import torch, which `run` must leave to the program."""
+def _parser(without_torch: bool) -> Parser:
+    """The other commands import torch, which `run` leaves to the program, and `serve` to workers."""
     parser = Parser(
         prog="ruda-fusion", description="Run or time PyTorch code fused, and see what fused."
     )
     parser.add_argument("--version", action="version", version=ruda_fusion.__version__)
     subparsers = parser.add_subparsers(
-        required=True, metavar="{run,bench,dump,warm,throughput,doctor,cache}"
+        required=True, metavar="{run,serve,bench,dump,warm,throughput,doctor,cache}"
     )
 
     run = subparsers.add_parser("run", help="run a script fused, and print a summary")
@@ -50,8 +50,9 @@ def _parser(only_run: bool) -> Parser:
         "program", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="with its own arguments"
     )
     run.set_defaults(run=script.run, numerics=None)
+    serve.add_command(subparsers)
 
-    if not only_run:
+    if not without_torch:
         from ruda_fusion.cli.parsers import add_commands
 
         add_commands(subparsers)

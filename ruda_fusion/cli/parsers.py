@@ -1,4 +1,4 @@
-"""The arguments of every command but `run`."""
+"""The arguments of every command but `run` and `serve`."""
 
 import argparse
 from pathlib import Path

@@ -4,7 +4,8 @@ import math
 import os
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import torch
 from torch import UntypedStorage
@@ -27,6 +28,9 @@ class Device:
 
     # How its eager kernels round. With None, no op on it is recorded.
     features: DeviceFeatures | None = None
+    # Whether it records its own ops, and has them compiled elsewhere, as `tensors/` does. An op on
+    # it never raises for the values of its operands.
+    is_lazy = False
     # Whether its work is queued on streams, and is not yet done when a call returns.
     has_streams = False
     # Whether a plan can be captured as a CUDA graph.
@@ -78,6 +82,19 @@ class Device:
         if not callable(code.compiled):
             raise TypeError(f"{self.place} cannot run a {type(code.compiled).__name__}")
         return LoadedKernel(PythonLauncher(code.compiled))
+
+    # Replaying on a lazy device. The steps are `RecordedOp`s, which may have symbols.
+
+    def why_not_replayed(self, steps: Sequence[Any]) -> str | None:
+        """Why it cannot take a call's steps at once, if it cannot."""
+        return None
+
+    def prepare(self, steps: Sequence[Any], wanted: Collection[int]) -> Callable[[Any, Any], None]:
+        """A function that takes a binding and a graph's storages, and records all the steps.
+
+        It fills in the `wanted` slots that the steps make.
+        """
+        raise NotImplementedError
 
     # Ordering.
 

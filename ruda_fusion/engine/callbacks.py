@@ -191,7 +191,8 @@ class CompilerCallbacks:
         inference = call.infer(infer)
         if (op := inference.op) is None:
             for device in call.devices:
-                if device.type != "meta" and (why := self._compiler.why_not_fused(device)):
+                is_ours_to_fuse = device.type != "meta" and not device_for(device).is_lazy
+                if is_ours_to_fuse and (why := self._compiler.why_not_fused(device)):
                     warn_once(f"ruda_fusion runs ops on {device} unfused, because {why}")
             return inference
         if (shape_free_id := self._shape_free_ids.get(op.shape_free_key)) is None:

@@ -64,6 +64,8 @@ class SplitCall:
         # It is None unless the call computes on one device, and we know that device.
         self.op_call: OpCall | None = None
         self._problem = "copy between devices" if others else f"no backend for {device.type}"
+        if not others and device_for(device).is_lazy:
+            self._problem = f"it is left to the device {device.type}"
         if not others and (features := device_for(device).features):
             dtype, switches = torch.get_default_dtype(), switches_for(device)
             self.op_call = OpCall(func, keys, named, device, features, dtype, options, switches)

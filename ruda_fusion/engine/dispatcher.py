@@ -21,7 +21,7 @@ def _key_set(*keys: DispatchKey) -> DispatchKeySet:
 
 
 _ALWAYS_INCLUDED = _key_set(DispatchKey.BackendSelect, DispatchKey.ADInplaceOrView)
-_AUTOCAST = DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA
+_AUTOCAST = DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA, DispatchKey.AutocastPrivateUse1
 # A mode's handler runs with these off. Kernels that conjugate or negate a view need them on.
 _LAZY_VIEWS = _key_set(DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
 _MODES = _key_set(DispatchKey.Python, DispatchKey.PythonTLSSnapshot)
@@ -162,8 +162,11 @@ def is_from_an_extension(name: str) -> bool:
 
 def decompose(mode: "TracingMode", func: Any, args: Any, kwargs: Any) -> Any:
     """Run a composite op's C++ kernel under the mode. `func.decompose` may pick a Python one."""
+    key = DispatchKey.PrivateUse1  # our own device makes a few such ops of other parts
+    if not (_has_kernel(func, key) and _C._dispatch_keys(args[0]).has(key)):
+        key = DispatchKey.CompositeImplicitAutograd
     with mode, as_its_caller(func):
-        return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        return func._op_dk(key, *args, **kwargs)
 
 
 def run_kernel(mode: "TracingMode", func: Any, device: str, args: Any, kwargs: Any) -> Any:
@@ -191,7 +194,7 @@ def kind_of(tensor: torch.Tensor) -> TensorKind:
     kind = _kinds_by_keys.get(keys.raw_repr())
     if kind is None:
         names = re.findall(r"\w+", str(keys))[1:]
-        usual = r"CPU|CUDA|MPS|XPU|Meta|ADInplace.*|Auto.*"
+        usual = r"CPU|CUDA|MPS|XPU|PrivateUse1|Meta|ADInplace.*|Auto.*"
         unusual = [name for name in names if not re.fullmatch(usual, name)]
         encoded = all(re.fullmatch("Negative|Conjugate|Quantized.*", name) for name in unusual)
         kind = TensorKind.ENCODED if encoded else TensorKind.HIDDEN

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils import _pytree as pytree
 
+from ruda_fusion.devices import device_for
 from ruda_fusion.engine import barriers, binary, dispatcher, exports, limits
 from ruda_fusion.engine.barriers import Barrier, MemoryUse, Pause
 from ruda_fusion.engine.calls import tensors_in
@@ -87,6 +88,10 @@ class DryRun:
             return func(*args, **kwargs)
         if "c10d" in func.namespace:
             raise refusal("what other processes take part in")
+        places = (getattr(leaf, "device", leaf) for leaf in pytree.tree_leaves((args, kwargs)))
+        for place in places:
+            if isinstance(place, torch.device) and device_for(place).is_lazy:
+                raise refusal(f"ops on {place}")
         # Another library's op may read any tensor, and do anything.
         is_opaque = traits.kind is OpKind.OPAQUE or func.namespace != "aten"
         if is_opaque:

@@ -40,10 +40,14 @@ class CompiledGraph:
         self.guards = [segment.guards for segment in segments]
         self._are_tentative = [segment.is_tentative for segment in segments]
         traces: dict[int, TracedSegment] = {}
+        # A lazy device makes its own plans. Its segments have these in place of one.
+        self._recorders: dict[int, Callable[[Binding, Storages], None]] = {}
         wanted = {ref.slot for ref in graph.outputs}
         for at, (steps, guards, *_) in reversed(list(enumerate(segments))):
             wanted.update(guard.ref.slot for guard in guards)
-            if steps:
+            if steps and (device := device_for(graph.device_of(steps[0]))).is_lazy:
+                self._recorders[at] = device.prepare(steps, wanted)
+            elif steps:
                 traces[at] = traced(steps, self.ops, wanted, binding)
             wanted.update(*(step.reads for step in steps))
         compiled = compiler.compile_traces([(own.trace, own.pattern) for own in traces.values()])
@@ -56,7 +60,9 @@ class CompiledGraph:
         # What a guard depends on may write to outside state, or draw. A failed guard undoes that.
         early = [step for segment in segments if segment.is_tentative for step in segment.steps]
         self._written_early = graph.updated & frozenset().union(*(step.writes for step in early))
-        drawing = {graph.device_of(step) for step in graph.calls if step.is_random}
+        # On a lazy device no op raises, so only a guard can undo a draw.
+        undone = early if self._recorders else graph.calls
+        drawing = {graph.device_of(step) for step in undone if step.is_random}
         self._generators = [device_for(device).generator for device in drawing]
 
         # The slots on the graph's own device that it reads.
@@ -68,7 +74,7 @@ class CompiledGraph:
         self.copied_results = graph.returned - outside
         self.step_count = sum(len(own.plan.template.steps) for own in self.segments if own)
         self.event = Replayed(callee, self._plans(), bool(symbols_in(graph.symbolic)))
-        self.counts = self._count([segment.steps for segment in segments if segment.steps])
+        self.counts = self._count([segments[at].steps for at in sorted(traces)])
 
     @property
     def tail(self) -> CompiledSegment | None:
@@ -105,11 +111,11 @@ class CompiledGraph:
         saved = [(tensor, tensor.clone()) for tensor in early]
         states = [(generator, generator.get_state()) for generator in self._generators]
         try:
-            for segment, guards, is_tentative in zip(
-                segments, self.guards, self._are_tentative, strict=True
-            ):
+            for at, (segment, guards) in enumerate(zip(segments, self.guards, strict=True)):
                 if segment:
-                    self._attempt(segment, storages, is_tentative)
+                    self._attempt(segment, storages, self._are_tentative[at])
+                elif at in self._recorders:
+                    self._recorders[at](self.binding, storages)
                 for guard in guards:
                     if not guard.accepts(_tensor(guard, storages)):
                         raise GuardFailed(guard.complaint)

@@ -120,6 +120,8 @@ def tail_start(graph: RecordedGraph, steps: list[RecordedOp], ops: OpTable) -> i
 
 def _may_raise(step: RecordedOp, graph: RecordedGraph, ops: OpTable) -> bool:
     """Whether an op's values can make it raise. On a GPU, only one that waits can report that."""
+    if device_for(graph.device).is_lazy:
+        return False
     # The host checks a scalar, and a symbolic one may have a value that was never recorded.
     if (own := ops.infer(step)).op.opaque and own.symbolic_scalars:
         return not step.name.startswith("_foreach_") or ops.may_refuse_a_scalar(step)

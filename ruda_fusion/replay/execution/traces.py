@@ -13,7 +13,7 @@ from ruda_fusion.devices import device_for
 from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.calls import SplitCall, switches_for
 from ruda_fusion.engine.kinds import OpKind, traits_of
-from ruda_fusion.replay.recording.graph import EMPTY, RecordedGraph, RecordedOp, TensorRef
+from ruda_fusion.replay.recording.graph import EMPTY, HOST, RecordedGraph, RecordedOp, TensorRef
 from ruda_fusion.replay.sizes.arguments import leaves
 from ruda_fusion.replay.sizes.binding import Binding, Symbolic, hint_of, symbols_in
 from ruda_fusion.trace.call import HostScalar, TensorKey, scalar_range
@@ -121,7 +121,8 @@ class OpTable:
 
         args = tuple(map(stand_in, declared, step.args))
         kwargs = {name: stand_in(name, arg) for name, arg in step.kwargs}
-        features = device_for(device := graph.device_of(step)).features
+        # A lazy device has no features, and makes no plan of this op.
+        features = device_for(device := graph.device_of(step)).features or device_for(HOST).features
         assert features is not None
         signature = OpSignature(
             step.func,

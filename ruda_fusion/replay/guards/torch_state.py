@@ -40,7 +40,7 @@ def _for_each(getter: Callable[..., Any], *arguments: Any) -> dict[str, Getter]:
 
 def _irregular() -> dict[str, dict[str, Getter]]:
     """By their setters: the getters that take arguments, or have another name."""
-    devices = ("cpu",), ("cuda",)
+    devices = ("cpu",), ("cuda",), ("privateuseone",)
     return {
         "_set_fp32_precision_setter": _for_each(_C._get_fp32_precision_getter, *_PRECISIONS),
         # These are older views of the precisions above. Their getters raise if the two disagree.

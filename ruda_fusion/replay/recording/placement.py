@@ -72,6 +72,8 @@ def finish_graph(
     for step in graph.calls if on_host else ():
         if graph.device_of(step) == HOST and any(ref.slot == EMPTY for ref in step.operands):
             raise Uncapturable(f"it computes with empty tensors on the CPU, beside {device}")
+    if reason := device_for(device).why_not_replayed(graph.parts()[-1].calls):
+        raise Uncapturable(reason)
     return graph, placed
 
 

@@ -1,55 +1,32 @@
 """From JSON that nobody vouches for to a graph of known ops, whose slots are filled in order."""
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from ruda_fusion.engine import dispatcher
 from ruda_fusion.replay.recording.graph import EMPTY, RecordedOp, RecordedRead, TensorRef
 from ruda_fusion.replay.saved import known_ops
+from ruda_fusion.replay.saved.calls import MAX_AXES, CallDecoder, decode_default_dtype, decode_dtype
 from ruda_fusion.replay.saved.errors import InvalidFile, expect, expect_integer, require
 from ruda_fusion.replay.saved.expressions import ExpressionReader, check_product
 from ruda_fusion.replay.saved.graph import SavedGraph
 from ruda_fusion.replay.saved.trees import UNUSED, Branch, Constant, Tree, leaf_for, leaves
 from ruda_fusion.replay.sizes.binding import symbols_in
 from ruda_fusion.symbolic import Expr
-from ruda_fusion.trace.call import HostScalar
 from ruda_fusion.trace.ops import Layout
 
 MAX_STEPS = 200_000
-MAX_AXES = 32
 MAX_TREE_DEPTH = 32
-_SYMBOL_TYPES = {
-    "ScalarType": torch.dtype,
-    "Layout": torch.layout,
-    "MemoryFormat": torch.memory_format,
-    "Device": torch.device,
-}
 
 
-def _dtype(name: Any) -> torch.dtype:
-    dtype = known_ops.SYMBOLS.get(expect(name, str))
-    require(isinstance(dtype, torch.dtype), f"{name!r:.40} is not a known type")
-    return dtype  # type: ignore[return-value]
-
-
-def _check_symbols(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """PyTorch takes any integer for a type or a device, and indexes tables with it."""
-    for at, parameter in enumerate(dispatcher.schema_of(func).arguments):
-        value = args[at] if at < len(args) else kwargs.get(parameter.name)
-        wanted = re.sub(r"Optional|\W", "", str(parameter.real_type))
-        fits = value is None or isinstance(value, _SYMBOL_TYPES.get(wanted, object))
-        require(fits, f"{func.__name__} has {value!r:.40} for its {parameter.name}")
-
-
-class Decoder:
+class Decoder(CallDecoder):
     """Decodes one graph. `constants` has the bytes of each constant in the file."""
 
     def __init__(self, data: Any, constants: Mapping[str, int], device: torch.device) -> None:
-        self._data, self._device = expect(data, dict), device
+        super().__init__(device)
+        self._data = expect(data, dict)
         self._numbers = ExpressionReader(data, self._value)
         self._sizes = tuple(map(self._size, self._list("slots")))
         require(self._sizes[:1] == (0,), "its first slot is not empty")
@@ -70,9 +47,8 @@ class Decoder:
             require(self._fill(slot) == number, "its arguments' slots are out of order")
         require(len(self._list("steps")) <= MAX_STEPS, f"it has more than {MAX_STEPS} steps")
         steps = tuple(map(self._step, self._list("steps")))
-        outputs = tuple(map(self._filled_ref, self._list("outputs")))
-        dtype = _dtype(self._data.get("default_dtype"))
-        require(dtype.is_floating_point and dtype.itemsize > 1, "its default type is no float")
+        outputs = tuple(map(self._operand, self._list("outputs")))
+        dtype = decode_default_dtype(self._data.get("default_dtype"))
         arguments = self._tree(self._data.get("arguments"), len(inputs), MAX_TREE_DEPTH)
         match arguments:
             case Branch(_, None, (Branch(_, None), Branch(_, tuple(keys)))):
@@ -110,17 +86,18 @@ class Decoder:
             tuple(map(self._size, expect(own, list, len(shape)))) for own in (shape, strides)
         )
         check_product(shape)
-        ref = TensorRef(self._slot(slot), Layout(shape, strides, _dtype(dtype)), self._size(offset))
+        layout = Layout(shape, strides, decode_dtype(dtype))
+        ref = TensorRef(self._slot(slot), layout, self._size(offset))
         is_plain = 0 in ref.layout.shape or not symbols_in(ref.numbers)
         require(slot != EMPTY or is_plain, "an empty tensor has a symbol, and no size of 0")
         return ref
 
-    def _filled_ref(self, data: Any) -> TensorRef:
+    def _operand(self, data: Any) -> TensorRef:
         ref = self._ref(data)
         require(ref.slot in self._filled, "a tensor is read before it is made")
         return ref
 
-    def _new_ref(self, data: Any) -> TensorRef:
+    def _result(self, data: Any) -> TensorRef:
         ref = self._ref(data)
         if ref.slot != EMPTY:
             self._fill(ref.slot)
@@ -128,56 +105,22 @@ class Decoder:
 
     def _step(self, data: Any) -> RecordedOp | RecordedRead:
         if "read" in expect(data, dict):
-            ref, text = self._filled_ref(data["read"]), expect(data.get("bytes"), str)
+            ref, text = self._operand(data["read"]), expect(data.get("bytes"), str)
             require(not symbols_in(ref.numbers), "a guard has a symbol")
             digits = 2 * math.prod(ref.layout.shape) * ref.layout.dtype.itemsize
             require(
                 len(text) == digits and not text.strip("0123456789abcdef"), "a guard is garbled"
             )
             return RecordedRead(ref, bytes.fromhex(text))
-        name = expect(data.get("op"), str)
+        return self.call(data)
+
+    def _op(self, name: str) -> Any:
         func = known_ops.find(name)
         require(func is not None, f"the op {name!r:.80} is not one that a saved graph may run")
-        args = tuple(map(self._argument, expect(data.get("args"), list)))
-        given = expect(data.get("kwargs"), dict)
-        # The schema's own strings go on, so that none of the file's does.
-        names = [
-            a.name for a in dispatcher.schema_of(func).arguments if a.kwarg_only and a.name in given
-        ]
-        require(len(names) == len(given), f"{name} has an unknown argument")
-        kwargs = tuple((key, self._argument(given[key])) for key in names)
-        _check_symbols(func, args, dict(kwargs))
-        results = expect(data.get("results"), list)
-        return RecordedOp(
-            func, args, kwargs, tuple(r if r is None else self._new_ref(r) for r in results)
-        )
+        return func
 
-    def _argument(self, data: Any, in_list: bool = False) -> Any:
-        if type(data) is list and not in_list:
-            return tuple(self._argument(item, in_list=True) for item in data)
-        if type(data) is dict and "tensor" in data:
-            return self._filled_ref(data["tensor"])
-        if type(data) is dict and "scalar" in data:
-            value, dtype = expect(data["scalar"], list, 2)
-            require(type(value := self._value(value)) in (bool, int, float), "a scalar is garbled")
-            return HostScalar(value, _dtype(dtype))
-        if type(data) is str:
-            require(data in known_ops.WORDS, f"{data!r:.40} is no known word")
+    def _number(self, data: Any) -> Any:
         return self._numbers.value(data)
-
-    def _value(self, data: Any) -> Any:
-        match data:
-            case None | bool() | float() | str():
-                return data
-            case int() if -(2**63) <= data < 2**63:
-                return data
-            case {"float": "inf" | "-inf" | "nan" as text}:
-                return float(text)
-            case {"symbol": str(name)} if name in known_ops.SYMBOLS:
-                return known_ops.SYMBOLS[name]
-            case {"device": None}:
-                return self._device
-        raise InvalidFile(f"it has {data!r:.40} in place of a value")
 
     def _tree(self, data: Any, tensors: int, depth: int) -> Tree:
         require(depth, "its arguments or results are nested too deeply")

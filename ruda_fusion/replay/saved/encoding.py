@@ -16,10 +16,10 @@ from ruda_fusion.trace.call import HostScalar
 
 def encode(graph: SavedGraph, held: dict[int, str]) -> dict[str, Any]:
     """`held` names the constant in each slot that neither an argument nor a step fills."""
-    numbers = ExpressionWriter(_value)
-    encoder = _Encoder(numbers.value)
+    numbers = ExpressionWriter(encode_value)
+    encoder = Encoder(numbers.value)
     encoded = {
-        "default_dtype": _symbol(graph.default_dtype),
+        "default_dtype": encode_symbol(graph.default_dtype),
         "slots": list(map(numbers.value, graph.sizes)),
         "constants": list(held.items()),
         "arguments": encoder.tree(graph.arguments),
@@ -31,7 +31,7 @@ def encode(graph: SavedGraph, held: dict[int, str]) -> dict[str, Any]:
     return encoded | numbers.finish(graph.domain) if graph.domain else encoded
 
 
-class _Encoder:
+class Encoder:
     """Encodes the parts of a graph. `value` encodes a constant or a symbolic number."""
 
     def __init__(self, value: Callable[[Any], Any]) -> None:
@@ -49,7 +49,7 @@ class _Encoder:
 
     def ref(self, ref: TensorRef) -> list[Any]:
         shape, strides = (list(map(self._value, numbers)) for numbers in ref.layout[:2])
-        return [ref.slot, _symbol(ref.layout.dtype), shape, strides, self._value(ref.offset)]
+        return [ref.slot, encode_symbol(ref.layout.dtype), shape, strides, self._value(ref.offset)]
 
     def tree(self, tree: Tree) -> Any:
         if isinstance(tree, int):
@@ -61,7 +61,9 @@ class _Encoder:
         children = list(map(self.tree, tree.children))
         if tree.keys is None:
             return {"list" if tree.kind is list else "tuple": children}
-        return {"dict": list(zip((_value(key.value) for key in tree.keys), children, strict=True))}
+        return {
+            "dict": list(zip((encode_value(key.value) for key in tree.keys), children, strict=True))
+        }
 
     def _argument(self, arg: Any, step: RecordedOp) -> Any:
         if isinstance(arg, tuple):
@@ -69,21 +71,21 @@ class _Encoder:
         if isinstance(arg, TensorRef):
             return {"tensor": self.ref(arg)}
         if isinstance(arg, HostScalar):
-            return {"scalar": [_value(arg.value), _symbol(arg.dtype)]}
+            return {"scalar": [encode_value(arg.value), encode_symbol(arg.dtype)]}
         if isinstance(arg, str) and step.name == "_assert_async":
             return "none"
         return self._value(arg)
 
 
-def _value(value: Any) -> Any:
+def encode_value(value: Any) -> Any:
     if type(value) is float and not math.isfinite(value):
         return {"float": repr(value)}
     if value is None or type(value) in (bool, int, float, str):
         return value
-    return {"device": None} if isinstance(value, torch.device) else {"symbol": _symbol(value)}
+    return {"device": None} if isinstance(value, torch.device) else {"symbol": encode_symbol(value)}
 
 
-def _symbol(value: Any) -> str:
+def encode_symbol(value: Any) -> str:
     for name, symbol in known_ops.SYMBOLS.items():
         if symbol is value or (type(symbol) is type(value) and symbol == value):
             return name

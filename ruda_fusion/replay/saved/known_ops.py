@@ -40,18 +40,26 @@ _NAMES = (
 SYMBOLS: dict[str, Any] = {name: getattr(torch, name) for name in _NAMES.split()}
 
 
-def find(full_name: str) -> Any:
-    """The op of a name such as `add.Tensor`, or None if it is not one of the known."""
+def lookup(full_name: str) -> Any:
+    """The ATen op of a name such as `add.Tensor`, known or not. It is None if there is none."""
     match = re.fullmatch(r"([a-z_][a-z0-9_]{0,63})\.([A-Za-z0-9_]{1,64})", full_name)
-    if not match or _TRUSTING.fullmatch(match[1]):
+    packet: Any = match and getattr(torch.ops.aten, match[1], None)
+    if not match or not hasattr(packet, "overloads") or match[2] not in packet.overloads():
         return None
-    packet = getattr(torch.ops.aten, match[1], None)
-    if not hasattr(packet, "overloads") or match[2] not in packet.overloads():  # type: ignore[union-attr]
-        return None
-    func = getattr(packet, match[2])
+    return getattr(packet, match[2])
+
+
+def is_known(func: Any) -> bool:
     if func is ATTENTION:
-        return func
-    if traits_of(func).kind not in (OpKind.COMPUTES, OpKind.LIBRARY, OpKind.UNCOUNTED):
-        return None
-    is_listed = _WITHOUT_LOWERING.fullmatch(match[1]) or torch.Tag.pointwise in func.tags
-    return func if is_listed or compiler.roles_of(func) else None
+        return True
+    kind, name, _ = traits_of(func)
+    if kind not in (OpKind.COMPUTES, OpKind.LIBRARY, OpKind.UNCOUNTED) or _TRUSTING.fullmatch(name):
+        return False
+    is_listed = _WITHOUT_LOWERING.fullmatch(name) or torch.Tag.pointwise in func.tags
+    return bool(is_listed or compiler.roles_of(func))
+
+
+def find(full_name: str) -> Any:
+    """The op of this name, or None if it is not one of the known."""
+    func = lookup(full_name)
+    return func if func is not None and is_known(func) else None

@@ -77,6 +77,62 @@ def _half_spectrum(named: dict[str, Any]) -> bool:
     return named["self"].shape[named["dim"][-1]] == named["last_dim_size"] // 2 + 1
 
 
+def _pooled(axes: int) -> Rule:
+    """A max pooling's gradient, which is added to the elements that the indices name."""
+
+    def rule(named: dict[str, Any]) -> bool:
+        gradient, x = named["grad_output"], named["self"]
+        has_room = x.numel() > 0 or gradient.numel() == 0
+        return has_room and named["indices"].shape == gradient.shape and _same_planes(axes)(named)
+
+    return rule
+
+
+def _looked_up(named: dict[str, Any]) -> bool:
+    indices = named["indices"]
+    has_room = named["num_weights"] > 0 or indices.numel() == 0
+    return has_room and named["grad_output"].shape[:-1] == indices.shape
+
+
+def _sampled(named: dict[str, Any]) -> bool:
+    x, grid = named["input"], named["grid"]
+    modes = named["interpolation_mode"], named["padding_mode"]
+    shape = *x.shape[:2], *grid.shape[1:-1]
+    is_known = all(0 <= mode <= 2 for mode in modes)
+    return is_known and ("grad_output" not in named or named["grad_output"].shape == shape)
+
+
+def _scaled(named: dict[str, Any]) -> bool:
+    """An upsampling finds its sources by the scales, if it has any, and not by the sizes."""
+    sides = named["input_size"][2:] if "input_size" in named else named["self"].shape[2:]
+    scales = [value for name, value in named.items() if name.startswith("scales")]
+    triples = zip(scales, sides, named["output_size"], strict=False)
+    return all(not scale or side * scale > wanted - 0.5 for scale, side, wanted in triples)
+
+
+def _updated_alike(named: dict[str, Any]) -> bool:
+    """A fused optimizer walks through the memory of a parameter and of its state in step."""
+    parameters, steps = named["self"], named.get("state_steps")
+    lists = [own for own in named.values() if type(own) is list and own is not steps and own]
+    if any(len(own) != len(parameters) for own in [*lists, steps or parameters]):
+        return False
+    layouts = (
+        {(own.shape, own.dtype, *_steps_of(own)) for own in row} for row in zip(*lists, strict=True)
+    )
+    numbers = [*(steps or ()), *filter(torch.is_tensor, named.values())]
+    is_alike = all(len(own) == 1 for own in layouts) and all(map(_is_dense, parameters))
+    return is_alike and all(own.numel() == 1 for own in numbers)
+
+
+def _steps_of(tensor: Any) -> list[int]:
+    return [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
+def _is_dense(tensor: Any) -> bool:
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.permute(order).is_contiguous()
+
+
 _RULES: dict[str, Rule] = {
     r".*batch_norm(_backward)?": _batch_norm,
     r".*(layer|rms)_norm(_backward)?": _layer_norm,
@@ -86,6 +142,11 @@ _RULES: dict[str, Rule] = {
     r"unfold_backward": _windows,
     r"_fft_c2r": _half_spectrum,
     **{rf".*(avg_pool|pad){axes}d_backward": _same_planes(axes) for axes in (1, 2, 3)},
+    **{rf".*max_pool{axes}d(_with_indices)?_backward": _pooled(axes) for axes in (2, 3)},
+    r"embedding_dense_backward": _looked_up,
+    r"grid_sampler_\dd(_backward)?": _sampled,
+    r"_?upsample_\w+": _scaled,
+    r"_fused_(adamw?|sgd)_": _updated_alike,
 }
 
 

@@ -89,7 +89,7 @@ def _check(
         warnings.simplefilter("ignore")
         for step in graph.calls:
             if not tried.get(step.key):
-                _try(step)
+                check_call(step)
                 tried[step.key] = True
     return graph
 
@@ -100,7 +100,9 @@ def check_device(graph: SavedGraph) -> None:
         require(internals.has_kernel(func, graph.device), lacking)
 
 
-def _try(step: RecordedOp) -> None:
+def check_call(step: RecordedOp) -> None:
+    """Raise `InvalidFile` unless the op accepts its operands, and makes results of these shapes."""
+
     def stand_in(arg: Any) -> Any:
         if isinstance(arg, TensorRef):
             shape, strides, dtype = arg.layout

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from ruda_fusion import compiler
+from ruda_fusion.devices import device_for
 from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.calls import SplitCall, arguments
 from ruda_fusion.engine.kinds import OpKind, traits_of
+from ruda_fusion.replay.recording.graph import HOST
 from ruda_fusion.replay.sizes.binding import hint_of
 from ruda_fusion.replay.sizes.layouts import guard_order, guard_strides, laid_out
 from ruda_fusion.replay.sizes.meta_functions import shapes_by_meta_function
@@ -166,6 +168,7 @@ _RULES: list[tuple[str, Callable[[Named], list[Any]]]] = [
     (r"_fft_(r2c|c2r|c2c)", _fourier_transform),
     (r"convolution", _convolution),
     (r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?", _attention),
+    (r"_scaled_dot_product_fused_attention_overrideable", _attention),
     (r"convolution_backward", _gradients_of("input", "weight", "bias")),
     (r"_scaled_dot_product_\w+_backward", _gradients_of("query", "key", "value", "attn_bias")),
     (r"sort|topk|multinomial", _selection),
@@ -231,6 +234,11 @@ def _shapes(func: Any, args: Any, kwargs: Named, real: Sequence[Any]) -> list[An
             for size in arg if place in roles.sizes else ():
                 guard_order(0, size)
             return [plain(place, item) for item in arg]
+        # A rule's shapes are the same on every device, and a lazy one has no features to ask.
+        if type(arg) is TensorKey and device_for(arg.device).is_lazy:
+            return arg._replace(device=HOST)
+        if type(arg) is torch.device and device_for(arg).is_lazy:
+            return HOST
         return arg if place in roles.sizes else hint_of(arg)
 
     args = [plain(at, arg) for at, arg in enumerate(args)]

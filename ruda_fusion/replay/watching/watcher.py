@@ -29,6 +29,8 @@ _MUTED_MODULES = (
     "ruda_fusion.engine.",
     "ruda_fusion.modes.dry_run.",
     "ruda_fusion.replay.recording.",
+    # These stand where other devices have C++.
+    *(f"ruda_fusion.tensors.{name}" for name in ("autocast", "composites", "guard", "kernels")),
 )
 # These functions change nothing that the program can see, and the recording has all that they do.
 _MUTED = (

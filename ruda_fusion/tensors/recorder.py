@@ -1,0 +1,120 @@
+"""Collects the device's ops into traces, and hands those to the runtime.
+
+Where a trace ends depends only on the ops, never on timing, so a loop makes the same traces again.
+"""
+
+import functools
+import threading
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+
+from ruda_fusion.engine.interrupts import uninterrupted
+from ruda_fusion.replay.recording.graph import EMPTY, RecordedOp, TensorRef
+from ruda_fusion.tensors import internals
+from ruda_fusion.tensors.runtime import Runtime
+from ruda_fusion.tensors.slots import DeviceSlots
+from ruda_fusion.tensors.traces import SizedCall, TraceStep, assemble, split
+from ruda_fusion.trace.ops import Layout
+
+# So that the runtime works while the program records, a trace ends once it has this many ops and
+# its first call comes round again. A loop is then cut at the same place each time.
+WINDOW = 512
+# It ends in any case at this many ops, or at this many operands and results.
+MAX_WINDOW, MAX_TENSORS = 1024, 2**16
+# Pending ops keep what they read alive. So they run once this much has been written meanwhile, or
+# once this many storages have died.
+MAX_WRITTEN_BYTES, MAX_DEAD = 2**28, 2**16
+
+
+class DeviceRecorder:
+    """The pending ops, and the way to the runtime. Whoever uses either holds `lock`."""
+
+    def __init__(self, device: torch.device, runtime: Runtime) -> None:
+        self.device, self.runtime = device, runtime
+        self.slots = DeviceSlots(device)
+        self.lock = threading.RLock()
+        # How many ops have gone to the runtime, and how often each op has run on the CPU instead.
+        self.op_count, self.cpu_ops = 0, Counter[str]()
+        self._steps: list[TraceStep] = []
+        self._settings = internals.current_settings()
+        self._tensor_count = self._written_bytes = 0
+
+    def make_room(self, call: SizedCall) -> None:
+        """End the trace if this call should begin the next. Its results do not exist yet."""
+        settings, steps = internals.current_settings(), self._steps
+        is_full = len(steps) >= MAX_WINDOW or self._tensor_count >= MAX_TENSORS
+        comes_round = len(steps) >= WINDOW and call is steps[0].call
+        if steps and (is_full or comes_round or settings != self._settings):
+            self.flush()
+        self._settings = settings
+
+    def append(self, step: TraceStep) -> None:
+        self._steps.append(step)
+        self._tensor_count += len(step.slots)
+
+    def fill_blanks(self, slots: Iterable[int], dtype: torch.dtype = torch.uint8) -> None:
+        """Record zeros for those of the slots that nothing has written.
+
+        The compiler drops zeros that are overwritten, if they have the type of what replaces them.
+        """
+        for slot in sorted(self.slots.blank.intersection(slots)):
+            self.slots.blank.remove(slot)
+            if nbytes := self.slots.nbytes(slot):
+                call = _zeros(nbytes, torch.uint8 if nbytes % dtype.itemsize else dtype)
+                self.append(TraceStep(call, (slot,), (), ()))
+
+    def seal(self) -> bool:
+        """Queue the pending ops with the runtime, and the frees. Returns whether there were ops."""
+        has_ops = bool(self._steps)
+        if has_ops or self.slots.dead_count:
+            uninterrupted(self._seal)
+        return has_ops
+
+    def flush(self) -> None:
+        self.seal()
+        self.runtime.submit()
+
+    def note_allocation(self) -> None:
+        if self.slots.dead_count >= MAX_DEAD:
+            self.flush()
+
+    def write(self, slot: int, data: memoryview, is_parameter: bool) -> None:
+        """Fill a blank slot. No pending op has used it, so they may stay pending."""
+        self._written_bytes += len(data)
+        if not self._steps or self._written_bytes > MAX_WRITTEN_BYTES:
+            self.seal()
+            self._written_bytes = 0
+        self.slots.blank.remove(slot)
+        self.runtime.grow(slot, self.slots.nbytes(slot))
+        self.runtime.write(slot, data, is_parameter)
+
+    def read(self, slot: int, start: int, into: memoryview) -> None:
+        self.fill_blanks([slot])
+        self.seal()
+        self.runtime.read(slot, start, into)
+
+    def _seal(self) -> None:
+        steps, self._steps = self._steps, []
+        self._tensor_count = self._written_bytes = 0
+        dead = self.slots.take_dead()
+        if not steps:
+            return self.runtime.free(sorted(dead))
+        run = assemble(self._settings, steps, lambda slot: slot not in dead)
+        # The runtime never hears of the slots that begin and end within the trace.
+        dead.difference_update(*(step.slots[len(step.offsets) :] for step in steps))
+        self.op_count += len(steps)
+        self.runtime.run(run, sorted(dead))
+
+
+@functools.lru_cache(maxsize=1024)
+def _zeros(nbytes: int, dtype: torch.dtype) -> SizedCall:
+    shape = (nbytes // dtype.itemsize,)
+    # A runtime takes any device for its own.
+    options = ("dtype", dtype), ("device", torch.device("meta"))
+    result = TensorRef(EMPTY, Layout(shape, (1,), dtype))
+    form, integers, _ = split(
+        RecordedOp(torch.ops.aten.zeros.default, (shape,), options, (result,))
+    )
+    return SizedCall(form, integers)

@@ -1,0 +1,87 @@
+"""The interface behind the device: what holds its memory, and runs its traces."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from ruda_fusion.replay.recording.graph import RecordedOp
+from ruda_fusion.tensors.traces import TraceRun
+from ruda_fusion.trace.ops import Layout
+
+
+class Runtime(ABC):
+    """Keeps the memory of numbered slots, and works on them in the order of its calls.
+
+    Only one thread calls it at a time. An op that fails there fails the slots that it writes, and
+    those raise when they are read.
+    """
+
+    # The hardware, for people.
+    name: str
+    # Whether its kernels follow the conventions of PyTorch's GPU kernels, and not the CPU's.
+    is_gpu: bool
+
+    # What it runs. Any other op runs on the CPU.
+
+    @abstractmethod
+    def knows(self, func: Any) -> bool:
+        """Whether it has this op."""
+
+    @abstractmethod
+    def takes(self, step: RecordedOp) -> bool:
+        """Whether it has the types and the other arguments of this call of a known op."""
+
+    # These only queue their work, and never wait.
+
+    @abstractmethod
+    def run(self, run: TraceRun, dead: Sequence[int]) -> None:
+        """Run a trace, and free the `dead` slots once it has no more use for them."""
+
+    @abstractmethod
+    def free(self, slots: Sequence[int]) -> None: ...
+
+    @abstractmethod
+    def grow(self, slot: int, nbytes: int) -> None:
+        """Give a slot this size. It keeps the bytes that it has, and the others are zeros."""
+
+    @abstractmethod
+    def seed(self, seed: int) -> None: ...
+
+    @abstractmethod
+    def set_generator_state(self, state: bytes) -> None: ...
+
+    # These may wait.
+
+    @abstractmethod
+    def submit(self) -> None:
+        """Start the work that is queued."""
+
+    @abstractmethod
+    def write(self, slot: int, data: memoryview, is_parameter: bool) -> None:
+        """Fill a slot from its start. The caller may change `data` afterwards."""
+
+    @abstractmethod
+    def read(self, slot: int, start: int, into: memoryview) -> None: ...
+
+    @abstractmethod
+    def run_for_layouts(self, run: TraceRun, slots: Sequence[int]) -> list[Layout]:
+        """Run one op whose results' shapes depend on the data, and put those in these slots."""
+
+    @abstractmethod
+    def generator_state(self) -> bytes: ...
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait until all work is done."""
+
+    @abstractmethod
+    def empty_cache(self) -> None:
+        """Hand the memory that no slot has back to the system."""
+
+    @abstractmethod
+    def counts(self) -> dict[str, int]:
+        """Its own counts by name, `memory_allocated` among them."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free everything. From then on, whatever would wait raises."""
