@@ -23,6 +23,7 @@ from ruda_fusion.trace.plan import DeviceBinary
 from tests import backends
 
 ROOT = Path(__file__).parent.parent
+pytest_plugins = ["tests.remote.harness"]
 
 settings.register_profile(
     "seeded",

@@ -55,13 +55,17 @@ def copy_of(storage: UntypedStorage) -> UntypedStorage:
     return storage_of(flat_tensor(storage).clone())
 
 
-def storage_laid_out(result: Tensor, layout: Layout) -> UntypedStorage:
-    """A storage that holds a new tensor's elements in this layout: its own, or else a copy."""
+def laid_out(result: Tensor, layout: Layout) -> Tensor:
+    """A new tensor if its storage holds its elements in this layout, or else a copy that does."""
     axes = zip(layout.shape, layout.strides, result.stride(), strict=True)
     is_alike = all(wanted == stride for size, wanted, stride in axes if size > 1)
     if is_alike and (result.storage_offset(), storage_of(result).nbytes()) == (0, layout.span):
-        return storage_of(result)
-    return storage_of(result.new_empty_strided(layout.shape, layout.strides).copy_(result))
+        return result
+    return result.new_empty_strided(layout.shape, layout.strides).copy_(result)
+
+
+def storage_laid_out(result: Tensor, layout: Layout) -> UntypedStorage:
+    return storage_of(laid_out(result, layout))
 
 
 def has_memory(storage: UntypedStorage) -> bool:

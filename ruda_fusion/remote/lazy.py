@@ -11,7 +11,7 @@ from ruda_fusion.engine.memory import (
     address_of,
     as_bytes,
     layout_of,
-    storage_laid_out,
+    laid_out,
     storage_of,
     tensor_on,
 )
@@ -30,6 +30,8 @@ class LazyRun:
     def __init__(self, run: TraceRun, memory: SlotMemory) -> None:
         self._run, self._memory = run, memory
         self._slots = dict(zip((*run.form.inputs, *run.form.kept), run.slots, strict=True))
+        # A tensor on each slot that is in use. A pending storage can only be reached by a view.
+        self._tensors: dict[int, Tensor] = {}
         # Whether each op has run, and has returned tensors just where the trace has them.
         self.was_regular = True
         # The failure of an op that writes nothing, such as an assertion.
@@ -47,7 +49,9 @@ class LazyRun:
                 written |= step.writes
                 used = map(self._slot, form.steps[at][1:])
                 ended = (own for own in used if last_uses[own] == at and (own < 0 or own in dead))
-                memory.free([-spare, *ended])
+                for slot in (-spare, *ended):
+                    memory.free([slot])
+                    self._tensors.pop(slot, None)
         for slot in map(self._slot, written):
             self._note_late_failure(slot)
 
@@ -60,7 +64,7 @@ class LazyRun:
         for slot, made in zip(slots, self._call(step), strict=True):
             layouts.append(layout := dense_like(layout_of(made)))
             self._memory.reserve(layout.span)
-            self._memory[slot] = storage_laid_out(made.clone(), layout)
+            self._memory[slot] = storage_of(laid_out(made.clone(), layout))
         return layouts
 
     def _slot(self, own: int) -> int:
@@ -81,8 +85,7 @@ class LazyRun:
         return None
 
     def _call(self, step: RecordedOp) -> Sequence[Any]:
-        with dispatcher.BelowDispatch():
-            args, kwargs = step.mapped(self._argument)
+        args, kwargs = step.mapped(self._argument)
         returned = step.func(*args, **kwargs)
         return returned if isinstance(returned, tuple | list) else [returned]
 
@@ -94,11 +97,15 @@ class LazyRun:
         shape, strides, dtype = arg.layout
         if 0 in shape:
             return torch.empty_strided(shape, strides, dtype=dtype, device=self._memory.device)
-        if arg.slot != EMPTY:
-            storage = self._memory[self._slot(arg.slot)]
-            if arg.offset >= 0 and arg.end <= storage.nbytes():
-                return tensor_on(storage, arg.layout, arg.offset)
-        raise RuntimeError("a tensor reaches beyond its storage")
+        storage = self._memory[slot := self._slot(arg.slot)] if arg.slot != EMPTY else None
+        if storage is None or arg.offset < 0 or arg.end > storage.nbytes():
+            raise RuntimeError("a tensor reaches beyond its storage")
+        if (base := self._tensors.get(slot)) is None:
+            with dispatcher.BelowDispatch():  # else all that is pending would run first
+                base = self._tensors[slot] = tensor_on(storage, arg.layout, arg.offset)
+        if base.dtype is not dtype:
+            base = base.as_strided((0,), (1,), 0).view(dtype)
+        return base.as_strided(shape, strides, arg.offset)
 
     def _keep(self, step: RecordedOp, returned: Sequence[Any]) -> None:
         memory = self._memory
@@ -112,7 +119,8 @@ class LazyRun:
                 raise RuntimeError("its results have other shapes than the client has found")
             is_shared = any(storage_of(made) is own for own in operands)
             made = made.resolve_conj().resolve_neg().to(ref.layout.dtype, copy=is_shared)
-            operands.append(storage := storage_laid_out(made, ref.layout))
+            made = self._tensors[self._slot(ref.slot)] = laid_out(made, ref.layout)
+            operands.append(storage := storage_of(made))
             memory[self._slot(ref.slot)] = storage
 
     def _clear_if_overwritten(self, step: RecordedOp) -> None:
@@ -124,6 +132,7 @@ class LazyRun:
             )
             if slot not in memory.storages and is_whole and not target.layout.may_overlap_itself:
                 memory[slot] = memory.zeros(target.end)
+                self._tensors.pop(slot, None)
 
     def _fail(self, step: RecordedOp, failure: SlotFailure) -> None:
         self.was_regular = False

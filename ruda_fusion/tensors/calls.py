@@ -13,7 +13,7 @@ from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.calls import arguments, tensors_in
 from ruda_fusion.engine.kinds import traits_of
 from ruda_fusion.engine.memory import layout_of
-from ruda_fusion.replay.recording.graph import EMPTY, RecordedOp, TensorRef
+from ruda_fusion.replay.recording.graph import EMPTY, HOST, RecordedOp, TensorRef
 from ruda_fusion.tensors import inference, internals
 from ruda_fusion.tensors.recorder import DeviceRecorder
 from ruda_fusion.tensors.slots import FIRST_ADDRESS, place_of
@@ -133,7 +133,10 @@ class DeviceCalls:
         changed = tensors_in([arg for at, arg in arguments(args, kwargs) if at in written])
         if any(own.is_conj() or own.is_neg() for own in changed):
             return transfers.run_on_cpu(func, *args, **kwargs)
-        args, kwargs = self._plain_arguments(func, args, kwargs)
+        declared = {own.name: own for own in dispatcher.schema_of(func).arguments}
+        plain = functools.partial(self._plain, func, args)
+        args = [*map(plain, declared.values(), args)]
+        kwargs = {name: plain(declared[name], arg) for name, arg in kwargs.items()}
         scan = CallScan(func, args, kwargs)
         if (call := self._known.get(scan.key)) is None:
             step = _described(func, args, kwargs)
@@ -156,35 +159,30 @@ class DeviceCalls:
             self._known[scan.key] = call
         return self._append(call, scan, counts_writes=False)
 
-    def _plain_arguments(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """The arguments, with each tensor plain and on the device, or else a `HostScalar`."""
-        transfers, written = self.transfers, traits_of(func).written
-        declared = {own.name: own for own in dispatcher.schema_of(func).arguments}
-        takes_numbers = internals.takes_numbers_as_tensors(dispatcher.name_of(func))
-
-        def plain(name: str, arg: Any) -> Any:
-            if type(arg) is list:
-                return [plain(name, item) for item in arg]
-            if type(arg) in _NUMBERS and not takes_numbers and "Tensor" in str(declared[name].type):
-                # PyTorch's C++ has passed a number as a tensor, which only a few ops let Python do.
-                dtypes = (own.dtype for own in tensors_in(args))
-                like = torch.empty(1, dtype=functools.reduce(torch.promote_types, dtypes))
-                arg = torch.tensor(arg, dtype=torch.result_type(like, arg), device="cpu")
-            if not isinstance(arg, Tensor):
-                return arg
-            if transfers.is_ours(arg):
-                return transfers.resolved(arg) if arg.is_conj() or arg.is_neg() else arg
-            is_scalar = arg.is_cpu and not arg.dim() and name not in written
-            if (arg.is_cpu and name == "indices") or (is_scalar and arg.is_complex()):
-                return transfers.upload(arg)
-            if is_scalar:
-                return HostScalar(arg.item(), arg.dtype)
-            raise RuntimeError(
-                "Expected all tensors to be on the same device, but found at least two devices, "
-                f"{self._recorder.device} and {arg.device}! (in {name} of {func.__name__})"
-            )
-
-        return [*map(plain, declared, args)], {key: plain(key, arg) for key, arg in kwargs.items()}
+    def _plain(self, func: Any, args: Any, parameter: Any, arg: Any) -> Any:
+        """One of the `args`, with each tensor plain and on the device, or else a `HostScalar`."""
+        transfers, name = self.transfers, parameter.name
+        if type(arg) is list:
+            return [self._plain(func, args, parameter, item) for item in arg]
+        is_number = type(arg) in _NUMBERS and "Tensor" in str(parameter.type)
+        if is_number and not internals.takes_numbers_as_tensors(dispatcher.name_of(func)):
+            # PyTorch's C++ has passed a number as a tensor, which only a few ops let Python do.
+            dtype = functools.reduce(torch.promote_types, (own.dtype for own in tensors_in(args)))
+            like = torch.empty(1, dtype=dtype, device=HOST)
+            arg = torch.tensor(arg, dtype=torch.result_type(like, arg), device=HOST)
+        if not isinstance(arg, Tensor):
+            return arg
+        if transfers.is_ours(arg):
+            return transfers.resolved(arg) if arg.is_conj() or arg.is_neg() else arg
+        is_scalar = arg.is_cpu and not arg.dim() and name not in traits_of(func).written
+        if (arg.is_cpu and name == "indices") or (is_scalar and arg.is_complex()):
+            return transfers.upload(arg)
+        if is_scalar:
+            return HostScalar(arg.item(), arg.dtype)
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, but found at least two devices, "
+            f"{self._recorder.device} and {arg.device}! (in {name} of {func.__name__})"
+        )
 
     def _run_for_layouts(self, step: RecordedOp, scan: CallScan) -> Any:
         """Run an op at once, since the shapes of its results depend on the data."""

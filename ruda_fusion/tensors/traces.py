@@ -92,7 +92,7 @@ def dense_like(layout: Layout) -> Layout:
     """The layout without gaps or overlaps whose axes are in this one's order."""
     shape, strides, dtype = layout
     dense, step = list[Any](shape), 1
-    for axis in sorted(reversed(range(len(shape))), key=lambda axis: hint(strides[axis])):
+    for axis in sorted(range(len(shape)), key=lambda axis: (hint(strides[axis]), -axis)):
         dense[axis], step = step, step * (shape[axis] or 1)
     return Layout(shape, tuple(dense), dtype)
 
