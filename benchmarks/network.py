@@ -75,10 +75,15 @@ class Proxy:
                 if self.is_down:
                     raise ConnectionRefusedError
                 self._sockets.append(server := socket.create_connection(self._target))
-                for source, target, count in ((client, server, "sent"), (server, client, "received")):
+                for source, target, count in (
+                    (client, server, "sent"),
+                    (server, client, "received"),
+                ):
                     target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     line = queue.SimpleQueue()
-                    threading.Thread(target=self._read, args=(source, line, count), daemon=True).start()
+                    threading.Thread(
+                        target=self._read, args=(source, line, count), daemon=True
+                    ).start()
                     threading.Thread(target=self._write, args=(line, target), daemon=True).start()
             except OSError:
                 client.close()

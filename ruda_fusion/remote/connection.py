@@ -4,6 +4,7 @@ It drives the library's protocol from the caller's thread. The library's threade
 two switches of thread to each round trip, and use one TLS socket from both.
 """
 
+import contextlib
 import hashlib
 import hmac
 import socket
@@ -80,13 +81,12 @@ class Connection:
 
     def close(self) -> None:
         """End the session. The answer is awaited, or a reset might overtake the message."""
-        try:
-            self._protocol.send_close(CloseCode.NORMAL_CLOSURE)
+        with self._socket, contextlib.suppress(OSError, Refused):
+            if self._protocol.state is State.OPEN:
+                self._protocol.send_close(CloseCode.NORMAL_CLOSURE)
             self._flush(timeout=1)
             while self._read(1):
                 pass
-        except (OSError, Refused):
-            self.abort()
 
     def abort(self) -> None:
         self._socket.close()

@@ -10,8 +10,8 @@ from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.memory import (
     address_of,
     as_bytes,
-    layout_of,
     laid_out,
+    layout_of,
     storage_of,
     tensor_on,
 )

@@ -17,8 +17,8 @@ from ruda_fusion.replay.saved import known_ops
 from ruda_fusion.replay.saved.errors import require
 from ruda_fusion.replay.saved.extents import MAX_ELEMENTS
 from ruda_fusion.replay.saved.validation import check_call
-from ruda_fusion.tensors import attention
-from ruda_fusion.tensors.inference import is_shaped_by_data
+from ruda_fusion.tensors import attention, internals
+from ruda_fusion.tensors.inference import OPTIMIZERS, is_shaped_by_data
 from ruda_fusion.tensors.traces import dense_like
 
 aten = torch.ops.aten
@@ -27,7 +27,7 @@ aten = torch.ops.aten
 _ADDED = re.compile(
     r"(embedding_dense|max_pool\dd_with_indices|adaptive_max_pool\dd|grid_sampler_2d)_backward"
     r"|(upsample_(bicubic2d|trilinear3d)|binary_cross_entropy)_backward|_index_put_impl_"
-    r"|_fused_(adamw?|sgd)_|_amp_(foreach_non_finite_check_and_unscale|update_scale)_"
+    r"|_amp_(foreach_non_finite_check_and_unscale|update_scale)_"
     r"|linalg_(cholesky_ex|inv_ex|qr|solve_triangular)|_linalg_(det|slogdet|eigh|solve_ex)"
     r"|tri[lu]_indices|(log_normal|cauchy|geometric)_|_standard_gamma|_cdist_forward"
 )
@@ -36,19 +36,20 @@ WORDS = known_ops.WORDS | {"L", "U", "reduced", "complete", "r"}
 
 @functools.cache
 def is_listed(func: Any) -> bool:
-    if func in attention.OPS or is_shaped_by_data(func):
+    name = dispatcher.name_of(func)
+    if func in attention.OPS or is_shaped_by_data(func) or name in OPTIMIZERS:
         return True
-    schema = dispatcher.schema_of(func)
-    is_added = _ADDED.fullmatch(dispatcher.name_of(func))
-    if is_added and not any(argument.is_out for argument in schema.arguments):
-        return True
-    return func is not known_ops.ATTENTION and known_ops.is_known(func)
+    # A call is checked on the meta device. cuDNN's ops have no use on ours.
+    if func is known_ops.ATTENTION or not internals.runs_on_meta(func) or "cudnn" in name:
+        return False
+    has_out = any(argument.is_out for argument in dispatcher.schema_of(func).arguments)
+    return known_ops.is_known(func) or bool(_ADDED.fullmatch(name) and not has_out)
 
 
 def check(step: RecordedOp, max_bytes: int) -> None:
     """Raise unless the call is safe to run, on operands that lie within their storages."""
     for ref in (*step.operands, *step.made):
-        shape, strides, dtype = ref.layout
+        shape, strides, _ = ref.layout
         require(all(0 <= n < MAX_ELEMENTS for n in shape + strides), "a size is out of range")
         if math.prod(filter(None, shape)) > max_bytes and ref.layout.span <= max_bytes:
             raise torch.OutOfMemoryError(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ruda_fusion.devices import DEVICES, device_for
 from ruda_fusion.engine.memory import tensor_on
-from ruda_fusion.remote import attention, codec, protocol
+from ruda_fusion.remote import codec, kernels, protocol
 from ruda_fusion.remote.memory import MAX_SLOTS, FailedSlot, SlotFailure, SlotMemory
 from ruda_fusion.remote.store import ChunkStore
 from ruda_fusion.remote.traces import ServedTrace, TraceExecutor
@@ -60,7 +60,7 @@ class Session:
     """The state behind one client. Nothing in a message is trusted."""
 
     def __init__(self, settings: ServerSettings, device: torch.device, max_bytes: int) -> None:
-        attention.register()
+        kernels.register()
         self._settings, self._device = settings, device_for(device)
         self._memory = SlotMemory(device, max_bytes)
         self._executor = TraceExecutor(self._memory, settings.backend, settings.numerics)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ruda_fusion.devices import device_for
 from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.replay.sizes.arguments import is_tensor
 from ruda_fusion.trace.options import Options
@@ -43,6 +44,8 @@ class Savings(NamedTuple):
 # A plan calls a library no faster than Python does, but a CUDA graph saves most of each launch.
 ON_A_CPU = Savings(op=1.2, library_op=0, call=2, overhead=32, bytes_per_op=2**17)
 ON_A_GPU = Savings(op=6, library_op=6, call=2, overhead=64, bytes_per_op=2**24)
+# A lazy device records each op in Python.
+ON_A_LAZY_DEVICE = Savings(op=25, library_op=25, call=2, overhead=160, bytes_per_op=2**24)
 
 # A call with more ops is a loop, whose body is better replayed. To watch it all would take seconds.
 MAX_OPS = 20_000
@@ -88,8 +91,9 @@ def assess(
     with dispatcher.without_torch_function():
         results = list(_tensors_in(result, MAX_DEPTH))
         has_history = any(tensor.grad_fn is not None for tensor in results)
-        is_on_cpu = all(tensor.is_cpu for tensor in results or _tensors_in(args, MAX_DEPTH))
-    savings = ON_A_CPU if is_on_cpu else ON_A_GPU
+        devices = {own.device for own in results or _tensors_in(args, MAX_DEPTH) if not own.is_cpu}
+    is_lazy = any(device_for(device).is_lazy for device in devices)
+    savings = ON_A_LAZY_DEVICE if is_lazy else ON_A_GPU if devices else ON_A_CPU
     if is_trained := has_history and not work.backward_passes:
         savings = savings.with_backward()
     max_bytes = work.ops * savings.bytes_per_op

@@ -15,8 +15,8 @@ from ruda_fusion.tensors import internals
 
 # Of the ops that CUDA's autocast knows, these run in the lower precision.
 _LOWERED = re.compile(
-    r"_?conv\w+|prelu|(add|b|baddb|addb)?mm|(add)?mv|addr|(chain_)?matmul|einsum|linear"
-    r"|linalg_(vecdot|multi_dot)|\w+_cell|\w*scaled_dot_product_\w+|_grouped_mm"
+    r"(cudnn)?_?conv\w+|prelu|(add|b|baddb|addb)?mm|(add)?mv|addr|(chain_)?matmul|einsum|linear"
+    r"|linalg_(vecdot|multi_dot)|\w+_cell|\w*scaled_dot_product_\w+"
 )
 # These run in the widest type among their operands.
 _PROMOTED = re.compile(

@@ -27,6 +27,9 @@ SMALL_BYTES = 2**18
 # So is one of up to this size that the meta device refuses. An error comes before any work.
 MAX_TRIED_BYTES = 2**28
 
+# These ops only update their operands.
+OPTIMIZERS = "_fused_adam_", "_fused_adamw_", "_fused_sgd_"
+
 _META = torch.device("meta")
 _HALF = torch.float16, torch.bfloat16
 _SHAPED_BY_DATA = re.compile(
@@ -53,6 +56,8 @@ def infer(step: RecordedOp, is_gpu: bool) -> Returned:
     """The caller is under `BelowDispatch`. `is_gpu` says whose conventions the kernels follow."""
     if step.func in attention.OPS:
         return Returned(attention.results_of(step, is_gpu), {})
+    if step.name in OPTIMIZERS:
+        return Returned((), {})
     values, resized = _by_lowering_rule(step) or _by_trying(step, is_gpu)
     return Returned(_with_saved_results(step, values, is_gpu), resized)
 

@@ -21,6 +21,11 @@ _DEFAULT_KEYS = (
     DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView),
     DispatchKeySet(DispatchKey.AutocastCPU).add(DispatchKey.AutocastCUDA),
 )
+_COMPOSITE_KEYS = (
+    DispatchKey.CompositeExplicitAutograd,
+    DispatchKey.CompositeExplicitAutogradNonFunctional,
+    DispatchKey.CompositeImplicitAutograd,
+)
 # A tensor of up to so many elements is fetched whole to be printed.
 MAX_PRINTED_AT_ONCE = 2**20
 
@@ -47,12 +52,12 @@ def cpu_kernel(func: Any) -> Callable[..., Any]:
 
 def composite_kernel(func: Any) -> Callable[..., Any]:
     """The op as PyTorch makes it of others, for a device that has no kernel of its own."""
-    keys = (
-        DispatchKey.CompositeExplicitAutograd,
-        DispatchKey.CompositeExplicitAutogradNonFunctional,
-        DispatchKey.CompositeImplicitAutograd,
-    )
-    return functools.partial(func._op_dk, next(filter(func.has_kernel_for_dispatch_key, keys)))
+    key = next(filter(func.has_kernel_for_dispatch_key, _COMPOSITE_KEYS))
+    return functools.partial(func._op_dk, key)
+
+
+def runs_on_meta(func: Any) -> bool:
+    return any(map(func.has_kernel_for_dispatch_key, (DispatchKey.Meta, *_COMPOSITE_KEYS)))
 
 
 def current_settings() -> OpSettings:

@@ -12,7 +12,9 @@ class Layer(nn.Module):
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
 
     def forward(self, x, cache):
-        q, k, v = (t.unflatten(-1, (2, -1)).transpose(1, 2) for t in self.qkv(self.norm(x)).chunk(3, -1))
+        q, k, v = (
+            t.unflatten(-1, (2, -1)).transpose(1, 2) for t in self.qkv(self.norm(x)).chunk(3, -1)
+        )
         if cache:
             k, v = torch.cat([cache[0], k], 2), torch.cat([cache[1], v], 2)
         p = self.dropout if self.training else 0.0
@@ -43,7 +45,7 @@ class Decoder(nn.Module):
             yield ids.item()
 
     def loss(self, ids):
-        return F.cross_entropy(self(ids)[0][:, :-1].transpose(1, 2), ids[:, 1:])
+        return F.cross_entropy(self(ids)[0].flatten(0, 1), ids.roll(-1, 1).flatten())
 
 
 def convolutional():

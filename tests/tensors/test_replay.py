@@ -54,7 +54,9 @@ def test_a_guard_that_fails_undoes_the_replay(remote):
     for device, run in ((remote, captured := ruda_fusion.capture(step)), ("cpu", step)):
         torch.manual_seed(0)
         total = torch.zeros(3, device=device)
-        inputs = (torch.full((3,), value, device=device) for value in (1.0, 2.0, 3.0, 4.0, -99.0, 5.0))
+        inputs = (
+            torch.full((3,), value, device=device) for value in (1.0, 2.0, 3.0, 4.0, -99.0, 5.0)
+        )
         outcomes.append([*map(run, inputs), total])
     assert_close(*outcomes)
     assert captured.stats.replays == 3
@@ -73,10 +75,15 @@ def test_a_call_with_an_op_on_the_cpu_is_not_replayed(remote):
     for scale in range(4):
         assert_close(captured(x * scale), torch.linalg.matrix_exp(torch.eye(2) * scale))
     assert not captured.stats.replays
-    assert "remote:0 does not have linalg_matrix_exp as one op" in captured.stats.reasons
+    assert "remote:0 does not have linalg_matrix_exp as one op" in str(captured.stats)
 
 
 def test_a_replay_can_be_verified(remote):
     captured = ruda_fusion.capture(lambda x: (x * 2).relu().sum(), verify=True)
-    assert [captured(torch.full((3,), 1.0 + n, device=remote)).item() for n in range(4)] == [6, 12, 18, 24]
+    assert [captured(torch.full((3,), 1.0 + n, device=remote)).item() for n in range(4)] == [
+        6,
+        12,
+        18,
+        24,
+    ]
     assert captured.stats.replays == 2

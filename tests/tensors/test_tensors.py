@@ -241,7 +241,9 @@ def test_a_copy_keeps_the_device_and_the_aliases(remote, name):
     whole, row = ways.get(name, lambda own: pickle.loads(pickle.dumps(own)))([x, x[1]])
     whole += 1
     assert whole.device == row.device == remote
-    assert_close((x, whole, row), (grid("cpu"), grid("cpu") + 1, grid("cpu")[1] + (name != "pickle")))
+    assert_close(
+        (x, whole, row), (grid("cpu"), grid("cpu") + 1, grid("cpu")[1] + (name != "pickle"))
+    )
 
 
 def test_files_load_on_either_device(remote, tmp_path):
@@ -298,7 +300,10 @@ def test_pending_results_of_a_context_move_both_ways(remote):
 
 def test_a_dry_run_refuses_the_device(remote):
     x = grid(remote)
-    with pytest.raises(RuntimeError, match="cannot skip ops on remote"), ruda_fusion.fuse(dry_run=True):
+    with (
+        pytest.raises(RuntimeError, match="cannot skip ops on remote"),
+        ruda_fusion.fuse(dry_run=True),
+    ):
         x.add_(1)
     assert x.sum().item() == 15
 

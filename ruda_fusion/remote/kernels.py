@@ -1,7 +1,8 @@
-"""A server's kernels for the device's two attention ops, which `tensors/attention.py` defines.
+"""The kernels that a server adds to PyTorch, chiefly for the two ops of `tensors/attention.py`.
 
-Both call the op that users call. It picks the best kernel for the hardware, and checks what those
-kernels take on trust. So the backward op runs the forward pass again, with the same random numbers.
+Both of those call the op that users call. It picks the best kernel for the hardware, and checks
+what such kernels take on trust. So the backward op runs the forward pass again, with the same
+random numbers.
 """
 
 import functools
@@ -13,6 +14,7 @@ from torch import Tensor
 from ruda_fusion.devices import device_for
 from ruda_fusion.replay.internals import run_backward
 from ruda_fusion.tensors import attention, internals
+from ruda_fusion.tensors.inference import OPTIMIZERS
 
 
 @functools.cache
@@ -21,6 +23,11 @@ def register() -> torch.library.Library:
     for key in ("CPU", "CUDA"):
         library.impl(attention.FORWARD, _forward, key)
         library.impl(attention.BACKWARD, _backward, key)
+    # These return nothing, and some lack the meta kernel that a call is checked with.
+    for packet in (getattr(torch.ops.aten, name) for name in OPTIMIZERS):
+        for func in (packet.default, packet.tensor_lr):
+            if not internals.runs_on_meta(func):
+                library.impl(func, lambda *args, **kwargs: None, "Meta")
     # cuDNN's attention plans for about 45 ms at each new length.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return library
