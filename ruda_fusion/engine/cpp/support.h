@@ -156,7 +156,8 @@ inline at::Tensor tensor_on(StrongStorage storage, c10::ScalarType dtype, c10::I
 inline StrongStorage storage_without_memory(int64_t nbytes, c10::Device device,
                                             c10::Allocator* allocator) {
   return c10::make_intrusive<StorageImpl>(StorageImpl::use_byte_size_t(), nbytes,
-                                          at::DataPtr(nullptr, device), allocator, true);
+                                          at::DataPtr(nullptr, device), allocator,
+                                          /*resizable=*/allocator != nullptr);
 }
 
 // A 0-dim CPU tensor.
