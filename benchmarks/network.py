@@ -1,4 +1,4 @@
-"""A server on loopback, and a proxy in front of it that delays, counts and drops. Tests use both."""
+"""A server on loopback, and a proxy before it that delays, counts and drops. Tests use both."""
 
 import contextlib
 import queue

@@ -31,7 +31,7 @@ def _detach_program(parser: Parser, argv: list[str]) -> list[str]:
 
 
 def _parser(without_torch: bool) -> Parser:
-    """The other commands import torch, which `run` leaves to the program, and `serve` to workers."""
+    """Most commands import torch, which `run` leaves to the program, and `serve` to workers."""
     parser = Parser(
         prog="ruda-fusion", description="Run or time PyTorch code fused, and see what fused."
     )

@@ -21,7 +21,7 @@ def _key_set(*keys: DispatchKey) -> DispatchKeySet:
 
 
 _ALWAYS_INCLUDED = _key_set(DispatchKey.BackendSelect, DispatchKey.ADInplaceOrView)
-_AUTOCAST = DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA, DispatchKey.AutocastPrivateUse1
+_AUTOCAST = DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA, _C.DispatchKey.AutocastPrivateUse1
 # A mode's handler runs with these off. Kernels that conjugate or negate a view need them on.
 _LAZY_VIEWS = _key_set(DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
 _MODES = _key_set(DispatchKey.Python, DispatchKey.PythonTLSSnapshot)

@@ -11,6 +11,7 @@ from ruda_fusion.caching.lru import Lru
 from ruda_fusion.remote import ops
 from ruda_fusion.remote.codec import Words
 from ruda_fusion.remote.memory import SlotFailure
+from ruda_fusion.replay.recording.graph import EMPTY
 from ruda_fusion.replay.saved.errors import InvalidFile
 from ruda_fusion.replay.saved.extents import MAX_ELEMENTS
 from ruda_fusion.tensors.traces import TraceForm, TraceRun, is_shaped_by_floats
@@ -58,6 +59,14 @@ class CheckedCall(NamedTuple):
     float_start: int
 
 
+class RunNeeds(NamedTuple):
+    """The bytes that each input of a run must have, those that it keeps, and its largest result."""
+
+    input_bytes: list[int]
+    kept_bytes: int
+    largest_bytes: int
+
+
 class TraceChecks:
     """The checks of one trace. Steps that have the same call share one."""
 
@@ -86,27 +95,26 @@ class TraceChecks:
             float_start += call.float_count
         self._operands = np.array(operands, np.int64).reshape(-1, 3).T
         self._results = np.array(results, np.int64).reshape(-1, 2).T
-        self._slot_count = 1 + max(max(slots, default=0) for _, *slots in form.steps)
+        self._slot_count = form.slot_count
         self._inputs, self._kept = (np.array(own, np.int64) for own in (form.inputs, form.kept))
 
     def results(self, run: TraceRun) -> list[CheckResult]:
         return [self._checker.check(run, *own) for own in self._calls]
 
-    def kept_bytes(
-        self, results: list[CheckResult], words: Words, input_bytes: list[int], max_bytes: int
-    ) -> int | None:
-        """The bytes that a run keeps, or None unless each of its tensors lies in its storage."""
+    def needs(self, results: list[CheckResult], words: Words) -> RunNeeds | None:
+        """What a run asks of the slots, or None if one of its steps is bound to fail."""
         if any(type(own) is SlotFailure for own in results):
             return None
         spans = np.fromiter(itertools.chain.from_iterable(results), np.int64)
-        sizes = np.zeros(self._slot_count, np.int64)
-        made, made_spans = self._results[0], spans[self._results[1]]
-        sizes[made], sizes[self._inputs], sizes[0] = made_spans, input_bytes, 0
         slots, places, itemsizes = self._operands
         offsets = words[self._offset_start : self._offset_start + len(slots)]
-        is_within = (
-            ((offsets >= 0) & (offsets < MAX_ELEMENTS)).all()
-            and (offsets * itemsizes + spans[places] <= sizes[slots]).all()
-            and (made_spans <= np.minimum(sizes[made], max_bytes)).all()
-        )
-        return int(sizes[self._kept].sum()) if is_within else None
+        if not ((offsets >= 0) & (offsets < MAX_ELEMENTS)).all():
+            return None
+        # How far each slot is read, and how large it is made.
+        reached, sizes = np.zeros((2, self._slot_count), np.int64)
+        np.maximum.at(reached, slots, offsets * itemsizes + spans[places])
+        np.maximum.at(sizes, self._results[0], spans[self._results[1]])
+        largest, sizes[self._inputs] = int(sizes.max()), reached[self._inputs]
+        if sizes[EMPTY] or (reached > sizes).any():
+            return None
+        return RunNeeds(reached[self._inputs].tolist(), int(sizes[self._kept].sum()), largest)

@@ -87,7 +87,7 @@ class _FormDecoder(CallDecoder):
 
 
 def decode_form(data: Any, device: torch.device) -> TraceForm:
-    """A form in which each slot is made at most once, and before it is read. The others are inputs."""
+    """A form in which each slot is an input, or else is made once, before it is read."""
     dtype, *precisions, is_deterministic = expect(expect(data, dict).get("settings"), list, 4)
     require(all(own in _PRECISIONS for own in precisions), "a precision is not known")
     settings = OpSettings(
@@ -159,20 +159,29 @@ class RunDecoder:
         calls = [form.calls[row[0]] for row in form.steps]
         # Where the floats start, and where the slots do.
         self.float_start = form.call_starts[-1] + sum(len(own.blank.operands) for own in calls)
-        self.slot_start = self.float_start + sum(own.float_count for own in calls)
-        count = self.slot_start + len(form.inputs) + len(form.kept)
+        self._slot_start = self.float_start + sum(own.float_count for own in calls)
+        count = self._slot_start + len(form.inputs) + len(form.kept)
         require(count <= MAX_WORDS, f"a trace has more than {MAX_WORDS} numbers")
-        self._form, self.words = form, np.zeros(count, np.int64)
+        self._form, self._words = form, np.zeros(count, np.int64)
 
-    def advance(self, changes: Any) -> TraceRun:
+    def advance(self, changes: Any) -> None:
         gaps, differences = expect(changes, list, 2)
-        positions, words = decode_ascending(gaps), self.words.copy()
-        is_within = not positions or 0 <= min(positions) <= max(positions) < len(words)
-        require(
-            is_within and len(decode_integers(differences)) == len(positions), "a run is garbled"
-        )
-        words[positions] += np.array(differences, np.int64)
-        self.words = words
-        integers, floats, slots = np.split(words, [self.float_start, self.slot_start])
-        floats = floats.view(np.float64)
-        return TraceRun(self._form, integers.tolist(), floats.tolist(), slots.tolist())
+        positions = decode_ascending(gaps)
+        is_within = not positions or 0 <= min(positions) <= max(positions) < len(self._words)
+        fits = is_within and len(decode_integers(differences)) == len(positions)
+        require(fits, "a run is garbled")
+        self._words[positions] += np.array(differences, np.int64)
+
+    @property
+    def numbers(self) -> Words:
+        """A copy of the integers and the floats."""
+        return self._words[: self._slot_start].copy()
+
+    @property
+    def slots(self) -> list[int]:
+        return self._words[self._slot_start :].tolist()
+
+    @property
+    def run(self) -> TraceRun:
+        integers, floats = np.split(self.numbers, [self.float_start])
+        return TraceRun(self._form, integers.tolist(), floats.view(np.float64).tolist(), self.slots)

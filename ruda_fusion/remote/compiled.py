@@ -40,7 +40,7 @@ _log = logging.getLogger(__name__)
 
 
 class FittedVariant:
-    """A trace, compiled for the numbers of some runs. Each sample has its integers and its floats."""
+    """A trace, compiled for some runs. Each sample has one run's integers and floats."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class FittedVariant:
         if self._relations_hold(binding.sizes) is None or not self._infers_alike(binding):
             return None
         compiled = self._replayer.compiled.at(binding)
-        return compiled and self._replayer.resized(compiled)
+        return self._replayer.resized(compiled) if compiled else None
 
     def _binding_of(self, numbers: Words) -> Binding:
         floats = numbers[self._floats].view(np.float64)
@@ -117,7 +117,7 @@ def _graph_of(
     form: TraceForm, integers: Sequence[Any], floats: Sequence[Any], device: torch.device
 ) -> RecordedGraph:
     # An input's size is left as 0, which stands for all of its storage.
-    sizes: list[Any] = [0] * (1 + max(max(slots, default=0) for _, *slots in form.steps))
+    sizes: list[Any] = [0] * form.slot_count
     steps = []
     for step in form.filled(integers, floats):
         steps += (safe := ops.with_safe_indices(step, len(sizes)))
@@ -138,11 +138,10 @@ class RunFamily:
         # How many runs have been lazy and regular since the latest try to compile, and the tries.
         self.lazy_runs = self.tries = 0
 
-    def note_lazy_run(self, numbers: Words, was_regular: bool) -> None:
-        """A plan hands out an op's results by their order, and stops at the first error."""
-        self.lazy_runs = self.lazy_runs + 1 if was_regular else 0
-        if was_regular and not any(np.array_equal(numbers, own) for own in self.samples):
-            self.samples.append(numbers)
+    @property
+    def is_due(self) -> bool:
+        """Whether it is time to compile."""
+        return self.lazy_runs >= LAZY_RUNS << self.tries and len(self.variants) < MAX_VARIANTS
 
 
 class CompiledTrace:
@@ -155,18 +154,24 @@ class CompiledTrace:
         self._device, self._options = device, options
         self._families: Lru[bytes, RunFamily] = Lru(MAX_FAMILIES)
 
-    def family_of(self, numbers: Words) -> RunFamily:
-        key = np.minimum(numbers[: self._float_start], LEAST).tobytes()
-        if (family := self._families.get(key)) is None:
-            family = self._families[key] = RunFamily()
-        return family
+    def note_lazy_run(self, numbers: Words, was_regular: bool) -> None:
+        """A plan hands out an op's results by their order, so only a regular trace gets one."""
+        family = self._family_of(numbers)
+        family.lazy_runs = family.lazy_runs + 1 if was_regular else 0
+        if was_regular and not any(np.array_equal(numbers, own) for own in family.samples):
+            family.samples.append(numbers)
 
-    def replayer_for(self, family: RunFamily, numbers: Words) -> Replayer | None:
+    def may_serve(self, numbers: Words) -> bool:
+        family = self._family_of(numbers)
+        return bool(family.variants) or family.is_due
+
+    def replayer_for(self, numbers: Words) -> Replayer | None:
         """The oldest variant that serves comes first, so the same numbers get the same bits."""
+        family = self._family_of(numbers)
         for variant in family.variants:
             if replayer := variant.replayer_for(numbers):
                 return replayer
-        if family.lazy_runs < LAZY_RUNS << family.tries or len(family.variants) >= MAX_VARIANTS:
+        if not family.is_due:
             return None
         family.lazy_runs, family.tries = 0, family.tries + 1
         samples = np.stack([*family.samples, numbers])
@@ -179,3 +184,9 @@ class CompiledTrace:
             return None
         family.variants.append(variant)
         return variant.replayer_for(numbers)
+
+    def _family_of(self, numbers: Words) -> RunFamily:
+        key = np.minimum(numbers[: self._float_start], LEAST).tobytes()
+        if (family := self._families.get(key)) is None:
+            family = self._families[key] = RunFamily()
+        return family

@@ -34,9 +34,10 @@ def register() -> torch.library.Library:
 
 
 def _attend(operands: Any, mask: Any, dropout_p: float, is_causal: bool, scale: Any) -> Tensor:
-    query, key, _ = operands
+    query, key, value = operands
+    is_grouped = query.size(1) != key.size(1)
     return torch.nn.functional.scaled_dot_product_attention(
-        *operands, mask, dropout_p, is_causal, scale=scale, enable_gqa=query.size(1) != key.size(1)
+        query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=is_grouped
     )
 
 

@@ -38,10 +38,10 @@ class LazyRun:
         self.stray_failure: SlotFailure | None = None
 
     def execute(self, checks: Sequence[CheckResult], dead: Collection[int], context: Any) -> None:
-        """`checks` has the result for each step. The `dead` slots are freed after their last use."""
+        """`checks` has a result for each step. Each `dead` slot is freed after its last use."""
         form, memory = self._run.form, self._memory
         last_uses = {self._slot(own): at for at, row in enumerate(form.steps) for own in row[1:]}
-        spare, written = max(max(row[1:], default=0) for row in form.steps) + 1, set[int]()
+        spare, written = form.slot_count, set[int]()
         with context:
             for at, step in enumerate(form.filled(self._run.integers, self._run.floats)):
                 if failure := self._attempt(step, checks[at], spare):

@@ -59,6 +59,7 @@ class Link:
         except OSError as error:
             self._ending = f"cannot be reached ({_cause(error)}); is it running, and the tunnel?"
         self.check()
+        protocol.keep_freed_blocks()
         threading.Thread(target=self._keep_alive, daemon=True).start()
         atexit.register(self.close)
 

@@ -15,7 +15,7 @@ _PREFIX = "this tensor was never computed: "
 
 
 class SlotFailure(NamedTuple):
-    """Why a slot has no contents. It has its size, so that an op that overwrites it can clear it."""
+    """Why a slot has no contents. With its size, an op that overwrites it can clear it."""
 
     text: str
     is_out_of_memory: bool = False

@@ -53,6 +53,14 @@ def versions() -> str:
     return f"ruda-fusion {ruda_fusion.__version__} (protocol {VERSION}) with torch {torch}"
 
 
+def keep_freed_blocks() -> None:
+    """Make glibc keep the memory of one chunk for the next, and not fault new pages in each time.
+
+    It keeps up to twice the largest block that it has had back. This one is never touched.
+    """
+    bytes(24 * CHUNK_BYTES)
+
+
 def digest_of(data: Buffer) -> bytes:
     return hashlib.sha256(data).digest()[:DIGEST_BYTES]
 

@@ -3,10 +3,13 @@
 import asyncio
 import contextlib
 import logging
+import mmap
+import os
 import socket
+import tempfile
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import IO, Any
 
 from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
@@ -14,9 +17,15 @@ from websockets.frames import CloseCode
 
 from ruda_fusion.remote import protocol
 from ruda_fusion.remote.protocol import LENGTH, MAX_UNANSWERED, NUMBER
-from ruda_fusion.remote.worker import ServerSettings, work
+from ruda_fusion.remote.worker import INBOX_BYTES, ServerSettings, place_in_inbox, work
 
 _log = logging.getLogger(__name__)
+
+
+def _anonymous_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("ruda-fusion inbox"), "r+b")
+    return tempfile.TemporaryFile()
 
 
 class WorkerProcess:
@@ -24,6 +33,10 @@ class WorkerProcess:
 
     def __init__(self, processes: Any, settings: ServerSettings) -> None:
         self._channel, self._theirs = socket.socketpair()
+        with _anonymous_file() as file:
+            file.truncate(INBOX_BYTES)
+            self._inbox = mmap.mmap(file.fileno(), INBOX_BYTES)
+            socket.send_fds(self._channel, [b"."], [file.fileno()])
         self._process = processes.Process(target=work, args=(self._theirs, settings), daemon=True)
         self._writer: asyncio.StreamWriter | None = None
         self._started = asyncio.ensure_future(asyncio.to_thread(self._process.start))
@@ -41,9 +54,10 @@ class WorkerProcess:
         except (EOFError, OSError) as error:
             return f"a process for a client did not start ({type(error).__name__})"
 
-    def send(self, message: bytes) -> None:
+    def send(self, number: int, message: bytes) -> None:
         assert self._writer is not None
-        self._writer.write(LENGTH.pack(len(message)) + message)
+        self._inbox[place_in_inbox(number, len(message))] = message
+        self._writer.write(LENGTH.pack(len(message)))
 
     async def receive(self) -> bytes:
         (length,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
@@ -57,6 +71,7 @@ class WorkerProcess:
             self._process.kill()
             await asyncio.to_thread(self._process.join)
         self._writer.transport.abort() if self._writer else self._channel.close()
+        self._inbox.close()
         return self._process.exitcode
 
 
@@ -126,7 +141,7 @@ class Relay:
             self.end(f"more than {MAX_UNANSWERED} messages are unanswered")
         elif number == self._received:  # an older one has been sent again
             self._received += 1
-            self._worker.send(message)
+            self._worker.send(number, message)
 
     async def _send_replies(self, connection: ServerConnection, number: int) -> None:
         with contextlib.suppress(ConnectionClosed):

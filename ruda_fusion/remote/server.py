@@ -42,6 +42,7 @@ class Server:
         self, listener: socket.socket, identity: ServerIdentity, on_ready: Callable[[], None]
     ) -> None:
         """Serve until SIGINT or SIGTERM. Raises `ValueError` if no worker can."""
+        protocol.keep_freed_blocks()
         stopping = asyncio.get_running_loop().create_future()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stopping.cancel)

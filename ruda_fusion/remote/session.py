@@ -40,7 +40,7 @@ def find_device(name: str | None) -> torch.device:
     return torch.device(device.type, device.index or 0)
 
 
-def limit_memory(device: torch.device, max_bytes: int | None) -> int:
+def _limit_memory(device: torch.device, max_bytes: int | None) -> int:
     """Bound this process, scratch memory included. Returns the bytes that its tensors may have."""
     total = int(device_for(device).total_bytes)
     if device.type == "cuda":
@@ -59,10 +59,10 @@ def limit_memory(device: torch.device, max_bytes: int | None) -> int:
 class Session:
     """The state behind one client. Nothing in a message is trusted."""
 
-    def __init__(self, settings: ServerSettings, device: torch.device, max_bytes: int) -> None:
+    def __init__(self, settings: ServerSettings, device: torch.device) -> None:
         kernels.register()
         self._settings, self._device = settings, device_for(device)
-        self._memory = SlotMemory(device, max_bytes)
+        self._memory = SlotMemory(device, _limit_memory(device, settings.memory_bytes))
         self._executor = TraceExecutor(self._memory, settings.backend, settings.numerics)
         self._store = ChunkStore(settings.uploads, settings.store_bytes, settings.max_clients)
         self._traces: dict[int, ServedTrace] = {}

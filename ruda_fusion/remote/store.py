@@ -29,7 +29,7 @@ class ChunkStore:
 
     def __init__(self, folder: Path, max_bytes: int, sharers: int) -> None:
         self._folder = folder
-        # A session writes this much between two looks at the folder, and leaves as much to the others.
+        # A session writes this much between two looks at the folder, as each other one may.
         self._stride = max_bytes // (16 * sharers)
         self._max_bytes = max_bytes - (sharers - 1) * self._stride
         self._credit, self._is_full = 0, False

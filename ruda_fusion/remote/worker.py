@@ -1,20 +1,25 @@
 """The process behind one client. It holds none of the server's secrets, and no other's memory.
 
-It talks to the server over a pair of sockets, on which each message follows its length. Its first
-message says that it is ready, or else why it cannot be.
+The server puts each message into the inbox, which is memory that the two share, and sends its
+length over a socket. Each reply comes back over that socket, after its length. So does the worker's
+greeting, which is empty, or else says why it cannot serve.
 """
 
 import contextlib
+import itertools
+import mmap
 import os
 import signal
 import socket
 from pathlib import Path
 from typing import NamedTuple
 
-from ruda_fusion.remote.protocol import LENGTH
+from ruda_fusion.remote.protocol import LENGTH, MAX_MESSAGE_BYTES, MAX_UNANSWERED
 
 # What a worker imports, PyTorch's meta kernels included. A fork server does so once for all.
 MODULES = ["ruda_fusion.remote.session", "torch._dynamo"]
+# The inbox has a place for each message that may be unanswered. Only the pages in use take memory.
+INBOX_BYTES = MAX_UNANSWERED * MAX_MESSAGE_BYTES
 
 
 class ServerSettings(NamedTuple):
@@ -31,6 +36,11 @@ class ServerSettings(NamedTuple):
     store_bytes: int
 
 
+def place_in_inbox(number: int, length: int) -> slice:
+    start = number % MAX_UNANSWERED * MAX_MESSAGE_BYTES
+    return slice(start, start + length)
+
+
 def work(channel: socket.socket, settings: ServerSettings) -> None:
     """Serve one session, until the server closes the channel."""
     # Ctrl-C reaches the whole group of processes, and is for the server to handle.
@@ -40,9 +50,11 @@ def work(channel: socket.socket, settings: ServerSettings) -> None:
     for name in MODULES:
         __import__(name)
     from ruda_fusion import context
-    from ruda_fusion.remote.session import Session, find_device, limit_memory
+    from ruda_fusion.remote.session import Session, find_device
 
-    with contextlib.suppress(ConnectionError, EOFError):
+    with contextlib.suppress(ConnectionError):
+        _, (descriptor,), *_ = socket.recv_fds(channel, 1, 1)
+        inbox, session = memoryview(mmap.mmap(descriptor, INBOX_BYTES)), None
         try:
             device = find_device(settings.device)
             context.fuse(backend=settings.backend, numerics=settings.numerics)
@@ -50,25 +62,13 @@ def work(channel: socket.socket, settings: ServerSettings) -> None:
             return _send(channel, str(error).encode())
         context.engine.is_available()
         _send(channel, b"")
-        message = _receive(channel)
-        session = Session(settings, device, limit_memory(device, settings.memory_bytes))
-        while True:
-            _send(channel, session.reply_to(message))
-            message = _receive(channel)
+        for number in itertools.count():
+            if len(length := channel.recv(LENGTH.size, socket.MSG_WAITALL)) < LENGTH.size:
+                return None
+            # A worker that waits for a client takes none of the device's memory.
+            session = session or Session(settings, device)
+            _send(channel, session.reply_to(inbox[place_in_inbox(number, *LENGTH.unpack(length))]))
 
 
 def _send(channel: socket.socket, message: bytes) -> None:
     channel.sendall(LENGTH.pack(len(message)) + message)
-
-
-def _receive(channel: socket.socket) -> bytearray:
-    return _receive_exactly(channel, *LENGTH.unpack(_receive_exactly(channel, LENGTH.size)))
-
-
-def _receive_exactly(channel: socket.socket, count: int) -> bytearray:
-    left = memoryview(data := bytearray(count))
-    while left:
-        if not (received := channel.recv_into(left, 0, socket.MSG_WAITALL)):
-            raise EOFError
-        left = left[received:]
-    return data

@@ -13,7 +13,7 @@ _raise_current_error = ctypes.pythonapi.PyErr_Occurred
 _held = threading.local()
 
 
-class DeviceGuard(_C._acc.DeviceGuard):  # type: ignore[name-defined,misc]
+class DeviceGuard(_C._acc.DeviceGuard):
     """The guard of a device that is made in Python."""
 
     def type_(self) -> Any:

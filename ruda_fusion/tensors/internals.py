@@ -71,7 +71,7 @@ def current_settings() -> OpSettings:
 
 
 def without_autocast() -> Any:
-    return _C._ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.AutocastPrivateUse1))
+    return _C._ExcludeDispatchKeyGuard(DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1))
 
 
 def with_autograd() -> Any:

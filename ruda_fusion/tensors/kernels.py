@@ -80,7 +80,7 @@ class DeviceKernels:
             "resize_": self._resize,
             "set_": lambda tensor: tensor.set_(self.new_storage(0)),
             "copy_": self._transfers.copy,
-            "_local_scalar_dense": lambda tensor: tensor.cpu().item(),
+            "_local_scalar_dense": self._transfers.item,
             "equal": lambda a, b: a.shape == b.shape and bool((a == b).all()),
             "index.Tensor": self._index,
             "convolution_overrideable": torch.convolution,

@@ -138,6 +138,10 @@ class TraceForm:
         return hash((self.settings, self.calls, self.steps, self.kept))
 
     @cached_property
+    def slot_count(self) -> int:
+        return 1 + max(max(slots, default=EMPTY) for _, *slots in self.steps)
+
+    @cached_property
     def call_starts(self) -> list[int]:
         """Where each call's integers start, and lastly where the offsets do."""
         return [0, *itertools.accumulate(call.integer_count for call in self.calls)]

@@ -58,6 +58,10 @@ class Transfers:
                 self._store(target, source)
         return target
 
+    def item(self, tensor: Tensor) -> Any:
+        with self._recorder.lock, dispatcher.BelowDispatch():
+            return self.download(tensor).item()
+
     def download(self, tensor: Tensor) -> Tensor:
         """A copy on the CPU."""
         layout, nbytes = layout_of(tensor), tensor.numel() * tensor.itemsize

@@ -152,7 +152,7 @@ def test_a_bad_call_raises_eagers_error_at_its_line(remote, rows):
 
 
 def test_devices_do_not_mix(remote):
-    with pytest.raises(RuntimeError, match="on the same device, .* remote:0 and cpu"):
+    with pytest.raises(RuntimeError, match=r"on the same device, .* remote:0 and cpu"):
         grid(remote) + grid("cpu")
     with pytest.raises(RuntimeError, match="same device"):
         torch.tensor(1.0).add_(grid(remote).sum())

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ruda_fusion.context import is_in_a_recorded_call
+from ruda_fusion.devices import device_for
 from ruda_fusion.engine import barriers, dispatcher
 from ruda_fusion.engine.calls import arguments, tensors_in
 from ruda_fusion.engine.dispatcher import TensorKind, kind_of
@@ -239,7 +240,9 @@ class Observer(dispatcher.TracingMode):
 
     def _lift(self, tensor: Tensor) -> int | None:
         """`torch.tensor` and its like fill a tensor out of sight, and then show it here."""
-        if not is_plain(tensor) or not storage_of(tensor).resizable():
+        # No storage of a lazy device is resizable, and none is shared.
+        is_lazy = device_for(tensor.device).is_lazy
+        if not is_plain(tensor) or not (is_lazy or storage_of(tensor).resizable()):
             raise Uncapturable("it shares memory with numpy or a buffer")
         if not self._slots.is_known(tensor):
             with dispatcher.BelowDispatch():

@@ -1,4 +1,4 @@
-"""From JSON that nobody vouches for to one call of a known op. Files and servers both read these."""
+"""From JSON that nobody vouches for to one call of a known op. Files and servers read these."""
 
 import re
 from abc import ABC, abstractmethod
