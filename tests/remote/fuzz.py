@@ -12,7 +12,7 @@ import random
 import sys
 import tempfile
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from unittest import mock
 
 import torch
@@ -44,7 +44,7 @@ VALUES = [
     {"device": None},
 ]
 OPS = ["from_file.default", "set_.source_Tensor", "as_strided.default", "_print.default"]
-MESSAGES_PER_SESSION = 5000
+MESSAGES_PER_SESSION, UNANSWERED = 10_000, 16
 
 
 def _training(device):
@@ -166,7 +166,7 @@ def mutant(number, original, ops, rng):
         bytearray(original[1]),
         rng.random(),
     )
-    if choice < 0.02:
+    if choice < 0.01:
         _repeat_runs(commands, rng)
     elif choice < 0.5:
         for _ in range(rng.choice([1, 1, 2, 3])):
@@ -186,32 +186,49 @@ def mutant(number, original, ops, rng):
     return bytes(message)
 
 
+def _text_of(message):
+    try:
+        return json.dumps(protocol.unpack(message)[0], separators=(",", ":"))
+    except ValueError:
+        return message.hex()
+
+
 def fuzz(ticket, corpus, seeds):
     """Returns a count of the outcomes, and each seed that went wrong, with how."""
     calls = (c[2]["calls"] for commands, _ in corpus for c in commands if c[0] == "define")
     ops = sorted({*OPS, *(call["op"] for own in calls for call in own)})
-    outcomes, faults, sender = Counter(), {}, None
+    outcomes, faults, seeds = Counter(), {}, deque(seeds)
+
+    def run_session(sender):
+        """It ends at a fault. The seeds that were sent after that one go back."""
+        sent = deque()
+        try:
+            while sent or (seeds and sender.number < MESSAGES_PER_SESSION):
+                while len(sent) < UNANSWERED and seeds and sender.number < MESSAGES_PER_SESSION:
+                    rng = random.Random(seeds[0])
+                    message = mutant(sender.number, rng.choice(corpus), ops, rng)
+                    sent.append((seeds.popleft(), message))
+                    sender.send(message)
+                other.connection.receive(wait=False)  # it answers pings
+                document, data = sender.receive(seconds=12)
+                assert SECRET not in data, "a reply has another session's bytes"
+                outcomes[next(iter(document), "value")] += 1
+                sent.popleft()
+            outcomes["compiled runs"] += sender.ask(["count"])[0]["value"]["compiled_runs"]
+        except (Refused, OSError, AssertionError) as fault:
+            seed, message = sent.popleft()
+            faults[seed] = str(fault)
+            print(f"seed {seed}: {fault}\n{_text_of(message):.6000}", flush=True)
+            seeds.extendleft(seed for seed, _ in reversed(sent))
+
     with RawClient(ticket) as other:
         for slot in range(1, 41):
             fill = ["grow", slot, 2**12], ["write", slot, 0, 2**12, False]
             other.ask(*fill, ["free", [slot] * (slot % 2)], data=SECRET * 2**8)
-        for count, seed in enumerate(seeds):
-            if sender and not count % MESSAGES_PER_SESSION:
-                outcomes["compiled runs"] += sender.ask(["count"])[0]["value"]["compiled_runs"]
-                sender = sender.__exit__()
-            sender, rng = sender or RawClient(ticket), random.Random(seed)
-            message = mutant(sender.number, rng.choice(corpus), ops, rng)
-            try:
-                other.connection.receive(wait=False)  # it answers pings
-                document, data = sender.exchange(message, seconds=10)
-                outcomes[next(iter(document), "value")] += 1
-                assert SECRET not in data, "a reply has another session's bytes"
-            except (Refused, AssertionError) as fault:
-                faults[seed], sender = (str(fault), message), sender.__exit__()
-                other.connection.receive(wait=False)
-        if sender:
-            outcomes["compiled runs"] += sender.ask(["count"])[0]["value"]["compiled_runs"]
-            sender.__exit__()
+        while seeds:
+            with RawClient(ticket) as sender:
+                run_session(sender)
+            print(f"{len(seeds)} left", flush=True)
         assert other.ask(["read", 40, 0, 2**12])[1] == SECRET * 2**8
     return outcomes, faults
 
@@ -227,8 +244,6 @@ def main():
         torch.remote.close()
         seeds = range(options.first, options.first + options.count)
         outcomes, faults = fuzz(served.ticket, corpus, seeds)
-    for seed, (fault, message) in faults.items():
-        print(f"seed {seed}: {fault}\n{protocol.unpack(message)[0]}")
     print(
         f"{options.count} mutants of {len(corpus)} messages: {dict(outcomes)}, {len(faults)} faults"
     )

@@ -13,6 +13,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -95,8 +96,10 @@ def _run(module, name, kind, ticket, arguments):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* runs on this machine's CPU")
             getattr(importlib.import_module(module), name)(**arguments, **{kind: device})
-    except BaseException:
-        return traceback.format_exc()
+    except BaseException as error:
+        # No assertion is rewritten here, so the last frame's variables stand in for that.
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        return f"{traceback.format_exc()}{frame.f_locals!r:.2000}"
     finally:
         if kind == "client":
             leave()
@@ -108,7 +111,7 @@ def leave():
         torch.remote.close()
 
 
-class Counted:
+class Counted(SimpleNamespace):
     """A context manager. Afterwards it has the growth of each of `torch.remote.stats()`."""
 
     def __enter__(self):

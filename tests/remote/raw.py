@@ -17,7 +17,7 @@ class RawClient:
             protocol.SESSION_HEADER: secrets.token_hex(16),
         }
         self.connection = Connection(Ticket.parse(ticket), self.headers | headers, timeout=10)
-        self.number = 0
+        self.number, self._replies = 0, []
 
     def __enter__(self):
         return self
@@ -29,11 +29,18 @@ class RawClient:
         """The document and the bytes of the reply to these commands."""
         return self.exchange(protocol.pack(self.number, commands, [data]))
 
-    def exchange(self, message, seconds=30):
+    def exchange(self, message):
+        self.send(message)
+        return self.receive()
+
+    def send(self, message):
         self.connection.send(message)
         self.number += 1
+
+    def receive(self, seconds=30):
         deadline = time.monotonic() + seconds
-        while not (replies := self.connection.receive(wait=True)):
+        while not self._replies:
             assert time.monotonic() < deadline, "no reply"
-        document, data = protocol.unpack(*replies)
+            self._replies += self.connection.receive(wait=True)
+        document, data = protocol.unpack(self._replies.pop(0))
         return document, bytes(data)

@@ -19,7 +19,8 @@ class Layer(nn.Module):
             k, v = torch.cat([cache[0], k], 2), torch.cat([cache[1], v], 2)
         p = self.dropout if self.training else 0.0
         mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=p, is_causal=not cache)
-        return x + F.gelu(self.out(mixed.transpose(1, 2).flatten(2))), (k, v)
+        x = x + F.gelu(self.out(mixed.transpose(1, 2).flatten(2)))
+        return x, None if x.requires_grad else (k, v)
 
 
 class Decoder(nn.Module):

@@ -164,12 +164,12 @@ def test_devices_do_not_mix(remote):
 def test_any_other_op_runs_on_the_cpu_and_is_counted(remote):
     def program(device):
         x, generator = grid(device), torch.Generator().manual_seed(3)
-        x[:, 1:].put_(torch.tensor([0, 3], device=device), x[0, :2] + 20)
+        torch.embedding_renorm_(x[:, 1:], torch.tensor([1], device=device), 1.0, 2.0)
         return x, torch.linalg.matrix_exp(x[:, :2] / 9), x.clone().uniform_(generator=generator)
 
     with Counted() as counted:
         assert_close(program(remote), program("cpu"))
-    assert counted.cpu_ops == {"put_": 1, "linalg_matrix_exp": 1, "uniform_": 1}
+    assert counted.cpu_ops == {"embedding_renorm_": 1, "linalg_matrix_exp": 1, "uniform_": 1}
     with pytest.raises(NotImplementedError, match="sparse"):
         grid(remote).to_sparse()
 
