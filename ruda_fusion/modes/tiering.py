@@ -21,9 +21,9 @@ from ruda_fusion.trace.plan import Compiled, Template
 from ruda_fusion.trace.trace import Trace
 
 NOT_REPEATED = "its kernels are compiled once the call repeats"
-# A first call compiles this many traces at once. That is all of a small model, or one of a kind of
-# layer, whose kernels its replay will use too.
-TRACES_AT_ONCE = 8
+# A first call compiles so many traces at once, with so many results in all. That is the whole of a
+# small model, or each kind of a transformer's layers, whose kernels its replay will use too.
+TRACES_AT_ONCE, RESULTS_AT_ONCE = 8, 300
 # A trace never waits if fusing would do without a result of this size, since memory may be short.
 HUGE_BYTES = 2**29
 # A trace waits for a replay through this many calls at most.
@@ -50,7 +50,9 @@ class _FirstCall:
     timeline: _Timeline
     # Its number in the timeline.
     call: int
+    # The new traces that it has met, and the tensors that their ops write.
     traces: int = 0
+    results: int = 0
 
 
 class _ThisThread(threading.local):
@@ -98,7 +100,9 @@ def postponed(trace: Trace, samples: Sequence[Sequence[int]]) -> Compiled | None
     if first is None or first.call != first.timeline.calls:
         return None
     first.traces += 1
-    if first.traces <= TRACES_AT_ONCE or _has_huge_temporary(trace):
+    first.results += sum(len(entry.op.outputs) for entry in trace.entries)
+    is_early = first.traces <= TRACES_AT_ONCE and first.results <= RESULTS_AT_ONCE
+    if is_early or _has_huge_temporary(trace):
         return None
     template = compiler.Compilation(trace, samples).unfused(NOT_REPEATED)
     return Compiled(replace(template, before_run=_WaitingTrace(trace, samples, first.timeline).run))

@@ -131,6 +131,11 @@ def test_some_options_compile_at_once(option):
     assert context.stats.kernels == 7
 
 
+def test_long_traces_wait_sooner(monkeypatch):
+    monkeypatch.setattr(tiering, "RESULTS_AT_ONCE", 3)
+    assert calls(1)[0].kernels == 1
+
+
 def test_a_trace_that_would_need_much_memory_does_not_wait(monkeypatch):
     monkeypatch.setattr(tiering, "HUGE_BYTES", 4 * 8 * 4)
     assert calls(1)[0].kernels == 7
