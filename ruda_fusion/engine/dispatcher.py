@@ -260,6 +260,10 @@ def without_tracing_mode() -> Iterator[None]:
         _C._push_on_torch_dispatch_stack(mode)
 
 
+def is_in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
 def hide_from_torch_compile(function: Callable[..., Any]) -> None:
     """Keep Dynamo from tracing the function, or anything that it calls."""
     frames = _C._dynamo.eval_frame

@@ -8,14 +8,15 @@ Only counts decide, never a time or what a cache holds, so that each run gives t
 """
 
 import contextlib
+import functools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ruda_fusion import compiler
-from ruda_fusion.engine import binary
+from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.trace.events import Counts
 from ruda_fusion.trace.plan import Compiled, Template
 from ruda_fusion.trace.trace import Trace
@@ -45,11 +46,12 @@ class _Timeline:
 
 @dataclass
 class _FirstCall:
-    """A first call of its kind, and what follows before the next call, as a backward pass does."""
+    """A first call of its kind. A backward pass that comes before the next call is part of it."""
 
     timeline: _Timeline
     # Its number in the timeline.
     call: int
+    has_ended: bool = False
     # The new traces that it has met, and the tensors that their ops write.
     traces: int = 0
     results: int = 0
@@ -74,9 +76,17 @@ def note_call() -> None:
     _this_thread.timeline.calls += 1
 
 
-def note_first_call() -> None:
+def begin_first_call(report: Callable[..., None]) -> Callable[..., None]:
+    """Returns what the engine is to call when the call has ended, in place of `report`."""
+    first = _FirstCall(_this_thread.timeline, _this_thread.timeline.calls)
     if journal := _journal():
-        _first_calls[journal] = _FirstCall(_this_thread.timeline, _this_thread.timeline.calls)
+        _first_calls[journal] = first
+    return functools.partial(_end_first_call, first, report)
+
+
+def _end_first_call(first: _FirstCall, report: Callable[..., None], *arguments: Any) -> None:
+    first.has_ended = True
+    report(*arguments)
 
 
 def note_recording() -> None:
@@ -98,6 +108,8 @@ def postponed(trace: Trace, samples: Sequence[Sequence[int]]) -> Compiled | None
         return None
     first = _first_calls.get(journal) if (journal := _journal()) else None
     if first is None or first.call != first.timeline.calls:
+        return None
+    if first.has_ended and not dispatcher.is_in_backward():
         return None
     first.traces += 1
     first.results += sum(len(entry.op.outputs) for entry in trace.entries)
@@ -171,3 +183,6 @@ def _has_huge_temporary(trace: Trace) -> bool:
 def _journal() -> Any:
     """The journal of the innermost context that records, or None."""
     return next(iter(binary.module.journals()), None)
+
+
+dispatcher.hide_from_torch_compile(_end_first_call)

@@ -139,10 +139,10 @@ class AutomaticSite(CallSite):
             return self._decline(call, assessment.objection, report)
         if not (assessment and assessment.covers(size)):
             note_arguments(self._history, call.args, call.kwargs)
-            if not (call.is_held_back or self._is_rehearsed):
-                tiering.note_first_call()
+            is_tiered = not (call.is_held_back or self._is_rehearsed)
+            at_end = tiering.begin_first_call(report) if is_tiered else report
             # A function is often a whole program, with the loop that is to be replayed within it.
-            return self._run_lazily(call, WAITING, report, holds_back=self._is_forward)
+            return self._run_lazily(call, WAITING, at_end, holds_back=self._is_forward)
         if call.is_held_back and self._held_back < MAX_HELD_BACK:
             self._held_back += 1
             return self._run_lazily(call, WAITING, report)
@@ -223,7 +223,7 @@ def _outer_obstacle() -> str | None:
     """Why the code around this call keeps it from being replayed unasked, if it does."""
     if internals.is_compiling():
         return "torch.compile or torch.fx is active"
-    return "a backward pass calls it" if internals.is_in_backward() else None
+    return "a backward pass calls it" if dispatcher.is_in_backward() else None
 
 
 # By the id of each living owner: its sites, by their method's id, options and class.

@@ -59,10 +59,6 @@ def is_compiling() -> bool:
     return bool(is_fx_symbolic_tracing() or _C._dynamo.eval_frame.get_eval_frame_callback())
 
 
-def is_in_backward() -> bool:
-    return backward_pass() != -1
-
-
 def is_plain(tensor: Tensor) -> bool:
     return dispatcher.kind_of(tensor) is dispatcher.TensorKind.PLAIN and not tensor.is_nested
 

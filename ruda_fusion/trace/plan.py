@@ -166,7 +166,7 @@ class Template:
     unused: frozenset[int] = frozenset()
     # If set, the steps are simply the trace's own ops, which run in PyTorch for this reason.
     eager_reason: str | None = None
-    # The hook through which verifying, tuning and compiling in the background see each run.
+    # The hook through which verifying, tuning and compiling later see each run.
     before_run: BeforeRun | None = None
 
     @cached_property

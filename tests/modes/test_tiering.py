@@ -107,7 +107,8 @@ def test_a_backward_pass_waits_for_its_replay(passes):
         twin(x).sum().backward()
         counts.append(len(passes))
     compare(net.weight.grad, twin.weight.grad)
-    assert counts[:2] == [2, 2] and context.stats.replays == 2 and not waiting(context.stats)
+    # The third is what is still pending when the backward pass has returned.
+    assert counts[:2] == [3, 3] and context.stats.replays == 2 and not waiting(context.stats)
 
 
 def test_a_loop_within_one_call_takes_over(monkeypatch):
@@ -129,6 +130,14 @@ def test_some_options_compile_at_once(option):
     with rf.fuse(**{option: {"backend": "numpy", "replay": False}.get(option, True)}) as context:
         _result = net(x)
     assert context.stats.kernels == 7
+
+
+def test_what_follows_the_call_does_not_wait():
+    net, x = Net().requires_grad_(False), torch.randn(4, 8)
+    with rf.fuse() as context:
+        y = net(x).neg().exp()
+    compare(y, net(x).neg().exp())
+    assert (context.stats.kernels, waiting(context.stats)) == (3, 10)
 
 
 def test_long_traces_wait_sooner(monkeypatch):
