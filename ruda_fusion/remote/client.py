@@ -1,6 +1,5 @@
-"""`device(ticket)`: the runtime that turns the device's work into commands for a server."""
+"""The runtime that turns the device's work into commands for a server."""
 
-import threading
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,25 +7,18 @@ from typing import Any
 
 import torch
 
-from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.interrupts import uninterrupted
 from ruda_fusion.remote import codec, ops
+from ruda_fusion.remote.link import Exchange, Link
 from ruda_fusion.remote.protocol import CHUNK_BYTES, MAX_TRACES, MAX_UNANSWERED, Buffer
 from ruda_fusion.remote.ticket import Ticket
+from ruda_fusion.remote.uploads import MIN_STORED_BYTES, Uploads
 from ruda_fusion.replay.recording.graph import RecordedOp
 from ruda_fusion.replay.saved.calls import decode_dtype
-from ruda_fusion.tensors.module import DeviceModule
 from ruda_fusion.tensors.runtime import Runtime
 from ruda_fusion.tensors.traces import TraceForm, TraceRun
 from ruda_fusion.trace.ops import Layout
 
-try:
-    from ruda_fusion.remote.link import Exchange, Link
-    from ruda_fusion.remote.uploads import MIN_STORED_BYTES, Uploads
-except ModuleNotFoundError as missing:
-    raise ImportError(f"a remote device needs {missing.name}: install the `remote` extra") from None
-
-NAME = "remote"
 # Small uploads wait for other work to travel with, until they make so many commands or a chunk.
 MAX_QUEUED = 1024
 
@@ -113,7 +105,7 @@ class RemoteRuntime(Runtime):
         self.link.counts["round_trips"] += 1
 
     def run_for_layouts(self, run: TraceRun, slots: Sequence[int]) -> list[Layout]:
-        self._queue_run("measure", run, slots)
+        uninterrupted(lambda: self._queue_run("measure", run, slots))
         layouts, _ = self._ask(None)
         return [Layout(tuple(a), tuple(b), decode_dtype(dtype)) for a, b, dtype in layouts]
 
@@ -141,22 +133,17 @@ class RemoteRuntime(Runtime):
         self._queued_bytes += len(blob)
 
     def _queue_run(self, verb: str, run: TraceRun, slots: Sequence[int]) -> None:
-        """Each side follows the words of every trace, so no signal may come between the two."""
-
-        def queue() -> None:
-            traces, words = self._traces, codec.words_of(run)
-            if (sent := traces.get(run.form)) is None:
-                is_full = len(traces) == MAX_TRACES
-                number = traces.popitem(last=False)[1].number if is_full else len(traces)
-                sent = traces[run.form] = SentTrace(number)
-                self._commands.append(["define", number, codec.encode_form(run.form)])
-                self._definitions += 1
-            traces.move_to_end(run.form)
-            changes = codec.encode_changes(words, sent.words)
-            self._commands.append([verb, sent.number, changes, slots])
-            sent.words, self._has_work = words, True
-
-        uninterrupted(queue)
+        """Both sides follow the words of each trace, so the caller lets no signal interrupt this."""
+        traces, words = self._traces, codec.words_of(run)
+        if (sent := traces.get(run.form)) is None:
+            is_full = len(traces) == MAX_TRACES
+            number = traces.popitem(last=False)[1].number if is_full else len(traces)
+            sent = traces[run.form] = SentTrace(number)
+            self._commands.append(["define", number, codec.encode_form(run.form)])
+            self._definitions += 1
+        traces.move_to_end(run.form)
+        self._commands.append([verb, sent.number, codec.encode_changes(words, sent.words), slots])
+        sent.words, self._has_work = words, True
 
     def _post(self, last: list[Any] | None = None) -> Exchange:
         """Post the queued commands as one message. The reply is to the `last`, if there is one."""
@@ -177,38 +164,3 @@ class RemoteRuntime(Runtime):
         if error := document.get("error"):
             raise (torch.OutOfMemoryError if document["is_out_of_memory"] else RuntimeError)(error)
         return document.get("value"), data
-
-
-_lock = threading.Lock()
-_runtime: RemoteRuntime | None = None
-
-
-def device(ticket: str) -> torch.device:
-    """The device of the server that printed this ticket, for `tensor.to()` and `model.to()`.
-
-    A process has one such device, whose functions are in `torch.remote`. After its session has
-    ended, another call starts a new one. A server that is out of reach, or that refuses the ticket,
-    raises `ConnectionError`.
-    """
-    global _runtime
-    if not isinstance(ticket, str):
-        raise TypeError(f"a ticket is a str, not {type(ticket).__name__}")
-    parsed = Ticket.parse(ticket)
-    with _lock, dispatcher.without_tracing_mode():
-        if _runtime is None:
-            runtime = RemoteRuntime(parsed)
-            try:
-                DeviceModule(NAME, runtime)
-            except BaseException:
-                runtime.close()
-                raise
-            _runtime = runtime
-        elif _runtime.link.is_over:
-            _runtime = RemoteRuntime(parsed)
-            getattr(torch, NAME).replace_runtime(_runtime)
-        elif _runtime.link.ticket != parsed:
-            raise RuntimeError(
-                f"this process has a session at {_runtime.link.ticket.address}, and PyTorch has "
-                "room for one such device; call torch.remote.close() first"
-            )
-    return torch.device(NAME, 0)

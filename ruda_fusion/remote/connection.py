@@ -20,7 +20,7 @@ from websockets.uri import parse_uri
 from ruda_fusion.remote import protocol
 from ruda_fusion.remote.ticket import Ticket
 
-_RECEIVED_BYTES = 2**16
+_PIECE_BYTES = 2**16
 # After any other close code, the session may be resumed.
 _FINAL = protocol.SESSION_OVER, CloseCode.MESSAGE_TOO_BIG
 
@@ -47,6 +47,8 @@ class Connection:
         )
         self._frames: list[Frame] = []
         self._heard_at = time.monotonic()
+        # Whether a message or a ping has come.
+        self.has_heard = False
         try:
             self._open(ticket, headers, timeout)
         except BaseException:
@@ -77,6 +79,7 @@ class Connection:
         if time.monotonic() - self._heard_at >= protocol.SILENCE_SECONDS:
             raise TimeoutError(f"it has been silent for {protocol.SILENCE_SECONDS} seconds")
         frames, self._frames = self._frames, []
+        self.has_heard |= bool(frames)
         return [bytes(frame.data) for frame in frames if frame.opcode is Opcode.BINARY]
 
     def close(self) -> None:
@@ -96,14 +99,14 @@ class Connection:
             self._socket.settimeout(timeout)
             # The timeout is for each piece, so that a slow line is not taken for a dead one.
             view = memoryview(data)
-            for start in range(0, len(view), _RECEIVED_BYTES):
-                self._socket.sendall(view[start : start + _RECEIVED_BYTES])
+            for start in range(0, len(view), _PIECE_BYTES):
+                self._socket.sendall(view[start : start + _PIECE_BYTES])
 
     def _read(self, timeout: float) -> bool:
         """Take in what comes within this time. Returns whether anything did."""
         self._socket.settimeout(timeout)
         try:
-            data = self._socket.recv(_RECEIVED_BYTES)
+            data = self._socket.recv(_PIECE_BYTES)
         except (TimeoutError, ssl.SSLWantReadError):
             return False
         self._protocol.receive_data(data) if data else self._protocol.receive_eof()

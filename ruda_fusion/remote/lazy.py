@@ -9,7 +9,6 @@ from torch import Tensor
 from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.memory import (
     address_of,
-    as_bytes,
     laid_out,
     layout_of,
     storage_of,
@@ -144,14 +143,9 @@ class LazyRun:
 
     def _note_late_failure(self, slot: int) -> None:
         """An op that was pending has failed in a flush, and the engine has left it no memory."""
-        if (storage := self._memory.storages.get(slot)) is None:
-            return
         try:
-            address_of(storage)
+            if slot in self._memory.storages:
+                address_of(self._memory[slot])
         except RuntimeError:
             self.was_regular = False
-            try:
-                as_bytes(storage, 1).cpu()
-            except RuntimeError as cause:  # in a context, this one has the op and the type
-                error = cause
             self._memory.fail(slot, SlotFailure.of(error))

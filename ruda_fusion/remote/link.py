@@ -1,7 +1,6 @@
 """A client's session with a server. It outlives connections, and loses and repeats no message."""
 
 import atexit
-import contextlib
 import os
 import secrets
 import threading
@@ -101,6 +100,7 @@ class Link:
             self._ending = self._ending or "has been left, by torch.remote.close()"
             with self._lock:
                 self._hang_up()
+            atexit.unregister(self.close)
 
     def _work(self, is_done: Callable[[], bool]) -> None:
         """Send what is posted, and take in replies until the condition holds."""
@@ -121,6 +121,7 @@ class Link:
                     self._try(lambda: True, polls=True)
                 finally:
                     self._lock.release()
+        self.close()
 
     def _try(self, is_done: Callable[[], bool], polls: bool = False) -> bool:
         """One attempt, on the present connection or a new one. Returns whether it is done."""
@@ -135,9 +136,9 @@ class Link:
                     self.counts["bytes_sent"] += len(exchange.message)
                     polls = polls or len(exchange.message) >= protocol.CHUNK_BYTES
                 if polls:
-                    self._take(connection.receive(wait=False))
+                    self._receive(connection, wait=False)
                 while not is_done() and self._ending is None:
-                    self._take(connection.receive(wait=True))
+                    self._receive(connection, wait=True)
             self._connection, connection = connection, None
             return self._ending is None
         except Refused as refusal:
@@ -154,9 +155,11 @@ class Link:
         position = max(self._next - first, 0)
         return self._unanswered[position] if position < len(self._unanswered) else None
 
-    def _take(self, messages: list[bytes]) -> None:
-        """The server has been heard, so the connection counts as restored."""
-        self._dropped_at = None
+    def _receive(self, connection: Connection, wait: bool) -> None:
+        messages = connection.receive(wait)
+        # A line that connects, and always drops before anything gets through, is not restored.
+        if connection.has_heard or not self._unanswered:
+            self._dropped_at = None
         for message in messages:
             self.counts["bytes_received"] += len(message)
             if protocol.NUMBER.unpack_from(message)[0] != self._unanswered[0].number:
@@ -189,9 +192,9 @@ class Link:
 
     def _hang_up(self) -> None:
         connection, self._connection = self._connection, None
+        self._unanswered.clear()
         if connection:
-            with contextlib.closing(connection):
-                self._unanswered.clear()
+            connection.close()
 
 
 def _cause(error: OSError) -> str:

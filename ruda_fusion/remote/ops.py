@@ -32,6 +32,8 @@ _ADDED = re.compile(
     r"|tri[lu]_indices|(log_normal|cauchy|geometric)_|_standard_gamma|_cdist_forward"
 )
 WORDS = known_ops.WORDS | {"L", "U", "reduced", "complete", "r"}
+_GAPS = "a result has gaps or overlaps"
+_UNFIT = "the operands of attention do not fit each other"
 
 
 @functools.cache
@@ -51,6 +53,7 @@ def check(step: RecordedOp, max_bytes: int) -> None:
     for ref in (*step.operands, *step.made):
         shape, strides, _ = ref.layout
         require(all(0 <= n < MAX_ELEMENTS for n in shape + strides), "a size is out of range")
+        # An operand that is expanded takes no memory, but an op may copy it.
         if math.prod(filter(None, shape)) > max_bytes and ref.layout.span <= max_bytes:
             raise torch.OutOfMemoryError(
                 f"{step.name} has a tensor of {math.prod(shape):,} elements"
@@ -67,18 +70,12 @@ def check(step: RecordedOp, max_bytes: int) -> None:
         check_call(step)
 
 
-_GAPS = "a result has gaps or overlaps"
-
-
 def _check_attention(step: RecordedOp) -> None:
     given = [step.named(name) for name in ("query", "key", "value", "attn_bias")]
     query, key, value, mask = (own and own.layout for own in given)
     require(attention.fits(query, key, value, mask, step.named("is_causal")), _UNFIT)
     if step.func is attention.BACKWARD:
         require(step.named("grad_out").layout.shape == (*query.shape[:3], value.shape[3]), _UNFIT)
-
-
-_UNFIT = "the operands of attention do not fit each other"
 
 
 def with_safe_indices(step: RecordedOp, spare_slot: int) -> list[RecordedOp]:

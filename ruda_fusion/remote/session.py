@@ -21,6 +21,8 @@ from ruda_fusion.trace.ops import Layout
 
 # Beside its tensors and their scratch memory, a process needs this much for its code and threads.
 OVERHEAD_BYTES = 2**32
+# A client waits for the replies to these commands, and to no others.
+_ANSWERED = "read", "measure", "get_state", "synchronize", "empty_cache", "count", "open"
 
 _log = logging.getLogger(__name__)
 
@@ -94,7 +96,7 @@ class Session:
         except Exception as error:
             _log.debug("a command has failed", exc_info=True)
             failure = SlotFailure.of(error)
-            if command[0] not in _ANSWERED:  # nobody waits for this reply
+            if command[0] not in _ANSWERED:
                 self._executor.stray_failure = failure
         return {"error": failure.text, "is_out_of_memory": failure.is_out_of_memory}
 
@@ -168,7 +170,9 @@ class Session:
     def _write(self, slot: Any, start: Any, data: protocol.Buffer) -> None:
         """A slot that has failed or been freed takes nothing."""
         if expect(slot, int) in self._memory.storages:
-            self._part(slot, start, len(data)).copy_(torch.frombuffer(data, dtype=torch.uint8))
+            # A GPU has taken memory that is not pinned by the time this returns.
+            source = torch.frombuffer(data, dtype=torch.uint8)
+            self._part(slot, start, len(data)).copy_(source, non_blocking=True)
 
     def _raise_stray_failure(self) -> None:
         failure, self._executor.stray_failure = self._executor.stray_failure, None
@@ -182,9 +186,6 @@ class Session:
         except RuntimeError as error:
             return str(error).partition("\n")[0]
         return None
-
-
-_ANSWERED = "read", "measure", "get_state", "synchronize", "empty_cache", "count", "open"
 
 
 def _bytes_in(text: str) -> bytes:

@@ -52,8 +52,10 @@ class Uploads:
         stored = self._stored if is_parameter or first_phase == self._phase else None
         self._active_at = None
         if (progress := self._progress) is None:
-            options = {"unit": "B", "unit_scale": True, "delay": PROGRESS_SECONDS}
-            progress = self._progress = tqdm(desc="ruda-fusion: uploading", **options)
+            options = {"unit": "B", "unit_scale": True, "leave": stored is not None}
+            progress = self._progress = tqdm(
+                desc="ruda-fusion: uploading", delay=PROGRESS_SECONDS, **options
+            )
         for start in range(0, len(data), CHUNK_BYTES):
             chunk = data[start : start + CHUNK_BYTES]
             if stored is None or len(chunk) < MIN_STORED_BYTES:
@@ -70,6 +72,7 @@ class Uploads:
 
     def finish(self) -> None:
         """Other work is about to be sent, so each slot must have all its bytes."""
+        self._link.counts["round_trips"] += any(not own.exchange.reply for own in self._recalls)
         self._settle(leave=0)
         self._phase += 1
         self._end_progress()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ruda_fusion.devices import Device
 from ruda_fusion.engine.executor import Storages
+from ruda_fusion.engine.interrupts import uninterrupted
 from ruda_fusion.engine.memory import address_of
 from ruda_fusion.replay.recording.graph import RecordedOp
 from ruda_fusion.replay.sizes.binding import Binding, NumberList
@@ -118,7 +119,6 @@ class PreparedTrace:
                 storages[own], slot = recorder.slots.new_storage(nbytes)
                 slots.append(slot)
             recorder.op_count += len(self._form.steps)
-            recorder.runtime.run(
-                TraceRun(self._form, integers, self._floats.at(binding), slots), ()
-            )
+            run = TraceRun(self._form, integers, self._floats.at(binding), slots)
+            uninterrupted(lambda: recorder.runtime.run(run, ()))
             recorder.runtime.submit()

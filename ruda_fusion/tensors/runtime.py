@@ -35,7 +35,10 @@ class Runtime(ABC):
 
     @abstractmethod
     def run(self, run: TraceRun, dead: Sequence[int]) -> None:
-        """Run a trace, and free the `dead` slots once it has no more use for them."""
+        """Run a trace, and free the `dead` slots once it has no more use for them.
+
+        The caller lets no signal interrupt this.
+        """
 
     @abstractmethod
     def free(self, slots: Sequence[int]) -> None: ...

@@ -19,7 +19,7 @@ import torch
 
 import ruda_fusion
 from benchmarks.network import Served
-from ruda_fusion.remote import client, protocol
+from ruda_fusion.remote import codec, entry, protocol
 from ruda_fusion.remote.connection import Refused
 from ruda_fusion.remote.link import Link
 from ruda_fusion.replay.saved.known_ops import SYMBOLS
@@ -88,7 +88,7 @@ def originals(device, with_opinfo=False):
         *(_from_opinfo() if with_opinfo else ()),
     ]:
         torch.remote.synchronize()
-        client._runtime._traces.clear()
+        entry._runtime._traces.clear()
         found.append(([], bytearray()))
         with mock.patch.object(Link, "post", note):
             torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, program(device))
@@ -135,14 +135,14 @@ def _mutate_numbers(commands, rng):
     _, _, (gaps, differences), _ = run = rng.choice(
         [c for c in commands if c[0] in ("run", "measure")]
     )
-    words = dict(zip(client.codec.decode_ascending(gaps), differences, strict=True))
+    words = dict(zip(codec.decode_ascending(gaps), differences, strict=True))
     at = rng.randrange(max(words, default=0) + 1)
     old, share = words.get(at, 0), rng.choice([0, 0, 0.5, 1])
     new = rng.choice([rng.choice(NUMBERS), old + 1, old - 1, old // 2, 0])
     words |= {key: new for key, own in words.items() if own == old and rng.random() < share} | {
         at: new
     }
-    run[2] = [client.codec.encode_ascending(sorted(words)), [words[key] for key in sorted(words)]]
+    run[2] = [codec.encode_ascending(sorted(words)), [words[key] for key in sorted(words)]]
 
 
 def _repeat_runs(commands, rng):
@@ -151,11 +151,11 @@ def _repeat_runs(commands, rng):
     verb, number, (gaps, differences), _ = commands[at]
     commands[at][3], pairs = (
         [],
-        [*zip(client.codec.decode_ascending(gaps), differences, strict=True)],
+        [*zip(codec.decode_ascending(gaps), differences, strict=True)],
     )
     chosen, step = rng.choice(differences or [0]), rng.choice([-1, -1, 1, 1000])
     moving = [key for key, own in pairs if own == chosen and rng.random() < 0.9]
-    drift = [client.codec.encode_ascending(moving), [step] * len(moving)]
+    drift = [codec.encode_ascending(moving), [step] * len(moving)]
     runs = [[[], []]] * rng.choice([0, 2]) + [drift] * 5
     commands[at + 1 : at + 1] = ([verb, number, changes, []] for changes in runs)
 

@@ -110,7 +110,8 @@ def test_a_program_gives_the_cpus_results(remote, name):
 def test_importing_registers_nothing(python):
     code = """
         import torch, ruda_fusion
-        ruda_fusion.device
+        from ruda_fusion import *
+        import ruda_fusion.remote.client, ruda_fusion.tensors.module
         print(torch._C._get_privateuse1_backend_name(), hasattr(torch, "remote"))
     """
     assert python(code) == "privateuseone False"

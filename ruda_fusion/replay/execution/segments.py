@@ -124,7 +124,8 @@ def _may_raise(step: RecordedOp, graph: RecordedGraph, ops: OpTable) -> bool:
         return False
     # The host checks a scalar, and a symbolic one may have a value that was never recorded.
     if (own := ops.infer(step)).op.opaque and own.symbolic_scalars:
-        return not step.name.startswith("_foreach_") or ops.may_refuse_a_scalar(step)
+        is_update = step.name.startswith(("_foreach_", "_fused_"))
+        return not is_update or ops.may_refuse_a_scalar(step)
     if may_wait(step) or ops.may_refuse_a_scalar(step):
         return True
     is_checked = not device_for(graph.device).has_streams and not _INFALLIBLE.fullmatch(step.name)
