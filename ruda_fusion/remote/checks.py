@@ -35,7 +35,7 @@ class CallChecker:
         integers = run.integers[starts[call] : starts[call + 1]]
         floats = run.floats[float_start : float_start + form.float_count]
         is_shaped = floats and is_shaped_by_floats(form.blank.func)
-        key = form.key, run.form.settings, *integers, (is_shaped and repr(floats)) or None
+        key = form.key, run.form.settings, *integers, repr(floats) if is_shaped else None
         if (spans := self._passed.get(key)) is None:
             step = form.filled(integers, floats)
             try:

@@ -133,7 +133,7 @@ class RemoteRuntime(Runtime):
         self._queued_bytes += len(blob)
 
     def _queue_run(self, verb: str, run: TraceRun, slots: Sequence[int]) -> None:
-        """Both sides follow the words of each trace, so the caller lets no signal interrupt this."""
+        """Both sides follow the words of each trace, so no signal may interrupt this."""
         traces, words = self._traces, codec.words_of(run)
         if (sent := traces.get(run.form)) is None:
             is_full = len(traces) == MAX_TRACES

@@ -146,6 +146,6 @@ class LazyRun:
         try:
             if slot in self._memory.storages:
                 address_of(self._memory[slot])
-        except RuntimeError:
+        except RuntimeError as error:
             self.was_regular = False
             self._memory.fail(slot, SlotFailure.of(error))

@@ -49,7 +49,7 @@ class CallScan:
         self.floats: list[float] = []
         # Whether each tensor is on the device, has elements, and reads as it is stored.
         self.is_plain = True
-        keys = self._keys(args), *kwargs, (kwargs and self._keys(kwargs.values())) or ()
+        keys = self._keys(args), *kwargs, self._keys(kwargs.values())
         exact = repr(self.floats) if self.floats and is_shaped_by_floats(func) else None
         self.key = func, keys, exact, torch.get_default_dtype()
 
