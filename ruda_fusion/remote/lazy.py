@@ -1,5 +1,6 @@
 """Run a trace op by op under `fuse()`. An op that fails here fails only what it writes."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -7,13 +8,7 @@ import torch
 from torch import Tensor
 
 from ruda_fusion.engine import dispatcher
-from ruda_fusion.engine.memory import (
-    address_of,
-    laid_out,
-    layout_of,
-    storage_of,
-    tensor_on,
-)
+from ruda_fusion.engine.memory import address_of, laid_out, layout_of, storage_of, tensor_on
 from ruda_fusion.remote import ops
 from ruda_fusion.remote.checks import CheckResult
 from ruda_fusion.remote.memory import FailedSlot, SlotFailure, SlotMemory
@@ -125,11 +120,10 @@ class LazyRun:
     def _clear_if_overwritten(self, step: RecordedOp) -> None:
         if step.name in OVERWRITING and step.written and len(step.reads) == len(step.operands):
             target, memory = step.operands[0], self._memory
-            slot, (shape, _, dtype) = self._slot(target.slot), target.layout
-            is_whole = (
-                target.end == torch.Size(shape).numel() * dtype.itemsize == memory.nbytes(slot)
-            )
-            if slot not in memory.storages and is_whole and not target.layout.may_overlap_itself:
+            slot, layout = self._slot(target.slot), target.layout
+            nbytes = math.prod(layout.shape) * layout.dtype.itemsize
+            is_whole = target.end == nbytes == memory.nbytes(slot) and not layout.may_overlap_itself
+            if is_whole and slot not in memory.storages:
                 memory[slot] = memory.zeros(target.end)
                 self._tensors.pop(slot, None)
 

@@ -1,6 +1,7 @@
 """A client's session with a server. It outlives connections, and loses and repeats no message."""
 
 import atexit
+import contextlib
 import os
 import secrets
 import threading
@@ -17,7 +18,8 @@ from ruda_fusion.remote.ticket import Ticket
 
 # While the program is busy elsewhere, a thread answers pings and resumes, this often.
 IDLE_SECONDS = 0.5
-RETRY_SECONDS = 0.25
+RETRY_SECONDS, PARTING_SECONDS = 0.25, 2
+_CLOSED = "has been left, by torch.remote.close()"
 
 
 @dataclass(eq=False)
@@ -96,11 +98,16 @@ class Link:
         return exchange.reply
 
     def close(self) -> None:
-        if self._process == os.getpid():
-            self._ending = self._ending or "has been left, by torch.remote.close()"
-            with self._lock:
-                self._hang_up()
-            atexit.unregister(self.close)
+        if self._process != os.getpid():
+            return
+        was_open, self._ending = not self.is_over, self._ending or _CLOSED
+        with self._lock:
+            # After Ctrl-C there is no connection, and the server would keep the memory for a while.
+            if was_open and self._connection is None:
+                with contextlib.suppress(OSError, Refused):
+                    self._connection = self._resume(PARTING_SECONDS)
+            self._hang_up()
+        atexit.unregister(self.close)
 
     def _work(self, is_done: Callable[[], bool]) -> None:
         """Send what is posted, and take in replies until the condition holds."""
@@ -129,7 +136,7 @@ class Link:
         connection, self._connection = self._connection, None
         try:
             if self._ending is None:
-                connection = connection or self._resume()
+                connection = connection or self._resume(self.resume_seconds)
                 while exchange := self._first_unsent():
                     connection.send(exchange.message)
                     self._next = exchange.number + 1
@@ -169,13 +176,12 @@ class Link:
                 self._ending = f"has ended this session: {document['refused']}"
             self._unanswered.popleft().message = b""
 
-    def _resume(self) -> Connection:
+    def _resume(self, timeout: float) -> Connection:
         # `post` may run meanwhile, so the count is read first.
         posted = self._posted
         self._next = self._unanswered[0].number if self._unanswered else posted
         headers = self._headers | {protocol.RESUME_HEADER: str(self._next)}
-        timeout = min(protocol.CONNECT_SECONDS, max(self.resume_seconds, 1))
-        connection = Connection(self.ticket, headers, timeout)
+        connection = Connection(self.ticket, headers, min(timeout, protocol.CONNECT_SECONDS))
         self.counts["reconnections"] += 1
         return connection
 

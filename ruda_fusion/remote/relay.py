@@ -19,6 +19,8 @@ from ruda_fusion.remote import protocol
 from ruda_fusion.remote.protocol import LENGTH, MAX_UNANSWERED, NUMBER
 from ruda_fusion.remote.worker import INBOX_BYTES, ServerSettings, place_in_inbox, work
 
+_DIED = "its process on the server has died, perhaps for want of memory"
+
 _log = logging.getLogger(__name__)
 
 
@@ -162,7 +164,7 @@ class Relay:
                 self._replies.append(await self._worker.receive())
                 self._answered += 1
                 self._has_replies.set()
-        self.end("its process on the server has died, perhaps for want of memory")
+        self.end(_DIED)
 
     async def _live(self) -> None:
         collector = asyncio.ensure_future(self._collect_replies())
@@ -170,7 +172,8 @@ class Relay:
         collector.cancel()
         self._expiry.cancel()
         status = await self._worker.stop()
-        _log.info("%s has ended: %s%s", self._name, reason, f" ({status})" * ("died" in reason))
+        detail = f" (exit status {status})" if reason == _DIED else ""
+        _log.info("%s has ended: %s%s", self._name, reason, detail)
         if self._connection:
             await self._connection.close(protocol.SESSION_OVER, reason[:120])
 

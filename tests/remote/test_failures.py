@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import signal
 import threading
 import time
@@ -86,22 +87,23 @@ def test_a_session_outlasts_a_silent_line_and_an_idle_drop(client, server):
         torch.remote.close()
 
 
-def test_ctrl_c_during_a_wait_spares_the_session(client, server):
-    with Proxy(server.ticket) as proxy:
-        x, previous = (
-            torch.zeros(2, device=ruda_fusion.device(proxy.ticket)),
-            signal.getsignal(signal.SIGALRM),
-        )
-        x.add_(1).sum().item()
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        proxy.delay = 0.6
+def test_ctrl_c_spares_the_session_and_does_not_delay_its_end(client, server):
+    def interrupt_a_read():
+        previous, proxy.is_mute = signal.signal(signal.SIGALRM, signal.default_int_handler), True
         with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, 0.3)
-            x.add_(1).sum().item()
-        proxy.delay = 0
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            x.item()
         signal.signal(signal.SIGALRM, previous)
-        assert x.tolist() == [2, 2]
+        proxy.is_mute = False
+
+    with Proxy(server.ticket) as proxy:
+        x = torch.zeros((), device=ruda_fusion.device(proxy.ticket)).add_(1)
+        name = re.findall(r"(client \d+) has come", server.log)[-1]
+        interrupt_a_read()
+        assert x.add_(1).item() == 2
+        interrupt_a_read()
         torch.remote.close()
+        wait_until(lambda: f"{name} has ended: the client has left" in server.log)
 
 
 def _descendants(pid):
