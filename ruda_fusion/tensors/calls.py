@@ -145,6 +145,8 @@ class DeviceCalls:
             if inference.is_shaped_by_data(func):
                 return self._run_for_layouts(step, scan)
             values, resized = inference.infer(step, self._recorder.runtime.is_gpu)
+            if resized and not any(own.is_out for own in declared.values()):
+                return transfers.run_on_cpu(func, *args, **kwargs)  # `addbmm_` may grow `self`
             if resized:
                 for at, layout in resized.items():
                     scan.tensors[at].resize_(layout.shape).as_strided_(*layout[:2])

@@ -84,6 +84,7 @@ class DeviceKernels:
             "equal": lambda a, b: a.shape == b.shape and bool((a == b).all()),
             "index.Tensor": self._index,
             "convolution_overrideable": torch.convolution,
+            "_efficientzerotensor": aten.zeros.default,
             "record_stream": lambda tensor, stream: None,
             # Else `Module.to` makes new parameters, and so unties weights.
             "_has_compatible_shallow_copy_type": _may_share_metadata,

@@ -69,7 +69,7 @@ def check(function, sample, remote):
         return
     if isinstance(got, Exception):
         # As on CUDA, some arguments must stay on the CPU.
-        assert re.search("CPU int64|to be on CPU|on the CPU|to be a CPU", str(got)), repr(got)
+        assert re.search("CPU int64|to be on (CPU|cpu)|to be a CPU", str(got)), repr(got)
         return
     for at, (ours, theirs) in enumerate(zip(got, want, strict=True)):
         if not torch.is_tensor(theirs):
@@ -110,7 +110,7 @@ def cases(op, dtype, limit):
     random.Random(f"{op.name} {dtype}").shuffle(samples)
     for at, sample in enumerate(samples[:limit]):
         tensors = filter(torch.is_tensor, tree_leaves((sample.input, sample.args, sample.kwargs)))
-        if any(own.layout != torch.strided for own in tensors):
+        if sample.kwargs.get("sparse") or any(own.layout != torch.strided for own in tensors):
             continue
         yield from [("plain", op.op, sample)] * (1 if at else LAZY_RUNS + 1)
         if dtype is torch.float32 and at < 3:

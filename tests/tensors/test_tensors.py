@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib
 import io
 import pickle
 import threading
@@ -107,14 +108,12 @@ def test_a_program_gives_the_cpus_results(remote, name):
     assert bool(counted.cpu_ops) == (name == "unusual type"), counted.cpu_ops
 
 
-def test_importing_registers_nothing(python):
-    code = """
-        import torch, ruda_fusion
-        from ruda_fusion import *
-        import ruda_fusion.remote.client, ruda_fusion.tensors.module
-        print(torch._C._get_privateuse1_backend_name(), hasattr(torch, "remote"))
-    """
-    assert python(code) == "privateuseone False"
+def test_importing_registers_nothing():
+    """This process has only imported it. The child is the one that calls `device()`."""
+    for name in ("remote.entry", "remote.client", "tensors.module"):
+        importlib.import_module(f"ruda_fusion.{name}")
+    assert torch._C._get_privateuse1_backend_name() == "privateuseone"
+    assert not hasattr(torch, "remote")
 
 
 def test_only_a_read_waits(remote):
