@@ -156,6 +156,13 @@ def test_what_rows_share_is_computed_once(backend, sources):
     assert source.text.index("llvm.sqrt") < source.text.index("i0.loop")
 
 
+def test_signs_are_read_from_the_right_vector_register(backend):
+    """With AVX-512, this kernel has so many values that one is in a register past the sixteenth."""
+    labels = torch.randint(50, (2, 5))
+    for x in [torch.randn(2, 6, 50)[:, :-1].mT for _ in range(8)]:
+        check_against_eager(lambda x=x: F.cross_entropy(x, labels), backend)
+
+
 def test_powers_have_whole_logarithms(backend):
     twos, tens = 2.0 ** torch.arange(-149, 128), torch.tensor([10.0**n for n in range(11)])
     with ruda_fusion.fuse(backend=backend):

@@ -1,11 +1,20 @@
 """From LLVM IR to an object file. Workers run this too, so it imports nothing of the package's."""
 
 import functools
+import re
 import threading
 from typing import Any
 
 # A processor in LLVM's terms: its triple, its name and its features.
 Processor = tuple[str, str, str]
+
+# Cached objects are filed under this number. Raise it when this file makes other code of a kernel.
+REVISION = 2
+
+# LLVM 22 shortens two instructions of AVX-512VL to one `movmsk`, also where that cannot name their
+# register or where their mask is still needed (llvm-project, 191304 and 198197). One kernel in a
+# hundred has these bytes of a `movmsk`, and is compiled again without that feature.
+_MOVMSK = re.compile(rb"(\xc5.|\xc4..)[\x50\xd7]", re.DOTALL)
 
 # All of llvmlite's modules share one LLVM context, so only one thread may use it at a time.
 lock = threading.Lock()
@@ -22,9 +31,13 @@ def import_compiler() -> Any:
 
 def compile_for(machine: Processor, source: Any) -> bytes:
     """Return the kernel as an object file."""
+    triple, name, features = machine
     with lock:
         target = target_for(machine)
-        return target.emit_object(optimised(source.text, target))
+        image = target.emit_object(optimised(source.text, target))
+    if "+avx512vl" in features and _MOVMSK.search(image):
+        return compile_for((triple, name, features.replace("+avx512vl", "-avx512vl")), source)
+    return image
 
 
 def target_for(machine: Processor) -> Any:

@@ -30,7 +30,7 @@ def _llvm() -> Any:
 
 
 def version() -> str:
-    return f"LLVM {_llvm().llvm_version_info}"
+    return f"LLVM {_llvm().llvm_version_info}, revision {objects.REVISION}"
 
 
 @functools.cache
