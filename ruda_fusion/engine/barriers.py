@@ -249,8 +249,10 @@ def _pass(engine: Any, barrier: Barrier, original: Any, args: Any, kwargs: Any) 
         return dry_run.at_barrier(barrier, original, args, kwargs)
     if action is WAIT:
         return engine.call_inside_gate(functools.partial(original, *args, **kwargs))
-    # An export may make a copy first, and then takes that copy's address.
-    if action is PAUSE or (action is EXPORT and kwargs):
+    # An export may make a copy first, and then takes that copy's address. So does a read of a view
+    # that is lazily conjugated or negated.
+    resolves = action is READ and any(own.is_conj() or own.is_neg() for own in tensors)
+    if action is PAUSE or (action is EXPORT and kwargs) or resolves:
         return Pause.call(original, args, kwargs)
     return original(*args, **kwargs)
 

@@ -50,7 +50,9 @@ class Transfers:
             if not self.is_ours(target):
                 target.copy_(self.download(source))
             elif target.is_conj() or target.is_neg():
-                flipped = source.conj() if target.is_conj() else source
+                # The cast comes first, since an unsigned source would wrap when negated.
+                flipped = source.to(target.dtype)
+                flipped = flipped.conj() if target.is_conj() else flipped
                 self.copy(_as_stored(target), flipped.neg() if target.is_neg() else flipped)
             elif self.is_ours(source) and {target.dtype, source.dtype} <= _COMMON_TYPES:
                 self._record(aten.copy_.default, target, source)

@@ -152,3 +152,14 @@ def test_a_complex_module_replays_and_verifies(backend, device):
         for own in (fn, captured):
             torch.testing.assert_close(own(z), (z * weight * 2j).exp().abs())
     assert captured.stats.replays and captured.stats.fused_ops
+
+
+@pytest.mark.parametrize("read", ["tolist", "item", "__complex__", "__repr__"])
+def test_a_conjugated_view_of_a_pending_tensor_can_be_read(backend, read):
+    z = torch.randn(8, dtype=torch.complex64)
+
+    def program():
+        view = z.roll(3).conj()[2]
+        return getattr(view, read)(), getattr(view.imag, read)()
+
+    check_against_eager(program, backend, tolerance=0)

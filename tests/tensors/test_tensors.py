@@ -40,6 +40,7 @@ def _conjugated(d):
     z = torch.view_as_complex(torch.arange(8.0).view(2, 2, 2).to(d))
     target = torch.zeros_like(z)
     target.conj().copy_(z * 2j)
+    target.conj().imag[0].copy_(torch.tensor(7, dtype=torch.uint8, device=d))
     return z.conj() @ z, z.conj().imag.clone(), target, z.conj().cpu()
 
 
