@@ -9,8 +9,8 @@ from ruda_fusion.engine import exports, imports
 if TYPE_CHECKING:
     from ruda_fusion.context import backends, disable, enable, fuse, sync
     from ruda_fusion.contiguous import into_contiguous, into_contiguous_aligned
+    from ruda_fusion.own_device import device
     from ruda_fusion.quantization import Quantized, quantize
-    from ruda_fusion.remote.entry import device
     from ruda_fusion.replay import capture, load
 
 __version__ = "0.1.0"
@@ -32,7 +32,7 @@ _MODULES = {
     **dict.fromkeys(("capture", "load"), "replay"),
     **dict.fromkeys(("into_contiguous", "into_contiguous_aligned"), "contiguous"),
     **dict.fromkeys(("Quantized", "quantize"), "quantization"),
-    "device": "remote.entry",
+    "device": "own_device",
 }
 
 

@@ -48,3 +48,10 @@ class Target:
     rounds_as_eager: bool = True
     # The multiplications from which a generated fp32 matmul beats the library's. None for never.
     fewest_dense_products: int | None = None
+    # The most buffers that one kernel can be given.
+    max_buffers: int = 2**16
+    # Whether memory is accessed only as 32-bit words, each on its own. A lane then takes several
+    # adjacent elements, so that it fills whole words and has several loads in flight.
+    moves_words: bool = False
+    # Whether one kernel can reduce both rows and columns.
+    mixes_reductions: bool = True

@@ -30,7 +30,8 @@ for everything else. Where devices round differently, they ask `call.features`. 
     special/      lgamma, erfinv, Bessel
     products      generated matmuls (helpers)   gaussian      16-bit gelu (helpers)
 
-`complex/` extends some of those rules to complex numbers.
+`complex/` extends some of those rules to complex numbers. `generated/` has rules for a device that
+has no libraries.
 """
 
 # Importing a module registers its rules.
@@ -61,4 +62,5 @@ from ruda_fusion.lowering.ops import (  # noqa: F401
 )
 
 # isort: split
+from ruda_fusion.lowering import generated  # noqa: F401
 from ruda_fusion.lowering.complex import rules  # noqa: F401

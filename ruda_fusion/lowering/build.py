@@ -137,7 +137,7 @@ class _GraphBuilder:
         name, made = f"{op.name.strip('_')}{position}", range(len(op.operands), len(views))
         if op.opaque:
             return self._add_opaque(name, position, entry, sizes, views)
-        overload = overload_of(op.signature.func)
+        overload = overload_of(op.signature.func, op.signature.features.has_libraries)
         assert overload is not None
         first, first_call = len(self.stages), len(self.calls)
         # Items may share a storage, so each reads the version that the one before it left.
@@ -194,6 +194,7 @@ class _GraphBuilder:
         call = LoweringCall(
             entry.op.signature, name, dtypes, places, private, returned, self._target
         )
+        call.scalars_end = self._scalars + len(entry.scalars)
         writes = list(zip(returned, overload.build(call, named, entry.op.undefined), strict=True))
         writes += [(operand.position, array) for operand, array in call.updates]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ruda_fusion.ir.dtypes import BOOL, FLOAT16, INT64, DType, Kind, complex_of, promote
+from ruda_fusion.ir.dtypes import BOOL, FLOAT16, INT32, INT64, DType, Kind, complex_of, promote
 from ruda_fusion.ir.graph import Stage, make_axes
 from ruda_fusion.ir.library import LibraryCall, View
 from ruda_fusion.ir.node import Node, Reduction, Value, apply, check, where
@@ -77,6 +77,8 @@ class LoweringCall:
         self.updates: list[tuple[Operand, Array]] = []
         # The tests given to `expect`, each with its operand's position.
         self.checks: list[tuple[int, Callable[[torch.Tensor], bool]]] = []
+        # Where the op's scalars end among the trace's.
+        self.scalars_end = 0
 
     @property
     def is_inferring(self) -> bool:
@@ -97,6 +99,11 @@ class LoweringCall:
     def is_deterministic(self) -> bool:
         """Whether `torch.use_deterministic_algorithms` is on."""
         return self._signature.switches.deterministic
+
+    def random_key(self) -> tuple[Node, Node]:
+        """The two int32 words of a random op's key. The device adds them to the op's scalars."""
+        first, second = (Scalar(self.scalars_end - back, 0).node(INT32) for back in (2, 1))
+        return first, second
 
     def approximate(self) -> None:
         """Declare that the result may differ from eager's in its last bits."""
@@ -198,21 +205,21 @@ class LoweringCall:
             return Array.of(shape, element)
         axes = make_axes(x.shape)
         over = Reduction(combine, tuple(axes[d] for d in dims if x.shape[d] != 1))
-        return self._materialized(Array(shape, Node("reduce", x.dtype, (x.element,), over)))
+        return self.materialized(Array(shape, Node("reduce", x.dtype, (x.element,), over)))
 
     def scan(self, combine: str, x: Array, dim: int) -> Array:
         """The inclusive scan (prefix sum) along `dim`, with the primitive `combine`."""
         if x.rank == 0 or x.shape[dim] == 1:
             return x
         over = Reduction(combine, (make_axes(x.shape)[dim],))
-        return self._materialized(Array(x.shape, Node("scan", x.dtype, (x.element,), over)))
+        return self.materialized(Array(x.shape, Node("scan", x.dtype, (x.element,), over)))
 
     def contract(self, left: Array, right: Array) -> Array:
         """A generated matmul: the dot products of two arrays of one shape along the last axis."""
         self.approximate()
         dot = Node("dot", left.dtype, (right.element, left.element))
         total = Node("reduce", dot.dtype, (dot,), Reduction("add", make_axes(left.shape)[-1:]))
-        result = self._materialized(Array(left.shape[:-1], total))
+        result = self.materialized(Array(left.shape[:-1], total))
         self.stages[-1] = replace(self.stages[-1], is_matmul=True)
         return result
 
@@ -232,7 +239,8 @@ class LoweringCall:
         """Whether the op writes to an operand, which unlike a new result need not be dense."""
         return self._signature.func._schema.is_mutable
 
-    def _materialized(self, x: Array) -> Array:
+    def materialized(self, x: Array) -> Array:
+        """The array, computed once by a stage of its own."""
         return view(self.stored(x, dense_strides(x.shape)))
 
     def stored(self, x: Array, strides: Shape) -> View:

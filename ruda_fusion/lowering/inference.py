@@ -15,7 +15,7 @@ from ruda_fusion.ir.library import View
 from ruda_fusion.ir.node import Value
 from ruda_fusion.ir.target import Target
 from ruda_fusion.lowering.array import Array, Scatter, Shape, from_torch, require
-from ruda_fusion.lowering.build import bind
+from ruda_fusion.lowering.build import bind, lower
 from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.lists import infer_items
 from ruda_fusion.lowering.probe import Probe, probe_layouts
@@ -32,6 +32,7 @@ from ruda_fusion.trace.call import (
 )
 from ruda_fusion.trace.ops import Layout, Number, Op, OpSignature, ScalarArg, SizeArg, TensorArg
 from ruda_fusion.trace.options import EAGER
+from ruda_fusion.trace.trace import Entry, SlotState, Trace
 
 # How many probes an inferrer caches.
 MAX_PROBES = 8192
@@ -210,6 +211,37 @@ def _run_rule(
     if call.checks or overload.rule.shaped_by_scalars:
         return outline, tuple(map(hint, flat))
     return outlines.add(guards.evaluator(pattern, flat), outline, numbers)
+
+
+def infer_generated(
+    op_call: OpCall,
+    scalars: Sequence[Number],
+    results: tuple[Layout, ...],
+    written: tuple[int, ...],
+    undefined: tuple[int, ...],
+    target: Target,
+) -> Op:
+    """The op for a valid call with a rule in `GENERATED`, whose results the device has laid out.
+
+    It lowers the op alone, and so raises `Unfusible` if the rule refuses.
+    """
+    overload = overload_of(op_call.func, has_libraries=False)
+    assert overload is not None
+    reader = _OpCallReader(overload, scalars)
+    signature = reader.signature(op_call)
+    op = Op(
+        signature,
+        tuple(reader.sizes),
+        tuple(reader.operands),
+        results,
+        written,
+        undefined=undefined,
+    )
+    require(not any(op.operands[at].may_overlap_itself for at in written))
+    entry = Entry(op, tuple(range(len(op.layouts))), (0,) * len(op.operands), tuple(scalars))
+    trace = Trace((entry,), (SlotState.REAL,) * len(op.operands) + (0,) * len(results))
+    lower(trace, trace.numbers(), frozenset(), target)
+    return op
 
 
 def run_rule_alone(

@@ -68,10 +68,14 @@ class LoweringRule:
     integers: tuple[tuple[int, int, int], ...] = ()
     # The rule for a call with a complex operand or result. Only its `build` and `exact` count.
     for_complex: "LoweringRule | None" = None
+    # Whether it is in the table `GENERATED`.
+    is_generated: bool = False
 
 
 # By ATen name, such as "add", or by the name of one overload, such as "mm.default".
 RULES: dict[str, LoweringRule] = {}
+# The rules that come before those on a device without libraries. See `generated/`.
+GENERATED: dict[str, LoweringRule] = {}
 
 
 def lowers(*names: str, **options: Any) -> Callable[[Function], Function]:
@@ -82,6 +86,17 @@ def lowers(*names: str, **options: Any) -> Callable[[Function], Function]:
 
     def register(build: Function) -> Function:
         RULES.update(dict.fromkeys(names, LoweringRule(build, **options)))
+        return build
+
+    return register
+
+
+def generates(*names: str, **options: Any) -> Callable[[Function], Function]:
+    """Like `lowers`, for the table `GENERATED`. Such a rule refuses complex numbers by itself."""
+
+    def register(build: Function) -> Function:
+        rule = LoweringRule(build, is_generated=True, for_complex=LoweringRule(build), **options)
+        GENERATED.update(dict.fromkeys(names, rule))
         return build
 
     return register
@@ -212,7 +227,7 @@ class Overload:
 
 
 @functools.cache
-def overload_of(func: Any) -> Overload | None:
+def overload_of(func: Any, has_libraries: bool = True) -> Overload | None:
     """The `Overload` for a PyTorch op, or None if no rule serves it."""
     if func.namespace != "aten":
         return None
@@ -222,7 +237,9 @@ def overload_of(func: Any) -> Overload | None:
     name = (
         re.sub(r"^__i(\w+)__$", r"__\1__", name) if name.endswith("__") else name.removesuffix("_")
     )
-    rule = RULES.get(f"{name}.{schema.overload_name or 'default'}") or RULES.get(name)
+    names = f"{name}.{schema.overload_name or 'default'}", name
+    tables = (RULES,) if has_libraries else (GENERATED, RULES)
+    rule = next((table[own] for table in tables for own in names if own in table), None)
     arguments = tuple(schema.arguments)
     written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
     returns = [str(r.type) for r in schema.returns]

@@ -45,6 +45,7 @@ class _Launch:
 
     def __init__(self, kernel: Kernel, graph: Graph, target: Target) -> None:
         self.parts = list(kernel.parts or [kernel])
+        self._max_values = min(MAX_VALUES, target.max_buffers)
         self.is_call = kernel.call is not None
         self.is_small = moved_bytes(kernel) * target.byte_cost <= target.launch_cost
         self.is_small &= not (self.is_call or kernel.has_dots)
@@ -63,7 +64,7 @@ class _Launch:
     def has_room_for(self, other: "_Launch") -> bool:
         nodes = sum(len(part.nodes) for part in self.parts + other.parts)
         values = len(self.by_buffer | other.by_buffer)
-        return self.is_small and nodes <= MAX_NODES and values <= MAX_VALUES
+        return self.is_small and nodes <= MAX_NODES and values <= self._max_values
 
     def add(self, other: "_Launch") -> None:
         self.parts += other.parts

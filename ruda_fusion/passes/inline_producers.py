@@ -62,7 +62,9 @@ class _Inliner:
         ):
             return
         readers = list(self._readers.get(stage.value, ()))
-        inlined = {at: new for at in readers if (new := _inline(stage, self.stages[at]))}
+        inlined = {
+            at: new for at in readers if (new := _inline(stage, self.stages[at], self._target))
+        }
         extra = {
             at: cost(new, self._target) - cost(self.stages[at], self._target)
             for at, new in inlined.items()
@@ -116,7 +118,7 @@ class _Inliner:
             self._overwriter.update({} if later is None else {base: later})
 
 
-def _inline(producer: Stage, reader: Stage) -> Stage | None:
+def _inline(producer: Stage, reader: Stage, target: Target) -> Stage | None:
     """The reader with the producer's expression in place of each load of it, if that is allowed."""
     if reader.is_matmul:
         return None
@@ -135,4 +137,5 @@ def _inline(producer: Stage, reader: Stage) -> Stage | None:
     new = reader.rewrite(Rewriter(rule))
     new = replace(new, source_ops=reader.source_ops | producer.source_ops)
     too_large = len(new.nodes) > MAX_NODES or len(new.loads) > MAX_LOADS
+    too_large |= len({load.detail.value for load in new.loads}) >= target.max_buffers
     return None if refused or too_large else new

@@ -4,7 +4,7 @@
     after:   w = x[i];  a = int16(w);  b = int16(w >> 16)    (one load of int32)
 
 The inner loop is first unrolled until a lane works on whole words: four RGB pixels make three.
-Stores that together fill a word become one store.
+Stores that together fill a word become one store. A target that moves only words gets this for all.
 """
 
 import functools
@@ -35,7 +35,7 @@ def pack_narrow_accesses(graph: Graph, target: Target) -> Graph:
         if (
             kernel.has_dots
             or is_negligible(kernel.axes, target)
-            or not is_interleaved(kernel.stages)
+            or not (target.moves_words or is_interleaved(kernel.stages))
         ):
             return kernel
         kernel = _fill_words(kernel).rewrite(Rewriter(_load_by_word))

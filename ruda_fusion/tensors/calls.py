@@ -24,6 +24,7 @@ from ruda_fusion.trace.ops import Layout
 
 # So many of the latest calls keep what has been inferred for them.
 MAX_CALLS = 4096
+_is_deterministic = torch.are_deterministic_algorithms_enabled
 _NUMBERS = bool, int, float, complex
 
 
@@ -51,7 +52,7 @@ class CallScan:
         self.is_plain = True
         keys = self._keys(args), *kwargs, self._keys(kwargs.values())
         exact = repr(self.floats) if self.floats and is_shaped_by_floats(func) else None
-        self.key = func, keys, exact, torch.get_default_dtype()
+        self.key = func, keys, exact, torch.get_default_dtype(), _is_deterministic()
 
     def _keys(self, args: Iterable[Any]) -> tuple[Any, ...]:
         keys: list[Any] = []

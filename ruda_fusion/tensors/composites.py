@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ruda_fusion.tensors import attention, internals
+from ruda_fusion.tensors.runtime import Runtime
 
 aten = torch.ops.aten
 _attention_in_parts = internals.composite_kernel(aten.scaled_dot_product_attention.default)
@@ -64,10 +65,12 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
     return direction * (length / torch.norm_except_dim(direction, 2, dim))
 
 
-# By the names of the ops. PyTorch's own cells and weight norm have kernels only in C++.
-COMPOSITES: dict[str, Callable[..., Any]] = {
-    "scaled_dot_product_attention": _attention,
-    "_thnn_fused_lstm_cell": _lstm_cell,
-    "_thnn_fused_gru_cell": _gru_cell,
-    "_weight_norm": _weight_norm,
-}
+def composites_for(runtime: Runtime) -> dict[str, Callable[..., Any]]:
+    """By the names of the ops. PyTorch's own cells and weight norm have kernels only in C++."""
+    whole = {"scaled_dot_product_attention": _attention} if runtime.knows(attention.FORWARD) else {}
+    return {
+        **whole,
+        "_thnn_fused_lstm_cell": _lstm_cell,
+        "_thnn_fused_gru_cell": _gru_cell,
+        "_weight_norm": _weight_norm,
+    }

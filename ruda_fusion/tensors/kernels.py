@@ -12,7 +12,7 @@ from ruda_fusion.engine.memory import address_of, layout_of, storage_of
 from ruda_fusion.replay.saved.known_ops import lookup
 from ruda_fusion.tensors import autocast, internals
 from ruda_fusion.tensors.calls import DeviceCalls
-from ruda_fusion.tensors.composites import COMPOSITES
+from ruda_fusion.tensors.composites import composites_for
 from ruda_fusion.tensors.recorder import DeviceRecorder
 from ruda_fusion.tensors.slots import place_of
 
@@ -37,6 +37,7 @@ class DeviceKernels:
     def __init__(self, recorder: DeviceRecorder) -> None:
         self._recorder, self.calls = recorder, DeviceCalls(recorder)
         self._transfers = self.calls.transfers
+        self._composites = composites_for(recorder.runtime)
 
     def register(self) -> None:
         ops, others = self._libraries = [
@@ -45,7 +46,7 @@ class DeviceKernels:
         for name, kernel in (dict(self._computing()) | self._special()).items():
             ops.impl(name, kernel, "PrivateUse1")
         others.fallback(self._any_other, "PrivateUse1")
-        for name, kernel in COMPOSITES.items():
+        for name, kernel in self._composites.items():
             ops.impl(name, kernel, "AutogradPrivateUse1")
         for name, kernel in autocast.kernels(self._recorder.device.type):
             ops.impl(name, kernel, "AutocastPrivateUse1")
@@ -74,7 +75,7 @@ class DeviceKernels:
     def _special(self) -> dict[str, KernelFunction]:
         return {
             **{name: internals.cpu_kernel(_op(name)) for name in _VIEWS},
-            **COMPOSITES,
+            **self._composites,
             "empty.memory_format": functools.partial(self._allocate, aten.empty.memory_format),
             "empty_strided": functools.partial(self._allocate, aten.empty_strided.default),
             "resize_": self._resize,
@@ -107,6 +108,7 @@ class DeviceKernels:
         self._check_index(device)
         with dispatcher.BelowDispatch():
             layout = layout_of(func(*args, **options | {"device": "meta", "pin_memory": None}))
+        self._recorder.runtime.check_type(layout.dtype)
         return internals.tensor_on(self.new_storage(layout.span), layout)
 
     def _make(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -33,7 +33,7 @@ class DeviceRecorder:
 
     def __init__(self, device: torch.device, runtime: Runtime) -> None:
         self.device, self.runtime = device, runtime
-        self.slots = DeviceSlots(device)
+        self.slots = DeviceSlots(device, runtime.max_bytes)
         self.lock = threading.RLock()
         # How many ops have gone to the runtime, and how often each op has run on the CPU instead.
         self.op_count, self.cpu_ops = 0, Counter[str]()

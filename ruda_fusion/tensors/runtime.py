@@ -4,7 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ruda_fusion.replay.recording.graph import RecordedOp
+from ruda_fusion.tensors.slots import MAX_BYTES
 from ruda_fusion.tensors.traces import TraceRun
 from ruda_fusion.trace.ops import Layout
 
@@ -20,6 +23,8 @@ class Runtime(ABC):
     name: str
     # Whether its kernels follow the conventions of PyTorch's GPU kernels, and not the CPU's.
     is_gpu: bool
+    # The most bytes that one tensor may have.
+    max_bytes: int = MAX_BYTES - 1
 
     # What it runs. Any other op runs on the CPU.
 
@@ -30,6 +35,9 @@ class Runtime(ABC):
     @abstractmethod
     def takes(self, step: RecordedOp) -> bool:
         """Whether it has the types and the other arguments of this call of a known op."""
+
+    def check_type(self, dtype: torch.dtype) -> None:  # noqa: B027
+        """Raise `TypeError` if no tensor on it may have this type."""
 
     # These only queue their work, and never wait.
 

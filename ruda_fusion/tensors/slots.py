@@ -37,8 +37,8 @@ class Lease(weakref.ref[UntypedStorage]):
 class DeviceSlots:
     """The slots that are in use."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, max_bytes: int) -> None:
+        self.device, self._max_bytes = device, max_bytes
         # The slots that nothing has written. The runtime has not heard of them.
         self.blank: set[int] = set()
         self._leases: dict[int, Lease] = {}
@@ -85,9 +85,9 @@ class DeviceSlots:
         return len(self._ended)
 
     def _storage_on(self, slot: int, nbytes: int) -> UntypedStorage:
-        if nbytes >= MAX_BYTES:
+        if nbytes > self._max_bytes:
             raise torch.OutOfMemoryError(
-                f"tried to allocate {nbytes >> 30:,} GB on {self.device}, where a tensor must have "
-                f"less than {MAX_BYTES >> 30} GB"
+                f"tried to allocate {nbytes:,} bytes on {self.device}, where a tensor may have "
+                f"at most {self._max_bytes:,}"
             )
         return internals.storage_at(FIRST_ADDRESS + (slot << OFFSET_BITS), self.device, nbytes)

@@ -18,6 +18,8 @@ class DeviceFeatures:
     # Whether `_foreach_` ops have multi-tensor kernels, some with formulas of their own.
     # Otherwise they call the ordinary op on each tensor of the list.
     has_foreach_kernels: bool
+    # Whether it has eager kernels at all, for matmuls, sorting, random numbers and their like.
+    has_libraries: bool = True
 
     # Arithmetic.
 

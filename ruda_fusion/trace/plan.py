@@ -8,7 +8,7 @@ sizes.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import UntypedStorage
@@ -53,6 +53,21 @@ class HostFunction:
     owner: object
 
 
+@dataclass(frozen=True, eq=False)
+class Shader:
+    """A kernel in WGSL, which a WebGPU driver compiles. Its grid counts its workgroups."""
+
+    # A launch may have at most 65,535 workgroups in a row, so it is folded into rows of this many.
+    GRID_WIDTH: ClassVar[int] = 2**15
+
+    # For each buffer, whether the kernel writes it.
+    writes: tuple[bool, ...]
+    # The type of each number and each scalar, as a letter of `struct`.
+    parameters: str
+    # Whether it may raise the flag for a bad index.
+    has_checks: bool
+
+
 # A kernel written in Python. It takes its storages, its numbers, its scalars and its grid.
 PythonKernel = Callable[[list[UntypedStorage], list[int], list[Number], int], None]
 
@@ -63,7 +78,7 @@ class Code:
 
     name: str
     source: str
-    compiled: DeviceBinary | DeviceGraph | HostFunction | PythonKernel
+    compiled: DeviceBinary | DeviceGraph | HostFunction | Shader | PythonKernel
 
 
 class KernelStep(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 from ruda_fusion.codegen.llvm import library
 from ruda_fusion.codegen.llvm.function import FunctionBuilder
-from ruda_fusion.codegen.llvm.mathematics import FUNCTIONS
+from ruda_fusion.codegen.mathematics import FUNCTIONS
 from ruda_fusion.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT16, INT32, DType
 from ruda_fusion.ir.node import COMPARISONS, PRIMITIVES, Node, apply, where
 

@@ -9,10 +9,11 @@ import itertools
 from ruda_fusion.codegen.backend import KernelArguments, Source
 from ruda_fusion.codegen.triton.body import Body
 from ruda_fusion.codegen.triton.helpers import definitions
-from ruda_fusion.codegen.triton.indexing import fits_int32, program_count
+from ruda_fusion.codegen.triton.indexing import program_count
 from ruda_fusion.codegen.triton.matmul import MatmulWriter
 from ruda_fusion.codegen.triton.primitives import signature_name
 from ruda_fusion.codegen.triton.tile import TileWriter
+from ruda_fusion.codegen.widths import fits_int32
 from ruda_fusion.ir.graph import Kernel
 from ruda_fusion.ir.target import WARP
 from ruda_fusion.symbolic import Int

@@ -20,12 +20,8 @@ from ruda_fusion.symbolic import (
     Int,
     Lookup,
     Mask,
-    Mod,
     Var,
     affine,
-    at_most,
-    atoms,
-    bounds,
     divisor,
     equal,
     favours,
@@ -39,8 +35,6 @@ from ruda_fusion.symbolic import (
     variables,
 )
 
-# This is below 2**31 by more than any block, so that a last tile's idle lanes do not overflow.
-MAX_INT32_INDEX = 2**31 - 2**20
 # How many iterations ahead a software-pipelined loop may load.
 MAX_PREFETCH_STEPS = 2
 # Peeling the last tile doubles the code to compile, so it takes at least this many tiles to pay.
@@ -291,16 +285,3 @@ def _block_count(dim: Dim) -> Int:
 
 def program_count(kernel: Kernel) -> Int:
     return product(_block_count(dim) for dim in kernel.tile if dim.mode == "grid")
-
-
-def fits_int32(kernel: Kernel) -> bool:
-    """Whether every index of the kernel fits in 32 bits. The answer leaves guards."""
-    divisions = (
-        a for index in kernel.indices for a in atoms(index) if isinstance(a, FloorDiv | Mod)
-    )
-    indices = [*kernel.indices, *(a.numerator for a in divisions), *(d.size for d in kernel.tile)]
-    strides = [stride for index in indices for stride in linear(index)[0].values()]
-    ranges = dict.fromkeys(map(bounds, [*indices, *strides, *(linear(i)[1] for i in indices)]))
-    return all(
-        at_most(-MAX_INT32_INDEX, low) and at_most(high, MAX_INT32_INDEX) for low, high in ranges
-    )

@@ -4,6 +4,7 @@ Where the device's own scatters use atomics, these do too, and the order of a su
 run. So they then serve only ops whose order also varies in eager. Elsewhere the order is fixed.
 """
 
+import operator
 from typing import Any
 
 from ruda_fusion.ir.dtypes import BOOL, INT32, INT64, DType
@@ -21,7 +22,7 @@ from ruda_fusion.lowering.array import (
 )
 from ruda_fusion.lowering.call import LoweringCall, lookup
 from ruda_fusion.lowering.ops import indexing
-from ruda_fusion.lowering.ops.arithmetic import div
+from ruda_fusion.lowering.ops.arithmetic import floor_quotient
 from ruda_fusion.lowering.ops.ordering import from_sort_key, sort_key
 from ruda_fusion.lowering.probe import zeroed
 from ruda_fusion.lowering.table import lowers
@@ -72,7 +73,7 @@ def zeros(shape: Shape, dtype: DType) -> Array:
 def keep_eagers_order(call: LoweringCall, dtype: DType) -> None:
     """Refuse atomics for a sum of floats whose eager kernel repeats its bits on every device."""
     is_racy = call.features.scatters_use_atomics and not dtype.is_integral
-    require(not is_racy, "eager adds in a fixed order")
+    require(not (is_racy and call.features.has_libraries), "eager adds in a fixed order")
 
 
 def _counts(call: LoweringCall, shape: Shape, values: Shape, target: IndexMap) -> Array:
@@ -98,8 +99,8 @@ def _reduced(
     counts = _counts(call, x.shape, values.shape, target)
     if reduce == "mean":
         terms = each(lambda n: n + 1 if include_self else where(n.eq(0), 1, n), counts)
-        divisors = terms.to(x.dtype)
-        result = div(call, result, divisors, None if x.dtype.is_float else "floor")
+        divide = operator.truediv if x.dtype.is_float else floor_quotient
+        result = each(divide, result, terms.to(x.dtype))
     return each(lambda n, new, old: where(n.eq(0), old, new), counts, result, x)
 
 

@@ -99,7 +99,7 @@ def div(call: LoweringCall, x: Any, y: Any, rounding_mode: str | None = None) ->
         return _scale(call, _divider(call, y, dtype), dtype, x, y)
     dtype = call.promoted(x, y)
     if not dtype.is_float:
-        formula = _floor_quotient if rounding_mode == "floor" else _quotient
+        formula = floor_quotient if rounding_mode == "floor" else _quotient
         return _with_divisor(call, formula, x, y)
     require(not dtype.is_half, "eager's 16-bit rounded division depends on the layout")
     divide = _divider(call, y, dtype)
@@ -133,7 +133,7 @@ def _quotient(a: Node, b: Node) -> Node:
     return apply("quot", a, b)
 
 
-def _floor_quotient(a: Node, b: Node) -> Node:
+def floor_quotient(a: Node, b: Node) -> Node:
     return _quotient(a, b) - _opposes(apply("rem", a, b), b).to(a.dtype)
 
 

@@ -204,8 +204,8 @@ def convolution(
     require(
         x.dtype.is_float and x.rank == weight.rank in (4, 5) and 0 not in x.shape + weight.shape
     )
-    steps, pads, gaps = (_per_axis(given, x.rank - 2) for given in (stride, padding, dilation))
-    (count,) = _per_axis([groups], 1)
+    steps, pads, gaps = (per_axis(given, x.rank - 2) for given in (stride, padding, dilation))
+    (count,) = per_axis([groups], 1)
     require(min(*steps, *gaps, count) > 0 and min(pads) >= 0 and is_zero(sum(output_padding)))
     require(equal(x.shape[1], weight.shape[1] * count) and is_zero(mod(weight.shape[0], count)))
     require(bias is None or same_shape(bias.shape, weight.shape[:1]))
@@ -249,7 +249,7 @@ def convolution(
     return with_bias(call.library(aten.convolution.default, arguments, shape, strides))
 
 
-def _per_axis(numbers: Sequence[Int], rank: int) -> tuple[int, ...]:
+def per_axis(numbers: Sequence[Int], rank: int) -> tuple[int, ...]:
     """One constant for each of `rank` axes. A single number serves every axis."""
     require(len(numbers) in (1, rank) and all(equal(number, hint(number)) for number in numbers))
     return tuple(map(hint, numbers)) * (rank // len(numbers))

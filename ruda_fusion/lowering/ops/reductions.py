@@ -103,7 +103,7 @@ def _any_or_all(
     return x.to(BOOL) if dim == [] else _extreme(call, combine, x.to(BOOL), dim, keepdim)
 
 
-def _first_extreme(
+def first_extreme(
     call: LoweringCall, combine: str, x: Array, dim: Dims, keepdim: bool
 ) -> list[Array]:
     """The first extreme element, or the first NaN, and its position."""
@@ -154,11 +154,11 @@ def _add_extremes(combine: str, truth: str) -> None:
 
     @lowers(f"{combine}.dim", f"{combine}.dim_{combine}", exact=True)
     def both(call: LoweringCall, x: Array, dim: int, keepdim: bool) -> list[Array]:
-        return _first_extreme(call, combine, x, dim, keepdim)
+        return first_extreme(call, combine, x, dim, keepdim)
 
     @lowers(f"arg{combine}", exact=True)
     def positions(call: LoweringCall, x: Array, dim: Dims, keepdim: bool) -> Array:
-        return _first_extreme(call, combine, x, dim, keepdim)[1]
+        return first_extreme(call, combine, x, dim, keepdim)[1]
 
     lowers(truth, exact=True)(lambda call, *args: _any_or_all(call, combine, *args))
 

@@ -85,6 +85,8 @@ def merge(first: LoopNest, second: LoopNest, graph: Graph, target: Target) -> Lo
     inputs = {t.value for t in merged.accesses} - {stage.value for stage in merged.stages}
     if len(nodes) > MAX_NODES or len(inputs) + len(merged.stages) // 2 > MAX_VALUES:
         raise CannotFuse("one kernel would be too large")
+    if len({graph.backing_buffer(t.value) for t in merged.accesses}) > target.max_buffers:
+        raise CannotFuse("one kernel cannot be given that many tensors")
     return merged
 
 
@@ -146,6 +148,7 @@ def _rows_beside_columns(nest: LoopNest, target: Target) -> frozenset[Var]:
         busy = not target.loops or elements(batch) >= target.parallel_tiles // 2
         # Without threads, a tile keeps the results of all its rows at once.
         fits = target.is_gpu or decide(extent(columns), 2 * target.longest_row)
+        fits &= target.mixes_reductions
         if not rows & columns and busy and fits and decide(extent(rows), target.longest_row // 2):
             return rows
     raise CannotFuse("they reduce over different axes")

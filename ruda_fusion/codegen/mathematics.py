@@ -1,6 +1,6 @@
 """fp32 math functions, written as IR without branches or calls so that loops over them vectorize.
 
-Each is accurate to a few ulp. Other functions, and all in fp64, are calls: see `library.py`.
+Each is accurate to a few ulp. The LLVM and WGSL backends share them.
 """
 
 import functools
@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from ruda_fusion.ir.dtypes import FLOAT32, FLOAT64, INT32
 from ruda_fusion.ir.node import Node, apply, const, where
 
-# log(2) as the sum of two floats, for Cody-Waite range reduction.
-_LN2_HIGH = FLOAT32.convert(math.log(2))
+# log(2) as the sum of two floats, for Cody-Waite range reduction. The first has only 16 bits, so
+# its product with an exponent is exact even where `fma` is not fused.
+_LN2_HIGH = 45426 / 2**16
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding this to a small float leaves the nearest integer in the low bits of the sum.
 _ROUNDER = 1.5 * 2**23
@@ -26,7 +27,7 @@ _LOG_OF_ERFC = (
 )
 
 
-def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
     """Evaluate a polynomial by Horner's rule. The coefficients come lowest order first."""
     result = const(coefficients[-1], FLOAT32)
     for coefficient in reversed(coefficients[:-1]):
@@ -34,13 +35,13 @@ def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
     return result
 
 
-def _clamped(x: Node, low: float, high: float) -> Node:
+def clamped(x: Node, low: float, high: float) -> Node:
     """Clamp to a range. NaN stays NaN."""
     x = where(x < low, low, x)
     return where(x > high, high, x)
 
 
-def _power_of_two(biased_exponent: Node) -> Node:
+def power_of_two(biased_exponent: Node) -> Node:
     """Return the float with this exponent field. Only the argument's low bits count."""
     return apply("shl", biased_exponent, 23).bitcast(FLOAT32)
 
@@ -59,20 +60,20 @@ def exp(x: Node) -> Node:
     At the lower clamp the first step multiplies by zero. That avoids an underflow, which is slow,
     for masked attention scores, which are common.
     """
-    exponent, rest = _reduce_range(_clamped(x, -253 * math.log(2), 89), 2 * _BIAS)
+    exponent, rest = _reduce_range(clamped(x, -253 * math.log(2), 89), 2 * _BIAS)
     half = apply("shr", exponent, 1)
-    return _polynomial(rest, (1, 1, *_EXPM1)) * _power_of_two(half) * _power_of_two(exponent - half)
+    return polynomial(rest, (1, 1, *_EXPM1)) * power_of_two(half) * power_of_two(exponent - half)
 
 
 def _expm1_of_small(x: Node) -> Node:
     exponent, rest = _reduce_range(x, _BIAS)
-    excess = apply("fma", rest * rest, _polynomial(rest, _EXPM1), rest)
-    scale = _power_of_two(exponent)
+    excess = apply("fma", rest * rest, polynomial(rest, _EXPM1), rest)
+    scale = power_of_two(exponent)
     return apply("fma", excess, scale, scale - 1)
 
 
 def expm1(x: Node) -> Node:
-    return where(x > 20, exp(x), apply("copysign", _expm1_of_small(_clamped(x, -20, 20)), x))
+    return where(x > 20, exp(x), apply("copysign", _expm1_of_small(clamped(x, -20, 20)), x))
 
 
 def tanh(x: Node) -> Node:
@@ -81,7 +82,7 @@ def tanh(x: Node) -> Node:
     return apply("copysign", excess / (excess + 2), x)
 
 
-def _logarithm(x: Node, finish: Callable[[Node, Node], Node]) -> Node:
+def logarithm(x: Node, finish: Callable[[Node, Node], Node]) -> Node:
     """Split x into 2**n * m, and return `finish(n, log(m))` with the special cases handled."""
     subnormal = x < 2.0**-126
     bits = where(subnormal, x * 2.0**24, x).bitcast(INT32)
@@ -90,7 +91,7 @@ def _logarithm(x: Node, finish: Callable[[Node, Node], Node]) -> Node:
     excess = (bits - apply("shl", exponent, 23)).bitcast(FLOAT32) - 1
     ratio = excess / (excess + 2)
     square = ratio * ratio
-    tail = square * _polynomial(square, [2 / odd for odd in (3, 5, 7, 9)])
+    tail = square * polynomial(square, [2 / odd for odd in (3, 5, 7, 9)])
     mantissa = apply("fma", ratio, tail - excess, excess)
     result = finish(where(subnormal, exponent - 24, exponent).to(FLOAT32), mantissa)
     result = where(x > 0, where(x.eq(math.inf), x, result), math.nan)
@@ -98,7 +99,7 @@ def _logarithm(x: Node, finish: Callable[[Node, Node], Node]) -> Node:
 
 
 def log(x: Node) -> Node:
-    return _logarithm(x, lambda n, m: apply("fma", n, _LN2_HIGH, apply("fma", n, _LN2_LOW, m)))
+    return logarithm(x, lambda n, m: apply("fma", n, _LN2_HIGH, apply("fma", n, _LN2_LOW, m)))
 
 
 def _log_to_base(base: int, x: Node) -> Node:
@@ -108,7 +109,7 @@ def _log_to_base(base: int, x: Node) -> Node:
         natural = whole.to(FLOAT64) * math.log(2) + mantissa.to(FLOAT64)
         return (natural * (1 / math.log(base))).to(FLOAT32)
 
-    return _logarithm(x, finish)
+    return logarithm(x, finish)
 
 
 def log1p(x: Node) -> Node:
@@ -120,7 +121,7 @@ def log1p(x: Node) -> Node:
 def erf(x: Node) -> Node:
     size = abs(x)
     size = where(size > 4, 4, size)
-    return apply("copysign", _expm1_of_small(size * _polynomial(size, _LOG_OF_ERFC)), x)
+    return apply("copysign", _expm1_of_small(size * polynomial(size, _LOG_OF_ERFC)), x)
 
 
 FUNCTIONS: dict[str, Callable[[Node], Node]] = {

@@ -1,0 +1,72 @@
+"""The backend for WebGPU, which prints kernels in its shading language, WGSL.
+
+It serves the `wgpu` device, which has no eager kernels, so a context cannot name it. The source
+uses no optional feature of WebGPU. Memory is read as 32-bit words, and every other type is unpacked
+from those, so the same code runs on every adapter and in a browser.
+
+    emit.py        the whole shader: its bindings, its parameters, its entry point
+    workgroups.py  maps elementwise kernels, reductions and scans onto a workgroup
+    matmul.py      tiled matmuls, with their epilogues
+    values.py      nodes, loads and stores       primitives.py   each primitive, for each type
+    functions.py   mathematical functions        library.wgsl    helpers that work on bits
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from ruda_fusion.caching.lru import Lru
+from ruda_fusion.codegen.backend import KernelArguments, Obstacle, Source
+from ruda_fusion.codegen.cache import MAX_KERNELS_IN_MEMORY
+from ruda_fusion.codegen.wgsl.emit import emit
+from ruda_fusion.ir.graph import Graph, Kernel
+from ruda_fusion.ir.target import Target
+from ruda_fusion.trace.plan import Code, Shader
+
+# WebGPU promises a kernel this many buffers. One of them is the flag for bad indices.
+MIN_BINDINGS = 8
+
+
+class WgslBackend:
+    """Generates WGSL for an adapter that binds so many buffers. Its driver compiles that."""
+
+    device_type = "wgpu"
+    min_op_bytes = 0
+
+    def __init__(self, bindings: int = MIN_BINDINGS) -> None:
+        self.target = Target(
+            byte_cost=5,
+            launch_cost=6e7,
+            stream_tile=1024,
+            square_tile=4096,
+            longest_row=16384,
+            parallel_tiles=128,
+            loops=True,
+            half_arithmetic=False,
+            is_gpu=True,
+            max_buffers=bindings - 1,
+            moves_words=True,
+            mixes_reductions=False,
+        )
+        self._known: Lru[str, Code] = Lru(MAX_KERNELS_IN_MEMORY)
+
+    def unavailable(self, device: torch.device | None = None) -> Obstacle | None:
+        return None
+
+    def fingerprint(self, device: torch.device) -> str | None:
+        return None
+
+    def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
+        return True
+
+    def emit(self, name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
+        return emit(name, kernel, arguments, self.target)
+
+    def build(self, sources: Sequence[Source], device: torch.device) -> tuple[list[Code], int]:
+        codes, new = [], 0
+        for source in sources:
+            if (code := self._known.get(source.text)) is None:
+                code = Code(source.name, source.text, Shader(**source.options))
+                self._known[source.text], new = code, new + 1
+            codes.append(code)
+        return codes, new

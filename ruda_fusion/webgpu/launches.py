@@ -1,0 +1,163 @@
+"""Queues kernels and copies. Many plans go to the driver in one submission, since each is slow."""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import wgpu
+
+from ruda_fusion.caching.lru import Lru
+from ruda_fusion.codegen.cache import MAX_KERNELS_IN_MEMORY
+from ruda_fusion.ir.dtypes import FLOAT32, INT64
+from ruda_fusion.trace.ops import Number
+from ruda_fusion.trace.plan import Code, Shader
+
+# All the launches of a submission take their parameters from one buffer of this size.
+PARAMETER_BYTES = 2**19
+# One launch's parameters may have this many bytes, and start at a multiple of the second number.
+MAX_RECORD_BYTES, RECORD_ALIGNMENT = 2**14, 256
+MAX_BIND_GROUPS = 2**14
+_COMPUTE = wgpu.ShaderStage.COMPUTE
+
+
+class Launcher:
+    """The work that has not been submitted yet, and the driver's objects for each kernel."""
+
+    def __init__(self, gpu: Any) -> None:
+        self._gpu = gpu
+        self.submissions = 0
+        self._pipelines: Lru[Code, Any] = Lru(MAX_KERNELS_IN_MEMORY)
+        self._layouts: dict[tuple[bool, ...], Any] = {}
+        self._groups: Lru[tuple[Any, ...], Any] = Lru(MAX_BIND_GROUPS)
+        self._encoder: Any = None
+        self._pass: Any = None
+        self._records = bytearray()
+        self._has_checked = False
+
+        size = PARAMETER_BYTES + 2 * MAX_RECORD_BYTES
+        self._parameters = gpu.create_buffer(size=size, usage="UNIFORM|COPY_DST")
+        self._failure = gpu.create_buffer(size=4, usage="STORAGE|COPY_SRC|COPY_DST")
+        self._common_layout = self._layout_of(
+            [{"type": "uniform", "has_dynamic_offset": True}, {"type": "storage"}]
+        )
+        resources = (
+            {"buffer": self._parameters, "size": MAX_RECORD_BYTES},
+            {"buffer": self._failure},
+        )
+        self._common = self._group_of(self._common_layout, resources)
+
+    def prepare(self, code: Code) -> Any:
+        """The kernel's pipeline. The driver compiles it the first time."""
+        if (pipeline := self._pipelines.get(code)) is None:
+            assert isinstance(code.compiled, Shader)
+            layouts = [self._buffers_layout(code.compiled.writes), self._common_layout]
+            pipeline = self._pipelines[code] = self._gpu.create_compute_pipeline(
+                layout=self._gpu.create_pipeline_layout(bind_group_layouts=layouts),
+                compute={"module": self._gpu.create_shader_module(code=code.source)},
+            )
+        return pipeline
+
+    def launch(
+        self, code: Code, buffers: Sequence[Any], values: Sequence[Number], grid: int
+    ) -> None:
+        shader = code.compiled
+        assert isinstance(shader, Shader)
+        if len(self._records) > PARAMETER_BYTES:
+            self.submit()
+        if (group := self._groups.get(key := (shader.writes, *buffers))) is None:
+            resources = [{"buffer": buffer} for buffer in buffers]
+            group = self._groups[key] = self._group_of(
+                self._buffers_layout(shader.writes), resources
+            )
+        start = len(self._records)
+        record = b"".join([bytes(8), *map(_field, shader.parameters, values)])
+        self._records += record + bytes(-len(record) % RECORD_ALIGNMENT)
+        self._has_checked |= shader.has_checks
+        self._pass = self._pass or self._open_encoder().begin_compute_pass()
+        self._pass.set_pipeline(self.prepare(code))
+        self._pass.set_bind_group(0, group)
+        self._pass.set_bind_group(1, self._common, [start], 0, 1)
+        self._pass.dispatch_workgroups(min(grid, Shader.GRID_WIDTH), -(-grid // Shader.GRID_WIDTH))
+
+    def copy(self, source: Any, target: Any) -> None:
+        """Copy all of a buffer to the start of one that is at least as large."""
+        self._end_pass()
+        self._open_encoder().copy_buffer_to_buffer(source, 0, target, 0, source.size)
+
+    def submit(self) -> None:
+        if self._encoder is None:
+            return
+        self._end_pass()
+        encoder, records = self._encoder, self._records
+        self._encoder, self._records = None, bytearray()
+        if records:
+            self._gpu.queue.write_buffer(self._parameters, 0, records)
+        self._gpu.queue.submit([encoder.finish()])
+        self.submissions += 1
+
+    def write(self, buffer: Any, data: memoryview) -> None:
+        # A write would overtake the launches that are not submitted, and those may use this buffer.
+        self.submit()
+        whole = len(data) // 4 * 4
+        for start, part in ((0, data[:whole]), (whole, bytes(data[whole:]))):
+            if len(part):
+                padded = bytes(part).ljust(4, b"\0") if len(part) < 4 else part
+                self._gpu.queue.write_buffer(buffer, start, padded)
+
+    def read(self, buffer: Any, start: int, into: memoryview) -> None:
+        self.submit()
+        skipped = start % 4
+        size = skipped + len(into)
+        data = self._gpu.queue.read_buffer(buffer, start - skipped, size + -size % 4)
+        into[:] = data[skipped:size]
+
+    def wait(self) -> None:
+        self.read(self._failure, 0, memoryview(bytearray(4)))
+
+    def take_failure(self) -> bool:
+        """Whether a kernel has met a bad index since the last call. It may wait for all work."""
+        flag = bytearray(4)
+        if self._has_checked:
+            self.read(self._failure, 0, memoryview(flag))
+            self._has_checked = False
+        if any(flag):
+            self.write(self._failure, memoryview(bytes(4)))
+        return any(flag)
+
+    def release_buffers(self) -> None:
+        """From now on, no unsubmitted work and no bind group refers to a buffer."""
+        self.submit()
+        self._groups = Lru(MAX_BIND_GROUPS)
+
+    def _open_encoder(self) -> Any:
+        self._encoder = self._encoder or self._gpu.create_command_encoder()
+        return self._encoder
+
+    def _end_pass(self) -> None:
+        if self._pass is not None:
+            ended, self._pass = self._pass, None
+            ended.end()
+
+    def _buffers_layout(self, writes: tuple[bool, ...]) -> Any:
+        if writes not in self._layouts:
+            kinds = [{"type": "storage" if own else "read-only-storage"} for own in writes]
+            self._layouts[writes] = self._layout_of(kinds)
+        return self._layouts[writes]
+
+    def _layout_of(self, kinds: Sequence[dict[str, Any]]) -> Any:
+        entries = [
+            {"binding": at, "visibility": _COMPUTE, "buffer": own} for at, own in enumerate(kinds)
+        ]
+        return self._gpu.create_bind_group_layout(entries=entries)
+
+    def _group_of(self, layout: Any, resources: Sequence[dict[str, Any]]) -> Any:
+        entries = [{"binding": at, "resource": own} for at, own in enumerate(resources)]
+        return self._gpu.create_bind_group(layout=layout, entries=entries)
+
+
+def _field(letter: str, value: Number) -> bytes:
+    """A parameter in eight bytes."""
+    if letter == "f":
+        return struct.pack("<f4x", FLOAT32.convert(value))
+    return struct.pack("<q", INT64.convert(value) if math.isfinite(value) else INT64.lowest)
