@@ -12,6 +12,8 @@ fn is_nan(x: f32) -> bool { return size_bits(x) > 0x7f800000u; }
 
 fn is_finite(x: f32) -> bool { return size_bits(x) < 0x7f800000u; }
 
+fn is_tiny(x: f32) -> bool { return size_bits(x) < 0x18000000u; }
+
 fn not_a_number() -> f32 { return bitcast<f32>(0x7fc00000u ^ given.zero); }
 
 fn are_ordered(a: f32, b: f32) -> bool { return max(size_bits(a), size_bits(b)) <= 0x7f800000u; }
@@ -30,21 +32,30 @@ fn copy_sign(size: f32, signed: f32) -> f32 {
     return bitcast<f32>(size_bits(size) | (bitcast<u32>(signed) & 0x80000000u));
 }
 
+// `c - a * b` without rounding, where the two nearly cancel. A driver's `fma` need not be fused, but
+// halves of 12 bits have exact products.
+fn residual(a: f32, b: f32, c: f32) -> f32 {
+    let heads = bitcast<vec2f>(bitcast<vec2u>(vec2f(a, b)) & vec2u(0xfffff000u));
+    let tails = vec2f(a, b) - heads;
+    let first = opaque(opaque(c - heads.x * heads.y) - heads.x * tails.y);
+    return opaque(first - tails.x * heads.y) - tails.x * tails.y;
+}
+
 // A driver multiplies by an approximate reciprocal, which is zero for a huge divisor. One step of
-// Newton's method makes an exact quotient exact.
+// Newton's method rounds the quotient correctly, unless the residual would underflow.
 fn divide(a: f32, b: f32) -> f32 {
     let scale = select(1.0, 0x1p-32f, size_bits(b) > 0x7e000000u);
     let x = a * scale;
     let y = opaque(b * scale);
     let near = opaque(x / y);
-    let step = fma(-near, y, x) / y;
-    return select(near, near + step, is_finite(step) & (size_bits(step) != 0u));
+    let step = residual(near, y, x) / y;
+    return select(near, near + step, is_finite(step) & (size_bits(step) != 0u) & !is_tiny(x));
 }
 
 fn square_root(x: f32) -> f32 {
     let near = opaque(sqrt(x));
-    let better = near + fma(-near, near, x) / (near + near);
-    let root = select(x, better, is_finite(better) & (size_bits(x) >= 0x800000u));
+    let better = select(near + residual(near, near, x) / (near + near), near, is_tiny(x));
+    let root = select(x, better, is_finite(x) & (size_bits(x) >= 0x800000u));
     return select(root, not_a_number(), is_less(x, 0.0));
 }
 

@@ -1,0 +1,104 @@
+"""Choosing an adapter, whole models, limits and failures."""
+
+import itertools
+
+import pytest
+import torch
+
+import ruda_fusion
+from ruda_fusion.webgpu.adapters import adapters
+from tests.tensors import models
+from tests.webgpu.checks import check
+
+
+def test_names_of_adapters(wgpu):
+    assert ruda_fusion.device("wgpu:cpu") == wgpu == torch.device("wgpu", 0)
+    with pytest.raises(ValueError, match="none of"):
+        ruda_fusion.device("wgpu:fast")
+    with pytest.raises(RuntimeError, match=r"no .* 'wgpu:99'; it has .*'wgpu:cpu'"):
+        ruda_fusion.device("wgpu:99")
+    # A software adapter is never taken unasked, and neither is a second adapter.
+    with pytest.raises(RuntimeError, match="room for one" if "wgpu:0" in adapters() else "has no"):
+        ruda_fusion.device("wgpu")
+
+
+def test_a_decoder_gives_the_cpus_tokens_and_stops_compiling(wgpu):
+    model, ids = models.Decoder(layers=1).eval(), torch.randint(50, (1, 3))
+    want = list(itertools.islice(model.tokens(ids), 12))
+    tokens, before = model.to(wgpu).tokens(ids.to(wgpu)), torch.wgpu.stats()
+    with ruda_fusion.fuse() as context:
+        got = list(itertools.islice(tokens, 9))
+        warm = torch.wgpu.stats()
+        got += itertools.islice(tokens, 3)
+    after = torch.wgpu.stats()
+    assert got == want and context.stats.replays
+    assert (after.compiled, after.cpu_ops) == (warm.compiled, before.cpu_ops)
+
+
+@pytest.mark.parametrize(
+    "kind", ["convolutional", pytest.param("transformer", marks=pytest.mark.exhaustive)]
+)
+def test_training_gives_the_cpus_losses(wgpu, kind):
+    def train(device):
+        torch.manual_seed(0)
+        images, ids = torch.randn(4, 3, 8, 8).to(device), torch.randint(50, (2, 9)).to(device)
+        model = (models.Decoder() if kind == "transformer" else models.convolutional()).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        loss = (lambda m, _: m.loss(ids)) if kind == "transformer" else lambda m, _: m(images).var()
+        return models.losses(model, optimizer, loss, 3)
+
+    before = torch.wgpu.stats().cpu_ops
+    torch.testing.assert_close(train(wgpu), train("cpu"), rtol=1e-4, atol=1e-6)
+    assert torch.wgpu.stats().cpu_ops == before
+
+
+def test_new_scalars_need_no_new_kernel(wgpu):
+    x = torch.randn(9)
+    check(wgpu, lambda x: x * 4.5 + 7.25, x)
+    before = torch.wgpu.stats().compiled
+    check(wgpu, lambda x: x * 5.5 + 9.75, x)
+    assert torch.wgpu.stats().compiled == before
+
+
+def test_an_op_in_place_reads_what_it_overlaps_as_it_was(wgpu):
+    x = torch.arange(600.0).to(wgpu)
+    x.view(2, 300)[:, 1:].copy_(x.view(2, 300)[:, :-1])
+    assert x[:300].tolist() == [0, *range(299)]
+
+
+def test_any_other_op_runs_on_the_cpu_and_is_counted(wgpu):
+    x, before = torch.randn(9), torch.wgpu.stats().cpu_ops
+    assert x.to(wgpu).median().item() == x.median().item()
+    assert torch.wgpu.stats().cpu_ops - before == {"median": 1}
+
+
+def test_a_bad_index_raises_at_the_next_read(wgpu):
+    x = torch.ones(4, device=wgpu)
+    for index in (4, 2**32, -5):
+        with pytest.raises(IndexError, match="out of range"):
+            x[torch.tensor([0, index], device=wgpu)].tolist()
+    with pytest.raises(IndexError, match="no distribution"):
+        (-x).multinomial(1).item()
+    assert x.tolist() == [1] * 4
+
+
+def test_limits_are_refused_and_the_device_goes_on(wgpu):
+    x = torch.ones(4, device=wgpu)
+    for wide in (x.double, lambda: torch.ones(2).double().to(wgpu)):
+        with pytest.raises(TypeError, match=r"WebGPU has no torch\.float64"):
+            wide()
+    with pytest.raises(torch.OutOfMemoryError, match="at most"):
+        torch.empty(2**32, device=wgpu)
+    with pytest.raises(RuntimeError, match=r"never computed: .* 2\*\*31"):
+        x[:1].expand(2**32).sum().item()
+    assert (x + 1).tolist() == [2] * 4
+
+
+def test_buffers_are_pooled_and_freed(wgpu):
+    before = torch.wgpu.memory_allocated()
+    x = torch.ones(1000, device=wgpu)
+    for _ in range(5):
+        assert (x := x + 1).sum().item() > 0
+    assert torch.wgpu.memory_allocated() == before + 4096
+    torch.wgpu.empty_cache()
+    assert x.resize_(5000)[:1000].tolist() == [6] * 1000
