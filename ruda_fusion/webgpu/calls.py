@@ -16,6 +16,7 @@ from ruda_fusion.lowering.array import Unfusible, require
 from ruda_fusion.lowering.inference import OpInferrer, infer_generated
 from ruda_fusion.lowering.table import overload_of
 from ruda_fusion.replay.recording.graph import HOST, RecordedOp, TensorRef
+from ruda_fusion.replay.sizes.binding import hint_of
 from ruda_fusion.tensors.traces import CallForm, is_shaped_by_floats
 from ruda_fusion.trace.call import HostScalar, TensorKey, scalar_range
 from ruda_fusion.trace.ops import Number, Op, Switches
@@ -76,10 +77,11 @@ class DeviceOps:
         # An atomic can add to two words, but not swap them.
         if "_reduce" in step.name and step.operands[0].layout.dtype is torch.int64:
             return step.named("reduce") in ("sum", "mean")
-        if not step.results and not step.written:
+        makes_tensors = any(not own.alias_info for own in dispatcher.schema_of(step.func).returns)
+        if makes_tensors and not step.results:
             return True
         try:
-            self._infer(step, torch.get_default_dtype())
+            self._infer(step.with_numbers(hint_of), torch.get_default_dtype())
         except Unfusible:
             return False
         return True

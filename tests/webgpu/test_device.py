@@ -73,7 +73,7 @@ def test_any_other_op_runs_on_the_cpu_and_is_counted(wgpu):
 
 
 def test_a_bad_index_raises_at_the_next_read(wgpu):
-    x = torch.ones(4, device=wgpu)
+    x = torch.ones(4).to(wgpu)
     for index in (4, 2**32, -5):
         with pytest.raises(IndexError, match="out of range"):
             x[torch.tensor([0, index], device=wgpu)].tolist()
@@ -89,7 +89,7 @@ def test_limits_are_refused_and_the_device_goes_on(wgpu):
             wide()
     with pytest.raises(torch.OutOfMemoryError, match="at most"):
         torch.empty(2**32, device=wgpu)
-    with pytest.raises(RuntimeError, match=r"never computed: .* 2\*\*31"):
+    with pytest.raises(RuntimeError, match="never computed: WebGPU cannot"):
         x[:1].expand(2**32).sum().item()
     assert (x + 1).tolist() == [2] * 4
 

@@ -45,6 +45,7 @@ _LONGS = _BITWISE | {
     "eq": "all({0} == {1})",
     "ne": "any({0} != {1})",
 }
+# Drivers reassociate floats freely. `opaque` stops that where a formula relies on its roundings.
 _FLOATS = {
     **{op: f"{op}({{0}})" for op in ("abs", "floor", "ceil", "trunc")},
     "add": "{0} + {1}",
@@ -53,7 +54,7 @@ _FLOATS = {
     "div": "divide({0}, {1})",
     "quick_div": "{0} / {1}",
     "rem": "remainder({0}, {1})",
-    "fma": "fma({0}, {1}, {2})",
+    "fma": "fma({0}, {1}, opaque({2}))",
     "neg": "-{0}",
     "rint": "round({0})",
     "max": "maximum({0}, {1})",
