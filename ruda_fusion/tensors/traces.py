@@ -164,6 +164,19 @@ class TraceRun(NamedTuple):
     floats: Sequence[Any]
     slots: Sequence[int]
 
+    def steps(self) -> Iterator[TraceStep]:
+        """Its ops, on the form's slots. This undoes `assemble`."""
+        form, starts = self.form, self.form.call_starts
+        integers = (tuple(self.integers[a:b]) for a, b in itertools.pairwise(starts))
+        calls = list(map(SizedCall, form.calls, integers))
+        offsets, floats = iter(self.integers[starts[-1] :]), iter(self.floats)
+        for at, *slots in form.steps:
+            own = form.calls[at]
+            own_offsets = list(itertools.islice(offsets, len(own.blank.operands)))
+            yield TraceStep(
+                calls[at], slots, own_offsets, list(itertools.islice(floats, own.float_count))
+            )
+
 
 def assemble(
     settings: OpSettings, steps: Iterable[TraceStep], is_kept: Callable[[int], bool]

@@ -1,6 +1,5 @@
 """From a run of the device's ops to the compiler's trace, and from that to a plan."""
 
-import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -88,40 +87,35 @@ class _TraceBuilder:
     """Collects the entries of one trace. Its slots are numbered by first use."""
 
     def __init__(self, form: TraceForm, ops: DeviceOps) -> None:
-        self._form, self._ops, self._kept = form, ops, set(form.kept)
+        self._ops, self._kept = ops, set(form.kept)
+        self._default_dtype = form.settings.default_dtype
         self._entries: list[Entry] = []
         self._states: list[int] = []
         self._buffers: dict[int, int] = {}
 
     def build(self, run: TraceRun, plan_for: Callable[[Trace], Plan]) -> PreparedRun:
-        form, starts = self._form, self._form.call_starts
-        integers = [tuple(run.integers[a:b]) for a, b in itertools.pairwise(starts)]
-        offsets = iter(run.integers[starts[-1] :])
         float_places, key_places = list[tuple[int, int]](), list[int]()
         scalar_count, float_count, serves_others = 0, 0, True
-        for at, *slots in form.steps:
-            call = form.calls[at]
-            own_offsets = list(itertools.islice(offsets, len(call.blank.operands)))
-            own_floats = range(float_count, float_count := float_count + call.float_count)
-            floats = [run.floats[position] for position in own_floats]
-            found = self._ops.of(call, integers[at], floats, form.settings.default_dtype)
+        for call, slots, offsets, floats in run.steps():
+            first_float, float_count = float_count, float_count + len(floats)
+            found = self._ops.of(call.form, tuple(call.integers), floats, self._default_dtype)
             if found.op is None:
                 continue
             scalars = [*found.scalars, *(0, 0) * found.draws]
             serves_others &= found.float_places is not None
-            for place, position in zip(found.float_places or (), own_floats, strict=False):
-                scalars[place] = run.floats[position]
-                float_places.append((scalar_count + place, position))
+            for at, place in enumerate(found.float_places or ()):
+                scalars[place] = floats[at]
+                float_places.append((scalar_count + place, first_float + at))
             scalar_count += len(scalars)
             key_places += [scalar_count - 2] * found.draws
-            self._add(found.op, slots, own_offsets, scalars)
+            self._add(found.op, slots, list(offsets), scalars)
         trace = Trace(tuple(self._entries), tuple(self._states))
         plan = plan_for(trace) if trace.entries else None
         return PreparedRun(
             plan, self._buffers, trace.scalars(), float_places, key_places, serves_others
         )
 
-    def _add(self, op: Op, slots: list[int], offsets: list[int], scalars: list[Number]) -> None:
+    def _add(self, op: Op, slots: Sequence[int], offsets: list[int], scalars: list[Number]) -> None:
         used = [self._buffer_of(slot, is_new=at >= len(offsets)) for at, slot in enumerate(slots)]
         if op.written and may_overlap(op, list(map(Place, used, op.operands, offsets))):
             # The op then reads copies, so that it sees the elements as they were.
@@ -144,7 +138,7 @@ class _TraceBuilder:
         """Add a copy of the memory that an operand spans, and return the copy's slot."""
         flat = TensorRef(EMPTY, Layout((layout.span // layout.dtype.itemsize,), (1,), layout.dtype))
         form, integers, _ = split(RecordedOp(torch.ops.aten.clone.default, (flat,), (), (flat,)))
-        found: DeviceOp = self._ops.of(form, tuple(integers), (), self._form.settings.default_dtype)
+        found: DeviceOp = self._ops.of(form, tuple(integers), (), self._default_dtype)
         assert found.op is not None
         self._entries.append(Entry(found.op, (buffer, len(self._states)), (offset,), ()))
         self._states.append(0)

@@ -12,7 +12,7 @@ from ruda_fusion.codegen.wgsl import WgslBackend
 from ruda_fusion.ir.node import ScalarForm
 from ruda_fusion.replay.recording.graph import RecordedOp
 from ruda_fusion.tensors.runtime import Runtime
-from ruda_fusion.tensors.traces import TraceRun
+from ruda_fusion.tensors.traces import TraceForm, TraceRun, assemble
 from ruda_fusion.trace.ops import Layout, Number
 from ruda_fusion.trace.plan import Plan
 from ruda_fusion.webgpu.calls import is_known
@@ -28,7 +28,7 @@ _WIDE = torch.float64, torch.complex128
 
 
 class WebGpuRuntime(Runtime):
-    """One adapter. A trace that cannot run fails the slots that it writes."""
+    """One adapter. An op that cannot run fails the slots that it writes."""
 
     # Its results are laid out, and rounded, as the CPU's are.
     is_gpu = False
@@ -67,9 +67,24 @@ class WebGpuRuntime(Runtime):
                 self._run(run)
         except Exception as error:
             failure = error.with_traceback(None)
-        if failure is not None:
-            self._failures.update(dict.fromkeys((*kept, *_written_inputs(run)), failure))
+        if failure is not None and len(run.form.steps) > 1:
+            self._run_op_by_op(run)
+        elif failure is not None:
+            written = (inputs[run.form.inputs.index(own)] for own in _written_slots(run.form))
+            self._failures.update(dict.fromkeys((*kept, *written), failure))
         self.free(dead)
+
+    def _run_op_by_op(self, run: TraceRun) -> None:
+        """So only what depends on an op that fails is lost. Temporaries get negative slots."""
+        slots = dict(zip((*run.form.inputs, *run.form.kept), run.slots, strict=True))
+        steps = [
+            step._replace(slots=[slots.get(own, -own) for own in step.slots])
+            for step in run.steps()
+        ]
+        last_use = {slot: step for step in steps for slot in step.slots if slot < 0}
+        for step in steps:
+            dead = [slot for slot in step.slots if last_use.get(slot) is step]
+            self.run(assemble(run.form.settings, [step], bool), dead)
 
     def _run(self, run: TraceRun) -> None:
         self._check_process()
@@ -199,7 +214,7 @@ def _in_form(value: Number, form: int) -> Number:
     return value.imag if form == ScalarForm.IMAGINARY_PART else value.real
 
 
-def _written_inputs(run: TraceRun) -> list[int]:
-    form = run.form
+def _written_slots(form: TraceForm) -> set[int]:
+    """The slots that the form's ops write in place."""
     written = {slots[at] for call, *slots in form.steps for at in form.calls[call].blank.written}
-    return [slot for own, slot in zip(form.inputs, run.slots, strict=False) if own in written]
+    return written.intersection(form.inputs)

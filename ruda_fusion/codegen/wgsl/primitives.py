@@ -49,7 +49,7 @@ _LONGS = _BITWISE | {
 _FLOATS = {
     **{op: f"{op}({{0}})" for op in ("abs", "floor", "ceil", "trunc")},
     "add": "{0} + {1}",
-    "sub": "{0} - opaque({1})",
+    "sub": "opaque({0}) - {1}",
     "mul": "{0} * {1}",
     "div": "divide({0}, {1})",
     "quick_div": "{0} / {1}",
