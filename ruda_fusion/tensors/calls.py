@@ -179,7 +179,9 @@ class DeviceCalls:
             return transfers.resolved(arg) if arg.is_conj() or arg.is_neg() else arg
         is_scalar = arg.is_cpu and not arg.dim() and name not in traits_of(func).written
         if (arg.is_cpu and name == "indices") or (is_scalar and arg.is_complex()):
-            return transfers.upload(arg)
+            # Autograd keeps a Python number as complex128, although it counts only by its kind.
+            is_too_wide = is_scalar and arg.dtype in self._recorder.runtime.missing_types
+            return transfers.upload(arg.to(torch.complex64) if is_too_wide else arg)
         if is_scalar:
             return HostScalar(arg.item(), arg.dtype)
         raise RuntimeError(

@@ -25,6 +25,8 @@ class Runtime(ABC):
     is_gpu: bool
     # The most bytes that one tensor may have.
     max_bytes: int = MAX_BYTES - 1
+    # The types that no tensor on it may have.
+    missing_types: tuple[torch.dtype, ...] = ()
 
     # What it runs. Any other op runs on the CPU.
 
@@ -36,8 +38,9 @@ class Runtime(ABC):
     def takes(self, step: RecordedOp) -> bool:
         """Whether it has the types and the other arguments of this call of a known op."""
 
-    def check_type(self, dtype: torch.dtype) -> None:  # noqa: B027
-        """Raise `TypeError` if no tensor on it may have this type."""
+    def check_type(self, dtype: torch.dtype) -> None:
+        if dtype in self.missing_types:
+            raise TypeError(f"{self.name} has no {dtype}; convert the tensor on the CPU")
 
     # These only queue their work, and never wait.
 

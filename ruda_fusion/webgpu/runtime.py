@@ -24,7 +24,6 @@ from ruda_fusion.webgpu.plans import Planner
 MAX_BINDINGS = 32
 # The generator's state is its seed, and the number of calls that have drawn since.
 _STATE = struct.Struct("<QQ")
-_WIDE = torch.float64, torch.complex128
 
 
 class WebGpuRuntime(Runtime):
@@ -32,9 +31,10 @@ class WebGpuRuntime(Runtime):
 
     # Its results are laid out, and rounded, as the CPU's are.
     is_gpu = False
+    missing_types = torch.float64, torch.complex128
 
     def __init__(self, adapter: Any) -> None:
-        self.name, self._process = adapter.info["device"], os.getpid()
+        self.name, self._process = f"WebGPU on {adapter.info['device']}", os.getpid()
         gpu = adapter.request_device_sync()
         self._launcher = Launcher(gpu)
         self._pool = BufferPool(gpu, self._launcher.release_buffers)
@@ -47,10 +47,6 @@ class WebGpuRuntime(Runtime):
 
     def knows(self, func: Any) -> bool:
         return is_known(func)
-
-    def check_type(self, dtype: torch.dtype) -> None:
-        if dtype in _WIDE:
-            raise TypeError(f"WebGPU has no {dtype}; convert the tensor to float32 on the CPU")
 
     def takes(self, step: RecordedOp) -> bool:
         for ref in (*step.operands, *step.made):

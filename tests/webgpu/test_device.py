@@ -85,7 +85,7 @@ def test_a_bad_index_raises_at_the_next_read(wgpu):
 def test_limits_are_refused_and_the_device_goes_on(wgpu):
     x = torch.ones(4, device=wgpu)
     for wide in (x.double, lambda: torch.ones(2).double().to(wgpu)):
-        with pytest.raises(TypeError, match=r"WebGPU has no torch\.float64"):
+        with pytest.raises(TypeError, match=r"WebGPU .* has no torch\.float64"):
             wide()
     with pytest.raises(torch.OutOfMemoryError, match="at most"):
         torch.empty(2**32, device=wgpu)

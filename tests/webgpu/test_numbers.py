@@ -59,6 +59,7 @@ def test_quotients_remainders_and_powers_of_two_are_exact(wgpu):
 def test_no_short_cut_loses_a_nan_or_a_rounding(wgpu):
     def fn(x, y):
         compared = x != x, x != 1, x < y, ~(x < y), x.isnan(), x.isfinite()
+        compared += (x * (y > 0), (y != y).float() / (y != y))
         return *compared, x - x, x / x, x * torch.zeros_like(x), (x + y) - x, x.half().float()
 
     check(wgpu, fn, *torch.cartesian_prod(*[torch.tensor([*EXTREMES, 0.1])] * 2).T, rtol=0, atol=0)

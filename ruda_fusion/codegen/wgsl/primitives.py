@@ -146,7 +146,9 @@ def convert(value: str, source: DType, dtype: DType) -> str:
         table = _FLOATS if source.is_float else _LONGS if source is INT64 else _INTEGERS
         return table["ne"].format(value, constant(0, source))
     if dtype.is_float:
-        return f"long_to_float({value})" if source is INT64 else f"f32({value})"
+        # A driver would turn a product with a bool into a selection, which drops a NaN.
+        wide = f"long_to_float({value})" if source is INT64 else f"f32({value})"
+        return wide if source.is_float else f"opaque({wide})"
     if dtype is INT64:
         return f"long_from_float({value})" if source.is_float else f"long_of(i32({value}))"
     return _wrapped(f"i32({value}.x)" if source is INT64 else f"i32({value})", dtype)
