@@ -17,6 +17,7 @@ from ruda_fusion.lowering.inference import OpInferrer, infer_generated
 from ruda_fusion.lowering.table import overload_of
 from ruda_fusion.replay.recording.graph import HOST, RecordedOp, TensorRef
 from ruda_fusion.replay.sizes.binding import hint_of
+from ruda_fusion.tensors.inference import is_shaped_by_data
 from ruda_fusion.tensors.traces import CallForm, is_shaped_by_floats
 from ruda_fusion.trace.call import HostScalar, TensorKey, scalar_range
 from ruda_fusion.trace.ops import Number, Op, Switches
@@ -58,7 +59,7 @@ class DeviceOp(NamedTuple):
 
 def is_known(func: Any) -> bool:
     overload = overload_of(func, has_libraries=False)
-    return overload is not None and not overload.rule.library
+    return overload is not None and not overload.rule.library and not is_shaped_by_data(func)
 
 
 class DeviceOps:
@@ -75,8 +76,9 @@ class DeviceOps:
         if torch.are_deterministic_algorithms_enabled() and _ATOMIC.fullmatch(step.name):
             return False
         # An atomic can add to two words, but not swap them.
-        if "_reduce" in step.name and step.operands[0].layout.dtype is torch.int64:
-            return step.named("reduce") in ("sum", "mean")
+        is_long = "_reduce" in step.name and step.operands[0].layout.dtype is torch.int64
+        if is_long and step.named("reduce") not in ("sum", "mean"):
+            return False
         makes_tensors = any(not own.alias_info for own in dispatcher.schema_of(step.func).returns)
         if makes_tensors and not step.results:
             return True
