@@ -54,7 +54,7 @@ _FLOATS = {
     "div": "divide({0}, {1})",
     "quick_div": "{0} / {1}",
     "rem": "remainder({0}, {1})",
-    "fma": "fma({0}, {1}, opaque({2}))",
+    "fma": "opaque(fma({0}, {1}, opaque({2})))",
     "neg": "-{0}",
     "rint": "round({0})",
     "max": "maximum({0}, {1})",
