@@ -10,7 +10,7 @@ _FLAGS = (
 )
 
 
-def start():
+def start(*flags):
     """Selenium's driver, or None where Chromium or its driver is not installed."""
     program, driver = shutil.which("chromium"), shutil.which("chromedriver")
     if not program or not driver:
@@ -20,6 +20,6 @@ def start():
     options = webdriver.ChromeOptions()
     options.binary_location = program
     is_root = hasattr(os, "geteuid") and os.geteuid() == 0
-    for flag in _FLAGS.split() + ["--no-sandbox"] * is_root:
+    for flag in [*_FLAGS.split(), *flags] + ["--no-sandbox"] * is_root:
         options.add_argument(flag)
     return webdriver.Chrome(options, webdriver.ChromeService(driver))

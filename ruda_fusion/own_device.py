@@ -1,8 +1,8 @@
 """`device()`, which opens the one device of our own that a process can have."""
 
-import importlib
-
 import torch
+
+from ruda_fusion.remote import entry
 
 
 def device(name: str) -> torch.device:
@@ -11,12 +11,10 @@ def device(name: str) -> torch.device:
     The name is `"wgpu"` for this machine's GPU through WebGPU, `"wgpu:1"` for its next one,
     `"wgpu:cpu"` for a software adapter, or else the ticket that `ruda-fusion serve` has printed.
     """
-    is_local = isinstance(name, str) and name.startswith("wgpu")
-    extra, module = ("wgpu", "webgpu.adapters") if is_local else ("remote", "remote.client")
+    if not (isinstance(name, str) and name.startswith("wgpu")):
+        return entry.device(name)
     try:
-        opener = importlib.import_module(f"ruda_fusion.{module}")
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"{error}; install ruda-fusion with its {extra!r} extra"
-        ) from None
-    return opener.device(name)
+        from ruda_fusion.webgpu import adapters
+    except ModuleNotFoundError as missing:
+        raise ImportError(f"this device needs {missing.name}: install the `wgpu` extra") from None
+    return adapters.device(name)

@@ -23,7 +23,7 @@ from ruda_fusion.trace.plan import DeviceBinary
 from tests import backends
 
 ROOT = Path(__file__).parent.parent
-pytest_plugins = ["tests.remote.harness"]
+pytest_plugins = ["tests.children", "tests.remote.harness"]
 
 settings.register_profile(
     "seeded",
@@ -43,6 +43,7 @@ def pytest_addoption(parser):
         help="OpInfo samples for each op and type; 0 for all",
     )
     parser.addoption("--opinfo-backend", default="llvm", help="the backend for OpInfo on a CPU")
+    parser.addoption("--adapter", default="wgpu:cpu", help="the adapter for the tests of WebGPU")
     parser.addoption("--exhaustive", action="store_true", help="also run the tests marked so")
 
 

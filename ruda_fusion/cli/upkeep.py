@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import shutil
@@ -21,7 +22,7 @@ from ruda_fusion.engine import build
 from ruda_fusion.environment import is_disabled
 from ruda_fusion.settings import KNOWN_VARIABLES
 
-_LIBRARIES = ("triton", "llvmlite", "numpy", "networkx")
+_LIBRARIES = ("triton", "llvmlite", "numpy", "networkx", "wgpu")
 
 
 def doctor(options: argparse.Namespace) -> int:
@@ -36,6 +37,8 @@ def doctor(options: argparse.Namespace) -> int:
         why = compiler.why_not_fused(torch.device(device))
         print(f"device {device}: {output.hardware(device)}", end="")
         print(f"; nothing fuses on it, because {why}" if why else "")
+    for name, summary in _adapters().items():
+        print(f"device {name}: {summary}")
     for name in ruda_fusion.backends():
         print(f"backend {name}: {(name in BACKENDS and BACKENDS[name].unavailable()) or 'works'}")
     print(f"cache: {cache_folder()}, {size}")
@@ -81,6 +84,15 @@ def _remove(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     if folder.exists() and not all(os.access(path, os.W_OK) for path in (folder, folder.parent)):
         raise UsageError(f"cannot remove {folder}: it is read-only, or another user's")
+
+
+def _adapters() -> dict[str, str]:
+    """WebGPU's adapters, if that extra is installed."""
+    if not importlib.util.find_spec("wgpu"):
+        return {}
+    from ruda_fusion.webgpu.adapters import adapters
+
+    return {name: own.summary for name, own in adapters().items()} or {"wgpu": "none has a driver"}
 
 
 def _version(library: str) -> str:

@@ -98,7 +98,8 @@ class ServedTrace:
         require(self._measures and len(self._form.steps) == 1, "only one op can be measured")
         self._start(changes)
         run = self._decoder.run
-        return LazyRun(run, self._memory).measure(*self._checks.results(run), slots)
+        (check,) = self._checks.results(run)
+        return LazyRun(run, self._memory).measure(check, slots)
 
     def _start(self, changes: Any) -> list[int]:
         """Go on to the next run, and return its slots."""

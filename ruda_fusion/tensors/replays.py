@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ruda_fusion.devices import Device
+from ruda_fusion.devices.base import Device, Work
 from ruda_fusion.engine.executor import Storages
 from ruda_fusion.engine.interrupts import uninterrupted
 from ruda_fusion.engine.memory import address_of
@@ -54,8 +54,29 @@ class LazyDevice(Device):
         return self.recorder.runtime.name
 
     @property
+    def timing_key(self) -> tuple[object, ...]:
+        return *super().timing_key, self.name
+
+    @property
     def generator(self) -> Any:
         return RuntimeGenerator(self.recorder)
+
+    @property
+    def spare_bytes(self) -> float:
+        return min(super().spare_bytes, 4 * self.recorder.runtime.max_bytes)
+
+    def synchronize(self) -> None:
+        torch.get_device_module(self.place).synchronize()
+
+    def _wall_seconds(self, work: Work, calls: int) -> tuple[float, float]:
+        """Each call is a trace of its own, or the compiler would drop all but the last."""
+
+        def sealed() -> None:
+            with self.recorder.lock:
+                _held = work()
+                self.recorder.seal()
+
+        return super()._wall_seconds(sealed, calls)
 
     def why_not_replayed(self, steps: Sequence[RecordedOp]) -> str | None:
         runtime = self.recorder.runtime

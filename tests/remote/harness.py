@@ -1,17 +1,12 @@
 """Fixtures for the remote device.
 
-To register a device changes PyTorch for good. So a test that asks for `remote` or for `client` runs
-in a child process, which all such tests share. `remote` is the device there. With `client`, the
-test has no session, and makes its own. Its other arguments must be picklable.
+A test that asks for `remote` or for `client` runs in a child process. `remote` is the device there.
+With `client`, the test has no session, and makes its own.
 """
 
-import importlib
-import multiprocessing
+import contextlib
 import time
-import traceback
 import warnings
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -21,6 +16,7 @@ import torch
 
 import ruda_fusion
 from benchmarks.network import Served
+from tests.children import InChild
 
 MEMORY_BYTES, STORE_BYTES, MAX_CLIENTS, RESUME_SECONDS = 2**28, 2**24, 3, 2
 
@@ -49,61 +45,31 @@ def server(built_engine, tmp_path_factory):
     assert "Traceback" not in served.log.read_text()
 
 
-@pytest.fixture(scope="session")
-def _children():
-    """It holds the one child that is alive, if there is one."""
-    yield (children := [])
-    for child in children:
-        child.shutdown()
+@pytest.fixture
+def client(server):
+    return InChild("remote", _without_session, None)
 
 
 @pytest.fixture
-def client(server, _children):
-    if not _children:
-        _children.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-    return _children, server.ticket
+def remote(server):
+    return InChild("remote", _opened, server.ticket)
 
 
-@pytest.fixture
-def remote(client):
-    return client
+@contextlib.contextmanager
+def _opened(ticket):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* runs on this machine's CPU")
+        yield ticket and ruda_fusion.device(ticket)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_pyfunc_call(pyfuncitem):
-    arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
-    if not (kind := next((name for name in ("remote", "client") if name in arguments), None)):
-        return None
-    children, ticket = arguments.pop(kind)
-    where = pyfuncitem.module.__name__, pyfuncitem.originalname
+@contextlib.contextmanager
+def _without_session(_):
+    leave()
     try:
-        failure = children[0].submit(_run, *where, kind, ticket, arguments).result()
-    except BrokenProcessPool:
-        children.clear()
-        raise
-    if failure:
-        pytest.fail(failure, pytrace=False)
-    return True
-
-
-def _run(module, name, kind, ticket, arguments):
-    """Returns what went wrong, if anything."""
-    try:
-        if kind == "client":
-            leave()
-        device = ruda_fusion.device(ticket) if kind == "remote" else None
-        torch.manual_seed(0)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* runs on this machine's CPU")
-            getattr(importlib.import_module(module), name)(**arguments, **{kind: device})
-    except BaseException as error:
-        # No assertion is rewritten here, so the last frame's variables stand in for that.
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        return f"{traceback.format_exc()}{frame.f_locals!r:.2000}"
+        with _opened(None):
+            yield
     finally:
-        if kind == "client":
-            leave()
-    return None
+        leave()
 
 
 def leave():

@@ -52,7 +52,7 @@ def test_running_out_of_memory_spares_the_session(remote):
     for large in (torch.zeros(count, device=remote), small.expand(count // 2 + 1, 2) + 1):
         with pytest.raises(torch.OutOfMemoryError, match="of the 256 MB that it may have"):
             large.sum().item()
-    with pytest.raises(torch.OutOfMemoryError, match="less than 256 GB"):
+    with pytest.raises(torch.OutOfMemoryError, match="at most 274,877,906,943"):
         torch.empty(2**40, device=remote)
     assert small.sum().item() == 2
 

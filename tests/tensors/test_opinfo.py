@@ -53,7 +53,8 @@ def outcome(function, sample, device, dtype=None):
     """The result, and the tensors among the arguments as the call has left them. Or an error."""
     args, kwargs = moved(sample, device, dtype)
     torch.default_generator.manual_seed(0)
-    torch.remote.manual_seed(0)
+    if device != "cpu":
+        torch.get_device_module(device).manual_seed(0)
     try:
         given = filter(torch.is_tensor, tree_leaves((args, kwargs)))
         leaves = [*tree_leaves(function(*args, **kwargs)), *given]
@@ -105,14 +106,14 @@ def with_gradients(op):
     return call
 
 
-def cases(op, dtype, limit):
+def cases(op, dtype, limit, first_runs=1):
     samples = list(op.sample_inputs("cpu", dtype))
     random.Random(f"{op.name} {dtype}").shuffle(samples)
     for at, sample in enumerate(samples[:limit]):
         tensors = filter(torch.is_tensor, tree_leaves((sample.input, sample.args, sample.kwargs)))
         if sample.kwargs.get("sparse") or any(own.layout != torch.strided for own in tensors):
             continue
-        yield from [("plain", op.op, sample)] * (1 if at else LAZY_RUNS + 1)
+        yield from [("plain", op.op, sample)] * (1 if at else first_runs)
         if dtype is torch.float32 and at < 3:
             variants = {
                 "in place": op.inplace_variant,
@@ -147,7 +148,7 @@ def test_operators_equal_the_cpus(remote, shard, limit):
                 if LEFT_OUT.fullmatch(op.formatted_name) or not op.supports_dtype(dtype, "cpu"):
                     continue
                 most = limit if dtype is torch.float32 and not is_list else min(limit or 3, 3)
-                for name, function, sample in cases(op, dtype, most):
+                for name, function, sample in cases(op, dtype, most, LAZY_RUNS + 1):
                     try:
                         count += 1
                         check(function, sample, remote)

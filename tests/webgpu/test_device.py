@@ -1,18 +1,21 @@
 """Choosing an adapter, whole models, limits and failures."""
 
+import contextlib
+import io
 import itertools
 
 import pytest
 import torch
 
 import ruda_fusion
+from ruda_fusion.cli import main
 from ruda_fusion.webgpu.adapters import adapters
 from tests.tensors import models
 from tests.webgpu.checks import check
 
 
-def test_names_of_adapters(wgpu):
-    assert ruda_fusion.device("wgpu:cpu") == wgpu == torch.device("wgpu", 0)
+def test_names_of_adapters(wgpu, adapter):
+    assert ruda_fusion.device(adapter) == wgpu == torch.device("wgpu", 0)
     with pytest.raises(ValueError, match="none of"):
         ruda_fusion.device("wgpu:fast")
     with pytest.raises(RuntimeError, match=r"no .* 'wgpu:99'; it has .*'wgpu:cpu'"):
@@ -102,3 +105,20 @@ def test_buffers_are_pooled_and_freed(wgpu):
     assert torch.wgpu.memory_allocated() == before + 4096
     torch.wgpu.empty_cache()
     assert x.resize_(5000)[:1000].tolist() == [6] * 1000
+
+
+def test_the_commands_take_the_device(wgpu, adapter, tmp_path):
+    target = tmp_path / "small.py"
+    target.write_text(
+        "import torch\n"
+        "def build(device):\n"
+        "    return lambda x: (x * 2).softmax(1), (torch.randn(8, 64, device=device),)\n"
+    )
+    before, printed = torch.wgpu.stats().kernels, io.StringIO()
+    with contextlib.redirect_stdout(printed):
+        assert main(["doctor"]) == 0
+        options = "--device", adapter, "--rounds", "1", "--calls", "1"
+        assert main(["bench", f"{target}:build", *options]) == 0
+    assert f"device {adapter}: " in printed.getvalue()
+    assert f"wgpu ({torch.wgpu.get_device_name()})" in printed.getvalue()
+    assert torch.wgpu.stats().kernels > before

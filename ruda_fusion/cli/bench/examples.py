@@ -19,7 +19,7 @@ def _randn(device: str, *shape: int) -> Tensor:
 
 
 def _batch(device: str, on_cpu: int) -> int:
-    return on_cpu if device == "cpu" else 8 * on_cpu
+    return on_cpu if device in ("cpu", "wgpu") else 8 * on_cpu
 
 
 def bias_gelu(device: str) -> Built:

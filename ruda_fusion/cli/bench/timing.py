@@ -53,7 +53,7 @@ def is_library_kernel(name: str) -> bool:
 
 def synchronize(device: str) -> None:
     if device != "cpu":
-        torch.accelerator.synchronize()
+        torch.get_device_module(torch.device(device)).synchronize()
 
 
 def timed(call: TimedCall, device: str, calls: int = 1) -> tuple[float, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+import ruda_fusion
 from ruda_fusion.cli.usage import UsageError
 
 # A function and its arguments.
@@ -36,6 +37,11 @@ class Workload:
 
 def choose_device(name: str | None) -> str:
     """Return the named device and make it current. Without a name, return the best device."""
+    if name is not None and name.startswith("wgpu"):
+        try:
+            return ruda_fusion.device(name).type
+        except (ImportError, RuntimeError, ValueError) as error:
+            raise UsageError(str(error)) from None
     usable = ["cpu"]
     if torch.cuda.is_available():
         usable += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]

@@ -36,7 +36,9 @@ def compile_for(machine: Processor, source: Any) -> bytes:
         target = target_for(machine)
         image = target.emit_object(optimised(source.text, target))
     if "+avx512vl" in features and _MOVMSK.search(image):
-        return compile_for((triple, name, features.replace("+avx512vl", "-avx512vl")), source)
+        # The last word on a feature holds, and a later one that implies it would bring it back.
+        others = [own for own in features.split(",") if own != "+avx512vl"]
+        return compile_for((triple, name, ",".join([*others, "-avx512vl"])), source)
     return image
 
 

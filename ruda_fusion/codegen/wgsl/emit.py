@@ -71,7 +71,7 @@ def emit(name: str, kernel: Kernel, arguments: KernelArguments, target: Target) 
 
 def _write_part(part: Kernel, code: Statements) -> Int:
     if part.has_dots:
-        return matmul.MatmulWriter(part, code).write()
+        return matmul.TiledProduct(part, code).write()
     return ReductionWriter(part, code).write() if part.reductions else write_elementwise(part, code)
 
 

@@ -33,7 +33,7 @@ class Factor(NamedTuple):
     first: str
 
 
-class MatmulWriter:
+class TiledProduct:
     """Writes one kernel. Several dots in it share their axes, and run one after the other."""
 
     def __init__(self, kernel: Kernel, code: Statements) -> None:

@@ -103,7 +103,8 @@ def _flops(side: int, dtype: torch.dtype, device: torch.device) -> float:
 
 def _random(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     # It has its own generator, since the program's random numbers must not depend on a cache miss.
-    return torch.rand(count, dtype=dtype, device=device, generator=torch.Generator(device))
+    some = torch.rand(min(count, 2**16), device="cpu", generator=torch.Generator("cpu"))
+    return some.to(device, dtype).repeat(math.ceil(count / len(some)))[:count]
 
 
 def key_of(device: torch.device) -> str:
