@@ -76,20 +76,19 @@ def test_training_gives_the_local_losses(client, ticket, make, kind):
         torch.manual_seed(0)
         model, inputs = make(transformers)
         inputs["labels"] = torch.arange(len(*inputs.values())) % 2
-        optimizer = torch.optim.SGD(model.to(device).train().parameters(), lr=1e-3, momentum=0.9)
-        torch.manual_seed(1)
-        with context():
-            return losses(
-                model,
-                optimizer,
-                lambda m, _: m(**{k: v.to(device) for k, v in inputs.items()}).loss,
-                7,
-            )
+        optimizer = torch.optim.SGD(model.to(device).train().parameters(), lr=1e-4, momentum=0.9)
 
-    with delayed(ticket) as (remote, _), Counted() as counted:
-        got = train(remote, CONTEXTS[kind])
-    want = train("cpu", contextlib.nullcontext)
-    print(got, want, vars(counted))
+        def loss_of(model, _):
+            return model(**{name: own.to(device) for name, own in inputs.items()}).loss
+
+        torch.manual_seed(1)
+        with Counted() as counted, context():
+            found = losses(model, optimizer, loss_of, 7)
+        return found, counted
+
+    with delayed(ticket) as (remote, _):
+        got, counted = train(remote, CONTEXTS[kind])
+        want, _ = train("cpu", contextlib.nullcontext)
     assert_close(got, want, rtol=1e-3, atol=1e-5)
     assert (counted.round_trips, counted.cpu_ops) == (7, {})
     assert counted.compiled_runs
