@@ -16,7 +16,8 @@ class Served:
 
     def __init__(self, folder, *options, device="cpu"):
         self.folder, self.log = Path(folder), Path(folder) / "log"
-        command = [sys.executable, "-m", "ruda_fusion", "serve", "--port", "0", "--device", device]
+        command = [sys.executable, "-m", "ruda_fusion", "serve", "--port", "0"]
+        command += ["--device", device] if device else []
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
                 [*command, "--state", self.folder / "state", *options],

@@ -21,6 +21,7 @@ from ruda_fusion.remote.link import Link
 from ruda_fusion.remote.ticket import Ticket
 from tests.remote.harness import MAX_CLIENTS
 from tests.remote.raw import RawClient
+from tests.tensors import models
 
 
 def assert_no_secret(text, ticket):
@@ -146,3 +147,20 @@ def test_a_bad_option_is_one_line(options, complaint, server, tmp_path, capsys):
 def test_no_ticket_is_printed_for_a_device_that_is_not_there(device, complaint, tmp_path):
     with pytest.raises(AssertionError, match=complaint):
         Served(tmp_path, device=device)
+
+
+@pytest.mark.exhaustive
+def test_the_default_device_serves_one_client_after_another(client, tmp_path):
+    """That is the GPU, if there is one. Either way its workers are spawned, and not forked."""
+    with Served(tmp_path, device=None) as served:
+        for _ in range(2):
+            remote = ruda_fusion.device(served.ticket)
+            model, ids = models.Decoder(), torch.randint(50, (2, 6))
+            want, optimizer = model.loss(ids).item(), torch.optim.SGD(model.parameters(), lr=0)
+            got = models.losses(
+                model.to(remote), optimizer, lambda m, _, x=ids, d=remote: m.loss(x.to(d)), 4
+            )
+            assert got == pytest.approx([want] * 4, rel=1e-4)
+            assert torch.remote.stats().compiled_runs
+            torch.remote.close()
+    assert served.process.returncode == 0
