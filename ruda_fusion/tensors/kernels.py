@@ -24,6 +24,8 @@ _VIEWS = """as_strided view _reshape_alias unfold view_as_real view_as_complex i
     set_.source_Storage set_.source_Storage_storage_offset set_.source_Tensor""".split()
 # PyTorch makes these of other ops in a way that suits us, although the CPU has kernels for them.
 _LEFT_TO_PYTORCH = "_stack", "narrow_copy", "native_channel_shuffle"
+# This composite op refuses every device that it does not know.
+_CPU_ONLY = "aten::mode.values"
 _MASKS = torch.bool, torch.uint8
 
 
@@ -59,7 +61,7 @@ class DeviceKernels:
         having = internals.names_registered_for
         composite = having("CompositeExplicitAutograd")
         composite += having("CompositeExplicitAutogradNonFunctional")
-        on_the_cpu = {*having("CPU")}
+        on_the_cpu = {*having("CPU"), _CPU_ONLY}
         for full_name in {*composite, *on_the_cpu}:
             namespace, _, name = full_name.partition("::")
             if namespace != "aten" or name.startswith(_LEFT_TO_PYTORCH) or not (func := _op(name)):

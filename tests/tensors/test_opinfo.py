@@ -29,6 +29,10 @@ def limit(request):
     return request.config.getoption("--opinfo-samples") or None
 
 
+def is_inexact(tensor):
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def moved(sample, device, dtype=None):
     """The arguments on copies of their whole storages, which keeps strides, offsets and aliases."""
     storages = {}
@@ -42,7 +46,9 @@ def moved(sample, device, dtype=None):
             return arg.detach().to(device, copy=True)
         if (key := (arg.untyped_storage(), arg.dtype)) not in storages:
             flat = arg.detach().as_strided([key[0].nbytes() // arg.itemsize], [1], 0)
-            wanted = dtype if dtype and flat.is_floating_point() else flat.dtype
+            wanted = (
+                torch.promote_types(flat.dtype, dtype) if dtype and is_inexact(flat) else flat.dtype
+            )
             storages[key] = flat.to(device, wanted, copy=True)
         return storages[key].as_strided(arg.shape, arg.stride(), arg.storage_offset())
 
@@ -81,7 +87,7 @@ def check(function, sample, remote):
         except AssertionError:
             truth = outcome(function, sample, "cpu", torch.float64)
             is_alike = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-            if not (is_alike and theirs.is_floating_point()) or isinstance(truth, Exception):
+            if not (is_alike and is_inexact(theirs)) or isinstance(truth, Exception):
                 raise
             errors = [(x - truth[at]).nan_to_num(0, 1e300, 1e300).abs() for x in (ours, theirs)]
             if errors[0].max() > 2 * errors[1].max() or not ours.isnan().equal(theirs.isnan()):

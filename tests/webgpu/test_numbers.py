@@ -65,6 +65,13 @@ def test_no_short_cut_loses_a_nan_or_a_rounding(wgpu):
     check(wgpu, fn, *torch.cartesian_prod(*[torch.tensor([*EXTREMES, 0.1])] * 2).T, rtol=0, atol=0)
 
 
+def test_arithmetic_keeps_its_order_and_each_rounding(wgpu):
+    def fn(x, y, z):
+        return x + 1e6 + -1e6, x * 1e-3 * 1e3, x * y + z, x * y + x * z
+
+    check(wgpu, fn, *torch.randn(3, 500), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_16_bit_number_and_every_tie(wgpu, dtype):
     every = torch.arange(-(2**15), 2**15).short().view(dtype)
@@ -105,6 +112,11 @@ def test_threefry_gives_its_published_answer():
     zero = const(0, INT32)
     words = (Rewriter(fold).node(word).detail for word in threefry((zero, zero), zero, zero))
     assert [word % 2**32 for word in words] == [0x6B200159, 0x99BA4EFE]
+
+
+def test_a_branch_on_a_constant_gives_the_driver_no_short_cut(wgpu):
+    """The imaginary part is a constant, whose cosine has a branch."""
+    check(wgpu, lambda x: x.to(torch.complex64).exp(), torch.randn(100))
 
 
 def test_random_programs_equal_the_cpus(wgpu):

@@ -24,6 +24,9 @@ from ruda_fusion.symbolic import Int
 from ruda_fusion.trace.plan import Shader
 
 _FAILURE = "@group(1) @binding(1) var<storage, read_write> failure: atomic<u32>;\n"
+# A zero that the driver cannot know. It depends on the lane, since some drivers compile in the
+# value of a uniform that decides a branch.
+_ZERO, _SET_ZERO = "var<private> zero: u32;\n", "zero = given.zero & ~lane;"
 _EXCHANGE = f"var<workgroup> exchange: array<vec2u, {LANES}>;\n"
 
 
@@ -40,6 +43,7 @@ def emit(name: str, kernel: Kernel, arguments: KernelArguments, target: Target) 
     code.add(f"@compute @workgroup_size({LANES})")
     inputs = "@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) lane: u32"
     with code.block(f"fn main({inputs})"):
+        code.add(_SET_ZERO)
         code.add(f"let group = i32(id.x + id.y * {Shader.GRID_WIDTH}u);")
         for at, (first, stop) in enumerate(
             zip(map(code.index, ends), map(code.index, ends[1:]), strict=False)
@@ -51,7 +55,7 @@ def emit(name: str, kernel: Kernel, arguments: KernelArguments, target: Target) 
     if len(arguments.buffers) > target.max_buffers:
         raise TooLarge(f"this adapter cannot give one kernel {len(arguments.buffers)} tensors")
     written = {backing(stage.value) for stage in kernel.stages}
-    head = [_parameters(arguments)]
+    head = [_parameters(arguments), _ZERO]
     for at, ((value, _), buffer) in enumerate(arguments.buffers.items()):
         access = "read_write" if value in written else "read"
         word = "atomic<u32>" if value in atomic else "u32"

@@ -4,7 +4,8 @@
 // ---- Floats. Shader compilers assume that there is no NaN and no infinity, so tests go by bits.
 
 // The compiler cannot see that this is `x`. So it folds neither `x - x` nor `(x + y) - x`.
-fn opaque(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) ^ given.zero); }
+// It adds, since two of these in a row would cancel with `^`, and merge with `|`.
+fn opaque(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) + zero); }
 
 fn size_bits(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
 
@@ -14,7 +15,7 @@ fn is_finite(x: f32) -> bool { return size_bits(x) < 0x7f800000u; }
 
 fn is_tiny(x: f32) -> bool { return size_bits(x) < 0x18000000u; }
 
-fn not_a_number() -> f32 { return bitcast<f32>(0x7fc00000u ^ given.zero); }
+fn not_a_number() -> f32 { return bitcast<f32>(0x7fc00000u ^ zero); }
 
 fn are_ordered(a: f32, b: f32) -> bool { return max(size_bits(a), size_bits(b)) <= 0x7f800000u; }
 
@@ -78,13 +79,15 @@ fn remainder(a: f32, b: f32) -> f32 {
 fn quarter_turns(x: f32) -> vec2f {
     if (size_bits(x) < 0x3f490fdbu) { return vec2f(0.0, x); }
     if (!is_finite(x)) { return vec2f(0.0, not_a_number()); }
-    var bits = array(
-        0u, 0xa2f9836eu, 0x4e441529u, 0xfc2757d1u, 0xf534ddc0u, 0xdb629599u, 0x3c439041u, 0xfe5163abu
-    );
     let first = (size_bits(x) >> 23u) - 120u;
-    let at = first >> 5u;
-    let window = (vec3u(bits[at], bits[at + 1u], bits[at + 2u]) << vec3u(first & 31u))
-        | ((vec3u(bits[at + 1u], bits[at + 2u], bits[at + 3u]) >> vec3u(1u)) >> vec3u(~first & 31u));
+    // Four words of 2 / pi. They are selected, since an array with a varying index is slow.
+    var words = vec4u(0u, 0xa2f9836eu, 0x4e441529u, 0xfc2757d1u);
+    words = select(words, vec4u(words.yzw, 0xf534ddc0u), first >= 32u);
+    words = select(words, vec4u(words.yzw, 0xdb629599u), first >= 64u);
+    words = select(words, vec4u(words.yzw, 0x3c439041u), first >= 96u);
+    words = select(words, vec4u(words.yzw, 0xfe5163abu), first >= 128u);
+    let window = (words.xyz << vec3u(first & 31u))
+        | ((words.yzw >> vec3u(1u)) >> vec3u(~first & 31u));
     let digits = (size_bits(x) & 0x7fffffu) | 0x800000u;
     let outer = vec2u(wide_product(digits, window.z).y, digits * window.x);
     let turns = long_add(wide_product(digits, window.y), outer);

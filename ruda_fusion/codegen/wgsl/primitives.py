@@ -45,12 +45,12 @@ _LONGS = _BITWISE | {
     "eq": "all({0} == {1})",
     "ne": "any({0} != {1})",
 }
-# Drivers reassociate floats freely. `opaque` stops that where a formula relies on its roundings.
+# Drivers reassociate and contract floats freely. `opaque` keeps each rounding.
 _FLOATS = {
     **{op: f"{op}({{0}})" for op in ("abs", "floor", "ceil", "trunc")},
-    "add": "{0} + {1}",
-    "sub": "opaque({0}) - {1}",
-    "mul": "{0} * {1}",
+    "add": "opaque({0} + {1})",
+    "sub": "opaque(opaque({0}) - {1})",
+    "mul": "opaque({0} * {1})",
     "div": "divide({0}, {1})",
     "quick_div": "{0} / {1}",
     "rem": "remainder({0}, {1})",
@@ -96,7 +96,7 @@ def constant(value: Any, dtype: DType) -> str:
     if dtype is BFLOAT16:
         return f"{bits >> 16}u"
     is_plain = MIN_NORMAL <= abs(value) < math.inf
-    return f"{value!r}f" if is_plain else f"bitcast<f32>({bits:#x}u ^ given.zero)"
+    return f"{value!r}f" if is_plain else f"bitcast<f32>({bits:#x}u ^ zero)"
 
 
 def to_bits(value: str, dtype: DType) -> str:
