@@ -109,6 +109,20 @@ def _mend_bfloat16():
     InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op = cast_impl, binary_op
 
 
+@functools.cache
+def _mend_atomics():
+    """The interpreter reads the operands of an atomic as dense arrays, even broadcast ones."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    atomic = InterpreterBuilder.create_atomic_rmw
+
+    def create_atomic_rmw(self, op, address, value, mask, *rest):
+        dense = (TensorHandle(own.data.copy(), own.dtype) for own in (address, value, mask))
+        return atomic(self, op, *dense, *rest)
+
+    InterpreterBuilder.create_atomic_rmw = create_atomic_rmw
+
+
 @functools.lru_cache(maxsize=256)
 def _interpreted(name, text):
     import triton
@@ -116,6 +130,7 @@ def _interpreted(name, text):
     from triton.runtime import interpreter
 
     _mend_bfloat16()
+    _mend_atomics()
 
     def like(model, data):
         return tl.tensor(interpreter.TensorHandle(data, model.dtype), model.type)

@@ -32,8 +32,6 @@ _PRECISIONS = "none", "ieee", "tf32"
 
 
 def _encode_constant(value: Any) -> Any:
-    if type(value) is complex:
-        return {"complex": [encode_value(value.real), encode_value(value.imag)]}
     if type(value) is str and value not in ops.WORDS:
         raise ValueError(f"{value!r} is no known word")
     if type(value) is int and not -(2**63) <= value < 2**63:
@@ -80,9 +78,6 @@ class _FormDecoder(CallDecoder):
     _result = _operand
 
     def _number(self, data: Any) -> Any:
-        match data:
-            case {"complex": [real, imaginary]}:
-                return complex(*(expect(self._value(own), float) for own in (real, imaginary)))
         return self._value(data)
 
 

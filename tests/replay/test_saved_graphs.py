@@ -108,6 +108,18 @@ def test_ops_that_the_meta_device_misjudges(tmp_path):
     compare(ruda_fusion.load(tmp_path / "graph", backend="numpy")(x := torch.randn(5)), fn(x))
 
 
+def test_complex_numbers_need_the_second_version(tmp_path):
+    def fn(x):
+        return (x + (2 - 1j)) * torch.tensor(3j), complex(0, torch.inf)
+
+    captured(fn, torch.randn(5)).save(tmp_path / "graph")
+    with safe_open(tmp_path / "graph", "pt") as file:
+        assert file.metadata()["version"] == "2"
+    got, want = ruda_fusion.load(tmp_path / "graph", backend="numpy")(x := torch.randn(5)), fn(x)
+    compare(got[0], want[0])
+    assert got[1] == want[1]
+
+
 def test_arguments_that_do_not_fit():
     loaded, (tokens, scale) = ruda_fusion.load(FIRST_VERSION, backend="numpy"), arguments()
     strided = scale.repeat_interleave(2)[::2]

@@ -88,7 +88,8 @@ class CallDecoder(ABC):
             return self._operand(data["tensor"])
         if type(data) is dict and "scalar" in data:
             value, dtype = expect(data["scalar"], list, 2)
-            require(type(value := self._value(value)) in (bool, int, float), "a scalar is garbled")
+            value = self._value(value)
+            require(type(value) in (bool, int, float, complex), "a scalar is garbled")
             return HostScalar(value, decode_dtype(dtype))
         if type(data) is str:
             require(data in self._words, f"{data!r:.40} is no known word")
@@ -102,6 +103,8 @@ class CallDecoder(ABC):
                 return data
             case {"float": "inf" | "-inf" | "nan" as text}:
                 return float(text)
+            case {"complex": [real, imaginary]}:
+                return complex(*(expect(self._value(own), float) for own in (real, imaginary)))
             case {"symbol": str(name)} if name in known_ops.SYMBOLS:
                 return known_ops.SYMBOLS[name]
             case {"device": None}:

@@ -80,6 +80,8 @@ class Encoder:
 def encode_value(value: Any) -> Any:
     if type(value) is float and not math.isfinite(value):
         return {"float": repr(value)}
+    if type(value) is complex:
+        return {"complex": [encode_value(value.real), encode_value(value.imag)]}
     if value is None or type(value) in (bool, int, float, str):
         return value
     return {"device": None} if isinstance(value, torch.device) else {"symbol": encode_symbol(value)}

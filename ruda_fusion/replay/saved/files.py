@@ -55,7 +55,8 @@ def _contents(graphs: Sequence[Saved]) -> tuple[dict[str, Tensor], dict[str, str
     text = json.dumps({"checksums": sums, "graphs": encoded}, separators=(",", ":"))
     require(len(text) < MAX_HEADER_BYTES // 2, "it has too many steps")
     _decode(text, {name: len(tensor) for name, tensor in tensors.items()}, graphs[0][0].device)
-    version = "2" if any(graph.is_general for graph, _ in graphs) else "1"
+    has_complex_number = '{"complex":' in text
+    version = "2" if has_complex_number or any(graph.is_general for graph, _ in graphs) else "1"
     checksum = str(zlib.crc32(text.encode()))
     return tensors, {"format": FORMAT, "version": version, "checksum": checksum, "document": text}
 
