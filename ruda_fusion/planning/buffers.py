@@ -6,8 +6,9 @@ To keep the peak low, values whose lifetimes do not overlap take turns in one bu
 - A result's buffer serves temporaries until the result is written.
 - A donatable input's buffer serves both, after the input's last use.
 
-A library call allocates too, so a large temporary keeps no buffer alive across a call that would
-otherwise have found that memory free.
+A buffer is held from its first use to its last, so sharing can also cost memory. A temporary
+shares no large buffer where that would raise the plan's peak. A library call allocates an unknown
+amount, so neither does it keep one alive across a call that would have found that memory free.
 
 In a replay with symbols, a temporary of constant size shares only with others like it. It can then
 keep its address from call to call, as a device's graphs need.
@@ -16,10 +17,12 @@ Only the result of a library call brings its own memory.
 """
 
 import itertools
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from ruda_fusion.ir.graph import Graph
 from ruda_fusion.ir.node import Value
@@ -52,6 +55,34 @@ class _Memory:
     nbytes: Int
     # The steps during which it holds something.
     busy: Steps
+
+
+class _Usage:
+    """The bytes that are held at each step, if each value not yet placed gets its own buffer."""
+
+    def __init__(self, steps: int, lives: dict[Value, Steps]) -> None:
+        self._held = np.zeros(steps, np.int64)
+        for value, life in lives.items():
+            self._held[_span(life)] += hint(value.nbytes)
+        self._limit = self._held.max(initial=0) + LARGE_BYTES
+
+    def has_room(self, memory: _Memory, value: Value, life: Steps) -> bool:
+        return bool((self._after(memory, value, life) <= self._held.clip(self._limit)).all())
+
+    def share(self, memory: _Memory, value: Value, life: Steps) -> None:
+        self._held = self._after(memory, value, life)
+
+    def _after(self, memory: _Memory, value: Value, life: Steps) -> np.ndarray:
+        held = self._held.copy()
+        held[_span(life)] -= hint(value.nbytes)
+        held[_span(memory.busy)] -= hint(memory.nbytes)
+        held[_span(memory.busy | life)] += hint(memory.nbytes)
+        return held
+
+
+def _span(steps: Steps) -> slice:
+    """From the first of some steps to the last."""
+    return slice(max((steps & -steps).bit_length() - 1, 0), steps.bit_length())
 
 
 def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) -> Assignment:
@@ -95,30 +126,40 @@ def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) 
     calls = [position for position, kernel in enumerate(graph.kernels) if kernel.call]
 
     def calls_during(steps: Steps) -> int:
-        first, last = (steps & -steps).bit_length() - 1, steps.bit_length() - 1
-        return bisect_right(calls, last) - bisect_left(calls, first)
+        span = _span(steps)
+        return bisect_left(calls, span.stop) - bisect_left(calls, span.start)
+
+    def is_free(memory: _Memory) -> bool:
+        """Whether holding the buffer for longer costs nothing that counts."""
+        return memory.buffer in donatable or not memory.busy or hint(memory.nbytes) < LARGE_BYTES
 
     def is_thrifty(memory: _Memory, value: Value) -> bool:
-        """Whether the buffer then lies across no more calls, but for those that need all of it."""
-        if memory.buffer in donatable or not memory.busy or hint(memory.nbytes) < LARGE_BYTES:
+        if is_free(memory):
             return True
-        more = calls_during(memory.busy | lives[value]) - calls_during(memory.busy)
-        return more <= (
-            calls_during(lives[value]) if hint(memory.nbytes - value.nbytes) == 0 else 0
-        )
+        life = lives[value]
+        more = calls_during(memory.busy | life) - calls_during(memory.busy)
+        needed = calls_during(life) if hint(memory.nbytes - value.nbytes) == 0 else 0
+        # A buffer that is used before the first call would be allocated when the plan starts.
+        is_early = not calls or _span(life).start <= calls[0]
+        return more <= needed and (is_early or usage.has_room(memory, value, life))
 
+    # The memory of an input is held whatever the plan does.
+    made_lives = {v: life for v, life in lives.items() if buffers.get(v) not in graph.inputs}
+    usage = _Usage(len(used), made_lives)
     scratch = [value for value in lives if value not in buffers]
     is_replayed = any(is_general(value.nbytes) for value in lives)
     for value in sorted(scratch, key=lambda value: -hint(value.nbytes)):
         roomy = [
             memory for memory in idle(value, pool) if never_negative(memory.nbytes - value.nbytes)
         ]
-        roomy = [memory for memory in roomy if is_thrifty(memory, value)]
         if is_replayed and isinstance(value.nbytes, int):
             roomy = [
                 m for m in roomy if isinstance(m.nbytes, int) and m.buffer >= len(trace.states)
             ]
-        snuggest = min(roomy, key=lambda memory: hint(memory.nbytes), default=None)
+        roomy.sort(key=lambda memory: hint(memory.nbytes))
+        snuggest = next((memory for memory in roomy if is_thrifty(memory, value)), None)
+        if snuggest and not is_free(snuggest):
+            usage.share(snuggest, value, lives[value])
         place(value, snuggest)
     donations = (
         Donation(buffers[value], slot) for slot, value in results.items() if buffers[value] != slot
