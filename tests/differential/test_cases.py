@@ -1,11 +1,14 @@
 """Every acceptance case equals eager. Each runs in its own process, so a crash costs one case."""
 
+import functools
 import importlib
 import importlib.util
 import multiprocessing
 import os
 import traceback
 import warnings
+from multiprocessing import forkserver
+from unittest import mock
 
 import pytest
 import torch
@@ -65,14 +68,22 @@ def child(case, device, backend, pipe):
         pipe.send((0, traceback.format_exc()))
 
 
+@functools.cache
+def _server():
+    """One of our own, since another test may have started the shared one with other modules."""
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(PRELOAD)
+    return server
+
+
 def run_isolated(case, device, backend):
     """Return the number of generated kernels that ran, and the failure or None."""
     # Not a plain fork: this process may have started CUDA, or threads, for other tests.
     server = multiprocessing.get_context("forkserver")
-    server.set_forkserver_preload(PRELOAD)
     ours, theirs = server.Pipe(duplex=False)
     process = server.Process(target=child, args=(case, device, backend, theirs))
-    process.start()
+    with mock.patch.object(forkserver, "connect_to_new_process", _server().connect_to_new_process):
+        process.start()
     theirs.close()
     try:
         return ours.recv() if ours.poll(SECONDS_PER_CASE) else (0, "no answer in time")
