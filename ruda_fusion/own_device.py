@@ -11,6 +11,13 @@ def device(name: str) -> torch.device:
     The name is `"wgpu"` for this machine's GPU through WebGPU, `"wgpu:1"` for its next one,
     `"wgpu:cpu"` for a software adapter, or else the ticket that `ruda-fusion serve` has printed.
     """
+    if isinstance(name, str) and not name.strip().startswith(("wgpu", "ruda:")):
+        # The name is not repeated, since it may be the secret part of a ticket.
+        raise ValueError(
+            "this is no ticket and no WebGPU adapter. Pass 'wgpu', 'wgpu:1' or 'wgpu:cpu', or the "
+            "whole first line that `ruda-fusion serve` prints. For PyTorch's own devices, such as "
+            "'cuda', use torch.device"
+        )
     if not (isinstance(name, str) and name.startswith("wgpu")):
         return entry.device(name)
     try:

@@ -67,6 +67,8 @@ def dump(options: argparse.Namespace) -> int:
 
 
 def warm(options: argparse.Namespace) -> int:
+    if (options.device or "").startswith("wgpu"):
+        raise UsageError("there is nothing to warm: the WebGPU device keeps no kernels on disk")
     settings = Settings(options.backend, options.numerics, autotune=options.autotune)
     settings.validate()
     if problem := why_not_writable(STORE) if store.max_bytes() else "its size is 0":

@@ -108,6 +108,12 @@ def test_a_ticket_survives_its_text(host):
         assert_no_secret(str(raised.value), ticket.reveal())
 
 
+@pytest.mark.parametrize("name", ["cuda", "webgpu", "WGPU", ""])
+def test_an_unknown_name_is_told_of_both_devices(name):
+    with pytest.raises(ValueError, match=r"'wgpu'.*`ruda-fusion serve`.*torch\.device"):
+        ruda_fusion.device(name)
+
+
 def test_secrets_last_until_they_are_renewed(tmp_path):
     first, again, new = (ServerIdentity(tmp_path, renew) for renew in (False, False, True))
     assert (first.token, first.fingerprint) == (again.token, again.fingerprint)

@@ -18,7 +18,9 @@ def positive(text: str) -> int:
 
 
 def add_device_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="default: cuda if there is one, else cpu")
+    parser.add_argument(
+        "--device", help="cpu, cuda[:N] or a WebGPU adapter; default: cuda if there is one"
+    )
 
 
 def add_fusion_options(parser: argparse.ArgumentParser) -> None:

@@ -50,7 +50,10 @@ def choose_device(name: str | None) -> str:
     if name is None:
         return "cuda" if "cuda" in usable else "cpu"
     if name not in usable:
-        raise UsageError(f"no device {name!r} here; use one of: {', '.join(usable)}")
+        raise UsageError(
+            f"no device {name!r} here; use one of: {', '.join(usable)}, or a WebGPU adapter that "
+            "`ruda-fusion doctor` lists"
+        )
     if name.startswith("cuda:"):
         torch.cuda.set_device(name)
     return name
