@@ -11,6 +11,7 @@ import torch
 import ruda_fusion
 from ruda_fusion.cli import main
 from ruda_fusion.cli.bench.examples import EXAMPLES
+from ruda_fusion.cli.bench.saved import saved_builder
 from ruda_fusion.modes.autotune import throughput
 from ruda_fusion.settings import NUMERICS
 
@@ -101,6 +102,16 @@ def test_saved_hugging_face_model(capsys):
     assert report["check"]["status"] in ("exact", "close")
     assert report["stats"]["kernels"] > 0
     assert "at most 8" in refusal(capsys, "bench", "hf:tiny", *QUICK)[-1]
+
+
+def test_saved_graph_gets_random_complex_inputs(capsys, tmp_path):
+    step, path = ruda_fusion.capture(lambda z: (z * 2).exp()), tmp_path / "waves.graph"
+    for _ in range(2):
+        step(torch.ones(64, dtype=torch.complex64))
+    step.save(path)
+    _, (z,) = saved_builder(path)("cpu")
+    assert z.real.all() and z.imag.all()
+    assert bench(capsys, str(path))["check"]["status"] in ("exact", "close")
 
 
 def test_wrong_result_sets_the_exit_status(capsys):

@@ -38,10 +38,13 @@ def saved_builder(path: Path) -> Builder:
 
 
 def _example(graph: SavedGraph, ref: TensorRef) -> Tensor:
-    """Return a flat tensor for an input's whole storage: random if of floats, and else zeros."""
+    """Return a flat tensor for an input's whole storage: random, or zeros if of integers."""
     dtype = ref.layout.dtype
     count = -(-graph.sizes[ref.slot] // dtype.itemsize)
-    values = torch.randn(count) if dtype.is_floating_point else torch.zeros(count)
+    if dtype.is_complex:
+        values = torch.randn(count, dtype=torch.complex64)
+    else:
+        values = torch.randn(count) if dtype.is_floating_point else torch.zeros(count)
     return values.to(graph.device, dtype)
 
 
