@@ -65,6 +65,7 @@ BROKEN = {
     ),
     "a NaN": (lambda x: x.cos().mul_(2), r"np\.cos\b", "np.sqrt"),
     "a comparison": (lambda x: x.tanh() > 0.5, r"np\.tanh\b", "np.sin"),
+    "an imaginary part": (lambda x: torch.complex(x, x).exp(), r"np\.sin\b", "np.tanh"),
     "16 bits": (lambda x: x.bfloat16().tanh() * 2, r"np\.tanh\b", "np.sin"),
 }
 
@@ -96,6 +97,8 @@ TOUCHY = {
     "a comparison": lambda x: x.tanh() == x.double().tanh().float(),
     "a tie": lambda x: (x.sin() ** 2 + x.cos() ** 2).argmax(1),
     "a root of nearly nothing": lambda x: (1 - x.sin() ** 2 - x.cos() ** 2).abs().sqrt(),
+    "complex numbers": lambda x: (torch.complex(x, x.flip(0)) * 2).exp().sqrt().sum(0),
+    "complex cancellation": lambda x: (torch.complex(x, -x).exp().log() - x) * 1e6,
     "in place": lambda x: x.clone()[1::2].sigmoid_().sub_(0.5).mul_(1e6),
 }
 

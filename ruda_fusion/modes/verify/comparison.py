@@ -30,6 +30,8 @@ TOLERANCES = {
     torch.bfloat16: (1.6e-2, 1e-5),
     torch.float32: (1.3e-6, 1e-5),
     torch.float64: (1e-7, 1e-7),
+    torch.complex64: (1.3e-6, 1e-5),
+    torch.complex128: (1e-7, 1e-7),
 }
 # The relative error of TF32 in a GPU's libraries, and of the short cuts of `numerics="fast"`.
 COARSE = 2**-10
@@ -204,7 +206,7 @@ class _Trials:
         op, given = entry.op, list(storages)
         written = [entry.slots[at] for at in op.written]
         for slot, layout in zip(entry.slots, () if op.elementwise else op.operands, strict=False):
-            wide = layout.dtype in (torch.float32, torch.float64)
+            wide = layout.dtype in TOLERANCES and layout.dtype.itemsize > 2
             if slot not in written and layout.span and (wide or op.library):
                 relative = TOLERANCES.get(layout.dtype, (0, 0))[0]
                 if op.library and self._signature.device.type != "cpu":
@@ -213,13 +215,17 @@ class _Trials:
                 self._nudge(flat_tensor(given[slot], layout.dtype), relative, 0, None)
         return given
 
-    def _nudge(self, x: Tensor, relative: float, absolute: float, push: int | None) -> None:
+    def _nudge(self, x: Tensor, relative: float, absolute: Any, push: int | None) -> None:
         """Move `x` away from zero, towards it, or at random.
 
         It never crosses: a root may follow.
         """
         if x.dtype not in TOLERANCES:
             return
+        if x.is_complex():
+            # Each part may err in proportion to the whole number.
+            absolute = (absolute + relative * x.abs().nan_to_num(0, 0))[..., None]
+            x, relative = torch.view_as_real(x), 0
         size = x.abs().to(torch.promote_types(x.dtype, torch.float32))
         signs: Any = push or torch.empty_like(size).bernoulli_(generator=self._random) * 2 - 1
         x.copy_((size * (1 + signs * relative) + signs * absolute).clamp(min=0).copysign(x))
@@ -228,5 +234,6 @@ class _Trials:
 def _distance(a: Tensor, b: Tensor) -> Tensor:
     """Infinite between a NaN and a number."""
     same = (a == b) | (a.isnan() & b.isnan())
-    apart = (a.double() - b.double()).abs().nan_to_num(torch.inf, torch.inf)
+    wide = torch.promote_types(a.dtype, torch.float64)
+    apart = (a.to(wide) - b.to(wide)).abs().nan_to_num(torch.inf, torch.inf)
     return apart.clamp(min=torch.finfo(torch.float64).tiny).masked_fill(same, 0)
