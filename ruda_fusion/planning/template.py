@@ -67,6 +67,8 @@ def make_template(
         return tuple(dict.fromkeys(buffers[graph.backing_buffer(value)] for value in values))
 
     def kernel_step(built: BuiltKernel) -> KernelStep:
+        read = [load.detail.value for load in built.kernel.loads]
+        read += (stage.value for stage in built.kernel.stages if stage.combine)
         return KernelStep(
             built.code,
             tuple(buffers[value] for value in built.values),
@@ -74,7 +76,7 @@ def make_template(
             tuple(built.scalars),
             number(built.grid),
             tuple(sorted(built.kernel.source_ops)),
-            buffers_of(load.detail.value for load in built.kernel.loads),
+            buffers_of(read),
             buffers_of(stage.value for stage in built.kernel.stages),
             built.kernel.boundary,
             built.moved_bytes / max(1, sum(traffic[at] for at in built.kernel.source_ops)),

@@ -8,7 +8,9 @@ import torch
 import ruda_fusion
 from ruda_fusion import compiler, context
 from ruda_fusion.devices import DEVICES
+from ruda_fusion.engine.memory import flat_tensor
 from ruda_fusion.modes.autotune import throughput, tuner
+from ruda_fusion.modes.autotune.scratch import Scratch
 from tests.compare import compare
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
@@ -98,6 +100,28 @@ def test_writes_in_place_happen_once(backend, device, clock):
         want += table[step]
     assert clock.calls
     compare((rows, total), (torch.full_like(rows, 8), want), tolerance=0)
+
+
+@pytest.mark.parametrize(
+    "backend", ["numpy-small", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
+)
+def test_later_kernels_are_timed_on_sums_that_were_added_once(backend, device, clock, monkeypatch):
+    """On a GPU, a count that indexes a table would otherwise fail an assertion."""
+    at = torch.arange(40, device=device) % 4
+    ones, counts, run_step = torch.ones_like(at), [], Scratch.run
+
+    def spy(scratch, plan, position):
+        run_step(scratch, plan, position)
+        (written,) = plan.template.steps[position].written
+        counts.append(flat_tensor(scratch._buffers[written], torch.int64).tolist())
+
+    monkeypatch.setattr(Scratch, "run", spy)
+    for _ in range(tuner.HOT_RUNS):
+        degrees = at.new_zeros(4)
+        with ruda_fusion.fuse(backend=backend, autotune=True):
+            degrees.index_add_(0, at, ones)
+        assert degrees.tolist() == [10] * 4
+    assert counts == [[10] * 4]
 
 
 def test_the_winner_is_remembered_on_disk(stand_ins, clock, document):
