@@ -1,6 +1,7 @@
 """CUDA graphs for the parts of a plan whose sizes stay, and work on the CPU beside the GPU's."""
 
 import types
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,9 +12,11 @@ import ruda_fusion
 from ruda_fusion.caching.lru import Lru
 from ruda_fusion.devices import device_for
 from ruda_fusion.engine.memory import as_bytes
-from ruda_fusion.replay.cuda_graphs import pieces
+from ruda_fusion.replay.cuda_graphs import graphs, pieces
 from ruda_fusion.replay.cuda_graphs.piecewise import Piecewise
 from ruda_fusion.replay.execution.replayer import Replayer
+from ruda_fusion.replay.execution.segments import cut
+from ruda_fusion.replay.execution.traces import OpTable
 from tests.compare import compare
 from tests.replay import CALLS, compiled_graph
 
@@ -187,6 +190,35 @@ def test_work_on_the_cpu_replays_beside_the_gpus(capture, randn, verify):
         outcomes.append([[own(x, count) for _ in range(12)], count, torch.rand(2)])
     compare(*outcomes, tolerance=1e-4)
     assert step.stats.replays >= CALLS and step.stats.cuda_graphs
+
+
+@pytest.mark.parametrize("may_raise", [False, True])
+def test_work_on_the_cpu_is_ready_to_be_undone_only_if_it_may_fail(may_raise):
+    """It runs first, so its error would come before a write that the function makes earlier."""
+
+    def fn(weight, count):
+        torch._foreach_mul_([weight], 2)
+        return count.median() if may_raise else torch._foreach_add_([count], 1)
+
+    step = ruda_fusion.capture(fn, backend="numpy")
+    for _ in range(3):
+        step(torch.ones(3), torch.zeros(1))
+    compiled = compiled_graph(step)
+    on_host = frozenset().union(*(own.reads | own.writes for own in compiled.graph.calls[1:]))
+    # With an index, the CPU passes for another device.
+    graph = replace(compiled.graph, device=torch.device("cpu", 0), host_slots=on_host)
+    segments = cut(graph, OpTable(graph, compiled.options, compiled.binding))
+    assert [own.is_tentative for own in segments] == [may_raise, False]
+
+
+@pytest.mark.parametrize(("count", "pays"), [(4, True), (24, False)])
+def test_no_graph_is_worth_copying_many_gradients_for_a_few_steps(count, pays):
+    weights = [torch.ones(3) for _ in range(count)]
+    step = ruda_fusion.capture(lambda own: torch._foreach_sub_(weights, own), backend="numpy")
+    for _ in range(3):
+        step([torch.ones(3) for _ in weights])
+    compiled = compiled_graph(step)
+    assert graphs.pays(compiled, compiled.reads - compiled.graph.updated) == pays
 
 
 @on_a_gpu

@@ -13,8 +13,10 @@ from ruda_fusion.replay.execution.segments import may_wait
 # A CUDA graph saves a microsecond or two of the GPU's time at each step. This much can be copied in
 # that time.
 COPIED_BYTES_PER_STEP = 2**21
-# To copy a result out takes the host as long as to launch this many steps. A few never matter.
-STEPS_PER_COPY, MAX_COPIES = 4, 32
+# To copy a tensor in or out takes the host as long as to launch this many steps.
+STEPS_PER_COPY = 4
+# So few copies never matter.
+FEW_INPUTS, FEW_RESULTS = 8, 32
 # The rest of the program cannot use a CUDA graph's working memory. So unless the user has asked for
 # the replay, that may be only this many bytes, or this share of the call's inputs.
 MAX_HELD_BYTES, MAX_HELD_SHARE = 2**25, 1 / 20
@@ -25,7 +27,10 @@ def pays(compiled: CompiledGraph, copied: Collection[int]) -> bool:
     graph = compiled.graph
     if any(map(may_wait, graph.calls)):
         return False
-    if len(compiled.copied_results) > max(MAX_COPIES, compiled.step_count / STEPS_PER_COPY):
+    affordable = compiled.step_count / STEPS_PER_COPY
+    if len(copied) > max(FEW_INPUTS, affordable):
+        return False
+    if len(compiled.copied_results) > max(FEW_RESULTS, affordable):
         return False
     moved = [*copied, *graph.updated.intersection(copied), *compiled.copied_results]
     return (

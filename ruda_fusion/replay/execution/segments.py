@@ -67,13 +67,15 @@ def may_call_cublas(name: str) -> bool:
 def cut(graph: RecordedGraph, ops: OpTable) -> list[Segment]:
     """The CPU's work beside a GPU's comes first, since only value guards connect the two."""
     *on_host, last = graph.parts()
-    early = (own for part in on_host for own in _cut(part, ops) if own.steps or own.guards)
-    segments = [*early, *_cut(last, ops)]
+    updates = bool(graph.updated)
+    early = (own for part in on_host for own in _cut(part, ops, updates) if own.steps or own.guards)
+    segments = [*early, *_cut(last, ops, updates)]
     tentative = max((at + 1 for at, own in enumerate(segments) if own.is_tentative), default=0)
     return [own._replace(is_tentative=at < tentative) for at, own in enumerate(segments)]
 
 
-def _cut(graph: RecordedGraph, ops: OpTable) -> list[Segment]:
+def _cut(graph: RecordedGraph, ops: OpTable, updates: bool) -> list[Segment]:
+    """The segments of one device. `updates` says whether the call writes to any older tensor."""
     segments: list[Segment] = []
     waiting: list[RecordedOp] = []
     for step in graph.steps:
@@ -86,9 +88,7 @@ def _cut(graph: RecordedGraph, ops: OpTable) -> list[Segment]:
         if isinstance(step, RecordedOp):
             waiting.append(step)
     # The function may handle an error, so nothing that cannot be undone must come before one.
-    if graph.updated and (
-        fallible := {id(step) for step in waiting if _may_raise(step, graph, ops)}
-    ):
+    if updates and (fallible := {id(step) for step in waiting if _may_raise(step, graph, ops)}):
         due, waiting = _needed_for(set(), waiting, fallible)
         segments.append(Segment(due, [], is_tentative=True))
     if device_for(graph.device).has_graphs and (start := tail_start(graph, waiting, ops)):
