@@ -34,6 +34,10 @@ UNDEFINED = {
 }
 # Only other overloads, types or orders of these have a lowering rule.
 WITHOUT_A_RULE = r"linspace_tensor_overload|silu_complex|_polynomial_|polygamma_n_[2-9]|_p_5"
+# A GPU leaves these to PyTorch. It has no atomic product, cannot check values before it runs an op,
+# and adds these gradients in a fixed order.
+ONLY_ON_A_CPU = r"(index|scatter)_reduce_prod|bincount"
+GRADIENTS_ONLY_ON_A_CPU = r"nn_functional_(embedding|interpolate_nearest.*)"
 WITH_A_BACKWARD_RULE = (
     r"^(tanh|sigmoid|logit|select|narrow|(log_)?softmax(_with_dtype)?|nn_functional_("
     r"(?!rrelu)\w+lu6?|hard\w+|logsigmoid|softshrink|mish|softplus|threshold|pad_(reflect|replicate)"
@@ -223,6 +227,7 @@ def test_operator_equals_eager(op, where, backend_name, request):
 
     # A rule may refuse a sample, such as an empty one. So more are tried, until it has taken one.
     name = rule_name(op) if not re.search(WITHOUT_A_RULE, op.formatted_name) else None
+    name = None if where == "cuda" and re.fullmatch(ONLY_ON_A_CPU, op.formatted_name) else name
     should_fuse |= name in LOWERED
 
     def has_fused():
@@ -267,7 +272,8 @@ def test_gradients_equal_eager(op, where, backend_name, request):
                 outcomes.append(check(with_gradients(op), sample, backend_name, numerics, fused))
 
     def has_fused():
-        return any(count for name, count in fused.items() if name != "clone")
+        is_excused = where == "cuda" and re.fullmatch(GRADIENTS_ONLY_ON_A_CPU, op.formatted_name)
+        return is_excused or any(count for name, count in fused.items() if name != "clone")
 
     while spare and not has_fused():
         outcomes.append(check(with_gradients(op), spare.pop(0), backend_name, "eager", fused))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import ruda_fusion
-from tests.compare import check_against_eager
+from tests.compare import check_against_eager, compare
 
 EVERY_BACKEND = ["llvm", "numpy", "interpreter", pytest.param("triton", marks=pytest.mark.gpu)]
 # With small tiles, the two parts are taken apart as those of large tensors are.
@@ -56,14 +56,14 @@ def test_a_step_of_a_wave_equation(backend, device):
 
 @pytest.mark.parametrize("backend", ["llvm", *SOME_BACKENDS], indirect=True)
 def test_writes_in_place_read_both_old_parts(backend, device):
-    z, w = numbers(2, 5, 40, device=device)
+    (z, w), at = numbers(2, 5, 40, device=device), torch.tensor([1, 1], device=device)
 
     def fn():
         own = z.clone()
         ruda_fusion.sync()
         own.mul_(w)[1:, ::2].mul_(own[1:, ::2]).exp_()
         own.real.mul_(own.imag)
-        return own.index_add_(0, torch.tensor([1, 1], device=device), w[:2])
+        return own.index_add_(0, at, w[:2])
 
     assert check_against_eager(fn, backend).eager_ops == 0
 
@@ -116,17 +116,24 @@ AT_EXTREMES = {
 
 @pytest.mark.parametrize("name", AT_EXTREMES)
 def test_each_part_at_extreme_arguments(name, backend, device):
-    """Overflows and NaNs are eager's, and so are the signs of zeros, which choose branches."""
+    """Overflows and NaNs are eager's, and so are the signs of zeros, which choose branches.
+
+    The reference is the CPU. On a GPU, eager's `exp`, `log` and `sqrt` overflow before their
+    results do, and an FMA may give a zero the other sign. Only `neg` follows each device.
+    """
     values = torch.tensor(EXTREMES, device=device)
     # With a multiple of 16 elements, all of them take eager's vector code.
     parts = torch.cartesian_prod(*[values] * 4).repeat(16, 1).T
     z, w = torch.complex(*parts[:2]), torch.complex(*parts[2:])
 
-    def fn():
-        result = AT_EXTREMES[name](z, w)
+    def fn(where):
+        result = AT_EXTREMES[name](z.to(where), w.to(where))
         return torch.view_as_real(result) if result.is_complex() else result
 
-    assert check_against_eager(fn, backend).eager_ops == 0
+    with ruda_fusion.fuse(backend=backend) as context:
+        got = fn(device)
+    compare(got.cpu(), fn(device if name == "neg" else "cpu").cpu())
+    assert context.stats.fused_ops and not context.stats.eager_ops
 
 
 def test_ops_without_a_complex_rule_run_in_pytorch(backend, device):
@@ -155,8 +162,8 @@ def test_a_complex_module_replays_and_verifies(backend, device):
 
 
 @pytest.mark.parametrize("read", ["tolist", "item", "__complex__", "__repr__"])
-def test_a_conjugated_view_of_a_pending_tensor_can_be_read(backend, read):
-    z = torch.randn(8, dtype=torch.complex64)
+def test_a_conjugated_view_of_a_pending_tensor_can_be_read(backend, device, read):
+    z = numbers(8, device=device)
 
     def program():
         view = z.roll(3).conj()[2]

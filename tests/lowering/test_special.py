@@ -8,7 +8,7 @@ import torch
 from torch import special
 
 import ruda_fusion
-from tests.compare import check_against_eager
+from tests.compare import check_against_eager, compare
 
 NAMES = (
     "erfc erfcx log_ndtr erfinv ndtri entr gammaln digamma i0 i0e i1 i1e bessel_j0 bessel_j1 "
@@ -103,8 +103,8 @@ def test_searches_in_growing_lists_stop_compiling(backend, device, fresh_plans, 
     x = torch.rand(50, device=device) * 70
     bounds = [torch.arange(n, device=device).float() for n in range(20, 64, 3)]
     with ruda_fusion.fuse(backend=backend) as context:
-        got = [torch.bucketize(x, own).tolist() for own in bounds]
-    assert got == [torch.bucketize(x, own).tolist() for own in bounds]
+        got = [(torch.bucketize(x, own), ruda_fusion.sync()) for own in bounds]
+    compare(got, [(torch.bucketize(x, own), None) for own in bounds])
     assert context.stats.eager_ops == 0 and len(document(context)["kernels"]) <= 3
 
 
