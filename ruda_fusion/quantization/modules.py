@@ -28,6 +28,8 @@ class QuantizedLayer(nn.Module):
     quantized: Quantized
     # For a layer without data: the name of a buffer of its model that no state dict holds.
     unsaved_buffer: str | None = None
+    # Where the weight was among the layer's parameters. Optimizers' states go by that order.
+    weight_position: int
 
     @property
     def weight(self) -> Tensor:
@@ -58,8 +60,12 @@ class QuantizedLayer(nn.Module):
     def _become_plain(self, weight: nn.Parameter | None) -> None:
         if "plain_class" not in vars(type(self)):
             raise RuntimeError(f"the weight of a {type(self).__name__} cannot be changed")
+        names = list(self._parameters)
+        names.insert(vars(self).pop("weight_position", 0), "weight")
         del self.quantized
         self.__class__ = self.plain_class  # type: ignore[assignment]
+        # A shallow copy of the layer has the old dict too, and stays quantized.
+        self._parameters = {name: self._parameters.get(name) for name in names}
         self.register_parameter("weight", weight)
 
     def extra_repr(self) -> str:
@@ -171,6 +177,8 @@ def _empty_layer(plain: Any) -> QuantizedLayer:
 def set_weight(layer: Any, quantized: Quantized) -> None:
     """Give a layer this weight, whether its present one is quantized or not."""
     if not isinstance(layer, QuantizedLayer):
+        names = list(layer._parameters)
+        layer.weight_position = names.index("weight") if "weight" in names else 0
         del layer.weight
         layer.__class__ = quantized_class(layer.__class__)
     layer.quantized = quantized

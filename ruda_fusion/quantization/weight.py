@@ -30,6 +30,8 @@ _PRODUCTS = frozenset(
 _NEED_MEMORY = frozenset(
     (_T.untyped_storage, _T.storage, _T._typed_storage, _T.data_ptr, _T.share_memory_)
 ) | {_T.apply_, _T.map_, _T.map2_}
+# The ops whose names begin like this make views, although their schemas do not say so.
+_UNDECLARED_VIEWS = "unsafe_chunk", "unsafe_split", "_unsafe_view"
 # For each quantized tensor that was written to: the parameter that took its place, and that
 # parameter's memory, which views keep even if its `data` is replaced.
 _written = weakref.WeakKeyDictionary[Quantized, tuple[nn.Parameter, Tensor]]()
@@ -70,7 +72,7 @@ class QuantizedWeight(Tensor):
         kwargs = kwargs or {}
         if torch.Tag.inplace_view in func.tags:
             _refuse()
-        if func.is_view:
+        if func.is_view or func.__name__.startswith(_UNDECLARED_VIEWS):
             # In inference mode `reshape` and its like arrive whole, and may turn out to be copies.
             parts = func.decompose(*args, **kwargs)
             return args[0]._viewed(func, args[1:], kwargs) if parts is NotImplemented else parts
@@ -173,6 +175,9 @@ class QuantizedWeight(Tensor):
 
     def __format__(self, format_spec: str) -> str:
         return format(self.clone(), format_spec)
+
+    def __copy__(self) -> Tensor:
+        return self.detach()
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()

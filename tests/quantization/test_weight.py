@@ -75,6 +75,10 @@ WRITES = [
     lambda layer: layer.weight.reshape(-1).contiguous()[3:7].zero_(),
     lambda layer: layer.weight.t().reshape(-1).zero_(),
     lambda layer: layer.weight.chunk(2)[1].copy_(torch.ones(8)),
+    lambda layer: layer.weight.unsafe_chunk(2)[1].zero_(),
+    lambda layer: layer.weight.unsafe_split_with_sizes([3, 5])[1].zero_(),
+    lambda layer: torch.ops.aten._unsafe_view(layer.weight, [-1])[5:].zero_(),
+    lambda layer: copy.copy(layer.weight).zero_(),
     lambda layer: layer.weight.view(torch.int32)[1].zero_(),
     lambda layer: torch.add(torch.ones(8, 8), 1, out=layer.weight),
     lambda layer: torch.mm(torch.ones(8, 8), torch.ones(8, 8), out=layer.weight),
@@ -141,6 +145,17 @@ def test_a_write_that_could_not_take_effect_raises(write, fused, mode, layer):
     ):
         write(layer)
     assert hasattr(layer, "quantized")
+
+
+@pytest.mark.parametrize("order", [["weight", "bias"], ["bias", "weight"]])
+def test_a_layer_that_becomes_plain_has_its_parameters_in_their_old_order(order):
+    """Optimizers' states, averaged models and flat vectors pair parameters by their positions."""
+    layer = nn.Linear(8, 8)
+    layer._parameters = {name: layer._parameters[name] for name in order}
+    other = copy.copy(ruda_fusion.quantize(layer, "int4"))
+    layer.weight.requires_grad_()
+    assert [name for name, _ in layer.named_parameters()] == list(layer.state_dict()) == order
+    assert [name for name, _ in other.named_parameters()] == ["bias"]
 
 
 def test_a_write_is_told_of_once(layer, monkeypatch):
