@@ -178,6 +178,17 @@ def test_saved_tensors_are_freed_by_the_backward_pass(without_gc):
         assert storage() is None
 
 
+def test_a_recorded_call_keeps_no_input_alive(without_gc):
+    net = nn.Linear(3, 3)
+    step = ruda_fusion.capture(net, backend="llvm")
+    for _ in range(3):
+        step(x := torch.randn(2, 3))
+        storage = weakref.ref(x.untyped_storage())
+        del x
+        assert storage() is None
+    assert step.stats.replays == 1
+
+
 def test_a_weight_may_get_other_memory_before_the_backward_pass():
     """As under FSDP, the weight is a view of a flat storage that is emptied in between."""
     flat, x = torch.randn(40), torch.randn(2, 4, requires_grad=True)

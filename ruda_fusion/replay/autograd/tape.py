@@ -264,13 +264,15 @@ def _view_like(func: Any) -> Any:
 
 
 def _view_step(func: Any, args: Any, kwargs: Any, result: Any, slots: SlotTable) -> RecordedOp:
-    def convert(arg: Any) -> Any:
-        if isinstance(arg, list | tuple):
-            return tuple(map(convert, arg))
-        return slots.real_ref(arg) if isinstance(arg, Tensor) else arg
+    named = tuple((name, _with_refs(arg, slots)) for name, arg in kwargs.items())
+    return RecordedOp(func, _with_refs(args, slots), named, _with_refs(tensors_in(result), slots))
 
-    named = tuple((name, convert(arg)) for name, arg in kwargs.items())
-    return RecordedOp(func, convert(args), named, convert(tensors_in(result)))
+
+def _with_refs(arg: Any, slots: SlotTable) -> Any:
+    # This is no closure, since one that calls itself is a cycle, and would keep the inputs alive.
+    if isinstance(arg, list | tuple):
+        return tuple([_with_refs(item, slots) for item in arg])
+    return slots.real_ref(arg) if isinstance(arg, Tensor) else arg
 
 
 def _strided_view(base: TensorRef, view: TensorRef) -> RecordedOp:
