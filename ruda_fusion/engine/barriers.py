@@ -225,6 +225,10 @@ def _pass(engine: Any, barrier: Barrier, original: Any, args: Any, kwargs: Any) 
     action, name = barrier.action, barrier.name
     if action is BACKWARD:
         is_followed = _prepare_backward(engine, args, kwargs)
+        if dispatcher.count_modes() and not all(m.is_whole for m in dispatcher.tracing_modes()):
+            # Under a mode, PyTorch has other formulas for some derivatives.
+            with dispatcher.without_tracing_mode():
+                return Pause.call(original, args, kwargs)
         return original(*args, **kwargs) if is_followed else Pause.call(original, args, kwargs)
     # Of the tensor that it splits, `tensor_split` only makes views.
     tensors = tensors_in([*args[name == "tensor_split" :], *kwargs.values()])

@@ -209,6 +209,8 @@ class TracingMode(TorchDispatchMode):
     """
 
     supports_higher_order_operators = True
+    # Whether it has followed every op so far. If not, it need not see the rest.
+    is_whole = True
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

@@ -1,6 +1,7 @@
 """Calls whose results require grad replay, and so do their backward passes."""
 
 import copy
+import functools
 import gc
 import weakref
 
@@ -187,6 +188,45 @@ def test_a_recorded_call_keeps_no_input_alive(without_gc):
         del x
         assert storage() is None
     assert step.stats.replays == 1
+
+
+def differentiated(fn, is_whole):
+    """A function for eager's gradient, one for a replay's, and what has the latter's stats."""
+
+    def gradient(x, scale, fn=fn):
+        return torch.autograd.grad(fn(x), x, scale)
+
+    step = ruda_fusion.capture(gradient if is_whole else fn, backend="llvm")
+    return gradient, step if is_whole else functools.partial(gradient, fn=step), step
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+@pytest.mark.parametrize("reduce", [torch.max, torch.min, torch.median, torch.nanmedian])
+def test_an_infinite_gradient_reaches_only_the_chosen_elements(reduce, is_whole):
+    eager, replayed, step = differentiated(reduce, is_whole)
+    for length in [5] * 4 if is_whole else LENGTHS:
+        given = torch.randn(length).round().requires_grad_(), torch.tensor(torch.inf)
+        compare(replayed(*given), eager(*given))
+    assert step.stats.replays >= (2 if is_whole else len(LENGTHS))
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_product_that_underflows_has_eagers_gradient(is_whole):
+    eager, replayed, step = differentiated(torch.prod, is_whole)
+    given = torch.tensor([1e-30, 1e-20, 3], requires_grad=True), torch.tensor(1e20)
+    for _ in range(4):
+        compare(replayed(*given), eager(*given))
+    assert any("gradient of prod" in reason for reason in step.stats.reasons)
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+@pytest.mark.parametrize("solve", [torch.linalg.eig, torch.linalg.eigh])
+def test_a_loss_that_depends_on_the_phase_of_eigenvectors_raises(solve, is_whole):
+    _, replayed, _ = differentiated(lambda x: solve(x)[1].imag.sum(), is_whole)
+    x = torch.randn(3, 3, dtype=torch.complex64, requires_grad=True)
+    for _ in range(4):
+        with pytest.raises(RuntimeError, match="specified up to multiplication"):
+            replayed(x, None)
 
 
 def test_a_weight_may_get_other_memory_before_the_backward_pass():

@@ -20,7 +20,7 @@ from ruda_fusion.modes import dry_run
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.autograd.tape import GradientTape
 from ruda_fusion.replay.internals import is_plain
-from ruda_fusion.replay.recording import torchscript
+from ruda_fusion.replay.recording import formulas, torchscript
 from ruda_fusion.replay.recording.graph import RecordedOp, RecordedRead, Uncapturable
 from ruda_fusion.replay.recording.refusal import Refusal
 from ruda_fusion.replay.recording.slots import SlotTable
@@ -66,8 +66,8 @@ class Observer(dispatcher.TracingMode):
     ) -> None:
         super().__init__()
         self._shadows, self._tape = shadows, tape
-        # Whether it has every op so far. It goes on after the watcher has given up, since a first
-        # call that only imports a module or fills a cache still shows which ops will repeat.
+        # It goes on after the watcher has given up, since a first call that only imports a module
+        # or fills a cache still shows which ops will repeat.
         self.is_whole = True
         self.ran_backward = False
         # If it is set, the ops that follow get this line, and not the one that is running.
@@ -80,6 +80,8 @@ class Observer(dispatcher.TracingMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, traits = kwargs or {}, traits_of(func)
+        if (gradient := formulas.as_in_eager(self, func, args)) is not None:
+            return gradient
         with dispatcher.without_torch_function():
             tensors = tensors_in([*args, *kwargs.values()])
             opaque = traits.kind is OpKind.OPAQUE or TensorKind.HIDDEN in map(kind_of, tensors)
@@ -151,6 +153,8 @@ class Observer(dispatcher.TracingMode):
             raise Uncapturable("it pins memory")
         if traits.touches_no_element or name in _HARMLESS or name.startswith("resize"):
             return
+        if formulas.has_other_gradient(name, tensors):
+            raise Uncapturable(f"the formula for the gradient of {name} depends on the data")
         if _shaped_by_data(func, args):
             raise Uncapturable(f"the shape of the result of {name} depends on the data")
         if any(isinstance(arg, torch.Generator) for _, arg in arguments(args, kwargs)):

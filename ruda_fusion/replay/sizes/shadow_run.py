@@ -13,6 +13,7 @@ from ruda_fusion.engine import barriers, dispatcher
 from ruda_fusion.engine.calls import arguments, tensors_in
 from ruda_fusion.engine.kinds import OpKind, traits_of
 from ruda_fusion.engine.memory import storage_of, tensor_on
+from ruda_fusion.replay.recording import formulas
 from ruda_fusion.replay.recording.graph import EMPTY, RecordedOp, TensorRef
 from ruda_fusion.replay.sizes.arguments import mapped
 from ruda_fusion.replay.sizes.binding import Symbolic, hint_of, symbols_in
@@ -73,6 +74,8 @@ class ShadowRun(dispatcher.TracingMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.__name__
+        if (gradient := formulas.as_in_eager(self, func, args)) is not None:
+            return gradient
         if name in self._composites:
             with self, dispatcher.as_its_caller(func):
                 return self._composites[name](self._symbols, *args, **kwargs)

@@ -1,0 +1,44 @@
+"""The derivatives that PyTorch computes in another way under a dispatch mode.
+
+Their usual formulas branch on values, which a mode might not have. A call is recorded under a mode,
+so it gets other formulas than eager, and those disagree where a value is extreme or not finite.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ruda_fusion.engine import dispatcher
+from ruda_fusion.replay import internals
+
+aten = torch.ops.aten
+# The nodes of whole reductions that share a gradient among the elements that equal their result.
+_SHARING = "MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianBackward0"
+
+
+def has_other_gradient(name: str, tensors: list[Tensor]) -> bool:
+    """Whether the op is being differentiated, and eager's formula cannot be recorded.
+
+    That of a product divides unless it finds a zero. That of complex eigenvectors raises if the
+    loss depends on their phase.
+    """
+    if name not in ("prod", "linalg_eig", "_linalg_eigh") or not torch.is_grad_enabled():
+        return False
+    return tensors[0].requires_grad and (name != "_linalg_eigh" or tensors[0].is_complex())
+
+
+def as_in_eager(mode: dispatcher.TracingMode, func: Any, args: Any) -> Tensor | None:
+    """Eager's result, if this op ends the formula of a node that shares its gradient.
+
+    On a CPU eager fills the share in. Under a mode it multiplies by a mask, so an infinite
+    gradient would give a NaN to every other element.
+    """
+    if func is not aten.mul.Tensor or (node := internals.node_in_backward()[0]) is None:
+        return None
+    mask, share = args
+    with dispatcher.without_torch_function():
+        if node.name() not in _SHARING or mask.dtype is not torch.bool or not mask.is_cpu:
+            return None
+        with mode:
+            return torch.where(mask, share, 0)
