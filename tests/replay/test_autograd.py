@@ -229,6 +229,19 @@ def test_a_loss_that_depends_on_the_phase_of_eigenvectors_raises(solve, is_whole
             replayed(x, None)
 
 
+def test_a_leaf_with_a_wider_type_for_its_gradient():
+    weight, x = torch.randn(6, dtype=torch.bfloat16, requires_grad=True), torch.randn(5, 6)
+
+    def fn(x):
+        return (x * weight).sin() * weight
+
+    step = warmed_up(fn, x)
+    weight.grad, weight.grad_dtype = None, torch.float32
+    for _ in range(4):
+        compare(*(torch.autograd.grad(own(x).sum(), weight) for own in (step, fn)), 1e-5)
+    assert any("grad_dtype" in reason for reason in step.stats.reasons)
+
+
 def test_a_weight_may_get_other_memory_before_the_backward_pass():
     """As under FSDP, the weight is a view of a flat storage that is emptied in between."""
     flat, x = torch.randn(40), torch.randn(2, 4, requires_grad=True)

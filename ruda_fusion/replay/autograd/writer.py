@@ -47,6 +47,7 @@ class HistoryWriter:
 
         sources = {edge for entry in self._entries for edge in entry.sources}
         inputs = {edge: own for edge, own in tape.inputs.items() if edge in sources}
+        self.leaves = [own.tensor for own in inputs.values() if own.tensor.is_leaf]
         self._inputs = {edge: script.older(own.register) for edge, own in inputs.items()}
         self._leaf_bytes = {edge: own.end - own.start for edge, own in inputs.items()}
         self._note_watched(noted, tensors)

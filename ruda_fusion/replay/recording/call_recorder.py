@@ -137,6 +137,10 @@ class CallRecorder:
         if tensors.with_history and self._observer.ran_backward:
             raise Uncapturable("it runs a backward pass, and a result still requires grad")
         writer = HistoryWriter(self._tape, slots, script, tensors) if tensors.with_history else None
+        # A part's formulas give each gradient the type of its tensor.
+        for leaf in writer.leaves if writer else ():
+            if state.learn_attribute(state.objects[id(leaf)], "grad_dtype") is not leaf.dtype:
+                raise Uncapturable("a result requires grad, and a leaf has its own grad_dtype")
         obstacle = "a result requires grad; use no_grad()" if writer else lasting_change(calls)
         obstacle = "it counts in a tensor, and reads the count" if state.counters else obstacle
         outputs = self._interface.note_result(result, slots, state, obstacle)
