@@ -32,6 +32,7 @@ class CpuDevice(Device):
         sqrt_is_correctly_rounded=False,
         lerp_subtracts_from_end=False,
         complex_neg_subtracts_from_zero=True,
+        complex_abs_is_correctly_rounded=True,
         clamp_keeps_sign_of_zero=True,
         threshold_rounds_scalars=False,
         hardswish_backward_keeps_nan=True,

@@ -163,3 +163,22 @@ def test_a_conjugated_view_of_a_pending_tensor_can_be_read(backend, read):
         return getattr(view, read)(), getattr(view.imag, read)()
 
     check_against_eager(program, backend, tolerance=0)
+
+
+@pytest.mark.parametrize("backend", ["llvm", "numpy"], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+@pytest.mark.parametrize("fuses_forward", [True, False])
+def test_an_infinity_norm_finds_its_element_again(backend, dtype, fuses_forward):
+    """Its gradient compares magnitudes with the norm, and only one of the passes is fused."""
+    z = numbers(40, 8, device="cpu", dtype=dtype).requires_grad_()
+
+    def loss():
+        return sum(torch.linalg.vector_norm(z, p, 1).sum() for p in (math.inf, -math.inf))
+
+    with ruda_fusion.fuse(enabled=fuses_forward, backend=backend) as forward:
+        result = loss()
+    with ruda_fusion.fuse(enabled=not fuses_forward, backend=backend) as backward:
+        got = torch.autograd.grad(result, z)
+    torch.testing.assert_close(got, torch.autograd.grad(loss(), z))
+    reasons = str((forward if fuses_forward else backward).stats.eager_reasons)
+    assert ("last bit" in reasons) == (dtype is torch.complex128), reasons

@@ -8,10 +8,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from ruda_fusion.ir.dtypes import complex_of
+from ruda_fusion.ir.dtypes import FLOAT32, FLOAT64, complex_of
 from ruda_fusion.ir.node import Node, apply, const, where
 from ruda_fusion.lowering.array import Array, Scalar, each, literal, require
 from ruda_fusion.lowering.call import LoweringCall
+from ruda_fusion.lowering.complex.formulas import Parts
 from ruda_fusion.lowering.ops import arithmetic, reductions
 from ruda_fusion.lowering.ops.functions import hypot
 from ruda_fusion.lowering.ops.logic import isnan
@@ -50,6 +51,24 @@ def magnitude(z: Node) -> Node:
     return hypot(real(z), imag(z))
 
 
+def compared_magnitudes(call: LoweringCall, x: Array) -> Array:
+    """Magnitudes with eager's bits, on a device where those are known.
+
+    The gradient of an infinity norm goes to the elements whose `abs` equals the norm, and is NaN if
+    none does. One of those two ops may be fused while the other runs in PyTorch.
+    """
+    if not (call.features.complex_abs_is_correctly_rounded and call.features.has_libraries):
+        return each(magnitude, x)
+    require(x.dtype.part is FLOAT32, "its last bit would differ")
+
+    def formula(z: Node) -> Node:
+        re, im = real(z).to(FLOAT64), imag(z).to(FLOAT64)
+        size = apply("sqrt", re * re + im * im).to(FLOAT32)
+        return where(Parts(real(z), imag(z)).is_infinite, math.inf, size)
+
+    return each(formula, x)
+
+
 # ---- Ops that make or take apart a complex number
 
 
@@ -84,7 +103,7 @@ admit_complex(*_INEXACT.split(), "polar", "angle")
 
 # ---- Ops whose formula differs for complex numbers
 
-lowers_complex("abs")(lambda call, x: each(magnitude, x))
+lowers_complex("abs")(compared_magnitudes)
 
 
 @lowers_complex("neg")
@@ -143,7 +162,8 @@ def power(call: LoweringCall, x: Any, exponent: Any) -> Array:
 def norm(
     call: LoweringCall, x: Array, order: Any, dim: Dims, keepdim: bool, *, dtype: Any
 ) -> Array:
-    sizes = each(magnitude, x.to(complex_of(call.dtype)))
+    x, is_extreme = x.to(complex_of(call.dtype)), literal(order) in (math.inf, -math.inf)
+    sizes = compared_magnitudes(call, x) if is_extreme else each(magnitude, x)
     return reductions.norm(call, sizes, order, dim, keepdim, dtype=dtype)
 
 
