@@ -1,5 +1,6 @@
 """Choose an adapter by its name, and register the process's device."""
 
+import contextlib
 import functools
 import re
 import threading
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 import wgpu
+from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from ruda_fusion.engine import dispatcher
 from ruda_fusion.tensors.module import DeviceModule
@@ -24,6 +26,10 @@ _chosen: list[Any] = []
 @functools.cache
 def adapters() -> dict[str, Any]:
     """This machine's adapters, by the names that `device` takes."""
+    # Even to list OpenGL's adapters makes Mesa's LLVM visible to every library, and Triton then
+    # crashes on import. The choice is refused if the program has used wgpu already.
+    with contextlib.suppress(RuntimeError):
+        set_instance_extras(backends=["Primary"])
     found = [
         own for own in wgpu.gpu.enumerate_adapters_sync() if own.info["backend_type"] in _INTERFACES
     ]

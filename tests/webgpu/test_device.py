@@ -1,6 +1,7 @@
 """Choosing an adapter, whole models, limits and failures."""
 
 import contextlib
+import ctypes
 import io
 import itertools
 
@@ -23,6 +24,11 @@ def test_names_of_adapters(wgpu, adapter):
     # A software adapter is never taken unasked, and neither is a second adapter.
     with pytest.raises(RuntimeError, match="room for one" if "wgpu:0" in adapters() else "has no"):
         ruda_fusion.device("wgpu")
+
+
+def test_no_driver_offers_its_llvm_to_other_libraries(wgpu):
+    """Triton would bind to it in place of its own, and crash on import."""
+    assert not hasattr(ctypes.CDLL(None), "LLVMContextCreate")
 
 
 def test_a_decoder_gives_the_cpus_tokens_and_stops_compiling(wgpu):
