@@ -41,14 +41,17 @@ class WorkerProcess:
             socket.send_fds(self._channel, [b"."], [file.fileno()])
         self._process = processes.Process(target=work, args=(self._theirs, settings), daemon=True)
         self._writer: asyncio.StreamWriter | None = None
-        self._started = asyncio.ensure_future(asyncio.to_thread(self._process.start))
+        self._started = asyncio.ensure_future(asyncio.to_thread(self._start))
         # Why it cannot serve, or None once it can.
         self.problem = asyncio.ensure_future(self._greeting())
 
+    def _start(self) -> None:
+        with self._theirs:
+            self._process.start()
+
     async def _greeting(self) -> str | None:
         try:
-            with self._theirs:
-                await asyncio.shield(self._started)
+            await asyncio.shield(self._started)
             self._reader, self._writer = await asyncio.open_connection(
                 sock=self._channel, limit=protocol.CHUNK_BYTES
             )
