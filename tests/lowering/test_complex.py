@@ -38,7 +38,8 @@ CHAINS = {
 def test_chain_is_one_kernel(name, backend, device):
     z, w = numbers(2, 6, 20, device=device)
     stats = check_against_eager(lambda: CHAINS[name](z, w) * 1, backend)
-    assert (stats.kernels, stats.eager_ops) == (1, 0), stats.eager_reasons
+    magnitudes = name in ("phase", "polar") and device == "cuda"
+    assert (stats.kernels, stats.eager_ops) == (1, magnitudes), stats.eager_reasons
 
 
 @pytest.mark.parametrize("backend", [*EVERY_BACKEND, "interpreter-small"], indirect=True)
@@ -51,7 +52,7 @@ def test_a_step_of_a_wave_equation(backend, device):
         return moved / (moved * moved.conj()).real.mean().sqrt()
 
     stats = check_against_eager(step, backend)
-    assert (stats.library_ops, stats.eager_ops) == (2, 0)
+    assert (stats.library_ops, stats.eager_ops) == (2, device == "cuda")
 
 
 @pytest.mark.parametrize("backend", ["llvm", *SOME_BACKENDS], indirect=True)
@@ -86,7 +87,8 @@ def test_gradients(backend, device):
         loss = ((a * a.conj().exp() / (b + 5j)).sqrt().abs() + a.angle() * a.imag).sum()
         return torch.autograd.grad(loss, (a, b))
 
-    assert check_against_eager(fn, backend).eager_ops == 0
+    reasons = check_against_eager(fn, backend).eager_reasons
+    assert {op for op, _ in reasons} == ({"abs"} if device == "cuda" else set())
 
 
 def test_new_scalars_need_no_new_kernel(backend, device, fresh_plans, document):
@@ -133,7 +135,8 @@ def test_each_part_at_extreme_arguments(name, backend, device):
     with ruda_fusion.fuse(backend=backend) as context:
         got = fn(device)
     compare(got.cpu(), fn(device if name == "neg" else "cpu").cpu())
-    assert context.stats.fused_ops and not context.stats.eager_ops
+    is_refused = name == "abs" and device == "cuda"
+    assert (context.stats.fused_ops > 0, context.stats.eager_ops) == (not is_refused, is_refused)
 
 
 def test_ops_without_a_complex_rule_run_in_pytorch(backend, device):
@@ -172,12 +175,12 @@ def test_a_conjugated_view_of_a_pending_tensor_can_be_read(backend, device, read
     check_against_eager(program, backend, tolerance=0)
 
 
-@pytest.mark.parametrize("backend", ["llvm", "numpy"], indirect=True)
+@pytest.mark.parametrize("backend", ["numpy", *SOME_BACKENDS], indirect=True)
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
 @pytest.mark.parametrize("fuses_forward", [True, False])
-def test_an_infinity_norm_finds_its_element_again(backend, dtype, fuses_forward):
+def test_an_infinity_norm_finds_its_element_again(backend, device, dtype, fuses_forward):
     """Its gradient compares magnitudes with the norm, and only one of the passes is fused."""
-    z = numbers(40, 8, device="cpu", dtype=dtype).requires_grad_()
+    z = numbers(40, 8, device=device, dtype=dtype).requires_grad_()
 
     def loss():
         return sum(torch.linalg.vector_norm(z, p, 1).sum() for p in (math.inf, -math.inf))
@@ -188,4 +191,11 @@ def test_an_infinity_norm_finds_its_element_again(backend, dtype, fuses_forward)
         got = torch.autograd.grad(result, z)
     torch.testing.assert_close(got, torch.autograd.grad(loss(), z))
     reasons = str((forward if fuses_forward else backward).stats.eager_reasons)
-    assert ("last bit" in reasons) == (dtype is torch.complex128), reasons
+    assert ("last bit" in reasons) == (dtype is torch.complex128 or device == "cuda"), reasons
+
+
+def test_a_magnitude_is_left_to_a_device_whose_rounding_is_not_known(set_features):
+    set_features(complex_abs_is_correctly_rounded=False)
+    z = numbers(40, 8, device="cpu")
+    stats = check_against_eager(lambda: z * torch.exp(-0.01j * z.abs() ** 2), "llvm")
+    assert (stats.kernels, [op for op, _ in stats.eager_reasons]) == (1, ["abs"])

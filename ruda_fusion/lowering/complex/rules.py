@@ -52,14 +52,15 @@ def magnitude(z: Node) -> Node:
 
 
 def compared_magnitudes(call: LoweringCall, x: Array) -> Array:
-    """Magnitudes with eager's bits, on a device where those are known.
+    """Magnitudes with eager's bits, on a device where PyTorch computes some of them.
 
     The gradient of an infinity norm goes to the elements whose `abs` equals the norm, and is NaN if
     none does. One of those two ops may be fused while the other runs in PyTorch.
     """
-    if not (call.features.complex_abs_is_correctly_rounded and call.features.has_libraries):
+    if not call.features.has_libraries:
         return each(magnitude, x)
-    require(x.dtype.part is FLOAT32, "its last bit would differ")
+    is_known = call.features.complex_abs_is_correctly_rounded and x.dtype.part is FLOAT32
+    require(is_known, "its last bit would differ")
 
     def formula(z: Node) -> Node:
         re, im = real(z).to(FLOAT64), imag(z).to(FLOAT64)
