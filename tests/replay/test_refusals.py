@@ -217,3 +217,12 @@ def test_the_variant_used_longest_ago_makes_room(capture, randn, monkeypatch):
         compare(step(x := randn([2] * rank)), x + 1)
         replayed += [rank] * (step.stats.replays - before)
     assert (step.stats.variants, replayed) == (2, [1, 3, 1])
+
+
+@pytest.mark.parametrize("quantile", [torch.quantile, torch.nanquantile])
+def test_a_tensor_of_quantiles_is_checked_at_every_call(quantile):
+    step, x = ruda_fusion.capture(lambda x, q: quantile(x, q), backend="llvm"), torch.randn(50)
+    for q in torch.rand(4, 1):
+        torch.testing.assert_close(step(x, q), quantile(x, q))
+    with pytest.raises(RuntimeError, match="must be in the range"):
+        step(x, torch.tensor([1.01]))

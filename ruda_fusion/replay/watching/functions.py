@@ -168,6 +168,9 @@ def is_operator(owner: Any, name: str, args: tuple[Any, ...]) -> bool:
 
 def is_recorded(name: str, args: tuple[Any, ...]) -> bool:
     """Whether a recording has all that the operator of this name does and depends on."""
+    # Under a dispatch mode, these skip their check of a tensor of quantiles.
+    if name in ("quantile", "nanquantile"):
+        return len(args) > 1 and not isinstance(args[1], torch.Tensor)
     if _RECURRENT.fullmatch(name) and len(args) > 1:
         return not isinstance(args[1], torch.Tensor) or args[1].is_floating_point()
     return not _RECURRENT.fullmatch(name) and not STATEFUL_OPERATORS.fullmatch(name)
