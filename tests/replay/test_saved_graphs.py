@@ -287,3 +287,15 @@ def test_the_command_takes_a_file(tmp_path, capsys, command):
     report = json.loads(capsys.readouterr().out)
     assert list(report["contenders"]) == ["eager", "fused", "captured"]
     assert report["calls_before_replay"] == 2 and report["check"]["status"] in ("exact", "close")
+
+
+def test_a_result_with_countless_paths_replays_and_is_not_saved(tmp_path):
+    nested = []
+    for _ in range(60):
+        nested = [nested, nested]
+    step, x = ruda_fusion.capture(lambda x: (x * 2, nested), backend="torch"), torch.randn(3)
+    for _ in range(3):
+        doubled, returned = step(x)
+    assert doubled.equal(x * 2) and returned is nested and step.stats.replays
+    with pytest.raises((ValueError, RuntimeError), match="containers repeat"):
+        step.save(tmp_path / "graph")

@@ -43,7 +43,7 @@ def test_operators_equal_the_cpus(wgpu, shard, limit):
                     continue
                 try:
                     check(function_to_check(op, function), sample, wgpu)
-                except AssertionError as error:
+                except (AssertionError, TypeError) as error:
                     text = " ".join(f"{error!s:.300} for {sample.summary():.200}".split())
                     if not re.search("WebGPU .*has no torch.(float64|complex128)", text):
                         failures.setdefault(f"{op.formatted_name}, {dtype}, {name}", text)

@@ -20,6 +20,8 @@ VALUES = (
     *(type(None), type(...), int, float, complex, str, bytes, range, enum.Enum, np.generic),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
+# A tree has a copy of a container for each way to it, and those can be exponentially many.
+MAX_COPIES = 2**16
 
 
 class Constant:
@@ -72,6 +74,7 @@ class Flattener:
         self.tensors: list[Tensor] = []
         self._positions: dict[int, int] = {}
         self._opens, self._number = opens, number
+        self._seen, self._copies = set[int](), 0
 
     def __call__(self, value: Any, container: Any = None, key: Any = None) -> Tree:
         kind = type(value)
@@ -83,15 +86,23 @@ class Flattener:
         if self._number and kind in (int, float):
             return self._number(container, key, value)
         if isinstance(value, tuple) or kind is list:
+            self._visit(value)
             return Branch(kind, None, tuple(self(own, value, at) for at, own in enumerate(value)))
         if kind is slice:
             return Branch(kind, None, tuple(map(self, (value.start, value.stop, value.step))))
-        if not isinstance(value, dict | UserDict):
-            if isinstance(value, type) or not self._opens(value):
-                return Constant(value)
-            value = attributes(value)
+        is_mapping = isinstance(value, dict | UserDict)
+        if not is_mapping and (isinstance(value, type) or not self._opens(value)):
+            return Constant(value)
+        self._visit(value)
+        value = value if is_mapping else attributes(value)
         children = tuple(self(own, value, name) for name, own in value.items())
         return Branch(kind, tuple(map(Constant, value)), children)
+
+    def _visit(self, container: Any) -> None:
+        self._copies += id(container) in self._seen
+        self._seen.add(id(container))
+        if self._copies > MAX_COPIES:
+            raise ValueError(f"its containers repeat more than {MAX_COPIES:,} times")
 
 
 def attributes(value: Any) -> dict[str, Any]:
