@@ -54,7 +54,7 @@ class Uploads:
         if (progress := self._progress) is None:
             options = {"unit": "B", "unit_scale": True, "leave": stored is not None}
             progress = self._progress = tqdm(
-                desc="ruda-fusion: uploading", delay=PROGRESS_SECONDS, **options
+                desc="ruda-fusion: uploading", delay=PROGRESS_SECONDS, disable=None, **options
             )
         for start in range(0, len(data), CHUNK_BYTES):
             chunk = data[start : start + CHUNK_BYTES]

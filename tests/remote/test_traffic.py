@@ -77,14 +77,16 @@ def test_batches_are_neither_stored_nor_looked_up(remote, server):
     assert not [*(server.folder / "state").rglob(digest_of((batch + 1).numpy().data).hex())]
 
 
-def test_a_long_upload_shows_its_progress(remote):
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_long_upload_shows_its_progress_on_a_terminal(remote, is_terminal):
     torch.remote.synchronize()
+    shown = type("Stream", (io.StringIO,), {"isatty": lambda _: is_terminal})()
     with (
         mock.patch.object(uploads, "PROGRESS_SECONDS", 0),
-        contextlib.redirect_stderr(io.StringIO()) as shown,
+        contextlib.redirect_stderr(shown),
     ):
         torch.zeros(500_000).to(remote).sum().item()
-    assert "uploading: 2.00MB" in shown.getvalue()
+    assert "uploading: 2.00MB" in shown.getvalue() if is_terminal else not shown.getvalue()
 
 
 @pytest.mark.parametrize("sharers", [1, 4])
