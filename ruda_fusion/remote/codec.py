@@ -77,9 +77,6 @@ class _FormDecoder(CallDecoder):
 
     _result = _operand
 
-    def _number(self, data: Any) -> Any:
-        return self._value(data)
-
 
 def decode_form(data: Any, device: torch.device) -> TraceForm:
     """A form in which each slot is an input, or else is made once, before it is read."""

@@ -77,9 +77,9 @@ class CallDecoder(ABC):
     @abstractmethod
     def _result(self, data: Any) -> TensorRef: ...
 
-    @abstractmethod
     def _number(self, data: Any) -> Any:
-        """Any other argument. What the subclass does not know, it leaves to `_value`."""
+        """Any other argument. A subclass may know more than plain values."""
+        return self._value(data)
 
     def _argument(self, data: Any, in_list: bool = False) -> Any:
         if type(data) is list and not in_list:
