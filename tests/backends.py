@@ -147,10 +147,12 @@ def _interpreted(name, text):
             return call
 
     # The interpreter would call a combining function once for each element.
-    def reduce(x, axis, combine, keep_dims):
+    def reduce(x, axis, combine, keep_dims=False):
         data = getattr(np, combine.__name__).reduce(
             x.handle.data, axis, x.handle.data.dtype, None, True
         )
+        if not keep_dims:
+            return tl.tensor(interpreter.TensorHandle(data.reshape(1), x.dtype), x.dtype)
         return tl.tensor(
             interpreter.TensorHandle(data, x.dtype), tl.block_type(x.dtype, [*data.shape])
         )

@@ -239,3 +239,24 @@ def test_threads_may_make_the_first_compilations_together(python):
         print(*ThreadPoolExecutor(8).map(first, range(8)))
     """
     assert python(code).split() == ["nothing"] * 8
+
+
+def test_no_instruction_works_on_two_16_bit_integers(stand_ins):
+    """Triton 3.6 makes such an addition of this gradient's indices, and its ptxas gets it wrong."""
+    gradient = torch.ops.aten.upsample_trilinear3d_backward
+    grad, ptx = torch.randn(1, 2, 6, 8, 10), stand_ins["interpreter"].ptx
+    ptx.clear()
+    check_against_eager(lambda: gradient(grad, (6, 8, 10), (1, 2, 3, 4, 5), False), "interpreter")
+    assert ptx and not re.search(r"[su]16x2", "".join(ptx.values()))
+
+
+def test_a_norm_rescues_an_overflow_only_in_the_tiles_that_have_one(stand_ins, document):
+    x = torch.randn(600, 96)
+    x[7] *= 1e30
+    with ruda_fusion.fuse(backend="interpreter") as context:
+        got = torch.nn.functional.layer_norm(x, (96,))
+    compare(got, torch.nn.functional.layer_norm(x.double(), (96,)).float())
+    (kernel,) = document(context)["kernels"]
+    # The third of the usual reductions is the test itself.
+    usual, rare = kernel["source"].split(" == 0:")
+    assert (usual.count("tl.reduce("), rare.count("tl.reduce(")) == (3, 1)

@@ -41,6 +41,7 @@ class TileWriter:
         self._carries: dict[Node, str] = {}
         # Bounds checks not yet written. Each synchronizes the threads, so they follow the loads.
         self._assertions: list[str] = []
+        self._branches = {} if self._loop else _costly_alternatives(kernel)
 
     def multiples(self) -> dict[str, int]:
         """Return Triton's divisibility hints, by the name of the parameter."""
@@ -202,11 +203,24 @@ class TileWriter:
 
     def _compute(self, roots: Sequence[Node]) -> None:
         """Write the roots and everything that they need, except what is already in scope."""
-        names = self._body.names
+        names, postponed = self._body.names, set[Node]().union(*self._branches.values())
         for node in walk(roots, names.__contains__):
-            if node not in names:
-                text = self._node(node)
+            if node not in names and node not in postponed:
+                text = self._branch(node) if node in self._branches else self._node(node)
                 names[node] = text if text.isalnum() else self._body.assign(text)
+
+    def _branch(self, node: Node) -> str:
+        """Write a `where` whose alternative is computed only in a tile that needs it."""
+        body, (condition, usual, alternative) = self._body, node.args
+        shape = self.indexer.shape(self.indexer.spanned(node.axes))
+        holds = body.assign(f"tl.broadcast_to({self._name(condition)}, {shape})")
+        result = body.assign(f"tl.broadcast_to({self._name(usual)}, {shape})")
+        own = self._branches.pop(node)
+        with body.block(f"if tl.reduce({holds}.to(tl.int32), None, minimum) == 0:"):
+            self._compute([alternative])
+            body.add(f"{result} = tl.where({holds}, {result}, {self._name(alternative)})")
+        self._branches[node] = own
+        return result
 
     def _node(self, node: Node) -> str:
         indexer = self.indexer
@@ -252,6 +266,25 @@ class TileWriter:
         self._compute([root for stage in stages for root in (*stage.lookups, stage.expr)])
         self._accesses.store(stages)
         self._write_assertions()
+
+
+def _costly_alternatives(kernel: Kernel) -> dict[Node, set[Node]]:
+    """Return each `where` between rows whose second choice has a reduction of its own.
+
+    With each comes the set of nodes that only this choice needs. A norm has one, for the rows whose
+    variance overflows.
+    """
+    found: dict[Node, set[Node]] = {}
+    roots = [root for stage in kernel.stages for root in (*stage.lookups, stage.expr)]
+    reduced = frozenset().union(*kernel.reduced)
+    for node in kernel.nodes if len(kernel.reductions) > 1 else ():
+        if node.op == "where" and reduced.isdisjoint(node.axes):
+            needed = walk([*roots, *node.args[:2]], lambda other, node=node: other is node)
+            own = set(walk(node.args[2:])).difference(needed)
+            ops = {other.op for other in own}
+            if "reduce" in ops and "check" not in ops and own.isdisjoint(found):
+                found[node] = own
+    return found
 
 
 def _softmax_maximum(node: Node) -> Node | None:

@@ -26,6 +26,13 @@ if TYPE_CHECKING:
 OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
 # The variables that name other assemblers than those that come with Triton.
 _ASSEMBLERS = {"TRITON_PTXAS_PATH": "ptxas", "TRITON_PTXAS_BLACKWELL_PATH": "ptxas-blackwell"}
+# ptxas 12.8 and 12.9 can lose the constant operand of an instruction on two 16-bit integers, and
+# LLVM makes such instructions of small indices. So each becomes two instructions on one integer.
+_PACKED_INTEGERS = re.compile(r"\b(add|min|max)\.([su]16)x2\s+([^,]+),\s*([^,]+),\s*([^;]+);")
+_ONE_HALF_AT_A_TIME = (
+    r"{ .reg .b16 a, b, c, d; mov.b32 {a, b}, \4; mov.b32 {c, d}, \5; "
+    r"\1.\2 a, a, c; \1.\2 b, b, d; mov.b32 \3, {a, b}; }"
+)
 _LETTERS = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
 # Some releases of Python cannot safely parse source on several threads at once.
 _parsing = threading.Lock()
@@ -92,7 +99,7 @@ def compile_for_rocm(source: Source, architecture: str) -> bytes:
 
 @functools.cache
 def versions() -> str:
-    """The versions of Triton and of the assemblers that it may use, found without an import."""
+    """The versions of Triton, of its assemblers and of our repairs, found without an import."""
     # Nightly builds of PyTorch give Triton another name.
     names = "triton", "pytorch-triton", "triton-windows"
     found = (own.version for name in names for own in importlib.metadata.distributions(name=name))
@@ -100,7 +107,7 @@ def versions() -> str:
     bundled = Path(spec.origin).with_name("backends") / "nvidia" / "bin"
     tools = [os.environ.get(name) or bundled / tool for name, tool in _ASSEMBLERS.items()]
     triton = next(found, None) or importlib.import_module("triton").__version__
-    return " ".join([f"triton {triton}", *map(_version_of, tools)])
+    return " ".join([f"triton {triton}", *map(_version_of, tools), _PACKED_INTEGERS.pattern])
 
 
 def _version_of(tool: str | Path) -> str:
@@ -142,6 +149,8 @@ def _compile(
     module = kernel.make_ir(target, options, *helpers, context)
     for name, stage in stages.items():
         module = stage(module, metadata)
+        if name == "ptx":
+            module = _PACKED_INTEGERS.sub(_ONE_HALF_AT_A_TIME, module)
         # The earlier stages give modules that must not outlive their context.
         if isinstance(module, str | bytes):
             outputs[name] = module

@@ -40,17 +40,15 @@ def _statistics(
     """
     mean, _, squares, _ = moments(call, x, dims)
     n, shrink = count(x, dims, x.dtype), _SHRINK[x.dtype]
-    variance = each(lambda s: s / n, plain := squares(1))
+    variance = each(lambda s: s / n, squares(1))
+    scale = inverse_root(variance, eps)
     if call.dtype is FLOAT16:
-        return mean, variance, inverse_root(variance, eps)
+        return mean, variance, scale
 
-    # Each thread of a GPU repeats this for each of its rows, so it has one root and no division.
-    def scale(plain: Node, shrunk: Node) -> Node:
-        fits, share = abs(plain) < math.inf, 1 / n
-        root = apply("rsqrt", where(fits, plain * share + number(eps, x.dtype), shrunk * share))
-        return where(fits, root, root * shrink)
+    def rescued(variance: Node, scale: Node, shrunk: Node) -> Node:
+        return where(abs(variance) < math.inf, scale, apply("rsqrt", shrunk / n) * shrink)
 
-    return mean, variance, each(scale, plain, squares(shrink))
+    return mean, variance, each(rescued, variance, scale, squares(shrink))
 
 
 def inverse_root(variance: Array, eps: Any) -> Array:
