@@ -51,38 +51,39 @@ PROGRAMS = {
 }
 
 
-def race(build, local, remote, rounds):
-    """The median milliseconds of a call that reads its result, with the contenders taking turns."""
+def warm(build, device, context):
+    """A function that returns the milliseconds of one call, which reads its result."""
+    torch.manual_seed(0)
+    fn, args = build(device)
 
-    def contender(device, context):
-        torch.manual_seed(0)
-        fn, args = build(device)
+    def call():
+        start = time.perf_counter()
+        with context():
+            fn(*args).cpu()
+        return 1e3 * (time.perf_counter() - start)
 
-        def call():
-            start = time.perf_counter()
-            with context():
-                fn(*args).cpu()
-            return 1e3 * (time.perf_counter() - start)
+    for _ in range(2 if context is contextlib.nullcontext else WARM_UP_CALLS):
+        call()
+    return call
 
-        return call
 
+def local_times(build, device, rounds):
+    """The median milliseconds in eager and under `fuse()`, which take turns."""
+    calls = [warm(build, device, own) for own in (contextlib.nullcontext, ruda_fusion.fuse)]
+    times = [[call() for call in calls] for _ in range(rounds)]
+    return [*map(statistics.median, zip(*times, strict=True))]
+
+
+def race(build, local, remote, rounds, eager, fused):
     # The remote device gets the sizes and the types of the local one.
     is_small = zoo.is_small(local)
     with contextlib.ExitStack() as patches:
         for module in ("benchmarks.sizes", "benchmarks.zoo", "benchmarks.models"):
             patches.enter_context(mock.patch(f"{module}.is_small", lambda _: is_small))
-        calls = {
-            "eager": contender(local, contextlib.nullcontext),
-            "fused": contender(local, ruda_fusion.fuse),
-            "remote": contender(str(remote), ruda_fusion.fuse),
-        }
-        for name, call in calls.items():
-            for _ in range(1 if name == "eager" else WARM_UP_CALLS):
-                call()
+        call = warm(build, str(remote), ruda_fusion.fuse)
         before = torch.remote.stats()
-        times = [[call() for call in calls.values()] for _ in range(rounds)]
+        served = statistics.median(call() for _ in range(rounds))
     after = torch.remote.stats()
-    eager, fused, served = map(statistics.median, zip(*times, strict=True))
     return (
         f"eager {eager:.1f} ms, fused {fused:.1f} ms, remote {served:.1f} ms: {served / eager:.2f} "
         f"of eager, {served / fused:.2f} of fused; a call makes "
@@ -154,12 +155,21 @@ def main():
         ticket = stack.enter_context(Served(folder, device=options.device)).ticket
         if options.delay:
             ticket = stack.enter_context(Proxy(ticket, options.delay / 1e3)).ticket
+        names, device, rounds = (
+            options.names or ["uploads", *PROGRAMS],
+            options.device,
+            options.rounds,
+        )
+        # These come first, since no backward pass runs on a local GPU once there is a remote one.
+        local = {
+            own: local_times(PROGRAMS[own], device, rounds) for own in names if own in PROGRAMS
+        }
         remote = ruda_fusion.device(ticket)
-        for name in options.names or ["uploads", *PROGRAMS]:
+        for name in names:
             if name == "uploads":
-                print(f"uploads: {uploads(remote, folder / 'bare', options.rounds)}")
+                print(f"uploads: {uploads(remote, folder / 'bare', rounds)}")
             else:
-                print(f"{name}: {race(PROGRAMS[name], options.device, remote, options.rounds)}")
+                print(f"{name}: {race(PROGRAMS[name], device, remote, rounds, *local[name])}")
 
 
 if __name__ == "__main__":

@@ -28,6 +28,8 @@ _COMPOSITE_KEYS = (
 )
 # A tensor of up to so many elements is fetched whole to be printed.
 MAX_PRINTED_AT_ONCE = 2**20
+# A part of the assertion that fails when autograd meets a node on another accelerator.
+_NO_STREAM = "opt_parent_stream INTERNAL ASSERT"
 
 storage_at = _C._construct_storage_from_data_pointer
 names_registered_for = _C._dispatch_get_registrations_for_dispatch_key
@@ -87,7 +89,7 @@ def register_device(
         raise RuntimeError(f"PyTorch has room for one custom device, and {taken!r} has taken it")
     _setup_privateuseone_for_python_backend(name, module, device_guard=guard.DeviceGuard())
     _replace_storage_constructors(name, new_storage)
-    _replace_backward()
+    _replace_backward(name)
     _replace_printing(name)
     _C._accelerator_synchronizeDevice = module.synchronize
 
@@ -109,7 +111,7 @@ def _replace_storage_constructors(name: str, new_storage: Callable[[int], Untype
     UntypedStorage.new = new  # type: ignore[assignment,method-assign]
 
 
-def _replace_backward() -> None:
+def _replace_backward(name: str) -> None:
     """Run backward passes on the caller's thread, and raise the errors that the guard has held.
 
     Autograd makes its threads at the first pass, and has none for a device that comes later.
@@ -124,6 +126,14 @@ def _replace_backward() -> None:
                 return run_backward(*args, **kwargs)
         except SystemError as unexplained:
             raise guard.take_error() or unexplained from None
+        except RuntimeError as error:
+            if _NO_STREAM not in str(error):
+                raise
+            raise RuntimeError(
+                "PyTorch runs backward passes on only one kind of accelerator in a process, and "
+                f"`ruda_fusion.device` has made that {name!r}. Detach the tensors that come from "
+                "the local GPU, or train on it in another process"
+            ) from None
 
     autograd._engine_run_backward = run_on_this_thread
 

@@ -311,6 +311,8 @@ def test_a_dry_run_refuses_the_device(remote):
 
 @pytest.mark.gpu
 def test_tensors_move_to_and_from_a_local_gpu(remote):
-    x = grid("cuda").requires_grad_()
-    (x.to(remote) * 2).cuda().square().sum().backward()
-    assert_close(x.grad, grid("cpu") * 8)
+    x = grid("cuda").to(remote).requires_grad_()
+    x.square().sum().backward()
+    assert_close(x.grad.cuda(), grid("cuda") * 2)
+    with pytest.raises(RuntimeError, match="only one kind of accelerator"):
+        x.cuda().square().sum().backward()
