@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 
 from ruda_fusion.quantization.adapters import adapter_layers
 from ruda_fusion.quantization.kinds import KINDS
-from ruda_fusion.quantization.modules import QuantizedLayer, load_quantized_weight, set_weight
+from ruda_fusion.quantization.modules import is_quantized, load_quantized_weight, set_weight
 from ruda_fusion.quantization.tensor import DTYPES, Quantized, check_options
 
 # Below 8 bits, a layer's blocks have this many elements by default. With 8, a block is a whole row.
@@ -69,7 +69,7 @@ def choose_schemes(
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     schemes, reasons, others = {}, {}, {}
     for name, layer in model.named_modules():
-        if layer in skipped or isinstance(layer, (QuantizedLayer, *_OTHER_LAYERS)):
+        if layer in skipped or is_quantized(layer) or isinstance(layer, _OTHER_LAYERS):
             continue
         if (axis := _input_axis(layer)) is None:
             others[name] = layer
@@ -85,7 +85,7 @@ def choose_schemes(
             schemes[name] = Scheme(kind, block or _default_block(kind, length), axis)
     if not schemes:
         why = "".join(f"; {line}" for line in _by_reason(reasons))
-        if any(isinstance(layer, QuantizedLayer) for layer in model.modules()):
+        if any(map(is_quantized, model.modules())):
             why = f"; some are quantized already{why}"
         raise ValueError(f"{type(model).__name__} has no nn.Linear to quantize{why}")
     # Such as a stack of experts, or the projections of `nn.MultiheadAttention`.

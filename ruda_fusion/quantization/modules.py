@@ -7,7 +7,7 @@ class. So it runs its own `forward`, and libraries such as PEFT still know what 
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +33,7 @@ class QuantizedLayer(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        return QuantizedWeight.of(self, self.quantized)
+        return QuantizedWeight.of(self, self.quantized) if is_quantized(self) else self.weight
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
@@ -60,12 +60,13 @@ class QuantizedLayer(nn.Module):
     def _become_plain(self, weight: nn.Parameter | None) -> None:
         if "plain_class" not in vars(type(self)):
             raise RuntimeError(f"the weight of a {type(self).__name__} cannot be changed")
-        names = list(self._parameters)
+        parameters = self._parameters
+        names = [name for name in parameters if name != "weight"]
         names.insert(vars(self).pop("weight_position", 0), "weight")
         del self.quantized
         self.__class__ = self.plain_class  # type: ignore[assignment]
-        # A shallow copy of the layer has the old dict too, and stays quantized.
-        self._parameters = {name: self._parameters.get(name) for name in names}
+        for name in names:
+            parameters[name] = parameters.pop(name, None)
         self.register_parameter("weight", weight)
 
     def extra_repr(self) -> str:
@@ -77,6 +78,8 @@ class QuantizedLayer(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Move or cast the layer. A cast changes only the type that the weight unpacks to."""
+        if not is_quantized(self):
+            return self._apply(fn, recurse)
         old = self.quantized
         # A probe tensor shows which device and type `fn` gives.
         moved = fn(torch.empty(1, dtype=old.dtype, device=old.device))
@@ -93,13 +96,21 @@ class QuantizedLayer(nn.Module):
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if not is_quantized(self):
+            return self._save_to_state_dict(destination, prefix, keep_vars)
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}weight"] = torch.tensor([*MARKER], dtype=torch.uint8, device="cpu")
+        # Writing to an inference tensor raises. A write to the marker would not reach the weight.
+        with torch.inference_mode():
+            destination[f"{prefix}weight"] = torch.tensor(
+                [*MARKER], dtype=torch.uint8, device="cpu"
+            )
         for name, part in self.quantized.state_dict().items():
             destination[f"{prefix}weight.{name}"] = part
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         """The layer takes the form that its weight was saved in, quantized or not."""
+        if not is_quantized(self):
+            return self._load_from_state_dict(state_dict, prefix, *args)
         load_the_rest, (_, _, missing, _, errors) = super()._load_from_state_dict, args
         key = f"{prefix}weight"
         if not load_quantized_weight(self, state_dict, prefix, *args):
@@ -112,6 +123,16 @@ class QuantizedLayer(nn.Module):
         load_the_rest(state_dict, prefix, *args)
 
 
+def is_quantized(layer: nn.Module) -> TypeGuard[QuantizedLayer]:
+    """Whether a layer's weight is quantized. One that has been given another becomes plain here.
+
+    Loaders write straight to the dict of parameters, and a shallow copy of a layer shares that.
+    """
+    if isinstance(layer, QuantizedLayer) and "weight" in layer._parameters:
+        layer._become_plain(layer._parameters["weight"])
+    return isinstance(layer, QuantizedLayer)
+
+
 class QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[override]
     """An `nn.Linear` after quantizing."""
 
@@ -119,7 +140,7 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[override]
 
     def forward(self, x: Tensor) -> Tensor:
         # A hook may still hold this method after the layer has become plain.
-        if not isinstance(self, QuantizedLinear):
+        if not is_quantized(self):
             return self.__class__.forward(self, x)
         if x.requires_grad and torch.is_grad_enabled() and not _is_transformed():
             return _Linear.apply(x, self.quantized, self.bias)
@@ -176,7 +197,7 @@ def _empty_layer(plain: Any) -> QuantizedLayer:
 
 def set_weight(layer: Any, quantized: Quantized) -> None:
     """Give a layer this weight, whether its present one is quantized or not."""
-    if not isinstance(layer, QuantizedLayer):
+    if not is_quantized(layer):
         names = list(layer._parameters)
         layer.weight_position = names.index("weight") if "weight" in names else 0
         del layer.weight
@@ -187,7 +208,7 @@ def set_weight(layer: Any, quantized: Quantized) -> None:
 def dequantize_layers(model: nn.Module, requires_grad: bool) -> None:
     """Give each quantized layer of a model its old class again, and a weight in full size."""
     for layer in model.modules():
-        if isinstance(layer, QuantizedLayer):
+        if is_quantized(layer):
             layer._become_plain(layer._full_weight(requires_grad))
 
 

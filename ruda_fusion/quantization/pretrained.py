@@ -19,8 +19,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ruda_fusion.quantization.kinds import KINDS
 from ruda_fusion.quantization.models import Scheme, choose_schemes
 from ruda_fusion.quantization.modules import (
-    QuantizedLayer,
     dequantize_layers,
+    is_quantized,
     set_weight,
     stored_weight,
 )
@@ -132,7 +132,7 @@ class Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         # A checkpoint need not have markers, and the loader has not seen a weight without one.
         for name in self._stored:
-            if not isinstance(layer := model.get_submodule(name), QuantizedLayer):
+            if not is_quantized(layer := model.get_submodule(name)):
                 self.swap(model, name, layer.weight)
         # With this flag transformers would refuse casts, which these layers can follow.
         del model.is_quantized, model.hf_quantizer
@@ -189,7 +189,7 @@ def attach_quantizers(model: nn.Module) -> None:
 
 
 def _is_quantized(model: nn.Module) -> bool:
-    return any(isinstance(layer, QuantizedLayer) for layer in model.modules())
+    return any(map(is_quantized, model.modules()))
 
 
 def _stored_layers(model: Any, keys: Iterable[str]) -> dict[str, str]:

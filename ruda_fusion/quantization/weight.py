@@ -77,7 +77,9 @@ class QuantizedWeight(Tensor):
             parts = func.decompose(*args, **kwargs)
             return args[0]._viewed(func, args[1:], kwargs) if parts is NotImplemented else parts
         for at, formal in enumerate(func._schema.arguments):
-            if formal.alias_info and formal.alias_info.is_write:
+            # Batch norm's schema does not say that it updates its statistics.
+            is_statistic = formal.name.startswith("running_")
+            if is_statistic or (formal.alias_info and formal.alias_info.is_write):
                 for given in tree_leaves(args[at] if at < len(args) else kwargs.get(formal.name)):
                     if isinstance(given, cls):
                         given._make_writable()
@@ -86,7 +88,8 @@ class QuantizedWeight(Tensor):
 
     def _is_current(self) -> bool:
         """Whether the layer still has this weight."""
-        return vars(self._layer).get("quantized") is self._quantized
+        own = vars(self._layer)
+        return own.get("quantized") is self._quantized and "weight" not in own["_parameters"]
 
     def _is_written(self) -> bool:
         return not self._is_current() and self._quantized in _written

@@ -90,6 +90,9 @@ WRITES = [
     lambda layer: nn.Parameter(layer.weight, False).zero_(),
     lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight.t(), False)),
     lambda layer: layer.load_state_dict({"weight": torch.ones(8, 8)}, strict=False),
+    lambda layer: layer._parameters.update(weight=nn.Parameter(torch.ones(8, 8), False)),
+    lambda layer: copy.copy(layer).weight.mul_(2),
+    lambda layer: nn.functional.batch_norm(torch.eye(8), *layer.weight[:2], training=True),
 ]
 
 
@@ -155,7 +158,12 @@ def test_a_layer_that_becomes_plain_has_its_parameters_in_their_old_order(order)
     other = copy.copy(ruda_fusion.quantize(layer, "int4"))
     layer.weight.requires_grad_()
     assert [name for name, _ in layer.named_parameters()] == list(layer.state_dict()) == order
-    assert [name for name, _ in other.named_parameters()] == ["bias"]
+    assert other.weight is layer.weight and list(other.state_dict()) == order
+
+
+def test_a_write_to_the_state_dicts_marker_raises(layer):
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        layer.state_dict()["weight"].zero_()
 
 
 def test_a_write_is_told_of_once(layer, monkeypatch):

@@ -279,7 +279,7 @@ def _costly_alternatives(kernel: Kernel) -> dict[Node, set[Node]]:
     reduced = frozenset().union(*kernel.reduced)
     for node in kernel.nodes if len(kernel.reductions) > 1 else ():
         if node.op == "where" and reduced.isdisjoint(node.axes):
-            needed = walk([*roots, *node.args[:2]], lambda other, node=node: other is node)
+            needed = walk([*roots, *node.args[:2]], {node}.__contains__)
             own = set(walk(node.args[2:])).difference(needed)
             ops = {other.op for other in own}
             if "reduce" in ops and "check" not in ops and own.isdisjoint(found):
