@@ -104,10 +104,12 @@ class SplitCall:
 
 def switches_for(device: torch.device) -> Switches:
     """The settings as they are now. `switches` in cpp/recorder.h must tell them all apart."""
+    cudnn: Any = torch.backends.cudnn
     return Switches(
-        libraries_enabled=torch.backends.cudnn.enabled,
+        libraries_enabled=cudnn.enabled,
         deterministic=torch.are_deterministic_algorithms_enabled(),
         flushes_denormals=device.type == "cpu" and flushes_denormals(),
+        convolves_in_tf32=device.type == "cuda" and cudnn.conv.fp32_precision == "tf32",
     )
 
 

@@ -75,6 +75,10 @@ class _Computation(ABC):
     def has_dots(self) -> bool:
         return any(node.args[0].op == "dot" for node in self.reductions)
 
+    @property
+    def attends(self) -> bool:
+        return any(node.args[0].op == "attend" for node in self.reductions)
+
 
 @dataclass(frozen=True, eq=False)
 class Stage(_Computation):
@@ -99,6 +103,8 @@ class Stage(_Computation):
     is_matmul: bool = False
     # `add` or `mul`, or for integers also `max` or `min`. The elements have 4 or 8 bytes.
     combine: str | None = None
+    # Whether it reduces over the few taps of a filter. Neighbouring outputs then share their loads.
+    is_filter: bool = False
 
     @cached_property
     def lookups(self) -> tuple[Node, ...]:
@@ -186,6 +192,8 @@ class Kernel(_Computation):
     parts: tuple[Kernel, ...] = ()
     # The library call that this entry stands for. If there is one, there are no stages.
     call: LibraryCall | None = None
+    # Whether its reduction is that of a stage which `is_filter`.
+    has_filters: bool = False
 
     @staticmethod
     def of_parts(parts: Sequence[Kernel]) -> Kernel:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ruda_fusion.ir.dtypes import DType
-from ruda_fusion.ir.node import Value
+from ruda_fusion.ir.node import Node, Value, load
 from ruda_fusion.symbolic import Int, product
 
 
@@ -27,6 +27,11 @@ class View(NamedTuple):
             return 0
         steps = ((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return (sum(steps, self.offset) + 1) * self.dtype.itemsize
+
+    def element(self, *index: Int) -> Node:
+        """The load of one element. Entries of the index past the view's rank are ignored."""
+        steps = (at * stride for at, stride in zip(index, self.strides, strict=False))
+        return load(self.value, self.dtype, sum(steps, self.offset))
 
     @property
     def nbytes(self) -> Int:
@@ -50,6 +55,10 @@ class LibraryCall:
     # The values of the signature's size arguments, and where its scalars begin among the trace's.
     sizes: tuple[Int, ...] = ()
     first_scalar: int = 0
+
+    @property
+    def is_batched_matmul(self) -> bool:
+        return str(self.signature.func) == "aten.bmm.default"
 
     @property
     def read(self) -> list[Value]:

@@ -32,6 +32,8 @@ PRIMITIVES: dict[str, int] = {
     **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh"), 30),
     **dict.fromkeys(("asinh", "acosh", "atanh", "atan2", "pow"), 50),
     "bitcast": 0,
+    # Only for a device whose `complex_abs_is_hypot`.
+    "hypot": 30,
     # The rest appear only on targets with `half_arithmetic`. `field(a, b, c)` is `a & b ^ c`.
     # `round_bfloat16` rounds an fp32 to bf16's precision, and returns an fp32. A pair is two
     # 16-bit floats in an int32, and `twice` copies the low half of an int32 into its high half.
@@ -110,6 +112,8 @@ class Node:
     reduce   Reduction    its argument, combined over some axes
     scan     Reduction    the running results of that
     dot      None         the sum of the products of its two `sides`; always under a `reduce`
+    attend   bool         its second argument, times the softmax of its first along the `reduce`
+                          that it is under. With True, a row of -inf has weights of zero
 
     During lowering there are also `complex(re, im)`, `real(z)` and `imag(z)`.
     """

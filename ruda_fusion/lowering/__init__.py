@@ -25,7 +25,8 @@ for everything else. Where devices round differently, they ask `call.features`. 
     norms         norms, softmax, NLL and MSE   losses        the other losses
     pooling       max and average pooling       resampling    upsampling
     warping       grid_sample                   gradients/    backward ops
-    libraries     matmul, convolution           attention     attention over short windows
+    libraries     matmul                        attention     attention over short windows
+    convolution   convolution and its layouts   depthwise     generated filters (helpers)
     accumulation  index_add, scatter_reduce     ordering      searchsorted, isin, cummax
     special/      lgamma, erfinv, Bessel
     products      generated matmuls (helpers)   gaussian      16-bit gelu (helpers)
@@ -40,6 +41,7 @@ from ruda_fusion.lowering.ops import (  # noqa: F401
     activations,
     arithmetic,
     attention,
+    convolution,
     counting,
     factories,
     foreach,

@@ -211,6 +211,13 @@ class Scatter(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Slabs:
+    """A new result in parts along its first axis. Each is stored before the next is computed."""
+
+    parts: Sequence[Array]
+
+
+@dataclass(frozen=True)
 class Scalar:
     """A number that the kernel takes as an argument, so that a new value needs no new kernel."""
 

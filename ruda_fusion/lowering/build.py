@@ -15,6 +15,7 @@ from ruda_fusion.lowering.array import (
     Scalar,
     Scatter,
     Shape,
+    Slabs,
     address,
     convert,
     every_index,
@@ -206,6 +207,8 @@ class _GraphBuilder:
                 if not (isinstance(result.base, Operand) and result.base.position == at):
                     self._write(f"{label}.base", entry.slots[at], views[at], result.base)
                 self._scatter(label, entry.slots[at], views[at], result)
+            elif isinstance(result, Slabs):
+                self._write_slabs(label, entry.slots[at], views[at], result)
             elif call.calls and _is_library_result(result, call.calls[-1].results[0], views[at]):
                 self.current[entry.slots[at]] = call.calls[-1].results[0].value
             elif 0 not in views[at].shape:
@@ -222,6 +225,15 @@ class _GraphBuilder:
         at = address(index, place.strides, place.offset)
         value, expr = Value(name, nbytes), convert(array[index], place.dtype)
         self._add_stage(slot, Stage(value, loops_over(place.shape), at, expr, base))
+
+    def _write_slabs(self, name: str, slot: int, place: View, slabs: Slabs) -> None:
+        # Nothing writes the first version. A stage without a base would have to write it all.
+        base, offset = Value(f"{name}.unset", place.nbytes), place.offset
+        for number, part in enumerate(slabs.parts):
+            value, index = Value(f"{name}.slab{number}", place.nbytes), every_index(part.shape)
+            at, expr = address(index, place.strides, offset), convert(part[index], place.dtype)
+            self._add_stage(slot, Stage(value, loops_over(part.shape), at, expr, base))
+            base, offset = value, offset + part.shape[0] * place.strides[0]
 
     def _scatter(self, name: str, slot: int, place: View, scatter: Scatter) -> None:
         base = self.current[slot]

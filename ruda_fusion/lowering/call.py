@@ -100,6 +100,15 @@ class LoweringCall:
         """Whether `torch.use_deterministic_algorithms` is on."""
         return self._signature.switches.deterministic
 
+    @property
+    def convolves_in_tf32(self) -> bool:
+        """Whether the program lets the library round a convolution's fp32 operands to TF32."""
+        return self._signature.switches.convolves_in_tf32
+
+    @property
+    def is_backend_named(self) -> bool:
+        return self._signature.options.backend is not None
+
     def random_key(self) -> tuple[Node, Node]:
         """The two int32 words of a random op's key. The device adds them to the op's scalars."""
         first, second = (Scalar(self.scalars_end - back, 0).node(INT32) for back in (2, 1))
@@ -124,7 +133,7 @@ class LoweringCall:
 
     def pays_if(self, condition: Callable[[], bool], reason: str) -> None:
         """Like `defer_only_if`, for a condition on speed, which naming a backend overrides."""
-        if self._signature.options.backend is None:
+        if not self.is_backend_named:
             self.defer_only_if(condition, reason)
 
     def promoted(self, *args: Any) -> DType:
@@ -221,6 +230,13 @@ class LoweringCall:
         total = Node("reduce", dot.dtype, (dot,), Reduction("add", make_axes(left.shape)[-1:]))
         result = self.materialized(Array(left.shape[:-1], total))
         self.stages[-1] = replace(self.stages[-1], is_matmul=True)
+        return result
+
+    def filtered(self, terms: Array) -> Array:
+        """The sums along the last axis, which holds the few taps of a filter."""
+        result = self.reduce("add", terms, [terms.rank - 1], unroll=1).squeeze([terms.rank - 1])
+        if terms.shape[-1] != 1:
+            self.stages[-1] = replace(self.stages[-1], is_filter=True)
         return result
 
     def scattered(self, scatter: Scatter) -> Array:

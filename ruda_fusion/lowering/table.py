@@ -29,7 +29,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from ruda_fusion.ir.node import Node
-from ruda_fusion.lowering.array import Array, Scalar, Scatter, Unfusible, require
+from ruda_fusion.lowering.array import Array, Scalar, Scatter, Slabs, Unfusible, require
 from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.trace.call import ArgumentRoles
 from ruda_fusion.trace.features import DeviceFeatures
@@ -210,15 +210,15 @@ class Overload:
 
     def build(
         self, call: LoweringCall, named: dict[str, Any], undefined: tuple[int, ...]
-    ) -> tuple[Array | Scatter, ...]:
-        """Run the rule. Results at the positions in `undefined` are dropped."""
+    ) -> tuple[Any, ...]:
+        """Run the rule, for its `Array`s, `Scatter`s or `Slabs`, but for those at `undefined`."""
         args, kwargs = self.split(named)
         dtypes = [*call.dtypes, *(a.dtype for a in args if isinstance(a, Array | Scalar))]
         rule = self.rule.for_complex if any(dtype.is_complex for dtype in dtypes) else self.rule
         if rule is None:
             raise Unfusible("no lowering for complex numbers")
         built = rule.build(call, *args, **kwargs)
-        results = (built,) if isinstance(built, Array | Scatter) else tuple(built)
+        results = (built,) if isinstance(built, Array | Scatter | Slabs) else tuple(built)
         results = tuple(result for at, result in enumerate(results) if at not in undefined)
         if not rule.exact and not all(dtype.is_integral for dtype in dtypes):
             call.approximate()

@@ -16,6 +16,7 @@ from ruda_fusion.passes.convert_by_bits import convert_by_bits
 from ruda_fusion.passes.cse import cse
 from ruda_fusion.passes.fold_constants import fold_constants
 from ruda_fusion.passes.fold_one_hot_sums import fold_one_hot_sums
+from ruda_fusion.passes.generate_attention import generate_attention
 from ruda_fusion.passes.generate_matmuls import generate_matmuls
 from ruda_fusion.passes.group_into_kernels import group_into_kernels
 from ruda_fusion.passes.inline_producers import inline_producers
@@ -33,6 +34,7 @@ from ruda_fusion.passes.split_cat import split_cat
 from ruda_fusion.passes.split_reductions import split_reductions
 from ruda_fusion.passes.tiles import choose_tiles
 from ruda_fusion.passes.unpack_in_pairs import unpack_in_pairs
+from ruda_fusion.passes.unroll_and_jam import unroll_and_jam
 from ruda_fusion.passes.unroll_tiny_axes import unroll_tiny_axes
 from ruda_fusion.passes.use_fast_math import use_fast_math
 from ruda_fusion.passes.widen_intermediates import widen_intermediates
@@ -42,6 +44,7 @@ PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
     remove_self_copies,
     remove_dead_code,
     generate_matmuls,
+    generate_attention,
     remove_dead_code,
     cse,
     overlay_partial_writes,
@@ -60,6 +63,7 @@ PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
     split_reductions,
     group_into_kernels,
     # Optimise each kernel's loops, accesses and instructions.
+    unroll_and_jam,
     unroll_tiny_axes,
     fold_constants,
     narrow_arithmetic,

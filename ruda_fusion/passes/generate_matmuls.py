@@ -10,6 +10,10 @@ A few rows go to the matrix units, as a `dot`, and the depth is split (split-K) 
 few. A single row is faster as a plain reduction, in which a lane takes 8 bytes of a weight's row.
 Where the backend has vectors that span several loops, nothing is unrolled, and a lane takes one
 element.
+
+On a GPU a single row is generated for an ordinary weight too, as in decoding. It is bound by
+memory, and the library's kernel is as fast at best. But projections of the same row then share a
+launch, with the activation after them.
 """
 
 import math
@@ -18,7 +22,7 @@ from functools import reduce
 
 from ruda_fusion.ir.dtypes import FLOAT32
 from ruda_fusion.ir.graph import Graph, Stage, make_axes, renumbering, splitting
-from ruda_fusion.ir.library import LibraryCall, View
+from ruda_fusion.ir.library import LibraryCall
 from ruda_fusion.ir.node import Node, Reduction, Value, apply, const, load, sides
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import MAX_PACKED_ROWS, Target
@@ -28,7 +32,7 @@ from ruda_fusion.passes.analysis.memory import load_of, recompute
 from ruda_fusion.passes.fold_constants import fold
 from ruda_fusion.passes.simplify_indices import without_divisions
 from ruda_fusion.passes.tiles import matrices
-from ruda_fusion.symbolic import Int, Var, decide, elements, flatten, hint, product, quotient
+from ruda_fusion.symbolic import Var, decide, elements, flatten, hint, product, quotient
 
 # The rows of a matmul that does not use matrix units. Each row unpacks the weight again.
 MAX_PLAIN_ROWS = 4
@@ -60,7 +64,8 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
     # The weight is the larger factor.
     swapped = hint(rows) > hint(columns)
     few, many = (columns, rows) if swapped else (rows, columns)
-    if (a if swapped else b).value in graph.inputs.values():  # nothing unpacks it
+    is_vector = target.matrix_units and few == 1
+    if not is_vector and (a if swapped else b).value in graph.inputs.values():  # nothing unpacks it
         return []
     as_dot = target.matrix_units and a.dtype.is_half and decide(2, few)
     most_rows = MAX_VECTOR_ROWS if target.vector_lanes else MAX_PLAIN_ROWS
@@ -70,11 +75,13 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
     shape = parts, rows, columns, quotient(depth, parts) or depth
     part, m, n, k = (0 if axis.size == 1 else axis.expr for axis in make_axes(shape))
     k += part * shape[-1]
-    left, right = _element(a, m, k), _element(b, k, n)
+    left, right = a.element(m, k), b.element(k, n)
     packed, other = (left, right) if swapped else (right, left)
     weight, source_ops = _inline_unpacking(packed, graph)
-    if not source_ops:
-        return []
+    if not (is_packed := bool(source_ops)):
+        if not is_vector:
+            return []
+        weight = packed
 
     wide, source_ops = a.dtype.compute, source_ops | {call.origin}
     sums = Value(f"{result.value}.sums", product(shape[:3]) * wide.itemsize)
@@ -84,7 +91,7 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
     at = flatten([part, m, n], shape[:3])
     stage = Stage(sums, kept, at, terms, None, source_ops, is_matmul=True)
     stage = without_divisions(stage)
-    if not _fills_vectors(stage, target):
+    if is_packed and not _fills_vectors(stage, target):
         if not as_dot and not decide(few, MAX_PLAIN_ROWS):
             return []
         stage = _unroll_packed_words(stage, LANE_BYTES if target.is_gpu and not as_dot else 0)
@@ -92,16 +99,11 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
         return []
 
     partial_sums = (load(sums, wide, flatten([p, m, n], shape[:3])) for p in range(parts))
-    total = reduce(Node.__add__, [*partial_sums, *(_element(x, n).to(wide) for x in bias)])
+    total = reduce(Node.__add__, [*partial_sums, *(x.element(n).to(wide) for x in bias)])
     own = tuple(axis for axis in axes[1:] if axis.size != 1)
     last = Stage(result.value, own, m * columns + n, total.to(a.dtype), None, source_ops)
     first = stage if as_dot else stage.rewrite(Rewriter(_dot_as_fmas))
     return [new.rewrite(renumbering(new.loops)) for new in (first, last)]
-
-
-def _element(view: View, *index: Int) -> Node:
-    steps = (at * stride for at, stride in zip(index, view.strides, strict=False))
-    return load(view.value, view.dtype, sum(steps, view.offset))
 
 
 def _inline_unpacking(element: Node, graph: Graph) -> tuple[Node, frozenset[int]]:

@@ -172,6 +172,8 @@ class _Grouper:
         try:
             if self._dependences.may_lie_between(other, key):
                 raise CannotFuse("another kernel must run between them")
+            if self._read_parts_of_one_op(other, key):
+                raise CannotFuse("all parts of a library's result would be held at once")
             merged = merge(self.nests[other], self.nests[key], self._graph, self._target)
         except CannotFuse as why:
             if self.order.has_edge(other, key):
@@ -183,6 +185,12 @@ class _Grouper:
         if other in self.boundaries:
             self.boundaries[key] = self.boundaries[other]
         return True
+
+    def _read_parts_of_one_op(self, *keys: int) -> bool:
+        """Whether the nests read the results of several calls into which a rule has cut one op."""
+        values = (access.value for key in keys for access in self.nests[key].accesses)
+        calls = {self._writing_call[value] for value in values if value in self._writing_call}
+        return len({self._call_origins[at] for at in calls}) < len(calls)
 
     def _register(self, key: int, nest: LoopNest, total: float) -> None:
         self.nests[key], self._costs[key] = nest, total
@@ -241,4 +249,5 @@ def _make_kernel(nest: LoopNest, graph: Graph, needed: set[Value | None], bounda
         if (later or stage.value in needed) and not any(covers(other, stage) for other in later):
             stores.insert(0, stage)
     source_ops = frozenset().union(*(stage.source_ops for stage in nest.stages))
-    return Kernel(nest.axes, tuple(stores), source_ops, boundary)
+    has_filters = any(stage.is_filter for stage in nest.stages)
+    return Kernel(nest.axes, tuple(stores), source_ops, boundary, has_filters=has_filters)

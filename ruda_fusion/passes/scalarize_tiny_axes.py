@@ -38,7 +38,7 @@ def scalarize_tiny_axes(graph: Graph, target: Target) -> Graph:
         stage = _read_components(stage, selections)
         # Without threads, each component is one more pass over a tile, however short.
         short = not target.is_gpu and elements(stage.loops) < target.stream_tile
-        whole = stage.is_scatter or short or is_negligible(stage.loops, target)
+        whole = stage.is_scatter or stage.is_filter or short or is_negligible(stage.loops, target)
         axes = [] if whole else _axes_to_split(stage, computed)
         for axis in (axis for axis in axes if axis not in stage.axes):
             (stage,) = stage.unrolled(axis)

@@ -38,7 +38,7 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
 
 
 def _split(stage: Stage, target: Target) -> list[Stage]:
-    if stage.expr.op != "reduce" or stage.has_dots:
+    if stage.expr.op != "reduce" or stage.has_dots or stage.is_filter:
         return [stage]
     largest = max(map(load_of, stage.loads), key=lambda access: access.nbytes, default=None)
     columns = largest is not None and column_axis(largest, stage.axes) is not None

@@ -24,7 +24,7 @@ MIN_RUN = 16
 
 def unroll_tiny_axes(graph: Graph, target: Target) -> Graph:
     def unroll(kernel: Kernel) -> Kernel:
-        if not kernel.can_unroll or is_negligible(kernel.axes, target):
+        if not kernel.can_unroll or kernel.has_filters or is_negligible(kernel.axes, target):
             return kernel
         return _split_odd_row(kernel, target) if kernel.reductions else _unroll(kernel)
 

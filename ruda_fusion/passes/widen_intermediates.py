@@ -21,7 +21,8 @@ def widen_intermediates(graph: Graph, target: Target) -> Graph:
     if target.rounds_as_eager:
         return graph
     fixed = {*graph.observed, *(stage.base for stage in graph.stages)}
-    dots = [node for stage in graph.stages for node in stage.nodes if node.op == "dot"]
+    nodes = [node for stage in graph.stages for node in stage.nodes]
+    dots = [n.args[1] if n.op == "attend" else n for n in nodes if n.op in ("dot", "attend")]
     fixed.update(node.detail.value for node in walk(dots) if node.op == "load")
     read_as: defaultdict[Value, set[DType]] = defaultdict(set)
     for node in (node for stage in graph.stages for node in stage.loads):

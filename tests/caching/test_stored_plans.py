@@ -18,7 +18,6 @@ from ruda_fusion.caching import package, store
 from ruda_fusion.cli import main
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.codegen.cache import KernelCache
-from ruda_fusion.lowering.ops import libraries
 from ruda_fusion.planning import drafts
 from tests.compare import compare
 
@@ -125,7 +124,6 @@ def test_a_stored_plan_keeps_its_guards(anew):
 
 def test_a_library_step_that_a_rule_has_changed(anew, set_features, monkeypatch):
     set_features(convolution_prefers_channels_last=True)
-    monkeypatch.setattr(libraries, "MIN_CONVOLVED_BYTES", 0)
     x, w, b = (torch.randint(-2, 3, s).bfloat16() for s in ([2, 8, 5, 5], [8, 8, 3, 3], [8]))
     for padding, runs in ((1, 1), (1, 0), (2, 1)):
         assert anew(lambda p: F.conv2d(x + 1, w, b, 1, p).relu(), padding, tolerance=0) == runs

@@ -191,7 +191,7 @@ def test_an_infinity_norm_finds_its_element_again(backend, device, dtype, fuses_
         got = torch.autograd.grad(result, z)
     torch.testing.assert_close(got, torch.autograd.grad(loss(), z))
     reasons = str((forward if fuses_forward else backward).stats.eager_reasons)
-    assert ("last bit" in reasons) == (dtype is torch.complex128 or device == "cuda"), reasons
+    assert ("last bit" in reasons) == (dtype is torch.complex128 and device == "cpu"), reasons
 
 
 def test_a_magnitude_is_left_to_a_device_whose_rounding_is_not_known(set_features):
@@ -199,3 +199,14 @@ def test_a_magnitude_is_left_to_a_device_whose_rounding_is_not_known(set_feature
     z = numbers(40, 8, device="cpu")
     stats = check_against_eager(lambda: z * torch.exp(-0.01j * z.abs() ** 2), "llvm")
     assert (stats.kernels, [op for op, _ in stats.eager_reasons]) == (1, ["abs"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+def test_abs_has_eagers_bits_on_a_gpu(dtype):
+    """The gradient of an infinity norm compares the two, and either may have run in PyTorch."""
+    parts = torch.randn(2**20, 2, device="cuda", dtype=dtype.to_real())
+    parts[::2] *= torch.empty_like(parts[::2]).uniform_(-100, 88).exp()
+    z = torch.view_as_complex(parts).view(-1, 4)
+    stats = check_against_eager(lambda: (z.abs(), z.norm(math.inf, 1)), "triton", tolerance=0)
+    assert not stats.eager_ops

@@ -28,12 +28,7 @@ everywhere = pytest.mark.parametrize(
 def _at_any_size(monkeypatch, set_features):
     """Calls are deferred however small they are, and on a CPU too."""
     set_features(matmul_prefers_aligned_rows=True, convolution_prefers_channels_last=True)
-    for name in (
-        "MIN_OPERATIONS",
-        "MIN_ODD_INTENSITY",
-        "MIN_EVEN_INTENSITY",
-        "MIN_CONVOLVED_BYTES",
-    ):
+    for name in ("MIN_OPERATIONS", "MIN_ODD_INTENSITY", "MIN_EVEN_INTENSITY"):
         monkeypatch.setattr(libraries, name, 0)
     monkeypatch.setattr("ruda_fusion.compiler._inferrer", inference.OpInferrer())
 
@@ -105,6 +100,22 @@ def test_the_library_gets_aligned_rows_and_no_copy_is_left(backend, whole, seen,
     assert all("add" in name or "mul" in name for name in steps[:-2])
 
 
+@everywhere
+@pytest.mark.parametrize("layout", [torch.clone, transposed])
+def test_a_large_padded_result_is_never_held_twice(backend, whole, layout, monkeypatch, document):
+    monkeypatch.setattr(libraries, "MIN_SLABBED_BYTES", 0)
+    monkeypatch.setattr(libraries, "SLABS", 4)
+    b, bias = whole(24, 35), whole(35)
+    for rows in (2001, 2050, 3071):
+        a = layout(whole(rows, 24))
+        with ruda_fusion.fuse(backend=backend) as fused:
+            got = torch.addmm(bias, a, b)
+            top = got.amax(1)
+        compare((got, top), (want := torch.addmm(bias, a, b), want.amax(1)), 0)
+    kinds = "".join(step["kind"][0] for step in document(fused)["steps"])
+    assert "lklklklk" in kinds
+
+
 def test_one_matrix_for_a_whole_batch_is_padded_once(backend, whole, seen):
     weight, x = whole(16, 21), whole(3, 21, 8)
     for batch in (x, x[:2]):
@@ -140,28 +151,46 @@ CONVOLUTIONS = {
     "strided": ((2, 3, 12, 11), (8, 3, 5, 3), {"stride": (2, 3), "padding": (2, 0)}),
     "dilated": ((1, 4, 9, 9), (4, 4, 3, 3), {"dilation": 2}),
     "pointwise": ((2, 8, 5, 6), (12, 8, 1, 1), {}),
-    "depthwise": ((2, 8, 7, 7), (8, 1, 3, 3), {"groups": 8}),
+    "line": ((2, 8, 11), (16, 8, 3), {"padding": 2, "stride": 2}),
+    "grouped line": ((2, 8, 11), (6, 4, 5), {"groups": 2}),
     "grouped": ((2, 8, 7, 7), (12, 4, 3, 3), {"groups": 2}),
     "to one pixel": ((3, 8, 3, 3), (4, 8, 3, 3), {}),
     "to one channel": ((2, 8, 5, 5), (1, 8, 3, 3), {}),
-    "from one channel": ((2, 1, 6, 6), (8, 1, 3, 3), {}),
     "volume": ((2, 4, 5, 6, 7), (8, 4, 3, 3, 3), {"padding": 1}),
 }
 
 
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+@everywhere
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_a_convolution_keeps_eagers_values_and_strides(backend, whole, name):
     shape, window, options = CONVOLUTIONS[name]
-    convolve = F.conv2d if len(shape) == 4 else F.conv3d
-    last = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
-    formats = [torch.contiguous_format, last]
-    for own, weights, biased in itertools.product(formats, formats, [False, True]):
-        x, weight = whole(*shape).to(memory_format=own), whole(*window).to(memory_format=weights)
+    convolve, layouts = getattr(F, f"conv{len(shape) - 2}d"), [torch.clone, channels_last]
+    for own, weights, biased in itertools.product(layouts, layouts, [False, True]):
+        x, weight = own(whole(*shape)), weights(whole(*window))
         args = weight, whole(window[0]) if biased else None
         stats = check_against_eager(
             lambda x=x, args=args: convolve(x + 1, *args, **options) + 0, backend, tolerance=0
         )
         assert (stats.library_ops, stats.eager_ops) == (1, 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["tf32", "ieee"])
+def test_fp32_is_channels_last_only_where_eager_uses_tf32(precision, seen, monkeypatch):
+    monkeypatch.setattr(torch.backends.m, "flags_frozen", lambda: False)
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", precision)
+    for channels in (3, 64):
+        shapes = (4, channels, 40, 40), (64, channels, 3, 3), (64,)
+        operands = [torch.randn(shape, device="cuda") for shape in shapes]
+        with ruda_fusion.fuse():
+            got = F.conv2d(*operands)
+        want, eager = F.conv2d(*(own.double() for own in operands)), F.conv2d(*operands)
+        assert (got - want).abs().max() <= 2 * (eager - want).abs().max()
+    assert [image[1] == 1 for image, _ in seen] == [False, precision == "tf32"]
 
 
 class Bottleneck(nn.Module):

@@ -126,11 +126,11 @@ class GraphBuilder:
         kernels += [Kernel((), (), frozenset([call.origin]), call=call) for call in self._calls]
         return self.stages(*outputs).with_kernels(sorted(kernels, key=lambda k: min(k.source_ops)))
 
-    def one_kernel(self, *outputs):
+    def one_kernel(self, *outputs, **fields):
         """The graph after grouping, with all the stages in one kernel."""
         axes = tuple(dict.fromkeys(axis for stage in self._stages for axis in stage.loops))
         kernel = Kernel(axes, tuple(self._stages), frozenset(range(self._position)))
-        return self.stages(*outputs).with_kernels([kernel])
+        return self.stages(*outputs).with_kernels([replace(kernel, **fields)])
 
     @property
     def _position(self):

@@ -11,11 +11,12 @@ class Body:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
+        self._depth = 1
         self.names: ChainMap[Hashable, str] = ChainMap()
         self._counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
     def add(self, line: str) -> None:
-        self.lines.append("    " * len(self.names.maps) + line)
+        self.lines.append("    " * self._depth + line)
 
     def fresh(self, prefix: str = "t") -> str:
         return f"{prefix}{next(self._counters[prefix])}"
@@ -36,6 +37,14 @@ class Body:
     def block(self, header: str) -> Iterator[None]:
         """Open an indented block. The names that are defined inside go out of scope with it."""
         self.add(header)
+        self._depth += 1
+        with self.scope():
+            yield
+        self._depth -= 1
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """The expressions that are named inside are not reused afterwards."""
         self.names = self.names.new_child()
         yield
         self.names = self.names.parents

@@ -7,6 +7,7 @@ takes its own range of program ids, behind an `if`.
 import itertools
 
 from ruda_fusion.codegen.backend import KernelArguments, Source
+from ruda_fusion.codegen.triton.attention import AttentionWriter
 from ruda_fusion.codegen.triton.body import Body
 from ruda_fusion.codegen.triton.helpers import definitions
 from ruda_fusion.codegen.triton.indexing import program_count
@@ -38,6 +39,7 @@ def emit(name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
     multiples: dict[str, int] = {}
     for part, (first, stop) in zip(parts, itertools.pairwise(ends), strict=True):
         writer_class = MatmulWriter if part.has_dots else TileWriter
+        writer_class = AttentionWriter if part.attends else writer_class
         writer = writer_class(part, arguments, body, wide, WARP * warps)
         if kernel.parts:
             start, end = arguments.variable(first) if first else 0, arguments.variable(stop)

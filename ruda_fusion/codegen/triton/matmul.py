@@ -21,7 +21,7 @@ from ruda_fusion.symbolic import affine
 PIPELINE_STAGES = 3
 
 
-class _MatmulIndexer(Indexer):
+class MatmulIndexer(Indexer):
     """An indexer that defines a dimension's positions only once their plane is known."""
 
     def __init__(self, kernel: Kernel, arguments: KernelArguments, body: Body, wide: bool) -> None:
@@ -47,8 +47,8 @@ class _MatmulIndexer(Indexer):
 class MatmulWriter(TileWriter):
     """Writes a kernel whose reductions are all `dot`s."""
 
-    indexer: _MatmulIndexer
-    _indexer_class = _MatmulIndexer
+    indexer: MatmulIndexer
+    _indexer_class = MatmulIndexer
 
     def multiples(self) -> dict[str, int]:
         buffers = dict.fromkeys(self._arguments.buffers.values(), VECTOR_BYTES)

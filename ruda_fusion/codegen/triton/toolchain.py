@@ -33,6 +33,9 @@ _ONE_HALF_AT_A_TIME = (
     r"{ .reg .b16 a, b, c, d; mov.b32 {a, b}, \4; mov.b32 {c, d}, \5; "
     r"\1.\2 a, a, c; \1.\2 b, b, d; mov.b32 \3, {a, b}; }"
 )
+# Triton loads the operands of a `tl.dot` in a loop so many steps ahead, through shared memory. A
+# kernel that then needs more than a block can have, by compute capability, gets fewer.
+MAX_STAGES, _SHARED_KB = 3, {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 _LETTERS = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
 # Some releases of Python cannot safely parse source on several threads at once.
 _parsing = threading.Lock()
@@ -71,7 +74,10 @@ def _jit_function(source: Source) -> Any:
 
 def compile_for_cuda(source: Source, capability: int) -> CudaBinary:
     """Compile for an NVIDIA GPU. `capability` is 90 for sm_90."""
-    outputs, metadata = _compile(source, "cuda", capability, 32)
+    for stages in range(MAX_STAGES, 0, -1):
+        outputs, metadata = _compile(source, "cuda", capability, 32, num_stages=stages)
+        if metadata["shared"] <= _SHARED_KB.get(capability, 99) * 1024:
+            break
     ptx = outputs["ptx"]
     declaration = ptx[ptx.index(".entry") :].partition(")")[0]
     parameters = len(re.findall(r"\.param\s", declaration))
@@ -118,7 +124,7 @@ def _version_of(tool: str | Path) -> str:
 
 
 def _compile(
-    source: Source, vendor: str, architecture: int | str, warp_size: int
+    source: Source, vendor: str, architecture: int | str, warp_size: int, **more: int
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Run Triton's stages, and return the output of each, and the kernel's metadata.
 
@@ -139,7 +145,7 @@ def _compile(
     kernel = ASTSource(_jit_function(source), types, {}, hints)
     target = GPUTarget(vendor, architecture, warp_size)
     backend, context, stages, outputs = make_backend(target), ir.context(), dict[str, Any](), {}
-    asked = {"num_warps": warps, "debug": source.options["asserts"], **OPTIONS}
+    asked = {"num_warps": warps, "debug": source.options["asserts"], **OPTIONS, **more}
     options = backend.parse_options(asked)
     metadata = {"target": target, **vars(options)}
     backend.add_stages(stages, options, kernel.language)

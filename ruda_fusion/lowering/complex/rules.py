@@ -59,6 +59,8 @@ def compared_magnitudes(call: LoweringCall, x: Array) -> Array:
     """
     if not call.features.has_libraries:
         return each(magnitude, x)
+    if call.features.complex_abs_is_hypot:
+        return each(lambda z: apply("hypot", real(z), imag(z)), x)
     is_known = call.features.complex_abs_is_correctly_rounded and x.dtype.part is FLOAT32
     require(is_known, "its last bit would differ")
 

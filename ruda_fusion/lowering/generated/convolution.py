@@ -8,7 +8,7 @@ from ruda_fusion.ir.rewrite import choose
 from ruda_fusion.lowering.array import Array, Index, Shape, each, require
 from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.generated.products import summed_products
-from ruda_fusion.lowering.ops.libraries import per_axis
+from ruda_fusion.lowering.ops.convolution import per_axis
 from ruda_fusion.lowering.ops.reductions import total
 from ruda_fusion.lowering.table import generates
 from ruda_fusion.symbolic import Int, divide, floordiv, product, unflatten, within

@@ -1,7 +1,7 @@
-"""Matmul and convolution, which usually run eagerly in PyTorch's libraries.
+"""Matmuls, which usually run eagerly in PyTorch's libraries.
 
-Such an op is deferred only if the library then gets better operands or a fused epilogue, if its
-weight is being unpacked, or if a generated matmul (`products.py`) takes the library's place.
+One is deferred only if the library then gets better operands, if its weight is being unpacked, or
+if a generated matmul (`products.py`) takes the library's place.
 
 A rule asks for a layout by copying the operands into it, and the result out of it. The passes fuse
 those copies into the neighbouring kernels.
@@ -21,13 +21,13 @@ from ruda_fusion.lowering.array import (
     Index,
     Operand,
     Shape,
+    Slabs,
     dense_strides,
     require,
     same_shape,
 )
 from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops import products
-from ruda_fusion.lowering.ops.layout import may_be_channels_last
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import (
     Int,
@@ -41,7 +41,6 @@ from ruda_fusion.symbolic import (
     mod,
     product,
 )
-from ruda_fusion.trace.features import DeviceFeatures
 
 aten = torch.ops.aten
 
@@ -56,8 +55,8 @@ MIN_OPERATIONS = 2 * 10**9
 MIN_LONG_ROW = 1024
 # The size of a cache line.
 LINE_BYTES = 128
-# A convolution whose input and result total fewer bytes is bound by the host, and runs eagerly.
-MIN_CONVOLVED_BYTES = 2**22
+# A padded result of this many bytes, if it must be copied out, is computed in so many parts.
+MIN_SLABBED_BYTES, SLABS = 2**27, 16
 
 
 def laid_out(shape: Shape, order: Sequence[int]) -> Shape:
@@ -67,14 +66,14 @@ def laid_out(shape: Shape, order: Sequence[int]) -> Shape:
 
 
 @lowers("mm.default", "bmm.default", library=True)
-def mm(call: LoweringCall, a: Operand, b: Operand) -> Array:
+def mm(call: LoweringCall, a: Operand, b: Operand) -> Array | Slabs:
     return _matmul(call, a, b, None)
 
 
 @lowers("addmm.default", library=True)
 def addmm(
     call: LoweringCall, bias: Operand, a: Operand, b: Operand, beta: Any, alpha: Any
-) -> Array:
+) -> Array | Slabs:
     require(beta == alpha == 1 and bias.rank == 1)
     return _matmul(call, a, b, bias)
 
@@ -86,7 +85,7 @@ def mv(call: LoweringCall, a: Operand, b: Operand) -> Array:
     return call.library(aten.mv.default, [a.place, b.place], a.shape[:1], is_matmul=True)
 
 
-def _matmul(call: LoweringCall, a: Operand, b: Operand, bias: Operand | None) -> Array:
+def _matmul(call: LoweringCall, a: Operand, b: Operand, bias: Operand | None) -> Array | Slabs:
     """A generated matmul, a library call on padded operands, or one on an unpacked weight."""
     (*batch, rows, depth), columns = a.shape, b.shape[-1]
     require(same_shape(b.shape, (*batch, depth, columns)) and 0 not in a.shape + b.shape)
@@ -101,6 +100,9 @@ def _matmul(call: LoweringCall, a: Operand, b: Operand, bias: Operand | None) ->
             _padded_operand(call, a, (*batch, m, k)),
             _padded_operand(call, b, (*batch, k, n)),
         ]
+        is_copied = (m, n) != (rows, columns) and not call.is_private()
+        if is_copied and not batch and favours(MIN_SLABBED_BYTES, m * n * a.dtype.itemsize):
+            return _in_slabs(call, func, operands, rows, columns)
         result = call.library(func, operands, (*batch, m, n))
         return Array.of((*batch, rows, columns), result.__getitem__)
     if call.is_inferring:
@@ -111,7 +113,24 @@ def _matmul(call: LoweringCall, a: Operand, b: Operand, bias: Operand | None) ->
     return call.library(func, operands, (*batch, rows, columns), is_matmul=not batch)
 
 
-def _is_aligned(length: Int, x: Array) -> bool:
+def _in_slabs(
+    call: LoweringCall, func: Any, operands: list[View], rows: Int, columns: Int
+) -> Slabs:
+    """A padded matmul by groups of rows. At once, its result and the copy would both be held."""
+    *bias, a, b = operands
+    # Every slab of a transposed operand starts on a whole vector too.
+    height = floordiv(a.shape[0], SLABS * VECTOR_BYTES) * VECTOR_BYTES
+    count, parts = SLABS if decide(1, height) else 1, []
+    for at in range(count):
+        start, is_last = at * height, at == count - 1
+        own = a.shape[0] - start if is_last else height
+        slab = a._replace(shape=(own, a.shape[1]), offset=a.offset + start * a.strides[0])
+        result = call.library(func, [*bias, slab, b], (own, b.shape[1]))
+        parts.append(Array.of((rows - start if is_last else own, columns), result.__getitem__))
+    return Slabs(parts)
+
+
+def is_aligned(length: Int, x: Array) -> bool:
     """Whether `length` elements of `x` fill whole vectors."""
     return is_zero(mod(length * x.dtype.itemsize, VECTOR_BYTES))
 
@@ -132,7 +151,7 @@ def _padded_sizes(call: LoweringCall, a: Operand, b: Operand) -> list[Int] | Non
         return None
     if not favours(MIN_OPERATIONS, 2 * product(a.shape) * sizes[2]):
         return None
-    ragged = {d for d in along if not _is_aligned(sizes[d], a)}
+    ragged = {d for d in along if not is_aligned(sizes[d], a)}
     if not ragged:
         return None
     copied = sum(sizes[i] * sizes[j] for i, j in ((0, 1), (1, 2), (0, 2)) if ragged & {i, j})
@@ -170,86 +189,3 @@ def _padded_operand(call: LoweringCall, x: Operand, shape: Shape) -> View:
     one = (1, *shape[1:])
     place = call.stored(padded(x, one), laid_out(one, order))
     return place._replace(shape=shape, strides=(0, *place.strides[1:]))
-
-
-def _may_gain(named: dict[str, Any], features: DeviceFeatures) -> bool:
-    """Whether a convolution might gain from channels-last operands or a generated matmul."""
-    is_pointwise = all(size == 1 for size in named["weight"].shape[2:])
-    return (features.convolution_prefers_channels_last or is_pointwise) and not named["transposed"]
-
-
-def _small_convolution(named: dict[str, Any]) -> None:
-    x, weight = named["input"], named["weight"]
-    ones = [1] * (x.ndim - 2)
-    named.update(stride=ones, dilation=ones, padding=list(weight.shape[2:]))
-    if named["groups"] > 1 and weight.shape[1] == 1:
-        named["groups"] = x.shape[1]
-    elif named["groups"] > 1:
-        named.update(input=x[:, : weight.shape[1]], groups=1)
-
-
-@lowers("convolution.default", library=True, admits=_may_gain, shrink=_small_convolution)
-def convolution(
-    call: LoweringCall,
-    x: Operand,
-    weight: Operand,
-    bias: Operand | None,
-    stride: Shape,
-    padding: Shape,
-    dilation: Shape,
-    transposed: bool,
-    output_padding: Shape,
-    groups: Int,
-) -> Array:
-    require(
-        x.dtype.is_float and x.rank == weight.rank in (4, 5) and 0 not in x.shape + weight.shape
-    )
-    steps, pads, gaps = (per_axis(given, x.rank - 2) for given in (stride, padding, dilation))
-    (count,) = per_axis([groups], 1)
-    require(min(*steps, *gaps, count) > 0 and min(pads) >= 0 and is_zero(sum(output_padding)))
-    require(equal(x.shape[1], weight.shape[1] * count) and is_zero(mod(weight.shape[0], count)))
-    require(bias is None or same_shape(bias.shape, weight.shape[:1]))
-    windows = zip(x.shape[2:], weight.shape[2:], steps, pads, gaps, strict=True)
-    spare = [(size + 2 * pad - gap * (k - 1) - 1, step) for size, k, step, pad, gap in windows]
-    require(all(decide(0, room) for room, _ in spare))
-    shape = (x.shape[0], weight.shape[0], *(floordiv(room, step) + 1 for room, step in spare))
-
-    def with_bias(result: Array) -> Array:
-        if bias is None:
-            return result
-        return call.map(Node.__add__, x.dtype, result, bias.unsqueeze(1, x.rank - 2))
-
-    is_pointwise = {count, *steps, *weight.shape[2:]} == {1} and not any(pads)
-    if is_pointwise and (own := products.pointwise_convolution(call, x, weight)):
-        return with_bias(own)
-    call.defer_only_if(lambda: call.features.convolution_prefers_channels_last, "nothing to gain")
-    is_channels_last = may_be_channels_last(x)
-    # Leave out the calls that may not reach cuDNN: some grouped ones, and huge tensors. The other
-    # kernels add the bias before they round.
-    require(count == 1 or (x.rank == 4 and (is_channels_last or bias is None)))
-    elements = x.numel + product(shape)
-    require(decide(elements, 2**31 - 1))
-    # Only 16-bit inputs become channels-last. In fp32 the layout decides whether cuDNN uses TF32.
-    converts = x.dtype.is_half and not is_channels_last and decide(2, x.shape[1])
-    large = decide(MIN_CONVOLVED_BYTES, elements * x.dtype.itemsize)
-    call.defer_only_if(lambda: large and (converts or bias), "nothing to gain")
-    # A pointwise convolution of aligned planes is as fast either way, and worth no copy.
-    if {*steps, *weight.shape[2:]} == {1} and _is_aligned(product(shape[2:]), x):
-        converts &= call.is_private(x) and call.is_private()
-
-    operands = [x.place, weight.place]
-    strides = None if call.is_inferring else call.results[0].strides
-    if converts:
-        order = [0, *range(2, x.rank), 1]
-        operands = [call.stored(x, laid_out(x.shape, order)), weight.place]
-        if {*weight.shape[2:]} != {1} and weight.shape[1] != 1:
-            operands[1] = call.stored(weight, laid_out(weight.shape, order))
-        strides = laid_out(shape, order)
-    arguments = [*operands, None, steps, pads, gaps, False, (0,) * len(steps), count]
-    return with_bias(call.library(aten.convolution.default, arguments, shape, strides))
-
-
-def per_axis(numbers: Sequence[Int], rank: int) -> tuple[int, ...]:
-    """One constant for each of `rank` axes. A single number serves every axis."""
-    require(len(numbers) in (1, rank) and all(equal(number, hint(number)) for number in numbers))
-    return tuple(map(hint, numbers)) * (rank // len(numbers))

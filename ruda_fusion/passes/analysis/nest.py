@@ -106,6 +106,13 @@ def _is_dependence(a: MemoryAccess, b: MemoryAccess) -> bool:
 
 def _check_loops(nest: LoopNest, target: Target) -> None:
     """Require that each stage spans the whole nest, or runs once for each reduced row."""
+    if attending := [stage for stage in nest.stages if stage.attends]:
+        first = attending[0]
+        if any(set(own.loops) != set(first.axes) for own in nest.stages if own is not first):
+            raise CannotFuse("an attention's tile has no room for it")
+        if len(nest.reductions) > len(first.reductions):
+            raise CannotFuse("they reduce over different axes")
+        return
     if any(stage.has_dots for stage in nest.stages):
         _check_dots(nest)
     rows = nest.reduced

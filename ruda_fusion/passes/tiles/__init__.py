@@ -5,7 +5,8 @@
 
 A tile is sized by what one of its lanes moves and computes. It moves at least 4 KB, and each thread
 takes one 16-byte vector unless there is a reason for more or less. The rules are in `pointwise`,
-`reductions` and `matrices`. The autotuner starts from these tiles, and searches with `neighbours`.
+`reductions`, `matrices` and `attention`. The autotuner starts from these tiles, and searches with
+`neighbours`.
 
 A time in these files, such as 1.30x, is a multiple of the memory floor on an H200: the time that it
 takes to read the inputs once and write the outputs once.
@@ -15,12 +16,14 @@ from dataclasses import replace
 
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.tiles import matrices, pointwise, reductions
+from ruda_fusion.passes.tiles import attention, matrices, pointwise, reductions
 from ruda_fusion.passes.tiles.lanes import LaneProfile
 
 
 def choose_tiles(graph: Graph, target: Target) -> Graph:
     def tile(kernel: Kernel) -> Kernel:
+        if kernel.attends:
+            return attention.tiled(kernel, target)
         if kernel.has_dots:
             return matrices.tiled(kernel) if target.matrix_units else kernel
         schedule = reductions.schedule if kernel.reductions else pointwise.schedule

@@ -5,7 +5,7 @@
   takes a single pass for softmax's two (online softmax), and peels odd rows to align them.
 - A lone row of up to 1,024 elements gets one kernel for any length, as its time is the launch's.
 - A tile of columns is 128 bytes wide, so that its loads coalesce.
-- Where large windows overlap, as in pooling, each thread steps through windows of its own.
+- Where windows overlap, as in pooling or a filter, each thread steps through windows of its own.
 - In a packed matrix times a vector, a thread takes 8 bytes of each of 4 rows, and those rows share
   the vector's loads.
 - To reduce rows and columns at once, persistent programs hold whole rows, and column sums that grow
@@ -55,7 +55,8 @@ def schedule(kernel: Kernel, lane: LaneProfile, target: Target) -> Schedule:
     # In this file `inner` are the reduced axes and `outer` the others, whatever their strides.
     inner = [axis for axis in kernel.axes if axis in reduced]
     outer = [axis for axis in kernel.axes if axis not in reduced]
-    if target.loops and _has_windows(kernel, outer, lane, target):
+    is_filter = kernel.has_filters and not _is_read_again(kernel)
+    if target.loops and (is_filter or _has_windows(kernel, outer, lane, target)):
         # Each thread steps through windows of its own, and finds its neighbours' in the cache.
         return [dim(outer, target.stream_tile // 4), Dim(tuple(inner), 1, "loop")], 2
     if column := column_axis(lane.dominant[0], outer):
@@ -114,6 +115,10 @@ def _rows(
     if not outer and target.is_gpu and not is_general(size) and decide(size, target.stream_tile):
         # A lone short row, such as the mask of one prompt.
         return [Dim(tuple(inner), target.stream_tile, "whole", any_size=True)], PLAIN_PER_THREAD
+    if target.is_gpu and not held and len(kernel.reductions) > 2 and lane.scattered(inner) > 1:
+        # Each sum and each unaligned load takes registers, as in the gradient of a filter.
+        steps = dim(inner, 4 * WARP * (4 if hint(size) > 4 * target.stream_tile else 1))
+        return [dim(outer, 1), replace(steps, mode="loop")], min(4, max(1, steps.block // WARP))
     step, per_thread = _loop_step(inner, elements(outer), held, lane, target)
     looped = [dim(outer, 1), replace(dim(inner, step), mode="loop")], per_thread
     if (

@@ -168,8 +168,9 @@ class CompiledGraph:
         for steps, plan in zip(all_steps, self.event.plans, strict=True):
             template = plan.template
             kernels += len(template.kernel_steps)
+            called = {own.source_op for own in template.library_steps}
             for position, step in enumerate(steps):
-                if step.is_library:
+                if step.is_library and position in called:
                     library += 1
                 elif traits_of(step.func).kind is OpKind.UNCOUNTED:
                     pass

@@ -1,0 +1,72 @@
+"""Writes flash attention: one loop over the keys, with two `tl.dot`s and an online softmax.
+
+The scores exist only as the plane of one step. Each query keeps its highest score so far, the sum
+of its weights and its weighted values, and rescales the last two when the first rises.
+"""
+
+import math
+
+from ruda_fusion.codegen.triton.matmul import MatmulIndexer, MatmulWriter
+from ruda_fusion.codegen.triton.primitives import constant, type_name
+from ruda_fusion.ir.dtypes import FLOAT32
+from ruda_fusion.ir.graph import Dim
+from ruda_fusion.ir.node import Node
+
+_LOWEST = constant(-math.inf, FLOAT32)
+
+
+class _AttentionIndexer(MatmulIndexer):
+    def _prefetch_depth(self, loop: Dim) -> int:
+        """Triton pipelines the loads that feed a `tl.dot` anyway. `toolchain` says how deep."""
+        return 0
+
+
+class AttentionWriter(MatmulWriter):
+    """Writes a kernel that `generate_attention` has made."""
+
+    _indexer_class = _AttentionIndexer
+
+    def _write_tile(self) -> None:
+        _, queries, features, depth, keys = self._kernel.tile
+        body, (products, attended) = self._body, self._kernel.reductions
+        (query, key), (score, value) = products.args[0].args, attended.args[0].args
+        query_plane = self._plane(query, queries, depth)
+        top = body.assign(f"tl.broadcast_to({_LOWEST}, [{queries.block}, 1])", "top")
+        sums = body.assign(f"tl.full([{queries.block}, 1], 0, tl.float32)", "sums")
+        total = body.assign(f"tl.full({[queries.block, features.block]}, 0, tl.float32)", "total")
+        for _ in self.indexer.steps(keys, in_order=True):
+            key_plane = self._plane(key, keys, depth)
+            value_plane = self._plane(value, keys, features)
+            body.names[products] = body.assign(f"tl.dot({query_plane}, tl.trans({key_plane}))")
+            self.indexer.select_plane(queries, keys)
+            self._compute([score])
+            self._write_assertions()
+            scores = self._name(score)
+            if inside := self.indexer.conditions([keys]):
+                scores = body.assign(f"tl.where({inside}, {scores}, {_LOWEST})")
+            higher = body.assign(f"maximum({top}, tl.reduce({scores}, 1, maximum, keep_dims=True))")
+            shift = body.assign(f"tl.where({higher} == {_LOWEST}, 0.0, {higher})")
+            weights, scale = (
+                body.assign(f"tl.exp2(({own} - {shift}) * {math.log2(math.e)})")
+                for own in (scores, top)
+            )
+            narrow = f"{weights}.to({type_name(value.dtype)})"
+            body.add(f"{sums} = {sums} * {scale} + tl.reduce({weights}, 1, add, keep_dims=True)")
+            body.add(f"{total} = tl.dot({narrow}, {value_plane}, {total} * {scale})")
+            body.add(f"{top} = {higher}")
+        if attended.args[0].detail:
+            sums = body.assign(f"tl.where({top} == {_LOWEST}, 1.0, {sums})")
+        body.names[attended] = body.assign(f"{total} * (1.0 / {sums})")
+        self.indexer.select_plane(queries, features)
+        self._store(list(self._kernel.stages))
+
+    def _plane(self, operand: Node, *plane: Dim) -> str:
+        """Load an operand, with zeros in the idle lanes. Junk there could be NaN."""
+        with self._body.scope():
+            self.indexer.select_plane(*plane)
+            buffer = self._arguments.buffer(operand.detail.value, operand.dtype)
+            address = self.indexer.address(operand.detail.at, plane)
+            inside = self.indexer.conditions(plane)
+            return self._body.assign(
+                f"tl.load({buffer} + ({address}){inside and f', {inside}, 0'})"
+            )

@@ -1,0 +1,223 @@
+"""Convolutions. Each is generated, or is given better operands, or else runs eagerly.
+
+- If each filter reads one channel, it is a plain sum (`depthwise.py`), and so are its gradients.
+- A pointwise one may be a generated matmul (`products.py`).
+- A library that multiplies on matrix units wants channels-last operands, and would otherwise
+  convert them itself at each call. The rule copies them into that layout and the result out of it,
+  and the passes fuse those copies into the neighbouring kernels.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ruda_fusion.ir.dtypes import FLOAT32
+from ruda_fusion.ir.library import View
+from ruda_fusion.ir.node import Node
+from ruda_fusion.lowering.array import Array, Operand, Shape, each, require, same_shape
+from ruda_fusion.lowering.call import LoweringCall
+from ruda_fusion.lowering.ops import depthwise, products
+from ruda_fusion.lowering.ops.depthwise import WindowAxis
+from ruda_fusion.lowering.ops.layout import may_be_channels_last
+from ruda_fusion.lowering.ops.libraries import is_aligned, laid_out
+from ruda_fusion.lowering.ops.reductions import total
+from ruda_fusion.lowering.table import lowers
+from ruda_fusion.symbolic import (
+    Int,
+    decide,
+    equal,
+    favours,
+    floordiv,
+    hint,
+    is_same,
+    is_zero,
+    mod,
+    product,
+)
+from ruda_fusion.trace.features import DeviceFeatures
+
+aten = torch.ops.aten
+
+# With this many bytes of input and result, a convolution takes a GPU longer than its launch.
+LARGE_BYTES = 2**22
+# With fewer channels or filters, the library may keep to fp32 where TF32 is allowed. On
+# channels-last operands it would then round more than eager does.
+MIN_TF32_CHANNELS = 16
+
+
+def per_axis(numbers: Sequence[Int], rank: int) -> tuple[int, ...]:
+    """One constant for each of `rank` axes. A single number serves every axis."""
+    require(len(numbers) in (1, rank) and all(equal(number, hint(number)) for number in numbers))
+    return tuple(map(hint, numbers)) * (rank // len(numbers))
+
+
+def _geometry(
+    x: Array, weight: Array, settings: Sequence[Shape], groups: Int
+) -> tuple[list[WindowAxis], Shape]:
+    """The windows, and the shape of the result. `settings` are strides, paddings and dilations."""
+    require(x.dtype.is_float and x.rank == weight.rank > 2 and 0 not in x.shape + weight.shape)
+    columns = (per_axis(own, x.rank - 2) for own in (weight.shape[2:], *settings))
+    axes = list(map(WindowAxis, *columns))
+    require(
+        all(min(a.stride, a.dilation) > 0 and a.padding >= 0 for a in axes) and decide(1, groups)
+    )
+    require(equal(x.shape[1], weight.shape[1] * groups) and is_zero(mod(weight.shape[0], groups)))
+    rooms = [
+        n + a.padding - 1 - a.source(0, a.width - 1) for n, a in zip(x.shape[2:], axes, strict=True)
+    ]
+    require(all(decide(0, room) for room in rooms))
+    counts = (floordiv(room, axis.stride) + 1 for room, axis in zip(rooms, axes, strict=True))
+    return axes, (x.shape[0], weight.shape[0], *counts)
+
+
+def _is_depthwise(named: dict[str, Any], features: DeviceFeatures | None = None) -> bool:
+    return named["weight"].shape[1:2] == (1,) and not named["transposed"]
+
+
+def _may_gain(named: dict[str, Any], features: DeviceFeatures) -> bool:
+    is_pointwise = all(size == 1 for size in named["weight"].shape[2:])
+    is_changed = features.convolution_prefers_channels_last or is_pointwise
+    return _is_depthwise(named) or (is_changed and not named["transposed"])
+
+
+def _small_convolution(named: dict[str, Any]) -> None:
+    x, weight = named["input"], named["weight"]
+    ones = [1] * (x.ndim - 2)
+    named.update(stride=ones, dilation=ones, padding=list(weight.shape[2:]))
+    if named["groups"] > 1 and weight.shape[1] == 1:
+        filters = slice(channels := x.shape[1])
+        named.update(groups=channels, weight=weight[filters])
+        if named.get("bias") is not None:
+            named["bias"] = named["bias"][filters]
+    elif named["groups"] > 1:
+        named.update(input=x[:, : weight.shape[1]], groups=1)
+
+
+@lowers("convolution.default", library=True, admits=_may_gain, shrink=_small_convolution)
+def convolution(
+    call: LoweringCall,
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
+    transposed: bool,
+    output_padding: Shape,
+    groups: Int,
+) -> Array:
+    axes, shape = _geometry(x, weight, (stride, padding, dilation), groups)
+    require(is_zero(sum(output_padding)))
+    require(bias is None or (same_shape(bias.shape, weight.shape[:1]) and bias.dtype is x.dtype))
+    per_channel = bias and bias.unsqueeze(1, x.rank - 2)
+    if weight.shape[1] == 1 and depthwise.fits(axes) and _outruns_library(call, x, shape):
+        sums = depthwise.filtered(call, x, weight, axes, shape)
+        return each(operator.add, sums, per_channel.widened()) if per_channel else sums
+
+    (count,) = per_axis([groups], 1)
+    is_pointwise = count == 1 and all(axis[:3] == (1, 1, 0) for axis in axes)
+    result = products.pointwise_convolution(call, x, weight) if is_pointwise else None
+    result = result or _by_library(call, x, weight, axes, shape, count, has_bias=bias is not None)
+    return call.map(Node.__add__, x.dtype, result, per_channel) if per_channel else result
+
+
+def _outruns_library(call: LoweringCall, x: Operand, shape: Shape) -> bool:
+    """Whether to generate a depthwise convolution.
+
+    cuDNN has good kernels for large 16-bit images that are channels-last. One that only this trace
+    sees can be given that layout for nothing.
+    """
+    if call.is_backend_named:
+        return True
+    if not call.features.convolution_prefers_channels_last:
+        return False
+    is_large = favours(LARGE_BYTES, (x.numel + product(shape)) * x.dtype.itemsize)
+    suits = may_be_channels_last(x) or (x.rank == 4 and call.is_private(x) and x.shape[1] != 1)
+    return not (x.dtype.is_half and is_large and suits)
+
+
+def _by_library(
+    call: LoweringCall,
+    x: Operand,
+    weight: Operand,
+    axes: Sequence[WindowAxis],
+    shape: Shape,
+    groups: int,
+    has_bias: bool,
+) -> Array:
+    """The library's result without the bias, on channels-last operands where those are faster."""
+    call.defer_only_if(lambda: call.features.convolution_prefers_channels_last, "nothing to gain")
+    # Leave out the calls that may not reach cuDNN: grouped volumes, and huge tensors.
+    call.defer_only_if(lambda: groups == 1 or x.rank < 5, "nothing to gain")
+    call.defer_only_if(lambda: decide(x.numel + product(shape), 2**31 - 1), "nothing to gain")
+    converts = _uses_matrix_units(call, x, weight) and not may_be_channels_last(x)
+    call.defer_only_if(lambda: converts or has_bias, "nothing to gain")
+    # A pointwise convolution of aligned planes is as fast either way, and worth no copy.
+    if all(axis[:2] == (1, 1) for axis in axes) and is_aligned(product(shape[2:]), x):
+        converts &= call.is_private(x) and call.is_private()
+
+    operands = [x.place, weight.place]
+    strides = None if call.is_inferring else call.results[0].strides
+    if converts:
+        order = [0, *range(2, x.rank), 1]
+        operands[0], strides = call.stored(x, laid_out(x.shape, order)), laid_out(shape, order)
+        if any(axis.width != 1 for axis in axes) and weight.shape[1] != 1:
+            operands[1] = call.stored(weight, laid_out(weight.shape, order))
+    if is_line := converts and x.rank == 3:
+        # PyTorch takes only images as channels-last.
+        operands, axes = list(map(_as_image, operands)), [WindowAxis(1, 1, 0, 1), *axes]
+        shape = (*shape[:2], 1, shape[2])
+        strides = laid_out(shape, (0, 2, 3, 1))
+    _, *settings = zip(*axes, strict=True)
+    arguments = [*operands, None, *settings, False, (0,) * len(axes), groups]
+    result = call.library(aten.convolution.default, arguments, shape, strides)
+    return result.squeeze([2]) if is_line else result
+
+
+def _uses_matrix_units(call: LoweringCall, x: Array, weight: Array) -> bool:
+    if x.dtype is FLOAT32 and call.convolves_in_tf32:
+        return all(decide(MIN_TF32_CHANNELS, size) for size in weight.shape[:2])
+    return x.dtype.is_half and decide(2, x.shape[1])
+
+
+def _as_image(line: View) -> View:
+    (*outer, length), (*steps, step) = line.shape, line.strides
+    return line._replace(shape=(*outer, 1, length), strides=(*steps, length * step, step))
+
+
+def _small_backward(named: dict[str, Any]) -> None:
+    _small_convolution(named)
+    names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
+    result = aten.convolution(named["input"], named["weight"], None, *map(named.get, names))
+    named["grad_output"] = result.to(named["grad_output"].dtype)
+    named["bias_sizes"] = named["bias_sizes"] and result.shape[1:2]
+
+
+@lowers("convolution_backward.default", library=True, admits=_is_depthwise, shrink=_small_backward)
+def convolution_backward(
+    call: LoweringCall,
+    grad: Operand,
+    x: Operand,
+    weight: Operand,
+    bias_shape: Shape | None,
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
+    transposed: bool,
+    output_padding: Shape,
+    groups: Int,
+    wanted: Sequence[bool],
+) -> list[Array]:
+    """It gives all three gradients. One that nothing stores is dead code."""
+    axes, shape = _geometry(x, weight, (stride, padding, dilation), groups)
+    require(same_shape(grad.shape, shape) and is_zero(sum(output_padding)))
+    require(is_same(shape[1], x.shape[1]) and depthwise.has_gradients(axes), "nothing to gain")
+    call.defer_only_if(lambda: _outruns_library(call, x, shape), "nothing to gain")
+    others = [0, *range(2, grad.rank)]
+    return [
+        depthwise.input_gradient(call, grad, weight, axes, x.shape),
+        depthwise.weight_gradient(call, grad, x, axes),
+        total(call, grad.widened(), others).squeeze(others),
+    ]

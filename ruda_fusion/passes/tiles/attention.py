@@ -1,0 +1,84 @@
+"""Tiles for flash attention.
+
+A tile holds a block of queries and their running results, and loops over the keys. The heads'
+features are whole. Queries that share their keys, as grouped heads do, can share a tile.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from ruda_fusion.ir.graph import Dim, Kernel, Stage, extent
+from ruda_fusion.ir.node import Node
+from ruda_fusion.ir.target import WARP, Target
+from ruda_fusion.symbolic import Var, elements, favours, hint, power_above
+
+# The features of a head. The matrix units take no fewer, and more would not fit the registers.
+MIN_FEATURES, MAX_FEATURES = 16, 256
+# The queries that each warp takes, and the warps of a tile.
+QUERIES_PER_WARP, MIN_WARPS, MAX_WARPS = 16, 4, 8
+# The keys in one step of the loop.
+KEYS = 64
+# Up to so many keys, even a lone tile is done sooner than the library's several launches are.
+FEW_KEYS = 512
+
+
+class AttentionAxes(NamedTuple):
+    """The axes of an attention by their roles. Any other is a batch's."""
+
+    queries: frozenset[Var]
+    keys: frozenset[Var]
+    # The features of a query and a key, and those of a value.
+    depth: frozenset[Var]
+    features: frozenset[Var]
+
+
+def parts_of(work: Stage | Kernel) -> tuple[Node, Node]:
+    """The reductions of the first matmul and of the second."""
+    first, second = work.reductions
+    return first, second
+
+
+def _axes_of(work: Stage | Kernel) -> AttentionAxes:
+    first, second = parts_of(work)
+    (query, key), (score, value) = first.args[0].args, second.args[0].args
+    keys, depth = frozenset(second.detail.axes), frozenset(first.detail.axes)
+    return AttentionAxes(query.axes - key.axes - value.axes, keys, depth, value.axes - score.axes)
+
+
+def suits(stage: Stage, target: Target) -> bool:
+    """Whether the stage has all four roles, heads that fit, and tiles enough for its keys."""
+    axes, (first, second) = _axes_of(stage), parts_of(stage)
+    (query, key), (_, value) = first.args[0].args, second.args[0].args
+    widths = extent(axes.depth), extent(axes.features)
+    if not (
+        all(axes) and axes.depth <= query.axes & key.axes and axes.keys <= key.axes & value.axes
+    ):
+        return False
+    if not all(isinstance(own, int) and own <= MAX_FEATURES for own in widths):
+        return False
+    batch = elements(set(stage.axes) - axes.queries - axes.features)
+    tiles = batch * math.ceil(elements(axes.queries) / (MIN_WARPS * QUERIES_PER_WARP))
+    is_busy = tiles >= target.parallel_tiles // 4
+    return hint(extent(axes.keys)) > 1 and (is_busy or favours(extent(axes.keys), FEW_KEYS))
+
+
+def tiled(kernel: Kernel, target: Target) -> Kernel:
+    """The dimensions are the batch, the queries, the values' features, the depth and the keys."""
+    axes = _axes_of(kernel)
+
+    def among(own: frozenset[Var]) -> tuple[Var, ...]:
+        return tuple(axis for axis in kernel.axes if axis in own)
+
+    def whole(own: frozenset[Var]) -> Dim:
+        return Dim(among(own), max(MIN_FEATURES, power_above(elements(own))), "whole")
+
+    batch = among(frozenset(kernel.axes).difference(*axes))
+    features, depth = whole(axes.features), whole(axes.depth)
+    is_wide = max(features.block, depth.block) == MAX_FEATURES
+    tiles = elements(batch) * (elements(axes.queries) // (MAX_WARPS * QUERIES_PER_WARP))
+    warps = MAX_WARPS if tiles >= target.parallel_tiles and not is_wide else MIN_WARPS
+    queries = Dim(among(axes.queries), warps * QUERIES_PER_WARP)
+    keys = Dim(among(axes.keys), KEYS // 2 if is_wide else KEYS, "loop")
+    kernel = replace(kernel, tile=(Dim(batch, 1), queries, features, depth, keys))
+    return replace(kernel, elements_per_thread=kernel.lanes // (warps * WARP))

@@ -1,0 +1,106 @@
+"""Generated convolutions whose filters read one channel each, and their gradients."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ruda_fusion
+from tests.compare import check_against_eager, compare
+
+everywhere = pytest.mark.parametrize(
+    "backend",
+    ["llvm", "numpy", "interpreter", pytest.param("triton", marks=pytest.mark.gpu)],
+    indirect=True,
+)
+
+
+def with_gradients(operands, **options):
+    """The convolution and its three gradients. Whole numbers make each sum exact in any order."""
+    leaves = [own.detach().requires_grad_() for own in operands]
+    result = getattr(F, f"conv{leaves[0].dim() - 2}d")(*leaves, **options)
+    grad = (torch.arange(result.numel(), device=result.device) % 3 - 1).view(result.shape)
+    return [own + 0 for own in (result, *torch.autograd.grad(result, leaves, grad.to(result)))]
+
+
+@st.composite
+def windows(draw):
+    """For one axis: the input's size, and the width, stride, padding and dilation."""
+    width, padding = draw(st.integers(1, 5)), draw(st.integers(0, 3))
+    stride, dilation = draw(st.sampled_from([(1, 1), (1, 1), (2, 1), (3, 1), (1, 2)]))
+    return dilation * (width - 1) + draw(st.integers(1, 12)), width, stride, padding, dilation
+
+
+@everywhere
+@settings(max_examples=6)
+@given(
+    axes=st.lists(windows(), min_size=1, max_size=2),
+    outer=st.tuples(st.integers(1, 3), st.integers(1, 5)),
+    is_channels_last=st.booleans(),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+)
+def test_any_window_gives_eagers_result_and_gradients(
+    backend, device, axes, outer, is_channels_last, dtype
+):
+    plane, widths, stride, padding, dilation = zip(*axes, strict=True)
+    shapes = (*outer, *plane), (outer[1], 1, *widths), outer[1:]
+    x, *parameters = (torch.randint(-1, 2, shape, device=device).to(dtype) for shape in shapes)
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if is_channels_last else x
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": outer[1]}
+    stats = check_against_eager(
+        lambda: with_gradients([x, *parameters], **options), backend, tolerance=0
+    )
+    assert (stats.library_ops, stats.eager_ops) == (0, 0)
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("shape", "window", "groups"),
+    [
+        ((2, 3, 9, 8), (6, 1, 3, 3), 3),
+        ((2, 1, 40), (12, 1, 10), 1),
+        ((1, 2, 5, 6, 7), (2, 1, 3, 3, 3), 2),
+        ((2, 3, 26, 21), (3, 1, 11, 11), 3),
+    ],
+    ids=["two filters a channel", "one channel", "a volume", "a wide window"],
+)
+def test_other_filters_are_generated_too(backend, device, shape, window, groups):
+    x, weight = (torch.randint(-2, 3, own, device=device).float() for own in (shape, window))
+    convolve = getattr(F, f"conv{len(shape) - 2}d")
+    stats = check_against_eager(
+        lambda: convolve(x, weight, groups=groups) + 0, backend, tolerance=0
+    )
+    assert (stats.library_ops, stats.kernels) == (0, 1)
+
+
+@everywhere
+def test_a_nan_or_an_infinity_reaches_only_the_windows_that_hold_it(backend, device):
+    x, weight = torch.randn(2, 3, 12, 9, device=device), torch.randn(3, 1, 3, 3, device=device)
+    x[0, 0, 0, 0], x[0, 1, 5, -1], x[1, 2, -1, 4] = torch.nan, torch.inf, -torch.inf
+    for stride in (1, 2):
+        options = {"stride": stride, "padding": 1, "groups": 3}
+        backward = {"input_size": (2, 3, 12 * stride, 9 * stride), **options}
+        with ruda_fusion.fuse(backend=backend) as context:
+            got = F.conv2d(x, weight, **options)
+            grad = torch.nn.grad.conv2d_input(weight=weight, grad_output=x, **backward)
+        assert context.stats.library_ops == 0
+        compare(got, F.conv2d(x, weight, **options))
+        compare(grad, torch.nn.grad.conv2d_input(weight=weight, grad_output=x, **backward))
+
+
+def test_new_sizes_reuse_the_kernel(backend, device, fresh_plans):
+    weight, compiled = torch.randn(4, 1, 3, 3, device=device), []
+    for side in (20, 24, 28, 33, 37):
+        x = torch.randn(2, 4, side, side + 1, device=device)
+        stats = check_against_eager(lambda x=x: F.conv2d(x, weight, groups=4), backend)
+        compiled.append(stats.compiled)
+    assert compiled[-2:] == [0, 0]
+
+
+def test_exact_numerics_leave_it_to_the_library(backend, device):
+    x, weight = torch.randn(2, 4, 9, 9, device=device), torch.randn(4, 1, 3, 3, device=device)
+    stats = check_against_eager(
+        lambda: F.conv2d(x, weight, groups=4), backend, numerics="exact", fuses=False, tolerance=0
+    )
+    assert (stats.library_ops, stats.kernels) == (1, 0)
