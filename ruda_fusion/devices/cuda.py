@@ -42,7 +42,7 @@ class CudaDevice(Device):
         sqrt_is_correctly_rounded=True,
         lerp_subtracts_from_end=True,
         complex_neg_subtracts_from_zero=False,
-        complex_abs_is_hypot=True,
+        complex_abs_is_scaled_fma=True,
         clamp_keeps_sign_of_zero=False,
         threshold_rounds_scalars=True,
         hardswish_backward_keeps_nan=False,

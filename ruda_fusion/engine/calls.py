@@ -109,7 +109,9 @@ def switches_for(device: torch.device) -> Switches:
         libraries_enabled=cudnn.enabled,
         deterministic=torch.are_deterministic_algorithms_enabled(),
         flushes_denormals=device.type == "cpu" and flushes_denormals(),
-        convolves_in_tf32=device.type == "cuda" and cudnn.conv.fp32_precision == "tf32",
+        convolves_in_tf32=device.type == "cuda"
+        and cudnn.conv.fp32_precision == "tf32"
+        and not cudnn.deterministic,
     )
 
 

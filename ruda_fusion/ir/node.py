@@ -32,8 +32,6 @@ PRIMITIVES: dict[str, int] = {
     **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh"), 30),
     **dict.fromkeys(("asinh", "acosh", "atanh", "atan2", "pow"), 50),
     "bitcast": 0,
-    # Only for a device whose `complex_abs_is_hypot`.
-    "hypot": 30,
     # The rest appear only on targets with `half_arithmetic`. `field(a, b, c)` is `a & b ^ c`.
     # `round_bfloat16` rounds an fp32 to bf16's precision, and returns an fp32. A pair is two
     # 16-bit floats in an int32, and `twice` copies the low half of an int32 into its high half.

@@ -63,7 +63,7 @@ class LoweringCall:
         self._signature = signature
         self._name = name
         self._private, self._returned = frozenset(private), returned
-        self.features = signature.features
+        self.features, self.device = signature.features, signature.device
         self.default_dtype = from_torch(signature.default_dtype)
         # The types of the op's results, and their layouts. Only the build run knows the layouts.
         self.dtypes = dtypes
@@ -226,7 +226,7 @@ class LoweringCall:
     def contract(self, left: Array, right: Array) -> Array:
         """A generated matmul: the dot products of two arrays of one shape along the last axis."""
         self.approximate()
-        dot = Node("dot", left.dtype, (right.element, left.element))
+        dot = Node("dot", left.dtype.compute, (right.element, left.element))
         total = Node("reduce", dot.dtype, (dot,), Reduction("add", make_axes(left.shape)[-1:]))
         result = self.materialized(Array(left.shape[:-1], total))
         self.stages[-1] = replace(self.stages[-1], is_matmul=True)

@@ -18,20 +18,21 @@ from functools import reduce
 from typing import NamedTuple
 
 from ruda_fusion.ir.dtypes import FLOAT32
-from ruda_fusion.ir.graph import Graph, Stage, renumbering
+from ruda_fusion.ir.graph import Graph, Stage, extent, renumbering
 from ruda_fusion.ir.library import LibraryCall
-from ruda_fusion.ir.node import Node, Reduction, Value, const, where
+from ruda_fusion.ir.node import Node, Reduction, Value, const, load, where
 from ruda_fusion.ir.rewrite import Rewriter, walk
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.analysis.cost import loaded_bytes
-from ruda_fusion.passes.analysis.memory import locate, recompute
+from ruda_fusion.passes.analysis.memory import load_of, locate, recompute
 from ruda_fusion.passes.fold_constants import fold
 from ruda_fusion.passes.simplify_indices import without_divisions
 from ruda_fusion.passes.tiles import attention
-from ruda_fusion.symbolic import Int, Var, equal, hint, product
+from ruda_fusion.symbolic import Int, Var, elements, equal, flatten, hint, product
 
 # The nodes in the formula of one score.
 MAX_NODES = 160
+# A strided bias is worth a copy if each of its elements is read this often.
+MIN_REUSE = 2
 
 
 class Softmax(NamedTuple):
@@ -47,12 +48,13 @@ def generate_attention(graph: Graph, target: Target) -> Graph:
         return graph
     flow, stages, calls = _DataFlow(graph), list(graph.stages), list(graph.calls)
     for second in graph.calls:
-        if second.is_batched_matmul and (found := _Match(flow, second, target).fused()):
-            stage, first, dead = found
+        if second.is_batched_matmul and (found := _Candidate(flow, second, target).fused()):
+            new, first, dead = found
             if first in calls and second in calls:
                 calls = [call for call in calls if call not in (first, second)]
                 stages = [own for own in stages if own.value not in dead]
-                stages.insert(sum(min(own.source_ops) < second.origin for own in stages), stage)
+                at = sum(min(own.source_ops) < second.origin for own in stages)
+                stages[at:at] = new
     return replace(graph, calls=calls).with_stages(stages)
 
 
@@ -90,7 +92,7 @@ class _DataFlow:
         )
 
 
-class _Match:
+class _Candidate:
     """An attempt to read a matmul as the second one of an attention."""
 
     def __init__(self, flow: _DataFlow, second: LibraryCall, target: Target) -> None:
@@ -101,8 +103,8 @@ class _Match:
         self._position = Var("n", length)
         self._source_ops = {second.origin}
 
-    def fused(self) -> tuple[Stage, LibraryCall, set[Value]] | None:
-        """The new stage, the first matmul, and the values that are then no longer computed."""
+    def fused(self) -> tuple[list[Stage], LibraryCall, set[Value]] | None:
+        """The new stages, the first matmul, and the values that are then no longer computed."""
         flow, (result,) = self._flow, self._second.results
         b, m, e, n = map(_index, (*self._axes, self._position))
         weight = self._inlined(self._weights.element(b, m, n), self._is_for_each_score)
@@ -143,7 +145,8 @@ class _Match:
             or not attention.suits(stage, self._target)
         ):
             return None
-        return without_divisions(stage.rewrite(renumbering(stage.loops))), first, dead
+        stages = _with_dense_biases(without_divisions(stage))
+        return [own.rewrite(renumbering(own.loops)) for own in stages], first, dead
 
     def _inlined(self, root: Node, is_wanted: Callable[[Node, Node], bool]) -> Node:
         """The node with a formula in place of each load for which `is_wanted(load, formula)`."""
@@ -161,14 +164,14 @@ class _Match:
         return Rewriter(rule).node(root)
 
     def _is_for_each_score(self, node: Node, formula: Node) -> bool:
-        """Whether the value is as large as the scores, or is a mask that reads next to nothing."""
+        """Whether the value is as large as the scores, or is a mask made of rows and columns."""
         if (
             hint(node.detail.value.nbytes)
             >= hint(product(self._weights.shape)) * node.dtype.itemsize
         ):
             return True
         spans = {self._axes[1], self._position} <= node.axes
-        return spans and loaded_bytes(_loads(formula)) <= loaded_bytes([node])
+        return spans and all(own.axes != node.axes and not own.inputs for own in _loads(formula))
 
     def _factor(self, element: Node) -> tuple[Node, list[Node]]:
         """An operand's element as a load, past copies and widenings, and its scalar factors."""
@@ -205,6 +208,27 @@ class _Match:
             return None
         term = Rewriter(axes={**located[0], axis: self._position.expr}).node(stage.expr.args[0])
         return self._inlined(term, self._is_for_each_score)
+
+
+def _with_dense_biases(stage: Stage) -> list[Stage]:
+    """The stage, after a dense copy of each bias that many heads would read with a stride."""
+    axes, copies = attention.axes_of(stage), list[Stage]()
+    scores = elements(set(stage.loops) - axes.depth - axes.features)
+
+    def rule(node: Node) -> Node | None:
+        is_bias = node.op == "load" and node.axes & axes.queries and node.axes & axes.keys
+        if not is_bias or node.inputs or node.detail.mask or load_of(node).inner in axes.keys:
+            return None
+        if MIN_REUSE * elements(node.axes) > scores:
+            return None
+        own = sorted((a for a in stage.loops if a in node.axes), key=axes.keys.__contains__)
+        at = flatten([axis.expr for axis in own], [axis.size for axis in own])
+        value = Value(f"{stage.value}.bias{len(copies)}", extent(own) * node.dtype.itemsize)
+        copies.append(Stage(value, tuple(own), at, node, None, stage.source_ops))
+        return load(value, node.dtype, at)
+
+    stage = stage.rewrite(Rewriter(rule))
+    return [*copies, stage]
 
 
 def _index(axis: Var) -> Int:

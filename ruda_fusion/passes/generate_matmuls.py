@@ -36,6 +36,7 @@ from ruda_fusion.symbolic import Var, decide, elements, flatten, hint, product, 
 
 # The rows of a matmul that does not use matrix units. Each row unpacks the weight again.
 MAX_PLAIN_ROWS = 4
+MAX_DENSE_ROWS = 1
 # The rows of one in vectors, where several rows share each unpacking.
 MAX_VECTOR_ROWS = 32
 # The nodes in the formula that unpacks one element of the weight.
@@ -64,7 +65,9 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
     # The weight is the larger factor.
     swapped = hint(rows) > hint(columns)
     few, many = (columns, rows) if swapped else (rows, columns)
-    is_vector = target.matrix_units and few == 1
+    is_vector = target.matrix_units and (
+        few == 1 or (a.dtype.is_half and decide(few, MAX_DENSE_ROWS))
+    )
     if not is_vector and (a if swapped else b).value in graph.inputs.values():  # nothing unpacks it
         return []
     as_dot = target.matrix_units and a.dtype.is_half and decide(2, few)

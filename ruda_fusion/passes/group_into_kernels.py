@@ -30,6 +30,8 @@ from ruda_fusion.passes.analysis.nest import CannotFuse, LoopNest, merge
 
 # A merge must save this fraction of the smaller kernel's cost, since it also takes registers.
 MIN_GAIN = 0.1
+# Across a library call it must save this fraction of the larger one's.
+MIN_GAIN_ACROSS_CALLS = 0.75
 # The partners to try for each stage. More would only slow down the compiling of long traces.
 MAX_CANDIDATES = 6
 # They are chosen from so many of the latest nests that access a buffer, or that have a size.
@@ -216,9 +218,9 @@ class _Grouper:
         saved = self._shared_bytes(key, other) * target.byte_cost + target.launch_cost
         # Across a call, what the two touch must wait in memory. So neither may be large.
         source_ops = (max(self._graph.stages[at].source_ops, default=-1) for at in (key, other))
-        spans_a_call = len({bisect.bisect(self._call_origins, at) for at in source_ops}) > 1
-        measure = max if spans_a_call else min
-        return saved >= MIN_GAIN * measure(self._costs[key], self._costs[other])
+        if len({bisect.bisect(self._call_origins, at) for at in source_ops}) > 1:
+            return saved >= MIN_GAIN_ACROSS_CALLS * max(self._costs[key], self._costs[other])
+        return saved >= MIN_GAIN * min(self._costs[key], self._costs[other])
 
 
 def _latest(keys: set[int], before: int) -> list[int]:

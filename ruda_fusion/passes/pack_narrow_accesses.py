@@ -54,7 +54,10 @@ def _fill_words(kernel: Kernel) -> Kernel:
             break
         steps = [access.strides.get(inner, 0) for access in accesses]
         stored = [step for step, access in zip(steps, accesses, strict=True) if access.is_store]
-        short = max(steps) < VECTOR_BYTES and all(step in (0, 4, 8) for step in stored)
+        # A mere copy has registers to spare for long runs, such as the taps of eight filters.
+        is_copy = all(node.op == "load" for node in kernel.nodes)
+        short = (is_copy or max(steps) < VECTOR_BYTES) and all(step in (0, 4, 8) for step in stored)
+        short &= any(step % VECTOR_BYTES for step in steps)
         by_words = not any(step % WORD_BYTES for step in steps)
         if by_words and not (short and len(kernel.nodes) <= MAX_SMALL_NODES):
             break

@@ -10,7 +10,7 @@ quarter of its lanes idle.
 
 from ruda_fusion.ir.graph import Graph, Kernel, extent, splitting
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.analysis.cost import is_negligible
+from ruda_fusion.passes.analysis.cost import MAX_TINY_AXIS, is_negligible
 from ruda_fusion.passes.analysis.memory import accesses_of, is_interleaved, seams
 from ruda_fusion.symbolic import Var, elements
 
@@ -73,7 +73,9 @@ def _tiny_axis(kernel: Kernel) -> Var | None:
     interleaved = [t.inner for t in accesses if not t.is_store and 8 * t.nbytes >= largest]
     # Unrolling the inner axis of a store would scatter it.
     stored = {access.inner for access in accesses if access.is_store}
+    # A mere copy may have more, as when it makes the taps of a 3 x 3 filter channels-last.
+    most = MAX_TINY_AXIS if all(n.op in ("load", "cast") for n in kernel.nodes) else MAX_COPIES
     for axis in (*seams(kernel), *interleaved):
-        if axis and axis not in stored and isinstance(axis.size, int) and axis.size <= MAX_COPIES:
+        if axis and axis not in stored and isinstance(axis.size, int) and axis.size <= most:
             return axis
     return None

@@ -51,8 +51,9 @@ class DeviceFeatures:
     complex_neg_subtracts_from_zero: bool
     # Whether `abs` of a complex64 is correctly rounded, unless it is close to underflowing.
     complex_abs_is_correctly_rounded: bool = False
-    # Whether it is instead the `hypot` of the vendor's math library, which kernels can call.
-    complex_abs_is_hypot: bool = False
+    # Whether it is instead `sqrt(fma(a, a, b * b))` for the larger part `a` and the smaller `b`,
+    # scaled by a power of two so that nothing overflows.
+    complex_abs_is_scaled_fma: bool = False
     # Whether `clamp` between scalars returns a zero that equals its bound with its sign unchanged.
     clamp_keeps_sign_of_zero: bool
     # Whether `threshold` and its gradient round their scalars to the tensor's type.

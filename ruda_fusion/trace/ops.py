@@ -106,7 +106,8 @@ class Switches(NamedTuple):
     deterministic: bool = False
     # Whether the device counts denormals as zero, as `torch.set_flush_denormal` asks.
     flushes_denormals: bool = False
-    # Whether the library may round the fp32 operands of a convolution to TF32.
+    # Whether the library may round the fp32 operands of a convolution to TF32, and chooses its
+    # kernels freely.
     convolves_in_tf32: bool = False
 
 

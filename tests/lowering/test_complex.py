@@ -38,8 +38,7 @@ CHAINS = {
 def test_chain_is_one_kernel(name, backend, device):
     z, w = numbers(2, 6, 20, device=device)
     stats = check_against_eager(lambda: CHAINS[name](z, w) * 1, backend)
-    magnitudes = name in ("phase", "polar") and device == "cuda"
-    assert (stats.kernels, stats.eager_ops) == (1, magnitudes), stats.eager_reasons
+    assert (stats.kernels, stats.eager_ops) == (1, 0), stats.eager_reasons
 
 
 @pytest.mark.parametrize("backend", [*EVERY_BACKEND, "interpreter-small"], indirect=True)
@@ -52,7 +51,7 @@ def test_a_step_of_a_wave_equation(backend, device):
         return moved / (moved * moved.conj()).real.mean().sqrt()
 
     stats = check_against_eager(step, backend)
-    assert (stats.library_ops, stats.eager_ops) == (2, device == "cuda")
+    assert (stats.library_ops, stats.eager_ops) == (2, 0)
 
 
 @pytest.mark.parametrize("backend", ["llvm", *SOME_BACKENDS], indirect=True)
@@ -88,7 +87,7 @@ def test_gradients(backend, device):
         return torch.autograd.grad(loss, (a, b))
 
     reasons = check_against_eager(fn, backend).eager_reasons
-    assert {op for op, _ in reasons} == ({"abs"} if device == "cuda" else set())
+    assert not reasons
 
 
 def test_new_scalars_need_no_new_kernel(backend, device, fresh_plans, document):
@@ -135,8 +134,7 @@ def test_each_part_at_extreme_arguments(name, backend, device):
     with ruda_fusion.fuse(backend=backend) as context:
         got = fn(device)
     compare(got.cpu(), fn(device if name == "neg" else "cpu").cpu())
-    is_refused = name == "abs" and device == "cuda"
-    assert (context.stats.fused_ops > 0, context.stats.eager_ops) == (not is_refused, is_refused)
+    assert context.stats.fused_ops and not context.stats.eager_ops
 
 
 def test_ops_without_a_complex_rule_run_in_pytorch(backend, device):
@@ -191,7 +189,17 @@ def test_an_infinity_norm_finds_its_element_again(backend, device, dtype, fuses_
         got = torch.autograd.grad(result, z)
     torch.testing.assert_close(got, torch.autograd.grad(loss(), z))
     reasons = str((forward if fuses_forward else backward).stats.eager_reasons)
-    assert ("last bit" in reasons) == (dtype is torch.complex128 and device == "cpu"), reasons
+    assert ("last bit" in reasons) == (dtype is torch.complex128), reasons
+
+
+def test_a_scaled_magnitude_neither_overflows_nor_underflows(set_features):
+    set_features(complex_abs_is_scaled_fma=True)
+    parts = torch.tensor([0, 1e-44, -3e-30, 0.7, -5, 1e25, 2e38, -math.inf, math.nan])
+    z = torch.view_as_complex(torch.cartesian_prod(parts, parts))
+    with ruda_fusion.fuse(backend="llvm") as context:
+        got = z.abs()
+    torch.testing.assert_close(got, z.abs(), equal_nan=True, rtol=2e-7, atol=2e-45)
+    assert context.stats.kernels == 1
 
 
 def test_a_magnitude_is_left_to_a_device_whose_rounding_is_not_known(set_features):
@@ -202,10 +210,9 @@ def test_a_magnitude_is_left_to_a_device_whose_rounding_is_not_known(set_feature
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
-def test_abs_has_eagers_bits_on_a_gpu(dtype):
+def test_abs_has_eagers_bits_on_a_gpu():
     """The gradient of an infinity norm compares the two, and either may have run in PyTorch."""
-    parts = torch.randn(2**20, 2, device="cuda", dtype=dtype.to_real())
+    parts = torch.randn(2**20, 2, device="cuda")
     parts[::2] *= torch.empty_like(parts[::2]).uniform_(-100, 88).exp()
     z = torch.view_as_complex(parts).view(-1, 4)
     stats = check_against_eager(lambda: (z.abs(), z.norm(math.inf, 1)), "triton", tolerance=0)

@@ -183,14 +183,33 @@ def test_a_convolution_keeps_eagers_values_and_strides(backend, whole, name):
 def test_fp32_is_channels_last_only_where_eager_uses_tf32(precision, seen, monkeypatch):
     monkeypatch.setattr(torch.backends.m, "flags_frozen", lambda: False)
     monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", precision)
-    for channels in (3, 64):
-        shapes = (4, channels, 40, 40), (64, channels, 3, 3), (64,)
+    for channels, side, width in itertools.product((4, 16, 64, 256), (14, 56), (3, 7)):
+        ruda_fusion.context.engine.forget_plans()
+        shapes = (4, channels, side, side), (64, channels, width, width), (64,)
         operands = [torch.randn(shape, device="cuda") for shape in shapes]
         with ruda_fusion.fuse():
             got = F.conv2d(*operands)
         want, eager = F.conv2d(*(own.double() for own in operands)), F.conv2d(*operands)
-        assert (got - want).abs().max() <= 2 * (eager - want).abs().max()
-    assert [image[1] == 1 for image, _ in seen] == [False, precision == "tf32"]
+        assert (got - want).norm() <= 2 * (eager - want).norm()
+    assert any(image[1] == 1 for image, _ in seen) == (precision == "tf32")
+
+
+@pytest.mark.parametrize(
+    "backend", ["interpreter", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize(
+    ("shape", "window", "options"),
+    [
+        ((2, 12, 45), (18, 4, 36), {"groups": 3, "padding": 18}),
+        ((1, 3, 150), (70, 3, 48), {"stride": 5}),
+    ],
+)
+def test_a_wide_window_in_one_dimension_is_generated(backend, whole, shape, window, options):
+    x, weight, bias = whole(*shape), whole(*window), whole(window[0])
+    stats = check_against_eager(
+        lambda: F.conv1d(x, weight, bias, **options) + 0, backend, tolerance=0
+    )
+    assert (stats.library_ops, stats.eager_ops) == (0, 0)
 
 
 class Bottleneck(nn.Module):

@@ -57,7 +57,9 @@ class TritonBackend:
 
     def fingerprint(self, device: torch.device) -> str | None:
         properties = torch.cuda.get_device_properties(device)
-        return f"{versions()} sm_{properties.major}{properties.minor}"
+        # A convolution's layout depends on which kernel cuDNN picks for this card.
+        card = f"{properties.name} cudnn {torch.backends.cudnn.version()}"
+        return f"{versions()} sm_{properties.major}{properties.minor} {card}"
 
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
         return True

@@ -16,6 +16,8 @@ _LOWEST = constant(-math.inf, FLOAT32)
 
 
 class _AttentionIndexer(MatmulIndexer):
+    """An indexer whose loop asks for no pipelining of its own."""
+
     def _prefetch_depth(self, loop: Dim) -> int:
         """Triton pipelines the loads that feed a `tl.dot` anyway. `toolchain` says how deep."""
         return 0

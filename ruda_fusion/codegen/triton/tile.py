@@ -212,6 +212,8 @@ class TileWriter:
     def _branch(self, node: Node) -> str:
         """Write a `where` whose alternative is computed only in a tile that needs it."""
         body, (condition, usual, alternative) = self._body, node.args
+        # No load would be moved up across the branch, and its latency would then show.
+        self._compute([own for own in self._kernel.loads if not own.inputs])
         shape = self.indexer.shape(self.indexer.spanned(node.axes))
         holds = body.assign(f"tl.broadcast_to({self._name(condition)}, {shape})")
         result = body.assign(f"tl.broadcast_to({self._name(usual)}, {shape})")

@@ -20,7 +20,8 @@ _INTEGERS = _BITWISE | {
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
     "quot": "{0} / {1}",
-    "rem": "{0} % {1}",
+    # Vulkan leaves `%` undefined for negative numbers, and NVIDIA's driver takes them as unsigned.
+    "rem": "{0} - {0} / {1} * {1}",
     "neg": "0 - {0}",
     "abs": "abs({0})",
     "shl": "{0} << u32({1})",

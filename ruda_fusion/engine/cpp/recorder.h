@@ -137,7 +137,8 @@ class Recorder {
   static int64_t switches() {
     const at::Context& torch = at::globalContext();
     return torch.userEnabledCuDNN() | torch.deterministicAlgorithms() << 1 |
-           denormals_are_zero() << 2 | torch.allowTF32CuDNN(at::Float32Op::CONV) << 3;
+           denormals_are_zero() << 2 | torch.allowTF32CuDNN(at::Float32Op::CONV) << 3 |
+           torch.deterministicCuDNN() << 4;
   }
 
   // In a dry run, a tensor's own memory may not hold its value.

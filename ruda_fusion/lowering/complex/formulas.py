@@ -7,7 +7,7 @@ functions follow C99 for infinities, NaNs and the signs of zeros, which matter a
 import math
 from typing import NamedTuple
 
-from ruda_fusion.ir.dtypes import FLOAT32
+from ruda_fusion.ir.dtypes import FLOAT32, INT32
 from ruda_fusion.ir.node import Node, apply, const, where
 from ruda_fusion.lowering.ops.logic import isnan
 
@@ -27,6 +27,18 @@ class Parts(NamedTuple):
         """The larger magnitude of a part, and the other's ratio to it. Squares might overflow."""
         long, short = (apply(op, abs(self.re), abs(self.im)) for op in ("max", "min"))
         return long, where(short.eq(0), 0, short / long)
+
+
+def scaled_magnitude(z: Parts) -> Node:
+    """The magnitude in fp32, with both parts first brought near 1 by the same power of two."""
+    bits = [abs(part).bitcast(INT32) for part in z]
+    long, short = (apply(op, *bits) for op in ("max", "min"))
+    # The exponent without its two lowest bits. The two scales made of it are each other's inverse.
+    exponent = long & -(2**25)
+    down, up = (own.bitcast(FLOAT32) for own in ((253 << 23) - exponent, exponent + (1 << 23)))
+    a, b = (own.bitcast(FLOAT32) * down for own in (long, short))
+    size = where(short.eq(0), long.bitcast(FLOAT32), apply("sqrt", apply("fma", a, a, b * b)) * up)
+    return where(z.is_infinite, math.inf, size)
 
 
 def multiply(x: Parts, y: Parts) -> Parts:

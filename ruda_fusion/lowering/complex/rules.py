@@ -12,7 +12,7 @@ from ruda_fusion.ir.dtypes import FLOAT32, FLOAT64, complex_of
 from ruda_fusion.ir.node import Node, apply, const, where
 from ruda_fusion.lowering.array import Array, Scalar, each, literal, require
 from ruda_fusion.lowering.call import LoweringCall
-from ruda_fusion.lowering.complex.formulas import Parts
+from ruda_fusion.lowering.complex.formulas import Parts, scaled_magnitude
 from ruda_fusion.lowering.ops import arithmetic, reductions
 from ruda_fusion.lowering.ops.functions import hypot
 from ruda_fusion.lowering.ops.logic import isnan
@@ -59,8 +59,8 @@ def compared_magnitudes(call: LoweringCall, x: Array) -> Array:
     """
     if not call.features.has_libraries:
         return each(magnitude, x)
-    if call.features.complex_abs_is_hypot:
-        return each(lambda z: apply("hypot", real(z), imag(z)), x)
+    if call.features.complex_abs_is_scaled_fma and x.dtype.part is FLOAT32:
+        return each(lambda z: scaled_magnitude(Parts(real(z), imag(z))), x)
     is_known = call.features.complex_abs_is_correctly_rounded and x.dtype.part is FLOAT32
     require(is_known, "its last bit would differ")
 

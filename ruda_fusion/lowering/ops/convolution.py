@@ -16,6 +16,7 @@ import torch
 from ruda_fusion.ir.dtypes import FLOAT32
 from ruda_fusion.ir.library import View
 from ruda_fusion.ir.node import Node
+from ruda_fusion.lowering import probe
 from ruda_fusion.lowering.array import Array, Operand, Shape, each, require, same_shape
 from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops import depthwise, products
@@ -42,9 +43,8 @@ aten = torch.ops.aten
 
 # With this many bytes of input and result, a convolution takes a GPU longer than its launch.
 LARGE_BYTES = 2**22
-# With fewer channels or filters, the library may keep to fp32 where TF32 is allowed. On
-# channels-last operands it would then round more than eager does.
-MIN_TF32_CHANNELS = 16
+# With a wider window, cuDNN leaves the matrix units idle, and takes some fifty times as long.
+MAX_LIBRARY_WIDTH = 32
 
 
 def per_axis(numbers: Sequence[Int], rank: int) -> tuple[int, ...]:
@@ -119,6 +119,8 @@ def convolution(
     (count,) = per_axis([groups], 1)
     is_pointwise = count == 1 and all(axis[:3] == (1, 1, 0) for axis in axes)
     result = products.pointwise_convolution(call, x, weight) if is_pointwise else None
+    if x.rank == 3 and axes[0].width > MAX_LIBRARY_WIDTH:
+        result = products.wide_convolution(call, x, weight, axes[0], shape)
     result = result or _by_library(call, x, weight, axes, shape, count, has_bias=bias is not None)
     return call.map(Node.__add__, x.dtype, result, per_channel) if per_channel else result
 
@@ -152,7 +154,8 @@ def _by_library(
     # Leave out the calls that may not reach cuDNN: grouped volumes, and huge tensors.
     call.defer_only_if(lambda: groups == 1 or x.rank < 5, "nothing to gain")
     call.defer_only_if(lambda: decide(x.numel + product(shape), 2**31 - 1), "nothing to gain")
-    converts = _uses_matrix_units(call, x, weight) and not may_be_channels_last(x)
+    converts = not may_be_channels_last(x) and decide(2, x.shape[1])
+    converts = converts and (x.dtype.is_half or _rounds_to_tf32(call, x, weight, axes, groups))
     call.defer_only_if(lambda: converts or has_bias, "nothing to gain")
     # A pointwise convolution of aligned planes is as fast either way, and worth no copy.
     if all(axis[:2] == (1, 1) for axis in axes) and is_aligned(product(shape[2:]), x):
@@ -176,10 +179,22 @@ def _by_library(
     return result.squeeze([2]) if is_line else result
 
 
-def _uses_matrix_units(call: LoweringCall, x: Array, weight: Array) -> bool:
-    if x.dtype is FLOAT32 and call.convolves_in_tf32:
-        return all(decide(MIN_TF32_CHANNELS, size) for size in weight.shape[:2])
-    return x.dtype.is_half and decide(2, x.shape[1])
+def _rounds_to_tf32(
+    call: LoweringCall, x: Operand, weight: Operand, axes: Sequence[WindowAxis], groups: int
+) -> bool:
+    """Whether eager's own call is known to round to TF32, as one that is channels-last does.
+
+    Where TF32 is allowed, cuDNN still keeps to fp32 for about half of all channels-first shapes, by
+    no rule that we know. So it is asked, which takes constant sizes.
+    """
+    if x.dtype is not FLOAT32 or not call.convolves_in_tf32:
+        return False
+    layouts = tuple((own.shape, own.strides) for own in (x, weight))
+    is_constant = all(isinstance(n, int) for own in layouts for numbers in own for n in numbers)
+    _, *settings = zip(*axes, strict=True)
+    return call.is_inferring or (
+        is_constant and probe.convolves_in_tf32(call.device, layouts, tuple(settings), groups)
+    )
 
 
 def _as_image(line: View) -> View:

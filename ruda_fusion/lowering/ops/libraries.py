@@ -56,7 +56,7 @@ MIN_LONG_ROW = 1024
 # The size of a cache line.
 LINE_BYTES = 128
 # A padded result of this many bytes, if it must be copied out, is computed in so many parts.
-MIN_SLABBED_BYTES, SLABS = 2**27, 16
+MIN_SLABBED_BYTES, SLABS = 2**27, 32
 
 
 def laid_out(shape: Shape, order: Sequence[int]) -> Shape:

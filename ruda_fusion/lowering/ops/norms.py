@@ -40,13 +40,13 @@ def _statistics(
     """
     mean, _, squares, _ = moments(call, x, dims)
     n, shrink = count(x, dims, x.dtype), _SHRINK[x.dtype]
-    variance = each(lambda s: s / n, squares(1))
+    variance = each(lambda s: s * (1 / n), squares(1))
     scale = inverse_root(variance, eps)
     if call.dtype is FLOAT16:
         return mean, variance, scale
 
     def rescued(variance: Node, scale: Node, shrunk: Node) -> Node:
-        return where(abs(variance) < math.inf, scale, apply("rsqrt", shrunk / n) * shrink)
+        return where(abs(variance) < math.inf, scale, apply("rsqrt", shrunk * (1 / n)) * shrink)
 
     return mean, variance, each(rescued, variance, scale, squares(shrink))
 

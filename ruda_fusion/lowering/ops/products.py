@@ -8,10 +8,13 @@ from collections.abc import Sequence
 import torch
 
 from ruda_fusion.ir.dtypes import FLOAT32
-from ruda_fusion.lowering.array import Array, Operand
+from ruda_fusion.ir.node import Node, const
+from ruda_fusion.ir.rewrite import choose
+from ruda_fusion.lowering.array import Array, Index, Operand, Shape, dense_strides, view
 from ruda_fusion.lowering.call import LoweringCall
+from ruda_fusion.lowering.ops.depthwise import WindowAxis
 from ruda_fusion.lowering.ops.layout import may_be_channels_last
-from ruda_fusion.symbolic import Int, decide, favours, hint, product
+from ruda_fusion.symbolic import Int, decide, favours, floordiv, hint, product, within
 
 # A thinner product leaves most of a tile empty.
 MIN_ROWS, MIN_COLUMNS, MIN_DEPTH = 16, 48, 16
@@ -47,6 +50,40 @@ def pointwise_convolution(call: LoweringCall, x: Operand, weight: Operand) -> Ar
     left = Array.of(shape, lambda at: weight[at[1], at[-1], 0, 0])
     right = Array.of(shape, lambda at: x[(at[0], at[-1], *at[2:-1])])
     return call.contract(left, right)
+
+
+def wide_convolution(
+    call: LoweringCall, x: Operand, weight: Operand, axis: WindowAxis, shape: Shape
+) -> Array | None:
+    """A 16-bit convolution in one dimension, as a matmul on the matrix units.
+
+    Each group's channels are made innermost. A window is then one run of memory, and so is a row of
+    a matrix whose rows overlap.
+    """
+    (batch, filters, outputs), (_, channels, width) = shape, weight.shape
+    groups, depth = floordiv(x.shape[1], channels), channels * width
+    own = floordiv(filters, groups)
+    if not (call.target and call.target.matrix_units and x.dtype.is_half and axis.dilation == 1):
+        return None
+    if not (
+        isinstance(depth, int) and depth % MIN_DEPTH == 0 and decide(2, own) and decide(2, outputs)
+    ):
+        return None
+
+    def pixel(at: Index) -> Node:
+        place, channel = at[2] - axis.padding, at[1] * channels + at[3]
+        return choose(within(place, x.shape[2]), x[at[0], channel, place], const(0, x.dtype))
+
+    line = (batch, groups, x.shape[2] + 2 * axis.padding, channels)
+    padded = call.stored(Array.of(line, pixel), dense_strides(line))
+    packed = call.stored(weight.permute([0, 2, 1]), (depth, channels, 1))
+    both = (batch, groups, own, outputs, depth)
+    steps = (*padded.strides[:2], 0, axis.stride * channels, 1), (0, own * depth, depth, 0, 1)
+    windows, taps = (
+        view(place._replace(shape=both, strides=strides))
+        for place, strides in zip((padded, packed), steps, strict=True)
+    )
+    return call.contract(windows, taps).reshape(shape)
 
 
 def _outruns_library(

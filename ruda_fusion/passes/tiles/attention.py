@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ruda_fusion.ir.graph import Dim, Kernel, Stage, extent
-from ruda_fusion.ir.node import Node
 from ruda_fusion.ir.target import WARP, Target
 from ruda_fusion.symbolic import Var, elements, favours, hint, power_above
 
@@ -33,14 +32,8 @@ class AttentionAxes(NamedTuple):
     features: frozenset[Var]
 
 
-def parts_of(work: Stage | Kernel) -> tuple[Node, Node]:
-    """The reductions of the first matmul and of the second."""
+def axes_of(work: Stage | Kernel) -> AttentionAxes:
     first, second = work.reductions
-    return first, second
-
-
-def _axes_of(work: Stage | Kernel) -> AttentionAxes:
-    first, second = parts_of(work)
     (query, key), (score, value) = first.args[0].args, second.args[0].args
     keys, depth = frozenset(second.detail.axes), frozenset(first.detail.axes)
     return AttentionAxes(query.axes - key.axes - value.axes, keys, depth, value.axes - score.axes)
@@ -48,7 +41,7 @@ def _axes_of(work: Stage | Kernel) -> AttentionAxes:
 
 def suits(stage: Stage, target: Target) -> bool:
     """Whether the stage has all four roles, heads that fit, and tiles enough for its keys."""
-    axes, (first, second) = _axes_of(stage), parts_of(stage)
+    axes, (first, second) = axes_of(stage), stage.reductions
     (query, key), (_, value) = first.args[0].args, second.args[0].args
     widths = extent(axes.depth), extent(axes.features)
     if not (
@@ -65,7 +58,7 @@ def suits(stage: Stage, target: Target) -> bool:
 
 def tiled(kernel: Kernel, target: Target) -> Kernel:
     """The dimensions are the batch, the queries, the values' features, the depth and the keys."""
-    axes = _axes_of(kernel)
+    axes = axes_of(kernel)
 
     def among(own: frozenset[Var]) -> tuple[Var, ...]:
         return tuple(axis for axis in kernel.axes if axis in own)
