@@ -17,7 +17,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
-from ruda_fusion.ir.dtypes import FLOAT32
+from ruda_fusion.ir.dtypes import FLOAT32, INT16, INT32
 from ruda_fusion.ir.graph import Graph, Stage, extent, renumbering
 from ruda_fusion.ir.library import LibraryCall
 from ruda_fusion.ir.node import Node, Reduction, Value, const, load, where
@@ -27,11 +27,11 @@ from ruda_fusion.passes.analysis.memory import load_of, locate, recompute
 from ruda_fusion.passes.fold_constants import fold
 from ruda_fusion.passes.simplify_indices import without_divisions
 from ruda_fusion.passes.tiles import attention
-from ruda_fusion.symbolic import Int, Var, elements, equal, flatten, hint, product
+from ruda_fusion.symbolic import Int, Var, at_most, elements, equal, flatten, hint, product
 
 # The nodes in the formula of one score.
 MAX_NODES = 160
-# A strided bias is worth a copy if each of its elements is read this often.
+# A plane is worth a stage of its own if each of its elements is used this often.
 MIN_REUSE = 2
 
 
@@ -145,7 +145,7 @@ class _Candidate:
             or not attention.suits(stage, self._target)
         ):
             return None
-        stages = _with_dense_biases(without_divisions(stage))
+        stages = _with_shared_planes(without_divisions(stage))
         return [own.rewrite(renumbering(own.loops)) for own in stages], first, dead
 
     def _inlined(self, root: Node, is_wanted: Callable[[Node, Node], bool]) -> Node:
@@ -210,25 +210,35 @@ class _Candidate:
         return self._inlined(term, self._is_for_each_score)
 
 
-def _with_dense_biases(stage: Stage) -> list[Stage]:
-    """The stage, after a dense copy of each bias that many heads would read with a stride."""
-    axes, copies = attention.axes_of(stage), list[Stage]()
+def _with_shared_planes(stage: Stage) -> list[Stage]:
+    """The stage, after stages for what several heads would each do to the same plane of scores.
+
+    A strided bias is made dense, and the positions of a gather are checked once and narrowed.
+    """
+    axes, planes = attention.axes_of(stage), list[Stage]()
     scores = elements(set(stage.loops) - axes.depth - axes.features)
 
-    def rule(node: Node) -> Node | None:
-        is_bias = node.op == "load" and node.axes & axes.queries and node.axes & axes.keys
-        if not is_bias or node.inputs or node.detail.mask or load_of(node).inner in axes.keys:
-            return None
-        if MIN_REUSE * elements(node.axes) > scores:
-            return None
-        own = sorted((a for a in stage.loops if a in node.axes), key=axes.keys.__contains__)
+    def stored(node: Node) -> Node:
+        own = sorted(
+            (axis for axis in stage.loops if axis in node.axes), key=axes.keys.__contains__
+        )
         at = flatten([axis.expr for axis in own], [axis.size for axis in own])
-        value = Value(f"{stage.value}.bias{len(copies)}", extent(own) * node.dtype.itemsize)
-        copies.append(Stage(value, tuple(own), at, node, None, stage.source_ops))
+        value = Value(f"{stage.value}.plane{len(planes)}", extent(own) * node.dtype.itemsize)
+        planes.append(Stage(value, tuple(own), at, node, None, stage.source_ops))
         return load(value, node.dtype, at)
 
+    def rule(node: Node) -> Node | None:
+        is_plane = node.axes & axes.queries and node.axes & axes.keys
+        if not is_plane or MIN_REUSE * elements(node.axes) > scores:
+            return None
+        if node.op == "check":
+            fitting = (own for own in (INT16, INT32) if at_most(node.detail.size, int(own.highest)))
+            return stored(node.to(next(fitting, node.dtype))).to(node.dtype)
+        is_strided = node.op == "load" and load_of(node).inner not in axes.keys
+        return stored(node) if is_strided and not node.detail.mask else None
+
     stage = stage.rewrite(Rewriter(rule))
-    return [*copies, stage]
+    return [*planes, stage]
 
 
 def _index(axis: Var) -> Int:

@@ -1,4 +1,4 @@
-"""Generate a matmul whose weight is unpacked from fewer bytes, so the weight is never stored.
+"""Generate a matmul of a few rows, or one whose weight is unpacked, so that is never stored.
 
     before:  w[k, n] = bf16(codes[k, n]);  y = mm(x, w)    (a library call)
     after:   sums[m, n] = sum(dot(bf16(codes[k, n]), x[m, k]) for k);  y[m, n] = bf16(sums[m, n])
@@ -11,9 +11,9 @@ few. A single row is faster as a plain reduction, in which a lane takes 8 bytes 
 Where the backend has vectors that span several loops, nothing is unrolled, and a lane takes one
 element.
 
-On a GPU a single row is generated for an ordinary weight too, as in decoding. It is bound by
-memory, and the library's kernel is as fast at best. But projections of the same row then share a
-launch, with the activation after them.
+On a GPU a few rows are generated for an ordinary weight too, as in decoding. They are bound by
+memory, and on an H200 cuBLAS takes 1.5 times as long over a layer. Projections of a single row also
+share a launch, with the activation after them.
 """
 
 import math
@@ -22,7 +22,7 @@ from functools import reduce
 
 from ruda_fusion.ir.dtypes import FLOAT32
 from ruda_fusion.ir.graph import Graph, Stage, make_axes, renumbering, splitting
-from ruda_fusion.ir.library import LibraryCall
+from ruda_fusion.ir.library import LibraryCall, View
 from ruda_fusion.ir.node import Node, Reduction, Value, apply, const, load, sides
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import MAX_PACKED_ROWS, Target
@@ -32,11 +32,24 @@ from ruda_fusion.passes.analysis.memory import load_of, recompute
 from ruda_fusion.passes.fold_constants import fold
 from ruda_fusion.passes.simplify_indices import without_divisions
 from ruda_fusion.passes.tiles import matrices
-from ruda_fusion.symbolic import Var, decide, elements, flatten, hint, product, quotient
+from ruda_fusion.symbolic import (
+    Int,
+    Var,
+    decide,
+    elements,
+    favours,
+    flatten,
+    hint,
+    product,
+    quotient,
+)
 
 # The rows of a matmul that does not use matrix units. Each row unpacks the weight again.
 MAX_PLAIN_ROWS = 4
-MAX_DENSE_ROWS = 1
+# The rows of one whose 16-bit weight is not packed.
+MAX_DENSE_ROWS = 16
+# Its depth, if its weight has hardly any rows.
+MAX_DEPTH = 4096
 # The rows of one in vectors, where several rows share each unpacking.
 MAX_VECTOR_ROWS = 32
 # The nodes in the formula that unpacks one element of the weight.
@@ -65,10 +78,8 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
     # The weight is the larger factor.
     swapped = hint(rows) > hint(columns)
     few, many = (columns, rows) if swapped else (rows, columns)
-    is_vector = target.matrix_units and (
-        few == 1 or (a.dtype.is_half and decide(few, MAX_DENSE_ROWS))
-    )
-    if not is_vector and (a if swapped else b).value in graph.inputs.values():  # nothing unpacks it
+    is_thin = target.matrix_units and _is_thin(few, many, a)
+    if not is_thin and (a if swapped else b).value in graph.inputs.values():  # nothing unpacks it
         return []
     as_dot = target.matrix_units and a.dtype.is_half and decide(2, few)
     most_rows = MAX_VECTOR_ROWS if target.vector_lanes else MAX_PLAIN_ROWS
@@ -82,7 +93,7 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
     packed, other = (left, right) if swapped else (right, left)
     weight, source_ops = _inline_unpacking(packed, graph)
     if not (is_packed := bool(source_ops)):
-        if not is_vector:
+        if not is_thin:
             return []
         weight = packed
 
@@ -107,6 +118,12 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
     last = Stage(result.value, own, m * columns + n, total.to(a.dtype), None, source_ops)
     first = stage if as_dot else stage.rewrite(Rewriter(_dot_as_fmas))
     return [new.rewrite(renumbering(new.loops)) for new in (first, last)]
+
+
+def _is_thin(rows: Int, weight_rows: Int, a: View) -> bool:
+    """Whether to generate a matmul whose weight is not packed. A `dot` has few split-K parts."""
+    is_wide = favours(a.shape[1], MAX_DEPTH + MAX_DENSE_ROWS * weight_rows)
+    return rows == 1 or (a.dtype.is_half and decide(rows, MAX_DENSE_ROWS) and is_wide)
 
 
 def _inline_unpacking(element: Node, graph: Graph) -> tuple[Node, frozenset[int]]:

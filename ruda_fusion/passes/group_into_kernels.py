@@ -45,7 +45,7 @@ def group_into_kernels(graph: Graph, target: Target) -> Graph:
     grouper.add_calls(len(graph.calls), len(graph.stages))
     for position in list(grouper.nests):
         grouper.absorb(position, grouper.same_size_nests)
-    order = nx.lexicographical_topological_sort(grouper.order, grouper.priority)
+    order = nx.lexicographical_topological_sort(grouper.order, grouper.priorities().get)
     needed = grouper.escaping_values()
     return graph.with_kernels(
         grouper.calls.get(key)
@@ -126,15 +126,19 @@ class _Grouper:
             )
         self._dependences.add(key, earlier)
 
-    def priority(self, key: float) -> float:
-        """The sort key that orders whatever the dependences leave free.
+    def priorities(self) -> dict[float, float]:
+        """The sort keys that order whatever the dependences leave free.
 
-        A call runs where the program made it. If it were left until later, its operands would pile
-        up.
+        A call runs where the program made it, and all that it waits for is as urgent. If it were
+        left until later, the operands of later calls would pile up.
         """
-        if key not in self.calls:
-            return key
-        return min(key, bisect.bisect(self._stage_origins, max(self.calls[key].source_ops)) - 0.5)
+        found: dict[float, float] = {}
+        for key in reversed(list(nx.topological_sort(self.order))):
+            found[key] = min([key, *map(found.__getitem__, self.order.successors(key))])
+            if key in self.calls:
+                made = bisect.bisect(self._stage_origins, max(self.calls[key].source_ops))
+                found[key] = min(found[key], made - 0.5)
+        return found
 
     def memory_sharers(self, key: int) -> Iterator[int]:
         """The earlier nests that access the same memory, ordered by the bytes a merge saves."""

@@ -453,3 +453,15 @@ def test_attention_of_a_row_that_the_least_number_masks_is_eagers(dtype):
         with ruda_fusion.fuse():
             got = F.scaled_dot_product_attention(query, key, value, bias)
         compare(got, F.scaled_dot_product_attention(query, key, value, bias), 2e-2)
+
+
+def test_each_filter_is_repacked_just_before_its_call(backend, whole, document):
+    """The first call's operand shares a kernel with a late op. No other filter waits for that."""
+    x, weights = whole(2, 8, 6, 6), [whole(8, 8, width, 1) for width in (3, 5, 7, 11)]
+    with ruda_fusion.fuse(backend=backend) as fused:
+        y = x
+        for weight in weights:
+            y = F.conv2d(y, weight, padding=(weight.shape[2] // 2, 0)).sign()
+        _kept = y, x.movedim(1, -1).contiguous()
+    kinds = "".join(step["kind"][0] for step in document(fused)["steps"])
+    assert kinds.index("l") == 2, kinds

@@ -23,7 +23,7 @@ from ruda_fusion.passes.tiles.lanes import LaneProfile
 def choose_tiles(graph: Graph, target: Target) -> Graph:
     def tile(kernel: Kernel) -> Kernel:
         if kernel.attends:
-            return attention.tiled(kernel, target)
+            return attention.tiled(kernel)
         if kernel.has_dots:
             return matrices.tiled(kernel) if target.matrix_units else kernel
         schedule = reductions.schedule if kernel.reductions else pointwise.schedule

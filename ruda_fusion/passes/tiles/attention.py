@@ -9,15 +9,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ruda_fusion.ir.graph import Dim, Kernel, Stage, extent
+from ruda_fusion.ir.rewrite import walk
 from ruda_fusion.ir.target import WARP, Target
 from ruda_fusion.symbolic import Var, elements, favours, hint, power_above
 
 # The features of a head. The matrix units take no fewer, and more would not fit the registers.
 MIN_FEATURES, MAX_FEATURES = 16, 256
-# The queries that each warp takes, and the warps of a tile.
-QUERIES_PER_WARP, MIN_WARPS, MAX_WARPS = 16, 4, 8
-# The keys in one step of the loop.
-KEYS = 64
+# The queries and the warps of a tile. Twice as many of both leave no room for a second tile.
+QUERIES, WARPS = 64, 4
+# The keys in one step of the loop. Wider heads, or scores of more nodes, take half as many.
+KEYS, MAX_NARROW_FEATURES, MAX_PLAIN_NODES = 64, 64, 32
 # Up to so many keys, even a lone tile is done sooner than the library's several launches are.
 FEW_KEYS = 512
 
@@ -51,12 +52,12 @@ def suits(stage: Stage, target: Target) -> bool:
     if not all(isinstance(own, int) and own <= MAX_FEATURES for own in widths):
         return False
     batch = elements(set(stage.axes) - axes.queries - axes.features)
-    tiles = batch * math.ceil(elements(axes.queries) / (MIN_WARPS * QUERIES_PER_WARP))
+    tiles = batch * math.ceil(elements(axes.queries) / QUERIES)
     is_busy = tiles >= target.parallel_tiles // 4
     return hint(extent(axes.keys)) > 1 and (is_busy or favours(extent(axes.keys), FEW_KEYS))
 
 
-def tiled(kernel: Kernel, target: Target) -> Kernel:
+def tiled(kernel: Kernel) -> Kernel:
     """The dimensions are the batch, the queries, the values' features, the depth and the keys."""
     axes = axes_of(kernel)
 
@@ -68,10 +69,9 @@ def tiled(kernel: Kernel, target: Target) -> Kernel:
 
     batch = among(frozenset(kernel.axes).difference(*axes))
     features, depth = whole(axes.features), whole(axes.depth)
-    is_wide = max(features.block, depth.block) == MAX_FEATURES
-    tiles = elements(batch) * (elements(axes.queries) // (MAX_WARPS * QUERIES_PER_WARP))
-    warps = MAX_WARPS if tiles >= target.parallel_tiles and not is_wide else MIN_WARPS
-    queries = Dim(among(axes.queries), warps * QUERIES_PER_WARP)
-    keys = Dim(among(axes.keys), KEYS // 2 if is_wide else KEYS, "loop")
+    is_light = max(features.block, depth.block) <= MAX_NARROW_FEATURES
+    is_light &= len(walk(kernel.reductions)) <= MAX_PLAIN_NODES
+    queries = Dim(among(axes.queries), QUERIES)
+    keys = Dim(among(axes.keys), KEYS if is_light else KEYS // 2, "loop")
     kernel = replace(kernel, tile=(Dim(batch, 1), queries, features, depth, keys))
-    return replace(kernel, elements_per_thread=kernel.lanes // (warps * WARP))
+    return replace(kernel, elements_per_thread=kernel.lanes // (WARPS * WARP))

@@ -19,7 +19,7 @@ STEPS_PER_COPY = 4
 FEW_INPUTS, FEW_RESULTS = 8, 32
 # The rest of the program cannot use a CUDA graph's working memory. So unless the user has asked for
 # the replay, that may be only this many bytes, or this share of the call's inputs.
-MAX_HELD_BYTES, MAX_HELD_SHARE = 2**25, 1 / 20
+MAX_HELD_BYTES, MAX_HELD_SHARE = 2**25, 1 / 16
 
 
 def pays(compiled: CompiledGraph, copied: Collection[int]) -> bool:

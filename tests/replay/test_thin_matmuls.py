@@ -1,0 +1,64 @@
+"""Matmuls of a few rows, which a replay generates on a GPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ruda_fusion
+from tests.compare import compare
+
+pytestmark = pytest.mark.parametrize(
+    "backend", ["interpreter", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+def replayed(fn, operands, backend):
+    """The stats of one replay, whose result equals eager's."""
+    step = ruda_fusion.capture(fn, backend=backend)
+    for _ in range(3):
+        got = step(*operands)
+    compare(got, fn(*operands), 0)
+    assert step.stats.replays == 1
+    return step.stats
+
+
+def whole(device, *shape, dtype=torch.bfloat16):
+    """Small whole numbers, whose sums are exact in any order."""
+    return torch.randint(-1, 2, shape, device=device).to(dtype)
+
+
+@settings(max_examples=10)
+@given(
+    sizes=st.tuples(st.sampled_from([1, 2, 5, 16]), st.integers(1, 40), st.integers(17, 130)),
+    transposed=st.tuples(st.booleans(), st.booleans()),
+    dtype=st.sampled_from([torch.float16, torch.bfloat16]),
+)
+def test_any_size_and_layout(backend, device, sizes, transposed, dtype):
+    rows, depth, columns = sizes[0], 16 * sizes[1], sizes[2]
+    x, weight = whole(device, rows, depth, dtype=dtype), whole(device, columns, depth, dtype=dtype)
+    x, weight = (
+        t.T.contiguous().T if flips else t for t, flips in zip((x, weight), transposed, strict=True)
+    )
+    weight[3, 0], weight[4, -1] = torch.inf, torch.nan
+    operands = x, weight, whole(device, columns, dtype=dtype)
+    assert replayed(lambda *own: F.linear(*own) + 0, operands, backend).library_ops == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_projections_of_one_row_share_a_launch(backend, device, dtype):
+    def project(x, *weights):
+        gate, up, *others = (F.linear(x, weight) for weight in weights)
+        return [own + 0 for own in (gate.relu() * up, *others)]
+
+    operands = [whole(device, rows, 77, dtype=dtype) for rows in (1, 96, 96, 40, 24)]
+    stats = replayed(project, operands, backend)
+    assert (stats.kernels, stats.library_ops) == (1, 0)
+
+
+@pytest.mark.parametrize("sizes", [(17, 64, 96), (4, 72, 96), (4, 8192, 8)], ids=str)
+def test_more_rows_and_odd_or_great_depths_stay_with_the_library(backend, device, sizes):
+    rows, depth, columns = sizes
+    operands = whole(device, rows, depth), whole(device, depth, columns)
+    assert replayed(lambda a, b: a @ b + 0, operands, backend).library_ops == 1
