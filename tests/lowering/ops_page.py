@@ -24,7 +24,7 @@ ROWS = {
     "pooling and resampling": "pooling resampling warping",
     "gradients": "gradients",
     "lists": "foreach",
-    "[library calls](usage.md#matmul-convolution-and-attention)": "libraries attention",
+    "[library calls](usage.md#matmul-convolution-and-attention)": "libraries convolution attention",
 }
 INTRODUCTION = """\
 # The ops that fuse

@@ -33,7 +33,7 @@ def windows(draw):
 
 
 @everywhere
-@settings(max_examples=6)
+@settings(settings.get_profile("seeded"), max_examples=6)
 @given(
     axes=st.lists(windows(), min_size=1, max_size=2),
     outer=st.tuples(st.integers(1, 3), st.integers(1, 5)),

@@ -106,13 +106,13 @@ def test_many_rows_stay_with_the_library():
 
 
 def test_a_weight_that_is_stored_anyway_stays_with_the_library():
-    check_unchanged(generate_matmuls, quantized_matmul(rows=16, weight_is_output=True), GPU)
+    check_unchanged(generate_matmuls, quantized_matmul(rows=32, weight_is_output=True), GPU)
 
 
 def test_codes_that_are_overwritten_before_the_matmul_are_not_read_by_it():
     g = GraphBuilder()
-    x, codes = g.input("x", [16, 128], BFLOAT16), g.input("codes", [128, 512], INT8)
+    x, codes = g.input("x", [32, 128], BFLOAT16), g.input("codes", [128, 512], INT8)
     w = g.compute("w", [128, 512], lambda k, n: codes[k, n].to(BFLOAT16))
     negated = g.update("negated", codes, [128, 512], lambda k, n: -codes[k, n])
-    y = g.call("y", [16, 512], "mm", x, w)
+    y = g.call("y", [32, 512], "mm", x, w)
     check_unchanged(generate_matmuls, g.stages(y, negated), GPU)

@@ -78,7 +78,7 @@ def test_each_spelling_needs_no_library(fn, backend, device):
     check(fn, operands_of(device), backend)
 
 
-@settings(max_examples=4)
+@settings(settings.get_profile("seeded"), max_examples=4)
 @given(
     lengths=st.tuples(st.integers(2, 150), st.integers(10, 200)),
     widths=st.tuples(*[st.sampled_from([3, 16, 40, 64, 130])] * 2),

@@ -29,7 +29,7 @@ def whole(device, *shape, dtype=torch.bfloat16):
     return torch.randint(-1, 2, shape, device=device).to(dtype)
 
 
-@settings(max_examples=10)
+@settings(settings.get_profile("seeded"), max_examples=10)
 @given(
     sizes=st.tuples(st.sampled_from([1, 2, 5, 16]), st.integers(1, 40), st.integers(17, 130)),
     transposed=st.tuples(st.booleans(), st.booleans()),
