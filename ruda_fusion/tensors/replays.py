@@ -5,13 +5,14 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ruda_fusion.devices.base import Device, Work
+from ruda_fusion.engine import binary
 from ruda_fusion.engine.executor import Storages
 from ruda_fusion.engine.interrupts import uninterrupted
-from ruda_fusion.engine.memory import address_of
 from ruda_fusion.replay.recording.graph import RecordedOp
 from ruda_fusion.replay.sizes.binding import Binding, NumberList
 from ruda_fusion.tensors import internals
@@ -126,12 +127,12 @@ class PreparedTrace:
 
     def record(self, binding: Binding, storages: Storages) -> None:
         recorder, integers = self._recorder, list(self._integers.at(binding))
-        slots = []
-        for own in self._inputs:
-            slot, start = place_of(address_of(storages[own]))
-            slots.append(slot)
-            # A graph's slot may be a window on a part of the device's.
-            for at, dtype in self._offsets[own] if start else ():
+        addresses: Any = np.frombuffer(binary.module.addresses(storages, self._inputs), np.int64)
+        found: Any = place_of(addresses)
+        slots, starts = (own.tolist() for own in found)
+        # A graph's slot may be a window on a part of the device's.
+        for own, start in itertools.compress(zip(self._inputs, starts, strict=True), starts):
+            for at, dtype in self._offsets[own]:
                 integers[at] += start // dtype.itemsize
         with recorder.lock:
             recorder.fill_blanks(slots)

@@ -212,6 +212,24 @@ def test_a_wide_window_in_one_dimension_is_generated(backend, whole, shape, wind
     assert (stats.library_ops, stats.eager_ops) == (0, 0)
 
 
+@everywhere
+@pytest.mark.parametrize("name", ["plain", "strided", "pointwise", "grouped", "to one channel"])
+def test_the_gradients_of_a_convolution_are_channels_last_too(backend, whole, seen, name):
+    shape, window, options = CONVOLUTIONS[name]
+    operands = whole(*shape), whole(*window), whole(window[0])
+    grad = whole(*F.conv2d(*operands, **options).shape)
+
+    def gradients(wanted):
+        leaves = [own.detach().requires_grad_(at in wanted) for at, own in enumerate(operands)]
+        result = F.conv2d(*leaves, **options)
+        return [own + 0 for own in torch.autograd.grad(result, [leaves[at] for at in wanted], grad)]
+
+    for wanted in (0, 1, 2), (0,), (1,), (2,):
+        check_against_eager(lambda wanted=wanted: gradients(wanted), backend, tolerance=0)
+    images = [strides[1] for strides in seen if len(strides) == 3]
+    assert len(images) == 4 and all(strides[1] == 1 for strides in images)
+
+
 class Bottleneck(nn.Module):
     def __init__(self, width):
         super().__init__()

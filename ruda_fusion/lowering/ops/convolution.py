@@ -4,7 +4,7 @@
 - A pointwise one may be a generated matmul (`products.py`).
 - A library that multiplies on matrix units wants channels-last operands, and would otherwise
   convert them itself at each call. The rule copies them into that layout and the result out of it,
-  and the passes fuse those copies into the neighbouring kernels.
+  and the passes fuse those copies into the neighbouring kernels. In 16 bits so do the gradients.
 """
 
 import operator
@@ -72,7 +72,7 @@ def _geometry(
     return axes, (x.shape[0], weight.shape[0], *counts)
 
 
-def _is_depthwise(named: dict[str, Any], features: DeviceFeatures | None = None) -> bool:
+def _is_depthwise(named: dict[str, Any]) -> bool:
     return named["weight"].shape[1:2] == (1,) and not named["transposed"]
 
 
@@ -157,26 +157,39 @@ def _by_library(
     converts = not may_be_channels_last(x) and decide(2, x.shape[1])
     converts = converts and (x.dtype.is_half or _rounds_to_tf32(call, x, weight, axes, groups))
     call.defer_only_if(lambda: converts or has_bias, "nothing to gain")
-    # A pointwise convolution of aligned planes is as fast either way, and worth no copy.
-    if all(axis[:2] == (1, 1) for axis in axes) and is_aligned(product(shape[2:]), x):
+    if _suits_any_layout(x, axes, shape):
         converts &= call.is_private(x) and call.is_private()
 
     operands = [x.place, weight.place]
     strides = None if call.is_inferring else call.results[0].strides
     if converts:
-        order = [0, *range(2, x.rank), 1]
-        operands[0], strides = call.stored(x, laid_out(x.shape, order)), laid_out(shape, order)
-        if any(axis.width != 1 for axis in axes) and weight.shape[1] != 1:
-            operands[1] = call.stored(weight, laid_out(weight.shape, order))
+        operands, strides = _converted(call, x, weight), _channels_last(shape)
     if is_line := converts and x.rank == 3:
         # PyTorch takes only images as channels-last.
         operands, axes = list(map(_as_image, operands)), [WindowAxis(1, 1, 0, 1), *axes]
         shape = (*shape[:2], 1, shape[2])
-        strides = laid_out(shape, (0, 2, 3, 1))
+        strides = _channels_last(shape)
     _, *settings = zip(*axes, strict=True)
     arguments = [*operands, None, *settings, False, (0,) * len(axes), groups]
     result = call.library(aten.convolution.default, arguments, shape, strides)
     return result.squeeze([2]) if is_line else result
+
+
+def _suits_any_layout(x: Array, axes: Sequence[WindowAxis], shape: Shape) -> bool:
+    """A pointwise convolution of aligned planes is as fast either way, and worth no copy."""
+    return all(axis[:2] == (1, 1) for axis in axes) and is_aligned(product(shape[2:]), x)
+
+
+def _channels_last(shape: Shape) -> Shape:
+    return laid_out(shape, [0, *range(2, len(shape)), 1])
+
+
+def _converted(call: LoweringCall, x: Operand, weight: Operand) -> list[View]:
+    """Both channels-last. A weight of one channel or of one tap is so already."""
+    image = call.stored(x, _channels_last(x.shape))
+    if 1 in (weight.shape[1], product(weight.shape[2:])):
+        return [image, weight.place]
+    return [image, call.stored(weight, _channels_last(weight.shape))]
 
 
 def _rounds_to_tf32(
@@ -210,7 +223,7 @@ def _small_backward(named: dict[str, Any]) -> None:
     named["bias_sizes"] = named["bias_sizes"] and result.shape[1:2]
 
 
-@lowers("convolution_backward.default", library=True, admits=_is_depthwise, shrink=_small_backward)
+@lowers("convolution_backward.default", library=True, admits=_may_gain, shrink=_small_backward)
 def convolution_backward(
     call: LoweringCall,
     grad: Operand,
@@ -224,15 +237,36 @@ def convolution_backward(
     output_padding: Shape,
     groups: Int,
     wanted: Sequence[bool],
-) -> list[Array]:
-    """It gives all three gradients. One that nothing stores is dead code."""
+) -> list[Array | None]:
+    """A generated gradient that is not wanted is dead code."""
     axes, shape = _geometry(x, weight, (stride, padding, dilation), groups)
     require(same_shape(grad.shape, shape) and is_zero(sum(output_padding)))
-    require(is_same(shape[1], x.shape[1]) and depthwise.has_gradients(axes), "nothing to gain")
-    call.defer_only_if(lambda: _outruns_library(call, x, shape), "nothing to gain")
     others = [0, *range(2, grad.rank)]
-    return [
-        depthwise.input_gradient(call, grad, weight, axes, x.shape),
-        depthwise.weight_gradient(call, grad, x, axes),
-        total(call, grad.widened(), others).squeeze(others),
-    ]
+    of_bias = total(call, grad.widened(), others).squeeze(others)
+    if weight.shape[1] == 1:
+        require(is_same(shape[1], x.shape[1]) and depthwise.has_gradients(axes), "nothing to gain")
+        call.defer_only_if(lambda: _outruns_library(call, x, shape), "nothing to gain")
+        of_input = depthwise.input_gradient(call, grad, weight, axes, x.shape)
+        return [of_input, depthwise.weight_gradient(call, grad, x, axes), of_bias]
+
+    def gains() -> bool:
+        is_plain = x.dtype.is_half and x.rank == 4 and decide(x.numel + grad.numel, 2**31 - 1)
+        is_converted = call.features.convolution_prefers_channels_last and not may_be_channels_last(
+            x
+        )
+        return is_plain and is_converted and not _suits_any_layout(x, axes, shape)
+
+    call.defer_only_if(gains, "nothing to gain")
+    operands = [call.stored(grad, _channels_last(shape)), *_converted(call, x, weight)]
+    _, *settings = zip(*axes, strict=True)
+    arguments = [*operands, None, *settings, False, (0,) * len(axes), *per_axis([groups], 1)]
+
+    def gradient(at: int, like: Shape) -> Array | None:
+        mask, func = tuple(own == at for own in range(3)), aten.convolution_backward.default
+        return (
+            call.library(func, [*arguments, mask], like, _channels_last(like))
+            if wanted[at]
+            else None
+        )
+
+    return [gradient(0, x.shape), gradient(1, weight.shape), of_bias]
