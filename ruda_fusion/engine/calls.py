@@ -111,7 +111,7 @@ def switches_for(device: torch.device) -> Switches:
         flushes_denormals=device.type == "cpu" and flushes_denormals(),
         convolves_in_tf32=device.type == "cuda"
         and cudnn.conv.fp32_precision == "tf32"
-        and not cudnn.deterministic,
+        and not (cudnn.deterministic or cudnn.benchmark),
     )
 
 

@@ -97,6 +97,15 @@ class Check(NamedTuple):
     mask: Mask
 
 
+class Weighing(NamedTuple):
+    """How attention makes weights of its scores."""
+
+    # Whether a row that is all -inf gets weights of zero, and not NaN.
+    is_safe: bool
+    # Whether a weight is the sum of two 16-bit numbers, and not rounded to one.
+    is_split: bool
+
+
 class Node:
     """A scalar expression. `op` is a key of `PRIMITIVES`, or one of these:
 
@@ -110,8 +119,8 @@ class Node:
     reduce   Reduction    its argument, combined over some axes
     scan     Reduction    the running results of that
     dot      None         the sum of the products of its two `sides`; always under a `reduce`
-    attend   bool         its second argument, times the softmax of its first along the `reduce`
-                          that it is under. With True, a row of -inf has weights of zero
+    attend   Weighing     its second argument, times the softmax of its first along the `reduce`
+                          that it is under
 
     During lowering there are also `complex(re, im)`, `real(z)` and `imag(z)`.
     """

@@ -4,6 +4,7 @@ The meta device is no substitute: it is slow, and its strides and errors are not
 The caller has switched torch function modes off, so `torch.set_default_device` has no effect here.
 """
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -160,27 +161,26 @@ def _ones(layout: Layout, device: torch.device) -> torch.Tensor:
     return flat.as_strided(layout.shape, layout.strides)
 
 
-@functools.lru_cache(maxsize=1024)
 def convolves_in_tf32(device: torch.device, layouts: Any, settings: Any, groups: int) -> bool:
-    """Whether the library loses the last bits of fp32 operands with these shapes and strides.
+    """Whether the library is found to lose the last bits of fp32 operands of these layouts.
 
     The library goes by sizes, so unlike other probes this has the real ones, and it waits for the
     device. `settings` are the strides, paddings and dilations.
     """
-    if torch.get_device_module(device).is_current_stream_capturing():
-        return False
+    if not torch.get_device_module(device).is_current_stream_capturing():
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return _loses_bits(device, layouts, settings, groups)
+    return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _loses_bits(device: torch.device, layouts: Any, settings: Any, groups: int) -> bool:
     small = 2**-12
-    try:
-        x, weight = (
-            torch.empty_strided(*own, dtype=torch.float32, device=device) for own in layouts
-        )
-        x.fill_(1 + small)
-        weight.zero_()[:, 0].fill_(1)
-        most = torch.ops.aten.convolution(x, weight, None, *settings, False, [0], groups).max()
-    except torch.OutOfMemoryError:
-        return False
-    # Each output is `1 + small` times the taps that lie within the image.
-    taps = most.item()
+    x, weight = (torch.empty_strided(*own, dtype=torch.float32, device=device) for own in layouts)
+    x.fill_(1 + small)
+    weight.zero_()[:, 0].fill_(1)
+    # Each output is `1 + small` times the number of taps that lie within the image.
+    taps = torch.ops.aten.convolution(x, weight, None, *settings, False, [0], groups).max().item()
     return taps < round(taps) * (1 + small / 2)
 
 

@@ -7,8 +7,9 @@
 too. It is rounded as before. The weights are rounded to 16 bits before they are divided by their
 sum and not after, which errs as much. Nothing else may need the scores or the weights.
 
-PyTorch's own fallback for attention widens 16-bit operands, and multiplies in fp32. Those products
-are exact on the matrix units too, so the widening is undone if the result is narrowed again.
+PyTorch's own fallback for attention widens 16-bit operands, and multiplies in fp32. If the result
+is narrowed again, the widening is undone. The first products are exact on the matrix units too, and
+each weight is then the sum of two 16-bit numbers, which is far finer than the result.
 """
 
 from collections import defaultdict
@@ -20,7 +21,7 @@ from typing import NamedTuple
 from ruda_fusion.ir.dtypes import FLOAT32, INT16, INT32
 from ruda_fusion.ir.graph import Graph, Stage, extent, renumbering
 from ruda_fusion.ir.library import LibraryCall
-from ruda_fusion.ir.node import Node, Reduction, Value, const, load, where
+from ruda_fusion.ir.node import Node, Reduction, Value, Weighing, const, load, where
 from ruda_fusion.ir.rewrite import Rewriter, walk
 from ruda_fusion.ir.target import Target
 from ruda_fusion.passes.analysis.memory import load_of, locate, recompute
@@ -39,7 +40,7 @@ class Softmax(NamedTuple):
     """A softmax, by its formula for one score."""
 
     score: Node
-    # Whether a row that is all -inf gets weights of zero, and not NaN.
+    # As in `Weighing`.
     is_safe: bool
 
 
@@ -53,7 +54,7 @@ def generate_attention(graph: Graph, target: Target) -> Graph:
             if first in calls and second in calls:
                 calls = [call for call in calls if call not in (first, second)]
                 stages = [own for own in stages if own.value not in dead]
-                at = sum(min(own.source_ops) < second.origin for own in stages)
+                at = sum(max(own.source_ops) < second.origin for own in stages)
                 stages[at:at] = new
     return replace(graph, calls=calls).with_stages(stages)
 
@@ -128,7 +129,8 @@ class _Candidate:
         dot = _sum(Node("dot", FLOAT32, (query, key)), depth)
         scaled = reduce(Node.__mul__, [*query_scales, *key_scales], dot).to(raw.dtype)
         score = Rewriter({raw: scaled}.get).node(softmax.score)
-        total = _sum(Node("attend", FLOAT32, (score, value), softmax.is_safe), self._position)
+        weighing = Weighing(softmax.is_safe, is_split=not result.dtype.is_half)
+        total = _sum(Node("attend", FLOAT32, (score, value), weighing), self._position)
         at, kept = result.element(b, m, e).detail.at, [a for a in self._axes if a.size != 1]
         expr = reduce(Node.__mul__, value_scales, total).to(result.dtype)
 

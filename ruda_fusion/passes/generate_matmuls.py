@@ -1,4 +1,4 @@
-"""Generate a matmul of a few rows, or one whose weight is unpacked, so that is never stored.
+"""Generate a matmul of a few rows, or one whose weight is unpacked and so is never stored.
 
     before:  w[k, n] = bf16(codes[k, n]);  y = mm(x, w)    (a library call)
     after:   sums[m, n] = sum(dot(bf16(codes[k, n]), x[m, k]) for k);  y[m, n] = bf16(sums[m, n])
@@ -48,8 +48,8 @@ from ruda_fusion.symbolic import (
 MAX_PLAIN_ROWS = 4
 # The rows of one whose 16-bit weight is not packed.
 MAX_DENSE_ROWS = 16
-# Its depth, if its weight has hardly any rows.
-MAX_DEPTH = 4096
+# Its depth may be this much, and so much more for each row of its weight.
+MAX_DEPTH, DEPTH_PER_ROW = 4096, 16
 # The rows of one in vectors, where several rows share each unpacking.
 MAX_VECTOR_ROWS = 32
 # The nodes in the formula that unpacks one element of the weight.
@@ -64,7 +64,7 @@ def generate_matmuls(graph: Graph, target: Target) -> Graph:
     for call in (call for call in graph.calls if call.is_matmul):
         if new := _as_stages(call, graph, target):
             stages = list(graph.stages)
-            at = sum(min(stage.source_ops) < call.origin for stage in stages)
+            at = sum(max(stage.source_ops) < call.origin for stage in stages)
             stages[at:at] = new
             calls = [other for other in graph.calls if other is not call]
             graph = replace(graph, calls=calls).with_stages(stages)
@@ -122,7 +122,7 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
 
 def _is_thin(rows: Int, weight_rows: Int, a: View) -> bool:
     """Whether to generate a matmul whose weight is not packed. A `dot` has few split-K parts."""
-    is_wide = favours(a.shape[1], MAX_DEPTH + MAX_DENSE_ROWS * weight_rows)
+    is_wide = favours(a.shape[1], MAX_DEPTH + DEPTH_PER_ROW * weight_rows)
     return rows == 1 or (a.dtype.is_half and decide(rows, MAX_DENSE_ROWS) and is_wide)
 
 

@@ -75,6 +75,7 @@ class _Grouper:
         self._by_size: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
         self._writers: dict[Value, Any] = {}
         self._costs: dict[int, float] = {}
+        self._unwritten = {stage.value for stage in graph.stages}
         # For each value, the number of the call that writes it, and of the last one that reads it.
         calls = list(enumerate(graph.calls))
         self._writing_call = {value: at for at, call in calls for value in call.written}
@@ -87,6 +88,8 @@ class _Grouper:
         """Add a stage after the calls that it must follow, and merge it with earlier nests."""
         stage = self._graph.stages[position]
         read = {load.detail.value for load in stage.loads}
+        assert self._unwritten.isdisjoint(read), "a stage comes before one that it reads"
+        self._unwritten.discard(stage.value)
         calls = [self._writing_call.get(value, -1) for value in read]
         if stage.base:
             calls.append(self._writing_call.get(stage.base, -1))

@@ -107,7 +107,7 @@ class Switches(NamedTuple):
     # Whether the device counts denormals as zero, as `torch.set_flush_denormal` asks.
     flushes_denormals: bool = False
     # Whether the library may round the fp32 operands of a convolution to TF32, and chooses its
-    # kernels freely.
+    # kernels by its own rules alone.
     convolves_in_tf32: bool = False
 
 

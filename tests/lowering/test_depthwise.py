@@ -89,6 +89,24 @@ def test_a_nan_or_an_infinity_reaches_only_the_windows_that_hold_it(backend, dev
         compare(grad, torch.nn.grad.conv2d_input(weight=weight, grad_output=x, **backward))
 
 
+@everywhere
+def test_an_infinity_is_not_multiplied_by_the_padding(backend, device):
+    x, weight = torch.rand(2, 3, 8, 9, device=device), torch.rand(3, 1, 3, 3, device=device)
+    grad = torch.rand_like(x)
+    weight[0, 0, 0, 2] = grad[1, 1, 0, 0] = torch.inf
+
+    def program():
+        leaves = [own.detach().requires_grad_() for own in (x, weight)]
+        result = F.conv2d(*leaves, padding=1, groups=3)
+        return result.detach(), *torch.autograd.grad(result, leaves, grad)
+
+    with ruda_fusion.fuse(backend=backend) as context:
+        got = program()
+    assert context.stats.library_ops == 0
+    assert all(own.isinf().any() and not own.isnan().any() for own in got)
+    compare(got, program())
+
+
 def test_new_sizes_reuse_the_kernel(backend, device, fresh_plans):
     weight, compiled = torch.randn(4, 1, 3, 3, device=device), []
     for side in (20, 24, 28, 33, 37):

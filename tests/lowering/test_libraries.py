@@ -106,7 +106,7 @@ def test_a_large_padded_result_is_never_held_twice(backend, whole, layout, monke
     monkeypatch.setattr(libraries, "MIN_SLABBED_BYTES", 0)
     monkeypatch.setattr(libraries, "SLABS", 4)
     b, bias = whole(24, 35), whole(35)
-    for rows in (2001, 2050, 3071):
+    for rows in (1025, 2001, 2050, 3071):
         a = layout(whole(rows, 24))
         with ruda_fusion.fuse(backend=backend) as fused:
             got = torch.addmm(bias, a, b)

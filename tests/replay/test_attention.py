@@ -98,6 +98,33 @@ def test_masked_rows_nans_and_infinities(fn, backend, device):
     check(fn, (q, k, v, bias), backend)
 
 
+def test_weights_that_eager_keeps_in_fp32_stay_fine_where_values_cancel(backend, device):
+    q, k, v, bias = operands_of(device, keys=200)
+    v = v - v.mean(2, keepdim=True)
+    v[0, 0, 5, 0], v[0, 1, 150, 1] = math.inf, -math.inf
+    check(fallback, (q * 0.1, k * 0.1, v, bias * 0.01), backend)
+
+
+def test_attention_runs_before_a_generated_matmul_that_reads_it(backend, device):
+    def projected(q, k, v, codes):
+        weight = codes.to(q.dtype)
+        return F.linear(plain(q, k, v, None), weight)
+
+    codes = torch.randint(-3, 4, (256, 32), dtype=torch.int8, device=device)
+    check(projected, (*operands_of(device, features=32)[:3], codes), backend)
+
+
+@pytest.mark.parametrize("widths", [(0, 16), (16, 0)])
+def test_heads_without_features(backend, device, widths):
+    step, operands = (
+        ruda_fusion.capture(biased, backend=backend),
+        operands_of(device, 20, 30, *widths),
+    )
+    for _ in range(3):
+        torch.testing.assert_close(step(*operands), biased(*operands), atol=1e-2, rtol=1e-2)
+    assert step.stats.replays == 1
+
+
 def test_one_recording_serves_other_lengths(backend, device):
     step = ruda_fusion.capture(biased, backend=backend)
     for queries, keys in (20, 70), (21, 72), (22, 75), (90, 131), (7, 12):

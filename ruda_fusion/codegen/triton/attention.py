@@ -10,7 +10,7 @@ from ruda_fusion.codegen.triton.matmul import MatmulIndexer, MatmulWriter
 from ruda_fusion.codegen.triton.primitives import constant, type_name
 from ruda_fusion.ir.dtypes import FLOAT32
 from ruda_fusion.ir.graph import Dim
-from ruda_fusion.ir.node import Node
+from ruda_fusion.ir.node import Node, Weighing
 
 _LOWEST = constant(-math.inf, FLOAT32)
 
@@ -32,6 +32,7 @@ class AttentionWriter(MatmulWriter):
         _, queries, features, depth, keys = self._kernel.tile
         body, (products, attended) = self._body, self._kernel.reductions
         (query, key), (score, value) = products.args[0].args, attended.args[0].args
+        weighing: Weighing = attended.args[0].detail
         query_plane = self._plane(query, queries, depth)
         top = body.assign(f"tl.broadcast_to({_LOWEST}, [{queries.block}, 1])", "top")
         sums = body.assign(f"tl.full([{queries.block}, 1], 0, tl.float32)", "sums")
@@ -52,15 +53,23 @@ class AttentionWriter(MatmulWriter):
                 body.assign(f"tl.exp2(({own} - {shift}) * {math.log2(math.e)})")
                 for own in (scores, top)
             )
-            narrow = f"{weights}.to({type_name(value.dtype)})"
             body.add(f"{sums} = {sums} * {scale} + tl.reduce({weights}, 1, add, keep_dims=True)")
-            body.add(f"{total} = tl.dot({narrow}, {value_plane}, {total} * {scale})")
+            body.add(f"{total} *= {scale}")
+            for part in self._narrowed(weights, type_name(value.dtype), weighing.is_split):
+                body.add(f"{total} = tl.dot({part}, {value_plane}, {total})")
             body.add(f"{top} = {higher}")
-        if attended.args[0].detail:
+        if weighing.is_safe:
             sums = body.assign(f"tl.where({top} == {_LOWEST}, 1.0, {sums})")
         body.names[attended] = body.assign(f"{total} * (1.0 / {sums})")
         self.indexer.select_plane(queries, features)
         self._store(list(self._kernel.stages))
+
+    def _narrowed(self, weights: str, kind: str, is_split: bool) -> list[str]:
+        """The weights as 16-bit parts. Both are positive, so an infinite value stays infinite."""
+        if not is_split:
+            return [f"{weights}.to({kind})"]
+        most = self._body.assign(f"({weights} * {1 - 2**-7}).to({kind})")
+        return [most, f"({weights} - {most}.to(tl.float32)).to({kind})"]
 
     def _plane(self, operand: Node, *plane: Dim) -> str:
         """Load an operand, with zeros in the idle lanes. Junk there could be NaN."""

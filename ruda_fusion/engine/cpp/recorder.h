@@ -138,7 +138,7 @@ class Recorder {
     const at::Context& torch = at::globalContext();
     return torch.userEnabledCuDNN() | torch.deterministicAlgorithms() << 1 |
            denormals_are_zero() << 2 | torch.allowTF32CuDNN(at::Float32Op::CONV) << 3 |
-           torch.deterministicCuDNN() << 4;
+           (torch.deterministicCuDNN() || torch.benchmarkCuDNN()) << 4;
   }
 
   // In a dry run, a tensor's own memory may not hold its value.

@@ -111,6 +111,9 @@ def convolution(
     axes, shape = _geometry(x, weight, (stride, padding, dilation), groups)
     require(is_zero(sum(output_padding)))
     require(bias is None or (same_shape(bias.shape, weight.shape[:1]) and bias.dtype is x.dtype))
+    # Eager's strides then depend on which kernel it picks, and a probe has other sizes.
+    is_clear = not may_be_channels_last(x)
+    call.defer_only_if(lambda: is_clear or decide(2, product(shape[2:])), "stride order")
     per_channel = bias and bias.unsqueeze(1, x.rank - 2)
     if weight.shape[1] == 1 and depthwise.fits(axes) and _outruns_library(call, x, shape):
         sums = depthwise.filtered(call, x, weight, axes, shape)
@@ -201,6 +204,8 @@ def _rounds_to_tf32(
     no rule that we know. So it is asked, which takes constant sizes.
     """
     if x.dtype is not FLOAT32 or not call.convolves_in_tf32:
+        return False
+    if not (is_aligned(x.place.offset, x) and is_aligned(weight.place.offset, x)):
         return False
     layouts = tuple((own.shape, own.strides) for own in (x, weight))
     is_constant = all(isinstance(n, int) for own in layouts for numbers in own for n in numbers)

@@ -5,14 +5,13 @@ The sum over a window's last axis is a loop, and the other taps are written out 
 that `passes/unroll_and_jam.py` can share their loads between rows.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ruda_fusion.ir.node import Node, apply, const, inside, where
-from ruda_fusion.ir.rewrite import choose
+from ruda_fusion.ir.rewrite import masked
 from ruda_fusion.lowering.array import Array, Index, Shape
 from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.symbolic import Int, divide, floordiv, within
@@ -55,24 +54,42 @@ def has_gradients(axes: Sequence[WindowAxis]) -> bool:
     return fits(axes) and all(1 in (axis.stride, axis.dilation) for axis in axes)
 
 
-def _or_zero(x: Array, at: Index, conditions: Sequence[Int] = ()) -> Node:
-    """An element, widened. It is zero in the padding, and where a condition is negative."""
-    edges = (edge for pair in zip(at[2:], x.shape[2:], strict=True) for edge in within(*pair))
-    return choose([*edges, *conditions], x[at], const(0, x.dtype)).to(x.dtype.compute)
+class Term(NamedTuple):
+    """Two factors, and for each axis of the window the conditions under which their product counts.
+
+    As in eager, a tap outside the image is skipped. To multiply by zero could give a NaN.
+    """
+
+    left: Node
+    right: Node
+    conditions: Sequence[Sequence[Int]]
+
+    def factors(self) -> tuple[Node, Node]:
+        """Both, widened. Where the product does not count they are junk."""
+        mask = list(itertools.chain(*self.conditions))
+        return masked(mask, self.left).to(self.left.dtype.compute), self.right.to(
+            self.right.dtype.compute
+        )
+
+
+def _edges(x: Array, places: Index) -> list[list[Int]]:
+    return [list(within(*pair)) for pair in zip(places, x.shape[2:], strict=True)]
 
 
 def _summed(
-    call: LoweringCall,
-    shape: Shape,
-    counts: Sequence[int],
-    factors: Callable[[Index, Index], tuple[Node, Node]],
+    call: LoweringCall, shape: Shape, counts: Sequence[int], term: Callable[[Index, Index], Term]
 ) -> Array:
-    """At each index of `shape`, the sum of the products of `factors(index, tap)` over all taps."""
+    """At each index of `shape`, the sum of `term(index, tap)` over all taps."""
 
     def column(at: Index) -> Node:
-        taps = itertools.product(*map(range, counts[:-1]))
-        (a, b), *others = (factors(at[:-1], (*tap, at[-1])) for tap in taps)
-        return functools.reduce(lambda total, pair: apply("fma", *pair, total), others, a * b)
+        total = zero = const(0, call.dtype.compute)
+        for tap in itertools.product(*map(range, counts[:-1])):
+            own = term(at[:-1], (*tap, at[-1]))
+            *rows, last = own.conditions
+            total = where(
+                inside(itertools.chain(*rows)), apply("fma", *own.factors(), total), total
+            )
+        return where(inside(last), total, zero)
 
     return call.filtered(Array.of((*shape, counts[-1]), column))
 
@@ -83,23 +100,26 @@ def filtered(
     """The convolution, not yet rounded. Several filters may read the same channel."""
     filters_per_channel = floordiv(shape[1], x.shape[1])
 
-    def factors(at: Index, tap: Index) -> tuple[Node, Node]:
-        sources = map(WindowAxis.source, axes, at[2:], tap)
-        pixel = _or_zero(x, (at[0], floordiv(at[1], filters_per_channel), *sources))
-        return pixel, weight[(at[1], 0, *tap)].to(pixel.dtype)
+    def term(at: Index, tap: Index) -> Term:
+        sources = tuple(map(WindowAxis.source, axes, at[2:], tap))
+        pixel = x[(at[0], floordiv(at[1], filters_per_channel), *sources)]
+        return Term(pixel, weight[(at[1], 0, *tap)], _edges(x, sources))
 
-    return _summed(call, shape, [axis.width for axis in axes], factors)
+    return _summed(call, shape, [axis.width for axis in axes], term)
 
 
 def input_gradient(
     call: LoweringCall, grad: Array, weight: Array, axes: Sequence[WindowAxis], shape: Shape
 ) -> Array:
-    def factors(at: Index, backs: Index) -> tuple[Node, Node]:
+    def term(at: Index, backs: Index) -> Term:
         outputs, taps = zip(*map(WindowAxis.reader, axes, at[2:], backs), strict=True)
         has_tap = [axis.width - 1 - tap for axis, tap in zip(axes, taps, strict=True)]
-        return _or_zero(grad, (*at[:2], *outputs), has_tap), _or_zero(weight, (at[1], 0, *taps))
+        conditions = [[*own, has] for own, has in zip(_edges(grad, outputs), has_tap, strict=True)]
+        return Term(
+            grad[(*at[:2], *outputs)], masked(has_tap, weight[(at[1], 0, *taps)]), conditions
+        )
 
-    return _summed(call, shape, [axis.readers for axis in axes], factors)
+    return _summed(call, shape, [axis.readers for axis in axes], term)
 
 
 def weight_gradient(call: LoweringCall, grad: Array, x: Array, axes: Sequence[WindowAxis]) -> Array:
@@ -112,9 +132,9 @@ def weight_gradient(call: LoweringCall, grad: Array, x: Array, axes: Sequence[Wi
     def of_each_image(column: int) -> Array:
         def term(at: Index) -> Node:
             (*rows, last), outputs = at[2 : 2 + rank], at[2 + rank :]
-            sources = map(WindowAxis.source, axes, outputs, (*rows, last + column))
-            pixel = _or_zero(x, (*at[:2], *sources))
-            return pixel * grad[(*at[:2], *outputs)].to(pixel.dtype)
+            sources = tuple(map(WindowAxis.source, axes, outputs, (*rows, last + column)))
+            own = Term(x[(*at[:2], *sources)], grad[(*at[:2], *outputs)], _edges(x, sources))
+            return where(inside(itertools.chain(*own.conditions)), Node.__mul__(*own.factors()), 0)
 
         return call.reduce("add", Array.of(shape, term), plane).squeeze(plane)
 

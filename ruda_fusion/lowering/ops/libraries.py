@@ -119,7 +119,7 @@ def _in_slabs(
     """A padded matmul by groups of rows. At once, its result and the copy would both be held."""
     *bias, a, b = operands
     # Every slab of a transposed operand starts on a whole vector too.
-    height = floordiv(a.shape[0], SLABS * VECTOR_BYTES) * VECTOR_BYTES
+    height = floordiv(rows, SLABS * VECTOR_BYTES) * VECTOR_BYTES
     count, parts = SLABS if decide(1, height) else 1, []
     for at in range(count):
         start, is_last = at * height, at == count - 1

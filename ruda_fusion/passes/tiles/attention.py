@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ruda_fusion.ir.graph import Dim, Kernel, Stage, extent
 from ruda_fusion.ir.rewrite import walk
 from ruda_fusion.ir.target import WARP, Target
-from ruda_fusion.symbolic import Var, elements, favours, hint, power_above
+from ruda_fusion.symbolic import Var, decide, elements, favours, power_above
 
 # The features of a head. The matrix units take no fewer, and more would not fit the registers.
 MIN_FEATURES, MAX_FEATURES = 16, 256
@@ -49,12 +49,16 @@ def suits(stage: Stage, target: Target) -> bool:
         all(axes) and axes.depth <= query.axes & key.axes and axes.keys <= key.axes & value.axes
     ):
         return False
-    if not all(isinstance(own, int) and own <= MAX_FEATURES for own in widths):
+    if not all(isinstance(own, int) and 0 < own <= MAX_FEATURES for own in widths):
         return False
     batch = elements(set(stage.axes) - axes.queries - axes.features)
     tiles = batch * math.ceil(elements(axes.queries) / QUERIES)
     is_busy = tiles >= target.parallel_tiles // 4
-    return hint(extent(axes.keys)) > 1 and (is_busy or favours(extent(axes.keys), FEW_KEYS))
+    return (
+        decide(2, extent(axes.keys))
+        and 0 not in (axis.size for axis in stage.axes)
+        and (is_busy or favours(extent(axes.keys), FEW_KEYS))
+    )
 
 
 def tiled(kernel: Kernel) -> Kernel:
