@@ -50,6 +50,9 @@ MAX_PLAIN_ROWS = 4
 MAX_DENSE_ROWS = 16
 # Its depth may be this much, and so much more for each row of its weight.
 MAX_DEPTH, DEPTH_PER_ROW = 4096, 16
+# The elements of such a weight. A larger one may be a formula, such as an outer product, that eager
+# has no memory for. Its error should come at once, and not hours of work in its place.
+MAX_DENSE_ELEMENTS = 2**32
 # The rows of one in vectors, where several rows share each unpacking.
 MAX_VECTOR_ROWS = 32
 # The nodes in the formula that unpacks one element of the weight.
@@ -122,6 +125,8 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
 
 def _is_thin(rows: Int, weight_rows: Int, a: View) -> bool:
     """Whether to generate a matmul whose weight is not packed. A `dot` has few split-K parts."""
+    if not favours(a.shape[1] * weight_rows, MAX_DENSE_ELEMENTS):
+        return False
     is_wide = favours(a.shape[1], MAX_DEPTH + DEPTH_PER_ROW * weight_rows)
     return rows == 1 or (a.dtype.is_half and decide(rows, MAX_DENSE_ROWS) and is_wide)
 

@@ -116,3 +116,10 @@ def test_codes_that_are_overwritten_before_the_matmul_are_not_read_by_it():
     negated = g.update("negated", codes, [128, 512], lambda k, n: -codes[k, n])
     y = g.call("y", [32, 512], "mm", x, w)
     check_unchanged(generate_matmuls, g.stages(y, negated), GPU)
+
+
+def test_a_matrix_too_large_to_be_a_weight_stays_with_the_library():
+    g = GraphBuilder()
+    x, line = g.input("x", [1, 2**20], FLOAT32), g.input("line", [2**20], FLOAT32)
+    table = g.compute("table", [2**20, 2**20], lambda k, n: line[k] * line[n])
+    check_unchanged(generate_matmuls, g.stages(g.call("y", [1, 2**20], "mm", x, table)), GPU)
