@@ -40,6 +40,19 @@ def wrong_when_fused(device):
 def returns_a_tensor(device):
     return torch.ones(8)
 
+def trains(device):
+    weight = torch.ones(8, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.5)
+
+    def step(x):
+        (weight * x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return weight.detach() + 0
+
+    step.weight = weight
+    return step, (torch.ones(8),)
+
 def takes_two(a, b):
     return a + b
 """
@@ -126,6 +139,13 @@ def test_torch_compile_is_a_third_contender(capsys, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda fn: fn)  # the real one takes half a minute
     report = bench(capsys, "my_targets.py:chain", "--compile")
     assert list(report["contenders"]) == ["eager", "fused", "torch.compile"]
+
+
+def test_torch_compile_gets_an_optimizer_of_its_own(capsys, monkeypatch):
+    weights = []
+    monkeypatch.setattr(torch, "compile", lambda fn: weights.append(fn.weight.tolist()) or fn)
+    bench(capsys, "my_targets.py:trains", "--compile")
+    assert weights == [[1] * 8]
 
 
 def test_max_autotune_is_a_further_contender(capsys, monkeypatch):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import ruda_fusion
 from ruda_fusion.cli.bench import timing, traffic
@@ -226,6 +227,7 @@ class _Benchmark:
         self._context: Any = None
         self.calls = self.bytes_moved = self.compiled = 0
         self.calls_to_settle = 1
+        self._steps_an_optimizer = False
         self.errors: dict[str, str] = {}
         self.calls_before_replay: int | None = None
 
@@ -290,7 +292,10 @@ class _Benchmark:
         for name in self._settings.peers:
             self._progress(f"first call: {name}")
             try:
-                call = peer_call(name, built)
+                # torch.compile moves an optimizer's step counts to the GPU. Any other contender
+                # that shared them would then wait for the GPU at each parameter.
+                own = self._workload.fresh() if self._steps_an_optimizer else built
+                call = peer_call(name, own)
                 self._first_call[name] = timing.timed(call, self._device)[0]
                 calls[name] = call
             except Exception as error:
@@ -314,10 +319,14 @@ class _Benchmark:
 
     def _first_eager_call(self) -> Any:
         fn, args = built = self._workload.fresh()
-        self._first_call[EAGER], result = timing.timed(lambda: fn(*args), self._device)
+        with register_optimizer_step_post_hook(self._note_optimizer):
+            self._first_call[EAGER], result = timing.timed(lambda: fn(*args), self._device)
         self.seen[EAGER] = observe(built, result, copy=not self._settings.brief)
         self.bytes_moved = traffic.bytes_held(args) + traffic.bytes_held(result)
         return result
+
+    def _note_optimizer(self, *_: Any) -> None:
+        self._steps_an_optimizer = True
 
     def _fused(self, built: Built) -> Any:
         result, self._context = _call_fused(self._settings, built)
