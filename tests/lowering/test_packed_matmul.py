@@ -131,7 +131,7 @@ def test_sizes_that_change(backend, random):
 
 
 @pytest.mark.parametrize(
-    ("rows", "depth", "held"), [(300, 64, False), (8, 20, False), (1, 64, True)], ids=str
+    ("rows", "depth", "held"), [(300, 64, False), (8, 20, False), (24, 64, True)], ids=str
 )
 def test_the_library_takes_the_rest(rows, depth, held, backend, random):
     x, q = random(rows, depth), quantize(random(320, depth), "int8")
@@ -173,8 +173,8 @@ def test_unpacked_weights_do_not_pile_up_before_the_library(backend, device):
 
 
 def test_an_outer_product_is_no_packed_weight(backend, random):
-    x = random(256, dtype=torch.float32).round()
-    stats = check_against_eager(lambda: torch.mv(x[:, None] * x + 1, x), backend, tolerance=0)
+    x, rows = random(256, dtype=torch.float32).round(), random(2, 256, dtype=torch.float32).sign()
+    stats = check_against_eager(lambda: rows @ (x[:, None] * x + 1), backend, tolerance=0)
     assert (stats.kernels, stats.library_ops) == (1, 1)
 
 

@@ -52,7 +52,8 @@ def decode(step, randn, count, between=lambda position: None):
     return [(between(at), step(randn(1, WIDTH), cache), *cache) for at in range(count)]
 
 
-def test_only_the_steps_at_the_cache_are_left_out_of_graphs(capture, randn):
+def test_only_the_steps_at_the_cache_are_left_out_of_graphs(capture, randn, monkeypatch):
+    monkeypatch.setattr(pieces, "MIN_STEPS", 1)  # A GPU fuses some pieces into fewer steps.
     step = capture(decoder(randn)[0])
     decode(step, randn, 3)
     (segment,) = (compiled := compiled_graph(step)).segments
