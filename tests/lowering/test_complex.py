@@ -63,9 +63,17 @@ def test_writes_in_place_read_both_old_parts(backend, device):
         ruda_fusion.sync()
         own.mul_(w)[1:, ::2].mul_(own[1:, ::2]).exp_()
         own.real.mul_(own.imag)
-        return own.index_add_(0, at, w[:2])
+        return own.scatter_add_(0, at[:, None].expand(2, 40), w[:2])
 
     assert check_against_eager(fn, backend).eager_ops == 0
+
+
+@pytest.mark.parametrize("shape", [(4,), (4, 3), (4, 3, 2)], ids=str)
+def test_index_add_spreads_an_infinity_where_eager_does(shape, backend, device):
+    z = numbers(*shape, device=device)
+    values, dim = torch.full_like(z, complex(0, math.inf)), len(shape) // 2
+    at = torch.arange(shape[dim], device=device)
+    check_against_eager(lambda: torch.view_as_real(z.index_add(dim, at, values)) * 2, backend)
 
 
 @pytest.mark.parametrize("backend", EVERY_BACKEND, indirect=True)

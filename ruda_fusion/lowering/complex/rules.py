@@ -32,7 +32,8 @@ _EXACT = """
     scalar_tensor eq ne isnan logical_and logical_or logical_xor logical_not any all count_nonzero
 """
 # And these use only primitives that `expansion.py` knows.
-_INEXACT = "mul reciprocal addcmul addcdiv exp log sqrt sum mean cumsum index_add scatter_add put"
+# `index_add` is left out: by its layout, eager may multiply by 1 + 0j, which spreads an infinity.
+_INEXACT = "mul reciprocal addcmul addcdiv exp log sqrt sum mean cumsum scatter_add put"
 
 
 def real(z: Node) -> Node:
