@@ -43,6 +43,17 @@ def test_each_write_counts_as_a_version(capture, randn):
     assert step.stats.replays == CALLS - 2
 
 
+@pytest.mark.parametrize("viewed", [0, 1])
+def test_a_view_shares_the_version_of_the_alias_that_it_views(capture, randn, viewed):
+    step = capture(lambda *aliases: (aliases[0] + aliases[1], aliases[viewed][1:]))
+    for alias_of in [lambda x: x[:]] * CALLS + [lambda x: x.data] * CALLS:
+        aliases = (x := randn(3)), alias_of(x)
+        view = step(*aliases)[1]
+        aliases[viewed].add_(1)
+        assert view._version == 1
+    assert step.stats.replays > CALLS - 2
+
+
 def test_writes_keep_their_order(capture, randn):
     def fn(x, table):
         table["new"] = x + 1

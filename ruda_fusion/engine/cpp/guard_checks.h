@@ -180,7 +180,7 @@ std::optional<std::vector<StrongStorage>> GuardProgram::find_windows(
     if (start < 0 || start + nbytes > int64_t(storage->nbytes())) return std::nullopt;
     for (size_t at = 1; at < window.members.size(); ++at) {
       if (storage_of(tensor_of(at)) != storage || start_of(at) != start) return std::nullopt;
-      if (!window.is_written) continue;
+      // A write advances a family's counter, and a new view joins the family of what it views.
       size_t first = 0;
       while (torch_private::version_counter_of(tensor_of(first)) !=
              torch_private::version_counter_of(tensor_of(at)))
