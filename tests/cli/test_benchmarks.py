@@ -224,6 +224,28 @@ def test_better_rounding_is_close_but_not_exact():
     assert status_of(rounded_once, exact=True) == "differs"
 
 
+def layers_in_tf32(device):
+    """Stands for a deep network under cuDNN, which rounds its operands while it may."""
+    weights = torch.randn(40, 64, 64) / 8
+
+    def fn(x):
+        for weight in weights:
+            rounds = torch.backends.cudnn.conv.fp32_precision == "tf32"
+            x = ((x.view(torch.int32) + 2**12 & -(2**13)).view(x.dtype) if rounds else x) @ weight
+        return x
+
+    return fn, (torch.randn(256, 64),)
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1 + 2**-22, "close"), (1.01, "differs")])
+def test_tf32_is_judged_against_a_run_without_it(factor, status):
+    workload = Workload(layers_in_tf32, "cpu")
+    fn, (x,) = built = workload.fresh()
+    verdict = Checker(workload, observe(built, fn(x)), False).judge(observe(built, fn(x * factor)))
+    assert verdict.status == status and "against fp32" in verdict.detail
+    assert torch.backends.cudnn.conv.fp32_precision == "tf32"
+
+
 @pytest.mark.parametrize(
     "spoil",
     [

@@ -18,6 +18,8 @@ from ruda_fusion.cli.bench.workload import Built, Workload, leaves, tensors
 Status = Literal["exact", "close", "unchecked", "differs"]
 _BEST_FIRST: tuple[Status, ...] = ("exact", "close", "unchecked", "differs")
 _HALVES = (torch.float16, torch.bfloat16)
+# These may round fp32 operands to TF32, which turns a last bit of an operand into a larger error.
+_LIBRARIES: tuple[Any, ...] = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
 # With fewer elements than this, the ratio of our error to eager's is too noisy to judge by.
 _MIN_ELEMENTS_FOR_A_RATIO = 64
 
@@ -107,7 +109,8 @@ class Checker:
             return True, detail
         if want.numel() >= _MIN_ELEMENTS_FOR_A_RATIO and self._fp32_run is not None:
             truth = self._fp32_run[index]
-            if isinstance(truth, Tensor) and truth.shape == want.shape:
+            is_finer = want.dtype in _HALVES or not distance.identical(truth, want)
+            if isinstance(truth, Tensor) and truth.shape == want.shape and is_finer:
                 return distance.no_worse_than_eager(got, want, truth)
         return error.within(self._eager_rerun[1] or want.dtype), detail
 
@@ -126,7 +129,7 @@ class Checker:
 
     @functools.cached_property
     def _fp32_run(self) -> list[Tensor | str] | None:
-        """The values of a run with all 16-bit arguments and weights in fp32, if one can be made."""
+        """The values of a run with neither 16-bit floats nor TF32, if one can be made."""
         fn, args = self._workload.fresh()
         weights = [
             weight
@@ -134,10 +137,15 @@ class Checker:
             for weight in (*module.parameters(), *module.buffers())
             if weight.dtype in _HALVES
         ]
-        if not weights and not any(tensor.dtype in _HALVES for tensor in tensors(args)):
+        has_halves = weights or any(tensor.dtype in _HALVES for tensor in tensors(args))
+        if not has_halves and self._eager_rerun[1] is not torch.float32:
             return None
         args = tree_map_only(Tensor, lambda t: t.float() if t.dtype in _HALVES else t, args)
         with contextlib.ExitStack() as restore:
+            for library in _LIBRARIES:
+                if library.fp32_precision == "tf32":
+                    restore.callback(setattr, library, "fp32_precision", "tf32")
+                    library.fp32_precision = "ieee"
             for weight in weights:
                 restore.callback(setattr, weight, "data", weight.data)
                 weight.data = weight.data.float()

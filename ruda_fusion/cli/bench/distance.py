@@ -68,7 +68,7 @@ def relative_error(got: Tensor, want: Tensor) -> ErrorNorms:
 
 
 def no_worse_than_eager(got: Tensor, want: Tensor, truth: Tensor) -> tuple[bool, str]:
-    """Return whether a 16-bit result passes, and an explanation.
+    """Return whether a result of 16-bit or TF32 arithmetic passes, and an explanation.
 
     Measured against `truth`, the result of an fp32 run, it may have twice eager's RMS error.
     """
