@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -67,6 +68,11 @@ def range_of(tensor: Tensor) -> tuple[int, int]:
     """The first byte of its storage that a tensor spans, and the one after the last."""
     start = int(tensor.storage_offset()) * tensor.itemsize
     return start, start + layout_of(tensor).span
+
+
+def is_module_tagger(kind: type) -> bool:
+    """The class of `MODULE_TAGGING` changes at each compiled call, and no result depends on it."""
+    return kind is getattr(sys.modules.get(MODULE_TAGGING[0]), "GenerationTracker", None)
 
 
 def base_of(tensor: Tensor) -> Tensor | None:

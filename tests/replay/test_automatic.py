@@ -287,4 +287,7 @@ def test_torch_compile_sees_through_the_hook_and_its_backend_replays():
         compare([ours(X) for _ in range(CALLS)], [net(X)] * CALLS)
     assert context.stats.replays >= CALLS - 3  # PyTorch runs the first call under a mode
     # Now torch.compile is told of each new module, as of this slice.
-    assert run(Around(network(), lambda inner, x: inner[:2](x))).recordings == 1
+    slices = Around(network(), lambda inner, x: inner[:2](x))
+    assert run(slices).recordings == 1
+    other(X)
+    assert run(slices).replays == CALLS

@@ -16,6 +16,7 @@ from typing import Any
 from torch import Tensor
 
 from ruda_fusion.engine import binary
+from ruda_fusion.replay import internals
 from ruda_fusion.replay.guards.program import MISSING, Demand, GuardWriter, Load
 from ruda_fusion.replay.recording.graph import Uncapturable
 from ruda_fusion.replay.recording.slots import SlotTable
@@ -228,7 +229,7 @@ class OlderState:
         """Guard all the attributes of a class and its bases. Returns the class's register."""
         if known := self._classes.get(id(kind)):
             return known[1]
-        if not kinds.can_change(kind):
+        if not kinds.can_change(kind) or internals.is_module_tagger(kind):
             return 0
         if not (version := binary.module.version_of_class(kind)):
             raise Uncapturable(f"the class {kind.__name__} has been changed too often")
