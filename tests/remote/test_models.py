@@ -82,13 +82,16 @@ def test_training_gives_the_local_losses(client, ticket, make, kind):
             return model(**{name: own.to(device) for name, own in inputs.items()}).loss
 
         torch.manual_seed(1)
-        with Counted() as counted, context():
-            found = losses(model, optimizer, loss_of, 7)
+        with context():
+            # The first step also waits to hear that the server has the weights of an earlier run.
+            found = losses(model, optimizer, loss_of, 1)
+            with Counted() as counted:
+                found += losses(model, optimizer, loss_of, 6)
         return found, counted
 
     with delayed(ticket) as (remote, _):
         got, counted = train(remote, CONTEXTS[kind])
         want, _ = train("cpu", contextlib.nullcontext)
     assert_close(got, want, rtol=1e-3, atol=1e-5)
-    assert (counted.round_trips, counted.cpu_ops) == (7, {})
+    assert (counted.round_trips, counted.cpu_ops) == (6, {})
     assert counted.compiled_runs
