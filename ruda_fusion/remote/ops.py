@@ -44,6 +44,9 @@ def is_listed(func: Any) -> bool:
     # A call is checked on the meta device. cuDNN's ops have no use on ours.
     if func is known_ops.ATTENTION or not internals.runs_on_meta(func) or "cudnn" in name:
         return False
+    # The time of these grows with a degree, so a few bytes could keep a device busy for days.
+    if "_polynomial_" in name:
+        return False
     has_out = any(argument.is_out for argument in dispatcher.schema_of(func).arguments)
     return known_ops.is_known(func) or bool(_ADDED.fullmatch(name) and not has_out)
 
