@@ -166,11 +166,13 @@ def test_any_other_op_runs_on_the_cpu_and_is_counted(remote):
     def program(device):
         x, generator = grid(device), torch.Generator().manual_seed(3)
         torch.embedding_renorm_(x[:, 1:], torch.tensor([1], device=device), 1.0, 2.0)
+        x = torch.special.legendre_polynomial_p(x / 9, 3)
         return x, torch.linalg.matrix_exp(x[:, :2] / 9), x.clone().uniform_(generator=generator)
 
     with Counted() as counted:
         assert_close(program(remote), program("cpu"))
-    assert counted.cpu_ops == {"embedding_renorm_": 1, "linalg_matrix_exp": 1, "uniform_": 1}
+    names = "embedding_renorm_", "special_legendre_polynomial_p", "linalg_matrix_exp", "uniform_"
+    assert counted.cpu_ops == dict.fromkeys(names, 1)
     with pytest.raises(NotImplementedError, match="sparse"):
         grid(remote).to_sparse()
 
