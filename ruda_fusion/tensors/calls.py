@@ -13,19 +13,18 @@ from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.calls import arguments, tensors_in
 from ruda_fusion.engine.kinds import traits_of
 from ruda_fusion.engine.memory import layout_of
-from ruda_fusion.replay.recording.graph import EMPTY, HOST, RecordedOp, TensorRef
+from ruda_fusion.replay.recording.graph import EMPTY, RecordedOp, TensorRef
 from ruda_fusion.tensors import inference, internals
 from ruda_fusion.tensors.recorder import DeviceRecorder
 from ruda_fusion.tensors.slots import FIRST_ADDRESS, place_of
 from ruda_fusion.tensors.traces import SizedCall, TraceStep, assemble, is_shaped_by_floats, split
-from ruda_fusion.tensors.transfers import Transfers, address_of
+from ruda_fusion.tensors.transfers import Transfers, address_of, as_declared
 from ruda_fusion.trace.call import HostScalar, scalar_range
 from ruda_fusion.trace.ops import Layout
 
 # So many of the latest calls keep what has been inferred for them.
 MAX_CALLS = 4096
 _is_deterministic = torch.are_deterministic_algorithms_enabled
-_NUMBERS = bool, int, float, complex
 
 
 @dataclass(eq=False)
@@ -167,12 +166,7 @@ class DeviceCalls:
         transfers, name = self.transfers, parameter.name
         if type(arg) is list:
             return [self._plain(func, args, parameter, item) for item in arg]
-        is_number = type(arg) in _NUMBERS and "Tensor" in str(parameter.type)
-        if is_number and not internals.takes_numbers_as_tensors(dispatcher.name_of(func)):
-            # PyTorch's C++ has passed a number as a tensor, which only a few ops let Python do.
-            dtype = functools.reduce(torch.promote_types, (own.dtype for own in tensors_in(args)))
-            like = torch.empty(1, dtype=dtype, device=HOST)
-            arg = torch.tensor(arg, dtype=torch.result_type(like, arg), device=HOST)
+        arg = as_declared(func, args, parameter, arg)
         if not isinstance(arg, Tensor):
             return arg
         if transfers.is_ours(arg):

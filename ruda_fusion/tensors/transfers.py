@@ -1,6 +1,7 @@
 """Copies to and from the device, and the ops that run on the CPU because the runtime lacks them."""
 
 import ctypes
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,16 @@ _data_ptr = Tensor.data_ptr
 
 def address_of(tensor: Tensor) -> int:
     return dispatcher.without_barrier(_data_ptr)(tensor)
+
+
+def as_declared(func: Any, args: Any, parameter: Any, arg: Any) -> Any:
+    """One of the `args`. C++ may pass a number as a tensor, which only a few ops let Python do."""
+    is_number = type(arg) in (bool, int, float, complex) and "Tensor" in str(parameter.type)
+    if not is_number or internals.takes_numbers_as_tensors(dispatcher.name_of(func)):
+        return arg
+    dtype = functools.reduce(torch.promote_types, (own.dtype for own in tensors_in(args)))
+    like = torch.empty(1, dtype=dtype, device=HOST)
+    return torch.tensor(arg, dtype=torch.result_type(like, arg), device=HOST)
 
 
 class Transfers:
@@ -115,7 +126,9 @@ class Transfers:
 
         (_, name, written), device = traits_of(func), self._recorder.device
         with self._recorder.lock, dispatcher.BelowDispatch():
-            host_args, host_kwargs = pytree.tree_map(to_host, (args, kwargs))
+            parameters = dispatcher.schema_of(func).arguments
+            declared = map(functools.partial(as_declared, func, args), parameters, args)
+            host_args, host_kwargs = pytree.tree_map(to_host, (list(declared), kwargs))
             returned = func(*host_args, **host_kwargs)
             changed = tensors_in([arg for at, arg in arguments(args, kwargs) if at in written])
             for target in filter(self.is_ours, changed):
