@@ -33,7 +33,7 @@ UNDEFINED = {
     "new_empty_strided",
 }
 # Only other overloads, types or orders of these have a lowering rule.
-WITHOUT_A_RULE = r"linspace_tensor_overload|silu_complex|_polynomial_|polygamma_n_[2-9]|_p_5"
+WITHOUT_A_RULE = r"linspace_tensor_overload|silu_complex|_polynomial_|_p_5"
 # A GPU leaves these to PyTorch. It has no atomic product, cannot check values before it runs an op,
 # and adds these gradients in a fixed order.
 ONLY_ON_A_CPU = r"(index|scatter)_reduce_prod|bincount"

@@ -17,6 +17,10 @@ NAMES = (
 )
 FUNCTIONS = {name: getattr(special, name) for name in NAMES.split()}
 FUNCTIONS["trigamma"] = partial(special.polygamma, 1)
+# At a negative fraction, eager adds one term for each integer from there up to zero.
+FUNCTIONS |= {
+    f"polygamma{n}": lambda x, n=n: special.polygamma(n, x.clamp(min=-1000.25)) for n in (2, 3, 4)
+}
 OTHER_BACKENDS = ["numpy", "interpreter"]
 EVERY_BACKEND = ["llvm", *OTHER_BACKENDS, pytest.param("triton", marks=pytest.mark.gpu)]
 everywhere = pytest.mark.parametrize("backend", EVERY_BACKEND, indirect=True)

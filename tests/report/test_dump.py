@@ -116,7 +116,7 @@ def test_layers_share_one_source(backend, device, document):
         (lambda x: x.nonzero(), "nonzero", "no lowering"),
         (lambda x: x[x > 0], "index", "mask index"),
         (lambda x: (x * 1j).sin(), "sin", "complex"),
-        (lambda x: x.polygamma(2), "polygamma", "a high order"),
+        (lambda x: x.polygamma(5), "polygamma", "a high order"),
     ],
 )
 def test_each_eager_op_has_its_reason(document, fn, op, reason):

@@ -1,4 +1,4 @@
-"""The logarithm of the gamma function, and its first two derivatives.
+"""The logarithm of the gamma function, and its derivatives.
 
 Each is computed for positive arguments, and reflected for the others.
 """
@@ -7,6 +7,7 @@ import functools
 import math
 import operator
 
+from numpy.polynomial import Polynomial
 from torch import Tensor, special
 
 from ruda_fusion.ir.dtypes import FLOAT64
@@ -22,6 +23,8 @@ _STIRLING_START = 12
 _STIRLING = -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12
 # `mvlgamma` computes one `lgamma` for each dimension, up to this many.
 MAX_DIMENSIONS = 3
+# The powers in `polygamma` magnify the rounding of their bases, beyond this order too much.
+MAX_ORDER = 4
 
 
 def _without_roots(t: Tensor) -> Tensor:
@@ -31,9 +34,8 @@ def _without_roots(t: Tensor) -> Tensor:
 
 # `lgamma(y) / ((y - 1) * (y - 2))` from 1 to Stirling's series, by `t = 1 / (y + 3.5)`.
 _LGAMMA = Series(_without_roots, 1 / (_STIRLING_START + 3.5), 1 / 4.5)
-# `1 + digamma(y) - log(y)` and `y * trigamma(y)` for y >= 2, by `t = 1 / y`.
+# `1 + digamma(y) - log(y)` for y >= 2, by `t = 1 / y`.
 _DIGAMMA = Series(lambda t: 1 + (1 / t).digamma() + t.log(), 0, 1 / 2)
-_TRIGAMMA = Series(lambda t: special.zeta(2, 1 / t) / t, 0, 1 / 2)
 
 
 def _fraction(x: Node) -> Node:
@@ -79,18 +81,58 @@ def digamma(x: Node) -> Node:
     return where(x < 0, where(fraction.eq(0), math.nan, reflected), positive)
 
 
-def trigamma(x: Node) -> Node:
-    z = where(x < 0.5, 1 - x, x)
+@functools.cache
+def _zeta_tail(order: int) -> Series:
+    """`y ** order * zeta(order + 1, y)` for y >= 2, by `t = 1 / y`."""
+    return Series(lambda t: special.zeta(order + 1, 1 / t) / t**order, 0, 1 / 2)
+
+
+def _zeta(order: int, z: Node) -> Node:
+    """The sum of `(z + k) ** -(order + 1)` over all k >= 0, for a positive `z`."""
+
+    def power(base: Node, exponent: int) -> Node:
+        return functools.reduce(operator.mul, [base] * exponent)
+
     t = 1 / (z + 2)
-    positive = t * _TRIGAMMA(t) + 1 / ((z + 1) * (z + 1)) + 1 / (z * z)
+    tail = power(t, order) * _zeta_tail(order)(t)
+    return tail + 1 / power(z + 1, order + 1) + 1 / power(z, order + 1)
+
+
+def trigamma(x: Node) -> Node:
+    positive = _zeta(1, where(x < 0.5, 1 - x, x))
     # As in eager, the angle is rounded, so that a negative integer gives a large finite number.
     sine = apply("sin", x * math.pi)
     return where(x < 0.5, math.pi**2 / (sine * sine) - positive, positive)
+
+
+def _two_sided_zeta(order: int, x: Node) -> Node:
+    """The same sum over all integers k. It is a derivative of `pi * cot(pi * x)`."""
+    polynomial = Polynomial([0, math.pi])
+    for at in range(1, order + 1):
+        polynomial = polynomial.deriv() * Polynomial([1, 0, 1]) * (math.pi / at)
+    # The cosine is a sine too, so that it keeps its digits near its root.
+    fraction = _fraction(x)
+    cotangent = apply("sin", (0.5 - abs(fraction)) * math.pi) / apply("sin", fraction * math.pi)
+    # Only every other power of the cotangent is there.
+    terms = (const(float(term), x.dtype) for term in polynomial.coef[::-2])
+    even = functools.reduce(lambda total, term: total * (cotangent * cotangent) + term, terms)
+    return even if order % 2 else even * cotangent
+
+
+def _high_polygamma(order: int, x: Node) -> Node:
+    sign = 1 if order % 2 else -1
+    positive = _zeta(order, where(x <= 0, 1 - x, x))
+    reflected = where(apply("rint", x).eq(x), math.inf, _two_sided_zeta(order, x) - sign * positive)
+    # Eager's series ends in zero times infinity there.
+    positive = where(x.eq(math.inf), math.nan, positive)
+    return where(x <= 0, reflected, positive) * float(sign * math.factorial(order))
 
 
 @lowers("polygamma", elementwise=True)
 def polygamma(call: LoweringCall, first: Array | int, second: Array | int) -> Array:
     # The order is the first argument, but the second in place.
     x, order = (first, second) if isinstance(first, Array) else (second, first)
-    require(order in (0, 1), "a high order")
-    return call.map(trigamma if order else digamma, call.floating(x), x)
+    assert isinstance(order, int)
+    require(order <= MAX_ORDER, "a high order")
+    formula = (digamma, trigamma)[order] if order < 2 else functools.partial(_high_polygamma, order)
+    return call.map(formula, call.floating(x), x)
