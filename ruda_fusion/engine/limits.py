@@ -71,6 +71,8 @@ _RESULT_TO_WEIGHT = 4
 _MAX_BOOKKEEPING_INTEGERS = 64
 # An append adds at most one part in so many to its largest piece.
 _APPENDED_PARTS = 16
+# PyTorch repeats a block of this size as fast as memory allows.
+_MIN_REPEATED_BYTES = 2**12
 _GENERATOR_STATE_SHAPES = (16,), tuple(torch.Generator().get_state().shape)
 
 
@@ -85,17 +87,29 @@ def max_snapshot_bytes(op: Op) -> int:
     return max([_SMALL_SNAPSHOT_BYTES, *(result.span for result in op.results)])
 
 
-def is_an_append(op: Op) -> bool:
-    """Whether the op is a `cat` on a CPU that adds a little to a tensor, as to a key-value cache.
+def only_copies_blocks(op: Op) -> bool:
+    """Whether the op appends to a CPU tensor or repeats its blocks, as with a key-value cache.
 
     No kernel outruns PyTorch's `memcpy` there. And deferred, it would change the order in which the
     program allocates, after which `malloc` is slower to reuse the growing blocks. So it begins a
     chain only from `FRESH_BYTES` on.
     """
-    if op.name != "cat" or op.signature.device.type != "cpu" or len(op.operands) != 2:
+    if op.signature.device.type != "cpu":
         return False
-    first, second = (math.prod(own.shape) for own in op.operands)
-    return first >= _APPENDED_PARTS * second or second >= _APPENDED_PARTS * first
+    if op.name == "cat" and len(op.operands) == 2:
+        first, second = (math.prod(own.shape) for own in op.operands)
+        return first >= _APPENDED_PARTS * second or second >= _APPENDED_PARTS * first
+    return op.name == "clone" and _repeats_blocks(op.operands[0])
+
+
+def _repeats_blocks(layout: Layout) -> bool:
+    """Whether the layout has a broadcast axis, with a long contiguous block inside it."""
+    block = 1
+    for size, stride in zip(layout.shape[::-1], layout.strides[::-1], strict=True):
+        if size != 1 and stride != block:
+            return stride == 0 and block * layout.dtype.itemsize >= _MIN_REPEATED_BYTES
+        block *= size
+    return False
 
 
 def flushes_immediately(op: Op) -> bool:

@@ -131,3 +131,17 @@ def test_an_append_begins_no_chain(backend):
         cache = torch.randn(64, length, 64)
         assert eager_ops(lambda cache=cache: torch.cat([cache, new], 1)) == (length >= 64)
     assert eager_ops(lambda: torch.cat([cache, -new], 1)) == 0
+
+
+@pytest.mark.parametrize("backend", ["llvm"], indirect=True)
+def test_repeating_long_blocks_begins_no_chain(backend):
+    def eager_ops(x, change=lambda x: x):
+        def repeated():
+            return change(x)[:, None].expand(-1, 4, -1, -1).flatten(0, 1)
+
+        return check_against_eager(repeated, None, fuses=False, tolerance=0).eager_ops
+
+    for length in range(10, 22):
+        assert eager_ops(torch.randn(32, length, 64)) == (length >= 16)
+    cache = torch.randn(32, 20, 64)
+    assert eager_ops(cache, torch.neg) == eager_ops(cache.mT) == 0

@@ -182,7 +182,7 @@ class WeakTable {
  public:
   bool empty() const { return notes_.empty(); }
   void clear() {
-    if (!empty()) notes_.clear();
+    if (!empty()) notes_.clear(), sweep_at_ = 0;
   }
   void erase(StorageImpl* storage) { notes_.erase(storage); }
 
@@ -196,15 +196,21 @@ class WeakTable {
     notes_.insert_or_assign(storage, std::pair(WeakStorage(share(storage)), std::move(note)));
   }
 
+  // A weak reference keeps a small chunk of the heap, often beside the dead storage's memory. Then
+  // `malloc` cannot merge the free blocks around it, and a loop over growing tensors faults in new
+  // pages at every step. So sweeps are frequent.
   void sweep() {
     std::erase_if(notes_, [](const auto& item) { return item.second.first.expired(); });
-    sweep_at_ = 2 * notes_.size() + 64;
+    sweep_at_ = notes_.size() + notes_.size() / 8;
   }
 
  private:
   // The weak reference also keeps the storage's address from being used again.
-  std::unordered_map<StorageImpl*, std::pair<WeakStorage, Note>> notes_;
-  size_t sweep_at_ = 64;
+  using Entry = std::pair<WeakStorage, Note>;
+  std::unordered_map<StorageImpl*, Entry, std::hash<StorageImpl*>, std::equal_to<StorageImpl*>,
+                     Pooled<std::pair<StorageImpl* const, Entry>>>
+      notes_;
+  size_t sweep_at_ = 0;
 };
 
 }  // namespace ruda
