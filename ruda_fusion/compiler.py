@@ -235,7 +235,7 @@ def backend_for(device: torch.device, name: str | None) -> Backend | None:
     for candidate, backend in BACKENDS.items():
         chosen = name in (None, candidate) and backend.device_type == device.type
         if chosen and backend.unavailable(device) is None:
-            return backend
+            return backend.for_device(device)
     return None
 
 

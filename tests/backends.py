@@ -1,6 +1,7 @@
 """Backends that let a machine without a GPU test the Triton emitter, and small tensors test tiling.
 
 `interpreter` compiles each kernel for sm_90, and runs it on CPU tensors in Triton's interpreter.
+`interpreter-portable` does the same with the kernels for Turing and AMD's GPUs.
 The `small` ones have tiles of a few elements and free launches, so that small tensors take the
 paths of large ones.
 """
@@ -17,11 +18,11 @@ from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.codegen.llvm import LlvmBackend
 from ruda_fusion.codegen.numpy import NumpyBackend
 from ruda_fusion.codegen.numpy.scalar import from_bfloat16, to_bfloat16
-from ruda_fusion.codegen.triton import TritonBackend
+from ruda_fusion.codegen.triton import PortableBackend, TritonBackend
 from ruda_fusion.codegen.triton.helpers import portable
-from ruda_fusion.codegen.triton.toolchain import compile_for_cuda
+from ruda_fusion.codegen.triton.toolchain import compile_for_cuda, compile_for_rocm
 from ruda_fusion.trace.plan import Code
-from tests.driver import Driver
+from tests.driver import Driver, HipRuntime
 
 _TORCH_NAMES = {"rint": "round"}
 
@@ -38,16 +39,22 @@ class Interpreter(TritonBackend):
     def unavailable(self, device=None):
         return None
 
+    def for_device(self, device):
+        return self
+
     def fingerprint(self, device):
         """Its kernels need their sources' arguments, which the disk cache does not keep."""
         return None
 
     def build(self, sources, device):
         for source in sources if self.compile_too else ():
-            self.ptx[source.text] = compile_for_cuda(source, 90).ptx
+            self.ptx[source.text] = self._compile(source)
         return [Code(s.name, s.text, functools.partial(self._run, s)) for s in sources], len(
             sources
         )
+
+    def _compile(self, source):
+        return compile_for_cuda(source, 90).assembly
 
     def _run(self, source, storages, numbers, scalars, grid):
         dtypes = [dtype.name.replace("bool", "int8") for _, dtype in source.arguments.buffers]
@@ -65,6 +72,13 @@ class Interpreter(TritonBackend):
             text = text.replace("tl.program_id(0)", "(tl.num_programs(0) - 1 - tl.program_id(0))")
         with np.errstate(all="ignore"):
             _interpreted(source.name, text)[(grid,)](*buffers, *values)
+
+
+class PortableInterpreter(Interpreter, PortableBackend):
+    def _compile(self, source):
+        for chip in ("gfx942", "gfx1100"):
+            compile_for_rocm(source, chip)
+        return compile_for_cuda(source, 75).assembly
 
 
 def _typed(value, kind):
@@ -198,6 +212,8 @@ def _with_small_tiles(backend):
 def register():
     BACKENDS.setdefault("driver", Driver())
     BACKENDS.setdefault("interpreter", Interpreter())
+    BACKENDS.setdefault("interpreter-portable", PortableInterpreter())
+    BACKENDS.setdefault("hip", HipRuntime())
     BACKENDS.setdefault("interpreter-small", _with_small_tiles(Interpreter(compile_too=False)))
     BACKENDS.setdefault("llvm-small", _with_small_tiles(LlvmBackend()))
     BACKENDS.setdefault("numpy-small", _with_small_tiles(NumpyBackend()))

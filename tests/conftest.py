@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import json
 import os
@@ -16,7 +17,7 @@ from hypothesis import HealthCheck, settings
 from ruda_fusion import compiler, context
 from ruda_fusion.caching.folders import ENGINE
 from ruda_fusion.codegen import BACKENDS
-from ruda_fusion.devices import CpuDevice, CudaDevice, cuda
+from ruda_fusion.devices import CpuDevice, CudaDevice, cuda, hip
 from ruda_fusion.engine import limits
 from ruda_fusion.planning import drafts
 from ruda_fusion.trace.plan import DeviceBinary
@@ -118,16 +119,26 @@ def stand_ins(_stand_ins):
 
 
 @pytest.fixture
-def _driver_in_place(stand_ins, monkeypatch):
-    if torch.cuda.is_available():
-        pytest.skip("the real driver is tested")
-    gpu, load_on_cpu = CudaDevice(torch.device("cuda", 0)), CpuDevice.load
+def load_through(stand_ins, monkeypatch):
+    """A function that makes the CPU load binaries as the GPU of a stand-in driver does."""
 
-    def load(cpu, code):
-        return gpu.load(code) if isinstance(code.compiled, DeviceBinary) else load_on_cpu(cpu, code)
+    def put_in_place(name):
+        if torch.cuda.is_available():
+            pytest.skip("the real driver is tested")
+        gpu = (hip.HipDevice if name == "hip" else CudaDevice)(torch.device("cuda", 0))
+        load_on_cpu = CpuDevice.load
 
-    monkeypatch.setattr(cuda, "driver", lambda: stand_ins["driver"])
-    monkeypatch.setattr(CpuDevice, "load", load)
+        def load(cpu, code):
+            is_binary = isinstance(code.compiled, DeviceBinary)
+            return gpu.load(code) if is_binary else load_on_cpu(cpu, code)
+
+        monkeypatch.setattr(cuda, "driver", lambda: stand_ins["driver"])
+        monkeypatch.setattr(hip, "runtime", lambda: stand_ins["hip"])
+        if name == "hip":
+            monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+        monkeypatch.setattr(CpuDevice, "load", load)
+
+    return put_in_place
 
 
 @pytest.fixture(params=["llvm", pytest.param("triton", marks=pytest.mark.gpu)])
@@ -139,8 +150,8 @@ def backend(request):
         pytest.skip(str(why))
     if request.param not in BACKENDS:
         request.getfixturevalue("stand_ins")
-    if request.param == "driver":
-        request.getfixturevalue("_driver_in_place")
+    if request.param in ("driver", "hip"):
+        request.getfixturevalue("load_through")(request.param)
     return request.param
 
 

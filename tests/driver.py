@@ -1,7 +1,7 @@
-"""A stand-in for CUDA's driver, so that a CPU tests how plans are bound and launched.
+"""Stand-ins for CUDA's driver and HIP's runtime, so that a CPU tests how plans are launched.
 
-Its backend wraps numpy's kernels as device binaries. They get nothing but the bytes of their
-parameters, as the executor lays them out.
+Each is also a backend, which wraps numpy's kernels as device binaries. They get nothing but the
+bytes of their parameters, as the executor lays them out.
 """
 
 import ctypes
@@ -33,6 +33,7 @@ class _Memory(NamedTuple):
 
 
 class Driver(NumpyBackend):
+    END_TAG = 0
     cuCtxPushCurrent_v2 = cuCtxPopCurrent_v2 = cuStreamIsCapturing = _SUCCEED
 
     def __init__(self):
@@ -81,6 +82,7 @@ class Driver(NumpyBackend):
 
     def _launch(self, handle, *others):
         try:
+            assert [others[-1][at] or 0 for at in (0, 2, 4)] == [1, 2, self.END_TAG]
             run, layout, buffers, scalars = self._kernels[handle]
             values = struct.unpack(layout, ctypes.string_at(others[-1][1], struct.calcsize(layout)))
             sizes = [size % _APART for size in values[scalars - buffers : scalars]]
@@ -88,4 +90,27 @@ class Driver(NumpyBackend):
             run(storages, values[buffers:scalars], values[scalars:], 1)
         except Exception:
             return _FAILED
+        return 0
+
+
+class HipRuntime(Driver):
+    """Its kernels launch only on device 0, while device 1 is the program's current one."""
+
+    END_TAG = 3
+    hipModuleGetFunction = Driver.cuModuleGetFunction
+
+    def __init__(self):
+        super().__init__()
+        self.current = 1
+        self.hipModuleLoadData = lambda *_: 0
+        self.hipModuleLaunchKernel = _LAUNCH(lambda *args: self.current or self._launch(*args))
+        self.hipGetDevice = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_int))(self._get)
+        self.hipSetDevice = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(self._set)
+
+    def _get(self, into):
+        into[0] = self.current
+        return 0
+
+    def _set(self, index):
+        self.current = index
         return 0

@@ -200,7 +200,7 @@ def test_backends_say_why_they_do_not_work():
     assert list(found) == ["triton", "llvm", "numpy", "torch"]
     assert (found["numpy"], found["torch"]) == (None, None)
     if not torch.cuda.is_available():
-        assert found["triton"] in ("Triton is not installed", "PyTorch sees no NVIDIA GPU")
+        assert found["triton"] in ("Triton is not installed", "PyTorch sees no GPU")
 
 
 @pytest.mark.parametrize(

@@ -102,12 +102,14 @@ class Backend(Protocol):
     device_type: str
     # With no backend named, an op on fewer bytes gains too little to begin a chain.
     min_op_bytes: int
-
-    @property
-    def target(self) -> Target: ...
+    target: Target
 
     def unavailable(self, device: torch.device | None = None) -> Obstacle | None:
         """Why it cannot run on this device, or with none given on any of this machine's."""
+
+    def for_device(self, device: torch.device) -> "Backend":
+        """The form of it that serves this device, where not all devices of its type are alike."""
+        return self
 
     def fingerprint(self, device: torch.device) -> str | None:
         """All that its plans depend on, besides its target. With None, none is kept on disk."""

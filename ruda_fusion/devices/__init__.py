@@ -10,13 +10,15 @@ import torch
 from ruda_fusion.devices.base import Device
 from ruda_fusion.devices.cpu import CpuDevice
 from ruda_fusion.devices.cuda import CudaDevice
+from ruda_fusion.devices.hip import HipDevice
 
 __all__ = ["DEVICES", "Device", "device_for"]
 
 # By PyTorch's name for their type. A ROCm build also calls its devices "cuda".
-DEVICES: dict[str, type[Device]] = {"cpu": CpuDevice}
-if torch.version.hip is None:
-    DEVICES["cuda"] = CudaDevice
+DEVICES: dict[str, type[Device]] = {
+    "cpu": CpuDevice,
+    "cuda": HipDevice if torch.version.hip else CudaDevice,
+}
 
 
 @functools.cache

@@ -4,7 +4,8 @@ Launching happens for every kernel of every run, so it is in C++, in `engine/cpp
 These records say which C functions it is to call. All such fields are addresses.
 """
 
-from typing import NamedTuple
+import ctypes
+from typing import Any, NamedTuple
 
 from ruda_fusion.trace.plan import PythonKernel
 
@@ -31,6 +32,19 @@ class GraphLauncher(NamedTuple):
     pop_context: int
 
 
+class HipLauncher(NamedTuple):
+    """A kernel that is queued through HIP, where a thread has a current device and no contexts."""
+
+    function: int
+    # The device's index, and not an address.
+    device: int
+    threads: int
+    shared_bytes: int
+    launch: int
+    get_device: int
+    set_device: int
+
+
 class ThreadLauncher(NamedTuple):
     """A `HostFunction`, which runs on as many threads as PyTorch uses."""
 
@@ -45,7 +59,7 @@ class PythonLauncher(NamedTuple):
     function: PythonKernel
 
 
-Launcher = DriverLauncher | GraphLauncher | ThreadLauncher | PythonLauncher
+Launcher = DriverLauncher | GraphLauncher | HipLauncher | ThreadLauncher | PythonLauncher
 
 
 class LoadedKernel(NamedTuple):
@@ -56,3 +70,8 @@ class LoadedKernel(NamedTuple):
     types: str = ""
     offsets: tuple[int, ...] = ()
     record_bytes: int = 0
+
+
+def address_of(function: Any) -> int:
+    """The address of a function that ctypes has loaded."""
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

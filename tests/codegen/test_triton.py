@@ -6,8 +6,6 @@ import pytest
 import torch
 
 import ruda_fusion
-from ruda_fusion import compiler
-from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.codegen.triton import toolchain
 from ruda_fusion.ir import graph
 from tests.compare import check_against_eager, compare
@@ -187,19 +185,6 @@ def test_a_short_loop_steps_past_32_bits(backend, huge):
         return (wide - wide.mean(-1, keepdim=True)).sum(0)
 
     check_against_eager(centred_column_sums, backend)
-
-
-def test_an_old_gpu_does_not_turn_the_others_off(monkeypatch):
-    pytest.importorskip("triton")
-    capabilities = {0: (7, 5), 1: (9, 0)}
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(
-        torch.cuda, "get_device_capability", lambda gpu: capabilities[getattr(gpu, "index", gpu)]
-    )
-    serves = [compiler.backend_for.__wrapped__(torch.device("cuda", at), None) for at in (0, 1)]
-    assert serves == [None, BACKENDS["triton"]] and ruda_fusion.backends()["triton"] is None
 
 
 def test_another_assembler_gives_another_cache_key(tmp_path, monkeypatch):

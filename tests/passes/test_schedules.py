@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 import types
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 import ruda_fusion
 from ruda_fusion import context
 from ruda_fusion.codegen.triton import TritonBackend
+from ruda_fusion.codegen.triton.helpers import portable
 from ruda_fusion.codegen.triton.toolchain import compile_for_cuda, compile_for_rocm
 from ruda_fusion.lowering.ops import reductions
 from ruda_fusion.passes.tiles.neighbours import neighbours
@@ -42,7 +44,8 @@ def kernels_of(stand_ins, monkeypatch):
         compare(got, fn(), tolerance)
         for source in built:
             object.__setattr__(source, "ptx", interpreter.ptx[source.text])
-            assert compile_for_rocm(source, "gfx942").startswith(b"\x7fELF")
+            for_amd = replace(source, text=portable(source.text))
+            assert compile_for_rocm(for_amd, "gfx942").image.startswith(b"\x7fELF")
         return list(built)
 
     return run

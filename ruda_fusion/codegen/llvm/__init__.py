@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ruda_fusion.codegen.backend import KernelArguments, Obstacle, Source
+from ruda_fusion.codegen.backend import Backend, KernelArguments, Obstacle, Source
 from ruda_fusion.codegen.cache import KernelCache
 from ruda_fusion.codegen.costs import host_fingerprint
 from ruda_fusion.codegen.llvm import library, objects, toolchain
@@ -20,7 +20,7 @@ from ruda_fusion.trace.plan import Code, HostFunction
 MIN_PRODUCTS = 2**23
 
 
-class LlvmBackend:
+class LlvmBackend(Backend):
     """Generates LLVM IR, and compiles it for the host."""
 
     device_type = "cpu"
@@ -30,7 +30,7 @@ class LlvmBackend:
         self._cache = KernelCache()
 
     @functools.cached_property
-    def target(self) -> Target:
+    def target(self) -> Target:  # type: ignore[override]
         """A stream's tile fits the second-level cache, and a transpose's the first."""
         return Target(
             byte_cost=3,

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ruda_fusion.codegen.backend import KernelArguments, Obstacle, Source
+from ruda_fusion.codegen.backend import Backend, KernelArguments, Obstacle, Source
 from ruda_fusion.codegen.cache import KernelCache
 from ruda_fusion.codegen.costs import host_fingerprint
 from ruda_fusion.codegen.numpy.emit import emit
@@ -18,7 +18,7 @@ from ruda_fusion.trace.ops import FRESH_BYTES
 from ruda_fusion.trace.plan import Code
 
 
-class NumpyBackend:
+class NumpyBackend(Backend):
     """Generates Python source that calls numpy."""
 
     device_type = "cpu"

@@ -1,26 +1,33 @@
-"""The CUDA backend. Triton is imported only when a kernel is in no cache."""
+"""The backend for NVIDIA's and AMD's GPUs. Triton is imported only when a kernel is in no cache."""
 
-import importlib.metadata
+import functools
 import importlib.util
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ruda_fusion.codegen.backend import KernelArguments, Obstacle, Source
+from ruda_fusion.codegen.backend import Backend, KernelArguments, Obstacle, Source
 from ruda_fusion.codegen.cache import KernelCache
 from ruda_fusion.codegen.pool import Tool
+from ruda_fusion.codegen.triton import first_use
 from ruda_fusion.codegen.triton.emit import emit
+from ruda_fusion.codegen.triton.helpers import portable
 from ruda_fusion.codegen.triton.toolchain import OPTIONS, compile_to_entry, versions
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
 from ruda_fusion.trace.plan import Code, DeviceBinary
 
+TURING, AMPERE = 75, 80
+# PyTorch does not tell how much shared memory a block may have on an AMD GPU. Each has this much.
+_AMD_SHARED_BYTES = 2**16
 
-class TritonBackend:
-    """Generates Triton source, and compiles it to a cubin."""
+
+class TritonBackend(Backend):
+    """Generates Triton source, and compiles it to machine code."""
 
     device_type = "cuda"
     min_op_bytes = 0
@@ -45,21 +52,25 @@ class TritonBackend:
 
     def unavailable(self, device: torch.device | None = None) -> Obstacle | None:
         if importlib.util.find_spec("triton") is None:
-            return Obstacle("Triton is not installed", "a CUDA build of torch brings it")
-        if torch.version.cuda is None or not torch.cuda.is_available():
-            remedy = "if there is one, check `nvidia-smi` and install a CUDA build of torch"
-            return Obstacle("PyTorch sees no NVIDIA GPU", remedy)
+            return Obstacle("Triton is not installed", "a CUDA or ROCm build of torch brings it")
+        if not torch.cuda.is_available():
+            remedy = "if there is one, check its driver, and install a CUDA or ROCm build of torch"
+            return Obstacle("PyTorch sees no GPU", remedy)
         gpus: Any = [device] if device else range(torch.cuda.device_count())
-        if max(map(torch.cuda.get_device_capability, gpus)) < (8, 0):
-            cause = "Triton needs a GPU of compute capability 8.0 or later"
-            return Obstacle(cause, "to fuse on a GPU, use an Ampere card or a newer one")
+        if not any(isinstance(own, str) or own >= TURING for own in map(_architecture, gpus)):
+            cause = "Triton needs a GPU of compute capability 7.5 or later"
+            return Obstacle(cause, "to fuse on a GPU, use a Turing card or a newer one")
+        if device and _needs_portable_form(device):
+            return first_use.objection(device.index or 0, self.fingerprint(device))
         return None
 
+    def for_device(self, device: torch.device) -> Backend:
+        return _portable_backend() if _needs_portable_form(device) else self
+
     def fingerprint(self, device: torch.device) -> str | None:
-        properties = torch.cuda.get_device_properties(device)
         # A convolution's layout depends on which kernel cuDNN picks for this card.
-        card = f"{properties.name} cudnn {torch.backends.cudnn.version()}"
-        return f"{versions()} sm_{properties.major}{properties.minor} {card}"
+        card = f"{torch.cuda.get_device_name(device)} cudnn {torch.backends.cudnn.version()}"
+        return f"{versions()} {_architecture(device)} {card}"
 
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
         return True
@@ -68,18 +79,46 @@ class TritonBackend:
         return emit(name, kernel, arguments)
 
     def build(self, sources: Sequence[Source], device: torch.device) -> tuple[list[Code], int]:
-        properties: Any = torch.cuda.get_device_properties(device)
-        major, minor = properties.major, properties.minor
-        environment = f"{versions()} {OPTIONS} sm_{major}{minor}"
-        compile_ = Tool(compile_to_entry, 10 * major + minor)
+        properties, architecture = torch.cuda.get_device_properties(device), _architecture(device)
+        environment = f"{versions()} {OPTIONS} {architecture}"
+        compile_ = Tool(compile_to_entry, architecture)
         codes, compiled = self._cache.build(sources, environment, compile_, _load)
         # At this point the ops can still run in PyTorch. After a failed launch their results are
         # lost.
         most = getattr(properties, "shared_memory_per_block_optin", math.inf)
+        most = _AMD_SHARED_BYTES if torch.version.hip else most
         for code in codes:
             if isinstance(code.compiled, DeviceBinary) and code.compiled.shared_bytes > most:
                 raise RuntimeError(f"{code.name} needs more shared memory than this GPU has")
         return codes, compiled
+
+
+class PortableBackend(TritonBackend):
+    """Generates kernels with none of the instructions that came with Ampere, for Turing and AMD.
+
+    Matmuls and attention stay with the libraries there, and 16-bit floats are widened.
+    """
+
+    target = replace(TritonBackend.target, half_arithmetic=False, matrix_units=False)
+
+    def emit(self, name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
+        source = super().emit(name, kernel, arguments)
+        return replace(source, text=portable(source.text))
+
+
+_portable_backend = functools.cache(PortableBackend)
+
+
+def _architecture(device: torch.device | int) -> int | str:
+    """A compute capability, such as 90, or the name of an AMD chip, such as "gfx942"."""
+    properties: Any = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return properties.gcnArchName.partition(":")[0]
+    return 10 * properties.major + properties.minor
+
+
+def _needs_portable_form(device: torch.device) -> bool:
+    return isinstance(architecture := _architecture(device), str) or architecture < AMPERE
 
 
 def _load(source: Source, data: bytes) -> Code:

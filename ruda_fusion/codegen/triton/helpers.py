@@ -1,10 +1,8 @@
 """The source of the helper functions that Triton kernels call.
 
 A helper's text is pasted into each kernel that uses it, so changing the text changes the kernel's
-cache key. `NVIDIA` holds the forms that run, many of them inline PTX. `PORTABLE` holds a form of
-each in plain Triton, without NVIDIA's instructions. The tests run the portable forms in Triton's
-interpreter and compile them for AMD's gfx942. They have never run on an AMD GPU, and tensors on
-ROCm are left to PyTorch.
+cache key. `NVIDIA` holds the forms for Ampere and later, many of them inline PTX. `PORTABLE` holds
+a form of each in plain Triton, for Turing, for AMD's GPUs and for Triton's interpreter.
 
 The `quick_` helpers are approximate. The others give the same bits as the plain operation with
 cheaper instructions: they convert 16-bit floats and unpack narrow integers two at a time, and

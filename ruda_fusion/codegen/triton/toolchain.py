@@ -15,7 +15,6 @@ import os
 import re
 import subprocess
 import threading
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -41,11 +40,11 @@ _LETTERS = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
 _parsing = threading.Lock()
 
 
-class CudaBinary(NamedTuple):
-    """A compiled kernel: its cubin (`image`), its PTX, and what a launch must know of it."""
+class GpuBinary(NamedTuple):
+    """A compiled kernel: its machine code (`image`), its assembly, and what a launch must know."""
 
     image: bytes
-    ptx: str
+    assembly: str
     symbol: str
     parameters: int
     threads: int
@@ -72,7 +71,7 @@ def _jit_function(source: Source) -> Any:
     return scope[source.name]
 
 
-def compile_for_cuda(source: Source, capability: int) -> CudaBinary:
+def compile_for_cuda(source: Source, capability: int) -> GpuBinary:
     """Compile for an NVIDIA GPU. `capability` is 90 for sm_90."""
     for stages in range(MAX_STAGES, 0, -1):
         outputs, metadata = _compile(source, "cuda", capability, 32, num_stages=stages)
@@ -82,12 +81,27 @@ def compile_for_cuda(source: Source, capability: int) -> CudaBinary:
     declaration = ptx[ptx.index(".entry") :].partition(")")[0]
     parameters = len(re.findall(r"\.param\s", declaration))
     symbol, threads = metadata["name"], 32 * metadata["num_warps"]
-    return CudaBinary(outputs["cubin"], ptx, symbol, parameters, threads, metadata["shared"])
+    return GpuBinary(outputs["cubin"], ptx, symbol, parameters, threads, metadata["shared"])
 
 
-def compile_to_entry(capability: int, source: Source) -> bytes:
-    """Compile to an entry of the kernel cache: a line of what a launch must know, and the cubin."""
-    binary = compile_for_cuda(source, capability)
+def compile_for_rocm(source: Source, architecture: str) -> GpuBinary:
+    """Compile a kernel's portable form for an AMD GPU, such as "gfx942"."""
+    # The cards for data centres are the gfx9 family, whose wavefronts are twice as wide.
+    lanes = 64 if architecture.startswith("gfx9") else 32
+    outputs, metadata = _compile(source, "hip", architecture, lanes)
+    assembly = outputs["amdgcn"]
+    parameters = len(re.findall(r"\.value_kind:\s+(?:global_buffer|by_value)", assembly))
+    symbol, threads = metadata["name"], lanes * metadata["num_warps"]
+    return GpuBinary(outputs["hsaco"], assembly, symbol, parameters, threads, metadata["shared"])
+
+
+def compile_to_entry(architecture: Any, source: Source) -> bytes:
+    """Compile to an entry of the kernel cache: a line of what a launch must know, and the image.
+
+    The architecture is a number for NVIDIA, and a name for AMD.
+    """
+    compile_ = compile_for_rocm if isinstance(architecture, str) else compile_for_cuda
+    binary = compile_(source, architecture)
     letters = "".join(_LETTERS.get(kind, "P") for kind in source.options["types"].values())
     # Triton's own parameters, for scratch memory that these kernels do not use, come last.
     layout = letters.ljust(binary.parameters, "P")
@@ -95,19 +109,11 @@ def compile_to_entry(capability: int, source: Source) -> bytes:
     return json.dumps(header).encode() + b"\n" + binary.image
 
 
-def compile_for_rocm(source: Source, architecture: str) -> bytes:
-    """Compile the portable form to a code object for an AMD GPU. Nothing launches it yet."""
-    from ruda_fusion.codegen.triton.helpers import portable
-
-    outputs, _ = _compile(replace(source, text=portable(source.text)), "hip", architecture, 64)
-    return outputs["hsaco"]
-
-
 @functools.cache
 def versions() -> str:
     """The versions of Triton, of its assemblers and of our repairs, found without an import."""
-    # Nightly builds of PyTorch give Triton another name.
-    names = "triton", "pytorch-triton", "triton-windows"
+    # Some builds of PyTorch give Triton another name.
+    names = "triton", "pytorch-triton", "triton-windows", "triton-rocm", "pytorch-triton-rocm"
     found = (own.version for name in names for own in importlib.metadata.distributions(name=name))
     spec: Any = importlib.util.find_spec("triton")
     bundled = Path(spec.origin).with_name("backends") / "nvidia" / "bin"

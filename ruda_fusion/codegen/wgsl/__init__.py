@@ -16,7 +16,7 @@ from collections.abc import Sequence
 import torch
 
 from ruda_fusion.caching.lru import Lru
-from ruda_fusion.codegen.backend import KernelArguments, Obstacle, Source
+from ruda_fusion.codegen.backend import Backend, KernelArguments, Obstacle, Source
 from ruda_fusion.codegen.cache import MAX_KERNELS_IN_MEMORY
 from ruda_fusion.codegen.wgsl.emit import emit
 from ruda_fusion.ir.graph import Graph, Kernel
@@ -27,7 +27,7 @@ from ruda_fusion.trace.plan import Code, Shader
 MIN_BINDINGS = 8
 
 
-class WgslBackend:
+class WgslBackend(Backend):
     """Generates WGSL for an adapter that binds so many buffers. Its driver compiles that."""
 
     device_type = "wgpu"

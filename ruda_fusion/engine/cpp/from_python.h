@@ -165,6 +165,20 @@ inline decltype(KernelStep::launcher) read_launcher(Fields from) {
     from["parallel"].into(launcher.parallel);
     return launcher;
   }
+  auto with_kernel = [&](auto launcher) {
+    from["function"].into(launcher.function);
+    from["threads"].into(launcher.threads);
+    from["shared_bytes"].into(launcher.shared_bytes);
+    return launcher;
+  };
+  if (from.type_name() == "HipLauncher") {
+    HipLauncher launcher = with_kernel(HipLauncher());
+    from["device"].into(launcher.device);
+    from["launch"].into(launcher.launch);
+    from["get_device"].into(launcher.get_device);
+    from["set_device"].into(launcher.set_device);
+    return launcher;
+  }
   auto with_driver = [&](auto launcher) {
     from["context"].into(launcher.context);
     from["launch"].into(launcher.launch);
@@ -174,11 +188,7 @@ inline decltype(KernelStep::launcher) read_launcher(Fields from) {
   };
   if (from.type_name() == "GraphLauncher")
     return with_driver(GraphLauncher{from["graph"].value.cast<uintptr_t>()});
-  DriverLauncher launcher;
-  from["function"].into(launcher.function);
-  from["threads"].into(launcher.threads);
-  from["shared_bytes"].into(launcher.shared_bytes);
-  return with_driver(launcher);
+  return with_driver(with_kernel(DriverLauncher()));
 }
 
 inline KernelParameter read_parameter(Fields from) {

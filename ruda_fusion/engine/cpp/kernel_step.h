@@ -50,21 +50,42 @@ class ParameterRecord {
   c10::SmallVector<int64_t, 32> words_;
 };
 
+// Queues a kernel on the current device, and returns the status. Both vendors take its parameters
+// in a list of tagged pointers, and differ only in the tag that ends the list.
+template <typename Launcher>
+int queue(const Launcher& kernel, int64_t grid, ParameterRecord& record, void* stream,
+          uintptr_t end_tag) {
+  size_t bytes = record.bytes();
+  constexpr uintptr_t kRecord = 1, kRecordBytes = 2;
+  auto tag = [](uintptr_t which) { return reinterpret_cast<void*>(which); };
+  void* extra[] = {tag(kRecord), record.data(), tag(kRecordBytes), &bytes, tag(end_tag)};
+  return kernel.launch(kernel.function, grid, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes,
+                       stream, nullptr, extra);
+}
+
 inline void launch(const DriverLauncher& kernel, const KernelStep& step, const PlanInputs& inputs) {
   int64_t grid = inputs.numbers[step.grid];
   TORCH_CHECK(grid <= INT32_MAX, "a fused kernel needs ", grid,
               " blocks, more than CUDA can launch");
   ParameterRecord record(step, inputs);
-  size_t bytes = record.bytes();
-  enum Extra : uintptr_t { kEnd, kRecord, kRecordBytes };  // the driver's CU_LAUNCH_PARAM_ tags
-  auto tag = [](Extra which) { return reinterpret_cast<void*>(which); };
-  void* extra[] = {tag(kRecord), record.data(), tag(kRecordBytes), &bytes, tag(kEnd)};
   // Another device may be current, or on a new thread none.
   kernel.push_context(kernel.context);
-  int status = kernel.launch(kernel.function, grid, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes,
-                             inputs.stream, nullptr, extra);
+  int status = queue(kernel, grid, record, inputs.stream, /* CU_LAUNCH_PARAM_END */ 0);
   kernel.pop_context(nullptr);
   TORCH_CHECK(status == 0, "CUDA error ", status, " when launching a fused kernel");
+}
+
+inline void launch(const HipLauncher& kernel, const KernelStep& step, const PlanInputs& inputs) {
+  int64_t grid = inputs.numbers[step.grid];
+  TORCH_CHECK(grid <= UINT32_MAX / kernel.threads, "a fused kernel needs ", grid,
+              " blocks, more than HIP can launch");
+  ParameterRecord record(step, inputs);
+  int before = kernel.device;
+  kernel.get_device(&before);
+  int status = before == kernel.device ? 0 : kernel.set_device(kernel.device);
+  if (!status) status = queue(kernel, grid, record, inputs.stream, /* HIP_LAUNCH_PARAM_END */ 3);
+  if (before != kernel.device) kernel.set_device(before);
+  TORCH_CHECK(status == 0, "HIP error ", status, " when launching a fused kernel");
 }
 
 inline void launch(const GraphLauncher& own, const KernelStep&, const PlanInputs& inputs) {

@@ -25,6 +25,15 @@ struct GraphLauncher {
   int (*pop_context)(void**);
 };
 
+struct HipLauncher {
+  uintptr_t function;
+  int device;
+  unsigned threads, shared_bytes;
+  decltype(DriverLauncher::launch) launch;
+  int (*get_device)(int*);
+  int (*set_device)(int);
+};
+
 struct ThreadLauncher {
   using Function = void (*)(void* record);
   Function function;
@@ -57,7 +66,7 @@ struct KernelParameter {
 
 struct KernelStep {
   std::string name;
-  std::variant<DriverLauncher, GraphLauncher, ThreadLauncher, PythonLauncher> launcher;
+  std::variant<DriverLauncher, GraphLauncher, HipLauncher, ThreadLauncher, PythonLauncher> launcher;
   // The record of parameters starts with the addresses of these buffers.
   Positions buffers;
   std::vector<KernelParameter> numbers, scalars;
