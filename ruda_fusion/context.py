@@ -109,6 +109,8 @@ class Context:
         journal = self._journal
         if journal.log is None:
             return
+        if journal.run_pending:
+            journal.run_pending()
         journal.count(events.Counts(**binary.module.take_counts(journal)))
         if journal.history.take_events is None:
             # Not the journal itself, since a cycle would keep the events until the next collection.

@@ -26,7 +26,7 @@ def add_command(subparsers: Any) -> None:
         shown = "" if default is None else "; default: %(default)s"
         parser.add_argument(flag, default=default, help=text + shown, **options)
 
-    add("--device", "default: cuda if there is one, else cpu")
+    add("--device", "cpu, cuda[:N] or a WebGPU adapter; default: cuda if there is one, else cpu")
     add("--host", "the address to listen on", "127.0.0.1")
     add("--port", "0 picks a free one", DEFAULT_PORT, type=_within(0, 65535))
     add("--max-clients", "at a time", 4, type=_within(1, 1024), metavar="N")

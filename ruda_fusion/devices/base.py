@@ -54,6 +54,11 @@ class Device:
         return platform.node(), platform.machine(), torch.get_num_threads()
 
     @property
+    def missing_types(self) -> tuple[torch.dtype, ...]:
+        """The types that no tensor on it may have."""
+        return ()
+
+    @property
     def generator(self) -> torch.Generator:
         """The generator that its random ops draw from by default."""
         return torch.default_generator
@@ -74,6 +79,9 @@ class Device:
     def spare_bytes(self) -> float:
         """About how much memory a measurement may take."""
         return self.total_bytes / 2
+
+    def empty_cache(self) -> None:
+        """Hand the memory that no tensor has back to the system."""
 
     # Loading and launching.
 

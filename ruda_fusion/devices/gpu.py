@@ -80,6 +80,9 @@ class GpuDevice(Device):
     def spare_bytes(self) -> float:
         return torch.cuda.mem_get_info(self.place)[0]
 
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
+
     def load(self, code: Code) -> LoadedKernel:
         if not isinstance(binary := code.compiled, DeviceBinary):
             return super().load(code)

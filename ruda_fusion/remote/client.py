@@ -51,6 +51,7 @@ class RemoteRuntime(Runtime):
             self.link.close()
             raise
         self.name, self.is_gpu = server["name"], server["is_gpu"]
+        self.missing_types = tuple(map(decode_dtype, server["missing_types"]))
         self.link.resume_seconds = server["resume_seconds"]
         if server["stores"]:
             self._uploads.use_store(digests)
@@ -59,6 +60,7 @@ class RemoteRuntime(Runtime):
         return func.namespace == "aten" and ops.is_listed(func)
 
     def takes(self, step: RecordedOp) -> bool:
+        self.check_types(step)
         return codec.can_encode(step)
 
     def run(self, run: TraceRun, dead: Sequence[int]) -> None:

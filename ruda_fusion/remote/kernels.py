@@ -18,11 +18,11 @@ from ruda_fusion.tensors.inference import OPTIMIZERS
 
 
 @functools.cache
-def register() -> torch.library.Library:
+def register(device: torch.device) -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
-    for key in ("CPU", "CUDA"):
-        library.impl(attention.FORWARD, _forward, key)
-        library.impl(attention.BACKWARD, _backward, key)
+    key = "PrivateUse1" if device_for(device).is_lazy else device.type.upper()
+    library.impl(attention.FORWARD, _forward, key)
+    library.impl(attention.BACKWARD, _backward, key)
     # These return nothing, and some lack the meta kernel that a call is checked with.
     for packet in (getattr(torch.ops.aten, name) for name in OPTIMIZERS):
         for func in (packet.default, packet.tensor_lr):
@@ -61,7 +61,10 @@ def _forward(
 ) -> tuple[Any, ...]:
     given = (query, key, value), mask, dropout_p, is_causal, scale
     if dropout_p:
-        state = device_for(query.device).generator.get_state().to(query.device, non_blocking=True)
+        device = device_for(query.device)
+        state = device.generator.get_state()
+        padding = attention.state_bytes(device.has_streams) - len(state)
+        state = torch.nn.functional.pad(state, (0, padding)).to(query.device, non_blocking=True)
         # Whether gradients are wanted may decide the kernel, and each kernel draws in its own way.
         with internals.with_autograd():
             result = _with_history(*given)[0].detach()
@@ -76,7 +79,7 @@ def _backward(gradient: Tensor, *args: Any, scale: float | None = None) -> tuple
     latest = generator.get_state()
     try:
         if dropout_p:
-            generator.set_state(state.to("cpu", copy=True))
+            generator.set_state(state[: len(latest)].to("cpu", copy=True))
         with internals.with_autograd(), torch.no_grad():
             result, leaves = _with_history((query, key, value), mask, dropout_p, is_causal, scale)
             return *run_backward((result,), (gradient,), leaves), None

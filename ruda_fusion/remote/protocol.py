@@ -20,7 +20,7 @@ from typing import Any
 
 import ruda_fusion
 
-VERSION = 1
+VERSION = 2
 
 MAX_MESSAGE_BYTES, MAX_DOCUMENT_BYTES = 2**23, 2**24
 # A tensor travels in pieces of this size.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ruda_fusion import webgpu
 from ruda_fusion.devices import DEVICES, device_for
 from ruda_fusion.engine.memory import tensor_on
 from ruda_fusion.remote import codec, kernels, protocol
@@ -29,12 +30,17 @@ _log = logging.getLogger(__name__)
 
 def find_device(name: str | None) -> torch.device:
     """The device of this name, or `ValueError`. It makes no CUDA context, which takes memory."""
+    if name and name.startswith(webgpu.NAME):
+        try:
+            return webgpu.device(name)
+        except (ImportError, RuntimeError) as error:
+            raise ValueError(str(error)) from None
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     except RuntimeError:
-        raise ValueError(f"{name!r} is not a device; use cpu, cuda or cuda:N") from None
+        raise ValueError(f"{name!r} is not a device; use cpu, cuda, cuda:N or wgpu") from None
     if device.type not in DEVICES:
-        raise ValueError(f"a server runs on {' or '.join(DEVICES)}, not on {device.type}")
+        raise ValueError(f"a server runs on {', '.join(DEVICES)} or wgpu, not on {device.type}")
     if device.type == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available() or (device.index or 0) >= torch.cuda.device_count():
@@ -62,7 +68,7 @@ class Session:
     """The state behind one client. Nothing in a message is trusted."""
 
     def __init__(self, settings: ServerSettings, device: torch.device) -> None:
-        kernels.register()
+        kernels.register(device)
         self._settings, self._device = settings, device_for(device)
         self._memory = SlotMemory(device, _limit_memory(device, settings.memory_bytes))
         self._executor = TraceExecutor(self._memory, settings.backend, settings.numerics)
@@ -140,7 +146,7 @@ class Session:
                 self._device.synchronize()
                 self._raise_stray_failure()
             case ["empty_cache"]:
-                torch.cuda.empty_cache()
+                self._device.empty_cache()
             case ["count"]:
                 self._device.synchronize()
                 return self._executor.counts()
@@ -149,6 +155,7 @@ class Session:
                 return {
                     "name": self._device.name,
                     "is_gpu": self._device.has_streams,
+                    "missing_types": list(map(encode_symbol, self._device.missing_types)),
                     "resume_seconds": self._settings.resume_seconds,
                     "stores": self._settings.store_bytes > 0,
                 }

@@ -9,6 +9,7 @@ import torch
 
 from ruda_fusion.caching.lru import Lru
 from ruda_fusion.context import engine, fuse
+from ruda_fusion.devices import device_for
 from ruda_fusion.environment import is_disabled
 from ruda_fusion.remote.checks import CallChecker, RunNeeds, TraceChecks
 from ruda_fusion.remote.codec import RunDecoder, Words
@@ -46,7 +47,9 @@ class TraceExecutor:
         assert options is not None
         # These modes work only on lazy runs.
         is_wrapped = options.verify or options.autotune or options.background or is_disabled()
-        self.options = options if engine.is_available() and not is_wrapped else None
+        # A lazy device compiles each run by itself.
+        compiles = engine.is_available() and not device_for(memory.device).is_lazy
+        self.options = options if compiles and not is_wrapped else None
         self.ready: Lru[tuple[int, bytes], ReadyRun] = Lru(MAX_READY)
         self._counts = Counter(lazy_runs=0, compiled_runs=0, kernels=0)
         # The failure of an op that writes nothing, until the client has been told.

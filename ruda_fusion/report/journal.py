@@ -2,6 +2,7 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, cast
@@ -79,6 +80,8 @@ class Journal:
     log: Any = None
     # If so, the end of the context brings `stats` up to date, since someone may hold them.
     has_handed_out_stats = False
+    # A lazy device that has recorded ops for it sets this to a function that runs them.
+    run_pending: Callable[[], object] | None = None
 
     def __init__(self) -> None:
         # The latest calls. They wait while nobody holds the stats, as most are never read.

@@ -225,7 +225,7 @@ class StepGraphs:
             "within": event.line and event.line.within,
             "kernel": self.kernels.setdefault(step.code, len(self.kernels)),
             "cause": event.cause,
-            "device": str(event.trace.signature.device),
+            "device": event.device or str(event.trace.signature.device),
             "moved_bytes": round(step.traffic_share * sum(op.traffic for op in ops)),
         }
         if ops and ops[-1].outputs:

@@ -40,12 +40,16 @@ def fits(query: Any, key: Any, value: Any, mask: Any, is_causal: Any) -> bool:
     return all(size == 1 or size == whole for size, whole in pairs)
 
 
+def state_bytes(is_gpu: bool) -> int:
+    """The room for the generator's state. WebGPU's is shorter, and is padded."""
+    return _GPU_STATE_BYTES if is_gpu else _HOST_STATE_BYTES
+
+
 def results_of(step: RecordedOp, is_gpu: bool) -> tuple[Layout | int | None, ...]:
     query, key, value = (step.named(name).layout for name in ("query", "key", "value"))
     if step.func is BACKWARD:
         return *map(_like, (query, key, value)), None
-    state_bytes = _GPU_STATE_BYTES if is_gpu else _HOST_STATE_BYTES
-    state = Layout((state_bytes if step.named("dropout_p") else 0,), (1,), torch.uint8)
+    state = Layout((state_bytes(is_gpu) if step.named("dropout_p") else 0,), (1,), torch.uint8)
     result = _like(query._replace(shape=(*query.shape[:3], value.shape[3])))
     return result, None, None, None, query.shape[2], key.shape[2], state, None, None
 

@@ -1,5 +1,6 @@
 """The device as replay sees it. A replayed call comes to one trace, with no Python for each op."""
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -13,13 +14,15 @@ from ruda_fusion.devices.base import Device, Work
 from ruda_fusion.engine import binary
 from ruda_fusion.engine.executor import Storages
 from ruda_fusion.engine.interrupts import uninterrupted
-from ruda_fusion.replay.recording.graph import RecordedOp
+from ruda_fusion.engine.memory import storage_laid_out
+from ruda_fusion.replay.recording.graph import EMPTY, HOST, RecordedOp, TensorRef
 from ruda_fusion.replay.sizes.binding import Binding, NumberList
 from ruda_fusion.tensors import internals
 from ruda_fusion.tensors.inference import is_shaped_by_data
 from ruda_fusion.tensors.recorder import DeviceRecorder
 from ruda_fusion.tensors.slots import place_of
 from ruda_fusion.tensors.traces import MAX_STEPS, SizedCall, TraceRun, TraceStep, assemble, split
+from ruda_fusion.trace.call import HostScalar
 
 
 class RuntimeGenerator:
@@ -27,6 +30,9 @@ class RuntimeGenerator:
 
     def __init__(self, recorder: DeviceRecorder) -> None:
         self._recorder = recorder
+
+    def manual_seed(self, seed: int) -> None:
+        torch.get_device_module(self._recorder.device).manual_seed(seed)
 
     def get_state(self) -> Tensor:
         with self._recorder.lock:
@@ -59,12 +65,19 @@ class LazyDevice(Device):
         return *super().timing_key, self.name
 
     @property
+    def missing_types(self) -> tuple[torch.dtype, ...]:
+        return self.recorder.runtime.missing_types
+
+    @property
     def generator(self) -> Any:
         return RuntimeGenerator(self.recorder)
 
     @property
     def spare_bytes(self) -> float:
         return min(super().spare_bytes, 4 * self.recorder.runtime.max_bytes)
+
+    def empty_cache(self) -> None:
+        torch.get_device_module(self.place).empty_cache()
 
     def synchronize(self) -> None:
         torch.get_device_module(self.place).synchronize()
@@ -93,7 +106,42 @@ class LazyDevice(Device):
     def prepare(
         self, steps: Sequence[RecordedOp], wanted: Collection[int]
     ) -> Callable[[Binding, Storages], None]:
-        return PreparedTrace(self.recorder, steps, wanted).record
+        """A saved graph may have steps that the runtime lacks. The dispatcher gets those."""
+        examples = {step.key: step for step in steps}
+        is_taken = {
+            key: bool(binary.module) and not self.why_not_replayed([step])
+            for key, step in examples.items()
+        }
+        groups = [[*group] for _, group in itertools.groupby(steps, lambda own: is_taken[own.key])]
+        parts, wanted = list[Callable[[Binding, Storages], None]](), {*wanted}
+        for group in reversed(groups):
+            if is_taken[group[0].key]:
+                parts.insert(0, PreparedTrace(self.recorder, group, wanted).record)
+            else:
+                parts.insert(0, functools.partial(self._dispatch, group))
+            wanted.update(*(step.reads for step in group))
+
+        def record(binding: Binding, storages: Storages) -> None:
+            for part in parts:
+                part(binding, storages)
+
+        return record
+
+    def _dispatch(self, steps: Sequence[RecordedOp], binding: Binding, storages: Storages) -> None:
+        def argument(arg: Any) -> Any:
+            if type(arg) is HostScalar:
+                return torch.tensor(arg.value, dtype=arg.dtype, device=HOST)
+            if type(arg) is TensorRef:
+                return internals.tensor_on(storages[arg.slot], arg.layout, arg.offset)
+            return arg
+
+        for step in (own.with_numbers(binding.value_of) for own in steps):
+            args, kwargs = step.mapped(argument)
+            returned = step.func(*args, **kwargs)
+            made = returned if isinstance(returned, tuple | list) else [returned]
+            for ref, tensor in zip(step.results, made, strict=False):
+                if ref and ref.slot != EMPTY:
+                    storages[ref.slot] = storage_laid_out(tensor, ref.layout)
 
 
 class PreparedTrace:
@@ -112,6 +160,7 @@ class PreparedTrace:
         # A replay is guarded on these settings.
         run = assemble(internals.current_settings(), rows, wanted.__contains__)
         self._recorder, self._form = recorder, run.form
+        self._lines = [step.line for step in steps] if any(step.line for step in steps) else []
         self._integers, self._floats = NumberList(run.integers), NumberList(run.floats)
         self._inputs, self._kept = (
             run.slots[: len(run.form.inputs)],
@@ -136,11 +185,11 @@ class PreparedTrace:
                 integers[at] += start // dtype.itemsize
         with recorder.lock:
             recorder.fill_blanks(slots)
-            recorder.seal()
+            recorder.seal("a replayed call")
             for own, nbytes in zip(self._kept, self._kept_bytes.at(binding), strict=True):
                 storages[own], slot = recorder.slots.new_storage(nbytes)
                 slots.append(slot)
-            recorder.op_count += len(self._form.steps)
             run = TraceRun(self._form, integers, self._floats.at(binding), slots)
-            uninterrupted(lambda: recorder.runtime.run(run, ()))
+            told = recorder.audience(), "the end of a replayed call", self._lines
+            uninterrupted(lambda: recorder.run(run, (), *told))
             recorder.runtime.submit()

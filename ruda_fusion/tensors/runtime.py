@@ -1,8 +1,8 @@
 """The interface behind the device: what holds its memory, and runs its traces."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,6 +10,20 @@ from ruda_fusion.replay.recording.graph import RecordedOp
 from ruda_fusion.tensors.slots import MAX_BYTES
 from ruda_fusion.tensors.traces import TraceRun
 from ruda_fusion.trace.ops import Layout
+from ruda_fusion.trace.plan import Template
+from ruda_fusion.trace.trace import Trace
+
+
+class PlanRun(NamedTuple):
+    """The kernels that a run came to, for stats and dumps."""
+
+    trace: Trace
+    template: Template
+    # For each entry of the trace, the position of its step in the run.
+    positions: Sequence[int]
+    # For those of the trace's slots that outlive it, the device's slot.
+    slots: Mapping[int, int]
+    new_kernels: int
 
 
 class Runtime(ABC):
@@ -27,6 +41,8 @@ class Runtime(ABC):
     max_bytes: int = MAX_BYTES - 1
     # The types that no tensor on it may have.
     missing_types: tuple[torch.dtype, ...] = ()
+    # Whether it compiles in this process, so that `run` can tell which kernels it has launched.
+    reports_plans = False
 
     # What it runs. Any other op runs on the CPU.
 
@@ -42,10 +58,14 @@ class Runtime(ABC):
         if dtype in self.missing_types:
             raise TypeError(f"{self.name} has no {dtype}; convert the tensor on the CPU")
 
+    def check_types(self, step: RecordedOp) -> None:
+        for ref in (*step.operands, *step.made):
+            self.check_type(ref.layout.dtype)
+
     # These only queue their work, and never wait.
 
     @abstractmethod
-    def run(self, run: TraceRun, dead: Sequence[int]) -> None:
+    def run(self, run: TraceRun, dead: Sequence[int]) -> PlanRun | None:
         """Run a trace, and free the `dead` slots once it has no more use for them.
 
         The caller lets no signal interrupt this.

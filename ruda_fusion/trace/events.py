@@ -60,6 +60,8 @@ class Flushed(NamedTuple):
     range: int = 0
     # In a replay, why each entry that was expected to fuse runs in PyTorch, by its position.
     eager_reasons: Mapping[int, str] = {}
+    # The lazy device that ran it. Such a trace is compiled as if it were the host's.
+    device: str | None = None
 
 
 class RanInPyTorch(NamedTuple):

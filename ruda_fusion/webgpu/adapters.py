@@ -12,9 +12,9 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from ruda_fusion.engine import dispatcher
 from ruda_fusion.tensors.module import DeviceModule
+from ruda_fusion.webgpu import NAME
 from ruda_fusion.webgpu.runtime import WebGpuRuntime
 
-NAME = "wgpu"
 # Hardware is numbered in this order. OpenGL's compute shaders lack too much.
 _TYPES = "DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown"
 _INTERFACES = "Vulkan", "Metal", "D3D12"

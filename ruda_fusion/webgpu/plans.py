@@ -25,6 +25,9 @@ MAX_PLANS = 1024
 class PreparedRun(NamedTuple):
     """All that runs share if they differ only in their slots, floats and random keys."""
 
+    trace: Trace
+    # For each of its entries, the position of the run's step that it comes from.
+    positions: list[int]
     plan: Plan | None
     # For each slot of the form, the plan's buffer.
     buffers: dict[int, int]
@@ -90,13 +93,14 @@ class _TraceBuilder:
         self._ops, self._kept = ops, set(form.kept)
         self._default_dtype = form.settings.default_dtype
         self._entries: list[Entry] = []
+        self._positions: list[int] = []
         self._states: list[int] = []
         self._buffers: dict[int, int] = {}
 
     def build(self, run: TraceRun, plan_for: Callable[[Trace], Plan]) -> PreparedRun:
         float_places, key_places = list[tuple[int, int]](), list[int]()
         scalar_count, float_count, serves_others = 0, 0, True
-        for call, slots, offsets, floats in run.steps():
+        for position, (call, slots, offsets, floats) in enumerate(run.steps()):
             first_float, float_count = float_count, float_count + len(floats)
             found = self._ops.of(call.form, tuple(call.integers), floats, self._default_dtype)
             if found.op is None:
@@ -109,11 +113,11 @@ class _TraceBuilder:
             scalar_count += len(scalars)
             key_places += [scalar_count - 2] * found.draws
             self._add(found.op, slots, list(offsets), scalars)
+            self._positions += [position] * (len(self._entries) - len(self._positions))
         trace = Trace(tuple(self._entries), tuple(self._states))
         plan = plan_for(trace) if trace.entries else None
-        return PreparedRun(
-            plan, self._buffers, trace.scalars(), float_places, key_places, serves_others
-        )
+        places = float_places, key_places, serves_others
+        return PreparedRun(trace, self._positions, plan, self._buffers, trace.scalars(), *places)
 
     def _add(self, op: Op, slots: Sequence[int], offsets: list[int], scalars: list[Number]) -> None:
         used = [self._buffer_of(slot, is_new=at >= len(offsets)) for at, slot in enumerate(slots)]

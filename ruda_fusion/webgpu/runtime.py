@@ -11,7 +11,7 @@ import torch
 from ruda_fusion.codegen.wgsl import WgslBackend
 from ruda_fusion.ir.node import ScalarForm
 from ruda_fusion.replay.recording.graph import RecordedOp
-from ruda_fusion.tensors.runtime import Runtime
+from ruda_fusion.tensors.runtime import PlanRun, Runtime
 from ruda_fusion.tensors.traces import TraceForm, TraceRun, assemble
 from ruda_fusion.trace.ops import Layout, Number
 from ruda_fusion.trace.plan import Plan
@@ -32,6 +32,7 @@ class WebGpuRuntime(Runtime):
     # Its results are laid out, and rounded, as the CPU's are.
     is_gpu = False
     missing_types = torch.float64, torch.complex128
+    reports_plans = True
 
     def __init__(self, adapter: Any) -> None:
         self.name, self._process = f"WebGPU on {adapter.info['device']}", os.getpid()
@@ -49,18 +50,17 @@ class WebGpuRuntime(Runtime):
         return is_known(func)
 
     def takes(self, step: RecordedOp) -> bool:
-        for ref in (*step.operands, *step.made):
-            self.check_type(ref.layout.dtype)
+        self.check_types(step)
         return self._planner.ops.takes(step)
 
     # Running.
 
-    def run(self, run: TraceRun, dead: Sequence[int]) -> None:
+    def run(self, run: TraceRun, dead: Sequence[int]) -> PlanRun | None:
         inputs, kept = run.slots[: len(run.form.inputs)], run.slots[len(run.form.inputs) :]
-        failure = next(filter(None, map(self._failures.get, inputs)), None)
+        failure, ran = next(filter(None, map(self._failures.get, inputs)), None), None
         try:
             if failure is None:
-                self._run(run)
+                ran = self._run(run)
         except Exception as error:
             failure = error.with_traceback(None)
         if failure is not None and len(run.form.steps) > 1:
@@ -69,6 +69,7 @@ class WebGpuRuntime(Runtime):
             written = (inputs[run.form.inputs.index(own)] for own in _written_slots(run.form))
             self._failures.update(dict.fromkeys((*kept, *written), failure))
         self.free(dead)
+        return ran
 
     def _run_op_by_op(self, run: TraceRun) -> None:
         """So only what depends on an op that fails is lost. Temporaries get negative slots."""
@@ -82,11 +83,12 @@ class WebGpuRuntime(Runtime):
             dead = [slot for slot in step.slots if last_use.get(slot) is step]
             self.run(assemble(run.form.settings, [step], bool), dead)
 
-    def _run(self, run: TraceRun) -> None:
+    def _run(self, run: TraceRun) -> PlanRun | None:
         self._check_process()
+        compiled_before = self._planner.new_kernels
         prepared = self._planner.prepare(run)
         if prepared.plan is None:
-            return
+            return None
         local = zip((*run.form.inputs, *run.form.kept), run.slots, strict=True)
         slots = {prepared.buffers[own]: slot for own, slot in local if own in prepared.buffers}
         buffers = {at: self._buffers[slot] for at, slot in slots.items() if slot in self._buffers}
@@ -103,6 +105,8 @@ class WebGpuRuntime(Runtime):
         finally:
             for buffer in made.values():
                 self._pool.give_back(buffer)
+        new_kernels = self._planner.new_kernels - compiled_before
+        return PlanRun(prepared.trace, template, prepared.positions, slots, new_kernels)
 
     def _launch(self, plan: Plan, buffers: dict[int, Any], scalars: Sequence[Number]) -> None:
         numbers = plan.numbers

@@ -161,6 +161,15 @@ inline py::list journals() {
   return found;
 }
 
+// Leaves the running op out of the logs. Returns the journals that the caller is to tell of it, and
+// whether their context notes lines.
+inline py::tuple claim_op() {
+  std::lock_guard locked(engine::lock());
+  ScopeRef scope = engine::current_scope();
+  is_op_claimed = true;
+  return py::make_tuple(journals(), scope && scope->notes_lines);
+}
+
 // The number of the range of this thread's latest `call_in_range`, until an event takes it.
 inline thread_local int64_t latest_range = 0;
 
@@ -190,6 +199,7 @@ inline void bind_calls(py::module_& module) {
   module.def("rest", &CallHook::rest);
   module.def("forget_rest", &CallHook::forget);
   module.def("journals", &journals);
+  module.def("claim_op", &claim_op);
   module.def("call_in_range", &call_in_range);
   module.def("tell", &tell);
   module.def("note_replay", &note_replay);

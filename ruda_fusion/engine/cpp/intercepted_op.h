@@ -88,6 +88,7 @@ class InterceptedOp {
     if (is_counted() && (scope_->notes_lines || is_profiled())) note_details(boxed);
     recorder.in_flight.push_back(&read_);
     if (traits_.kind == OpKind::Opaque) stop_recording_on_workers();
+    if (is_on_a_device()) is_op_claimed = false;
     passing_through = is_running_ = true;
     return RunKernel;
   }
@@ -102,7 +103,7 @@ class InterceptedOp {
   EVERY_OP void finish() {
     std::lock_guard guard(recorder.flusher.lock);
     if (is_running_) stop_running();
-    if (!is_counted()) return;
+    if (!is_counted() || (is_on_a_device() && is_op_claimed)) return;
     for (StorageImpl* storage : is_opaque() ? c10::ArrayRef<StorageImpl*>() : written_)
       if (!std::ranges::count(read_, storage)) recorder.flusher.donors.note_made(storage);
     event_.is_counted = traits_.kind != OpKind::Uncounted;
@@ -115,6 +116,7 @@ class InterceptedOp {
 
  private:
   bool is_counted() const { return scope_ && scope_->records(); }
+  bool is_on_a_device() const { return has_device_operand_ || has_device_result_; }
   // Whether the op may touch any tensor at all.
   bool is_opaque() const {
     return traits_.kind == OpKind::Opaque || worst_kind_ == TensorKind::Hidden;
@@ -168,8 +170,7 @@ class InterceptedOp {
     if (worst_kind_ == TensorKind::Encoded) return "a negated, conjugated or quantized tensor";
     if (!flusher.failures.empty() && clears_a_failure()) return "it clears a failure";
     if (!is_counted() || !traits_.has_lowering) return "no lowering";
-    bool is_on_cpu = !has_device_operand_ && !has_device_result_;
-    int64_t min_bytes = is_on_cpu ? recorder.min_bytes_to_record(*scope_, read_) : 0;
+    int64_t min_bytes = is_on_a_device() ? 0 : recorder.min_bytes_to_record(*scope_, read_);
     if (size_.bytes() < min_bytes) return kTooSmall;
     return recorder.record(
         {traits_, op.schema(), boxed(), scope_, has_device_operand_, min_bytes, event_.line},

@@ -122,6 +122,8 @@ class ScopedFlag {
 // While this is set, the thread's ops and barriers go straight through: it is inside a kernel, or
 // inside the engine.
 inline thread_local bool passing_through = false;
+// The kernel of a lazy device sets this, if that device tells the contexts of the op by itself.
+inline thread_local bool is_op_claimed = false;
 
 // A guard under which ops reach their kernels unseen by the engine, modes, autograd and autocast.
 // A kernel may still make a view that is conjugated or negated, and pass that to other ops.

@@ -41,9 +41,8 @@ def load(
     device = torch.device(device or "cpu")
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError("cannot load a graph for cuda: there is no such device here")
-    local = [name for name, kind in DEVICES.items() if not kind.is_lazy]
-    if device.type not in local:
-        raise ValueError(f"a saved graph runs on {' or '.join(local)}, not on {device.type}")
+    if device.type not in DEVICES:
+        raise ValueError(f"a saved graph runs on {' or '.join(DEVICES)}, not on {device.type}")
     with outside_contexts(), torch.inference_mode(False):
         # As the tensors on it will report it.
         device = torch.empty(0, device=device).device

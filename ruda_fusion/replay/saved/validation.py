@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ruda_fusion.caching.lru import Lru
+from ruda_fusion.devices import device_for
 from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.calls import tensors_in
 from ruda_fusion.replay import internals
@@ -95,7 +96,12 @@ def _check(
 
 
 def check_device(graph: SavedGraph) -> None:
-    for func in {step.func for step in graph.calls}:
+    device = device_for(graph.device)
+    for step in graph.calls if device.missing_types else ():
+        for dtype in (ref.layout.dtype for ref in (*step.operands, *step.made)):
+            require(dtype not in device.missing_types, f"{graph.device.type} has no {dtype}")
+    # What a lazy device lacks runs on the CPU.
+    for func in () if device.is_lazy else {step.func for step in graph.calls}:
         lacking = f"{graph.device.type} has no kernel for its op {func.__name__}"
         require(internals.has_kernel(func, graph.device), lacking)
 
