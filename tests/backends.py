@@ -24,7 +24,7 @@ from ruda_fusion.codegen.triton.toolchain import compile_for_cuda, compile_for_r
 from ruda_fusion.trace.plan import Code
 from tests.driver import Driver, HipRuntime
 
-_TORCH_NAMES = {"rint": "round"}
+_TORCH_NAMES = {"nearbyint": "round"}
 
 
 class Interpreter(TritonBackend):

@@ -10,6 +10,7 @@ import ruda_fusion
 from ruda_fusion import compiler, trial
 from ruda_fusion.codegen import BACKENDS, triton
 from ruda_fusion.codegen.triton import first_use, toolchain
+from ruda_fusion.ir.node import PRIMITIVES
 from ruda_fusion.trace.plan import Code
 from tests.compare import check_against_eager
 from tests.differential.fuzz.check import fuzz
@@ -95,6 +96,23 @@ def test_a_kernel_is_built_with_all_that_a_launch_needs(
 @pytest.mark.parametrize("backend", ["interpreter-portable"], indirect=True)
 def test_the_portable_kernels_pass_the_trial(backend):
     assert trial.failure("cpu", backend) is None
+
+
+@pytest.mark.parametrize("backend", ["interpreter-portable"], indirect=True)
+def test_each_vendor_has_every_mathematical_function(backend, set_features):
+    set_features(remainder_needs_finite_quotient=False)
+    unary = [name for name, cost in PRIMITIVES.items() if cost >= 8 and hasattr(torch, name)]
+    binary = [unary.pop(unary.index(name)) for name in ("div", "pow", "atan2")]
+    unary += "floor", "ceil", "trunc", "round"
+    binary += "fmod", "copysign"
+    assert len(unary) > 20
+
+    def each_of(x):
+        results = [getattr(torch, name)(x + (name == "acosh")) for name in unary]
+        return results + [getattr(torch, name)(x, x + 1) for name in binary]
+
+    x, wide = torch.rand(32), torch.rand(32).double()
+    assert check_against_eager(lambda: (each_of(x), each_of(wide)), backend).eager_ops == 0
 
 
 @pytest.mark.parametrize("backend", ["hip"], indirect=True)

@@ -144,4 +144,5 @@ def portable(source: str) -> str:
     """Return a kernel's source with each helper replaced by its portable form."""
     for name, text in NVIDIA.items():
         source = source.replace(text, PORTABLE[name])
-    return source
+    # AMD's library has this function only under its other name.
+    return source.replace("libdevice.rint(", "libdevice.nearbyint(")
