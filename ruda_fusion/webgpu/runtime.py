@@ -22,6 +22,7 @@ from ruda_fusion.webgpu.plans import Planner
 
 # More buffers in one kernel would only make it slow to compile.
 MAX_BINDINGS = 32
+SUBGROUPS = "subgroup"
 # The generator's state is its seed, and the number of calls that have drawn since.
 _STATE = struct.Struct("<QQ")
 
@@ -36,12 +37,13 @@ class WebGpuRuntime(Runtime):
 
     def __init__(self, adapter: Any) -> None:
         self.name, self._process = f"WebGPU on {adapter.info['device']}", os.getpid()
-        gpu = adapter.request_device_sync()
+        features = {SUBGROUPS} & adapter.features
+        gpu = adapter.request_device_sync(required_features=[*features])
         self._launcher = Launcher(gpu)
         self._pool = BufferPool(gpu, self._launcher.release_buffers)
         self.max_bytes = self._pool.max_bytes
         bindings = min(gpu.limits["max-storage-buffers-per-shader-stage"], MAX_BINDINGS)
-        self._planner = Planner(WgslBackend(bindings))
+        self._planner = Planner(WgslBackend(bindings, has_subgroups=bool(features)))
         self._buffers: dict[int, Any] = {}
         self._failures: dict[int, Exception] = {}
         self._seed = self._draws = self._launches = 0

@@ -1,8 +1,8 @@
 """The backend for WebGPU, which prints kernels in its shading language, WGSL.
 
 It serves the `wgpu` device, which has no eager kernels, so a context cannot name it. The source
-uses no optional feature of WebGPU. Memory is read as 32-bit words, and every other type is unpacked
-from those, so the same code runs on every adapter and in a browser.
+needs no optional feature of WebGPU, and uses subgroups only where the adapter has them. Memory is
+read as 32-bit words, and every other type is unpacked from those.
 
     emit.py        the whole shader: its bindings, its parameters, its entry point
     workgroups.py  maps elementwise kernels, reductions and scans onto a workgroup
@@ -33,7 +33,8 @@ class WgslBackend(Backend):
     device_type = "wgpu"
     min_op_bytes = 0
 
-    def __init__(self, bindings: int = MIN_BINDINGS) -> None:
+    def __init__(self, bindings: int = MIN_BINDINGS, has_subgroups: bool = False) -> None:
+        self.has_subgroups = has_subgroups
         self.target = Target(
             byte_cost=5,
             launch_cost=6e7,
@@ -60,7 +61,7 @@ class WgslBackend(Backend):
         return True
 
     def emit(self, name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
-        return emit(name, kernel, arguments, self.target)
+        return emit(name, kernel, arguments, self.target, self.has_subgroups)
 
     def build(self, sources: Sequence[Source], device: torch.device) -> tuple[list[Code], int]:
         codes, new = [], 0

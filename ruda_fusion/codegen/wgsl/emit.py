@@ -15,7 +15,13 @@ from ruda_fusion.codegen.wgsl import matmul
 from ruda_fusion.codegen.wgsl.functions import FUNCTIONS
 from ruda_fusion.codegen.wgsl.primitives import function_name, type_name
 from ruda_fusion.codegen.wgsl.values import Statements, needs_atomics, variable
-from ruda_fusion.codegen.wgsl.workgroups import LANES, ReductionWriter, TooLarge, write_elementwise
+from ruda_fusion.codegen.wgsl.workgroups import (
+    LANES,
+    WIDTH,
+    ReductionWriter,
+    TooLarge,
+    write_elementwise,
+)
 from ruda_fusion.codegen.widths import fits_int32
 from ruda_fusion.ir.dtypes import FLOAT32
 from ruda_fusion.ir.graph import Kernel
@@ -28,9 +34,17 @@ _FAILURE = "@group(1) @binding(1) var<storage, read_write> failure: atomic<u32>;
 # value of a uniform that decides a branch.
 _ZERO, _SET_ZERO = "var<private> zero: u32;\n", "zero = given.zero & ~lane;"
 _EXCHANGE = f"var<workgroup> exchange: array<vec2u, {LANES}>;\n"
+_WIDTH = f"var<private> {WIDTH}: i32;\n"
+_INPUTS = "@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) lane: u32"
+_SUBGROUP_INPUTS = (
+    "@builtin(workgroup_id) id: vec3u, @builtin(subgroup_id) subgroup: u32, "
+    "@builtin(subgroup_size) width: u32, @builtin(subgroup_invocation_id) member: u32"
+)
 
 
-def emit(name: str, kernel: Kernel, arguments: KernelArguments, target: Target) -> Source:
+def emit(
+    name: str, kernel: Kernel, arguments: KernelArguments, target: Target, has_subgroups: bool
+) -> Source:
     parts, backing = kernel.parts or (kernel,), arguments.backing_buffer
     if not all(map(fits_int32, parts)):
         raise TooLarge("WebGPU cannot index more than 2**31 elements")
@@ -39,10 +53,13 @@ def emit(name: str, kernel: Kernel, arguments: KernelArguments, target: Target) 
     ends: list[Int] = [0]
     for at, part in enumerate(parts):
         with code.block(f"fn part{at}(group: i32, lane: i32)"):
-            ends.append(ends[-1] + _write_part(part, code))
+            ends.append(ends[-1] + _write_part(part, code, has_subgroups))
     code.add(f"@compute @workgroup_size({LANES})")
-    inputs = "@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) lane: u32"
-    with code.block(f"fn main({inputs})"):
+    shuffles = any(WIDTH in line for line in code.lines)
+    with code.block(f"fn main({_SUBGROUP_INPUTS if shuffles else _INPUTS})"):
+        if shuffles:
+            # Nothing promises that a subgroup has adjacent local indices, so it numbers its lanes.
+            code.add(f"let lane = subgroup * width + member; {WIDTH} = i32(width);")
         code.add(_SET_ZERO)
         code.add(f"let group = i32(id.x + id.y * {Shader.GRID_WIDTH}u);")
         for at, (first, stop) in enumerate(
@@ -61,7 +78,7 @@ def emit(name: str, kernel: Kernel, arguments: KernelArguments, target: Target) 
         word = "atomic<u32>" if value in atomic else "u32"
         head.append(f"@group(0) @binding({at}) var<storage, {access}> {buffer}: array<{word}>;\n")
     has_checks = "&failure" in body
-    head += [_FAILURE * has_checks, _EXCHANGE * ("exchange[" in body)]
+    head += [_FAILURE * has_checks, _EXCHANGE * ("exchange[" in body), _WIDTH * shuffles]
     head.append(matmul.DECLARATIONS * kernel.has_dots)
     letters = ("f" if node.dtype.is_float else "q" for node in arguments.scalars)
     options = {
@@ -73,10 +90,12 @@ def emit(name: str, kernel: Kernel, arguments: KernelArguments, target: Target) 
     return Source(name, text, arguments, ends[-1], options)
 
 
-def _write_part(part: Kernel, code: Statements) -> Int:
+def _write_part(part: Kernel, code: Statements, has_subgroups: bool) -> Int:
     if part.has_dots:
         return matmul.TiledProduct(part, code).write()
-    return ReductionWriter(part, code).write() if part.reductions else write_elementwise(part, code)
+    if part.reductions:
+        return ReductionWriter(part, code, has_subgroups).write()
+    return write_elementwise(part, code)
 
 
 def _parameters(arguments: KernelArguments) -> str:

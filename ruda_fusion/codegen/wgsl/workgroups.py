@@ -2,7 +2,8 @@
 
 An elementwise kernel gives each lane one point. In a kernel that reduces, a *team* of lanes shares
 each row. The team makes one pass over its row for each round of reductions, combines its lanes'
-totals through workgroup memory, and makes a last pass for the stores.
+totals, and makes a last pass for the stores. Totals are combined by shuffles within a subgroup, if
+the adapter has those, and through workgroup memory beyond it.
 """
 
 import contextlib
@@ -18,6 +19,8 @@ from ruda_fusion.symbolic import Int, affine, decide, floordiv, hint, power_abov
 
 # The lanes of a workgroup. Every adapter has this many.
 LANES = 256
+# The variable with the lanes of a subgroup. A driver may choose that for each kernel.
+WIDTH = "subgroup_width"
 # Some drivers silently end a lane's loops after 65,535 turns in all.
 MAX_TURNS = 60_000
 # A lane takes about this many elements of a row, so that its team's barriers cost little beside.
@@ -47,8 +50,8 @@ def write_elementwise(kernel: Kernel, code: Statements) -> Int:
 class ReductionWriter:
     """Writes a kernel whose reductions and scans are all over one set of axes."""
 
-    def __init__(self, kernel: Kernel, code: Statements) -> None:
-        self._kernel, self._code = kernel, code
+    def __init__(self, kernel: Kernel, code: Statements, has_subgroups: bool) -> None:
+        self._kernel, self._code, self._has_subgroups = kernel, code, has_subgroups
         (reduced,) = kernel.reduced
         self._along = [axis for axis in kernel.axes if axis in reduced]
         self._kept = [axis for axis in kernel.axes if axis not in reduced]
@@ -144,10 +147,35 @@ class ReductionWriter:
             yield
 
     def _team_total(self, node: Node, total: str) -> str:
-        """Combine the lanes' totals in a tree, and give each lane the result."""
-        code, dtype = self._code, node.dtype
+        """Combine the lanes' totals, and give each lane the same result."""
         if self._team == 1:
-            return code.let(total)
+            return self._code.let(total)
+        return (self._shuffled_total if self._has_subgroups else self._tree_total)(node, total)
+
+    def _shuffled_total(self, node: Node, total: str) -> str:
+        """A butterfly within each subgroup. Only a team that spans several then needs barriers."""
+        code, dtype, combine = self._code, node.dtype, node.detail.combine
+        span = self._team * self._gap
+        with code.block(f"for (var gap = {self._gap}; gap < min({span}, {WIDTH}); gap *= 2)"):
+            bits = total if dtype is INT64 else to_bits(total, dtype)
+            other = code.let(f"subgroupShuffleXor({bits}, u32(gap))")
+            code.update(
+                total,
+                combine,
+                variable(other if dtype is INT64 else from_bits(other, dtype), dtype),
+            )
+        with code.block(f"if ({span} > {WIDTH})"):
+            self._share(total, dtype)
+            step = code.let(f"max({self._gap}, {WIDTH})")
+            first = code.let(f"lane - lane % {span} + lane % {step}")
+            code.add(f"{total} = {_shared(first, dtype).detail};")
+            with code.block(f"for (var at = {step}; at < {span}; at += {step})"):
+                code.update(total, combine, _shared(f"{first} + at", dtype))
+            code.add("workgroupBarrier();")
+        return code.let(total)
+
+    def _tree_total(self, node: Node, total: str) -> str:
+        code, dtype = self._code, node.dtype
         self._share(total, dtype)
         with code.block(f"for (var half_team = {self._team // 2}; half_team > 0; half_team /= 2)"):
             with code.block(f"if ({self._place} < half_team)"):
