@@ -2,16 +2,18 @@
 
 import math
 import struct
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import wgpu
 
 from ruda_fusion.caching.lru import Lru
 from ruda_fusion.codegen.cache import MAX_KERNELS_IN_MEMORY
 from ruda_fusion.ir.dtypes import FLOAT32, INT64
+from ruda_fusion.ir.node import ScalarForm
 from ruda_fusion.trace.ops import Number
-from ruda_fusion.trace.plan import Code, Shader
+from ruda_fusion.trace.plan import Code, KernelStep, Plan, Shader
+from ruda_fusion.webgpu import native
 
 # All the launches of a submission take their parameters from one buffer of this size.
 PARAMETER_BYTES = 2**19
@@ -19,6 +21,19 @@ PARAMETER_BYTES = 2**19
 MAX_RECORD_BYTES, RECORD_ALIGNMENT = 2**14, 256
 MAX_BIND_GROUPS = 2**14
 _COMPUTE = wgpu.ShaderStage.COMPUTE
+
+
+class ReadyLaunch(NamedTuple):
+    """All of one launch that is the same at each run of its plan."""
+
+    step: KernelStep
+    shader: Shader
+    pipeline: Any
+    # The layout of its buffers' bind group.
+    layout: Any
+    # Its parameters, up to the scalars.
+    record: bytes
+    grid: tuple[int, int]
 
 
 class Launcher:
@@ -45,40 +60,48 @@ class Launcher:
             {"buffer": self._parameters, "size": MAX_RECORD_BYTES},
             {"buffer": self._failure},
         )
-        self._common = self._group_of(self._common_layout, resources)
+        entries = [{"binding": at, "resource": own} for at, own in enumerate(resources)]
+        self._common = gpu.create_bind_group(layout=self._common_layout, entries=entries)
 
-    def prepare(self, code: Code) -> Any:
-        """The kernel's pipeline. The driver compiles it the first time."""
+    def prepare(self, plan: Plan) -> list[ReadyLaunch]:
+        """The plan's launches. The driver compiles each kernel the first time."""
+        return [self._ready(step, plan.numbers) for step in plan.template.kernel_steps]
+
+    def _ready(self, step: KernelStep, numbers: Sequence[int]) -> ReadyLaunch:
+        code, shader, grid = step.code, step.code.compiled, numbers[step.grid]
+        assert isinstance(shader, Shader)
+        layout = self._buffers_layout(shader.writes)
         if (pipeline := self._pipelines.get(code)) is None:
-            assert isinstance(code.compiled, Shader)
-            layouts = [self._buffers_layout(code.compiled.writes), self._common_layout]
+            layouts = [layout, self._common_layout]
             pipeline = self._pipelines[code] = self._gpu.create_compute_pipeline(
                 layout=self._gpu.create_pipeline_layout(bind_group_layouts=layouts),
                 compute={"module": self._gpu.create_shader_module(code=code.source)},
             )
-        return pipeline
+        fixed = struct.pack(f"<8x{len(step.numbers)}q", *(numbers[at] for at in step.numbers))
+        rows = min(grid, Shader.GRID_WIDTH), -(-grid // Shader.GRID_WIDTH)
+        return ReadyLaunch(step, shader, pipeline, layout, fixed, rows)
 
     def launch(
-        self, code: Code, buffers: Sequence[Any], values: Sequence[Number], grid: int
+        self, launches: Sequence[ReadyLaunch], buffers: Mapping[int, Any], scalars: Sequence[Number]
     ) -> None:
-        shader = code.compiled
-        assert isinstance(shader, Shader)
-        if len(self._records) > PARAMETER_BYTES:
-            self.submit()
-        if (group := self._groups.get(key := (shader.writes, *buffers))) is None:
-            resources = [{"buffer": buffer} for buffer in buffers]
-            group = self._groups[key] = self._group_of(
-                self._buffers_layout(shader.writes), resources
-            )
-        start = len(self._records)
-        record = b"".join([bytes(8), *map(_field, shader.parameters, values)])
-        self._records += record + bytes(-len(record) % RECORD_ALIGNMENT)
-        self._has_checked |= shader.has_checks
-        self._pass = self._pass or self._open_encoder().begin_compute_pass()
-        self._pass.set_pipeline(self.prepare(code))
-        self._pass.set_bind_group(0, group)
-        self._pass.set_bind_group(1, self._common, [start], 0, 1)
-        self._pass.dispatch_workgroups(min(grid, Shader.GRID_WIDTH), -(-grid // Shader.GRID_WIDTH))
+        common = native.handle_of(self._common)
+        for step, shader, pipeline, layout, record, grid in launches:
+            if len(self._records) > PARAMETER_BYTES:
+                self.submit()
+            if (
+                group := self._groups.get(key := (layout, *map(buffers.get, step.buffers)))
+            ) is None:
+                group = self._groups[key] = native.bind_group(self._gpu, layout, key[1:])
+            if step.scalars:
+                letters = shader.parameters[len(step.numbers) :]
+                values = (_in_form(scalars[at], form) for at, form in step.scalars)
+                record += b"".join(map(_field, letters, values))
+            start = len(self._records)
+            self._records += record + bytes(-len(record) % RECORD_ALIGNMENT)
+            self._has_checked |= shader.has_checks
+            self._pass = self._pass or self._open_encoder().begin_compute_pass()
+            handles = native.handle_of(self._pass), native.handle_of(pipeline)
+            native.dispatch(*handles, group, common, start, grid)
 
     def copy(self, source: Any, target: Any) -> None:
         """Copy all of a buffer to the start of one that is at least as large."""
@@ -151,9 +174,11 @@ class Launcher:
         ]
         return self._gpu.create_bind_group_layout(entries=entries)
 
-    def _group_of(self, layout: Any, resources: Sequence[dict[str, Any]]) -> Any:
-        entries = [{"binding": at, "resource": own} for at, own in enumerate(resources)]
-        return self._gpu.create_bind_group(layout=layout, entries=entries)
+
+def _in_form(value: Number, form: int) -> Number:
+    if form == ScalarForm.RECIPROCAL:
+        return 1 / value
+    return value.imag if form == ScalarForm.IMAGINARY_PART else value.real
 
 
 def _field(letter: str, value: Number) -> bytes:

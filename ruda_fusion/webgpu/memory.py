@@ -2,8 +2,14 @@
 
 Launches run in order, so a buffer can serve again as soon as its last use has been queued. WebGPU
 forbids binding one buffer both to read and to write, so each storage has a whole buffer.
+
+The oldest idle buffer serves first. A loop then gets the same buffers at each turn, in whatever
+order it frees them, and so its bind groups serve again.
 """
 
+import functools
+import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +34,10 @@ class BufferPool:
         limits = gpu.limits["max-buffer-size"], gpu.limits["max-storage-buffer-binding-size"]
         # A kernel indexes bytes with 32 bits.
         self.max_bytes = min(*limits, 2**31 - 2**20) // 4 * 4
-        self._idle: defaultdict[int, list[Any]] = defaultdict(list)
+        # For each size, a heap of buffers by their serial numbers.
+        self._idle: defaultdict[int, list[tuple[int, Any]]] = defaultdict(list)
+        self._serials: dict[Any, int] = {}
+        self._next_serial = itertools.count()
         self.used_bytes = self._idle_bytes = self._peak_bytes = 0
 
     def take(self, nbytes: int) -> Any:
@@ -37,26 +46,26 @@ class BufferPool:
             raise torch.OutOfMemoryError(
                 f"{nbytes:,} bytes are needed, and this adapter's limit is {self.max_bytes:,}"
             )
-        size = power_above(max(nbytes, MIN_BYTES))
-        if size > FINE_BYTES:
-            size = min(nbytes + -nbytes % (size // 16), self.max_bytes)
+        size = min(_rounded_up(nbytes), self.max_bytes)
         if idle := self._idle.get(size):
-            buffer, self._idle_bytes = idle.pop(), self._idle_bytes - size
+            buffer, self._idle_bytes = heapq.heappop(idle)[1], self._idle_bytes - size
         else:
             buffer = self._create(size)
+            self._serials[buffer] = next(self._next_serial)
         self.used_bytes += size
         self._peak_bytes = max(self._peak_bytes, self.used_bytes)
         return buffer
 
     def give_back(self, buffer: Any) -> None:
-        self._idle[buffer.size].append(buffer)
-        self.used_bytes -= buffer.size
-        self._idle_bytes += buffer.size
+        heapq.heappush(self._idle[size := buffer.size], (self._serials[buffer], buffer))
+        self.used_bytes -= size
+        self._idle_bytes += size
 
     def empty(self) -> None:
         """Hand the idle buffers back to the driver."""
         self._release()
-        for buffer in (buffer for idle in self._idle.values() for buffer in idle):
+        for _, buffer in itertools.chain.from_iterable(self._idle.values()):
+            del self._serials[buffer]
             buffer.destroy()
         self._idle.clear()
         self._idle_bytes = 0
@@ -73,3 +82,9 @@ class BufferPool:
                 ) from error
         self.empty()
         return self._create(size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _rounded_up(nbytes: int) -> int:
+    size = power_above(max(nbytes, MIN_BYTES))
+    return nbytes + -nbytes % (size // 16) if size > FINE_BYTES else size

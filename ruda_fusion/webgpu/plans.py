@@ -1,7 +1,7 @@
 """From a run of the device's ops to the compiler's trace, and from that to a plan."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +11,7 @@ from ruda_fusion.compiler import Compilation
 from ruda_fusion.engine import dispatcher, limits
 from ruda_fusion.engine.size_history import SizeHistory
 from ruda_fusion.replay.recording.graph import EMPTY, RecordedOp, TensorRef
+from ruda_fusion.replay.sizes.binding import quick
 from ruda_fusion.tensors.traces import TraceForm, TraceRun, split
 from ruda_fusion.trace.call import scalar_range
 from ruda_fusion.trace.ops import Layout, Number, Op
@@ -20,6 +21,10 @@ from ruda_fusion.trace.trace import Entry, SlotState, Trace
 from ruda_fusion.webgpu.calls import DeviceOp, DeviceOps
 
 MAX_PLANS = 1024
+_INPUT, _KEPT = int(SlotState.REAL | SlotState.ALIVE), int(SlotState.DEMANDED | SlotState.ALIVE)
+
+# A template, and a function from a trace's numbers to its plan's, or to None.
+KnownTemplate = tuple[Template, Callable[[Sequence[int]], Any]]
 
 
 class PreparedRun(NamedTuple):
@@ -38,6 +43,8 @@ class PreparedRun(NamedTuple):
     key_places: list[int]
     # False if some float is compiled in.
     serves_other_floats: bool
+    # The runtime fills this in at the first run.
+    launches: list[Any]
 
     def scalars_for(
         self, floats: Sequence[float], key: Callable[[], Sequence[int]]
@@ -56,7 +63,7 @@ class Planner:
     def __init__(self, backend: WgslBackend) -> None:
         self._backend, self.ops = backend, DeviceOps(backend.target)
         self._prepared: Lru[Hashable, PreparedRun] = Lru(MAX_PLANS)
-        self._templates: Lru[Hashable, list[Template]] = Lru(MAX_PLANS)
+        self._templates: Lru[Hashable, list[KnownTemplate]] = Lru(MAX_PLANS)
         self._history = SizeHistory()
         self.new_kernels = 0
 
@@ -73,8 +80,8 @@ class Planner:
     def _plan_for(self, trace: Trace) -> Plan:
         key = trace.states, tuple((entry.op.shape_free_key, entry.slots) for entry in trace.entries)
         templates, numbers = self._templates.get(key) or [], trace.numbers()
-        for template in templates:
-            if (filled := template.evaluate(numbers)) is not None:
+        for template, evaluate in templates:
+            if (filled := evaluate(numbers)) is not None:
                 return Plan(template, filled)
         compilation = Compilation(trace, self._history.samples_for(trace))
         with dispatcher.BelowDispatch():
@@ -82,7 +89,8 @@ class Planner:
             template = compilation.template(compilation.build(compilation.kernels))
         self._history.add(trace)
         self.new_kernels += compilation.new_kernels
-        self._templates[key] = [*templates, template][-limits.MAX_TEMPLATES :]
+        known = template, quick(template.evaluate.program)
+        self._templates[key] = [*templates, known][-limits.MAX_TEMPLATES :]
         return Plan.of(template, trace)
 
 
@@ -117,7 +125,9 @@ class _TraceBuilder:
         trace = Trace(tuple(self._entries), tuple(self._states))
         plan = plan_for(trace) if trace.entries else None
         places = float_places, key_places, serves_others
-        return PreparedRun(trace, self._positions, plan, self._buffers, trace.scalars(), *places)
+        return PreparedRun(
+            trace, self._positions, plan, self._buffers, trace.scalars(), *places, []
+        )
 
     def _add(self, op: Op, slots: Sequence[int], offsets: list[int], scalars: list[Number]) -> None:
         used = [self._buffer_of(slot, is_new=at >= len(offsets)) for at, slot in enumerate(slots)]
@@ -132,10 +142,10 @@ class _TraceBuilder:
     def _buffer_of(self, slot: int, is_new: bool) -> int:
         # Sharing one slot would make empty tensors depend on each other.
         if slot == EMPTY or slot not in self._buffers:
-            self._buffers[slot], state = len(self._states), SlotState.REAL | SlotState.ALIVE
+            self._buffers[slot], state = len(self._states), _INPUT
             if is_new and slot != EMPTY:
-                state = SlotState.DEMANDED | SlotState.ALIVE if slot in self._kept else SlotState(0)
-            self._states.append(int(state))
+                state = _KEPT if slot in self._kept else 0
+            self._states.append(state)
         return self._buffers[slot]
 
     def _copy(self, buffer: int, layout: Layout, offset: int) -> int:

@@ -9,12 +9,10 @@ from typing import Any
 import torch
 
 from ruda_fusion.codegen.wgsl import WgslBackend
-from ruda_fusion.ir.node import ScalarForm
 from ruda_fusion.replay.recording.graph import RecordedOp
 from ruda_fusion.tensors.runtime import PlanRun, Runtime
 from ruda_fusion.tensors.traces import TraceForm, TraceRun, assemble
-from ruda_fusion.trace.ops import Layout, Number
-from ruda_fusion.trace.plan import Plan
+from ruda_fusion.trace.ops import Layout
 from ruda_fusion.webgpu.calls import is_known
 from ruda_fusion.webgpu.launches import Launcher
 from ruda_fusion.webgpu.memory import BufferPool
@@ -97,27 +95,20 @@ class WebGpuRuntime(Runtime):
         template, made = prepared.plan.template, dict[int, Any]()
         try:
             # Whatever may fail comes before the first launch, so no input is left half written.
-            for step in template.kernel_steps:
-                self._launcher.prepare(step.code)
-            for buffer, size in template.allocations:
+            if not prepared.launches:
+                prepared.launches.extend(self._launcher.prepare(prepared.plan))
+            # Temporaries come first, so that each run gets the same ones, and their bind groups.
+            for buffer, size in sorted(template.allocations, key=lambda own: own[0] in slots):
                 made[buffer] = self._pool.take(prepared.plan.numbers[size])
             scalars = prepared.scalars_for(run.floats, self._next_key)
-            self._launch(prepared.plan, buffers | made, scalars)
+            self._launcher.launch(prepared.launches, buffers | made, scalars)
+            self._launches += len(prepared.launches)
             self._buffers.update((slots[at], made.pop(at)) for at in slots.keys() & made.keys())
         finally:
             for buffer in made.values():
                 self._pool.give_back(buffer)
         new_kernels = self._planner.new_kernels - compiled_before
         return PlanRun(prepared.trace, template, prepared.positions, slots, new_kernels)
-
-    def _launch(self, plan: Plan, buffers: dict[int, Any], scalars: Sequence[Number]) -> None:
-        numbers = plan.numbers
-        for step in plan.template.kernel_steps:
-            values: list[Number] = [numbers[at] for at in step.numbers]
-            values += (_in_form(scalars[at], form) for at, form in step.scalars)
-            own = [buffers[at] for at in step.buffers]
-            self._launcher.launch(step.code, own, values, numbers[step.grid])
-        self._launches += len(plan.template.kernel_steps)
 
     def run_for_layouts(self, run: TraceRun, slots: Sequence[int]) -> list[Layout]:
         raise NotImplementedError("no known op has a shape that depends on data")
@@ -208,12 +199,6 @@ class WebGpuRuntime(Runtime):
     def _next_key(self) -> Sequence[int]:
         self._draws += 1
         return struct.unpack("<ii", hashlib.blake2s(self.generator_state(), digest_size=8).digest())
-
-
-def _in_form(value: Number, form: int) -> Number:
-    if form == ScalarForm.RECIPROCAL:
-        return 1 / value
-    return value.imag if form == ScalarForm.IMAGINARY_PART else value.real
 
 
 def _written_slots(form: TraceForm) -> set[int]:
