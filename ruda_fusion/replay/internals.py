@@ -64,6 +64,11 @@ def is_plain(tensor: Tensor) -> bool:
     return dispatcher.kind_of(tensor) is dispatcher.TensorKind.PLAIN and not tensor.is_nested
 
 
+def has_hooks(tensor: Tensor) -> bool:
+    """Whether Python runs when its gradient arrives, or once that has been accumulated."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def range_of(tensor: Tensor) -> tuple[int, int]:
     """The first byte of its storage that a tensor spans, and the one after the last."""
     start = int(tensor.storage_offset()) * tensor.itemsize

@@ -319,6 +319,49 @@ def test_a_hook_on_a_leaf_may_put_one_on_a_result():
     assert step.stats.replays == 5
 
 
+def three_layers():
+    return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.GELU(), nn.Linear(4, 2))
+
+
+@pytest.mark.parametrize("kind", ["register_hook", "register_post_accumulate_grad_hook"])
+@pytest.mark.parametrize("first_hooked_step", [0, 4])
+def test_a_hook_on_a_leaf_may_change_a_weight_that_is_still_needed(
+    kind, first_hooked_step, backend, device
+):
+    def program(net):
+        def clip(_):
+            net[2].weight.data.mul_(0.5)
+
+        for step in range(8):
+            if step == first_hooked_step:
+                getattr(net[4].weight, kind)(clip)
+            net(torch.randn(3, 4, device=device)).sum().backward()
+
+    assert both(program, three_layers().to(device), backend).replays >= 10
+
+
+def test_a_hook_that_writes_to_a_saved_weight_gets_eagers_error():
+    net, x = three_layers(), torch.randn(3, 4)
+    step = warmed_up(net, x)
+    net[4].bias.register_hook(lambda _: net[2].weight.detach().mul_(2).new_zeros(2))
+    for own in (net, step):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            own(x).sum().backward()
+
+
+def test_hooks_that_move_from_leaf_to_leaf_stop_causing_recordings(backend, device):
+    def program(net):
+        order = []
+        for at, weight in [*enumerate(net.parameters())] * 3:
+            handle = weight.register_hook(lambda gradient, at=at: order.append(at))
+            net(torch.randn(3, 4, device=device)).sum().backward()
+            handle.remove()
+        return order
+
+    stats = both(program, three_layers().to(device), backend)
+    assert stats.recordings <= 3 and stats.replays >= 30
+
+
 def test_a_hook_on_a_node_is_refused():
     x = torch.randn(3, requires_grad=True)
     with pytest.raises(RuntimeError, match="replay=False"):

@@ -1,7 +1,7 @@
 """Give the results of a replay their autograd history: one node for each part of the tape."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,20 +34,35 @@ class Places(NamedTuple):
 
 
 class AutogradHistory:
-    """The autograd graph of one recorded call."""
+    """The autograd graph of one recorded call. `cut` gives its parts, for the hooked leaves."""
 
-    def __init__(self, parts: Sequence[Part], places: Places, backward: Backward) -> None:
-        self.backward, self._inputs = backward, places.inputs
-        self._makers = [_NodeMaker(part, places) for part in parts]
+    def __init__(
+        self, cut: Callable[[Collection[int]], Sequence[Part]], places: Places, backward: Backward
+    ) -> None:
+        self.backward, self._cut, self._places = backward, cut, places
+        # The inputs at whose hooks the parts are cut.
+        self._hooked = frozenset[int]()
+        self._makers = [_NodeMaker(part, places) for part in cut(())]
+        # What the parts keep for the backward pass. It is the same however they are cut.
+        self.kept_slots = {slot for own in self._makers for slot in own.part.slots}
 
     def attach(self, objects: list[Any], storages: Storages, binding: Binding) -> None:
         """Give the results among the objects their nodes."""
-        tensors = {edge: objects[at] for edge, at in self._inputs.items()}
+        tensors = {edge: objects[at] for edge, at in self._places.inputs.items()}
         call, nodes = ReplayedCall(self.backward, binding), dict[Part, PartNode]()
         with torch.enable_grad(), dispatcher.without_torch_function():
-            for maker in self._makers:
+            for maker in self._makers_for(tensors):
                 node = nodes[maker.part] = maker.make(call, tensors, objects, storages)
                 node.followers = [nodes[own] for own in maker.part.followers]
+
+    def _makers_for(self, inputs: Mapping[int, Tensor]) -> list["_NodeMaker"]:
+        hooked = {edge for edge, own in inputs.items() if internals.has_hooks(own)}
+        if not hooked <= self._hooked:
+            # Hooks that move from leaf to leaf would have the parts recorded again at each step.
+            hooked = {*inputs} if self._hooked else hooked
+            self._makers = [_NodeMaker(part, self._places) for part in self._cut(hooked)]
+            self._hooked = frozenset(hooked)
+        return self._makers
 
 
 class _NodeMaker:

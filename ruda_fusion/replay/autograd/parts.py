@@ -9,6 +9,9 @@ leaves that it would in eager, and a hook on a result gets what flows in from th
 A part that holds much memory is cut again. That frees saved tensors as the pass goes on, and gives
 DistributedDataParallel its first gradients early.
 
+A hook on a leaf may change a tensor that an earlier op has saved, and eager's formula then sees the
+change. So a part also ends where such a leaf's gradient is complete.
+
 Most results are never looked at, as with a cache of keys and values. So small parts are *joined*
 to the one above them. Its node then computes all their gradients at once, unless a hook waits.
 """
@@ -49,12 +52,21 @@ def cut(
     results: Collection[int],
     leaf_bytes: Mapping[int, int],
     recomputed: Sequence[RecordedOp],
+    exposed: Collection[TapeEntry],
+    hooked: Collection[int],
 ) -> list[Part]:
-    """The parts, each after those that it passes gradients to. `results` are edges."""
+    """The parts, each after those that it passes gradients to.
+
+    `results` and `hooked` are edges. An `exposed` entry saves a tensor that the program can change.
+    """
     weights = _weights(entries, leaf_bytes)
     limit = max(MIN_PART_BYTES, PART_SHARE * sum(weights.values()))
+    completing = {next(own for own in entries if edge in own.sources) for edge in hooked}
     groups = [
-        own for group in _by_results(entries, results) for own in _split(group, weights, limit)
+        own
+        for group in _by_results(entries, results)
+        for run in _between_hooks(group, completing, exposed)
+        for own in _split(run, weights, limit)
     ]
     wanted = {*results}.union(*map(_sources, groups))
     found = [_part_of(group, wanted, recomputed) for group in groups]
@@ -106,6 +118,19 @@ def _by_results(entries: Sequence[TapeEntry], results: Collection[int]) -> list[
                 leading[edge] |= mask
         groups[mask].append(entry)
     return [groups[mask][::-1] for mask in sorted(groups, key=int.bit_count, reverse=True)]
+
+
+def _between_hooks(
+    entries: list[TapeEntry], completing: Collection[TapeEntry], exposed: Collection[TapeEntry]
+) -> Iterator[list[TapeEntry]]:
+    """A hook runs after each `completing` entry, so no `exposed` one may precede it in its part."""
+    start, is_exposed = 0, False
+    for at, entry in enumerate(entries):
+        if is_exposed and entry in completing:
+            yield entries[start:at]
+            start, is_exposed = at, False
+        is_exposed |= entry in exposed
+    yield entries[start:]
 
 
 def _weights(entries: Sequence[TapeEntry], leaf_bytes: Mapping[int, int]) -> dict[TapeEntry, int]:

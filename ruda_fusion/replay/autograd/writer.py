@@ -1,5 +1,6 @@
 """Work out the history of a recorded call, while its tensors and its slots are still at hand."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -104,7 +105,8 @@ class HistoryWriter:
             raise Uncapturable("a result requires grad, and its history is on two devices")
         visible = {ref.slot for ref in own_outputs}
         recomputed = saving.recomputed_steps(graph, visible, options, symbols.binding)
-        cut = parts.cut([*entries.values()], self._results, self._leaf_bytes, recomputed)
+        exposed = {entries[own] for own, _ in self._watched}
+        given = [*entries.values()], [*self._results], self._leaf_bytes, recomputed, exposed
         places = Places(
             {edge: at(handle) for edge, handle in self._inputs.items()},
             {edge: (at(handle), name) for edge, (handle, name) in self._results.items()},
@@ -112,9 +114,10 @@ class HistoryWriter:
             {(entries[own], place): at(handle) for (own, place), handle in self._watched.items()},
             {(entries[own], place) for own, place in self._originals},
         )
-        kept = {slot for part in cut for slot in part.slots}
+        backward = Backward(options, graph.sizes, graph.device)
+        history = AutogradHistory(functools.partial(parts.cut, *given), places, backward)
+        kept = history.kept_slots
         refs = {ref.slot: ref for step in graph.calls for ref in step.made if ref.slot in kept}
-        history = AutogradHistory(cut, places, Backward(options, graph.sizes, graph.device))
         return history, replace(graph, outputs=(*own_outputs, *refs.values()))
 
 
