@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import ruda_fusion
+
 
 class Layer(nn.Module):
     def __init__(self, width, dropout):
@@ -47,6 +49,30 @@ class Decoder(nn.Module):
 
     def loss(self, ids):
         return F.cross_entropy(self(ids)[0].flatten(0, 1), ids.roll(-1, 1).flatten())
+
+
+class Attending(nn.Module):
+    """It has state, attention, and an op that no lazy device has."""
+
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(8, 8).requires_grad_(False)
+        self.register_buffer("total", torch.zeros(8))
+
+    def forward(self, x):
+        heads = self.project(x).view(1, -1, 2, 4).transpose(1, 2)
+        y = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        self.total += y.transpose(1, 2).reshape(-1, 8).sum(0)
+        return torch.special.airy_ai(x + self.total) * 2
+
+
+def saved_attention(path):
+    """Save a graph of an `Attending` for any length, and return the module."""
+    captured = ruda_fusion.capture(model := Attending())
+    for rows in (5, 5, 6, 6, 7, 7):
+        captured(torch.randn(rows, 8))
+    captured.save(path)
+    return model
 
 
 def convolutional():

@@ -87,3 +87,13 @@ def test_a_replay_can_be_verified(remote):
         24,
     ]
     assert captured.stats.replays == 2
+
+
+def test_a_saved_graph_runs_on_the_device_at_new_sizes(remote, tmp_path):
+    model = models.saved_attention(tmp_path / "graph")
+    loaded = ruda_fusion.load(tmp_path / "graph", remote)
+    for rows in (5, 9, 12):
+        got = loaded((x := torch.randn(rows, 8)).to(remote))
+        assert got.device == remote
+        assert_close(got, model(x))
+    assert loaded.stats.replays == 3

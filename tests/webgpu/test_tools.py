@@ -59,27 +59,9 @@ def test_a_replay_shows_its_kernels(wgpu, tmp_path):
     assert any("softmax" in kernel["name"] for kernel in dumped(context, tmp_path)["kernels"])
 
 
-class Attending(torch.nn.Module):
-    """It has state, attention, which the device takes apart, and an op that the device lacks."""
-
-    def __init__(self):
-        super().__init__()
-        self.project = torch.nn.Linear(8, 8).requires_grad_(False)
-        self.register_buffer("total", torch.zeros(8))
-
-    def forward(self, x):
-        heads = self.project(x).view(1, -1, 2, 4).transpose(1, 2)
-        y = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
-        self.total += y.transpose(1, 2).reshape(-1, 8).sum(0)
-        return torch.special.airy_ai(x + self.total) * 2
-
-
 @pytest.mark.filterwarnings("ignore:.* runs on this machine's CPU")
 def test_a_graph_from_the_cpu_runs_on_the_device_at_new_sizes(wgpu, tmp_path):
-    captured = ruda_fusion.capture(model := Attending())
-    for rows in (5, 5, 6, 6, 7, 7):
-        captured(torch.randn(rows, 8))
-    captured.save(tmp_path / "graph")
+    model = models.saved_attention(tmp_path / "graph")
     loaded = ruda_fusion.load(tmp_path / "graph", wgpu)
     for rows in (5, 9, 12):
         with ruda_fusion.fuse() as context:
