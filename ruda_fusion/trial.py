@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ruda_fusion.codegen.triton import first_use
 from ruda_fusion.context import fuse
+from ruda_fusion.quantization import quantize
 
 Program = Callable[[Tensor, Tensor], Tensor]
 # Each takes a matrix, and indices of its rows. Those of the first table must give eager's bits.
@@ -31,6 +32,8 @@ CLOSE: dict[str, Program] = {
     "a scan": lambda x, rows: x.abs().cumsum(1),
     "a scatter": lambda x, rows: x.abs().index_add(0, rows, x * x),
 }
+# The environment may have turned these on.
+_WITHOUT_MODES = dict.fromkeys(("autotune", "verify", "background", "replay"), False)
 
 
 def failure(device: str, backend: str) -> str | None:
@@ -38,8 +41,10 @@ def failure(device: str, backend: str) -> str | None:
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(67, 1030, generator=generator).to(device)
     rows = torch.randint(len(x), (len(x),), generator=generator).to(device)
-    for name, program in (EXACT | CLOSE).items():
-        with fuse(backend=backend, numerics="eager", replay=False) as context:
+    weight = quantize(x[:, :1024].abs(), "int4")
+    packed = {"a packed matmul": lambda x, rows: x[:4, :1024].abs() @ weight.dequantize().T}
+    for name, program in (EXACT | CLOSE | packed).items():
+        with fuse(backend=backend, numerics="eager", **_WITHOUT_MODES) as context:
             got = program(x, rows)
         if not context.stats.kernels:
             return f"no kernel ran for {name}"

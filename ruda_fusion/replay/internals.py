@@ -64,9 +64,12 @@ def is_plain(tensor: Tensor) -> bool:
     return dispatcher.kind_of(tensor) is dispatcher.TensorKind.PLAIN and not tensor.is_nested
 
 
-def has_hooks(tensor: Tensor) -> bool:
-    """Whether Python runs when its gradient arrives, or once that has been accumulated."""
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+def is_hooked_leaf(tensor: Tensor) -> bool:
+    """Whether it is a leaf, and Python runs when its gradient arrives or has been accumulated."""
+    if not tensor.is_leaf:
+        return False
+    has_own = tensor._backward_hooks or tensor._post_accumulate_grad_hooks
+    return bool(has_own) or binary.module.has_python_node_hooks(tensor)
 
 
 def range_of(tensor: Tensor) -> tuple[int, int]:

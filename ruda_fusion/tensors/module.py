@@ -28,7 +28,7 @@ class DeviceModule(ModuleType):
         super().__init__(f"torch.{name}")
         internals.register_device(name, self, lambda nbytes: self._kernels.new_storage(nbytes))
         self._recorder = LazyDevice.recorder = DeviceRecorder(torch.device(name, 0), runtime)
-        self._kernels, self._process = DeviceKernels(self._recorder), os.getpid()
+        self._kernels = DeviceKernels(self._recorder)
         self._kernels.register()
         DEVICES[name] = LazyDevice
         self.manual_seed(torch.initial_seed())
@@ -121,4 +121,4 @@ class DeviceModule(ModuleType):
         return [torch.float16, torch.bfloat16]
 
     def _is_in_bad_fork(self) -> bool:
-        return os.getpid() != self._process
+        return os.getpid() != self._recorder.process

@@ -4,6 +4,7 @@ Where a trace ends depends only on the ops, never on timing, so a loop makes the
 """
 
 import functools
+import os
 import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -35,7 +36,7 @@ class DeviceRecorder:
     """The pending ops, and the way to the runtime. Whoever uses either holds `lock`."""
 
     def __init__(self, device: torch.device, runtime: Runtime) -> None:
-        self.device, self.runtime = device, runtime
+        self.device, self.runtime, self.process = device, runtime, os.getpid()
         self.slots = DeviceSlots(device, runtime.max_bytes)
         self.lock = threading.RLock()
         # How many ops have gone to the runtime, and how often each op has run on the CPU instead.
@@ -124,6 +125,8 @@ class DeviceRecorder:
         self.runtime.read(slot, start, into)
 
     def _run_pending(self) -> None:
+        if os.getpid() != self.process:
+            return
         with self.lock:
             if self._audience.journals:
                 self.flush("a look at the stats")

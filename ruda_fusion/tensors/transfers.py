@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from ruda_fusion.engine import dispatcher
+from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.engine.calls import arguments, tensors_in
 from ruda_fusion.engine.kinds import traits_of
 from ruda_fusion.engine.memory import layout_of, storage_of
@@ -136,6 +136,8 @@ class Transfers:
                 self.copy(target if target.shape == copy.shape else target.resize_as_(copy), copy)
             returned = pytree.tree_map(to_device, returned)
             self._recorder.cpu_ops[name] += 1
+            if binary.module:  # the engine counts it, although a copy back may have claimed it
+                binary.module.disclaim_op()
         if not dispatcher.schema_of(func).returns:
             torch.autograd.graph.increment_version(changed)
         warn_once(f"{name} runs on this machine's CPU, since {device} cannot run this call")

@@ -68,7 +68,7 @@ def test_a_card_that_fails_its_trial_is_not_used(install):
     install("gfx942", failure="no kernel ran")
     assert serving() is None
     why = str(BACKENDS["triton"].unavailable(torch.device("cuda", 0)))
-    assert "no kernel ran" in why and "python -m ruda_fusion.trial cuda:0" in why
+    assert "no kernel ran" in why and "ruda-fusion doctor" in why
     trials = install("gfx942")
     assert serving() and len(trials) == 1
 
@@ -131,7 +131,8 @@ def test_the_trial_finds_a_maximum_that_drops_nan(monkeypatch):
     assert trial.failure("cpu", "numpy") == "the kernel for NaN differs from eager"
 
 
-def test_the_trial_runs_in_a_child_process():
+def test_the_trial_runs_in_a_child_process_whatever_modes_are_on(monkeypatch):
+    monkeypatch.setenv("RUDA_FUSION_BACKGROUND", "1")
     assert first_use._failure("cpu", "numpy") is None
     assert first_use._failure("cpu", "torch") == "no kernel ran for arithmetic"
 

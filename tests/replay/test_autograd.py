@@ -340,6 +340,59 @@ def test_a_hook_on_a_leaf_may_change_a_weight_that_is_still_needed(
     assert both(program, three_layers().to(device), backend).replays >= 10
 
 
+class Heads(nn.Module):
+    """The ops of its two results take turns."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(5))
+
+    def forward(self, x):
+        trunk, a1, b1, a2, b2 = self.layers
+        x = trunk(x).tanh()
+        a, b = a1(x).sin(), b1(x).sin()
+        return a2(a), b2(b)
+
+
+@pytest.mark.parametrize(("hooked", "changed"), [(4, 3), (3, 2), (2, 3), (1, 2), (2, 1)])
+def test_hooks_keep_their_places_among_independent_results(hooked, changed):
+    def program(net):
+        def clip(_):
+            net.layers[changed].weight.data.mul_(0.8)
+
+        net.layers[hooked].weight.register_post_accumulate_grad_hook(clip)
+        for _ in range(6):
+            sum(net(torch.randn(3, 4))).sum().backward()
+
+    assert_both_passes_replay(both(program, Heads(), "llvm"), 6)
+
+
+def test_a_hook_on_a_leafs_node_gets_its_cut():
+    def program(net):
+        def clip(*_):
+            net[2].weight.data.mul_(0.8)
+
+        (node := torch.autograd.graph.get_gradient_edge(net[4].weight).node).register_hook(clip)
+        for _ in range(6):
+            net(torch.randn(3, 4)).sum().backward()
+        return node.name()
+
+    assert_both_passes_replay(both(program, three_layers(), "llvm"), 6)
+
+
+def test_a_hook_that_is_only_there_between_the_passes_gets_its_cut_once_it_has_been_seen():
+    def program(net):
+        def clip(factor, _):
+            net[2].weight.data.mul_(factor)
+
+        for factor in (1, 1, 1, 0.8, 0.8, 0.8, 0.8):
+            loss = net(torch.randn(3, 4)).sum()
+            with net[4].weight.register_hook(functools.partial(clip, factor)):
+                loss.backward()
+
+    assert both(program, three_layers(), "llvm").replays >= 7
+
+
 def test_a_hook_that_writes_to_a_saved_weight_gets_eagers_error():
     net, x = three_layers(), torch.randn(3, 4)
     step = warmed_up(net, x)

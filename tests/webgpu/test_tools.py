@@ -49,6 +49,14 @@ def test_a_dump_has_the_shaders_their_lines_and_what_ran_on_the_cpu(wgpu, tmp_pa
         assert "fused_mul" in path.read_text()
 
 
+@pytest.mark.filterwarnings("ignore:.* runs on this machine's CPU")
+def test_an_op_on_the_cpu_is_counted_although_its_copy_back_is_a_kernel(wgpu):
+    x, y = torch.rand(2, 4, 4).to(wgpu)
+    with ruda_fusion.fuse() as context:
+        y[:, ::2].igamma_(x[:, ::2])
+    assert context.stats.eager_ops == 1
+
+
 def test_a_replay_shows_its_kernels(wgpu, tmp_path):
     step, x = ruda_fusion.capture(lambda x: (x @ x).softmax(1)), torch.randn(8, 8).to(wgpu)
     for _ in range(3):

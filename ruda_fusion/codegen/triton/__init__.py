@@ -96,7 +96,7 @@ class TritonBackend(Backend):
 class PortableBackend(TritonBackend):
     """Generates kernels with none of the instructions that came with Ampere, for Turing and AMD.
 
-    Matmuls and attention stay with the libraries there, and 16-bit floats are widened.
+    It uses no matrix units, so dense matmuls and attention stay with the libraries.
     """
 
     target = replace(TritonBackend.target, half_arithmetic=False, matrix_units=False)

@@ -14,6 +14,7 @@ import torch
 
 from ruda_fusion import progress
 from ruda_fusion.caching import store
+from ruda_fusion.caching.folders import cache_folder
 from ruda_fusion.caching.package import source_digest
 from ruda_fusion.codegen.backend import Obstacle
 
@@ -34,19 +35,18 @@ def objection(index: int, fingerprint: str | None) -> Obstacle | None:
     if failure is None:
         store.write(_SHELF, key, b"")
         return None
-    command = f"python -m ruda_fusion.trial cuda:{index} triton"
-    return Obstacle(
-        f"kernels failed their trial on this GPU ({failure})", f"`{command}` shows more"
-    )
+    remedy = "if it was only busy, run `ruda-fusion doctor` while it is free"
+    return Obstacle(f"kernels failed their trial on this GPU ({failure})", remedy)
 
 
 def _failure(device: str, backend: str) -> str | None:
     # The child finds its modules where this process does.
-    paths = [str(Path(__file__).parents[3]), *filter(None, map(str, sys.path))]
+    paths = [str(Path(__file__).parents[3]), *(os.path.abspath(own) for own in sys.path if own)]
+    settings = {"PYTHONPATH": os.pathsep.join(paths), "RUDA_FUSION_CACHE": str(cache_folder())}
     try:
         ended = subprocess.run(
             [sys.executable, "-m", "ruda_fusion.trial", device, backend],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+            env=os.environ | settings,
             cwd=paths[0],
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -200,6 +200,7 @@ inline void bind_calls(py::module_& module) {
   module.def("forget_rest", &CallHook::forget);
   module.def("journals", &journals);
   module.def("claim_op", &claim_op);
+  module.def("disclaim_op", [] { is_op_claimed = false; });
   module.def("call_in_range", &call_in_range);
   module.def("tell", &tell);
   module.def("note_replay", &note_replay);

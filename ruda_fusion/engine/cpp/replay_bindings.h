@@ -181,6 +181,17 @@ inline bool has_node_hooks(const at::Tensor& leaf) {
   return node && !(node->pre_hooks().empty() && node->post_hooks().empty());
 }
 
+// Whether one of those is a Python function. PyTorch does not export the classes of such hooks.
+inline bool has_python_node_hooks(const at::Tensor& leaf) {
+  auto node = torch::autograd::impl::try_get_grad_accumulator(leaf);
+  auto is_python = [](const auto& pointer) {
+    const auto& hook = *pointer;
+    return std::string_view(typeid(hook).name()).find("PyFunction") != std::string_view::npos;
+  };
+  return node && (std::ranges::any_of(node->pre_hooks(), is_python) ||
+                  std::ranges::any_of(node->post_hooks(), is_python));
+}
+
 // For each input of the autograd node that is running: whether this pass needs its gradient.
 inline py::list needed_gradients() {
   py::list needs;
@@ -255,6 +266,7 @@ inline void bind_replay(py::module_& module) {
   module.def("needed_gradients", &needed_gradients);
   module.def("passes_unobserved", &passes_unobserved);
   module.def("has_node_hooks", &has_node_hooks);
+  module.def("has_python_node_hooks", &has_python_node_hooks);
   module.def("addresses", [](py::list storages, py::list slots) {
     std::string bytes;
     for (py::handle slot : slots) {

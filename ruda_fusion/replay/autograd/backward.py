@@ -79,6 +79,8 @@ class Backward(Replaying):
         self.journals: list[Journal] = []
         # Why the call should no longer be replayed, if it should not.
         self.objection: str | None = None
+        # The edges of the leaves that have been seen with a hook, in either pass.
+        self.hooked: set[int] = set()
         self._recordings: dict[Part, Lru[Hashable, list[BackwardRecording]]] = {}
         self._misses: dict[Part, float] = {}
 
@@ -118,6 +120,9 @@ class Backward(Replaying):
             if recorder.recording:
                 known[key] = [recorder.recording, *recordings][:MAX_RECORDINGS]
             return found
+
+    def note_hooks(self, tensors: Mapping[int, Tensor]) -> None:
+        self.hooked.update(edge for edge, own in tensors.items() if internals.is_hooked_leaf(own))
 
     def note_miss(self, part: Part, reason: str) -> None:
         self._misses[part] = self._misses.get(part, 0) + 1

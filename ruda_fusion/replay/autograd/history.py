@@ -56,8 +56,8 @@ class AutogradHistory:
                 node.followers = [nodes[own] for own in maker.part.followers]
 
     def _makers_for(self, inputs: Mapping[int, Tensor]) -> list["_NodeMaker"]:
-        hooked = {edge for edge, own in inputs.items() if internals.has_hooks(own)}
-        if not hooked <= self._hooked:
+        self.backward.note_hooks(inputs)
+        if not (hooked := {*self.backward.hooked}) <= self._hooked:
             # Hooks that move from leaf to leaf would have the parts recorded again at each step.
             hooked = {*inputs} if self._hooked else hooked
             self._makers = [_NodeMaker(part, self._places) for part in self._cut(hooked)]

@@ -62,6 +62,7 @@ class PartNode:
             wanted = [edge for edge, is_needed in zip(wanted, needs, strict=True) if is_needed]
             entries, _ = entries_to_run(part, wanted)
         self.kept.check(entries)
+        self.call.backward.note_hooks(self.links)
         pairs = zip(part.targets, given, strict=True)
         found = self.handed.pop(internals.backward_pass(), {})
         if arrived := {edge: own for edge, own in pairs if own is not None}:

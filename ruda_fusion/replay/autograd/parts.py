@@ -10,7 +10,7 @@ A part that holds much memory is cut again. That frees saved tensors as the pass
 DistributedDataParallel its first gradients early.
 
 A hook on a leaf may change a tensor that an earlier op has saved, and eager's formula then sees the
-change. So a part also ends where such a leaf's gradient is complete.
+change. So with hooks the parts keep the tape's order, and end where a hook is due.
 
 Most results are never looked at, as with a cache of keys and values. So small parts are *joined*
 to the one above them. Its node then computes all their gradients at once, unless a hook waits.
@@ -61,16 +61,13 @@ def cut(
     """
     weights = _weights(entries, leaf_bytes)
     limit = max(MIN_PART_BYTES, PART_SHARE * sum(weights.values()))
-    completing = {next(own for own in entries if edge in own.sources) for edge in hooked}
-    groups = [
-        own
-        for group in _by_results(entries, results)
-        for run in _between_hooks(group, completing, exposed)
-        for own in _split(run, weights, limit)
-    ]
+    masks = _leading_results(entries, results)
+    runs = _in_order(entries, masks, exposed, hooked) if hooked else _by_results(entries, masks)
+    groups = [own for run in runs for own in _split(run, weights, limit)]
     wanted = {*results}.union(*map(_sources, groups))
     found = [_part_of(group, wanted, recomputed) for group in groups]
-    _join(found, weights, 1.5 * limit)
+    if not hooked:  # else a follower could overtake another part's hook
+        _join(found, weights, 1.5 * limit)
     for head in (own for own in found if own.followers):
         members = {entry for own in (head, *head.followers) for entry in own.entries}
         head.joined = _part_of([own for own in entries if own in members], head.targets, recomputed)
@@ -105,10 +102,11 @@ def _join(parts: Sequence[Part], weights: Mapping[TapeEntry, int], limit: float)
             heads[edge].add(head)
 
 
-def _by_results(entries: Sequence[TapeEntry], results: Collection[int]) -> list[list[TapeEntry]]:
-    # For each edge, as a bit mask: the results that lead to it.
-    leading = defaultdict(int, {edge: 1 << at for at, edge in enumerate(results)})
-    groups = defaultdict[int, list[TapeEntry]](list)
+def _leading_results(
+    entries: Sequence[TapeEntry], results: Collection[int]
+) -> dict[TapeEntry, int]:
+    """For each entry, as a bit mask: the results that lead to it."""
+    leading, masks = defaultdict(int, {edge: 1 << at for at, edge in enumerate(results)}), {}
     for entry in reversed(entries):
         mask = 0
         for edge in entry.targets:
@@ -116,21 +114,37 @@ def _by_results(entries: Sequence[TapeEntry], results: Collection[int]) -> list[
         for edge in entry.sources:
             if edge is not None:
                 leading[edge] |= mask
-        groups[mask].append(entry)
-    return [groups[mask][::-1] for mask in sorted(groups, key=int.bit_count, reverse=True)]
+        masks[entry] = mask
+    return masks
 
 
-def _between_hooks(
-    entries: list[TapeEntry], completing: Collection[TapeEntry], exposed: Collection[TapeEntry]
-) -> Iterator[list[TapeEntry]]:
-    """A hook runs after each `completing` entry, so no `exposed` one may precede it in its part."""
-    start, is_exposed = 0, False
-    for at, entry in enumerate(entries):
-        if is_exposed and entry in completing:
-            yield entries[start:at]
-            start, is_exposed = at, False
+def _by_results(
+    entries: Sequence[TapeEntry], masks: Mapping[TapeEntry, int]
+) -> list[list[TapeEntry]]:
+    """Groups that do not depend on each other keep their order, so the later one runs first."""
+    groups = defaultdict[int, list[TapeEntry]](list)
+    for entry in entries:
+        groups[masks[entry]].append(entry)
+    return [groups[mask] for mask in sorted(groups, key=int.bit_count, reverse=True)]
+
+
+def _in_order(
+    entries: Sequence[TapeEntry],
+    masks: Mapping[TapeEntry, int],
+    exposed: Collection[TapeEntry],
+    hooked: Collection[int],
+) -> list[list[TapeEntry]]:
+    """Runs of adjacent entries, so that none changes places with a hook that could affect it."""
+    # A leaf's hook runs after the backward pass of the first entry that uses the leaf.
+    completing = {next(own for own in entries if edge in own.sources) for edge in hooked}
+    runs, is_exposed = list[list[TapeEntry]](), False
+    for entry in entries:
+        if not runs or masks[entry] != masks[runs[-1][0]] or (is_exposed and entry in completing):
+            runs.append([])
+            is_exposed = False
+        runs[-1].append(entry)
         is_exposed |= entry in exposed
-    yield entries[start:]
+    return runs
 
 
 def _weights(entries: Sequence[TapeEntry], leaf_bytes: Mapping[int, int]) -> dict[TapeEntry, int]:
