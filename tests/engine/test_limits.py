@@ -99,7 +99,8 @@ def test_it_works_where_triton_is_missing(python):
     assert printed.splitlines() == [
         "[3.0, 3.0] 1 False",
         "backend 'triton' does not work here "
-        "(Triton is not installed; a CUDA build of torch brings it); use one of: numpy, torch",
+        "(Triton is not installed; a CUDA or ROCm build of torch brings it); "
+        "use one of: numpy, torch",
     ]
 
 

@@ -69,7 +69,7 @@ def test_a_wrong_ticket_is_refused(server, change, complaint):
 
 def test_other_versions_are_refused(server, monkeypatch):
     monkeypatch.setattr(protocol, "VERSION", 0)
-    with pytest.raises(ConnectionError, match=r"has .*protocol 1.* this client has .*protocol 0"):
+    with pytest.raises(ConnectionError, match=r"has .*protocol 2.* this client has .*protocol 0"):
         Link(Ticket.parse(server.ticket))
 
 
