@@ -81,6 +81,7 @@ def test_model_builds_at_full_size(name):
     assert hasattr(fn, "observe") == name.endswith("_train")
 
 
+@pytest.mark.exhaustive
 def test_failures_do_not_stop_the_run(tmp_path, monkeypatch, capsys):
     for name, build in {"swiglu": raises, "rope": dies, "box_iou": tiny}.items():
         monkeypatch.setitem(KERNELS, name, build)

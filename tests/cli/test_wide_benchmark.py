@@ -125,6 +125,7 @@ def seen_nowhere_else(device):
     return (lambda x: (x.abs() - 3).neg()), (torch.randn(61, 43, device=device),)
 
 
+@pytest.mark.exhaustive
 def test_crash_costs_one_case(tmp_path, monkeypatch):
     monkeypatch.setitem(WIDE, "overlay", dies)
     monkeypatch.setitem(WIDE, "sum_8", seen_nowhere_else)

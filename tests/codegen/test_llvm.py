@@ -205,6 +205,7 @@ def test_threads_change_no_bit(backend, monkeypatch, openmp):
     compare(results[0][1:4], (x.double().sum(0).float(), x.softmax(1), x.T.contiguous()))
 
 
+@pytest.mark.exhaustive
 def test_a_second_process_and_a_fork_of_it_compile_nothing(backend, python, tmp_path):
     code = """
         import os, torch, ruda_fusion

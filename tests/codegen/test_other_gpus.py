@@ -93,6 +93,7 @@ def test_a_kernel_is_built_with_all_that_a_launch_needs(
     assert binary.parameters.replace("i", "").replace("q", "") == "PPPfPP"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("backend", ["interpreter-portable"], indirect=True)
 def test_the_portable_kernels_pass_the_trial(backend):
     assert trial.failure("cpu", backend) is None

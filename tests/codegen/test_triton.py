@@ -127,6 +127,7 @@ def test_elements_past_2_to_the_31_are_reached():
     assert context.stats.kernels == 2
 
 
+@pytest.mark.exhaustive
 def test_source_does_not_depend_on_the_hash_seed(python):
     code = """
         import torch, ruda_fusion

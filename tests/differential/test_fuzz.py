@@ -14,13 +14,13 @@ from tests.differential.fuzz.replayed import check_replays
 @pytest.mark.parametrize(
     ("backend", "count"),
     [
-        ("numpy", 50),
+        pytest.param("numpy", 50, marks=pytest.mark.exhaustive),
         ("numpy-small", 60),
         ("driver", 40),
         ("hip", 10),
         ("llvm", 60),
         ("llvm-small", 41),
-        ("interpreter", 8),
+        pytest.param("interpreter", 8, marks=pytest.mark.exhaustive),
         ("interpreter-small", 12),
         pytest.param("interpreter-portable", 40, marks=pytest.mark.exhaustive),
         pytest.param("triton", 25, marks=pytest.mark.gpu),

@@ -120,6 +120,7 @@ def test_the_first_context_waits_and_says_so_and_the_build_can_be_moved(
     assert run(STEP + "    print(step())") == ("3", "")
 
 
+@pytest.mark.exhaustive
 def test_in_the_background_nothing_waits_for_the_build(compiler, copying, tmp_path):
     go = tmp_path / "go"
     compiler(f"until [ -e {shlex.quote(str(go))} ]; do sleep 0.05; done\n{copying}")

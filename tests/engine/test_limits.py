@@ -104,6 +104,7 @@ def test_it_works_where_triton_is_missing(python):
     ]
 
 
+@pytest.mark.exhaustive
 def test_a_growing_cache_leaves_no_holes_in_the_heap(python):
     code = """
         import resource, torch, ruda_fusion

@@ -50,7 +50,7 @@ def test_one_row_is_one_kernel(kind, backend, random):
     ("kind", "block", "rows", "dtype"),
     [
         ("int4", 128, 2, torch.bfloat16),
-        ("int4", 32, 17, torch.float16),
+        pytest.param("int4", 32, 17, torch.float16, marks=SLOW),
         pytest.param("int4", None, 130, torch.bfloat16, marks=SLOW),
         ("int8", 64, 64, torch.bfloat16),
         pytest.param("int2", 32, 5, torch.float16, marks=SLOW),

@@ -17,7 +17,11 @@ pytestmark = pytest.mark.usefixtures("fresh_plans")
 
 BACKENDS_WITH_TILES = pytest.mark.parametrize(
     "backend",
-    ["numpy-small", "interpreter-small", pytest.param("triton", marks=pytest.mark.gpu)],
+    [
+        "numpy-small",
+        pytest.param("interpreter-small", marks=pytest.mark.exhaustive),
+        pytest.param("triton", marks=pytest.mark.gpu),
+    ],
     indirect=True,
 )
 

@@ -31,7 +31,7 @@ SHARED_BYTES = 99 * 1024
 
 
 @pytest.fixture
-def kernels_of(stand_ins, monkeypatch):
+def kernels_of(stand_ins, monkeypatch, request):
     """A function that checks `fn()` against eager. Each source that it returns has its `ptx`."""
     interpreter, built = stand_ins["interpreter"], []
     build = interpreter.build
@@ -44,8 +44,9 @@ def kernels_of(stand_ins, monkeypatch):
         compare(got, fn(), tolerance)
         for source in built:
             object.__setattr__(source, "ptx", interpreter.ptx[source.text])
-            for_amd = replace(source, text=portable(source.text))
-            assert compile_for_rocm(for_amd, "gfx942").image.startswith(b"\x7fELF")
+            if request.config.getoption("--exhaustive"):
+                for_amd = replace(source, text=portable(source.text))
+                assert compile_for_rocm(for_amd, "gfx942").image.startswith(b"\x7fELF")
         return list(built)
 
     return run

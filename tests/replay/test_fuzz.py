@@ -18,6 +18,7 @@ def test_so_they_do_when_a_context_replays_them(how, start):
     assert sum(map(bool, replays)) > 8
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("method", ["read_length", "_read_index", "append_to", "rewrite"])
 def test_the_fuzzer_finds_a_rule_that_is_missing(method, monkeypatch):
     monkeypatch.setattr(Containers, method, lambda *_: None)

@@ -5,7 +5,7 @@ import pytest
 from tests.replay.fuzz.sizes import check
 
 
-@pytest.mark.parametrize("wrap", ["capture", "fuse"])
+@pytest.mark.parametrize("wrap", [pytest.param("capture", marks=pytest.mark.exhaustive), "fuse"])
 def test_most_programs_replay_at_sizes_that_were_never_recorded(wrap):
     start = 0 if wrap == "capture" else 100
     assert sum(check(seed, wrap=wrap) > 0 for seed in range(start, start + 24)) > 16
