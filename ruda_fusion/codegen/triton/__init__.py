@@ -69,8 +69,8 @@ class TritonBackend(Backend):
 
     def fingerprint(self, device: torch.device) -> str | None:
         # A convolution's layout depends on which kernel cuDNN picks for this card.
-        card = f"{torch.cuda.get_device_name(device)} cudnn {torch.backends.cudnn.version()}"
-        return f"{versions()} {_architecture(device)} {card}"
+        card = torch.cuda.get_device_name(device)
+        return f"{versions()} {_architecture(device)} {card} {_library_versions()}"
 
     def pays(self, graph: Graph, eager_writes: Sequence[tuple[int, bool]]) -> bool:
         return True
@@ -107,6 +107,8 @@ class PortableBackend(TritonBackend):
 
 
 _portable_backend = functools.cache(PortableBackend)
+# This names cuDNN's version. `cudnn.version()` would raise if any of the machine's GPUs is too old.
+_library_versions = functools.cache(torch.__config__.show)
 
 
 def _architecture(device: torch.device | int) -> int | str:
