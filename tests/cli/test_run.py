@@ -83,6 +83,7 @@ def test_a_script_keeps_its_exit_status_and_its_traceback(text, both, tmp_path):
     assert fused.stderr.startswith(plain.stderr + "ruda-fusion: the program did not import")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("first", ["import torch", "from ruda_fusion import fuse"])
 def test_a_script_sets_things_up_before_torch_loads(first, both, tmp_path):
     (tmp_path / "networkx.py").write_text("OWN = True")
@@ -103,6 +104,7 @@ print(torch.get_num_threads(), (torch.ones(8) * 2).sum().item())
     assert "fused_ops 3" in fused.stderr
 
 
+@pytest.mark.exhaustive
 def test_the_module_that_imports_torch_gets_its_barriers(both, tmp_path):
     (tmp_path / "script.py").write_text(
         """

@@ -132,6 +132,7 @@ def test_the_trial_finds_a_maximum_that_drops_nan(monkeypatch):
     assert trial.failure("cpu", "numpy") == "the kernel for NaN differs from eager"
 
 
+@pytest.mark.exhaustive
 def test_the_trial_runs_in_a_child_process_whatever_modes_are_on(monkeypatch):
     monkeypatch.setenv("RUDA_FUSION_BACKGROUND", "1")
     assert first_use._failure("cpu", "numpy") is None

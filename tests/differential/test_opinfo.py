@@ -93,6 +93,7 @@ def cases():
             can_run = any(op.supports_dtype(own, where) for own in DTYPES)
             if can_run and op.name not in UNDEFINED and not op.name.startswith("jiterator"):
                 marks = [pytest.mark.gpu] if where == "cuda" else []
+                marks += [] if is_lowered(op) else [pytest.mark.exhaustive]
                 yield pytest.param(op, where, id=f"{where}-{op.formatted_name}", marks=marks)
 
 

@@ -136,6 +136,7 @@ def test_in_the_background_nothing_waits_for_the_build(compiler, copying, tmp_pa
     assert run(STEP + program) == ("0 0", "")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("background", [False, True])
 def test_ctrl_c_leaves_no_compiler_running(compiler, tmp_path, background):
     """The fake compiler has a child of its own, as g++ does."""

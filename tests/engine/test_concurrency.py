@@ -74,6 +74,7 @@ FORK_WHILE_COMPILING = """
 """
 
 
+@pytest.mark.exhaustive
 def test_a_fork_or_an_exit_may_come_while_it_compiles(python):
     assert python(FORK_WHILE_COMPILING, RUDA_FUSION_CACHE_SIZE=0) == "[1.0, 1.0, 1.0, 1.0] True"
 

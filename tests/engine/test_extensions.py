@@ -14,6 +14,9 @@ import torch
 import ruda_fusion as rf
 from tests.compare import check_against_eager, compare
 
+# They compile an extension, which takes long.
+pytestmark = pytest.mark.exhaustive
+
 EXTENSION = """
 #include <ATen/core/Tensor.h>
 #include <torch/csrc/utils/pybind.h>

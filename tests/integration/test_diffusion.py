@@ -34,6 +34,7 @@ def check(run):
     assert stats.fused_ops > 5 * stats.eager_ops, str(stats)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 def test_unet_and_vae(scheduler):
     torch.manual_seed(0)

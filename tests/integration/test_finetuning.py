@@ -61,6 +61,7 @@ def test_trainer_equals_its_eager_run(backend, device, tmp_path):
     assert context.stats.fused_ops > 2 * context.stats.kernels, str(context.stats)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("replay", "rounds"), [(False, 3), (True, 5)])
 def test_adapters_stop_compiling_for_new_lengths(backend, device, fresh_plans, replay, rounds):
     """A call that begins to replay changes the lazy work around it, so that settles later."""

@@ -89,6 +89,7 @@ def test_a_file_from_a_gpu_runs_on_a_cpu(tmp_path):
     check_loaded(ruda_fusion.load(tmp_path / "graph", backend="numpy"))
 
 
+@pytest.mark.exhaustive
 def test_another_process_needs_none_of_the_code(tmp_path, python):
     layer = torch.nn.Conv1d(2, 3, 2).requires_grad_(False)
     captured(lambda x: layer(x).relu().sum(), torch.randn(1, 2, 5)).save(tmp_path / "graph")

@@ -97,6 +97,7 @@ def test_a_graph_in_fp64_is_refused_when_it_is_loaded(wgpu, tmp_path):
         ruda_fusion.load(tmp_path / "graph", wgpu)
 
 
+@pytest.mark.exhaustive
 def test_a_server_lends_an_adapter(client, adapter, tmp_path):
     if adapter not in pytest.importorskip("ruda_fusion.webgpu.adapters").adapters():
         pytest.skip(f"there is no adapter {adapter}")
