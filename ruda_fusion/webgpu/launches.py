@@ -88,9 +88,8 @@ class Launcher:
         for step, shader, pipeline, layout, record, grid in launches:
             if len(self._records) > PARAMETER_BYTES:
                 self.submit()
-            if (
-                group := self._groups.get(key := (layout, *map(buffers.get, step.buffers)))
-            ) is None:
+            key = layout, *map(buffers.get, step.buffers)
+            if (group := self._groups.get(key)) is None:
                 group = self._groups[key] = native.bind_group(self._gpu, layout, key[1:])
             if step.scalars:
                 letters = shader.parameters[len(step.numbers) :]

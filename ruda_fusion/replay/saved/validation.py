@@ -97,11 +97,12 @@ def _check(
 
 def check_device(graph: SavedGraph) -> None:
     device = device_for(graph.device)
-    for step in graph.calls if device.missing_types else ():
-        for dtype in (ref.layout.dtype for ref in (*step.operands, *step.made)):
-            require(dtype not in device.missing_types, f"{graph.device.type} has no {dtype}")
-    # What a lazy device lacks runs on the CPU.
-    for func in () if device.is_lazy else {step.func for step in graph.calls}:
+    used = {ref.layout.dtype for step in graph.calls for ref in (*step.operands, *step.made)}
+    for dtype in device.missing_types:
+        require(dtype not in used, f"{graph.device.type} has no {dtype}")
+    if device.is_lazy:  # an op that it lacks runs on the CPU
+        return
+    for func in {step.func for step in graph.calls}:
         lacking = f"{graph.device.type} has no kernel for its op {func.__name__}"
         require(internals.has_kernel(func, graph.device), lacking)
 
