@@ -50,7 +50,7 @@ def extent(axes: Iterable[Var]) -> Int:
     return product(axis.size for axis in axes)
 
 
-def is_worth_a_guard(size: Int, axes: Iterable[Var]) -> bool:
+def is_worth_specialising(size: Int, axes: Iterable[Var]) -> bool:
     """Whether a loop nest should use what happens to be true of a size, such as that it is even."""
     return isinstance(size, int) or favours(MIN_SPECIALISED, extent(axes))
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.node import Value
 from ruda_fusion.passes.analysis.memory import MemoryAccess, accesses_of
-from ruda_fusion.symbolic import equal
+from ruda_fusion.symbolic import matches
 
 
 def overwrite_donated_inputs(graph: Graph, donatable: Sequence[int]) -> Graph:
@@ -62,7 +62,7 @@ def _can_overwrite(graph: Graph, position: int, old: Value, new: Value) -> bool:
             graph.backing_buffer(value) is old for k in later if k.call for value in k.call.read
         )
         and old not in map(graph.backing_buffer, graph.outputs.values())
-        and equal(old.nbytes, new.nbytes)
+        and matches(old.nbytes, new.nbytes)
     )
 
 

@@ -40,6 +40,7 @@ from ruda_fusion.symbolic import (
     favours,
     flatten,
     hint,
+    is_general,
     product,
     quotient,
 )
@@ -86,7 +87,7 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
         return []
     as_dot = target.matrix_units and a.dtype.is_half and decide(2, few)
     most_rows = MAX_VECTOR_ROWS if target.vector_lanes else MAX_PLAIN_ROWS
-    if not decide(few, MAX_PACKED_ROWS if as_dot else most_rows):
+    if not (favours(few, MAX_PACKED_ROWS) if as_dot else decide(few, most_rows)):
         return []
     parts = matrices.parts(few, many, depth, target) if as_dot else 1
     shape = parts, rows, columns, quotient(depth, parts) or depth
@@ -125,7 +126,8 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
 
 def _is_thin(rows: Int, weight_rows: Int, a: View) -> bool:
     """Whether to generate a matmul whose weight is not packed. A `dot` has few split-K parts."""
-    if not favours(a.shape[1] * weight_rows, MAX_DENSE_ELEMENTS):
+    # Rows that change, as a prompt's do, would soon be too many, and a whole model compile again.
+    if is_general(rows) or not favours(a.shape[1] * weight_rows, MAX_DENSE_ELEMENTS):
         return False
     is_wide = favours(a.shape[1], MAX_DEPTH + DEPTH_PER_ROW * weight_rows)
     return rows == 1 or (a.dtype.is_half and decide(rows, MAX_DENSE_ROWS) and is_wide)

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from ruda_fusion.ir.dtypes import BOOL, INT8, INT16, INT32, DType
-from ruda_fusion.ir.graph import Graph, Kernel, Stage, is_worth_a_guard, renumbering, splitting
+from ruda_fusion.ir.graph import Graph, Kernel, Stage, is_worth_specialising, renumbering, splitting
 from ruda_fusion.ir.node import Node, Value, apply, load
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import VECTOR_BYTES, Target
@@ -50,7 +50,7 @@ def _fill_words(kernel: Kernel) -> Kernel:
     while kernel.can_unroll and 2 * len(kernel.nodes) <= MAX_NODES:
         accesses = dominant_accesses(kernel.stages)
         inner = accesses[0].inner
-        if inner is None or not is_worth_a_guard(inner.size, kernel.axes):
+        if inner is None or not is_worth_specialising(inner.size, kernel.axes):
             break
         steps = [access.strides.get(inner, 0) for access in accesses]
         stored = [step for step, access in zip(steps, accesses, strict=True) if access.is_store]

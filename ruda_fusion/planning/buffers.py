@@ -26,7 +26,7 @@ import numpy as np
 
 from ruda_fusion.ir.graph import Graph
 from ruda_fusion.ir.node import Value
-from ruda_fusion.symbolic import Int, equal, hint, is_general
+from ruda_fusion.symbolic import Int, hint, is_general, matches
 from ruda_fusion.symbolic.guards import never_negative
 from ruda_fusion.trace.plan import Donation
 from ruda_fusion.trace.trace import Trace
@@ -121,7 +121,7 @@ def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) 
         buffers[made] = owners[made] if made in owners else next(numbers)
     for slot, value in results.items():
         if value not in buffers:
-            alike = (m for m in idle(value, donors) if equal(m.nbytes, value.nbytes))
+            alike = (m for m in idle(value, donors) if matches(m.nbytes, value.nbytes))
             place(value, next(alike, None) if value in lives else None, slot)
     calls = [position for position, kernel in enumerate(graph.kernels) if kernel.call]
 

@@ -31,6 +31,7 @@ from ruda_fusion.symbolic.guards import (
     is_general,
     is_same,
     is_zero,
+    matches,
 )
 from ruda_fusion.symbolic.indexing import (
     Mask,
@@ -75,6 +76,7 @@ __all__ = [
     "is_same",
     "is_zero",
     "linear",
+    "matches",
     "mod",
     "nesting",
     "power_above",

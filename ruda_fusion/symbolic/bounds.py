@@ -19,7 +19,7 @@ from ruda_fusion.symbolic.expr import (
     terms,
     varies,
 )
-from ruda_fusion.symbolic.guards import at_most, decide, equal, hint, never_negative
+from ruda_fusion.symbolic.guards import at_most, decide, hint, matches, never_negative
 
 
 @remembered
@@ -44,11 +44,11 @@ def mod(value: Int, size: Int) -> Int:
 
 
 def quotient(size: Int, divisor: Int) -> Int | None:
-    """`size / divisor`, if that is whole."""
+    """`size / divisor`, if that is known to be whole, as `matches` knows it."""
     if hint(divisor) <= 0 or hint(size) % hint(divisor) or not at_most(1, divisor):
         return None
     whole, rest = divide(size, divisor)
-    return whole if equal(rest, 0) else None
+    return whole if matches(rest, 0) else None
 
 
 def replace_symbols(size: Int, replacement: Callable[[Symbol], Int]) -> Int:

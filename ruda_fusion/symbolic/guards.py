@@ -93,6 +93,20 @@ def favours(a: Int, b: Int) -> bool:
     return hint(a) <= hint(b) if is_general(b - a) else decide(a, b)
 
 
+def matches(a: Int, b: Int) -> bool:
+    """Like `equal`, for a choice on which only speed depends.
+
+    A general compilation relies on no coincidence, such as a length that equals a model's width.
+    """
+    return (_is_assumed(a - b) or not is_general(a - b)) and equal(a, b)
+
+
+def _is_assumed(zero: Int) -> bool:
+    known = (atom.guards.conditions for atom in atoms(zero) if isinstance(atom, Symbol))
+    forms = [Condition(own, Opcode.EQUAL, 0) for own in (zero, -zero)]
+    return any(form in conditions for conditions in known for form in forms)
+
+
 def is_general(size: Int) -> bool:
     """Whether the size has symbols of a general compilation."""
     return any(isinstance(atom, Symbol) and atom.guards.is_general for atom in atoms(size))

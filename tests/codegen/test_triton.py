@@ -246,3 +246,13 @@ def test_a_norm_rescues_an_overflow_only_in_the_tiles_that_have_one(stand_ins, d
     # The third of the usual reductions is the test itself.
     usual, rare = kernel["source"].split(" == 0:")
     assert (usual.count("tl.reduce("), rare.count("tl.reduce(")) == (3, 1)
+
+
+def test_a_replay_at_changing_sizes_has_an_aligned_version_and_an_odd_one(stand_ins, monkeypatch):
+    monkeypatch.setattr(graph, "MIN_SPECIALISED", 2**10)
+    (ptx := stand_ins["interpreter"].ptx).clear()
+    step = ruda_fusion.capture(lambda x: x[:, 16:].neg(), backend="interpreter")
+    for width in 256, 320, 464, 203, 208:
+        compare(step(x := torch.randn(10, width)), x[:, 16:].neg(), 0)
+    (assembly,) = ptx.values()
+    assert step.stats.replays == 3 and widths(assembly, "ld") == {32, 128}

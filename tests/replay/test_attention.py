@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ruda_fusion
 from ruda_fusion.codegen.triton import toolchain
+from ruda_fusion.ir import graph
 
 pytestmark = pytest.mark.parametrize(
     "backend", ["interpreter", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
@@ -176,3 +177,20 @@ def test_the_widest_heads_fit_the_shared_memory_of_ampere(backend, device, monke
     monkeypatch.setattr(kind, "emit", noting)
     check(biased, operands_of(device, 64, 64, 256, 256), backend)
     assert toolchain.compile_for_cuda(sources[-1], 86).shared_bytes <= 99 * 1024
+
+
+def test_round_lengths_leave_no_guard_that_another_length_fails(backend, device, monkeypatch):
+    """The length at hand equals the depth, is aligned, and is too long for a thin matmul."""
+
+    def projected(q, k, v, bias, weight):
+        return F.linear(biased(q, k, v, bias).flatten(2), weight)
+
+    monkeypatch.setattr(graph, "MIN_SPECIALISED", 2**10)
+    step, weight = ruda_fusion.capture(projected, backend=backend), torch.randn(64, 48) / 7
+    compiled = []
+    for length in 48, 40, 32, 32, 37, 9, 130:
+        operands = *operands_of(device, length, length, depth=32), weight.to(device).bfloat16()
+        torch.testing.assert_close(step(*operands), projected(*operands), atol=6e-2, rtol=2e-2)
+        compiled.append(step.stats.compiled)
+    assert step.stats.replays == 5 and compiled[2] == compiled[-1]
+    assert len(step._manner._variants[0].replayers) == 1

@@ -5,6 +5,7 @@ takes its own range of program ids, behind an `if`.
 """
 
 import itertools
+from collections.abc import Collection, Mapping
 
 from ruda_fusion.codegen.backend import KernelArguments, Source
 from ruda_fusion.codegen.triton.attention import AttentionWriter
@@ -36,7 +37,7 @@ def emit(name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
         min(max(1, part.lanes // part.elements_per_thread // WARP), MAX_WARPS) for part in parts
     )
     ends: list[Int] = list(itertools.accumulate(map(program_count, parts), initial=0))
-    multiples: dict[str, int] = {}
+    multiples, likely = dict[str, int](), dict[str, int]()
     for part, (first, stop) in zip(parts, itertools.pairwise(ends), strict=True):
         writer_class = MatmulWriter if part.has_dots else TileWriter
         writer_class = AttentionWriter if part.attends else writer_class
@@ -48,6 +49,7 @@ def emit(name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
         else:
             writer.write("tl.program_id(0)")
         multiples |= writer.multiples()
+        likely |= writer.indexer.likely_multiples
 
     types = {
         **{text: f"*{signature_name(dtype)}" for (_, dtype), text in arguments.buffers.items()},
@@ -55,7 +57,11 @@ def emit(name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
         **{text: signature_name(node.dtype) for node, text in arguments.scalars.items()},
     }
     lines = "\n".join(body.lines)
-    functions = [*definitions(lines), f"def {name}({', '.join(types)}):\n{lines}"]
+    functions, parameters = definitions(lines), ", ".join(types)
+    if likely:
+        functions.append(f"def tile({parameters}):\n{lines}")
+        lines = _versioned(types, likely)
+    functions.append(f"def {name}({parameters}):\n{lines}")
     options = {
         "types": types,
         "multiples": multiples,
@@ -64,3 +70,11 @@ def emit(name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
     }
     text = _HEADER + "".join(f"\n\n@triton.jit\n{function}\n" for function in functions)
     return Source(name, text, arguments, ends[-1], options)
+
+
+def _versioned(parameters: Collection[str], likely: Mapping[str, int]) -> str:
+    """A body that calls `tile` in two versions. In one, Triton can see the likely multiples."""
+    test = " & ".join(f"({name} % {factor} == 0)" for name, factor in likely.items())
+    rounded = (f"{n} // {likely[n]} * {likely[n]}" if n in likely else n for n in parameters)
+    lines = f"if {test}:", f"    tile({', '.join(rounded)})", "else:"
+    return "\n".join(f"    {line}" for line in (*lines, f"    tile({', '.join(parameters)})"))

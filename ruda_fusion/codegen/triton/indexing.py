@@ -11,7 +11,7 @@ from typing import Any
 
 from ruda_fusion.codegen.backend import KernelArguments
 from ruda_fusion.codegen.triton.body import Body
-from ruda_fusion.ir.graph import Dim, Kernel, is_worth_a_guard
+from ruda_fusion.ir.graph import Dim, Kernel, is_worth_specialising
 from ruda_fusion.ir.target import STAGED_BYTES, VECTOR_BYTES
 from ruda_fusion.symbolic import (
     Atom,
@@ -23,11 +23,11 @@ from ruda_fusion.symbolic import (
     Var,
     affine,
     divisor,
-    equal,
     favours,
     floordiv,
     hint,
     linear,
+    matches,
     mod,
     product,
     substitute,
@@ -62,6 +62,8 @@ class Indexer:
         self._aligned: Int | None = None
         # The known divisor of each offset that became a parameter.
         self._offset_multiples: dict[str, int] = {}
+        # The divisors that parameters have at the sizes at hand, which the kernel must test.
+        self.likely_multiples: dict[str, int] = {}
 
     def spanned(self, axes: Iterable[Var]) -> list[Dim]:
         """Return the tile's dimensions that contain any of these axes."""
@@ -256,7 +258,7 @@ class Indexer:
         """Return a known divisor of each integer parameter. Vector loads need these hints.
 
         One guard covers all the parameters that matter, so a kernel has only two variants: aligned
-        and unaligned.
+        and unaligned. In a general compilation they join `likely_multiples` instead.
         """
         if any(dim.any_size for dim in self.dims):
             return {}
@@ -273,8 +275,11 @@ class Indexer:
             relevant += [*strides.values(), offset]
         doubtful = [n for n in dict.fromkeys(relevant) if known.get(n, width) < width]
         excess = sum(mod(number, width) for number in doubtful)
-        if is_worth_a_guard(excess, self._kernel.axes) and favours(excess, 0) and equal(excess, 0):
-            known.update(dict.fromkeys(doubtful, width))
+        if is_worth_specialising(excess, self._kernel.axes) and favours(excess, 0):
+            if matches(excess, 0):
+                known.update(dict.fromkeys(doubtful, width))
+            else:
+                self.likely_multiples = {numbers[n]: width for n in doubtful}
         named = self._offset_multiples | {numbers[n]: factor for n, factor in known.items()}
         return {name: factor for name, factor in named.items() if factor > 1}
 

@@ -11,7 +11,7 @@ from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops.logic import isnan
 from ruda_fusion.lowering.probe import capped
 from ruda_fusion.lowering.table import lowers
-from ruda_fusion.symbolic import Int, decide, flatten, floordiv, quotient, within
+from ruda_fusion.symbolic import Int, decide, equal, flatten, floordiv, mod, within
 
 # The reduction over a window of up to this many taps is unrolled.
 MAX_UNROLLED_WINDOW = 32
@@ -67,7 +67,8 @@ def adaptive(x: Array, counts: Shape) -> list[PooledAxis]:
 
     def pooled(size: Int, count: Int) -> PooledAxis:
         require(size != 0 and decide(1, count), "the result is empty")
-        if (width := quotient(size, count)) is not None:
+        if equal(mod(size, count), 0):
+            width = floordiv(size, count)
             return PooledAxis(
                 size,
                 count,

@@ -7,7 +7,7 @@ is split in two, and `j` and `k` are mapped onto its parts.
 import itertools
 from collections.abc import Iterable, Sequence
 
-from ruda_fusion.symbolic import Int, Var, affine, equal, hint, quotient, substitute, variables
+from ruda_fusion.symbolic import Int, Var, affine, hint, matches, quotient, substitute, variables
 
 
 class LoopAlignment:
@@ -44,7 +44,7 @@ class LoopAlignment:
     def finish(self) -> None:
         """Pair up the other axes by size. An axis of `second` with no partner becomes a new one."""
         for var in list(self._free_second):
-            partner = next((a for a in self._free_first if equal(a.size, var.size)), None)
+            partner = next((a for a in self._free_first if matches(a.size, var.size)), None)
             if partner is None:
                 self._replace(self.second, var, self._fresh(var.size).expr)
             else:
@@ -56,7 +56,8 @@ class LoopAlignment:
             return self._split(self.first, self._free_first, ours, theirs.size)
         if hint(ours.size) < hint(theirs.size):
             return self._split(self.second, self._free_second, theirs, ours.size)
-        equal(ours.size, theirs.size)
+        if not matches(ours.size, theirs.size):
+            return False
         self._replace(self.second, theirs, ours.expr)
         self._free_first.remove(ours)
         self._free_second.remove(theirs)

@@ -19,10 +19,10 @@ from ruda_fusion.symbolic import (
     conjoin,
     divide,
     elements,
-    equal,
     hint,
     interval,
     linear,
+    matches,
     mod,
     product,
     variables,
@@ -152,7 +152,7 @@ def can_collapse(stages: Sequence[Stage], outer: Var, inner: Var) -> bool:
     indices = list(dict.fromkeys(index for stage in stages for index in stage.indices))
     indices += [a.numerator for i in indices for a in atoms(i) if isinstance(a, FloorDiv | Mod)]
     strides = (linear(index)[0] for index in indices)
-    return all(equal(s.get((outer,), 0), s.get((inner,), 0) * inner.size) for s in strides)
+    return all(matches(s.get((outer,), 0), s.get((inner,), 0) * inner.size) for s in strides)
 
 
 def covers(later: Stage, earlier: Stage) -> bool:

@@ -12,7 +12,7 @@ from ruda_fusion.ir.node import Node, sides
 from ruda_fusion.ir.rewrite import walk
 from ruda_fusion.ir.target import WARP, Target
 from ruda_fusion.passes.analysis.memory import UNKNOWN_STRIDE, load_of
-from ruda_fusion.symbolic import Int, Var, decide, divisor, hint, quotient
+from ruda_fusion.symbolic import Int, Var, divisor, favours, hint, is_general, quotient
 
 # The blocks for the other factor's rows. A tile takes the first that holds them all, or the last.
 ROW_BLOCKS = (16, 64, 128)
@@ -31,7 +31,9 @@ PART_DEPTH = 256
 
 
 def _row_block(rows: Int) -> int:
-    return next((block for block in ROW_BLOCKS[:-1] if decide(rows, block)), ROW_BLOCKS[-1])
+    """Rows that change in a whole model's compilation may grow, so they skip the smallest block."""
+    blocks = ROW_BLOCKS[is_general(rows) : -1]
+    return next((block for block in blocks if favours(rows, block)), ROW_BLOCKS[-1])
 
 
 def parts(rows: Int, weight_rows: Int, depth: Int, target: Target) -> int:
