@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -155,6 +155,11 @@ def without_saved_tensors_hooks() -> Iterator[None]:
 def backward_pass() -> int:
     """A number for the backward pass that is running."""
     return _C._current_graph_task_id()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Have the running backward pass call this at its end, unless it raises."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def keeps_graph() -> bool:

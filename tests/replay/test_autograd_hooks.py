@@ -102,6 +102,38 @@ def test_a_hook_that_is_only_there_between_the_passes_gets_its_cut_once_it_has_b
     assert both(program, three_layers(), "llvm").replays >= 7
 
 
+@pytest.mark.parametrize("kind", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_late_hook_that_changes_another_saved_weight_unseen_raises(kind, backend, device):
+    net, x = three_layers().to(device), torch.randn(3, 4, device=device)
+    step = ruda_fusion.capture(net, backend=backend)
+    for _ in range(3):
+        step(x).sum().backward()
+
+    def halve(_):
+        net[2].weight.data.mul_(0.5)
+
+    loss = step(x).sum()
+    getattr(net[4].weight, kind)(halve)
+    with pytest.raises(RuntimeError, match="before the forward pass"):
+        loss.backward()
+    step(x).sum().backward()
+
+
+def test_late_hooks_may_update_their_own_weights(backend, device):
+    def update(weight):
+        weight.data.sub_(weight.grad, alpha=0.1)
+
+    def program(net):
+        for step in range(7):
+            loss = net(torch.randn(3, 4, device=device)).sum()
+            for weight in net.parameters() if step == 4 else ():
+                weight.register_post_accumulate_grad_hook(update)
+            loss.backward()
+        return [len(weight._backward_hooks or ()) for weight in net.parameters()]
+
+    assert both(program, three_layers().to(device), backend).replays >= 7
+
+
 def test_a_hook_that_writes_to_a_saved_weight_gets_eagers_error():
     net, x = three_layers(), torch.randn(3, 4)
     step = warmed_up(net, x)

@@ -5,7 +5,7 @@
 - `saving.py` finds what autograd saves, and which of that is computed again instead.
 - `parts.py` cuts the tape into *parts*, and `writer.py` puts all that together.
 - In a replay, `history.py` gives each part one autograd node (`nodes.py`), which holds its saved
-  tensors (`kept.py`).
+  tensors (`kept.py`). `late_hooks.py` watches the hooks that came too late for a cut.
 - When such a node runs, `gradients.py` applies PyTorch's own formulas to the part's entries.
   `backward.py` records those ops the first time, and replays them afterwards.
 

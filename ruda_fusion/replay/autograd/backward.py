@@ -121,8 +121,11 @@ class Backward(Replaying):
                 known[key] = [recorder.recording, *recordings][:MAX_RECORDINGS]
             return found
 
-    def note_hooks(self, tensors: Mapping[int, Tensor]) -> None:
-        self.hooked.update(edge for edge, own in tensors.items() if internals.is_hooked_leaf(own))
+    def note_hooks(self, tensors: Mapping[int, Tensor]) -> list[int]:
+        """Returns the edges of the leaves among these that have a hook."""
+        edges = [edge for edge, own in tensors.items() if internals.is_hooked_leaf(own)]
+        self.hooked.update(edges)
+        return edges
 
     def note_miss(self, part: Part, reason: str) -> None:
         self._misses[part] = self._misses.get(part, 0) + 1

@@ -1,6 +1,7 @@
 """Give the results of a replay their autograd history: one node for each part of the tape."""
 
 import functools
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -42,6 +43,7 @@ class AutogradHistory:
         self.backward, self._cut, self._places = backward, cut, places
         # The inputs at whose hooks the parts are cut.
         self._hooked = frozenset[int]()
+        self._exposed = sorted({*places.watched.values()})
         self._makers = [_NodeMaker(part, places) for part in cut(())]
         # What the parts keep for the backward pass. It is the same however they are cut.
         self.kept_slots = {slot for own in self._makers for slot in own.part.slots}
@@ -49,9 +51,11 @@ class AutogradHistory:
     def attach(self, objects: list[Any], storages: Storages, binding: Binding) -> None:
         """Give the results among the objects their nodes."""
         tensors = {edge: objects[at] for edge, at in self._places.inputs.items()}
-        call, nodes = ReplayedCall(self.backward, binding), dict[Part, PartNode]()
+        exposed = [weakref.ref(objects[at]) for at in self._exposed]
         with torch.enable_grad(), dispatcher.without_torch_function():
-            for maker in self._makers_for(tensors):
+            makers, nodes = self._makers_for(tensors), dict[Part, PartNode]()
+            call = ReplayedCall(self.backward, binding, self._hooked, exposed)
+            for maker in makers:
                 node = nodes[maker.part] = maker.make(call, tensors, objects, storages)
                 node.followers = [nodes[own] for own in maker.part.followers]
 

@@ -1,7 +1,8 @@
 """What the node of one part does in a backward pass."""
 
 import contextlib
-from collections.abc import Sequence
+import weakref
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from ruda_fusion.replay import internals
 from ruda_fusion.replay.autograd.backward import Backward
 from ruda_fusion.replay.autograd.gradients import Differentiation, Gradients, entries_to_run
 from ruda_fusion.replay.autograd.kept import Kept
+from ruda_fusion.replay.autograd.late_hooks import LateHooks
 from ruda_fusion.replay.autograd.linked import LinkedDifferentiation
 from ruda_fusion.replay.autograd.parts import Part
 from ruda_fusion.replay.base import outside_contexts
@@ -27,8 +29,21 @@ class ReplayedCall:
 
     backward: Backward
     binding: Binding
+    # The leaves for whose hooks the parts are cut, and the saved tensors that the program has.
+    hooked: Collection[int]
+    exposed: list[weakref.ref[Tensor]]
     # The backward pass that the stats have last counted.
     counted: int = -1
+    late_hooks: LateHooks | None = None
+
+    def note_hooks(self, links: Mapping[int, Tensor]) -> None:
+        edges = [own for own in self.backward.note_hooks(links) if links[own].requires_grad]
+        if self.late_hooks is None or self.late_hooks.backward_pass != internals.backward_pass():
+            if all(edge in self.hooked for edge in edges):
+                return
+            self.late_hooks = LateHooks([own for ref in self.exposed if (own := ref()) is not None])
+        for edge in edges:
+            self.late_hooks.watch(links[edge], is_late=edge not in self.hooked)
 
     def gradients(
         self, part: Part, kept: Any, arrived: Gradients, wanted: Sequence[int]
@@ -62,7 +77,7 @@ class PartNode:
             wanted = [edge for edge, is_needed in zip(wanted, needs, strict=True) if is_needed]
             entries, _ = entries_to_run(part, wanted)
         self.kept.check(entries)
-        self.call.backward.note_hooks(self.links)
+        self.call.note_hooks(self.links)
         pairs = zip(part.targets, given, strict=True)
         found = self.handed.pop(internals.backward_pass(), {})
         if arrived := {edge: own for edge, own in pairs if own is not None}:
