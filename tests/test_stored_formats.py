@@ -48,9 +48,9 @@ def test_json_dumps_1(document, fresh_plans):
     """Users' own programs read dumps, so the same work must still give every old field."""
     x = torch.ones(4, 4)
     with ruda_fusion.fuse(backend="llvm") as context:
-        y = torch.special.airy_ai((x * 2).relu() @ x)
+        y = ((x * 2).relu() @ x).renorm(2, 0, 4)
         x.neg()
-    torch.testing.assert_close(y, torch.special.airy_ai(torch.full((4, 4), 8.0)))
+    torch.testing.assert_close(y, torch.full((4, 4), 2.0))
     old, new = json.loads((DATA / "dump-1-released.json").read_text()), document(context)
     assert old["version"] == new["version"] == 1
     assert fields(old) <= fields(new)

@@ -19,7 +19,8 @@ FUNCTIONS = {name: getattr(special, name) for name in NAMES.split()}
 FUNCTIONS["trigamma"] = partial(special.polygamma, 1)
 # At a negative fraction, eager adds one term for each integer from there up to zero.
 FUNCTIONS |= {
-    f"polygamma{n}": lambda x, n=n: special.polygamma(n, x.clamp(min=-1000.25)) for n in (2, 3, 4)
+    f"polygamma{n}": lambda x, n=n: special.polygamma(n, x.clamp(min=-1000.25))
+    for n in (2, 3, 4, 5, 9)
 }
 OTHER_BACKENDS = ["numpy", "interpreter"]
 EVERY_BACKEND = ["llvm", *OTHER_BACKENDS, pytest.param("triton", marks=pytest.mark.gpu)]
@@ -41,16 +42,20 @@ def arguments(dtype, device):
 
 
 def check_everywhere(function, dtype, backend, device):
+    check_at(function, [arguments(dtype, device)], backend)
+
+
+def check_at(function, operands, backend):
     """Each element is close to eager's, or else at least as near to the float64 result."""
-    x = arguments(dtype, device)
     with ruda_fusion.fuse(backend=backend) as context:
-        got = function(x)
+        got = function(*operands)
     assert (context.stats.kernels, context.stats.eager_ops) == (1, 0)
-    want, truth = function(x), function(x.double())
-    limits = (1.3e-6, 1e-5) if dtype is torch.float32 else (1e-9, 1e-12)
+    want, truth = function(*operands), function(*(own.double() for own in operands))
+    limits = (1.3e-6, 1e-5) if got.dtype is torch.float32 else (1e-9, 1e-12)
     is_right = got.isclose(want, *limits, equal_nan=True)
     is_right |= (got - truth).abs() <= (want - truth).abs().nan_to_num(0, 0)
-    assert is_right.all(), (x[~is_right], got[~is_right], want[~is_right])
+    assert is_right.all(), [own[~is_right] for own in (*operands, got, want)]
+    return got, truth
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -69,6 +74,33 @@ def test_function_over_the_whole_range(name, dtype, backend, device):
 )
 def test_function_on_other_backends(name, backend):
     check_everywhere(FUNCTIONS[name], torch.float32, backend, "cpu")
+
+
+def test_airy_ai(backend, device):
+    check_everywhere(special.airy_ai, torch.float32, backend, device)
+
+
+def pairs(first, second, dtype, device):
+    numbers = (torch.tensor(own, dtype=dtype, device=device) for own in (first, second))
+    return [own.contiguous() for own in torch.meshgrid(*numbers, indexing="ij")]
+
+
+EDGES = [0, -0.0, -1, -2.5, 1, math.inf, -math.inf, math.nan]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_zeta(dtype, backend, device):
+    powers = [*EDGES, 1.001, 1.5, 2, 3, 4.25, 7, 12, 32, 100, 1e4]
+    starts = [*EDGES, 1e-3, 0.3, 0.5, 2, 8.5, 30, 1e3, 1e9, -1e-3, -0.5, -0.9, -7.25, -300.125]
+    check_at(special.zeta, pairs(powers, starts, dtype, device), backend)
+
+
+@pytest.mark.parametrize("function", [torch.igamma, torch.igammac], ids=["lower", "upper"])
+def test_incomplete_gamma_keeps_the_digits_of_its_tails(function, backend, device):
+    numbers = [*EDGES, *(10 ** (n / 8) for n in range(-40, 48)), *(n / 2 for n in range(1, 60))]
+    a, x = pairs(numbers, numbers, torch.float32, device)
+    got, truth = check_at(function, [a, x], backend)
+    assert ((got - truth).abs() / truth)[truth > 1e-30].max() < 1e-4
 
 
 def test_lgamma_is_zero_at_its_roots(backend, device):

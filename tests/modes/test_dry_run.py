@@ -45,8 +45,8 @@ def ran(monkeypatch):
 
 def test_it_compiles_and_changes_nothing(backend, device, ran):
     def fn():
-        total.add_((x.cumprod(0) @ x).polygamma(5).mul(3).sum(0) + torch.rand(9, device=device))
-        x.polygamma_(5)
+        total.add_((x.cumprod(0) @ x).renorm(2, 0, 1).mul(3).sum(0) + torch.rand(9, device=device))
+        x.renorm_(2, 0, 1)
         return total * 2
 
     x, total = torch.rand(9, 9, device=device), torch.ones(9, device=device)
@@ -100,7 +100,7 @@ def unfused(x):
 
 def reused_buffer(x):
     array = x.numpy().copy()
-    y = torch.from_numpy(array).polygamma(5)
+    y = torch.from_numpy(array)[None].renorm(2, 0, 1)
     array[:] = 0
     return y.tolist()
 

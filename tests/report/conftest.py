@@ -37,7 +37,7 @@ class Net(nn.Module):
         for layer in self.layers:
             x = layer(x)
         noise = torch.rand_like(x)
-        return torch.special.zeta(2, x * noise + 3).neg()
+        return torch.polygamma(171, (x * noise + 3).frexp()[0].neg()).neg()
 
 def train(net, x):
     loss = net(x).sum()

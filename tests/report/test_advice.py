@@ -43,7 +43,7 @@ def stepped(x):
         (lambda x: x.nonzero(), "nonzero", "Keep shapes fixed"),
         (lambda x: (x * 1j).sin(), "sin", "imaginary parts"),
         (add_overlapping, "add_", "clone the operand"),
-        (lambda x: x.igamma(x), "igamma", "ops that fuse"),
+        (lambda x: x.frexp()[0], "frexp", "ops that fuse"),
         (lambda x: bool(x.sum()), "item", "Keep the value in a tensor"),
         (lambda x: x.tolist(), "tolist", "convert them once"),
         (lambda x: str(x), "__repr__", "Print less often"),
@@ -102,7 +102,7 @@ def wasteful(x):
     (x[:10] + 1).nonzero()
     (x[:400_000] + 1).sum().item()
     (x + 1).median(0)
-    (x[:100_000] + 1).igamma(x[0])
+    (x[:100_000] + 1).frexp()
     (x[:800_000] + 1).data_ptr()
 
 
@@ -118,7 +118,7 @@ def test_the_stats_end_with_the_three_changes_that_gain_most(lines):
     places = [f" at {__file__}:{first + at}" if lines else "" for at in (5, 2, 4)]
     assert [change.split(". ")[1] for change in changes] == [
         f"1 x {op} cuts a chain{place}"
-        for op, place in zip(("data_ptr", "item", "igamma"), places, strict=True)
+        for op, place in zip(("data_ptr", "item", "frexp"), places, strict=True)
     ]
 
 

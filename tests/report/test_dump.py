@@ -16,7 +16,7 @@ def context(backend, device):
     x = torch.ones(4, 4, device=device)
     with ruda_fusion.fuse(backend=backend) as context:
         x.neg()
-        kept = [((x * 2).relu() @ x).igamma(x) + 0.5]
+        kept = [((x * 2).relu() @ x).frexp()[0] + 0.5]
     assert kept[0].shape == (4, 4)
     return context
 
@@ -25,12 +25,12 @@ def test_json(context, document):
     dump = document(context)
     assert (dump["format"], dump["version"]) == ("ruda-fusion dump", 1)
     assert dump["stats"] == context.stats.counts()
-    assert dump["eager_reasons"] == [{"op": "igamma", "reason": "no lowering", "count": 1}]
+    assert dump["eager_reasons"] == [{"op": "frexp", "reason": "no lowering", "count": 1}]
     assert [(s["kind"], s["name"], s["inputs"], s["reason"]) for s in dump["steps"]] == [
         ("discarded", "neg", [], "nothing reads its result"),
         ("kernel", "fused_mul_relu", [], "ends at: mm"),
         ("library", "mm", [1], "a library call"),
-        ("eager", "igamma", [2], "no lowering"),
+        ("eager", "frexp", [2], "no lowering"),
         ("kernel", "fused_add", [3], "ends at: the end of the context"),
     ]
     assert dump["steps"][1]["ops"] == [
@@ -44,7 +44,7 @@ def test_json(context, document):
 def test_text(context, document, tmp_path):
     context.dump(str(tmp_path / "graph.txt"))
     text, dump = (tmp_path / "graph.txt").read_text(), document(context)
-    assert "1 x igamma ran eagerly: no lowering" in text
+    assert "1 x frexp ran eagerly: no lowering" in text
     assert "1. kernel fused_mul_relu (source 0): ends at: mm" in text
     assert "2. library mm, after 1" in text
     assert all(op in text for step in dump["steps"] for op in step["ops"])
@@ -116,7 +116,7 @@ def test_layers_share_one_source(backend, device, document):
         (lambda x: x.nonzero(), "nonzero", "no lowering"),
         (lambda x: x[x > 0], "index", "mask index"),
         (lambda x: (x * 1j).sin(), "sin", "complex"),
-        (lambda x: x.polygamma(5), "polygamma", "a high order"),
+        (lambda x: x.polygamma(171), "polygamma", "a high order"),
     ],
 )
 def test_each_eager_op_has_its_reason(document, fn, op, reason):
@@ -131,7 +131,7 @@ def test_each_eager_op_has_its_reason(document, fn, op, reason):
 
 
 def costly(x):
-    y = (x * 2).igamma(x) + 1
+    y = (x * 2).frexp()[0] + 1
     for _ in range(2):
         (x[0, :2] + 1).sum().item()
     return y
@@ -147,7 +147,7 @@ def test_lines_are_noted_only_on_request(document):
     assert {(line["file"], line["function"]) for line in lines} == {(__file__, "costly")}
     assert [line["number"] - first for line in lines] == [1, 1, 3, 3, 3, 3, 3, 3, 1]
     assert [(c["op"], c["count"], dump["lines"][c["line"]]["text"]) for c in dump["costs"]] == [
-        ("igamma", 1, "y = (x * 2).igamma(x) + 1"),
+        ("frexp", 1, "y = (x * 2).frexp()[0] + 1"),
         ("item", 2, "(x[0, :2] + 1).sum().item()"),
     ]
     assert "Keep the value in a tensor" in dump["costs"][1]["advice"]
@@ -163,17 +163,17 @@ def test_bytes_follow_the_sizes(backend, device, document):
 
 
 def test_a_replay_shows_its_eager_ops_and_its_draws_as_such(document):
-    step = ruda_fusion.capture(lambda x: (x @ x).igamma(x) * torch.rand_like(x), backend="numpy")
+    step = ruda_fusion.capture(lambda x: (x @ x).frexp()[0] * torch.rand_like(x), backend="numpy")
     for _ in range(3):
         step(torch.ones(4, 4))
     dump = document(step)
     assert [(s["kind"], s["name"], s["reason"]) for s in dump["steps"]] == [
         ("library", "mm", "a library call"),
-        ("eager", "igamma", "no lowering"),
+        ("eager", "frexp", "no lowering"),
         ("eager", "rand_like", "a random draw"),
         ("kernel", "fused_mul", "ends at: the end of the function"),
     ]
-    assert {cost["op"] for cost in dump["costs"]} == {"igamma", "rand_like"}
+    assert {cost["op"] for cost in dump["costs"]} == {"frexp", "rand_like"}
 
 
 def test_no_edge_joins_two_replays_by_their_own_numbers(document):
@@ -231,7 +231,7 @@ def test_networkx(context):
     fused, ops = context.to_networkx(), context.to_networkx(fused=False)
     assert list(fused.edges) == [(1, 2), (2, 3), (3, 4)]
     assert "fused_mul_relu(" in fused.nodes[1]["source"]
-    assert [name for _, name in ops.nodes(data="name")] == ["mul", "relu", "mm", "igamma", "add"]
+    assert [name for _, name in ops.nodes(data="name")] == ["mul", "relu", "mm", "frexp", "add"]
     assert list(ops.edges) == [(0, 1), (1, 2), (2, 3), (3, 4)]
 
 

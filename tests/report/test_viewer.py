@@ -204,14 +204,15 @@ def test_what_to_change(page, training):
     assert len(rows) == len(training.document["costs"]) > 22
     reads = [row["advice"] for row in rows if row["op"] == "item"]
     assert len(reads) == 22 and all("Keep the value in a tensor" in own for own in reads)
-    forward, backward = (row for row in rows if row["op"] == "special_zeta")
+    (forward,) = (row for row in rows if row["op"] == "frexp")
+    (backward,) = (row for row in rows if row["op"] == "polygamma" and "gradient" in row["line"])
     (draw,) = (row for row in rows if row["op"] == "rand_like")
     assert "Write it with ops that fuse" in forward["advice"]
     assert (backward["advice"], draw["advice"]) == ("", "")
-    assert re.search(r"gradient\s+return .*zeta\(", backward["line"])
+    assert re.search(r"gradient\s+return .*polygamma\(", backward["line"])
     page.find(f"tbody tr:nth-child({rows.index(backward) + 1})").click()
-    assert training.document["steps"][page.chosen()]["name"] == "special_zeta"
-    assert re.search(r"the gradient of .*\s+return .*zeta\(", page.text("#details"))
+    assert training.document["steps"][page.chosen()]["name"] == "polygamma"
+    assert re.search(r"the gradient of .*\s+return .*polygamma\(", page.text("#details"))
 
 
 def test_what_replays(page, serving):
@@ -274,7 +275,12 @@ def test_search_finds_a_module_in_the_right_copy(page, training):
         found.append(training.document["steps"][page.chosen()])
     assert [step["gradient"] for step in found] == [True, True, False]
     assert {step["module"] for step in found} == {found[0]["module"]}
-    for words, count in ("layers.1.", 3), ("linear", 35), ("ZETA(2, x", None), ("nothing", 0):
+    for words, count in (
+        ("layers.1.", 3),
+        ("linear", 35),
+        ("POLYGAMMA(171, (x", None),
+        ("nothing", 0),
+    ):
         page.run("location.hash = arguments[0]", f"q={words}")
         page.settle()
         number = int(page.text("#found").split()[0])
@@ -320,7 +326,7 @@ def test_back_focus_and_links(page, training):
     assert (page.chosen(), page.focus()) == (first + 2, "next")
     page.find("#details dd a").send_keys(Keys.ENTER)
     assert (page.chosen(), page.focus()) == (first + 1, "mm")
-    page.press("/zeta")
+    page.press("/polygamma")
     far, link = page.chosen(), page.driver.current_url
     assert page.focus() == "search"
     for step in first + 1, first + 2, first + 1, first:

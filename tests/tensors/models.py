@@ -63,7 +63,7 @@ class Attending(nn.Module):
         heads = self.project(x).view(1, -1, 2, 4).transpose(1, 2)
         y = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
         self.total += y.transpose(1, 2).reshape(-1, 8).sum(0)
-        return torch.special.airy_ai(x + self.total) * 2
+        return (x + self.total).frexp()[1] + x * 2
 
 
 def saved_attention(path):

@@ -36,14 +36,14 @@ def test_a_dump_has_the_shaders_their_lines_and_what_ran_on_the_cpu(wgpu, tmp_pa
     x = torch.rand(8, 8).to(wgpu)
     with ruda_fusion.fuse(lines=True) as context:
         y = (x @ x).tanh()
-        z = y.igamma(x) * 3
+        z = y.renorm(2, 0, 9) * 3
     document = dumped(context, tmp_path)
     first, eager, last = document["steps"]
     assert [own["kind"] for own in document["steps"]] == ["kernel", "eager", "kernel"]
-    assert (first["device"], eager["name"], last["name"]) == ("wgpu:0", "igamma", "fused_mul")
+    assert (first["device"], eager["name"], last["name"]) == ("wgpu:0", "renorm", "fused_mul")
     assert "@compute" in document["kernels"][first["kernel"]]["source"]
     assert "y = (x @ x).tanh()" in document["lines"][first["main_line"]].values()
-    assert_close(z, (x.cpu() @ x.cpu()).tanh().igamma(x.cpu()) * 3)
+    assert_close(z, (x.cpu() @ x.cpu()).tanh().renorm(2, 0, 9) * 3)
     for suffix in ("txt", "dot", "html"):
         context.dump(path := tmp_path / f"dump.{suffix}")
         assert "fused_mul" in path.read_text()
@@ -51,9 +51,9 @@ def test_a_dump_has_the_shaders_their_lines_and_what_ran_on_the_cpu(wgpu, tmp_pa
 
 @pytest.mark.filterwarnings("ignore:.* runs on this machine's CPU")
 def test_an_op_on_the_cpu_is_counted_although_its_copy_back_is_a_kernel(wgpu):
-    x, y = torch.rand(2, 4, 4).to(wgpu)
+    y = torch.rand(4, 4).to(wgpu)
     with ruda_fusion.fuse() as context:
-        y[:, ::2].igamma_(x[:, ::2])
+        y[:, ::2].renorm_(2, 0, 9)
     assert context.stats.eager_ops == 1
 
 

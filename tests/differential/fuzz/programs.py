@@ -42,7 +42,7 @@ EXACT_UNARY = [
 ]
 CLOSE_UNARY = ["sigmoid", "tanh", "cos", "erf", "atan"]
 # These are smooth everywhere, or have only poles that eager and we both hit exactly.
-SPECIAL = "erfc gammaln digamma i0e i1e bessel_j0 entr log_ndtr spherical_bessel_j0".split()
+SPECIAL = "erfc gammaln digamma i0e i1e bessel_j0 entr log_ndtr spherical_bessel_j0 airy_ai".split()
 ACTIVATIONS = ["gelu", "silu", "softplus", "elu", "mish", "logsigmoid", "leaky_relu"]
 BINARY = ["+", "-", "*", "/", "+", "*", "<", "==", ">="]
 INTEGER_BINARY = ["&", "|", "^", "//", "%", ">>"]

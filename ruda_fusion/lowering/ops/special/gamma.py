@@ -16,6 +16,7 @@ from ruda_fusion.lowering.array import Array, require
 from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops.functions import log
 from ruda_fusion.lowering.ops.special.series import Series
+from ruda_fusion.lowering.ops.special.zeta import hurwitz
 from ruda_fusion.lowering.table import lowers, pointwise
 
 # From here on, these terms of Stirling's series are enough for fp64. The highest power is first.
@@ -23,8 +24,10 @@ _STIRLING_START = 12
 _STIRLING = -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12
 # `mvlgamma` computes one `lgamma` for each dimension, up to this many.
 MAX_DIMENSIONS = 3
-# The powers in `polygamma` magnify the rounding of their bases, beyond this order too much.
-MAX_ORDER = 4
+# Up to this order `polygamma` has a short formula. Its powers magnify the rounding of their bases.
+MAX_SHORT_ORDER = 4
+# The factorial of a higher order overflows fp64.
+MAX_ORDER = 170
 
 
 def _without_roots(t: Tensor) -> Tensor:
@@ -134,5 +137,11 @@ def polygamma(call: LoweringCall, first: Array | int, second: Array | int) -> Ar
     x, order = (first, second) if isinstance(first, Array) else (second, first)
     assert isinstance(order, int)
     require(order <= MAX_ORDER, "a high order")
-    formula = (digamma, trigamma)[order] if order < 2 else functools.partial(_high_polygamma, order)
+
+    def formula(a: Node) -> Node:
+        if order > MAX_SHORT_ORDER:
+            factor = float((-1) ** (order + 1) * math.factorial(order))
+            return hurwitz(call, const(order + 1, a.dtype), a) * factor
+        return (digamma, trigamma)[order](a) if order < 2 else _high_polygamma(order, a)
+
     return call.map(formula, call.floating(x), x)
