@@ -13,6 +13,7 @@ import torch
 from ruda_fusion import compiler
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.decorate import decorate
+from ruda_fusion.draws.lazy import split_draw
 from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.engine.barriers import MemoryUse
 from ruda_fusion.engine.build import EngineUnavailable
@@ -68,6 +69,7 @@ engine = Engine(
         why_not_fused=compiler.why_not_fused,
         compile=_compile,
         eager_template=compiler.eager_template,
+        split_draw=split_draw,
     ),
     on_start=_hook_calls,
 )

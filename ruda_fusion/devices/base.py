@@ -63,6 +63,11 @@ class Device:
         """The generator that its random ops draw from by default."""
         return torch.default_generator
 
+    @property
+    def random_threads(self) -> int | None:
+        """The most threads of its eager random kernels, if ours can give their numbers."""
+        return None
+
     # Allocating.
 
     def allocate(self, nbytes: int) -> UntypedStorage:

@@ -18,6 +18,8 @@ from ruda_fusion.trace.plan import Code, DeviceBinary, DeviceGraph
 # Constants of the driver's interface.
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _NON_BLOCKING = 1
+# The threads in a block of PyTorch's random kernels.
+_RANDOM_BLOCK = 256
 
 
 class CudaDevice(GpuDevice):
@@ -28,6 +30,12 @@ class CudaDevice(GpuDevice):
         "If it is older than Triton's assembler, update it, or set TRITON_PTXAS_PATH to a ptxas "
         "that is as old"
     )
+
+    @functools.cached_property
+    def random_threads(self) -> int:
+        gpu = torch.cuda.get_device_properties(self.place)
+        blocks = gpu.max_threads_per_multi_processor // _RANDOM_BLOCK
+        return gpu.multi_processor_count * blocks * _RANDOM_BLOCK
 
     def load(self, code: Code) -> LoadedKernel:
         if isinstance(graph := code.compiled, DeviceGraph):

@@ -57,6 +57,8 @@ class Compiler(NamedTuple):
     why_not_fused: Callable[[torch.device], str | None]
     compile: Compile
     eager_template: Callable[[Trace, str], Template]
+    # `draws/lazy.py` explains this one.
+    split_draw: Callable[[Any, dict[str, Any], Options], list[Tensor] | None] = lambda *_: None
 
 
 class SharedConstants:
@@ -206,6 +208,10 @@ class CompilerCallbacks:
             shape_program(infer, call, op, sizes) if sizes else [],
         )
 
+    def split_draw(self, func: Any, named: dict[str, Any], options: int) -> list[Tensor]:
+        """The engine asks this without its lock, since the answer calls ops."""
+        return self._compiler.split_draw(func, named, self._options[options]) or []
+
     def passes_check(self, op: Op, check: int, operand: Tensor) -> bool:
         return op.checks[check][1](operand)
 
@@ -298,3 +304,4 @@ class CompilerCallbacks:
 
 
 dispatcher.hide_from_torch_compile(CompilerCallbacks.run_uninterrupted)
+dispatcher.hide_from_torch_compile(CompilerCallbacks.split_draw)

@@ -17,7 +17,7 @@ from ruda_fusion.devices.base import KernelRefused
 from ruda_fusion.devices.launchers import Launcher, PythonLauncher
 from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.notices import warn_once
-from ruda_fusion.trace.ops import OVERWRITING, Number, ScalarArg, SizeArg, StandIn
+from ruda_fusion.trace.ops import OVERWRITING, OWN_NAMESPACE, Number, ScalarArg, SizeArg, StandIn
 from ruda_fusion.trace.plan import (
     Allocation,
     BufferView,
@@ -206,7 +206,8 @@ def load(template: Template, place: torch.device) -> Any:
         allocations.get(0, ()),
         steps,
         template.donations,
-        calls_python=any(isinstance(launcher, PythonLauncher) for launcher in launchers),
+        calls_python=any(isinstance(launcher, PythonLauncher) for launcher in launchers)
+        or any(own.signature.func.namespace == OWN_NAMESPACE for own in template.library_steps),
     )
     return binary.module.load(loaded)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ruda_fusion.engine import dispatcher
+from ruda_fusion.trace.ops import OWN_NAMESPACE
 
 
 class OpKind(IntEnum):
@@ -23,7 +24,7 @@ class OpKind(IntEnum):
     OPAQUE = 3
     # A library does its work, as for a matmul. It is not expected to fuse.
     LIBRARY = 4
-    # It runs at once, and is counted nowhere: a scalar read or a random draw.
+    # It runs at once, and is counted nowhere: a scalar read, or a random draw that is not split.
     UNCOUNTED = 5
     # It is deferred if it can be fused.
     COMPUTES = 6
@@ -36,12 +37,23 @@ class Decomposition(IntEnum):
     CLONE = 1
     CAT = 2
     STACK = 3
+    # The package `draws` splits these.
+    DRAW = 4
 
 
+aten = torch.ops.aten
+DRAWS = frozenset(
+    [
+        *(own.default for own in (aten.rand, aten.rand_like, aten.randn, aten.randn_like)),
+        *(own.default for own in (aten.uniform_, aten.normal_, aten.exponential_, aten.bernoulli)),
+        *(aten.normal.float_float, aten.bernoulli_.float, aten.native_dropout.default),
+    ]
+)
 DECOMPOSITIONS = {
-    torch.ops.aten.clone.default: Decomposition.CLONE,
-    torch.ops.aten.cat.default: Decomposition.CAT,
-    torch.ops.aten.stack.default: Decomposition.STACK,
+    aten.clone.default: Decomposition.CLONE,
+    aten.cat.default: Decomposition.CAT,
+    aten.stack.default: Decomposition.STACK,
+    **dict.fromkeys(DRAWS, Decomposition.DRAW),
 }
 
 
@@ -111,7 +123,7 @@ def _kind(func: Any, name: str) -> OpKind:
     if dispatcher.is_composite(func):
         return OpKind.COMPOSITE
     # `set_` takes a storage, which it may grow.
-    if func.namespace != "aten" or name == "set_":
+    if func.namespace not in ("aten", OWN_NAMESPACE) or name == "set_":
         return OpKind.OPAQUE
     if _LIBRARY.fullmatch(name):
         return OpKind.LIBRARY

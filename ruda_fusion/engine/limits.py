@@ -52,6 +52,9 @@ KERNEL_ALIGNMENT = 16
 # Under a named backend, a `cat` of more pieces than this is written by groups of this many, so
 # that its kernels do not depend on their number. By default PyTorch's batched kernel does as well.
 CAT_GROUP_PIECES = 9
+# By default a random draw is split only from this many elements on. That takes the host longer than
+# to launch PyTorch's kernel does.
+MIN_DRAWN_ELEMENTS = 2**23
 
 # Each of the engine's caches, of inferences and of plans, is emptied at this many keys.
 MAX_CACHED_ANSWERS = 2**14

@@ -32,6 +32,9 @@ PRIMITIVES: dict[str, int] = {
     **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh"), 30),
     **dict.fromkeys(("asinh", "acosh", "atanh", "atan2", "pow"), 50),
     "bitcast": 0,
+    # These appear only in a GPU's random draws. `philox` takes int32s: the halves of a seed and of
+    # a counter, a thread, and which of its four words to give. Neighbours often share the rest.
+    **{"philox": 16, "quick_sin": 3, "quick_cos": 3},
     # The rest appear only on targets with `half_arithmetic`. `field(a, b, c)` is `a & b ^ c`.
     # `round_bfloat16` rounds an fp32 to bf16's precision, and returns an fp32. A pair is two
     # 16-bit floats in an int32, and `twice` copies the low half of an int32 into its high half.

@@ -28,7 +28,7 @@ for everything else. Where devices round differently, they ask `call.features`. 
     libraries     matmul                        attention     attention over short windows
     convolution   convolution and its layouts   depthwise     generated filters (helpers)
     accumulation  index_add, scatter_reduce     ordering      searchsorted, isin, cummax
-    special/      lgamma, erfinv, Bessel
+    special/      lgamma, erfinv, Bessel        draws         a GPU's random numbers
     products      generated matmuls (helpers)   gaussian      16-bit gelu (helpers)
 
 `complex/` extends some of those rules to complex numbers. `generated/` has rules for a device that
@@ -43,6 +43,7 @@ from ruda_fusion.lowering.ops import (  # noqa: F401
     attention,
     convolution,
     counting,
+    draws,
     factories,
     foreach,
     functions,

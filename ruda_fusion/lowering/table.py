@@ -33,6 +33,7 @@ from ruda_fusion.lowering.array import Array, Scalar, Scatter, Slabs, Unfusible,
 from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.trace.call import ArgumentRoles
 from ruda_fusion.trace.features import DeviceFeatures
+from ruda_fusion.trace.ops import OWN_NAMESPACE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # The schema types that have one entry for each item of a `_foreach_` op.
@@ -229,7 +230,7 @@ class Overload:
 @functools.cache
 def overload_of(func: Any, has_libraries: bool = True) -> Overload | None:
     """The `Overload` for a PyTorch op, or None if no rule serves it."""
-    if func.namespace != "aten":
+    if func.namespace not in ("aten", OWN_NAMESPACE):
         return None
     schema = func._schema
     name = func.overloadpacket.__name__

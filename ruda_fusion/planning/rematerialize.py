@@ -4,6 +4,7 @@ Such a value stays pending, and is computed again inside each later kernel that 
 something demands it, it needs no memory. Much of what autograd saves for the backward pass is such.
 """
 
+import math
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -28,10 +29,10 @@ def rematerialized_entries(
 ) -> frozenset[int]:
     """The positions of the entries whose results stay pending.
 
-    There are two kinds: chains that read no memory, such as a mask made from `arange`, and
-    elementwise chains that would write `min_bytes` or more and read no more than they write. Other
-    ops might give other bits in another kernel, and the program would then see two values. No chain
-    touches a slot that the trace overwrites, or one of those that may be `changing` later.
+    There are three kinds: dropout's masks, chains that read no memory, such as a mask made from
+    `arange`, and elementwise chains that would write `min_bytes` or more and read no more than they
+    write. Other ops might give other bits in another kernel, and the program would then see two
+    values. No chain touches a slot that the trace overwrites, or one that may be `changing` later.
     """
     overwritten = {entry.slots[at] for entry in trace.entries for at in entry.op.written}
     overwritten.update(changing)
@@ -58,6 +59,8 @@ def rematerialized_entries(
 
 
 def _pays(entry: Entry, recipe: _Recipe, min_bytes: float) -> bool:
+    if entry.op.name == "drawn_dropout_mask":
+        return min_bytes < math.inf
     if not recipe.roots:
         return len(recipe.entries) <= MAX_FREE_CHAIN
     written = entry.op.results[0].span

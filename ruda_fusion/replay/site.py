@@ -61,7 +61,7 @@ class CallSite(Replaying):
                 found = own.guards.check(function, *own.interface.stand_ins())
                 try:
                     if not isinstance(found, int):
-                        given = own.graph, own.constants, found, variant.switches
+                        given = own.portable, own.constants, found, variant.switches
                         graphs.append(own.interface.saved(*given))
                 except ValueError as error:
                     raise ValueError(f"cannot save this function: {error}") from None

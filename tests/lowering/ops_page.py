@@ -23,6 +23,7 @@ ROWS = {
     "norms, softmax and losses": "norms losses",
     "pooling and resampling": "pooling resampling warping",
     "gradients": "gradients",
+    "[random draws](usage.md#random-numbers), which PyTorch's split into": "draws",
     "lists": "foreach",
     "[library calls](usage.md#matmul-convolution-and-attention)": "libraries convolution attention",
 }

@@ -39,6 +39,20 @@ PORTABLE = {
     "quick_exp": "def quick_exp(x):\n    return tl.exp(x)",
     "quick_log": "def quick_log(x):\n    return tl.log(x)",
     "quick_tanh": "def quick_tanh(x):\n    return libdevice.tanh(x)",
+    "quick_sin": "def quick_sin(x):\n    return tl.sin(x)",
+    "quick_cos": "def quick_cos(x):\n    return tl.cos(x)",
+    "philox": """def philox(low, high, a, b, c, word):
+    low, high, a, b = low.to(tl.uint32), high.to(tl.uint32), a.to(tl.uint32), b.to(tl.uint32)
+    c, d = c.to(tl.uint32), tl.full([], 0, tl.uint32)
+    first, second = tl.full([], 0xD2511F53, tl.uint64), tl.full([], 0xCD9E8D57, tl.uint64)
+    for _ in tl.static_range(10):
+        left, right = c.to(tl.uint64) * second, a.to(tl.uint64) * first
+        a, c = (left >> 32).to(tl.uint32) ^ b ^ low, (right >> 32).to(tl.uint32) ^ d ^ high
+        b, d = left.to(tl.uint32), right.to(tl.uint32)
+        low += tl.full([], 0x9E3779B9, tl.uint32)
+        high += tl.full([], 0xBB67AE85, tl.uint32)
+    is_even = (word & 1) == 0
+    return tl.where(word < 2, tl.where(is_even, a, b), tl.where(is_even, c, d)).to(tl.int32)""",
     "to_bfloat16": "def to_bfloat16(x):\n    return x.to(tl.bfloat16)",
     "to_float16": "def to_float16(x):\n    return x.to(tl.float16)",
     "from_bfloat16": "def from_bfloat16(x):\n    return x.to(tl.float32)",
@@ -105,6 +119,8 @@ NVIDIA = PORTABLE | {
     return root * root""",
     "quick_log": f"def quick_log(x):\n    return {_instruction('lg2.approx')} * 0.6931471805599453",
     "quick_tanh": f"def quick_tanh(x):\n    return {_instruction('tanh.approx')}",
+    "quick_sin": f"def quick_sin(x):\n    return {_instruction('sin.approx')}",
+    "quick_cos": f"def quick_cos(x):\n    return {_instruction('cos.approx')}",
     # These casts take two elements at a time. Triton's own take one, on a slower unit.
     **{
         f"to_{name}": f"""def to_{name}(x):

@@ -39,6 +39,7 @@ _ANY_TYPE = {
         for op in ("field", "fma_bfloat16_pair", "fma_float16_pair")
     },
     "twice": "twice({0})",
+    "philox": "philox({0}, {1}, {2}, {3}, {4}, {5})",
     "where": "tl.where({0}, {1}, {2})",
 }
 _FLOATS = _ANY_TYPE | {
@@ -55,9 +56,10 @@ _FLOATS = _ANY_TYPE | {
 _FLOAT32 = _FLOATS | {
     "sqrt": "tl.sqrt_rn({0})",
     "quick_div": "quick_div({0}, {1})",
+    "round_bfloat16": "round_bfloat16({0})",
     **{
         name: f"{name}({{0}})"
-        for name in ("quick_exp", "quick_log", "quick_tanh", "round_bfloat16")
+        for name in ("quick_exp", "quick_log", "quick_tanh", "quick_sin", "quick_cos")
     },
 }
 _BOOLS = _ANY_TYPE | {

@@ -59,8 +59,11 @@ Stack skip_op(const Scope& scope, const OpTraits& traits, const c10::FunctionSch
 at::Tensor value_of(const PyRef& dry_run, const at::Tensor& tensor);
 void note_allocation(const PyRef& dry_run, const at::Tensor& tensor);
 
-// ---- These two take the GIL themselves, and need no `call_python`.
+// ---- These take the GIL themselves, and need no `call_python`.
 
+// Calls the ops that a random draw splits into, and returns its results. Nothing means no split.
+Stack split_draw(const OpTraits& traits, const c10::FunctionSchema& schema, Arguments values,
+                 int64_t options);
 void run_kernel(const PythonLauncher& kernel, const KernelStep& step, const PlanInputs& inputs);
 [[noreturn]] void raise(const Failure& failure);
 

@@ -51,6 +51,13 @@ void hook_new_ops() {
   });
 }
 
+void define_kernels() {
+  new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerImpl(
+      {"ruda_fusion::next_key", ""}, c10::DispatchKey::CompositeExplicitAutograd,
+      c10::KernelFunction::makeFromBoxedFunction<&next_key>(), std::nullopt, nullptr,
+      "ruda_fusion"));
+}
+
 void hook_streams(c10::DeviceType type) { StreamHooks::install(type); }
 
 void enter(const ScopeRef& scope, bool everywhere) {

@@ -31,6 +31,8 @@ bool install_hook(const std::string& name, const std::string& overload, bool is_
 // Gives a hook to each operator that has been defined since the last call.
 void hook_new_ops();
 void hook_streams(c10::DeviceType type);
+// Gives the package's own ops those of their kernels that are written in C++.
+void define_kernels();
 
 // ---- Contexts
 

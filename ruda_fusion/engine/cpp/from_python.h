@@ -92,6 +92,7 @@ inline void read_limits(Fields from) {
   from["INFERENCES_PER_TAPE"].into(limits.inferences_per_tape);
   from["KERNEL_ALIGNMENT"].into(limits.kernel_alignment);
   from["CAT_GROUP_PIECES"].into(limits.cat_group_pieces);
+  from["MIN_DRAWN_ELEMENTS"].into(limits.min_drawn_elements);
   from["MAX_EVENTS"].into(limits.max_events);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "decompositions.h"
+#include "draws.h"
 #include "engine.h"
 #include "recorder.h"
 #include "scopes.h"
@@ -72,7 +73,7 @@ class InterceptedOp {
   EVERY_OP Next begin(const c10::OperatorHandle& op, BoxedArguments boxed) {
     std::unique_lock guard(recorder.flusher.lock);
     scope_ = scopes.current();
-    if (traits_.decomposition != Decomposition::None && decompose(boxed, guard))
+    if (traits_.decomposition != Decomposition::None && decompose(op, boxed, guard))
       return ReturnRecorded;
     if (is_counted() && scope_->notes_lines)
       call_python([&] { event_.line = python::current_line(); });
@@ -133,7 +134,9 @@ class InterceptedOp {
   }
 
   // Whether the call has been recorded as simpler ones. They take the lock for themselves.
-  [[gnu::noinline]] bool decompose(BoxedArguments boxed, std::unique_lock<Lock>& guard) {
+  [[gnu::noinline]] bool decompose(const c10::OperatorHandle& op, BoxedArguments boxed,
+                                   std::unique_lock<Lock>& guard) {
+    if (traits_.decomposition == Decomposition::Draw) return split_draw(op, boxed, guard);
     bool clones = traits_.decomposition == Decomposition::Clone;
     bool may_apply = clones ? worst_kind_ == TensorKind::Encoded
                             : worst_kind_ == TensorKind::Plain &&
@@ -157,6 +160,19 @@ class InterceptedOp {
       recorder.flusher.flush_for("a cat of many pieces", {storage_of(result)});
     }));
     return true;
+  }
+
+  bool split_draw(const c10::OperatorHandle& op, BoxedArguments boxed,
+                  std::unique_lock<Lock>& guard) {
+    if (!is_counted() || !is_on_a_device() || worst_kind_ != TensorKind::Plain) return false;
+    bool is_named = !recorder.min_op_bytes(*scope_);
+    if (!is_worth_splitting(boxed(), is_named ? 1 : limits.min_drawn_elements)) return false;
+    at::AutoDispatchBelowADInplaceOrView unseen;
+    guard.unlock();
+    Stack returned = python::split_draw(traits_, op.schema(), boxed(), scope_->options);
+    results.values.assign(returned.begin(), returned.end());
+    if (returned.empty()) guard.lock();
+    return !returned.empty();
   }
 
   // Returns null if the op is now pending, and else why it must run.

@@ -21,6 +21,7 @@ void require_same_values(py::handle python,
 
 void start(py::object own_callbacks, Fields shared) {
   callbacks = own_callbacks.release();
+  engine::define_kernels();
   shared["float_edges"].into(float_edges);
   shared["integer_edges"].into(integer_edges);
   require_same_values<Opcode>(shared["opcodes"].value, {{"MATCH", Opcode::Match},

@@ -11,7 +11,7 @@ namespace ruda {
 enum class OpKind { Free, Allocates, Composite, Opaque, Library, Uncounted, Computes };
 
 // The calls of an operator that may be recorded as simpler ones. kinds.py has the same list.
-enum class Decomposition { None, Clone, Cat, Stack };
+enum class Decomposition { None, Clone, Cat, Stack, Draw };
 
 // The facts about an operator that hold for all of its calls.
 struct OpTraits {

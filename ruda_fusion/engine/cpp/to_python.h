@@ -206,6 +206,18 @@ void note_allocation(const PyRef& dry_run, const at::Tensor& tensor) {
     to_python(dry_run).attr("note_allocation")(to_python(share(storage_of(tensor))));
 }
 
+Stack split_draw(const OpTraits& traits, const c10::FunctionSchema& schema, Arguments values,
+                 int64_t options) {
+  py::gil_scoped_acquire gil;
+  py::dict named;
+  for (size_t at = 0; at < values.size(); ++at)
+    named[py::str(schema.arguments()[at].name())] = to_python(schema.arguments()[at], values[at]);
+  Stack results;
+  for (py::handle result : callbacks.attr("split_draw")(to_python(traits.func), named, options))
+    results.emplace_back(result.cast<at::Tensor>());
+  return results;
+}
+
 void run_kernel(const PythonLauncher& kernel, const KernelStep& step, const PlanInputs& inputs) {
   py::gil_scoped_acquire gil;
   py::list storages, numbers, scalars;

@@ -25,7 +25,7 @@ MAX_HELD_BYTES, MAX_HELD_SHARE = 2**25, 1 / 16
 def pays(compiled: CompiledGraph, copied: Collection[int]) -> bool:
     """Whether CUDA graphs can be made, and save more than copying these arguments costs."""
     graph = compiled.graph
-    if any(map(may_wait, graph.calls)):
+    if any(may_wait(step) or step.name == "next_key" for step in graph.calls):
         return False
     affordable = compiled.step_count / STEPS_PER_COPY
     if len(copied) > max(FEW_INPUTS, affordable):

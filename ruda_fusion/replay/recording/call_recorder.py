@@ -18,6 +18,7 @@ from ruda_fusion.replay.effects.tensors import TensorBuilder
 from ruda_fusion.replay.effects.writes import lasting_change, write_effects
 from ruda_fusion.replay.guards.program import GuardProgram, InputWindow, WindowMember
 from ruda_fusion.replay.recording.attention import without_plans
+from ruda_fusion.replay.recording.draws import limit_draws, with_split_draws
 from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedOp, RecordedRead, Uncapturable
 from ruda_fusion.replay.recording.observer import Observer
 from ruda_fusion.replay.recording.placement import PlacedWindow, finish_graph
@@ -37,6 +38,8 @@ class Recording:
 
     guards: GuardProgram
     graph: RecordedGraph
+    # The graph with none but PyTorch's ops, as it is saved.
+    portable: RecordedGraph
     # By slot: the tensors that it made from Python data.
     constants: dict[int, UntypedStorage]
     # The slots that the guards fill.
@@ -153,6 +156,7 @@ class CallRecorder:
             if storage_of(own.tensor) in slots.inputs.fixed:
                 state.learn_part(state.objects[id(own.tensor)], Tensor.storage_offset, "'s offset")
         symbols = slots.symbols
+        limit_draws(graph)
         program.finish_sizes(symbols, script.position_of)
         self._interface.note_inputs(windows, state)
         if symbols:
@@ -161,11 +165,12 @@ class CallRecorder:
                 self._options.numerics == "exact" or torch.are_deterministic_algorithms_enabled()
             )
             graph = graph if is_exact else without_plans(graph)
+        portable, graph = graph, with_split_draws(graph, self._options, has_backward=bool(writer))
         history, graph = writer.finish(graph, self._options) if writer else (None, graph)
         program.slot_count = len(graph.sizes)
         program.windows = [_guard_for(slot, own, graph) for slot, own in windows.items()]
         finished = Script(script, returned, writes, symbols.settled)
-        parts = graph, slots.constants, tuple(windows), finished, self._interface
+        parts = graph, portable, slots.constants, tuple(windows), finished, self._interface
         return Recording(
             GuardProgram(program),
             *parts,
