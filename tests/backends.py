@@ -188,12 +188,17 @@ def _interpreted(name, text):
         triton.knobs.runtime.interpret = True
         exec(compile(text, path, "exec"), scope)
 
-    def steps(*ends, num_stages=None):
+    def steps(*ends, num_stages=None, flatten=False):
         return range(*(end.handle.data.item() if hasattr(end, "handle") else end for end in ends))
 
     scope["libdevice"] = Libdevice()
     scope["quick"] = types.SimpleNamespace(reduce=reduce, scan=scan, range=steps)
     return scope[name]
+
+
+def _like_hopper(backend):
+    backend.target = dataclasses.replace(backend.target, persistent_tiles=2)
+    return backend
 
 
 def _with_small_tiles(backend):
@@ -213,6 +218,7 @@ def register():
     BACKENDS.setdefault("driver", Driver())
     BACKENDS.setdefault("interpreter", Interpreter())
     BACKENDS.setdefault("interpreter-portable", PortableInterpreter())
+    BACKENDS.setdefault("interpreter-hopper", _like_hopper(Interpreter()))
     BACKENDS.setdefault("hip", HipRuntime())
     BACKENDS.setdefault("interpreter-small", _with_small_tiles(Interpreter(compile_too=False)))
     BACKENDS.setdefault("llvm-small", _with_small_tiles(LlvmBackend()))

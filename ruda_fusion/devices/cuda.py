@@ -6,6 +6,7 @@ kernels in the disk cache never imports Triton.
 
 import ctypes
 import functools
+import struct
 from typing import Any
 
 import torch
@@ -51,6 +52,8 @@ class CudaDevice(GpuDevice):
             function.value or 0,
             threads=binary.threads,
             shared_bytes=binary.shared_bytes,
+            scratch_bytes=binary.scratch_bytes,
+            scratch_offset=struct.calcsize(f"{binary.parameters[: binary.scratch_parameter]}0P"),
             **self._launching("cuLaunchKernel"),
         )
 

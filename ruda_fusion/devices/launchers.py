@@ -17,6 +17,9 @@ class DriverLauncher(NamedTuple):
     context: int
     threads: int
     shared_bytes: int
+    # A launch gets so many bytes for each block. Their address goes to this offset in its record.
+    scratch_bytes: int
+    scratch_offset: int
     launch: int
     push_context: int
     pop_context: int

@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache, partial, reduce
 from typing import Literal
 
 from ruda_fusion.ir.library import LibraryCall
-from ruda_fusion.ir.node import Node, Reduction, Value, apply
+from ruda_fusion.ir.node import PERSISTENT, Node, Reduction, Value, apply
 from ruda_fusion.ir.rewrite import Rewriter, walk
 from ruda_fusion.symbolic import Int, Lookup, Var, atoms, favours, product
 
@@ -74,6 +74,10 @@ class _Computation(ABC):
     @property
     def has_dots(self) -> bool:
         return any(node.args[0].op == "dot" for node in self.reductions)
+
+    @property
+    def has_persistent_dots(self) -> bool:
+        return self.has_dots and any(node.args[0].detail == PERSISTENT for node in self.reductions)
 
     @property
     def attends(self) -> bool:
@@ -194,6 +198,10 @@ class Kernel(_Computation):
     call: LibraryCall | None = None
     # Whether its reduction is that of a stage which `is_filter`.
     has_filters: bool = False
+    # Whether one of the stages that it was made of `is_matmul`.
+    has_matmuls: bool = False
+    # If it is persistent: the programs that it has, which take turns at its tiles.
+    programs: int | None = None
 
     @staticmethod
     def of_parts(parts: Sequence[Kernel]) -> Kernel:
@@ -283,6 +291,14 @@ class Graph:
             while roots[value] in roots:
                 roots[value] = roots[roots[value]]
         return replace(self, stages=ordered, backing_buffers=roots)
+
+    def with_stages_for(self, call: LibraryCall, new: Sequence[Stage]) -> Graph:
+        """The graph with these stages in the place of a call."""
+        stages = list(self.stages)
+        at = sum(max(stage.source_ops) < call.origin for stage in stages)
+        stages[at:at] = new
+        calls = [other for other in self.calls if other is not call]
+        return replace(self, calls=calls).with_stages(stages)
 
     def with_calls_reading(self, same: Mapping[Value, Value]) -> Graph:
         return replace(self, calls=[call.redirect(same) for call in self.calls])

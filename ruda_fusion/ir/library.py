@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 
 from ruda_fusion.ir.dtypes import DType
 from ruda_fusion.ir.node import Node, Value, load
-from ruda_fusion.symbolic import Int, product
+from ruda_fusion.ir.target import PERSISTENT_SIDE, VECTOR_BYTES, Target
+from ruda_fusion.symbolic import Int, at_most, divisor, favours, floordiv, hint, product
+
+# On an H200 a generated matmul takes 13% longer than cuBLAS's. Up to this depth, that is less than
+# it takes to write the result and read it again. At twice the depth the two are level.
+MAX_PERSISTENT_DEPTH = 1024
+# A shallower one has too few steps to fill its pipeline.
+MIN_PERSISTENT_DEPTH = 64
 
 
 class View(NamedTuple):
@@ -73,3 +80,25 @@ class LibraryCall:
         operands = tuple(x._replace(value=same.get(x.value, x.value)) for x in self.operands)
         updates = {new: same.get(old, old) for new, old in self.updates.items()}
         return replace(self, operands=operands, updates=updates)
+
+
+def fits_persistent_tiles(a: View, b: View, target: Target) -> bool:
+    """Whether `a @ b` is better generated, if that saves a trip through memory for its result."""
+    if not (target.persistent_tiles and a.dtype.is_half and len(a.shape) == len(b.shape) == 2):
+        return False
+    (rows, depth), columns = a.shape, b.shape[1]
+    if not (isinstance(depth, int) and MIN_PERSISTENT_DEPTH <= depth <= MAX_PERSISTENT_DEPTH):
+        return False
+    # Each program gets two tiles or more, and the tiles along an edge waste little.
+    tiles = product(floordiv(n + PERSISTENT_SIDE - 1, PERSISTENT_SIDE) for n in (rows, columns))
+    is_filled = 6 * hint(rows * columns) >= 5 * PERSISTENT_SIDE**2 * hint(tiles)
+    is_large = is_filled and favours(2 * target.persistent_tiles, tiles)
+    return is_large and _has_aligned_rows(a) and _has_aligned_rows(b)
+
+
+def _has_aligned_rows(matrix: View) -> bool:
+    """Whether its rows or its columns are runs of memory that start on whole vectors."""
+    step, pitch = sorted(matrix.strides, key=hint)
+    starts = (divisor(own) * matrix.dtype.itemsize for own in (pitch, matrix.offset))
+    is_aligned = step == 1 and hint(pitch) > 1 and not any(own % VECTOR_BYTES for own in starts)
+    return is_aligned and all(at_most(own, 2**31 - 1) for own in (*matrix.shape, pitch))

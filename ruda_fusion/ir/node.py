@@ -42,6 +42,8 @@ PRIMITIVES: dict[str, int] = {
     **dict.fromkeys(("fma_bfloat16_pair", "fma_float16_pair"), 1),
 }
 COMPARISONS = ("lt", "le", "eq", "ne")
+# The detail of a `dot` of two large matrices, which are in memory.
+PERSISTENT = "persistent"
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +123,8 @@ class Node:
     check    Check        its argument, checked against bounds
     reduce   Reduction    its argument, combined over some axes
     scan     Reduction    the running results of that
-    dot      None         the sum of the products of its two `sides`; always under a `reduce`
+    dot      None or      the sum of the products of its two `sides`; always under a `reduce`
+             PERSISTENT
     attend   Weighing     its second argument, times the softmax of its first along the `reduce`
                           that it is under
 

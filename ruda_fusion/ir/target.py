@@ -13,6 +13,8 @@ STAGED_BYTES = 2**16
 WARP = 32
 # In a matmul of more rows than this, unpacking a weight once is faster than doing so in each tile.
 MAX_PACKED_ROWS = 256
+# The rows and the columns in a tile of a large generated matmul.
+PERSISTENT_SIDE = 128
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Target:
     is_gpu: bool
     # Whether the machine has matrix units (tensor cores) for a `dot` of 16-bit floats.
     matrix_units: bool = False
+    # The tiles of a large generated matmul that run at once. With zero, none is generated.
+    persistent_tiles: int = 0
     # The fp32 lanes of a vector, if the backend sums products in vectors that span several loops.
     vector_lanes: int | None = None
     # A cheap value of at least this many bytes is rematerialized instead of stored.

@@ -17,6 +17,7 @@ from ruda_fusion.passes.cse import cse
 from ruda_fusion.passes.fold_constants import fold_constants
 from ruda_fusion.passes.fold_one_hot_sums import fold_one_hot_sums
 from ruda_fusion.passes.generate_attention import generate_attention
+from ruda_fusion.passes.generate_large_matmuls import generate_large_matmuls
 from ruda_fusion.passes.generate_matmuls import generate_matmuls
 from ruda_fusion.passes.group_into_kernels import group_into_kernels
 from ruda_fusion.passes.inline_producers import inline_producers
@@ -44,6 +45,7 @@ PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
     remove_self_copies,
     remove_dead_code,
     generate_matmuls,
+    generate_large_matmuls,
     generate_attention,
     remove_dead_code,
     cse,

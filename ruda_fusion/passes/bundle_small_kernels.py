@@ -15,6 +15,8 @@ from ruda_fusion.passes.analysis.memory import MemoryAccess, accesses_of
 
 # The nodes in one launch. Each part is code of its own to compile.
 MAX_NODES = 400
+# The same for matmuls of one row. They unpack their weights, and every layer has the same ones.
+MAX_MATMUL_NODES = 1000
 # The buffers of one launch. Each is an argument.
 MAX_VALUES = 64
 # The launches that a kernel may move past. More would only slow down the compiling of long traces.
@@ -64,7 +66,9 @@ class _Launch:
     def has_room_for(self, other: "_Launch") -> bool:
         nodes = sum(len(part.nodes) for part in self.parts + other.parts)
         values = len(self.by_buffer | other.by_buffer)
-        return self.is_small and nodes <= MAX_NODES and values <= self._max_values
+        are_matmuls = all(part.has_matmuls for part in self.parts + other.parts)
+        is_short = nodes <= (MAX_MATMUL_NODES if are_matmuls else MAX_NODES)
+        return self.is_small and is_short and values <= self._max_values
 
     def add(self, other: "_Launch") -> None:
         self.parts += other.parts

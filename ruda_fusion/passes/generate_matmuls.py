@@ -67,11 +67,7 @@ LANE_BYTES = 8
 def generate_matmuls(graph: Graph, target: Target) -> Graph:
     for call in (call for call in graph.calls if call.is_matmul):
         if new := _as_stages(call, graph, target):
-            stages = list(graph.stages)
-            at = sum(max(stage.source_ops) < call.origin for stage in stages)
-            stages[at:at] = new
-            calls = [other for other in graph.calls if other is not call]
-            graph = replace(graph, calls=calls).with_stages(stages)
+            graph = graph.with_stages_for(call, new)
     return graph
 
 

@@ -15,6 +15,7 @@ touch must wait in memory.
 import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import networkx as nx
@@ -259,4 +260,6 @@ def _make_kernel(nest: LoopNest, graph: Graph, needed: set[Value | None], bounda
             stores.insert(0, stage)
     source_ops = frozenset().union(*(stage.source_ops for stage in nest.stages))
     has_filters = any(stage.is_filter for stage in nest.stages)
-    return Kernel(nest.axes, tuple(stores), source_ops, boundary, has_filters=has_filters)
+    has_matmuls = any(stage.is_matmul for stage in nest.stages)
+    kernel = Kernel(nest.axes, tuple(stores), source_ops, boundary)
+    return replace(kernel, has_filters=has_filters, has_matmuls=has_matmuls)

@@ -13,6 +13,7 @@ from ruda_fusion.ir.graph import Graph, Stage, extent, make_axes, renumbering, s
 from ruda_fusion.ir.node import Node, Reduction, Value, identity, load
 from ruda_fusion.ir.rewrite import choose
 from ruda_fusion.ir.target import VECTOR_BYTES, Target
+from ruda_fusion.passes.analysis.cost import operations
 from ruda_fusion.passes.analysis.memory import column_axis, load_of
 from ruda_fusion.symbolic import (
     Int,
@@ -31,6 +32,10 @@ from ruda_fusion.symbolic import (
 # The cost of one element of an unsplit reduction. A reduction that costs less than a launch in all
 # is done before a second kernel could start.
 COST_OF_A_SERIAL_ELEMENT = 256
+# If its formula is long, each operation costs this much, since a lone tile has one multiprocessor.
+COST_OF_A_SERIAL_OPERATION = 32
+# The outputs that one tile takes, at the least, in a reduction of columns.
+MIN_COLUMNS = 8
 
 
 def split_reductions(graph: Graph, target: Target) -> Graph:
@@ -42,7 +47,7 @@ def _split(stage: Stage, target: Target) -> list[Stage]:
         return [stage]
     largest = max(map(load_of, stage.loads), key=lambda access: access.nbytes, default=None)
     columns = largest is not None and column_axis(largest, stage.axes) is not None
-    chunk = _chunk_length(extent(stage.axes), extent(stage.expr.detail.axes), columns, target)
+    chunk = _chunk_length(stage, columns, target)
     if chunk is None:
         return [stage]
     strides = largest.strides if largest else {}
@@ -50,16 +55,20 @@ def _split(stage: Stage, target: Target) -> list[Stage]:
     return _in_two_stages(stage, inner_first, chunk, columns)
 
 
-def _chunk_length(outputs: Int, length: Int, columns: bool, target: Target) -> int | None:
+def _chunk_length(stage: Stage, columns: bool, target: Target) -> int | None:
     """The elements that the first stage reduces at a time, or None if one stage is better."""
+    outputs, length = extent(stage.axes), extent(stage.expr.detail.axes)
     # The outputs that one tile works on side by side.
     lanes = min(512, target.stream_tile // 2) if columns else 1
     if not target.loops:
         longest = max(2, target.longest_row // min(lanes, hint(outputs)))
         return None if decide(length, 2 * longest) else power_below(longest)
     shortest = max(2, target.stream_tile // 16 if columns else target.longest_row // 4)
+    tiles = max(1, hint(outputs) // (MIN_COLUMNS if columns else 1))
+    work = COST_OF_A_SERIAL_OPERATION * sum(map(operations, stage.nodes)) // tiles
+    cost = max(COST_OF_A_SERIAL_ELEMENT, work if target.is_gpu else 0)
     if (
-        favours(outputs * length, int(target.launch_cost) // COST_OF_A_SERIAL_ELEMENT)
+        favours(outputs * length, int(target.launch_cost) // cost)
         or favours(length, 4 * shortest)
         or favours(max(2, target.parallel_tiles * lanes // (8 if columns else 2)), outputs)
     ):

@@ -28,6 +28,9 @@ class DeviceBinary:
     parameters: str
     threads: int
     shared_bytes: int
+    # The global memory that each block needs for itself, and the parameter that takes its address.
+    scratch_bytes: int = 0
+    scratch_parameter: int = 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,7 @@ from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
 from ruda_fusion.trace.plan import Code, DeviceBinary
 
-TURING, AMPERE = 75, 80
+TURING, AMPERE, HOPPER = 75, 80, 90
 # PyTorch does not tell how much shared memory a block may have on an AMD GPU. Each has this much.
 _AMD_SHARED_BYTES = 2**16
 
@@ -65,6 +65,8 @@ class TritonBackend(Backend):
         return None
 
     def for_device(self, device: torch.device) -> Backend:
+        if _architecture(device) == HOPPER:
+            return _hopper_backend(torch.cuda.get_device_properties(device).multi_processor_count)
         return _portable_backend() if _needs_portable_form(device) else self
 
     def fingerprint(self, device: torch.device) -> str | None:
@@ -106,7 +108,16 @@ class PortableBackend(TritonBackend):
         return replace(source, text=portable(source.text))
 
 
+class HopperBackend(TritonBackend):
+    """Also generates large matmuls, which beat the library only with this card's copy engine."""
+
+    def __init__(self, multiprocessors: int) -> None:
+        super().__init__()
+        self.target = replace(self.target, persistent_tiles=2 * multiprocessors)
+
+
 _portable_backend = functools.cache(PortableBackend)
+_hopper_backend = functools.cache(HopperBackend)
 # This names cuDNN's version. `cudnn.version()` would raise if any of the machine's GPUs is too old.
 _library_versions = functools.cache(torch.__config__.show)
 

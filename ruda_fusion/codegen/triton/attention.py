@@ -6,27 +6,18 @@ of its weights and its weighted values, and rescales the last two when the first
 
 import math
 
-from ruda_fusion.codegen.triton.matmul import MatmulIndexer, MatmulWriter
+from ruda_fusion.codegen.triton.matmul import MatmulWriter, PipelinedIndexer
 from ruda_fusion.codegen.triton.primitives import constant, type_name
 from ruda_fusion.ir.dtypes import FLOAT32
-from ruda_fusion.ir.graph import Dim
-from ruda_fusion.ir.node import Node, Weighing
+from ruda_fusion.ir.node import Weighing
 
 _LOWEST = constant(-math.inf, FLOAT32)
-
-
-class _AttentionIndexer(MatmulIndexer):
-    """An indexer whose loop asks for no pipelining of its own."""
-
-    def _prefetch_depth(self, loop: Dim) -> int:
-        """Triton pipelines the loads that feed a `tl.dot` anyway. `toolchain` says how deep."""
-        return 0
 
 
 class AttentionWriter(MatmulWriter):
     """Writes a kernel that `generate_attention` has made."""
 
-    _indexer_class = _AttentionIndexer
+    _indexer_class = PipelinedIndexer
 
     def _write_tile(self) -> None:
         _, queries, features, depth, keys = self._kernel.tile
@@ -70,14 +61,3 @@ class AttentionWriter(MatmulWriter):
             return [f"{weights}.to({kind})"]
         most = self._body.assign(f"({weights} * {1 - 2**-7}).to({kind})")
         return [most, f"({weights} - {most}.to(tl.float32)).to({kind})"]
-
-    def _plane(self, operand: Node, *plane: Dim) -> str:
-        """Load an operand, with zeros in the idle lanes. Junk there could be NaN."""
-        with self._body.scope():
-            self.indexer.select_plane(*plane)
-            buffer = self._arguments.buffer(operand.detail.value, operand.dtype)
-            address = self.indexer.address(operand.detail.at, plane)
-            inside = self.indexer.conditions(plane)
-            return self._body.assign(
-                f"tl.load({buffer} + ({address}){inside and f', {inside}, 0'})"
-            )

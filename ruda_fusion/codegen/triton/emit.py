@@ -13,6 +13,7 @@ from ruda_fusion.codegen.triton.body import Body
 from ruda_fusion.codegen.triton.helpers import definitions
 from ruda_fusion.codegen.triton.indexing import program_count
 from ruda_fusion.codegen.triton.matmul import MatmulWriter
+from ruda_fusion.codegen.triton.persistent import PersistentMatmulWriter
 from ruda_fusion.codegen.triton.primitives import signature_name
 from ruda_fusion.codegen.triton.tile import TileWriter
 from ruda_fusion.codegen.widths import fits_int32
@@ -41,6 +42,7 @@ def emit(name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
     for part, (first, stop) in zip(parts, itertools.pairwise(ends), strict=True):
         writer_class = MatmulWriter if part.has_dots else TileWriter
         writer_class = AttentionWriter if part.attends else writer_class
+        writer_class = PersistentMatmulWriter if part.programs else writer_class
         writer = writer_class(part, arguments, body, wide, WARP * warps)
         if kernel.parts:
             start, end = arguments.variable(first) if first else 0, arguments.variable(stop)
@@ -69,7 +71,7 @@ def emit(name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
         "asserts": any(node.op == "check" for node in kernel.nodes),
     }
     text = _HEADER + "".join(f"\n\n@triton.jit\n{function}\n" for function in functions)
-    return Source(name, text, arguments, ends[-1], options)
+    return Source(name, text, arguments, kernel.programs or ends[-1], options)
 
 
 def _versioned(parameters: Collection[str], likely: Mapping[str, int]) -> str:

@@ -86,7 +86,7 @@ class Indexer:
             yield
             return
         dim = self.dims[-1]
-        last = self._arguments.number(_block_count(dim) - 1)
+        last = self._arguments.number(block_count(dim) - 1)
         with self._body.block(f"if {starts[dim]} < {last}:"):
             self._unmasked = dim
             yield
@@ -110,7 +110,7 @@ class Indexer:
 
     def _define_grid(self, program: str) -> dict[Dim, str]:
         """Define every position but the loop's. Return each grid dimension's block number."""
-        grid = [dim for dim in self.dims if dim.mode == "grid" and _block_count(dim) != 1]
+        grid = [dim for dim in self.dims if dim.mode == "grid" and block_count(dim) != 1]
         if grid:
             widen = ".to(tl.int64)" if self.wide else ""
             self._body.add(f"program = {program}{widen}")
@@ -118,7 +118,7 @@ class Indexer:
         for dim in reversed(grid):
             starts[dim] = "program"
             if dim is not grid[0]:
-                count = self._arguments.number(_block_count(dim))
+                count = self._arguments.number(block_count(dim))
                 starts[dim] = f"block{self.dims.index(dim)}"
                 self._body.add(f"{starts[dim]} = program % {count}")
                 self._body.add(f"program = program // {count}")
@@ -284,9 +284,9 @@ class Indexer:
         return {name: factor for name, factor in named.items() if factor > 1}
 
 
-def _block_count(dim: Dim) -> Int:
+def block_count(dim: Dim) -> Int:
     return floordiv(dim.size + dim.block - 1, dim.block)
 
 
 def program_count(kernel: Kernel) -> Int:
-    return product(_block_count(dim) for dim in kernel.tile if dim.mode == "grid")
+    return product(block_count(dim) for dim in kernel.tile if dim.mode == "grid")

@@ -15,7 +15,7 @@ from ruda_fusion.codegen.triton.tile import TileWriter
 from ruda_fusion.ir.graph import Dim, Kernel
 from ruda_fusion.ir.node import Node, sides
 from ruda_fusion.ir.target import VECTOR_BYTES
-from ruda_fusion.symbolic import affine
+from ruda_fusion.symbolic import Int, affine, linear, substitute
 
 # Triton's `num_stages`: the depth of software pipelining in the loop over the matmul's depth.
 PIPELINE_STAGES = 3
@@ -42,6 +42,25 @@ class MatmulIndexer(Indexer):
         self.tensor_dims = list(plane)
         for dim in plane:
             super()._define_position(dim, self._starts[dim])
+
+    def start_of(self, dim: Dim) -> str:
+        """The first position of this tile, or of this step, as an int32."""
+        start = self._starts[dim] or "0"
+        return f"({start}).to(tl.int32)" if self.wide and dim.mode == "grid" else start
+
+    def layout_of(self, at: Int, plane: Sequence[Dim]) -> tuple[Int, list[Int]] | None:
+        """The offset of an index, and its stride along each dimension, if that is all it has."""
+        strides, offset = linear(substitute(at, self._axis_values))
+        steps = [(self._position[dim],) for dim in plane]
+        return (offset, [strides[own] for own in steps]) if {*strides} == {*steps} else None
+
+
+class PipelinedIndexer(MatmulIndexer):
+    """An indexer whose loop asks for no pipelining of its own."""
+
+    def _prefetch_depth(self, loop: Dim) -> int:
+        """Triton pipelines the loads that feed a `tl.dot` anyway. `toolchain` says how deep."""
+        return 0
 
 
 class MatmulWriter(TileWriter):
@@ -95,6 +114,17 @@ class MatmulWriter(TileWriter):
             f"tl.reshape({joined}, {shape})" if names[1:] else f"tl.broadcast_to({joined}, {shape})"
         )
         return self._body.assign(f"{whole}.to({type_name(first.dtype)})")
+
+    def _plane(self, operand: Node, *plane: Dim) -> str:
+        """Load an operand, with zeros in the idle lanes. Junk there could be NaN."""
+        with self._body.scope():
+            self.indexer.select_plane(*plane)
+            buffer = self._arguments.buffer(operand.detail.value, operand.dtype)
+            address = self.indexer.address(operand.detail.at, plane)
+            inside = self.indexer.conditions(plane)
+            return self._body.assign(
+                f"tl.load({buffer} + ({address}){inside and f', {inside}, 0'})"
+            )
 
     @staticmethod
     def _is_one_run(nodes: Sequence[Node], depth: Dim) -> bool:

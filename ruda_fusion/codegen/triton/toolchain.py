@@ -49,6 +49,8 @@ class GpuBinary(NamedTuple):
     parameters: int
     threads: int
     shared_bytes: int
+    # The global memory in which each block keeps its tensor descriptors.
+    scratch_bytes: int = 0
 
 
 def import_compiler() -> None:
@@ -81,7 +83,8 @@ def compile_for_cuda(source: Source, capability: int) -> GpuBinary:
     declaration = ptx[ptx.index(".entry") :].partition(")")[0]
     parameters = len(re.findall(r"\.param\s", declaration))
     symbol, threads = metadata["name"], 32 * metadata["num_warps"]
-    return GpuBinary(outputs["cubin"], ptx, symbol, parameters, threads, metadata["shared"])
+    memory = metadata["shared"], metadata["global_scratch_size"]
+    return GpuBinary(outputs["cubin"], ptx, symbol, parameters, threads, *memory)
 
 
 def compile_for_rocm(source: Source, architecture: str) -> GpuBinary:
@@ -103,9 +106,10 @@ def compile_to_entry(architecture: Any, source: Source) -> bytes:
     compile_ = compile_for_rocm if isinstance(architecture, str) else compile_for_cuda
     binary = compile_(source, architecture)
     letters = "".join(_LETTERS.get(kind, "P") for kind in source.options["types"].values())
-    # Triton's own parameters, for scratch memory that these kernels do not use, come last.
+    # Triton's own parameters come last. The first is the address of the scratch memory.
     layout = letters.ljust(binary.parameters, "P")
     header = [binary.symbol, layout, binary.threads, binary.shared_bytes]
+    header += [binary.scratch_bytes, len(letters)]
     return json.dumps(header).encode() + b"\n" + binary.image
 
 

@@ -20,6 +20,7 @@ struct PlanInputs {
   c10::ArrayRef<c10::Scalar> scalars;
   c10::ArrayRef<StrongStorage> buffers;
   void* stream;
+  const Executable& executable;
 };
 
 // One run of a plan. It makes no decision: it allocates, and then runs each step in turn.

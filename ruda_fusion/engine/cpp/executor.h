@@ -74,7 +74,7 @@ void Execution::run_step(size_t position) {
 
 void Execution::run_step(const Step& step, void* stream) {
   allocate(step.allocations);
-  PlanInputs inputs{numbers_, scalars_, buffers, stream};
+  PlanInputs inputs{numbers_, scalars_, buffers, stream, executable_};
   if (const auto* kernel = std::get_if<KernelStep>(&step.action))
     std::visit([&](const auto& launcher) { launch(launcher, *kernel, inputs); }, kernel->launcher);
   else

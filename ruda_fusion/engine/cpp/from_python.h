@@ -189,7 +189,10 @@ inline decltype(KernelStep::launcher) read_launcher(Fields from) {
   };
   if (from.type_name() == "GraphLauncher")
     return with_driver(GraphLauncher{from["graph"].value.cast<uintptr_t>()});
-  return with_driver(with_kernel(DriverLauncher()));
+  DriverLauncher launcher = with_driver(with_kernel(DriverLauncher()));
+  from["scratch_bytes"].into(launcher.scratch_bytes);
+  from["scratch_offset"].into(launcher.scratch_offset);
+  return launcher;
 }
 
 inline KernelParameter read_parameter(Fields from) {

@@ -3,6 +3,7 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/record_function.h>
+#include <c10/core/DeviceGuard.h>
 
 #include <cstring>
 #include <thread>
@@ -34,11 +35,12 @@ class ParameterRecord {
   int64_t word(size_t at) const { return words_[at]; }
   size_t bytes() const { return bytes_; }
 
- private:
   template <typename T>
   void put(size_t offset, T value) {
     std::memcpy(static_cast<char*>(data()) + offset, &value, sizeof value);
   }
+
+ private:
   void put_integer(const KernelParameter& where, int64_t value) {
     where.type == 'i' ? put(where.offset, static_cast<int32_t>(value)) : put(where.offset, value);
   }
@@ -68,6 +70,13 @@ inline void launch(const DriverLauncher& kernel, const KernelStep& step, const P
   TORCH_CHECK(grid <= INT32_MAX, "a fused kernel needs ", grid,
               " blocks, more than CUDA can launch");
   ParameterRecord record(step, inputs);
+  // It is freed once the kernel is queued. The allocator reuses it only later on the same stream.
+  c10::DataPtr scratch;
+  if (kernel.scratch_bytes) {
+    c10::DeviceGuard on(inputs.executable.device);
+    scratch = inputs.executable.allocator->allocate(grid * kernel.scratch_bytes);
+    record.put(kernel.scratch_offset, scratch.get());
+  }
   // Another device may be current, or on a new thread none.
   kernel.push_context(kernel.context);
   int status = queue(kernel, grid, record, inputs.stream, /* CU_LAUNCH_PARAM_END */ 0);

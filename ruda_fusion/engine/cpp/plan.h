@@ -16,6 +16,7 @@ struct DriverLauncher {
                 unsigned shared_bytes, void* stream, void** parameters, void** extra);
   int (*push_context)(uintptr_t);
   int (*pop_context)(void**);
+  size_t scratch_bytes, scratch_offset;
 };
 
 struct GraphLauncher {

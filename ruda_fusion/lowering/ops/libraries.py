@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ruda_fusion.ir.library import View
+from ruda_fusion.ir.library import View, fits_persistent_tiles
 from ruda_fusion.ir.node import Node, const
 from ruda_fusion.ir.rewrite import choose
 from ruda_fusion.ir.target import MAX_PACKED_ROWS, VECTOR_BYTES
@@ -95,22 +95,32 @@ def _matmul(call: LoweringCall, a: Operand, b: Operand, bias: Operand | None) ->
     func = aten.bmm.default if batch else aten.addmm.default if bias else aten.mm.default
     if sizes := _padded_sizes(call, a, b):
         m, k, n = sizes
+        is_copied = (m, n) != (rows, columns) and not call.is_private()
+        if n != columns and is_copied and _is_generated_instead(call, a, b):
+            places = [x.place for x in (bias, a, b) if x]
+            return call.library(func, places, (rows, columns), is_matmul=True)
         operands = [_padded_operand(call, bias, (n,))] if bias else []
         operands += [
             _padded_operand(call, a, (*batch, m, k)),
             _padded_operand(call, b, (*batch, k, n)),
         ]
-        is_copied = (m, n) != (rows, columns) and not call.is_private()
         if is_copied and not batch and favours(MIN_SLABBED_BYTES, m * n * a.dtype.itemsize):
             return _in_slabs(call, func, operands, rows, columns)
         result = call.library(func, operands, (*batch, m, n))
         return Array.of((*batch, rows, columns), result.__getitem__)
     if call.is_inferring:
         weight, others = (b, rows) if decide(rows, columns) else (a, columns)
-        require(not batch and decide(others, MAX_PACKED_ROWS), "nothing to gain")
+        # A replay has every matmul in its trace, where a large one may be given an epilogue.
+        may_be_large = a.dtype.is_half and call.target and call.target.persistent_tiles
+        require(not batch and (may_be_large or decide(others, MAX_PACKED_ROWS)), "nothing to gain")
         call.only_if_unpacked(weight)
     operands = [x.place for x in (bias, a, b) if x]
     return call.library(func, operands, (*batch, rows, columns), is_matmul=not batch)
+
+
+def _is_generated_instead(call: LoweringCall, a: Operand, b: Operand) -> bool:
+    """Whether `generate_large_matmuls` will take the call, and write its odd rows directly."""
+    return call.target is not None and fits_persistent_tiles(a.place, b.place, call.target)
 
 
 def _in_slabs(

@@ -129,7 +129,8 @@ def _check_dots(nest: LoopNest) -> None:
     """Require that the matmuls can share a tile, and that no other stage spans their depth."""
     (depth, *others), dots = nest.reduced, nest.reductions
     plain = (stage for stage in nest.stages if not stage.has_dots)
-    if others or len(dots) > MAX_DOTS or any(depth.intersection(s.loops) for s in plain):
+    most = 1 if any(stage.has_persistent_dots for stage in nest.stages) else MAX_DOTS
+    if others or len(dots) > most or any(depth.intersection(s.loops) for s in plain):
         raise CannotFuse("a matmul's tile has no room for it")
     if len({(dot.axes, sides(dot.args[0])[1]) for dot in dots}) > 1:
         raise CannotFuse("the matmuls share no operand")

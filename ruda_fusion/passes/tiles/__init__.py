@@ -24,6 +24,8 @@ def choose_tiles(graph: Graph, target: Target) -> Graph:
     def tile(kernel: Kernel) -> Kernel:
         if kernel.attends:
             return attention.tiled(kernel)
+        if kernel.has_persistent_dots:
+            return matrices.persistent(kernel, target)
         if kernel.has_dots:
             return matrices.tiled(kernel) if target.matrix_units else kernel
         schedule = reductions.schedule if kernel.reductions else pointwise.schedule

@@ -1,7 +1,9 @@
-"""Tiles for a matmul on the matrix units, whose first factor is an unpacked weight.
+"""Tiles for a matmul on the matrix units.
 
-A tile takes 64 rows of the weight and a block of the other factor's rows, and loops over the depth.
-While the tiles are too few to fill the machine, the depth is split among them (split-K).
+In a thin matmul, a tile takes 64 rows of the weight and a block of the other factor's rows, and
+loops over the depth. While the tiles are too few to fill the machine, the depth is split among them
+(split-K). A large matmul has square tiles, two of which fit a multiprocessor. One can then multiply
+while the other is in its epilogue.
 """
 
 import math
@@ -10,7 +12,7 @@ from dataclasses import replace
 from ruda_fusion.ir.graph import Dim, Kernel, Stage, extent, splitting
 from ruda_fusion.ir.node import Node, sides
 from ruda_fusion.ir.rewrite import walk
-from ruda_fusion.ir.target import WARP, Target
+from ruda_fusion.ir.target import PERSISTENT_SIDE, WARP, Target
 from ruda_fusion.passes.analysis.memory import UNKNOWN_STRIDE, load_of
 from ruda_fusion.symbolic import Int, Var, divisor, favours, hint, is_general, quotient
 
@@ -28,6 +30,8 @@ MIN_DEPTH = 16
 MAX_PARTS = 8
 # The depth of each part is a multiple of this.
 PART_DEPTH = 256
+# The depth that one step of a large matmul covers.
+PERSISTENT_DEPTH = 64
 
 
 def _row_block(rows: Int) -> int:
@@ -108,3 +112,15 @@ def tiled(kernel: Kernel) -> Kernel:
     )
     kernel = replace(kernel, tile=tile)
     return replace(kernel, elements_per_thread=kernel.lanes // (WARPS * WARP))
+
+
+def persistent(kernel: Kernel, target: Target) -> Kernel:
+    """A large matmul with its tile, whose dimensions are the rows, the columns and the depth."""
+    (reduction,), (reduced,) = kernel.reductions, kernel.reduced
+    rows, columns, depth = (
+        tuple(axis for axis in kernel.axes if axis in own) for own in (*roles(reduction), reduced)
+    )
+    sides = Dim(rows, PERSISTENT_SIDE), Dim(columns, PERSISTENT_SIDE)
+    kernel = replace(kernel, tile=(*sides, Dim(depth, PERSISTENT_DEPTH, "loop")))
+    per_thread = kernel.lanes // (WARPS * WARP)
+    return replace(kernel, elements_per_thread=per_thread, programs=target.persistent_tiles)
