@@ -2,7 +2,7 @@
 
 Each function takes a device and the settings, and returns its figures. `ratio` is fused time over
 eager's at a length that both have seen, and `unseen_over_seen` is what a new length costs us,
-in the median of six.
+in the median of six. `worst_seen` is the same ratio for a second request, and so shows the noise.
 """
 
 import functools
@@ -36,12 +36,14 @@ def _generate(net, device, settings, **options):
     first = [seconds(request(length)) for length in FIRST]
     figures = race(device, settings, request(FIRST[0]))
     gc.collect()  # a full collection is due after building a model, and is no length's fault
-    unseen = [
-        seconds(call) / statistics.median(seconds(call) for _ in range(3))
-        for call in map(request, UNSEEN)
-    ]
+    unseen, seen = [], []
+    for call in map(request, UNSEEN):
+        new, again, *others = (seconds(call) for _ in range(5))
+        unseen.append(new / statistics.median(others))
+        seen.append(again / statistics.median(others))
     figures |= {"first_s": first[0], "ready_s": sum(first)}
-    return figures | {"unseen_over_seen": statistics.median(unseen), "worst_unseen": max(unseen)}
+    figures |= {"unseen_over_seen": statistics.median(unseen), "worst_unseen": max(unseen)}
+    return figures | {"worst_seen": max(seen)}
 
 
 def generate_greedy(device, settings):

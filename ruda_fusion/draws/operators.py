@@ -12,13 +12,20 @@ from ruda_fusion.trace.ops import OWN_NAMESPACE
 # Each op gives the `count` elements of a tensor of that type, in the order of their addresses. Its
 # layout depends on the number of `threads` that PyTorch's kernel has on this card.
 _ARGUMENTS = "Tensor key, SymInt count, ScalarType dtype, int threads, float first, float second"
+
+
+def _kept_by_dropout(x: Tensor, chance: float, generator: torch.Generator) -> Tensor:
+    """Only this form of dropout takes a generator. It shares its kernel with the usual one."""
+    return torch._fused_dropout(x, chance, generator)[1].bool()
+
+
 # How eager makes each op's result of an empty tensor, the op's two numbers, and a generator.
 EAGER_DRAWS: dict[str, Callable[..., Tensor]] = {
     "drawn_uniform": lambda x, low, high, source: x.uniform_(low, high, generator=source),
     "drawn_normal": lambda x, mean, spread, source: x.normal_(mean, spread, generator=source),
     "drawn_exponential": lambda x, rate, _, source: x.exponential_(rate, generator=source),
     "drawn_bernoulli": lambda x, chance, _, source: x.bernoulli_(chance, generator=source),
-    "drawn_dropout_mask": lambda x, kept, _, source: torch._fused_dropout(x, kept, source)[1],
+    "drawn_dropout_mask": lambda x, kept, _, source: _kept_by_dropout(x, kept, source),
 }
 
 

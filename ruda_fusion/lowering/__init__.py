@@ -25,10 +25,11 @@ for everything else. Where devices round differently, they ask `call.features`. 
     norms         norms, softmax, NLL and MSE   losses        the other losses
     pooling       max and average pooling       resampling    upsampling
     warping       grid_sample                   gradients/    backward ops
-    libraries     matmul                        attention     attention over short windows
+    libraries     matmul                        attention     decoding, and short windows
     convolution   convolution and its layouts   depthwise     generated filters (helpers)
     accumulation  index_add, scatter_reduce     ordering      searchsorted, isin, cummax
     special/      lgamma, erfinv, Bessel        draws         a GPU's random numbers
+    grouped       filters of a few channels (helpers)
     products      generated matmuls (helpers)   gaussian      16-bit gelu (helpers)
 
 `complex/` extends some of those rules to complex numbers. `generated/` has rules for a device that

@@ -28,7 +28,7 @@ def generate_large_matmuls(graph: Graph, target: Target) -> Graph:
     suitable = [
         call
         for call in graph.calls
-        if call.is_matmul and fits_persistent_tiles(*call.operands[-2:], target)
+        if call.is_matmul and fits_persistent_tiles(call.operands[-2], call.operands[-1], target)
     ]
     readers, observed = defaultdict[Value | None, list[Stage]](list), graph.observed
     for stage in graph.stages if suitable else ():

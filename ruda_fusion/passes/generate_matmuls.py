@@ -7,7 +7,7 @@ The unpacking (dequantization) becomes the matmul's prologue, and the bias and t
 epilogue. Each lane takes all the elements of a packed word, or of several words.
 
 A few rows go to the matrix units, as a `dot`, and the depth is split (split-K) while tiles are too
-few. A single row is faster as a plain reduction, in which a lane takes 8 bytes of a weight's row.
+few. A single row is faster as a plain reduction, in which a lane takes 8 or 16 bytes of a row.
 Where the backend has vectors that span several loops, nothing is unrolled, and a lane takes one
 element.
 
@@ -62,6 +62,8 @@ MAX_NODES = 100
 MAX_NEIGHBOURS = 32
 # The bytes that a lane of a plain reduction loads from each row of the weight, on a GPU.
 LANE_BYTES = 8
+# A weight of this many rows has tiles to spare, and its lanes load twice as much.
+MANY_WEIGHT_ROWS = 8192
 
 
 def generate_matmuls(graph: Graph, target: Target) -> Graph:
@@ -108,7 +110,8 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
     if is_packed and not _fills_vectors(stage, target):
         if not as_dot and not decide(few, MAX_PLAIN_ROWS):
             return []
-        stage = _unroll_packed_words(stage, LANE_BYTES if target.is_gpu and not as_dot else 0)
+        lane_bytes = LANE_BYTES * (2 if favours(MANY_WEIGHT_ROWS, many) else 1)
+        stage = _unroll_packed_words(stage, lane_bytes if target.is_gpu and not as_dot else 0)
     if inner.size == 1 or not stage.expr.detail.axes or (as_dot and not matrices.fits(stage)):
         return []
 

@@ -26,13 +26,16 @@ from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import Target
 from ruda_fusion.passes.analysis.cost import cost
 from ruda_fusion.passes.analysis.dependences import Dependences
-from ruda_fusion.passes.analysis.memory import covers, load_of, store_of
+from ruda_fusion.passes.analysis.memory import covers, load_of, most_tiles, store_of
 from ruda_fusion.passes.analysis.nest import CannotFuse, LoopNest, merge
 
 # A merge must save this fraction of the smaller kernel's cost, since it also takes registers.
 MIN_GAIN = 0.1
 # Across a library call it must save this fraction of the larger one's.
 MIN_GAIN_ACROSS_CALLS = 0.75
+# Work does not join a reduction in whose tiles it would take this many times as long, if that loses
+# the time of so many launches.
+MIN_SLOWDOWN, MAX_LOST_LAUNCHES = 8, 4
 # The partners to try for each stage. More would only slow down the compiling of long traces.
 MAX_CANDIDATES = 6
 # They are chosen from so many of the latest nests that access a buffer, or that have a size.
@@ -184,6 +187,8 @@ class _Grouper:
                 raise CannotFuse("another kernel must run between them")
             if self._read_parts_of_one_op(other, key):
                 raise CannotFuse("all parts of a library's result would be held at once")
+            if self._starves(other, key) or self._starves(key, other):
+                raise CannotFuse("the reduction has too few tiles for so much work")
             merged = merge(self.nests[other], self.nests[key], self._graph, self._target)
         except CannotFuse as why:
             if self.order.has_edge(other, key):
@@ -195,6 +200,16 @@ class _Grouper:
         if other in self.boundaries:
             self.boundaries[key] = self.boundaries[other]
         return True
+
+    def _starves(self, reducing: int, plain: int) -> bool:
+        """Whether elementwise work would take several launches' time in a reduction's few tiles."""
+        stages = [stage for stage in self.nests[reducing].stages if stage.reductions]
+        if not (self._target.is_gpu and stages) or self.nests[plain].reductions:
+            return False
+        # So many times as long as on the whole machine.
+        slowdown = self._target.parallel_tiles / 2 / most_tiles(stages[0])
+        extra = self._costs[plain] * (slowdown - 1)
+        return slowdown >= MIN_SLOWDOWN and extra > MAX_LOST_LAUNCHES * self._target.launch_cost
 
     def _read_parts_of_one_op(self, *keys: int) -> bool:
         """Whether the nests read the results of several calls into which a rule has cut one op."""

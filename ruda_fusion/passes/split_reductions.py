@@ -14,7 +14,7 @@ from ruda_fusion.ir.node import Node, Reduction, Value, identity, load
 from ruda_fusion.ir.rewrite import choose
 from ruda_fusion.ir.target import VECTOR_BYTES, Target
 from ruda_fusion.passes.analysis.cost import operations
-from ruda_fusion.passes.analysis.memory import column_axis, load_of
+from ruda_fusion.passes.analysis.memory import column_axis, load_of, most_tiles
 from ruda_fusion.symbolic import (
     Int,
     Var,
@@ -34,8 +34,6 @@ from ruda_fusion.symbolic import (
 COST_OF_A_SERIAL_ELEMENT = 256
 # If its formula is long, each operation costs this much, since a lone tile has one multiprocessor.
 COST_OF_A_SERIAL_OPERATION = 32
-# The outputs that one tile takes, at the least, in a reduction of columns.
-MIN_COLUMNS = 8
 
 
 def split_reductions(graph: Graph, target: Target) -> Graph:
@@ -64,8 +62,7 @@ def _chunk_length(stage: Stage, columns: bool, target: Target) -> int | None:
         longest = max(2, target.longest_row // min(lanes, hint(outputs)))
         return None if decide(length, 2 * longest) else power_below(longest)
     shortest = max(2, target.stream_tile // 16 if columns else target.longest_row // 4)
-    tiles = max(1, hint(outputs) // (MIN_COLUMNS if columns else 1))
-    work = COST_OF_A_SERIAL_OPERATION * sum(map(operations, stage.nodes)) // tiles
+    work = COST_OF_A_SERIAL_OPERATION * sum(map(operations, stage.nodes)) // most_tiles(stage)
     cost = max(COST_OF_A_SERIAL_ELEMENT, work if target.is_gpu else 0)
     if (
         favours(outputs * length, int(target.launch_cost) // cost)

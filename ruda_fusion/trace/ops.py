@@ -15,7 +15,7 @@ from ruda_fusion.trace.features import DeviceFeatures
 from ruda_fusion.trace.options import Options
 
 Number = bool | int | float
-# The namespace of the few ops that this package defines. See the package `draws`.
+# The namespace of the few ops that this package defines, such as those of `draws`.
 OWN_NAMESPACE = "ruda_fusion"
 # From this size on, the C library maps new pages for each allocation, and every one of them faults.
 FRESH_BYTES = 2**25

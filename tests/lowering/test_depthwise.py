@@ -1,5 +1,7 @@
 """Generated convolutions whose filters read one channel each, and their gradients."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,6 +50,28 @@ def test_any_window_gives_eagers_result_and_gradients(
     x, *parameters = (torch.randint(-1, 2, shape, device=device).to(dtype) for shape in shapes)
     x = x.movedim(1, -1).contiguous().movedim(-1, 1) if is_channels_last else x
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": outer[1]}
+    stats = check_against_eager(
+        lambda: with_gradients([x, *parameters], **options), backend, tolerance=0
+    )
+    assert (stats.library_ops, stats.eager_ops) == (0, 0)
+
+
+@everywhere
+@settings(settings.get_profile("seeded"), max_examples=4)
+@given(
+    axes=st.lists(windows(), min_size=1, max_size=2),
+    group=st.sampled_from([(2, 2), (3, 3), (1, 2), (2, 1), (3, 2)]),
+    is_channels_last=st.booleans(),
+)
+def test_so_do_groups_of_a_few_channels(
+    backend, device, set_features, axes, group, is_channels_last
+):
+    set_features(convolution_prefers_channels_last=True)
+    (plane, widths, stride, padding, dilation), (channels, filters) = zip(*axes, strict=True), group
+    shapes = (2, 4 * channels, *plane), (4 * filters, channels, *widths), (4 * filters,)
+    x, *parameters = (torch.randint(-1, 2, shape, device=device).float() for shape in shapes)
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if is_channels_last else x
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": 4}
     stats = check_against_eager(
         lambda: with_gradients([x, *parameters], **options), backend, tolerance=0
     )
@@ -122,3 +146,19 @@ def test_exact_numerics_leave_it_to_the_library(backend, device):
         lambda: F.conv2d(x, weight, groups=4), backend, numerics="exact", fuses=False, tolerance=0
     )
     assert (stats.library_ops, stats.kernels) == (1, 0)
+
+
+def test_groups_whose_sizes_change(backend, device, set_features):
+    set_features(convolution_prefers_channels_last=True)
+    for groups, channels, filters in (
+        (4, 2, 2),
+        (5, 3, 2),
+        (7, 2, 3),
+        (6, 1, 1),
+        (9, 1, 2),
+        (4, 4, 2),
+    ):
+        shapes = (2, groups * channels, 9), (groups * filters, channels, 3), (groups * filters,)
+        operands = [torch.randint(-1, 2, shape, device=device).float() for shape in shapes]
+        step = functools.partial(with_gradients, operands, groups=groups)
+        assert bool(check_against_eager(step, backend, tolerance=0).library_ops) == (channels > 3)

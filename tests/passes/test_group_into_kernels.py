@@ -1,5 +1,6 @@
 """The pass `group_into_kernels` alone, on printed IR."""
 
+from ruda_fusion.ir.node import apply
 from ruda_fusion.passes import group_into_kernels
 from tests.passes.graphs import GPU, GraphBuilder, check
 
@@ -136,6 +137,17 @@ kernel i0 < 8:
 outputs flipped, new_x
 """,
     )
+
+
+def test_long_work_does_not_join_a_reduction_of_a_few_columns():
+    def kernels(columns):
+        g = GraphBuilder()
+        x = g.input("x", [4096, columns])
+        y = g.compute("y", [4096, columns], lambda i, j: apply("pow", x[i, j], x[i, j]))
+        sums = g.reduce("sums", [columns], [4096], lambda j, i: y[i, j])
+        return len(group_into_kernels(g.stages(y, sums), GPU).kernels)
+
+    assert (kernels(24), kernels(1024)) == (2, 1)
 
 
 def test_stages_do_not_merge_around_a_call_that_must_run_between_them():

@@ -1,18 +1,19 @@
-"""Attention with a bias over short windows, which is redirected to a faster library kernel.
+"""Attention for decoding, which is generated, and over short windows, which gets a faster kernel.
 
-cuDNN reads the unaligned rows of such a bias element by element. With windows of 49 on an H200, it
-takes 4 times as long as the memory-efficient kernel does on a padded bias. So the rule pads the
+cuDNN reads the unaligned rows of a window's bias element by element. With windows of 49 on an H200,
+it takes 4 times as long as the memory-efficient kernel does on a padded bias. So the rule pads the
 bias and calls that kernel. All other attention runs eagerly.
 """
 
+import math
 from typing import Any
 
 import torch
 
-from ruda_fusion.ir.dtypes import INT64
+from ruda_fusion.ir.dtypes import FLOAT32, INT64
 from ruda_fusion.ir.library import View
-from ruda_fusion.ir.node import const
-from ruda_fusion.lowering.array import Array, Operand, require, same_shape
+from ruda_fusion.ir.node import Node, apply, const, where
+from ruda_fusion.lowering.array import Array, Index, Operand, Scalar, each, require, same_shape
 from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops.libraries import laid_out, padded
 from ruda_fusion.lowering.table import lowers
@@ -87,3 +88,35 @@ def attention(
     # The random seed and offset, which are unused without dropout.
     unset = Array((), const(0, INT64))
     return [result, None, None, None, None, None, unset, unset, None]
+
+
+@lowers("attend")
+def attend(
+    call: LoweringCall, query: Array, key: Array, value: Array, bias: Array | None, scale: Scalar
+) -> Array:
+    """A few queries for each head of a cache, as sums that read the cache where it is.
+
+    The scores are few, so they are stored. Each feature of the result finds their maximum and sum
+    for itself, which lets one kernel do the rest. `split_reductions` splits it for a long cache.
+    """
+    (*rows, depth), (*_, keys, features) = query.shape, value.shape
+
+    def product(at: Index) -> Node:
+        return query[(*at[:3], at[4])].to(FLOAT32) * key[(*at[:2], *at[3:])].to(FLOAT32)
+
+    sums = call.reduce("add", Array.of((*rows, keys, depth), product), [4]).squeeze([4])
+    scores = each(lambda own: own * scale.node(FLOAT32), sums)
+    scores = call.materialized(each(Node.__add__, scores, bias.widened()) if bias else scores)
+    shape = (*rows, features, keys)
+    spread = scores.unsqueeze(3).expand(shape)
+    top = call.reduce("max", spread, [4])
+
+    def weight(score: Node, highest: Node) -> Node:
+        return apply("quick_exp", score - where(highest.eq(-math.inf), 0, highest))
+
+    weights = each(weight, spread, top)
+    values = Array.of(shape, lambda at: value[(*at[:2], at[4], at[3])].to(FLOAT32))
+    whole = call.reduce("add", weights, [4])
+    weighted = call.reduce("add", each(Node.__mul__, weights, values), [4])
+    # As in the libraries, a row that is all masked gives zeros.
+    return each(lambda a, b: a / where(b.eq(0), 1, b), weighted, whole).squeeze([4])

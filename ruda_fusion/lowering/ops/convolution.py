@@ -1,6 +1,7 @@
 """Convolutions. Each is generated, or is given better operands, or else runs eagerly.
 
-- If each filter reads one channel, it is a plain sum (`depthwise.py`), and so are its gradients.
+- If each filter reads one channel or a few, it is a plain sum, and so are its gradients
+  (`depthwise.py`, `grouped.py`).
 - A pointwise one may be a generated matmul (`products.py`).
 - A library that multiplies on matrix units wants channels-last operands, and would otherwise
   convert them itself at each call. The rule copies them into that layout and the result out of it,
@@ -19,7 +20,7 @@ from ruda_fusion.ir.node import Node
 from ruda_fusion.lowering import probe
 from ruda_fusion.lowering.array import Array, Operand, Shape, each, require, same_shape
 from ruda_fusion.lowering.call import LoweringCall
-from ruda_fusion.lowering.ops import depthwise, products
+from ruda_fusion.lowering.ops import grouped, products
 from ruda_fusion.lowering.ops.depthwise import WindowAxis
 from ruda_fusion.lowering.ops.layout import may_be_channels_last
 from ruda_fusion.lowering.ops.libraries import is_aligned, laid_out
@@ -115,8 +116,8 @@ def convolution(
     is_clear = not may_be_channels_last(x)
     call.defer_only_if(lambda: is_clear or decide(2, product(shape[2:])), "stride order")
     per_channel = bias and bias.unsqueeze(1, x.rank - 2)
-    if weight.shape[1] == 1 and depthwise.fits(axes) and _outruns_library(call, x, shape):
-        sums = depthwise.filtered(call, x, weight, axes, shape)
+    if grouped.fits(weight, axes) and _outruns_library(call, x, weight, shape):
+        sums = grouped.filtered(call, x, weight, axes, shape)
         return each(operator.add, sums, per_channel.widened()) if per_channel else sums
 
     (count,) = per_axis([groups], 1)
@@ -128,12 +129,15 @@ def convolution(
     return call.map(Node.__add__, x.dtype, result, per_channel) if per_channel else result
 
 
-def _outruns_library(call: LoweringCall, x: Operand, shape: Shape) -> bool:
-    """Whether to generate a depthwise convolution.
+def _outruns_library(call: LoweringCall, x: Operand, weight: Operand, shape: Shape) -> bool:
+    """Whether to generate a convolution whose filters read few channels.
 
-    cuDNN has good kernels for large 16-bit images that are channels-last. One that only this trace
-    sees can be given that layout for nothing.
+    cuDNN has good depthwise kernels for large 16-bit images that are channels-last. One that only
+    this trace sees can be given that layout for nothing.
     """
+    if weight.shape[1] != 1:
+        is_grouped = not is_same(x.shape[1], weight.shape[1])
+        return is_grouped and call.features.convolution_prefers_channels_last
     if call.is_backend_named:
         return True
     if not call.features.convolution_prefers_channels_last:
@@ -248,11 +252,13 @@ def convolution_backward(
     require(same_shape(grad.shape, shape) and is_zero(sum(output_padding)))
     others = [0, *range(2, grad.rank)]
     of_bias = total(call, grad.widened(), others).squeeze(others)
+    is_generated = grouped.has_gradients(weight, axes, groups)
     if weight.shape[1] == 1:
-        require(is_same(shape[1], x.shape[1]) and depthwise.has_gradients(axes), "nothing to gain")
-        call.defer_only_if(lambda: _outruns_library(call, x, shape), "nothing to gain")
-        of_input = depthwise.input_gradient(call, grad, weight, axes, x.shape)
-        return [of_input, depthwise.weight_gradient(call, grad, x, axes), of_bias]
+        require(is_generated, "nothing to gain")
+        call.defer_only_if(lambda: _outruns_library(call, x, weight, shape), "nothing to gain")
+    if is_generated and (weight.shape[1] == 1 or _outruns_library(call, x, weight, shape)):
+        of_input = grouped.input_gradient(call, grad, weight, axes, x.shape)
+        return [of_input, grouped.weight_gradient(call, grad, x, weight, axes), of_bias]
 
     def gains() -> bool:
         is_plain = x.dtype.is_half and x.rank == 4 and decide(x.numel + grad.numel, 2**31 - 1)

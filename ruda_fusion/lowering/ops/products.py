@@ -14,6 +14,7 @@ from ruda_fusion.lowering.array import Array, Index, Operand, Shape, dense_strid
 from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops.depthwise import WindowAxis
 from ruda_fusion.lowering.ops.layout import may_be_channels_last
+from ruda_fusion.lowering.ops.reductions import total
 from ruda_fusion.symbolic import Int, decide, favours, floordiv, hint, product, within
 
 # A thinner product leaves most of a tile empty.
@@ -22,6 +23,9 @@ MIN_ROWS, MIN_COLUMNS, MIN_DEPTH = 16, 48, 16
 MAX_DEPTH = 2**14
 # A generated kernel divides only the results among its threads. With fewer, some would stand idle.
 RESULTS_PER_THREAD = 2**12
+# With more multiplications, a factor may be a formula that eager has no memory for. Its error
+# should come at once, and not hours of work in its place.
+MAX_PLAIN_PRODUCTS = 2**32
 
 
 def matmul(call: LoweringCall, a: Operand, b: Operand) -> Array | None:
@@ -32,6 +36,26 @@ def matmul(call: LoweringCall, a: Operand, b: Operand) -> Array | None:
     left = Array.of(shape, lambda at: a[(*at[:-2], at[-1])])
     right = Array.of(shape, lambda at: b[(*at[:-3], at[-1], at[-2])])
     return call.contract(left, right)
+
+
+def batch_of_vectors(call: LoweringCall, a: Operand, b: Operand) -> Array | None:
+    """A batch of matmuls that each have a vector for a factor, as plain sums on a GPU.
+
+    Those are bound by memory. Their operands fuse, so attention that is written out for one query
+    reads a cache where it is, and does not first repeat it for grouped heads.
+    """
+    (*batch, rows, depth), columns = a.shape, b.shape[-1]
+    if not (batch and call.target and call.target.matrix_units and 1 in (rows, depth, columns)):
+        return None
+    shape = (*batch, rows, columns, depth)
+    if not favours(product(shape), MAX_PLAIN_PRODUCTS):
+        return None
+
+    def term(at: Index) -> Node:
+        left, right = a[(*at[:2], at[3])], b[at[0], at[3], at[2]]
+        return left.to(call.dtype.compute) * right.to(call.dtype.compute)
+
+    return total(call, Array.of(shape, term), [3]).squeeze([3])
 
 
 def pointwise_convolution(call: LoweringCall, x: Operand, weight: Operand) -> Array | None:

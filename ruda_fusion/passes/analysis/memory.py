@@ -30,6 +30,8 @@ from ruda_fusion.symbolic import (
 
 # A broadcast axis needs this many positions to be tiled as a reduction's columns.
 MIN_COLUMNS = 16
+# The columns that one tile of a reduction takes, at the least.
+SHARED_COLUMNS = 8
 # The stride that an axis is given if it is inside a division or a lookup: larger than any real one.
 UNKNOWN_STRIDE = 2**62
 
@@ -122,6 +124,13 @@ def column_axis(leader: MemoryAccess, kept: Sequence[Var]) -> Var | None:
         return leader.inner
     broadcast = [axis for axis in kept if axis not in leader.strides]
     return broadcast[-1] if leader.strides and elements(broadcast[-1:]) >= MIN_COLUMNS else None
+
+
+def most_tiles(reduction: Stage) -> int:
+    """About how many tiles a reduction can have. Columns share theirs, so that loads coalesce."""
+    largest = max(map(load_of, reduction.loads), key=lambda access: access.nbytes, default=None)
+    has_columns = largest is not None and column_axis(largest, reduction.axes) is not None
+    return max(1, elements(reduction.axes) // (SHARED_COLUMNS if has_columns else 1))
 
 
 def is_interleaved(stages: Iterable[Stage]) -> bool:

@@ -45,7 +45,7 @@ SHORT_ROW_THREADS = 8
 # The rows that a thread takes in a packed matrix times a vector.
 VECTOR_ROWS = 4
 # The threads that step along those rows.
-VECTOR_THREADS = 64
+VECTOR_THREADS = 128
 
 
 def schedule(kernel: Kernel, lane: LaneProfile, target: Target) -> Schedule:

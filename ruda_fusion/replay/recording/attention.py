@@ -13,11 +13,17 @@ from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedOp, Record
 from ruda_fusion.replay.sizes.binding import symbols_in
 from ruda_fusion.symbolic import divisor, floordiv
 from ruda_fusion.trace.ops import Layout
+from ruda_fusion.trace.options import Options
 
 aten = torch.ops.aten
 # The rows of each operand must start at multiples of this many elements.
 ALIGNMENT = 8
 MAX_HEAD_SIZE = 128
+
+
+def wants_eagers_bits(options: Options) -> bool:
+    """Whether every attention must stay with the kernel that eager has chosen."""
+    return options.numerics == "exact" or torch.are_deterministic_algorithms_enabled()
 
 
 def without_plans(graph: RecordedGraph) -> RecordedGraph:

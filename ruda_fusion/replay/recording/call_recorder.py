@@ -17,7 +17,8 @@ from ruda_fusion.replay.effects.script import Script, ScriptWriter
 from ruda_fusion.replay.effects.tensors import TensorBuilder
 from ruda_fusion.replay.effects.writes import lasting_change, write_effects
 from ruda_fusion.replay.guards.program import GuardProgram, InputWindow, WindowMember
-from ruda_fusion.replay.recording.attention import without_plans
+from ruda_fusion.replay.recording.attention import wants_eagers_bits, without_plans
+from ruda_fusion.replay.recording.decoding import limit_decoding, with_generated_decoding
 from ruda_fusion.replay.recording.draws import limit_draws, with_split_draws
 from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedOp, RecordedRead, Uncapturable
 from ruda_fusion.replay.recording.observer import Observer
@@ -157,15 +158,14 @@ class CallRecorder:
                 state.learn_part(state.objects[id(own.tensor)], Tensor.storage_offset, "'s offset")
         symbols = slots.symbols
         limit_draws(graph)
+        limit_decoding(graph, self._options)
         program.finish_sizes(symbols, script.position_of)
         self._interface.note_inputs(windows, state)
-        if symbols:
-            graph = graph.with_numbers(symbols.settled)
-            is_exact = (
-                self._options.numerics == "exact" or torch.are_deterministic_algorithms_enabled()
-            )
-            graph = graph if is_exact else without_plans(graph)
-        portable, graph = graph, with_split_draws(graph, self._options, has_backward=bool(writer))
+        portable = graph = graph.with_numbers(symbols.settled) if symbols else graph
+        graph = with_generated_decoding(graph, self._options)
+        graph = with_split_draws(graph, self._options, has_backward=bool(writer))
+        if symbols and not wants_eagers_bits(self._options):
+            portable, graph = without_plans(portable), without_plans(graph)
         history, graph = writer.finish(graph, self._options) if writer else (None, graph)
         program.slot_count = len(graph.sizes)
         program.windows = [_guard_for(slot, own, graph) for slot, own in windows.items()]
