@@ -16,8 +16,9 @@ from torch import nn
 import ruda_fusion
 from benchmarks.generation import GENERATION, TINY
 from benchmarks.models import bert, from_config, llama
-from benchmarks.races import comparison, fused, race
+from benchmarks.races import WARM_UP_CALLS, comparison, fused, race
 from benchmarks.sizes import float_type, randn, sized
+from benchmarks.zoo import llama_generate
 from ruda_fusion.cli.bench import timing
 from ruda_fusion.cli.bench.distance import relative_error
 
@@ -227,6 +228,24 @@ def quantized_linear(device, settings):
     return figures
 
 
+def quantized_generate(device, settings):
+    """The zoo's llama_generate under `fuse()`, with int4 weights and without. On a GPU, the
+    figures are GPU times.
+    """
+    int4 = functools.partial(ruda_fusion.quantize, kind="int4")
+    programs = {"plain": llama_generate(device), "int4": llama_generate(device, int4)}
+    contenders = {
+        name: fused(settings, functools.partial(fn, *args)) for name, (fn, args) in programs.items()
+    }
+    for call in WARM_UP_CALLS * list(contenders.values()):
+        call()
+    gpu = timing.gpu_times(contenders, device, calls=1)
+    times = {name: gpu[name].total_ms for name in gpu}
+    times = times or timing.wall_ms(contenders, device, settings.rounds, 1, lambda step: None)
+    figures = {f"{name}_ms": ms for name, ms in times.items()}
+    return figures | {"int4_over_plain": times["int4"] / times["plain"]}
+
+
 def kv_cache(device, settings):
     """Append to a decoder's keys and values, and repeat them for its query heads, at new lengths.
 
@@ -276,6 +295,6 @@ LOOPS = {
     for loop in (
         *(outside_a_context, million_ops, host_per_op, small_bert, thin_captured, watching),
         *(kv_cache, small_llama, *GENERATION, decode_captured, bert_lengths),
-        *(train_tiny, simulation, quantized_linear),
+        *(train_tiny, simulation, quantized_linear, quantized_generate),
     )
 }

@@ -186,7 +186,7 @@ def qwen_generate(device):
 
 
 @program
-def llama_generate(device):
+def llama_generate(device, prepare=lambda net: net):
     sizes = {
         "hidden_size": 2048,
         "intermediate_size": 8192,
@@ -195,6 +195,7 @@ def llama_generate(device):
     }
     heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
     net = hf(device, "LlamaForCausalLM", "LlamaConfig", **sizes, **heads)
+    net = prepare(net.to(device, float_type(device)))
     options = {"max_new_tokens": 48, "min_new_tokens": 48, "do_sample": False, "pad_token_id": 0}
     return inference(net, device, lambda net, ids: net.generate(ids, **options)), (
         tokens(device, 1, 64),
