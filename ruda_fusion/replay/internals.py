@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -70,6 +70,16 @@ def is_hooked_leaf(tensor: Tensor) -> bool:
         return False
     has_own = tensor._backward_hooks or tensor._post_accumulate_grad_hooks
     return bool(has_own) or binary.module.has_python_node_hooks(tensor)
+
+
+def accumulate_in_order(leaves: Sequence[Tensor]) -> None:
+    """Have autograd serve these leaves in this order, once their gradients are all ready.
+
+    It runs the ready node with the highest sequence number, and every leaf starts with the largest.
+    """
+    for rank, leaf in enumerate(leaves):
+        node: Any = torch.autograd.graph.get_gradient_edge(leaf).node
+        node._set_sequence_nr(2**64 - 1 - rank)
 
 
 def range_of(tensor: Tensor) -> tuple[int, int]:

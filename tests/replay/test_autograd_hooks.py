@@ -134,6 +134,40 @@ def test_late_hooks_may_update_their_own_weights(backend, device):
     assert both(program, three_layers().to(device), backend).replays >= 7
 
 
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize("hooked", range(6))
+def test_a_hook_sees_the_gradients_that_eager_has_by_then(hooked, is_late):
+    def program(net):
+        weights, seen = list(net.parameters()), []
+
+        def look(_):
+            seen.append([own.grad is not None for own in weights])
+
+        for step in range(6):
+            net.zero_grad()
+            loss = net(torch.randn(3, 4)).sum()
+            if step == (5 if is_late else 0):
+                weights[hooked].register_post_accumulate_grad_hook(look)
+            loss.backward()
+        return seen
+
+    assert_both_passes_replay(both(program, three_layers(), "llvm"), 6)
+
+
+def test_a_late_hook_may_change_a_weight_whose_layer_is_done():
+    def program(net):
+        def decay(_):
+            net[4].weight.data.mul_(0.5)
+
+        for step in range(6):
+            loss = net(torch.randn(3, 4)).sum()
+            if step == 5:
+                net[4].bias.register_post_accumulate_grad_hook(decay)
+            loss.backward()
+
+    assert_both_passes_replay(both(program, three_layers(), "llvm"), 6)
+
+
 def test_a_hook_that_writes_to_a_saved_weight_gets_eagers_error():
     net, x = three_layers(), torch.randn(3, 4)
     step = warmed_up(net, x)

@@ -13,7 +13,7 @@ from ruda_fusion.engine.executor import Storages
 from ruda_fusion.engine.memory import storage_of
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.autograd.backward import Backward
-from ruda_fusion.replay.autograd.entries import SavedPlace, hollow, link_to
+from ruda_fusion.replay.autograd.entries import SavedPlace, TapeEntry, hollow, link_to
 from ruda_fusion.replay.autograd.kept import Kept
 from ruda_fusion.replay.autograd.nodes import PartNode, ReplayedCall
 from ruda_fusion.replay.autograd.parts import Part
@@ -38,12 +38,24 @@ class AutogradHistory:
     """The autograd graph of one recorded call. `cut` gives its parts, for the hooked leaves."""
 
     def __init__(
-        self, cut: Callable[[Collection[int]], Sequence[Part]], places: Places, backward: Backward
+        self,
+        tape: Sequence[TapeEntry],
+        cut: Callable[[Collection[int]], Sequence[Part]],
+        places: Places,
+        backward: Backward,
     ) -> None:
         self.backward, self._cut, self._places = backward, cut, places
         # The inputs at whose hooks the parts are cut.
         self._hooked = frozenset[int]()
-        self._exposed = sorted({*places.watched.values()})
+        last_to_first = {entry: place for place, entry in reversed([*enumerate(tape)])}
+        self._first_uses = {
+            edge: place
+            for entry, place in last_to_first.items()
+            for edge in entry.sources
+            if edge is not None
+        }
+        savings = sorted((last_to_first[entry], at) for (entry, _), at in places.watched.items())
+        self._first_saved = {at: place for place, at in reversed(savings)}
         self._makers = [_NodeMaker(part, places) for part in cut(())]
         # What the parts keep for the backward pass. It is the same however they are cut.
         self.kept_slots = {slot for own in self._makers for slot in own.part.slots}
@@ -51,10 +63,10 @@ class AutogradHistory:
     def attach(self, objects: list[Any], storages: Storages, binding: Binding) -> None:
         """Give the results among the objects their nodes."""
         tensors = {edge: objects[at] for edge, at in self._places.inputs.items()}
-        exposed = [weakref.ref(objects[at]) for at in self._exposed]
+        exposed = [(place, weakref.ref(objects[at])) for at, place in self._first_saved.items()]
         with torch.enable_grad(), dispatcher.without_torch_function():
             makers, nodes = self._makers_for(tensors), dict[Part, PartNode]()
-            call = ReplayedCall(self.backward, binding, self._hooked, exposed)
+            call = ReplayedCall(self.backward, binding, self._hooked, self._first_uses, exposed)
             for maker in makers:
                 node = nodes[maker.part] = maker.make(call, tensors, objects, storages)
                 node.followers = [nodes[own] for own in maker.part.followers]

@@ -29,21 +29,33 @@ class ReplayedCall:
 
     backward: Backward
     binding: Binding
-    # The leaves for whose hooks the parts are cut, and the saved tensors that the program has.
+    # The leaves for whose hooks the parts are cut.
     hooked: Collection[int]
-    exposed: list[weakref.ref[Tensor]]
+    # The place in the tape at which each edge is first used.
+    first_uses: Mapping[int, int]
+    # The saved tensors that the program has, each with the place at which it is first saved.
+    exposed: list[tuple[int, weakref.ref[Tensor]]]
     # The backward pass that the stats have last counted.
     counted: int = -1
     late_hooks: LateHooks | None = None
 
-    def note_hooks(self, links: Mapping[int, Tensor]) -> None:
+    def prepare_for_hooks(self, links: Mapping[int, Tensor]) -> None:
+        """Called before a part passes its gradients on to these sources."""
         edges = [own for own in self.backward.note_hooks(links) if links[own].requires_grad]
+        if not edges:
+            return
+        # A hook may look at the gradients of other leaves, so those must arrive in eager's order.
+        leaves = [edge for edge, own in links.items() if own.is_leaf and own.requires_grad]
+        leaves.sort(key=lambda edge: (-self.first_uses[edge], edge))
+        internals.accumulate_in_order([links[edge] for edge in leaves])
         if self.late_hooks is None or self.late_hooks.backward_pass != internals.backward_pass():
             if all(edge in self.hooked for edge in edges):
                 return
-            self.late_hooks = LateHooks([own for ref in self.exposed if (own := ref()) is not None])
+            self.late_hooks = LateHooks(
+                [(place, own) for place, ref in self.exposed if (own := ref()) is not None]
+            )
         for edge in edges:
-            self.late_hooks.watch(links[edge], is_late=edge not in self.hooked)
+            self.late_hooks.watch(links[edge], 0 if edge in self.hooked else self.first_uses[edge])
 
     def gradients(
         self, part: Part, kept: Any, arrived: Gradients, wanted: Sequence[int]
@@ -77,7 +89,7 @@ class PartNode:
             wanted = [edge for edge, is_needed in zip(wanted, needs, strict=True) if is_needed]
             entries, _ = entries_to_run(part, wanted)
         self.kept.check(entries)
-        self.call.note_hooks(self.links)
+        self.call.prepare_for_hooks(self.links)
         pairs = zip(part.targets, given, strict=True)
         found = self.handed.pop(internals.backward_pass(), {})
         if arrived := {edge: own for edge, own in pairs if own is not None}:
