@@ -25,7 +25,7 @@ from ruda_fusion.trace.options import Options
 from ruda_fusion.trace.plan import Plan
 from ruda_fusion.trace.trace import Entry, SlotState, Trace
 
-_SHELF = "trials"
+_SHELF = "draws"
 # Both halves of the seed count, and the offset carries into its high half during the draw.
 _KEY = 0x1234_5678_9ABC_DEF1, 2**34 - NUMBERS_PER_CALL
 # Neither is a round number, so that each rounding shows.
@@ -38,6 +38,9 @@ def threads_for(device: torch.device, options: Options) -> int | None:
     """The threads of PyTorch's random kernels, or None if every draw must stay with those."""
     own = device_for(device)
     if not own.random_threads or own.is_capturing() or options.background or dry_run.current():
+        return None
+    # A draw of ours that runs in PyTorch waits for the GPU, which eager's never does.
+    if device.type == "cuda" and torch.cuda.get_sync_debug_mode():
         return None
     return own.random_threads if compiler.backend_for(device, options.backend) else None
 

@@ -32,7 +32,10 @@ def split_draw(func: Any, named: Named, options: Options) -> list[Tensor] | None
 
         key = ops.next_key(draw.increment, device=device)
         flat = operand.view(-1) if draw.name == "drawn_trials" else None
-        drawn = draw.op(key, *draw.arguments(flat)).as_strided(*layout[:2])
+        drawn = draw.op(key, *draw.arguments(flat))
+        if draw.name == "drawn_trials":
+            return [drawn.view(layout.shape)]
+        drawn = drawn.as_strided(*layout[:2])
         if draw.is_dropout:
             scaled = torch.ops.aten.native_dropout_backward(operand, drawn, draw.scale)
             return [scaled.as_strided(*layout[:2]), drawn]

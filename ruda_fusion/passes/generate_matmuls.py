@@ -88,7 +88,9 @@ def _as_stages(call: LibraryCall, graph: Graph, target: Target) -> list[Stage]:
     if not (favours(few, MAX_PACKED_ROWS) if as_dot else decide(few, most_rows)):
         return []
     parts = matrices.parts(few, many, depth, target) if as_dot else 1
-    shape = parts, rows, columns, quotient(depth, parts) or depth
+    part_depth = quotient(depth, parts)
+    assert part_depth is not None
+    shape = parts, rows, columns, part_depth
     part, m, n, k = (0 if axis.size == 1 else axis.expr for axis in make_axes(shape))
     k += part * shape[-1]
     left, right = a.element(m, k), b.element(k, n)

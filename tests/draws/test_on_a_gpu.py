@@ -71,6 +71,22 @@ def test_a_draw_that_differs_from_eagers_stays_with_pytorch(monkeypatch, tmp_pat
         check._agrees.cache_clear()
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_dropout_of_an_operand_that_loses_its_alignment(requires_grad):
+    x = torch.randn(5000, device="cuda", requires_grad=requires_grad)
+
+    def dropped(x):
+        return F.dropout(x, 0.3) + 1
+
+    def results(fn):
+        torch.manual_seed(0)
+        return [fn(x[start : start + 4096]) for start in (0, 4, 8, 12, 16, 1, 2, 20)]
+
+    step = ruda_fusion.capture(dropped)
+    compare(results(step), results(dropped), 0)
+    assert step.stats.replays >= 4
+
+
 def test_a_seeded_training_run_has_eagers_masks_and_stores_none(document):
     layers = (own for _ in range(3) for own in (nn.Linear(64, 64), nn.Dropout(0.3)))
     original, batches = nn.Sequential(*layers).cuda(), [8, 8, 8, 8, 11, 5, 17, 5, 40]

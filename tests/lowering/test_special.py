@@ -165,3 +165,12 @@ def test_running_extremes_and_sums(dim, backend, device):
 
     assert check_against_eager(extremes, backend, tolerance=0).eager_ops == 0
     assert check_against_eager(lambda: (x * 40).logcumsumexp(dim), backend).eager_ops == 0
+
+
+@pytest.mark.parametrize(("dtype", "fused_ops"), [(torch.float32, 0), (torch.float64, 1)], ids=str)
+def test_polygamma_whose_factorial_overflows_stays_with_pytorch(dtype, fused_ops):
+    x = torch.tensor([-100.25, 3.0, 1000.0], dtype=dtype)
+    with ruda_fusion.fuse(backend="llvm") as context:
+        got = x.polygamma(40)
+    torch.testing.assert_close(got, x.polygamma(40), equal_nan=True)
+    assert context.stats.fused_ops == fused_ops

@@ -1,6 +1,7 @@
 """Large matmuls with epilogues, which a replay generates on Hopper."""
 
 import dataclasses
+import sys
 
 import pytest
 import torch
@@ -111,3 +112,12 @@ def test_it_uses_the_copy_engine_and_has_a_form_for_ampere(backend, device, monk
     assert "cp.async.bulk.tensor" in hopper.assembly and hopper.scratch_bytes
     assert 2 * hopper.shared_bytes <= 227 * 1024
     assert "mma.sync" in ampere.assembly and not ampere.scratch_bytes
+
+
+def test_64_bit_indices_with_one_block_of_columns(backend, device, monkeypatch):
+    monkeypatch.setattr(
+        sys.modules["ruda_fusion.codegen.triton.emit"], "fits_int32", lambda _: False
+    )
+    operands = whole(device, 512, 64), whole(device, 64, 128)
+    stats = replayed(lambda x, weight: (x @ weight).relu() + 3, operands, backend)
+    assert (stats.kernels, stats.library_ops) == (1, 0)

@@ -45,7 +45,8 @@ class MatmulIndexer(Indexer):
 
     def start_of(self, dim: Dim) -> str:
         """The first position of this tile, or of this step, as an int32."""
-        start = self._starts[dim] or "0"
+        if (start := self._starts[dim]) is None:
+            return "0"
         return f"({start}).to(tl.int32)" if self.wide and dim.mode == "grid" else start
 
     def layout_of(self, at: Int, plane: Sequence[Dim]) -> tuple[Int, list[Int]] | None:

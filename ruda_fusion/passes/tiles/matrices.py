@@ -96,7 +96,9 @@ def tiled(kernel: Kernel) -> Kernel:
     # At full depth, two dots of the largest block outgrow the 99 KB of shared memory of some GPUs.
     inner, width = _step(first, DEPTH // 2 if others and rows == ROW_BLOCKS[-1] else DEPTH)
     if inner.size != width:
-        rewriter, _, inner = splitting(inner, quotient(inner.size, width) or 1, width)
+        steps = quotient(inner.size, width)
+        assert steps is not None
+        rewriter, _, inner = splitting(inner, steps, width)
         kernel = kernel.rewrite(rewriter)
     (reduced,), (weight, other) = kernel.reduced, roles(kernel.reductions[0])
 

@@ -17,9 +17,9 @@ from ruda_fusion.engine.threads import run_alone
 from ruda_fusion.replay.cuda_graphs.graphs import CudaGraphs, holds_little, pays
 from ruda_fusion.replay.cuda_graphs.piecewise import Piecewise
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
-from ruda_fusion.replay.execution.compiled import CompiledGraph, RunSegment
+from ruda_fusion.replay.execution.compiled import CompiledGraph, GuardFailed, RunSegment
 from ruda_fusion.replay.execution.verification import verify
-from ruda_fusion.replay.recording.graph import EMPTY
+from ruda_fusion.replay.recording.graph import EMPTY, RecordedGraph
 from ruda_fusion.trace.events import PLAN_RANGE
 
 # A smaller argument is always copied to where the CUDA graph reads. That takes one short kernel.
@@ -33,6 +33,14 @@ MAX_PLACES = 8
 REPLAYS_PER_CAPTURE = 64
 
 _log = logging.getLogger(__name__)
+
+
+def _read_by_dropout(graph: RecordedGraph, inputs: Collection[int]) -> list[int]:
+    """Eager's mask depends on the alignment of these inputs, so an aligned copy will not do."""
+    is_split = any(step.name == "next_key" for step in graph.calls)
+    names = {"native_dropout", "native_dropout_backward"} if is_split else {"native_dropout"}
+    read = {step.operands[0].slot for step in graph.calls if step.name in names}
+    return sorted(read.intersection(inputs))
 
 
 class Replayer:
@@ -56,6 +64,7 @@ class Replayer:
         self._alignment = device_for(graph.device).alignment
         self._used = sorted(compiled.reads.intersection(inputs))
         self._arguments = set(arguments) - graph.updated
+        self._dropped = _read_by_dropout(graph, self._used) if self._alignment > 1 else []
         self._start_graphs(workspace)
         staying = {*inputs, *held} - {*arguments}
         staying = {slot for slot in staying if isinstance(graph.sizes[slot], int)}
@@ -87,6 +96,8 @@ class Replayer:
         """Run the graph, and fill in the slots that it makes."""
         for slot, storage in self._held:
             storages[slot] = storage
+        if self._dropped and binary.module and self._unaligned(storages, self._dropped):
+            raise GuardFailed("dropout's operand has another alignment")
         with dispatcher.BelowDispatch():
             if dispatcher.is_profiled() and binary.module:
                 binary.module.call_in_range(PLAN_RANGE, functools.partial(self._run, storages))
@@ -143,8 +154,7 @@ class Replayer:
     ) -> set[int]:
         """Launch each step. Returns the inputs that had to be copied, as they were not aligned."""
         graph = self._graph
-        addresses = np.frombuffer(binary.module.addresses(storages, self._used), np.uint64)
-        slots = [self._used[at] for at in np.flatnonzero(addresses % self._alignment)]
+        slots = self._unaligned(storages, self._used)
         unaligned = {slot: as_bytes(storages[slot], self.compiled.sizes[slot]) for slot in slots}
         for slot, own in unaligned.items():
             storages[slot] = storage_of(own.clone())
@@ -152,6 +162,10 @@ class Replayer:
         for slot in graph.updated.intersection(unaligned):
             unaligned[slot].copy_(as_bytes(storages[slot]))
         return set(slots)
+
+    def _unaligned(self, storages: Storages, slots: list[int]) -> list[int]:
+        addresses = np.frombuffer(binary.module.addresses(storages, slots), np.uint64)
+        return [slots[at] for at in np.flatnonzero(addresses % self._alignment)]
 
     def _capture(self, given: Storages, workspace: Workspace, place: bytes) -> None:
         copied = {*self._used} - {*self._pinned}

@@ -22,9 +22,11 @@ LARGE_RESULT_BYTES = 2**26
 # A tail has at most this share of the steps.
 MAX_TAIL_SHARE = 1 / 8
 
-# The libraries of these ops wait for the GPU, to raise their errors or to plan their work.
+# The libraries of these ops wait for the GPU, to raise their errors or to plan their work. A draw
+# that is not fused waits to read its key.
 _WAITING = re.compile(
     r"_?linalg_(?!vector_norm|cross).*|cholesky.*|triangular_solve|geqrf|ormqr|_fft_.*|.*rnn.*"
+    r"|drawn_.*"
 )
 # These ops run in cuDNN or in kernels of PyTorch's own. Any other might call cuBLAS.
 _WITHOUT_CUBLAS = re.compile(r"convolution|_scaled_dot_product_(cudnn|flash|efficient)_attention")

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ruda_fusion import compiler
+from ruda_fusion.draws.calls import is_dense
 from ruda_fusion.replay.recording.attention import wants_eagers_bits
 from ruda_fusion.replay.recording.graph import RecordedGraph, RecordedOp, RecordedRead, TensorRef
 from ruda_fusion.symbolic import at_most, hint, product
@@ -73,14 +74,9 @@ def _suits(step: RecordedOp, graph: RecordedGraph) -> bool:
         all(type(own) in (int, float) for own in constants)
         and query[0] == key[0]
         and step.made[0].layout.dtype is not torch.float64
-        and _is_row_major(_grouped(step.made[0], key[1]).layout)
+        and is_dense(_grouped(step.made[0], key[1]).layout, [0, 1, 2, 3])
         and 0 < hint(_products_of(step)) <= MAX_PRODUCTS
     )
-
-
-def _is_row_major(layout: Layout) -> bool:
-    shape, strides, _ = layout
-    return all(n == 1 or strides[d] == product(shape[d + 1 :]) for d, n in enumerate(shape))
 
 
 def _products_of(step: RecordedOp) -> Any:

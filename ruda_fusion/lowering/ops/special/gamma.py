@@ -26,8 +26,8 @@ _STIRLING = -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12
 MAX_DIMENSIONS = 3
 # Up to this order `polygamma` has a short formula. Its powers magnify the rounding of their bases.
 MAX_SHORT_ORDER = 4
-# The factorial of a higher order overflows fp64.
-MAX_ORDER = 170
+# The factorial of a higher order overflows fp32, and fp64.
+MAX_ORDER, MAX_FP64_ORDER = 34, 170
 
 
 def _without_roots(t: Tensor) -> Tensor:
@@ -135,8 +135,8 @@ def _high_polygamma(order: int, x: Node) -> Node:
 def polygamma(call: LoweringCall, first: Array | int, second: Array | int) -> Array:
     # The order is the first argument, but the second in place.
     x, order = (first, second) if isinstance(first, Array) else (second, first)
-    assert isinstance(order, int)
-    require(order <= MAX_ORDER, "a high order")
+    assert isinstance(x, Array) and isinstance(order, int)
+    require(order <= (MAX_FP64_ORDER if x.dtype == FLOAT64 else MAX_ORDER), "a high order")
 
     def formula(a: Node) -> Node:
         if order > MAX_SHORT_ORDER:
