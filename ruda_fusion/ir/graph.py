@@ -265,6 +265,8 @@ class Graph:
     # Grouping also lists the calls among the kernels. Until then, only data flow orders them
     # relative to the stages.
     calls: Sequence[LibraryCall] = ()
+    # The origins of the calls whose place stages have taken.
+    replaced_calls: Sequence[int] = ()
     # For each value that is written in place, the first version of its storage.
     backing_buffers: Mapping[Value, Value] = field(default_factory=dict)
 
@@ -298,7 +300,8 @@ class Graph:
         at = sum(max(stage.source_ops) < call.origin for stage in stages)
         stages[at:at] = new
         calls = [other for other in self.calls if other is not call]
-        return replace(self, calls=calls).with_stages(stages)
+        replaced = *self.replaced_calls, call.origin
+        return replace(self, calls=calls, replaced_calls=replaced).with_stages(stages)
 
     def with_calls_reading(self, same: Mapping[Value, Value]) -> Graph:
         return replace(self, calls=[call.redirect(same) for call in self.calls])

@@ -41,7 +41,8 @@ class _Inliner:
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self.stages = dict(enumerate(graph.stages))
-        self._target, self._call_origins = target, [call.origin for call in graph.calls]
+        self._target = target
+        self._call_origins = sorted([*graph.replaced_calls, *(own.origin for own in graph.calls)])
         self._observed, self._updated_by_calls = graph.observed, graph.updated_by_calls
         self._overwriter = {stage.base: at for at, stage in self.stages.items() if stage.base}
         self._readers: dict[Value, dict[int, None]] = {}
@@ -86,7 +87,7 @@ class _Inliner:
                 self.stages[at] = new
 
     def _span_a_call(self, readers: list[int]) -> bool:
-        """Whether a library call comes between two of the readers."""
+        """Whether a library call, or a generated matmul, comes between two of the readers."""
         latest = (
             max(self.stages[at].source_ops, default=0) for at in readers if self._call_origins
         )

@@ -29,7 +29,9 @@ def install(monkeypatch, tmp_path):
             card = cards[getattr(gpu, "index", gpu)]
             if isinstance(card, str):
                 return types.SimpleNamespace(gcnArchName=f"{card}:sramecc+:xnack-")
-            return types.SimpleNamespace(major=card // 10, minor=card % 10)
+            return types.SimpleNamespace(
+                major=card // 10, minor=card % 10, multi_processor_count=132
+            )
 
         trials = []
         monkeypatch.setattr(torch.version, "hip", "7.0" if isinstance(cards[0], str) else None)
@@ -52,8 +54,9 @@ def serving(index=0):
 
 
 def test_each_card_gets_its_own_form_or_none(install):
-    trials = install(70, 75, 90)
+    trials = install(70, 75, 80, 90)
     assert serving(0) is None and serving(2) is BACKENDS["triton"]
+    assert not serving(2).target.persistent_tiles and serving(3).target.persistent_tiles == 264
     assert type(serving(1)) is triton.PortableBackend
     assert ruda_fusion.backends()["triton"] is None and trials == [("cuda:1", "triton")]
 

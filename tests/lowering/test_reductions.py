@@ -61,17 +61,19 @@ def test_long_rows(backend, device, document):
 
 
 @at_full_size
-@pytest.mark.parametrize("length", [40_000, 50_257])
+@pytest.mark.parametrize("length", [40_000, 40_001, 50_257])
 def test_a_long_softmax_finds_maximum_and_sum_in_one_pass(backend, device, document, length):
     x = normal(device, 4, length) * 5
     x[1, : length // 2] = -INF
     x[2] += torch.linspace(0, 200, length, device=device)
     x[3, -1] = 90
-    got, (source,) = fused(lambda: x.log_softmax(1), backend, document)
+    got, sources = fused(lambda: x.log_softmax(1), backend, document)
     compare(got, x.double().log_softmax(1).float())
-    if backend != "numpy":
+    if backend in ("interpreter", "triton") and length > 50_000:
+        assert len(sources) > 1  # So few rows that are so long are split, to fill a GPU.
+    elif backend != "numpy":
         # One pass reduces and one stores. An odd row takes a second loop for its ends.
-        assert loops(source) == (4 if length % 2 else 2)
+        assert [*map(loops, sources)] == [4 if length % 2 else 2]
 
 
 @at_full_size

@@ -78,3 +78,12 @@ def test_exact_numerics_keep_the_library(backend, device):
     operands = operands_of(device, 30)[:3]
     assert all(torch.equal(step(*operands), builtin(*operands)) for _ in range(3))
     assert step.stats.library_ops == 1
+
+
+def test_one_compilation_serves_a_growing_cache(backend, device):
+    step, compiled = ruda_fusion.capture(builtin, backend=backend), []
+    for keys in 20, 21, 22, 23, 128, 129, 300, 1000:
+        operands = operands_of(device, keys, 1, (2, 1), 64)[:3]
+        torch.testing.assert_close(step(*operands), builtin(*operands), atol=2e-2, rtol=2e-2)
+        compiled.append(step.stats.compiled)
+    assert compiled[3] == compiled[-1] and (step.stats.replays, step.stats.library_ops) == (6, 0)

@@ -62,3 +62,19 @@ def test_more_rows_and_odd_or_great_depths_stay_with_the_library(backend, device
     rows, depth, columns = sizes
     operands = whole(device, rows, depth), whole(device, depth, columns)
     assert replayed(lambda a, b: a @ b + 0, operands, backend).library_ops == 1
+
+
+def test_each_layer_adds_its_residual_once(backend, device, document):
+    def layers(x, *weights):
+        for weight in weights:
+            x = x + F.linear(x - x.amax(-1, keepdim=True), weight)
+        return x
+
+    operands = [whole(device, rows, 16, dtype=torch.float32) for rows in (1, *[16] * 5)]
+    step = ruda_fusion.capture(layers, backend=backend)
+    for _ in range(3):
+        with ruda_fusion.fuse(backend=backend) as context:
+            got = step(*operands)
+    compare(got, layers(*operands), 0)
+    sources = [kernel["source"] for kernel in document(context)["kernels"]]
+    assert 0 < max(source.count("tl.load(") for source in sources) <= 4

@@ -194,7 +194,9 @@ def _columns(inner: list[Var], outer: list[Var], lane: LaneProfile, target: Targ
     is_broadcast = outer[-1] not in leader.strides
     sector = SECTOR_BYTES // (2 if is_broadcast else leader.itemsize)
     narrow, wide = (dim(outer, min(n * sector, area // 4)).block for n in (2, 4))
-    if row := _whole(inner, 2 * area // narrow):
+    # A whole model would compile again when such a column outgrew its block, as a cache does.
+    may_grow = target.is_gpu and is_general(extent(inner))
+    if not may_grow and (row := _whole(inner, 2 * area // narrow)):
         block = max(wide if row.block * wide <= 2 * area else narrow, area // row.block)
         block = _shrink_for_occupancy(block, min(narrow, sector), row.block, outer, target)
     else:
