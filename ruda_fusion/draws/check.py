@@ -37,7 +37,7 @@ _log = logging.getLogger(__name__)
 def threads_for(device: torch.device, options: Options) -> int | None:
     """The threads of PyTorch's random kernels, or None if every draw must stay with those."""
     own = device_for(device)
-    if not own.random_threads or own.is_capturing() or options.background or dry_run.current():
+    if not own.random_threads or own.is_capturing() or options.background:
         return None
     # A draw of ours that runs in PyTorch waits for the GPU, which eager's never does.
     if device.type == "cuda" and torch.cuda.get_sync_debug_mode():
@@ -47,6 +47,8 @@ def threads_for(device: torch.device, options: Options) -> int | None:
 
 def agrees(draw: Draw, device: torch.device, options: Options) -> bool:
     """Whether such draws give eager's bits, and advance the generator as far."""
+    if dry_run.current():  # It compiles what a real run most likely will, and runs no kernel.
+        return True
     # Each thread calls Philox more than once, and the last round is not full.
     count = (2 * NUMBERS_PER_CALL + 1) * draw.threads + 8
     sample = Draw(draw.name, count, draw.dtype, draw.threads, *_NUMBERS)

@@ -50,10 +50,15 @@ def _shape_only(name: str, key: Tensor, count: int, dtype: torch.dtype, *_: Any)
     return key.new_empty(count, dtype=torch.bool if name == "drawn_dropout_mask" else dtype)
 
 
+def _blank_key(_: int, *, device: torch.device) -> Tensor:
+    return torch.empty(2, dtype=torch.int64, device=device)
+
+
 _library = torch.library.Library(OWN_NAMESPACE, "FRAGMENT")
 _library.define(
     "next_key(SymInt increment, *, Device device) -> Tensor", tags=torch.Tag.nondeterministic_seeded
 )
+torch.library.register_fake(f"{OWN_NAMESPACE}::next_key", _blank_key, lib=_library)
 _library.define("drawn_trials(Tensor key, Tensor chances) -> Tensor")
 _library.impl("drawn_trials", _run_trials, "CompositeExplicitAutograd")
 for _name in EAGER_DRAWS:

@@ -19,6 +19,7 @@ from ruda_fusion.modes.autotune.tuner import HOT_RUNS
 from ruda_fusion.modes.dry_run.calls import is_followed, refusal, skip_call
 from ruda_fusion.modes.dry_run.contents import Contents
 from ruda_fusion.modes.dry_run.plans import skip_trace
+from ruda_fusion.trace.ops import OWN_NAMESPACE
 from ruda_fusion.trace.plan import Plan, Template
 from ruda_fusion.trace.trace import Trace
 
@@ -93,7 +94,7 @@ class DryRun:
             if isinstance(place, torch.device) and device_for(place).is_lazy:
                 raise refusal(f"ops on {place}")
         # Another library's op may read any tensor, and do anything.
-        is_opaque = traits.kind is OpKind.OPAQUE or func.namespace != "aten"
+        is_opaque = traits.kind is OpKind.OPAQUE or func.namespace not in ("aten", OWN_NAMESPACE)
         if is_opaque:
             self._contents.fill_all()
         if torch.Tag.nondeterministic_seeded in func.tags:
