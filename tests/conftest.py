@@ -188,6 +188,17 @@ def set_limit(monkeypatch):
 
 
 @pytest.fixture
+def set_target(backend, device, monkeypatch):
+    """A function that changes fields of the target, in the backend that serves this very card."""
+
+    def change(**fields):
+        own = compiler.backend_for(torch.empty(0, device=device).device, backend)
+        monkeypatch.setattr(own, "target", replace(own.target, **fields))
+
+    return change
+
+
+@pytest.fixture
 def set_features(monkeypatch):
     """A function that gives the CPU some of a GPU's features for this test."""
 

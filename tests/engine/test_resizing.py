@@ -146,7 +146,7 @@ def logging_rows(table, width, steps):
         for step in steps:
             state = state * 0.5 + table[step, step % 3 :][:width]
             history[step, step % 5 :][:width] = state
-            state = state + torch.rand_like(state)
+            state = state + torch.randint_like(state, 9)  # It runs in PyTorch, and so flushes.
         return history, state
 
     return run

@@ -1,12 +1,9 @@
 """Live values that a flush leaves pending, because computing them again is cheaper than storing."""
 
-import dataclasses
-
 import pytest
 import torch
 
 import ruda_fusion
-from ruda_fusion.codegen import BACKENDS
 from tests.compare import check_against_eager, compare
 
 pytestmark = [
@@ -20,9 +17,8 @@ pytestmark = [
 
 
 @pytest.fixture(autouse=True)
-def _small_values_count(backend, monkeypatch):
-    target = dataclasses.replace(BACKENDS[backend].target, recomputed_bytes=64)
-    monkeypatch.setattr(BACKENDS[backend], "target", target)
+def _small_values_count(set_target):
+    set_target(recomputed_bytes=64)
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from ruda_fusion.replay.cuda_graphs.piecewise import Piecewise
 from ruda_fusion.replay.execution.replayer import Replayer
 from ruda_fusion.replay.execution.segments import cut
 from ruda_fusion.replay.execution.traces import OpTable
+from ruda_fusion.replay.recording import decoding
 from tests.compare import compare
 from tests.replay import CALLS, compiled_graph
 
@@ -24,6 +25,12 @@ WIDTH, HEADS, LAYERS = 64, 4, 3
 on_a_gpu = pytest.mark.parametrize(
     "backend", [pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
 )
+
+
+@pytest.fixture
+def library_attention(monkeypatch):
+    """A short cache then goes to the library, as a long one does."""
+    monkeypatch.setattr(decoding, "MAX_PRODUCTS", 0)
 
 
 def decoder(randn):
@@ -52,6 +59,7 @@ def decode(step, randn, count, between=lambda position: None):
     return [(between(at), step(randn(1, WIDTH), cache), *cache) for at in range(count)]
 
 
+@pytest.mark.usefixtures("library_attention")
 def test_only_the_steps_at_the_cache_are_left_out_of_graphs(capture, randn, monkeypatch):
     monkeypatch.setattr(pieces, "MIN_STEPS", 1)  # A GPU fuses some pieces into fewer steps.
     step = capture(decoder(randn)[0])
@@ -150,6 +158,7 @@ def test_pieces_follow_their_weights_and_the_stream(capture, randn, change):
 
 @on_a_gpu
 @pytest.mark.parametrize("case", ["decoding", "causal", "masked", "biased"])
+@pytest.mark.usefixtures("library_attention")
 def test_attention_at_changing_lengths_needs_no_plans(capture, randn, case):
     def operands(length):
         rows, heads = (1, 2) if case == "decoding" else (length, 4)

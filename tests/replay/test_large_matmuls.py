@@ -1,6 +1,5 @@
 """Large matmuls with epilogues, which a replay generates on Hopper."""
 
-import dataclasses
 import sys
 
 import pytest
@@ -10,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ruda_fusion
-from ruda_fusion import compiler
 from ruda_fusion.codegen.triton import TritonBackend, toolchain
 from ruda_fusion.lowering.ops import libraries
 from tests.compare import compare
@@ -22,10 +20,9 @@ pytestmark = pytest.mark.parametrize(
 
 
 @pytest.fixture(autouse=True)
-def _two_programs(backend, device, monkeypatch):
+def _two_programs(set_target):
     """Small matrices then take the paths of large ones, on any card."""
-    own = compiler.backend_for(torch.empty(0, device=device).device, backend)
-    monkeypatch.setattr(own, "target", dataclasses.replace(own.target, persistent_tiles=2))
+    set_target(persistent_tiles=2)
 
 
 @settings(settings.get_profile("seeded"), max_examples=4)

@@ -154,9 +154,9 @@ def test_lines_are_noted_only_on_request(document):
 
 
 def test_bytes_follow_the_sizes(backend, device, document):
+    inputs = [torch.randn(length, device=device) for length in (100, 200, 300)]
     with ruda_fusion.fuse(backend=backend) as context:
-        for length in (100, 200, 300):
-            x = torch.randn(length, device=device)
+        for x in inputs:
             ruda_fusion.sync((x * 2 + 1).relu())
     figures = [(step["moved_bytes"], step["saved_bytes"]) for step in document(context)["steps"]]
     assert figures == [(800, 1600), (1600, 3200), (2400, 4800)]

@@ -32,7 +32,7 @@ def durations(profile, name):
 def test_kernels_and_library_calls_have_times_and_floors(backend, device, timed):
     x = torch.ones(64, 64, device=device)
     with torch.profiler.profile() as profile, ruda_fusion.fuse(backend=backend) as context:
-        torch.bmm(x.neg()[None], x[None]).bernoulli_(0.5)
+        torch.bmm(x.neg()[None], x[None]).geometric_(0.5)
     kernel, library, draw = timed(context, profile)["steps"]
     assert [kernel["seconds"]] == pytest.approx(durations(profile, "fused_neg"))
     assert kernel["floor_seconds"] == pytest.approx(2 * x.nbytes * 1e-6)
