@@ -18,6 +18,7 @@ pytest.importorskip("fast_sugiyama")
 selenium = pytest.importorskip("selenium.webdriver")
 Keys = selenium.Keys
 
+DATA = Path(__file__).parent.parent / "data"
 STEP_NODES = ".pair > :last-child .node"
 UNITS = {"\u00b5s": 1e-6, "ms": 1e-3, "s": 1}
 
@@ -160,8 +161,21 @@ def test_the_line_that_costs_most_needs_no_click_and_its_step_one(page, training
     assert page.rows()[0]["source"] == text
 
 
-def test_a_gpus_idle_time_has_a_row(page, training, tmp_path):
-    """The times of a CPU stand in for a GPU's here. Only the page is tested."""
+def test_a_stored_dump_from_a_gpu_with_its_profile(page, tmp_path):
+    """It is of three MLP blocks in fp32, run lazily on an H200 with torch 2.11."""
+    document = json.loads((DATA / "dump-from-an-h200.json").read_text())
+    dump(document, tmp_path / "page.html")
+    page.open(tmp_path / "page.html")
+    idle, product, *_ = rows = check_the_table_of_times(page, document)
+    assert (idle["step"], idle["share"]) == ("GPU idle", "75.3%")
+    assert (product["step"], product["count"], product["module"]) == ("mm", "3", "*.up")
+    assert float(product["vs floor"][:-1]) == pytest.approx(1.3, abs=0.05)
+    assert sum(int(row["count"] or 0) for row in rows) == len(document["steps"])
+    assert "The GPU was idle for 2.01 ms (75.3%)" in page.text("#details")
+    assert page.text("#costliest pre").startswith("return x + self.down(")
+
+
+def test_a_kernel_that_no_step_explains_has_a_row(page, training, tmp_path):
     profile = {"device": "gpu", "seconds": 8, "idle_seconds": 2}
     profile["other"] = [{"name": "a_kernel_in_a_graph", "count": 3, "seconds": 4}]
     dump(training.document | {"profile": profile}, tmp_path / "page.html")
@@ -170,7 +184,6 @@ def test_a_gpus_idle_time_has_a_row(page, training, tmp_path):
         ("a_kernel_in_a_graph", "50.0%"),
         ("GPU idle", "25.0%"),
     ]
-    assert "The GPU was idle for 2 s (25.0%)" in page.text("#details")
 
 
 @pytest.mark.gpu
