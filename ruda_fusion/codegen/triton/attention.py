@@ -6,7 +6,7 @@ of its weights and its weighted values, and rescales the last two when the first
 
 import math
 
-from ruda_fusion.codegen.triton.matmul import MatmulWriter, PipelinedIndexer
+from ruda_fusion.codegen.triton.matmul import DotLoopIndexer, MatmulWriter
 from ruda_fusion.codegen.triton.primitives import constant, type_name
 from ruda_fusion.ir.dtypes import FLOAT32
 from ruda_fusion.ir.node import Weighing
@@ -17,7 +17,7 @@ _LOWEST = constant(-math.inf, FLOAT32)
 class AttentionWriter(MatmulWriter):
     """Writes a kernel that `generate_attention` has made."""
 
-    _indexer_class = PipelinedIndexer
+    _indexer_class = DotLoopIndexer
 
     def _write_tile(self) -> None:
         _, queries, features, depth, keys = self._kernel.tile

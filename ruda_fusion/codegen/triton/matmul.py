@@ -56,7 +56,7 @@ class MatmulIndexer(Indexer):
         return (offset, [strides[own] for own in steps]) if {*strides} == {*steps} else None
 
 
-class PipelinedIndexer(MatmulIndexer):
+class DotLoopIndexer(MatmulIndexer):
     """An indexer whose loop asks for no pipelining of its own."""
 
     def _prefetch_depth(self, loop: Dim) -> int:

@@ -6,7 +6,7 @@ fetch a whole plane, with zeros past the operand's edges. Elsewhere Triton makes
 """
 
 from ruda_fusion.codegen.triton.indexing import block_count, program_count
-from ruda_fusion.codegen.triton.matmul import MatmulWriter, PipelinedIndexer
+from ruda_fusion.codegen.triton.matmul import DotLoopIndexer, MatmulWriter
 from ruda_fusion.ir.graph import Dim
 from ruda_fusion.ir.node import Node
 
@@ -18,7 +18,7 @@ BAND = 16
 class PersistentMatmulWriter(MatmulWriter):
     """Writes a kernel that `generate_large_matmuls` has made."""
 
-    _indexer_class = PipelinedIndexer
+    _indexer_class = DotLoopIndexer
 
     def write(self, program: str) -> None:
         (rows, columns, depth), body = self._kernel.tile, self._body
