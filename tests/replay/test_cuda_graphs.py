@@ -241,11 +241,9 @@ def test_work_on_two_devices_is_not_saved(capture, randn, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("rows", "depth", "has_graphs"), [(64, 24, True), (2**16, 24, False), (2**15, 60, True)]
-)
-def test_a_context_makes_no_graph_that_would_hold_much_memory(rows, depth, has_graphs):
-    layers = (own for _ in range(depth) for own in (torch.nn.Linear(256, 256), torch.nn.Tanh()))
+@pytest.mark.parametrize(("rows", "has_graphs"), [(64, True), (2**16, False)])
+def test_a_context_makes_no_graph_that_would_hold_much_memory(rows, has_graphs):
+    layers = (own for _ in range(24) for own in (torch.nn.Linear(256, 256), torch.nn.Tanh()))
     net = torch.nn.Sequential(torch.nn.Linear(4, 256), *layers, torch.nn.Linear(256, 4)).cuda()
     step, x = ruda_fusion.capture(net), torch.randn(rows, 4, device="cuda")
     with torch.no_grad():

@@ -4,7 +4,6 @@ from collections.abc import Collection
 
 from torch.cuda import CUDAGraph
 
-from ruda_fusion.devices import device_for
 from ruda_fusion.engine.executor import Storages
 from ruda_fusion.replay.cuda_graphs.memory import peak_bytes
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
@@ -21,10 +20,6 @@ FEW_INPUTS, FEW_RESULTS = 8, 32
 # The rest of the program cannot use a CUDA graph's working memory. So unless the user has asked for
 # the replay, that may be only this many bytes, or this share of the call's inputs.
 MAX_HELD_BYTES, MAX_HELD_SHARE = 2**25, 1 / 16
-# A call with so few bytes for each step waits for its launches. It may hold a share of the card.
-HELD_BYTES_PER_STEP, MAX_CARD_SHARE = 2**20, 1 / 256
-# Its results are then held twice, so they may be only this share of that memory.
-MAX_RESULT_SHARE = 1 / 4
 
 
 def pays(compiled: CompiledGraph, copied: Collection[int]) -> bool:
@@ -48,12 +43,7 @@ def holds_little(compiled: CompiledGraph) -> bool:
     inputs = sum(compiled.sizes[slot] for slot in compiled.reads - compiled.graph.made)
     captured = (own for own in compiled.segments if own and own is not compiled.tail)
     held = sum(peak_bytes(own.plan, own.trace) for own in captured)
-    if held <= max(MAX_HELD_BYTES, MAX_HELD_SHARE * inputs):
-        return True
-    card = device_for(compiled.graph.device).total_bytes
-    results = sum(compiled.sizes[slot] for slot in compiled.copied_results)
-    most = min(HELD_BYTES_PER_STEP * compiled.step_count, MAX_CARD_SHARE * card)
-    return held <= most and results <= MAX_RESULT_SHARE * held
+    return held <= max(MAX_HELD_BYTES, MAX_HELD_SHARE * inputs)
 
 
 class CudaGraphs:
