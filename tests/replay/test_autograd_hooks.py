@@ -168,6 +168,21 @@ def test_a_late_hook_may_change_a_weight_whose_layer_is_done():
     assert_both_passes_replay(both(program, three_layers(), "llvm"), 6)
 
 
+def test_a_late_hook_that_changes_an_independent_results_weight_raises():
+    net, x = Heads(), torch.randn(3, 4)
+    step = ruda_fusion.capture(net, backend="llvm")
+    for _ in range(3):
+        sum(step(x)).sum().backward()
+
+    def halve(_):
+        net.layers[3].weight.data.mul_(0.5)
+
+    loss = sum(step(x)).sum()
+    net.layers[2].weight.register_hook(halve)
+    with pytest.raises(RuntimeError, match="before the forward pass"):
+        loss.backward()
+
+
 def test_a_hook_that_writes_to_a_saved_weight_gets_eagers_error():
     net, x = three_layers(), torch.randn(3, 4)
     step = warmed_up(net, x)
