@@ -5,6 +5,7 @@ The sum over a window's last axis is a loop, and the other taps are written out 
 that `passes/unroll_and_jam.py` can share their loads between rows.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -94,6 +95,14 @@ def _summed(
     return call.filtered(Array.of((*shape, counts[-1]), column))
 
 
+def chosen(choices: Sequence[Array], axis: int, at: Index) -> Node:
+    """The element of the choice whose position is the index along this axis."""
+    found = choices[0][at]
+    for position, own in enumerate(choices[1:], start=1):
+        found = where(inside([at[axis] - position]), own[at], found)
+    return found
+
+
 def filtered(
     call: LoweringCall, x: Array, weight: Array, axes: Sequence[WindowAxis], shape: Shape
 ) -> Array:
@@ -138,13 +147,6 @@ def weight_gradient(call: LoweringCall, grad: Array, x: Array, axes: Sequence[Wi
 
         return call.reduce("add", Array.of(shape, term), plane).squeeze(plane)
 
-    first, *others = map(of_each_image, range(separate))
-
-    def element(at: Index) -> Node:
-        found = first[at]
-        for column, sums in enumerate(others, start=1):
-            found = where(inside([at[-1] - column]), sums[at], found)
-        return found
-
+    element = functools.partial(chosen, [*map(of_each_image, range(separate))], -1)
     whole = call.reduce("add", Array.of((*grad.shape[:2], *widths), element), [0])
     return whole.squeeze([0]).unsqueeze(1)

@@ -8,7 +8,7 @@ gradient is a depthwise one for each filter or channel of a group.
 import functools
 from collections.abc import Sequence
 
-from ruda_fusion.ir.node import Node, inside, where
+from ruda_fusion.ir.node import Node
 from ruda_fusion.lowering.array import Array, Index, Shape, each, replaced
 from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops import depthwise
@@ -78,15 +78,9 @@ def weight_gradient(
 ) -> Array:
     channels, filters = _group_of(weight, x.shape)
     members = (_member(x, grad.shape[1], filters, channels, own) for own in range(channels))
-    first, *others = (depthwise.weight_gradient(call, grad, own, axes) for own in members)
-
-    def element(at: Index) -> Node:
-        found = first[at]
-        for channel, sums in enumerate(others, start=1):
-            found = where(inside([at[1] - channel]), sums[at], found)
-        return found
-
-    return Array.of(replaced(first.shape, 1, weight.shape[1]), element)
+    sums = [depthwise.weight_gradient(call, grad, own, axes) for own in members]
+    element = functools.partial(depthwise.chosen, sums, 1)
+    return Array.of(replaced(sums[0].shape, 1, weight.shape[1]), element)
 
 
 def _group_of(weight: Array, input_shape: Shape) -> tuple[int, int]:
