@@ -23,7 +23,7 @@ ROWS = {
     "norms, softmax and losses": "norms losses",
     "pooling and resampling": "pooling resampling warping",
     "gradients": "gradients",
-    "[random draws](usage.md#random-numbers), which PyTorch's split into": "draws",
+    "the ops into which [random draws](usage.md#random-numbers) are split": "draws",
     "lists": "foreach",
     "[library calls](usage.md#matmul-convolution-and-attention)": "libraries convolution attention",
 }
@@ -36,7 +36,7 @@ This table lists every op that has a lowering rule, by its name in ATen. An op t
 from others, such as `F.cross_entropy`, fuses if those do. Each op fuses with its in-place, scalar
 and `out=` forms, and an elementwise one with its `_foreach_` form too. The types are bool, the
 signed integers, uint8, fp16, bf16, fp32 and fp64. **Bold** ops also fuse in complex64 and
-complex128.
+complex128. `attend`, which is attention for decoding, and the `drawn_` ops are ruda-fusion's own.
 
 A rule may still leave a call to PyTorch. [usage.md](usage.md#what-fuses) has the common cases, and
 `stats.eager_reasons` gives the reason for each call.

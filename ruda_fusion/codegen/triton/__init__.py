@@ -98,7 +98,7 @@ class TritonBackend(Backend):
 class PortableBackend(TritonBackend):
     """Generates kernels with none of the instructions that came with Ampere, for Turing and AMD.
 
-    It uses no matrix units, so dense matmuls and attention stay with the libraries.
+    It uses no matrix units, so dense matmuls and most attention stay with the libraries.
     """
 
     target = replace(TritonBackend.target, half_arithmetic=False, matrix_units=False)
