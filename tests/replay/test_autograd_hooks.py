@@ -168,19 +168,18 @@ def test_a_late_hook_may_change_a_weight_whose_layer_is_done():
     assert_both_passes_replay(both(program, three_layers(), "llvm"), 6)
 
 
-def test_a_late_hook_that_changes_an_independent_results_weight_raises():
-    net, x = Heads(), torch.randn(3, 4)
-    step = ruda_fusion.capture(net, backend="llvm")
-    for _ in range(3):
-        sum(step(x)).sum().backward()
+def test_a_late_hook_may_change_an_independent_results_weight():
+    def program(net):
+        def halve(_):
+            net.layers[3].weight.data.mul_(0.5)
 
-    def halve(_):
-        net.layers[3].weight.data.mul_(0.5)
+        for step in range(6):
+            loss = sum(net(torch.randn(3, 4))).sum()
+            if step == 5:
+                net.layers[2].weight.register_hook(halve)
+            loss.backward()
 
-    loss = sum(step(x)).sum()
-    net.layers[2].weight.register_hook(halve)
-    with pytest.raises(RuntimeError, match="before the forward pass"):
-        loss.backward()
+    assert_both_passes_replay(both(program, Heads(), "llvm"), 6)
 
 
 def test_a_hook_that_writes_to_a_saved_weight_gets_eagers_error():
@@ -209,3 +208,39 @@ def test_a_hook_on_a_node_is_refused():
     x = torch.randn(3, requires_grad=True)
     with pytest.raises(RuntimeError, match="replay=False"):
         warmed_up(lambda x: x.tanh() * x, x)(x).grad_fn.register_hook(print)
+
+
+@pytest.mark.parametrize("result", [0, 1])
+def test_a_hook_on_a_result_keeps_its_place_among_independent_ones(result):
+    def program(net):
+        seen = []
+
+        def look_and_change(_):
+            seen.append([own.grad is not None for own in net.parameters()])
+            net.layers[2].weight.data.mul_(0.8)
+
+        for _ in range(6):
+            net.zero_grad()
+            results = net(torch.randn(3, 4))
+            results[result].register_hook(look_and_change)
+            sum(results).sum().backward()
+        return seen
+
+    assert_both_passes_replay(both(program, Heads(), "llvm"), 6)
+
+
+@pytest.mark.parametrize("hooked", range(5))
+def test_so_does_a_late_hook_on_a_leaf(hooked):
+    def program(net):
+        seen = []
+        for step in range(6):
+            net.zero_grad()
+            loss = sum(net(torch.randn(3, 4))).sum()
+            if step == 5:
+                net.layers[hooked].weight.register_hook(
+                    lambda _: seen.append([own.grad is not None for own in net.parameters()])
+                )
+            loss.backward()
+        return seen
+
+    assert_both_passes_replay(both(program, Heads(), "llvm"), 6)

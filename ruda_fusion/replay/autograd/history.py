@@ -15,7 +15,6 @@ from ruda_fusion.replay import internals
 from ruda_fusion.replay.autograd.backward import Backward
 from ruda_fusion.replay.autograd.entries import SavedPlace, TapeEntry, hollow, link_to
 from ruda_fusion.replay.autograd.kept import Kept
-from ruda_fusion.replay.autograd.late_hooks import BEFORE_THE_TAPE
 from ruda_fusion.replay.autograd.nodes import PartNode, ReplayedCall
 from ruda_fusion.replay.autograd.parts import Part
 from ruda_fusion.replay.sizes.binding import Binding, NumberList
@@ -58,9 +57,6 @@ class AutogradHistory:
         savings = sorted((last_to_first[entry], at) for (entry, _), at in places.watched.items())
         self._first_saved = {at: place for place, at in reversed(savings)}
         self._makers = [_NodeMaker(part, places) for part in cut(())]
-        if [entry for own in self._makers for entry in own.part.entries] != [*tape]:
-            # Independent parts have changed places, so any formula may run after any hook.
-            self._first_saved = dict.fromkeys(self._first_saved, BEFORE_THE_TAPE)
         # What the parts keep for the backward pass. It is the same however they are cut.
         self.kept_slots = {slot for own in self._makers for slot in own.part.slots}
 

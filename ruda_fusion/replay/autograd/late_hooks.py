@@ -18,7 +18,6 @@ from ruda_fusion.engine.memory import storage_of
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.base import outside_contexts
 
-BEFORE_THE_TAPE = -1
 _CHANGED = (
     "a hook that was registered after a replayed forward pass has changed a tensor which that pass "
     "saved, and some gradients have missed the change; register the hook before the forward pass, "
@@ -39,19 +38,19 @@ class LateHooks:
         internals.after_backward(self._stop)
 
     def watch(self, leaf: Tensor, place: int) -> None:
-        """The leaf's hooks may change only the leaf, and what is first saved from this place on."""
-        check = functools.partial(self._check, leaf, place)
+        """The leaf's hooks may change only what is first saved at this place or after it."""
+        check = functools.partial(self._check, place)
         node = torch.autograd.graph.get_gradient_edge(leaf).node
         # The first serves `autograd.grad`, and the second runs after all the hooks of `backward`.
         self._handles += leaf.register_hook(check), node.register_hook(check)
 
-    def _check(self, leaf: Tensor, place: int, *_: Any) -> None:
+    def _check(self, place: int, *_: Any) -> None:
         # A pass that raised has left this hook behind.
         if internals.backward_pass() != self.backward_pass:
             return self._stop()
         before, self._states = self._states, self._look()
-        for (saved_at, own), old, new in zip(self._saved, before, self._states, strict=True):
-            if saved_at < place and own is not leaf and old[0] == new[0] and old != new:
+        for (saved_at, _own), old, new in zip(self._saved, before, self._states, strict=True):
+            if saved_at < place and old[0] == new[0] and old != new:
                 self._stop()
                 raise RuntimeError(_CHANGED)
 

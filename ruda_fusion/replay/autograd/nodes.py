@@ -14,7 +14,7 @@ from ruda_fusion.replay import internals
 from ruda_fusion.replay.autograd.backward import Backward
 from ruda_fusion.replay.autograd.gradients import Differentiation, Gradients, entries_to_run
 from ruda_fusion.replay.autograd.kept import Kept
-from ruda_fusion.replay.autograd.late_hooks import BEFORE_THE_TAPE, LateHooks
+from ruda_fusion.replay.autograd.late_hooks import LateHooks
 from ruda_fusion.replay.autograd.linked import LinkedDifferentiation
 from ruda_fusion.replay.autograd.parts import Part
 from ruda_fusion.replay.base import outside_contexts
@@ -55,7 +55,7 @@ class ReplayedCall:
                 [(place, own) for place, ref in self.exposed if (own := ref()) is not None]
             )
         for edge in edges:
-            place = BEFORE_THE_TAPE if edge in self.hooked else self.first_uses[edge]
+            place = 0 if edge in self.hooked else self.first_uses[edge]
             self.late_hooks.watch(links[edge], place)
 
     def gradients(

@@ -9,8 +9,8 @@ leaves that it would in eager, and a hook on a result gets what flows in from th
 A part that holds much memory is cut again. That frees saved tensors as the pass goes on, and gives
 DistributedDataParallel its first gradients early.
 
-A hook on a leaf may change a tensor that an earlier op has saved, and eager's formula then sees the
-change. So with hooks the parts keep the tape's order, and end where a hook is due.
+A hook may look at other gradients, or change a tensor that an earlier op has saved, and may come
+after the forward pass. So the parts keep the tape's order. One also ends where a leaf's hook runs.
 
 Most results are never looked at, as with a cache of keys and values. So small parts are *joined*
 to the one above them. Its node then computes all their gradients at once, unless a hook waits.
@@ -62,7 +62,7 @@ def cut(
     weights = _weights(entries, leaf_bytes)
     limit = max(MIN_PART_BYTES, PART_SHARE * sum(weights.values()))
     masks = _leading_results(entries, results)
-    runs = _in_order(entries, masks, exposed, hooked) if hooked else _by_results(entries, masks)
+    runs = _in_order(entries, masks, exposed, hooked)
     groups = [own for run in runs for own in _split(run, weights, limit)]
     wanted = {*results}.union(*map(_sources, groups))
     found = [_part_of(group, wanted, recomputed) for group in groups]
@@ -87,17 +87,21 @@ def _sources(entries: Sequence[TapeEntry]) -> list[int]:
 
 
 def _join(parts: Sequence[Part], weights: Mapping[TapeEntry, int], limit: float) -> None:
-    """A part follows a head if all that passes gradients to it is that head, or follows it too."""
+    """A part follows a head if all that passes gradients to it is that head, or follows it too.
+
+    No other part may come between them, since the followers would overtake its hooks.
+    """
     # For each edge: the heads of the parts that pass gradients to it.
     heads, totals = defaultdict[int, set[Part]](set), dict[Part, int]()
+    latest = None
     for part in reversed(parts):
         weight = sum(map(weights.__getitem__, part.entries))
         head, *others = set[Part]().union(*(heads[edge] for edge in part.targets)) or {part}
-        if head is part or others or totals[head] + weight > limit:
+        if head is not latest or others or totals[head] + weight > limit:
             head = part
         else:
             head.followers.append(part)
-        totals[head] = totals.get(head, 0) + weight
+        latest, totals[head] = head, totals.get(head, 0) + weight
         for edge in part.sources:
             heads[edge].add(head)
 
@@ -116,16 +120,6 @@ def _leading_results(
                 leading[edge] |= mask
         masks[entry] = mask
     return masks
-
-
-def _by_results(
-    entries: Sequence[TapeEntry], masks: Mapping[TapeEntry, int]
-) -> list[list[TapeEntry]]:
-    """Groups that do not depend on each other keep their order, so the later one runs first."""
-    groups = defaultdict[int, list[TapeEntry]](list)
-    for entry in entries:
-        groups[masks[entry]].append(entry)
-    return [groups[mask] for mask in sorted(groups, key=int.bit_count, reverse=True)]
 
 
 def _in_order(
