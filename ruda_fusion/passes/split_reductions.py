@@ -14,7 +14,7 @@ from ruda_fusion.ir.node import Node, Reduction, Value, identity, load
 from ruda_fusion.ir.rewrite import choose
 from ruda_fusion.ir.target import VECTOR_BYTES, Target
 from ruda_fusion.passes.analysis.cost import operations
-from ruda_fusion.passes.analysis.memory import column_axis, load_of, most_tiles
+from ruda_fusion.passes.analysis.memory import column_axis, largest_load, most_tiles
 from ruda_fusion.symbolic import (
     Int,
     Var,
@@ -43,7 +43,7 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
 def _split(stage: Stage, target: Target) -> list[Stage]:
     if stage.expr.op != "reduce" or stage.has_dots or stage.is_filter:
         return [stage]
-    largest = max(map(load_of, stage.loads), key=lambda access: access.nbytes, default=None)
+    largest = largest_load(stage)
     columns = largest is not None and column_axis(largest, stage.axes) is not None
     chunk = _chunk_length(stage, columns, target)
     if chunk is None:

@@ -126,9 +126,13 @@ def column_axis(leader: MemoryAccess, kept: Sequence[Var]) -> Var | None:
     return broadcast[-1] if leader.strides and elements(broadcast[-1:]) >= MIN_COLUMNS else None
 
 
+def largest_load(stage: Stage) -> MemoryAccess | None:
+    return max(map(load_of, stage.loads), key=lambda access: access.nbytes, default=None)
+
+
 def most_tiles(reduction: Stage) -> int:
     """About how many tiles a reduction can have. Columns share theirs, so that loads coalesce."""
-    largest = max(map(load_of, reduction.loads), key=lambda access: access.nbytes, default=None)
+    largest = largest_load(reduction)
     has_columns = largest is not None and column_axis(largest, reduction.axes) is not None
     return max(1, elements(reduction.axes) // (SHARED_COLUMNS if has_columns else 1))
 

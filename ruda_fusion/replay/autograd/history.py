@@ -13,7 +13,7 @@ from ruda_fusion.engine.executor import Storages
 from ruda_fusion.engine.memory import storage_of
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.autograd.backward import Backward
-from ruda_fusion.replay.autograd.entries import SavedPlace, TapeEntry, hollow, link_to
+from ruda_fusion.replay.autograd.entries import SavedPlace, hollow, link_to
 from ruda_fusion.replay.autograd.kept import Kept
 from ruda_fusion.replay.autograd.nodes import PartNode, ReplayedCall
 from ruda_fusion.replay.autograd.parts import Part
@@ -38,15 +38,13 @@ class AutogradHistory:
     """The autograd graph of one recorded call. `cut` gives its parts, for the hooked leaves."""
 
     def __init__(
-        self,
-        tape: Sequence[TapeEntry],
-        cut: Callable[[Collection[int]], Sequence[Part]],
-        places: Places,
-        backward: Backward,
+        self, cut: Callable[[Collection[int]], Sequence[Part]], places: Places, backward: Backward
     ) -> None:
         self.backward, self._cut, self._places = backward, cut, places
         # The inputs at whose hooks the parts are cut.
         self._hooked = frozenset[int]()
+        self._makers = [_NodeMaker(part, places) for part in cut(())]
+        tape = [entry for own in self._makers for entry in own.part.entries]
         last_to_first = {entry: place for place, entry in reversed([*enumerate(tape)])}
         self._first_uses = {
             edge: place
@@ -56,7 +54,6 @@ class AutogradHistory:
         }
         savings = sorted((last_to_first[entry], at) for (entry, _), at in places.watched.items())
         self._first_saved = {at: place for place, at in reversed(savings)}
-        self._makers = [_NodeMaker(part, places) for part in cut(())]
         # What the parts keep for the backward pass. It is the same however they are cut.
         self.kept_slots = {slot for own in self._makers for slot in own.part.slots}
 

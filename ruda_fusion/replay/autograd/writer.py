@@ -106,8 +106,7 @@ class HistoryWriter:
         visible = {ref.slot for ref in own_outputs}
         recomputed = saving.recomputed_steps(graph, visible, options, symbols.binding)
         exposed = {entries[own] for own, _ in self._watched}
-        tape = [*entries.values()]
-        given = tape, [*self._results], self._leaf_bytes, recomputed, exposed
+        given = [*entries.values()], [*self._results], self._leaf_bytes, recomputed, exposed
         places = Places(
             {edge: at(handle) for edge, handle in self._inputs.items()},
             {edge: (at(handle), name) for edge, (handle, name) in self._results.items()},
@@ -116,7 +115,7 @@ class HistoryWriter:
             {(entries[own], place) for own, place in self._originals},
         )
         backward = Backward(options, graph.sizes, graph.device)
-        history = AutogradHistory(tape, functools.partial(parts.cut, *given), places, backward)
+        history = AutogradHistory(functools.partial(parts.cut, *given), places, backward)
         kept = history.kept_slots
         refs = {ref.slot: ref for step in graph.calls for ref in step.made if ref.slot in kept}
         return history, replace(graph, outputs=(*own_outputs, *refs.values()))
