@@ -10,7 +10,6 @@ import struct
 from typing import Any
 
 import torch
-from torch import UntypedStorage
 
 from ruda_fusion.devices.gpu import GpuDevice
 from ruda_fusion.devices.launchers import DriverLauncher, GraphLauncher, LoadedKernel, address_of
@@ -65,15 +64,6 @@ class CudaDevice(GpuDevice):
             "push_context": address_of(driver().cuCtxPushCurrent_v2),
             "pop_context": address_of(driver().cuCtxPopCurrent_v2),
         }
-
-    def copy(self, target: UntypedStorage, source: UntypedStorage) -> None:
-        """Queue a copy of as many bytes as the smaller storage has.
-
-        This skips the making of two tensors, which a replay is short enough to feel.
-        """
-        if nbytes := min(target.nbytes(), source.nbytes()):
-            arguments = target.data_ptr(), source.data_ptr(), nbytes, self.current_stream()
-            self._call("cuMemcpyDtoDAsync_v2", *map(ctypes.c_void_p, arguments))
 
     def current_stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self.place.index)

@@ -67,6 +67,9 @@ class Execution(Protocol):
 
     def storage(self, buffer: int) -> UntypedStorage | None: ...
 
+    def collect(self, storages: Storages, buffers: list[int]) -> None:
+        """Put the storage of each of these buffers in its place in the list."""
+
     def release(self, buffer: int) -> None: ...
 
 
@@ -102,8 +105,7 @@ class PlanRunner:
         return True
 
     def collect(self, execution: Execution, storages: Storages) -> None:
-        for slot in self._results:
-            storages[slot] = execution.storage(slot)
+        execution.collect(storages, self._results)
 
 
 # What `cpp/from_python.h` reads into the structs of `cpp/plan.h`, field by field.

@@ -11,7 +11,8 @@ shares no large buffer where that would raise the plan's peak. A library call al
 amount, so neither does it keep one alive across a call that would have found that memory free.
 
 In a replay with symbols, a temporary of constant size shares only with others like it. It can then
-keep its address from call to call, as a device's graphs need.
+keep its address from call to call, as a device's graphs need. For that reason a small result serves
+no temporary in a plan that has library calls, where it would save only one allocation of many.
 
 Only the result of a library call brings its own memory.
 """
@@ -124,6 +125,9 @@ def assign_buffers(trace: Trace, graph: Graph, used: Sequence[Sequence[Value]]) 
             alike = (m for m in idle(value, donors) if matches(m.nbytes, value.nbytes))
             place(value, next(alike, None) if value in lives else None, slot)
     calls = [position for position, kernel in enumerate(graph.kernels) if kernel.call]
+
+    if calls:
+        pool[len(donors) :] = (m for m in pool[len(donors) :] if hint(m.nbytes) >= LARGE_BYTES)
 
     def calls_during(steps: Steps) -> int:
         span = _span(steps)

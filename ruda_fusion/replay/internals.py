@@ -64,12 +64,14 @@ def is_plain(tensor: Tensor) -> bool:
     return dispatcher.kind_of(tensor) is dispatcher.TensorKind.PLAIN and not tensor.is_nested
 
 
-def is_hooked_leaf(tensor: Tensor) -> bool:
-    """Whether it is a leaf, and Python runs when its gradient arrives or has been accumulated."""
-    if not tensor.is_leaf:
-        return False
-    has_own = tensor._backward_hooks or tensor._post_accumulate_grad_hooks
-    return bool(has_own) or binary.module.has_python_node_hooks(tensor)
+def hooked_leaves(tensors: list[Tensor]) -> list[int]:
+    """The positions of the leaves at which Python runs when their gradients arrive."""
+
+    def has_hooks(leaf: Tensor) -> bool:
+        has_own = leaf._backward_hooks or leaf._post_accumulate_grad_hooks
+        return bool(has_own) or binary.module.has_python_node_hooks(leaf)
+
+    return [at for at in binary.module.maybe_hooked_leaves(tensors) if has_hooks(tensors[at])]
 
 
 def accumulate_in_order(leaves: Sequence[Tensor]) -> None:
@@ -128,6 +130,11 @@ def is_trained_leaf(tensor: Tensor) -> bool:
 def context_class_of(function: Any) -> type:
     """The class of a custom function's context."""
     return function._backward_cls
+
+
+def plain_apply_of(function: Any) -> Callable[..., Any]:
+    """A custom function's `apply`, for use outside transforms. It skips a look at each argument."""
+    return super(torch.autograd.Function, function).apply
 
 
 def node_in_backward() -> tuple[Any, bool]:

@@ -205,7 +205,8 @@ class Template:
         first_use: dict[int, int] = {}
         has_called = False
         for position, step in enumerate(self.steps):
-            has_called |= isinstance(step, LibraryStep)
+            # A device's graph may hold library calls.
+            has_called |= isinstance(step, LibraryStep) or type(step.code.compiled) is DeviceGraph
             is_late = has_called and isinstance(step, KernelStep)
             for buffer in (*step.read, *step.written):
                 first_use.setdefault(buffer, position if is_late else 0)

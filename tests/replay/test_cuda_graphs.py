@@ -1,5 +1,8 @@
 """CUDA graphs for the parts of a plan whose sizes stay, and work on the CPU beside the GPU's."""
 
+import functools
+import itertools
+import random
 import types
 from dataclasses import replace
 
@@ -12,7 +15,7 @@ import ruda_fusion
 from ruda_fusion.caching.lru import Lru
 from ruda_fusion.devices import device_for
 from ruda_fusion.engine.memory import as_bytes
-from ruda_fusion.replay.cuda_graphs import graphs, pieces
+from ruda_fusion.replay.cuda_graphs import graphs, memory, pieces, splitting
 from ruda_fusion.replay.cuda_graphs.piecewise import Piecewise
 from ruda_fusion.replay.execution.replayer import Replayer
 from ruda_fusion.replay.execution.segments import cut
@@ -61,12 +64,11 @@ def decode(step, randn, count, between=lambda position: None):
 
 @pytest.mark.usefixtures("library_attention")
 def test_only_the_steps_at_the_cache_are_left_out_of_graphs(capture, randn, monkeypatch):
-    monkeypatch.setattr(pieces, "MIN_STEPS", 1)  # A GPU fuses some pieces into fewer steps.
+    monkeypatch.setattr(splitting, "MIN_STEPS", 1)  # A GPU fuses some pieces into fewer steps.
     step = capture(decoder(randn)[0])
     decode(step, randn, 3)
     (segment,) = (compiled := compiled_graph(step)).segments
-    fixed = {*pieces.constant_temporaries(segment), *segment.trace.inputs()}
-    parts = pieces.split(segment, fixed)
+    parts = splitting.Splitter(segment, {*segment.trace.inputs()}).roomy().pieces
     assert sum(piece.is_graph for piece in parts) == LAYERS + 1
     for piece in parts:
         assert all(map(segment.repeats, piece.steps)) or not piece.is_graph
@@ -82,7 +84,10 @@ class WorkspaceOnTheHost:
     def take_turn(self):
         pass
 
-    def capture_steps(self, runner, buffers, wanted):
+    def arena(self, nbytes):
+        return self.device.allocate(nbytes + 1)
+
+    def capture_steps(self, runner, buffers, wanted, lane_count):
         def run(given):
             execution = runner.start(given)
             assert execution.run()
@@ -122,6 +127,81 @@ def test_pieces_keep_their_memory_and_are_dropped_when_a_weight_moves(monkeypatc
     compare(got, want, tolerance=1e-4)
     # Every matmul reads the weights, so no run of steps is long enough once those have moved.
     assert in_pieces == [False] * 2 + [True] * 4 + [False] * 6
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_buffers_share_bytes_of_an_arena_only_at_different_times(seed):
+    rng = random.Random(seed)
+    lives = memory.lifetimes(rng.sample(range(at, at + 12), 3) for at in range(80))
+    sizes = {buffer: rng.choice([0, 1, 512, rng.randrange(10**5)]) for buffer in lives}
+    places = memory.pack(sizes, lives)
+    for buffer, place in places.items():
+        assert place.stop - place.start == sizes[buffer] and place.start % memory.ALIGNMENT == 0
+    for a, b in itertools.combinations(places, 2):
+        if set(lives[a]) & set(lives[b]):
+            assert max(places[a].start, places[b].start) >= min(places[a].stop, places[b].stop)
+    least = memory.most_at_once(sizes, lives)
+    assert least <= max(own.stop for own in places.values()) < 1.5 * least
+
+
+def pyramid(randn, side):
+    """A few layers on a large image, and many on a small one, which look back at the large one."""
+    weights = randn(41, 8, 12, 3, 3) / 8
+
+    def fn(image):
+        large = F.conv2d(image.sin(), weights[0, :, :8], padding=1).tanh()
+        x = first = F.avg_pool2d(large, 8)
+        for at, weight in enumerate(weights[1:]):
+            wider = torch.cat([x, first[:, : at % 4]], 1)
+            x = F.conv2d(wider, weight[:, : wider.shape[1]], padding=1).tanh() + x
+            x = x * large[..., at % 8 :: 8, ::8].cos() if at % 16 == 15 else x
+        return x.mean((2, 3))
+
+    return fn, lambda: randn(2, 8, side, side)
+
+
+def test_only_the_small_layers_of_a_large_call_become_graphs(monkeypatch):
+    monkeypatch.setattr(pieces, "DeviceGraph", lambda launch, owner: launch)
+    monkeypatch.setattr(splitting, "MAX_FIXED_BYTES", 2**16)
+    monkeypatch.setattr("ruda_fusion.planning.buffers.LARGE_BYTES", 1024)
+    fn, image = pyramid(torch.randn, 64)
+    step = ruda_fusion.capture(fn, backend="llvm")
+    for _ in range(3):
+        step(image())
+    compiled, recording = compiled_graph(step), step._manner._variants[0].recording
+    staying = {*recording.inputs} - {*recording.interface.argument_slots}
+    piecewise, (segment,) = Piecewise(staying, WorkspaceOnTheHost()), compiled.segments
+    segment.has_graphs = True
+
+    def run(replayer, storages):
+        replayer.compiled.run(storages, piecewise.segments_of(replayer.compiled))
+
+    monkeypatch.setattr(Replayer, "_run", run)
+    images = [image() for _ in range(5)]
+    compare([*map(step, images)], [*map(fn, images)], tolerance=1e-4)
+    assert piecewise.ran_graphs
+
+    pinned = {own for own in segment.trace.inputs() if segment.slots[own] in staying}
+    splitter = splitting.Splitter(segment, pinned)
+    split = splitter.within(2**16)
+    assert [own.is_graph for own in split.pieces] == [False, True] * 2 + [False]
+    assert split.arena_bytes < 2**16 < sum(own.stop - own.start for own in split.places.values())
+    assert splitter.within(4096) is None
+
+
+@pytest.mark.gpu
+def test_a_large_call_runs_in_pieces_within_eagers_memory():
+    randn = functools.partial(torch.randn, device="cuda")
+    fn, image = pyramid(randn, 1024)
+    images, context = [image() for _ in range(8)], ruda_fusion.fuse()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        want, step = [*map(fn, images)], context(fn)
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
+        compare([*map(step, images)], want, tolerance=1e-4)
+    assert context.stats.cuda_graphs >= 2
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - before <= splitting.MAX_FIXED_BYTES
 
 
 @on_a_gpu

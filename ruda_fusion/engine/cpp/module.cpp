@@ -207,6 +207,9 @@ class BoundExecution {
   }
 
   py::object storage(size_t buffer) { return to_python(buffer_at(buffer)); }
+  void collect(py::list storages, py::list buffers) {
+    for (py::handle buffer : buffers) storages[buffer] = storage(PyLong_AsSize_t(buffer.ptr()));
+  }
   void release(size_t buffer) { buffer_at(buffer).reset(); }
 
  private:
@@ -341,6 +344,7 @@ PYBIND11_MODULE(_ruda_fusion_engine, module) {
       .def("run", &BoundExecution::run)
       .def("run_step", &BoundExecution::run_step)
       .def("storage", &BoundExecution::storage)
+      .def("collect", &BoundExecution::collect)
       .def("release", &BoundExecution::release);
 
   bind_calls(module);

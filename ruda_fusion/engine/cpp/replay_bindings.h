@@ -5,8 +5,9 @@
 #include <c10/core/InferenceMode.h>
 
 #include "../cpython/tracer.h"
-#include "backward_streams.h"
+#include "autograd_bindings.h"
 #include "guards.h"
+#include "slot_bindings.h"
 
 namespace ruda {
 
@@ -175,53 +176,6 @@ class TensorMaker {
   std::vector<std::pair<size_t, uint32_t>> writes_;
 };
 
-// Whether anything but Python's own hooks waits for a leaf's gradient, as DDP's reducer does.
-inline bool has_node_hooks(const at::Tensor& leaf) {
-  auto node = torch::autograd::impl::try_get_grad_accumulator(leaf);
-  return node && !(node->pre_hooks().empty() && node->post_hooks().empty());
-}
-
-// Whether one of those is a Python function. PyTorch does not export the classes of such hooks.
-inline bool has_python_node_hooks(const at::Tensor& leaf) {
-  auto node = torch::autograd::impl::try_get_grad_accumulator(leaf);
-  auto is_python = [](const auto& pointer) {
-    const auto& hook = *pointer;
-    return std::string_view(typeid(hook).name()).find("PyFunction") != std::string_view::npos;
-  };
-  return node && (std::ranges::any_of(node->pre_hooks(), is_python) ||
-                  std::ranges::any_of(node->post_hooks(), is_python));
-}
-
-// For each input of the autograd node that is running: whether this pass needs its gradient.
-inline py::list needed_gradients() {
-  py::list needs;
-  auto node = torch::autograd::get_current_node();
-  TORCH_CHECK(node, "the node of a replayed call runs only in a backward pass");
-  for (size_t at = 0; at < node->num_outputs(); ++at)
-    needs.append(node->task_should_compute_output(at));
-  return needs;
-}
-
-// Whether the running pass computes all gradients, and no hook waits at the nodes behind the links,
-// or at the leaves.
-inline bool passes_unobserved(py::list links, py::list leaves) {
-  const auto* selected = torch::autograd::get_current_graph_task_exec_info();
-  if (selected && !selected->empty()) return false;
-  for (py::handle link : links) {
-    auto& node = *torch_private::tensor_in(link.ptr()).grad_fn()->next_edge(0).function;
-    if (!node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
-        !node.pre_hooks().empty() || !node.post_hooks().empty())
-      return false;
-  }
-  for (py::handle own : leaves) {
-    const at::Tensor& leaf = torch_private::tensor_in(own.ptr());
-    if (!torch::autograd::impl::hooks(leaf).empty() ||
-        torch::autograd::impl::post_acc_grad_hooks(leaf) || has_node_hooks(leaf))
-      return false;
-  }
-  return true;
-}
-
 inline void bind_replay(py::module_& module) {
   py::class_<Tracer>(module, "Tracer", py::module_local())
       .def(py::init<>())
@@ -263,19 +217,8 @@ inline void bind_replay(py::module_& module) {
   module.def("storage_without_memory", [](int64_t nbytes, c10::Device device) {
     return to_python(storage_without_memory(nbytes, device, allocator_of(device)));
   });
-  module.def("needed_gradients", &needed_gradients);
-  module.def("passes_unobserved", &passes_unobserved);
-  module.def("has_node_hooks", &has_node_hooks);
-  module.def("has_python_node_hooks", &has_python_node_hooks);
-  module.def("addresses", [](py::list storages, py::list slots) {
-    std::string bytes;
-    for (py::handle slot : slots) {
-      PyObject* storage = PyList_GET_ITEM(storages.ptr(), PyLong_AsSsize_t(slot.ptr()));
-      const void* address = torch_private::storage_in(storage)->data();
-      bytes.append(reinterpret_cast<const char*>(&address), sizeof address);
-    }
-    return py::bytes(bytes);
-  });
+  bind_autograd(module);
+  bind_slots(module);
 }
 
 }  // namespace ruda

@@ -123,7 +123,8 @@ class Backward(Replaying):
 
     def note_hooks(self, tensors: Mapping[int, Tensor]) -> list[int]:
         """Returns the edges of the leaves among these that have a hook."""
-        edges = [edge for edge, own in tensors.items() if internals.is_hooked_leaf(own)]
+        positions = internals.hooked_leaves([*tensors.values()])
+        edges = [*map([*tensors].__getitem__, positions)] if positions else []
         self.hooked.update(edges)
         return edges
 

@@ -7,14 +7,15 @@ as usual, and a dispatch mode beneath answers with those results, so no kernel r
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from ruda_fusion.engine import dispatcher
+from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.engine.kinds import traits_of
+from ruda_fusion.engine.memory import without_memory
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.recording.graph import RecordedOp, TensorRef
 from ruda_fusion.symbolic import Expr
@@ -161,16 +162,17 @@ def grafted(tensor: Tensor, link: Tensor | None = None) -> Tensor:
 
 def link_to(tensor: Tensor) -> Tensor:
     """A tensor that has this one's history as it is now, and keeps none of its memory."""
-    return tensor if tensor.is_leaf else _Graft.apply(tensor, [hollow_like(tensor)])
-
-
-def hollow_like(tensor: Tensor) -> Tensor:
-    return hollow(tensor.shape, tensor.dtype, tensor.device)
+    return tensor if tensor.is_leaf else binary.module.link_to(tensor, _element_on(tensor.device))
 
 
 def hollow(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A tensor that takes the memory of one element, and is never read."""
-    return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
+    """A tensor that takes no memory of its own, and is never read."""
+    return binary.module.hollow(_element_on(device), shape, dtype)
+
+
+@cache
+def _element_on(device: torch.device) -> UntypedStorage:
+    return without_memory(torch.complex128.itemsize, device)
 
 
 with torch.inference_mode(False), dispatcher.BelowDispatch():

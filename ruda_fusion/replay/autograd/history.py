@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from ruda_fusion.engine import dispatcher
-from ruda_fusion.engine.executor import Storages
-from ruda_fusion.engine.memory import storage_of
+from ruda_fusion.engine.executor import Storages, picker
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.autograd.backward import Backward
 from ruda_fusion.replay.autograd.entries import SavedPlace, hollow, link_to
@@ -85,10 +84,12 @@ class _NodeMaker:
         self.part = part
         results = {edge: places.results[edge] for edge in part.targets if edge in places.results}
         self._results = {edge: at for edge, (at, _) in results.items()}
-        self._function = _function_named(next((name for _, name in results.values()), ""))
+        name = next((name for _, name in results.values()), "")
+        self._apply = internals.plain_apply_of(_function_named(name))
         self._shapes = {edge: NumberList(ref.layout.shape) for edge, ref in part.targets.items()}
-        slots = enumerate(part.slots)
-        self._owners = [(at, places.owners[slot]) for at, slot in slots if slot in places.owners]
+        self._pick_kept = picker(part.slots)
+        self._owned = [at for at, slot in enumerate(part.slots) if slot in places.owners]
+        self._pick_owners = picker([places.owners[part.slots[at]] for at in self._owned])
         entries = set(part.entries)
         watched = {key: at for key, at in places.watched.items() if key[0] in entries}
         self._watched = sorted(set(watched.values()))
@@ -109,11 +110,8 @@ class _NodeMaker:
         part = self.part
         watched = [objects[at] for at in self._watched]
         originals = {key: objects[at] for key, at in self._originals.items()}
-        kept = Kept(
-            part, [storages[slot] for slot in part.slots], watched, self._watchers, originals
-        )
-        for at, owner in self._owners:
-            kept.follow_storage(at, storage_of(objects[owner]))
+        kept = Kept(part, [*self._pick_kept(storages)], watched, self._watchers, originals)
+        kept.follow_storages(self._owned, [*self._pick_owners(objects)])
         sources = {edge: tensors[edge] for edge in part.sources}
         links = sources | {edge: link_to(tensors[edge]) for edge in self._visible}
         node = PartNode(part, call, kept, links, self._fed_results, self._saved_results)
@@ -123,7 +121,7 @@ class _NodeMaker:
             else hollow(self._shapes[edge].at(call.binding), ref.layout.dtype, call.backward.device)
             for edge, ref in part.targets.items()
         ]
-        made = self._function.apply(node, targets, *sources.values())
+        made = self._apply(node, targets, *sources.values())
         tensors.update(zip(part.targets, made, strict=True))
         return node
 

@@ -1,12 +1,13 @@
 """What one part of one replay keeps for its backward pass, with eager's checks of that."""
 
+import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from ruda_fusion.engine.memory import address_of, slice_of, storage_of, without_memory
+from ruda_fusion.engine import binary
+from ruda_fusion.engine.memory import address_of, slice_of, without_memory
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.autograd.entries import SavedPlace, TapeEntry
 from ruda_fusion.replay.autograd.parts import Part
@@ -37,23 +38,24 @@ class Kept:
         originals: Mapping[SavedPlace, Tensor],
     ) -> None:
         self._part, self._storages, self._watchers = part, storages, watchers
-        self._sizes = [own.nbytes() for own in storages]
+        self._sizes = binary.module.sizes_of(storages)
         # A result would keep its own node alive.
         self._watched = [
             own if own.requires_grad and own.is_leaf else own.detach() for own in watched
         ]
         self._versions = internals.versions_of(self._watched)
-        self._originals = [(key, own, _data_of(own)) for key, own in originals.items()]
+        self._originals, self._data = originals, binary.module.data_of([*originals.values()])
         # For a slot that is only a part of a storage: where in that it starts.
         self._starts: dict[int, int] = {}
         # The entries whose saved tensors eager would have freed by now.
         self._spent: set[TapeEntry] = set()
 
-    def follow_storage(self, at: int, whole: UntypedStorage) -> None:
+    def follow_storages(self, positions: Sequence[int], owners: list[Tensor]) -> None:
         """A sharded parameter's storage is emptied, and gets other memory for the backward pass."""
-        if whole is not self._storages[at]:
-            self._starts[at] = start = address_of(self._storages[at]) - address_of(whole)
-            self._storages[at], self._sizes[at] = whole, start + self._sizes[at]
+        for at, whole in zip(positions, binary.module.storages_of(owners), strict=True):
+            if whole is not self._storages[at]:
+                self._starts[at] = start = address_of(self._storages[at]) - address_of(whole)
+                self._storages[at], self._sizes[at] = whole, start + self._sizes[at]
 
     def check(self, entries: Sequence[TapeEntry]) -> None:
         """Raise eager's errors for what these entries have saved."""
@@ -69,12 +71,12 @@ class Kept:
         """These entries have run, in a pass that does not retain the graph."""
         self._spent.update(entries)
         if len(self._spent) == len(self._part.entries):
-            self._storages, self._watched, self._versions, self._originals = [], [], [], []
+            self._storages, self._watched, self._versions, self._originals = [], [], [], {}
 
     def by_slot(self, device: torch.device) -> dict[int, UntypedStorage]:
         """Once the storages have been freed, only entries that read none of them may still run."""
         storages = self._storages or [without_memory(own, device) for own in self._sizes]
-        if any(own.nbytes() < size for own, size in zip(storages, self._sizes, strict=True)):
+        if any(map(operator.lt, binary.module.sizes_of(storages), self._sizes)):
             raise RuntimeError("the storage of a tensor that was saved for backward has been freed")
         found = dict(zip(self._part.slots, storages, strict=True))
         for at, start in self._starts.items():
@@ -83,12 +85,12 @@ class Kept:
 
     def replaced(self) -> dict[SavedPlace, Tensor]:
         """The originals that have been assigned other `data`. Eager's formulas would use that."""
-        return {key: own for key, own, data in self._originals if _data_of(own) != data}
+        data = binary.module.data_of([*self._originals.values()])
+        if data == self._data:
+            return {}
+        pairs = zip(self._originals.items(), data, self._data, strict=False)
+        return {key: own for (key, own), now, before in pairs if now != before}
 
     def aliases(self) -> dict[SavedPlace, Tensor]:
         """For each saved tensor that the program can change, one that shares its version."""
         return {key: self._watched[at] for key, at in self._watchers.items() if self._watched}
-
-
-def _data_of(tensor: Tensor) -> tuple[Any, ...]:
-    return storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from torch.cuda import CUDAGraph
 
+from ruda_fusion.engine import binary
 from ruda_fusion.engine.executor import Storages
-from ruda_fusion.replay.cuda_graphs.memory import peak_bytes
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
 from ruda_fusion.replay.execution.compiled import CompiledGraph, RunSegment
 from ruda_fusion.replay.execution.segments import may_wait
@@ -17,15 +17,12 @@ COPIED_BYTES_PER_STEP = 2**21
 STEPS_PER_COPY = 4
 # So few copies never matter.
 FEW_INPUTS, FEW_RESULTS = 8, 32
-# The rest of the program cannot use a CUDA graph's working memory. So unless the user has asked for
-# the replay, that may be only this many bytes, or this share of the call's inputs.
-MAX_HELD_BYTES, MAX_HELD_SHARE = 2**25, 1 / 16
 
 
 def pays(compiled: CompiledGraph, copied: Collection[int]) -> bool:
     """Whether CUDA graphs can be made, and save more than copying these arguments costs."""
     graph = compiled.graph
-    if any(may_wait(step) or step.name == "next_key" for step in graph.calls):
+    if any(map(may_wait, graph.calls)):
         return False
     affordable = compiled.step_count / STEPS_PER_COPY
     if len(copied) > max(FEW_INPUTS, affordable):
@@ -36,14 +33,6 @@ def pays(compiled: CompiledGraph, copied: Collection[int]) -> bool:
     return (
         sum(compiled.sizes[slot] for slot in moved) <= compiled.step_count * COPIED_BYTES_PER_STEP
     )
-
-
-def holds_little(compiled: CompiledGraph) -> bool:
-    """Whether CUDA graphs would add little to the program's peak memory."""
-    inputs = sum(compiled.sizes[slot] for slot in compiled.reads - compiled.graph.made)
-    captured = (own for own in compiled.segments if own and own is not compiled.tail)
-    held = sum(peak_bytes(own.plan, own.trace) for own in captured)
-    return held <= max(MAX_HELD_BYTES, MAX_HELD_SHARE * inputs)
 
 
 class CudaGraphs:
@@ -70,25 +59,22 @@ class CudaGraphs:
             else segment
             for segment in compiled.segments
         ]
-        self._copied = list(copied)
+        self._copied, self._copied_results = list(copied), list(compiled.copied_results)
         self._copied_back = [*graph.updated.intersection(copied), *compiled.copied_results]
         made = [slot for slot in graph.made if storages[slot] is not None]
         self._own = [(slot, storages[slot]) for slot in (*copied, *made)]
 
     def run(self, storages: Storages) -> None:
-        compiled, device = self._compiled, self._workspace.device
+        compiled, engine = self._compiled, binary.module
         self._workspace.take_turn()
         live = list(storages)
         for slot, storage in self._own:
             live[slot] = storage
         # This comes first, so that memory runs out while nothing has been written.
-        for slot in compiled.copied_results:
-            storages[slot] = device.allocate(live[slot].nbytes())
-        for slot in self._copied:
-            device.copy(live[slot], storages[slot])
+        engine.allocate_like(storages, live, self._copied_results)
+        engine.copy_slots(live, storages, self._copied)
         compiled.run(live, self._segments)
-        for slot in self._copied_back:
-            device.copy(storages[slot], live[slot])
+        engine.copy_slots(storages, live, self._copied_back)
         for slot in compiled.graph.returned - compiled.copied_results:
             storages[slot] = live[slot]
 

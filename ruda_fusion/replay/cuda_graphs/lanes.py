@@ -30,7 +30,7 @@ class LaneStep(NamedTuple):
     releases: tuple[int, ...]
 
 
-def schedule(plan: Plan, trace: Trace) -> list[LaneStep]:
+def schedule(plan: Plan, trace: Trace, lane_count: int = LANES) -> list[LaneStep]:
     """Give each step a lane, by list scheduling in the plan's order.
 
     Memory belongs to the lane that allocated it: the first, or that of the step that made it.
@@ -51,7 +51,8 @@ def schedule(plan: Plan, trace: Trace) -> list[LaneStep]:
             at for buffer in written for at in users[buffer] if at >= writers.get(buffer, 0)
         )
         is_small = sum(sizes.get(buffer, 0) for buffer in written) <= MAX_SIDE_BYTES
-        lane = _lane(needs, tails, pasts) if is_small and _WORLD not in written else 0
+        may_move = is_small and _WORLD not in written
+        lane = _lane(needs, tails, pasts, lane_count) if may_move else 0
         past, waits = pasts[tails[lane]] if lane in tails else 0, []
         for at in sorted(needs, reverse=True):
             if not past >> at & 1:
@@ -87,7 +88,7 @@ def _touched(step: Step, trace: Trace) -> tuple[set[int], set[int]]:
     return {*read, _WORLD}, set(written)
 
 
-def _lane(needs: set[int], tails: dict[int, int], pasts: Sequence[int]) -> int:
+def _lane(needs: set[int], tails: dict[int, int], pasts: Sequence[int], count: int) -> int:
     """The first lane that holds a step up no longer than its operands do, or else the idlest."""
     past = 0
     for at in needs:
@@ -95,4 +96,4 @@ def _lane(needs: set[int], tails: dict[int, int], pasts: Sequence[int]) -> int:
     for lane, tail in sorted(tails.items(), key=lambda item: item[1] not in needs):
         if past >> tail & 1:
             return lane
-    return min(range(LANES), key=lambda lane: tails.get(lane, -1))
+    return min(range(count), key=lambda lane: tails.get(lane, -1))

@@ -1,7 +1,68 @@
 """How much working memory a plan needs. A CUDA graph keeps that for as long as it lives."""
 
-from ruda_fusion.trace.plan import LibraryStep, Plan
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from ruda_fusion.replay.execution.compiled import CompiledGraph
+from ruda_fusion.trace.plan import KernelStep, LibraryStep, Plan, Step
 from ruda_fusion.trace.trace import Trace
+
+# The rest of the program cannot use a CUDA graph's working memory. So unless the user has asked for
+# the replay, that may be only this many bytes, or this share of the memory that the call uses.
+MAX_HELD_BYTES, MAX_HELD_SHARE = 2**25, 1 / 16
+# PyTorch aligns its memory to this many bytes, and libraries choose their kernels by alignment.
+ALIGNMENT = 512
+
+# For each buffer, the positions of the steps from the first that touches it to the last.
+Lifetimes = Mapping[int, range]
+
+
+def touched(steps: Sequence[Step]) -> set[int]:
+    kernels = (buffer for step in steps if isinstance(step, KernelStep) for buffer in step.buffers)
+    return {buffer for step in steps for buffer in (*step.read, *step.written)}.union(kernels)
+
+
+def lifetimes(uses: Iterable[Collection[int]]) -> dict[int, range]:
+    """`uses` has the buffers that each step touches."""
+    first, last = dict[int, int](), dict[int, int]()
+    for position, buffers in enumerate(uses):
+        for buffer in buffers:
+            first.setdefault(buffer, position)
+            last[buffer] = position
+    return {buffer: range(start, last[buffer] + 1) for buffer, start in first.items()}
+
+
+def most_at_once(sizes: Mapping[int, int], lives: Lifetimes) -> int:
+    """The most bytes that these buffers have at one time."""
+    changes = [(lives[own].start, size) for own, size in sizes.items()]
+    changes += [(lives[own].stop, -size) for own, size in sizes.items()]
+    return max(itertools.accumulate(change for _, change in sorted(changes)), default=0)
+
+
+def pack(sizes: Mapping[int, int], lives: Lifetimes) -> dict[int, slice]:
+    """Each buffer's bytes in one arena. The largest go first, into the lowest gaps that fit."""
+    places, by_step = dict[int, slice](), dict[int, list[int]]()
+    for buffer in sorted(sizes, key=lambda own: (-sizes[own], own)):
+        others = {other for at in lives[buffer] for other in by_step.get(at, ())}
+        start = 0
+        for taken in sorted((places[other] for other in others), key=lambda own: own.start):
+            if start + sizes[buffer] <= taken.start:
+                break
+            start = max(start, _aligned(taken.stop))
+        places[buffer] = slice(start, start + sizes[buffer])
+        for at in lives[buffer]:
+            by_step.setdefault(at, []).append(buffer)
+    return places
+
+
+def side_by_side(sizes: Mapping[int, int]) -> dict[int, slice]:
+    """As `pack`, but no two buffers share a byte."""
+    starts = itertools.accumulate(map(_aligned, sizes.values()), initial=0)
+    return {own: slice(at, at + sizes[own]) for own, at in zip(sizes, starts, strict=False)}
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def made_sizes(plan: Plan, trace: Trace) -> dict[int, int]:
@@ -23,3 +84,27 @@ def peak_bytes(plan: Plan, trace: Trace) -> int:
         held += sum(sizes[own] for own in made) - sum(sizes.get(own, 0) for own in step.frees)
         peak = max(peak, held)
     return peak
+
+
+def holds_little(compiled: CompiledGraph) -> bool:
+    """Whether CUDA graphs of the whole call would add little to the program's peak memory."""
+    captured = (own for own in compiled.segments if own and own is not compiled.tail)
+    held = sum(peak_bytes(own.plan, own.trace) for own in captured)
+    return held <= max(MAX_HELD_BYTES, MAX_HELD_SHARE * _input_bytes(compiled))
+
+
+def spare_bytes(compiled: CompiledGraph) -> int:
+    """What CUDA graphs may hold beside the call's own memory. That includes what fusion has saved.
+
+    Eager needs at least as much as if it freed each tensor after its last use.
+    """
+    graph = compiled.graph
+    lives = lifetimes([*(step.reads | step.writes for step in graph.calls), graph.returned])
+    eager = most_at_once({own: compiled.sizes[own] for own in graph.made - graph.host_slots}, lives)
+    fused = max(peak_bytes(own.plan, own.trace) for own in compiled.segments if own)
+    share = MAX_HELD_SHARE * (_input_bytes(compiled) + eager)
+    return int(max(MAX_HELD_BYTES, share) + eager - fused)
+
+
+def _input_bytes(compiled: CompiledGraph) -> int:
+    return sum(compiled.sizes[slot] for slot in compiled.reads - compiled.graph.made)

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
+from torch import UntypedStorage
 
 from ruda_fusion.devices.cuda import CudaDevice
 from ruda_fusion.engine.executor import Execution, PlanRunner, Storages
@@ -56,6 +57,7 @@ class Workspace:
         weakref.finalize(self, _spare_streams[device].extend, self._streams)
         # The first CUDA graph keeps the pool alive.
         self._first_graph: Any = None
+        self._arena = device.allocate(0)
         self._last_handle: int | None = None
         self._last_stream: Any = None
         # One thread at a time may use its CUDA graphs.
@@ -78,9 +80,11 @@ class Workspace:
                 del execution  # its scratch memory goes back to the pool within the capture
         return graph
 
-    def capture_steps(self, runner: PlanRunner, buffers: Storages, wanted: Collection[int]) -> Any:
+    def capture_steps(
+        self, runner: PlanRunner, buffers: Storages, wanted: Collection[int], lane_count: int
+    ) -> Any:
         """Make a CUDA graph of a part of a plan. The `wanted` buffers get their storages."""
-        schedule = self._schedule(runner)
+        schedule = self._schedule(runner, lane_count)
         with self._capturing(_cublas_lanes(schedule)) as graph:
             execution = runner.start(buffers)
             self._issue(execution, schedule, runner.trace)
@@ -89,9 +93,17 @@ class Workspace:
             del execution
         return graph
 
-    def _schedule(self, runner: PlanRunner) -> list[lanes.LaneStep]:
+    def arena(self, nbytes: int) -> UntypedStorage:
+        """Memory for the temporaries of a plan that is run in pieces. All share the largest."""
+        if self._arena.nbytes() <= nbytes:
+            # An empty buffer may come last, and no slice can start at a storage's end.
+            self._arena = self.device.allocate(nbytes + 1)
+        return self._arena
+
+    def _schedule(self, runner: PlanRunner, lane_count: int = lanes.LANES) -> list[lanes.LaneStep]:
         """The plan's steps on lanes, each of which gets a stream."""
-        schedule, spare = lanes.schedule(runner.plan, runner.trace), _spare_streams[self.device]
+        schedule = lanes.schedule(runner.plan, runner.trace, lane_count)
+        spare = _spare_streams[self.device]
         while len(self._streams) <= max((step.lane for step in schedule), default=0):
             self._streams.append(spare.pop() if spare else _PrivateStream(self.device))
         return schedule

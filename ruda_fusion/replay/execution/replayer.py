@@ -14,7 +14,8 @@ from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.engine.executor import Storages, shallow_copy
 from ruda_fusion.engine.memory import as_bytes, storage_of
 from ruda_fusion.engine.threads import run_alone
-from ruda_fusion.replay.cuda_graphs.graphs import CudaGraphs, holds_little, pays
+from ruda_fusion.replay.cuda_graphs.graphs import CudaGraphs, pays
+from ruda_fusion.replay.cuda_graphs.memory import holds_little
 from ruda_fusion.replay.cuda_graphs.piecewise import Piecewise
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
 from ruda_fusion.replay.execution.compiled import CompiledGraph, GuardFailed, RunSegment
@@ -69,7 +70,7 @@ class Replayer:
         staying = {*inputs, *held} - {*arguments}
         staying = {slot for slot in staying if isinstance(graph.sizes[slot], int)}
         # Every replayer that `resized` makes shares this.
-        self._piecewise = Piecewise(staying, workspace) if workspace and graph.symbolic else None
+        self._piecewise = Piecewise(staying, workspace) if workspace else None
 
     def resized(self, compiled: CompiledGraph) -> "Replayer":
         """A replayer of the same graph at other sizes. It makes no CUDA graphs until asked to."""
@@ -119,7 +120,7 @@ class Replayer:
                 binary.module.call_inside_gate(
                     functools.partial(self._run_graphs, storages, workspace)
                 )
-        elif piecewise := self._piecewise:
+        elif (piecewise := self._piecewise) and not piecewise.has_given_up:
             with piecewise.workspace.lock:
                 run = functools.partial(
                     self._run_steps, storages, piecewise.segments_of(self.compiled)
@@ -127,6 +128,7 @@ class Replayer:
                 binary.module.call_inside_gate(run)
                 self.ran_graphs = piecewise.ran_graphs
         else:
+            self.ran_graphs = False
             binary.module.call_inside_gate(functools.partial(self._run_steps, storages))
 
     def _run_graphs(self, storages: Storages, workspace: Workspace) -> None:
@@ -164,8 +166,7 @@ class Replayer:
         return set(slots)
 
     def _unaligned(self, storages: Storages, slots: list[int]) -> list[int]:
-        addresses = np.frombuffer(binary.module.addresses(storages, slots), np.uint64)
-        return [slots[at] for at in np.flatnonzero(addresses % self._alignment)]
+        return binary.module.unaligned_slots(storages, slots, self._alignment)
 
     def _capture(self, given: Storages, workspace: Workspace, place: bytes) -> None:
         copied = {*self._used} - {*self._pinned}
