@@ -79,6 +79,36 @@ def test_so_do_groups_of_a_few_channels(
 
 
 @everywhere
+@settings(settings.get_profile("seeded"), max_examples=8)
+@given(
+    sizes=st.tuples(st.integers(1, 20), st.integers(1, 20), st.integers(2, 40)),
+    rank=st.integers(1, 3),
+    are_channels_last=st.tuples(st.booleans(), st.booleans()),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+)
+def test_so_do_images_of_one_pixel(
+    backend, device, set_features, sizes, rank, are_channels_last, dtype
+):
+    set_features(convolution_prefers_channels_last=True)
+    (batch, filters, channels), plane = sizes, (1,) * rank
+
+    def draw(count, is_channels_last):
+        strides = channels, 1, *[channels if is_channels_last else 1] * rank
+        flat = torch.randint(-1, 2, [count * channels], device=device).to(dtype)
+        return flat.as_strided((count, channels, *plane), strides)
+
+    x, weight = map(draw, (batch, filters), are_channels_last)
+    operands = x, weight, torch.randint(-1, 2, [filters], device=device).to(dtype)
+    stats = check_against_eager(lambda: with_gradients(operands), backend, tolerance=0)
+    assert (stats.library_ops, stats.eager_ops) == (0, 0)
+    if device == "cuda":  # only cuDNN's strides are known for the unit axes
+        with ruda_fusion.fuse(backend=backend):
+            got = torch.convolution(*operands, plane, [0] * rank, plane, False, [0] * rank, 1)
+        want = torch.convolution(*operands, plane, [0] * rank, plane, False, [0] * rank, 1)
+        assert got.stride() == want.stride()
+
+
+@everywhere
 @pytest.mark.parametrize(
     ("shape", "window", "groups"),
     [

@@ -2,7 +2,7 @@
 
 - If each filter reads one channel or a few, it is a plain sum, and so are its gradients
   (`depthwise.py`, `grouped.py`).
-- A pointwise one may be a generated matmul (`products.py`).
+- A pointwise one may be a generated matmul (`products.py`), or plain sums (`single_pixels.py`).
 - A library that multiplies on matrix units wants channels-last operands, and would otherwise
   convert them itself at each call. The rule copies them into that layout and the result out of it,
   and the passes fuse those copies into the neighbouring kernels. In 16 bits so do the gradients.
@@ -20,7 +20,7 @@ from ruda_fusion.ir.node import Node
 from ruda_fusion.lowering import probe
 from ruda_fusion.lowering.array import Array, Operand, Shape, each, require, same_shape
 from ruda_fusion.lowering.call import LoweringCall
-from ruda_fusion.lowering.ops import grouped, products
+from ruda_fusion.lowering.ops import grouped, products, single_pixels
 from ruda_fusion.lowering.ops.depthwise import WindowAxis
 from ruda_fusion.lowering.ops.layout import may_be_channels_last
 from ruda_fusion.lowering.ops.libraries import is_aligned, laid_out
@@ -112,10 +112,13 @@ def convolution(
     axes, shape = _geometry(x, weight, (stride, padding, dilation), groups)
     require(is_zero(sum(output_padding)))
     require(bias is None or (same_shape(bias.shape, weight.shape[:1]) and bias.dtype is x.dtype))
+    per_channel = bias and bias.unsqueeze(1, x.rank - 2)
+    if single_pixels.fits(call, x, weight, axes):
+        sums = single_pixels.convolution(call, x, weight)
+        return each(operator.add, sums, per_channel.widened()) if per_channel else sums
     # Eager's strides then depend on which kernel it picks, and a probe has other sizes.
     is_clear = not may_be_channels_last(x)
     call.defer_only_if(lambda: is_clear or decide(2, product(shape[2:])), "stride order")
-    per_channel = bias and bias.unsqueeze(1, x.rank - 2)
     if grouped.fits(weight, axes) and _outruns_library(call, x, weight, shape):
         sums = grouped.filtered(call, x, weight, axes, shape)
         return each(operator.add, sums, per_channel.widened()) if per_channel else sums
@@ -252,6 +255,8 @@ def convolution_backward(
     require(same_shape(grad.shape, shape) and is_zero(sum(output_padding)))
     others = [0, *range(2, grad.rank)]
     of_bias = total(call, grad.widened(), others).squeeze(others)
+    if single_pixels.fits(call, x, weight, axes):
+        return [*single_pixels.gradients(call, grad, x, weight), of_bias]
     is_generated = grouped.has_gradients(weight, axes, groups)
     if weight.shape[1] == 1:
         require(is_generated, "nothing to gain")
