@@ -146,7 +146,7 @@ def test_buffers_share_bytes_of_an_arena_only_at_different_times(seed):
 
 def pyramid(randn, side):
     """A few layers on a large image, and many on a small one, which look back at the large one."""
-    weights = randn(41, 8, 12, 3, 3) / 8
+    weights = randn(61, 8, 12, 3, 3) / 8
 
     def fn(image):
         large = F.conv2d(image.sin(), weights[0, :, :8], padding=1).tanh()
@@ -154,7 +154,7 @@ def pyramid(randn, side):
         for at, weight in enumerate(weights[1:]):
             wider = torch.cat([x, first[:, : at % 4]], 1)
             x = F.conv2d(wider, weight[:, : wider.shape[1]], padding=1).tanh() + x
-            x = x * large[..., at % 8 :: 8, ::8].cos() if at % 16 == 15 else x
+            x = x * large[..., at % 8 :: 8, ::8].cos() if at % 24 == 23 else x
         return x.mean((2, 3))
 
     return fn, lambda: randn(2, 8, side, side)
@@ -162,7 +162,7 @@ def pyramid(randn, side):
 
 def test_only_the_small_layers_of_a_large_call_become_graphs(monkeypatch):
     monkeypatch.setattr(pieces, "DeviceGraph", lambda launch, owner: launch)
-    monkeypatch.setattr(splitting, "MAX_FIXED_BYTES", 2**16)
+    monkeypatch.setattr(splitting, "MAX_PACKED_BYTES", 2**16)
     monkeypatch.setattr("ruda_fusion.planning.buffers.LARGE_BYTES", 1024)
     fn, image = pyramid(torch.randn, 64)
     step = ruda_fusion.capture(fn, backend="llvm")
@@ -189,19 +189,23 @@ def test_only_the_small_layers_of_a_large_call_become_graphs(monkeypatch):
     assert splitter.within(4096) is None
 
 
+def held_bytes():
+    """What tensors and CUDA graphs take from the rest of the program."""
+    sizes = {False: "allocated_size", True: "total_size"}
+    return sum(own[sizes[any(own["segment_pool_id"])]] for own in torch.cuda.memory_snapshot())
+
+
 @pytest.mark.gpu
-def test_a_large_call_runs_in_pieces_within_eagers_memory():
+def test_a_large_call_runs_in_pieces_that_hold_little_memory():
     randn = functools.partial(torch.randn, device="cuda")
     fn, image = pyramid(randn, 1024)
     images, context = [image() for _ in range(8)], ruda_fusion.fuse()
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         want, step = [*map(fn, images)], context(fn)
-        torch.cuda.empty_cache()
-        before = torch.cuda.memory_reserved()
+        before = held_bytes()
         compare([*map(step, images)], want, tolerance=1e-4)
     assert context.stats.cuda_graphs >= 2
-    torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() - before <= splitting.MAX_FIXED_BYTES
+    assert held_bytes() - before <= memory.MAX_HELD_BYTES
 
 
 @on_a_gpu

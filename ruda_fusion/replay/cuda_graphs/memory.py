@@ -103,7 +103,7 @@ def spare_bytes(compiled: CompiledGraph) -> int:
     eager = most_at_once({own: compiled.sizes[own] for own in graph.made - graph.host_slots}, lives)
     fused = max(peak_bytes(own.plan, own.trace) for own in compiled.segments if own)
     share = MAX_HELD_SHARE * (_input_bytes(compiled) + eager)
-    return int(max(MAX_HELD_BYTES, share) + eager - fused)
+    return max(MAX_HELD_BYTES, int(share) + eager - fused)
 
 
 def _input_bytes(compiled: CompiledGraph) -> int:

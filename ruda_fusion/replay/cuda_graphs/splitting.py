@@ -31,10 +31,12 @@ from ruda_fusion.trace.plan import LibraryStep, Step
 
 # Launching a graph takes the host about as long as this many steps do.
 MIN_STEPS = 3
-# The graphs of one plan hold at most this many bytes. Larger temporaries keep a GPU busy.
+# Temporaries of up to so many bytes in all get memory of their own.
 MAX_FIXED_BYTES = 2**26
-# Where memory is scarce, graphs must save this many launches, which take about a millisecond.
-MIN_SAVED_LAUNCHES = 64
+# The graphs of one plan never hold more than this. Larger temporaries keep a GPU busy.
+MAX_PACKED_BYTES = 2**27
+# Where memory is scarce, graphs must save this many launches, which take one or two milliseconds.
+MIN_SAVED_LAUNCHES = 128
 # Each try allows temporaries of this share of the size that the try before it did.
 SHRINKING = 7 / 8
 CUBLAS_BYTES = 2**25
@@ -107,7 +109,7 @@ class Splitter:
 
     def within(self, spare_bytes: int) -> Split | None:
         """As many steps as this much memory allows. Those with large temporaries are left out."""
-        limit = largest = min(spare_bytes, MAX_FIXED_BYTES)
+        limit = largest = min(spare_bytes, MAX_PACKED_BYTES)
         while largest > 0:
             pieces = self._pieces(largest)
             if sum(len(own.steps) - 1 for own in pieces if own.is_graph) < MIN_SAVED_LAUNCHES:
