@@ -93,13 +93,10 @@ class Pending {
   Slot* slot_for(StorageImpl* storage, bool is_real, const Scope* scope) {
     if (Slot* known = find(storage)) return known;
     StrongStorage strong = share(storage);
-    if (is_real) held_bytes_ += storage->nbytes();
-    Slot slot{WeakStorage(strong), is_real ? strong : StrongStorage(), scope, storage->nbytes()};
-    if (spare_slots_.empty()) return &slots_.emplace(storage, std::move(slot)).first->second;
-    auto node = spare_slots_.pop_back_val();
-    node.key() = storage;
-    node.mapped() = std::move(slot);
-    return &slots_.insert(std::move(node)).position->second;
+    Slot* slot = insert(storage, {WeakStorage(strong), is_real ? strong : StrongStorage(), scope,
+                                  storage->nbytes()});
+    if (is_real) hold(*slot);
+    return slot;
   }
 
   // From now on, asking for the address of a storage that the op writes raises an error.
@@ -176,10 +173,10 @@ class Pending {
       return true;
     });
     park();
-    held_bytes_ = 0;
+    held_.clear(), held_bytes_ = 0;
     for (auto at = slots_.begin(); at != slots_.end();) {
       Slot& slot = at->second;
-      if (slot.uses && slot.real && !slot.is_parked) held_bytes_ += slot.nbytes;
+      if (slot.uses && slot.real && !slot.is_parked) hold(slot);
       if (!slot.uses && slot.real) released.push_back(std::move(slot.real));
       slot.uses ? void(++at) : recycle(slots_.extract(at++));
     }
@@ -187,6 +184,16 @@ class Pending {
 
  private:
   using Slots = std::unordered_map<StorageImpl*, Slot>;
+
+  Slot* insert(StorageImpl* storage, Slot&& slot) {
+    if (spare_slots_.empty()) return &slots_.emplace(storage, std::move(slot)).first->second;
+    auto node = spare_slots_.pop_back_val();
+    node.key() = storage;
+    node.mapped() = std::move(slot);
+    return &slots_.insert(std::move(node)).position->second;
+  }
+
+  void hold(const Slot& slot) { held_.push_back(&slot), held_bytes_ += slot.nbytes; }
 
   static void decide_fate(PendingOp& pending) {
     bool cannot_wait = std::ranges::any_of(pending.slots, &Slot::overwritten);
@@ -209,21 +216,28 @@ class Pending {
     }
   }
 
+  // This is asked at each op, so it looks at every slot only if the answer depends on that.
   bool orphans_are_too_large() const {
-    size_t count = 0, sizable = 0, held = 0, largest = 0, saved = 0;
-    for (const auto& [_, slot] : slots_) {
-      if (slot.is_parked) continue;
-      if (!slot.real && slot.is_alive()) saved += slot.nbytes;
-      if (!slot.real || !torch_private::is_sole_owner(slot.real)) continue;
+    size_t count = 0, sizable = 0, held = 0, largest = 0;
+    for (const Slot* slot : held_) {
+      if (!torch_private::is_sole_owner(slot->real)) continue;
       ++count;
-      sizable += slot.nbytes >= limits.sizable_orphan_bytes;
-      held += slot.nbytes;
-      largest = std::max(largest, slot.nbytes);
+      sizable += slot->nbytes >= limits.sizable_orphan_bytes;
+      held += slot->nbytes;
+      largest = std::max(largest, slot->nbytes);
     }
-    if (sizable >= limits.max_orphans) return true;
-    bool outweigh_savings = count >= limits.min_orphans && held >= saved + 2 * largest;
-    bool are_many = outweigh_savings || count >= limits.max_orphans;
-    return held > (are_many ? limits.min_orphan_bytes : limits.max_orphan_bytes);
+    if (sizable >= limits.max_orphans || held > limits.max_orphan_bytes) return true;
+    if (held <= limits.min_orphan_bytes) return false;
+    if (count >= limits.max_orphans) return true;
+    return count >= limits.min_orphans && held >= 2 * largest && held >= saved_bytes() + 2 * largest;
+  }
+
+  // The bytes of the live results that have no memory yet.
+  size_t saved_bytes() const {
+    size_t saved = 0;
+    for (const auto& [_, slot] : slots_)
+      if (!slot.is_parked && !slot.real && slot.is_alive()) saved += slot.nbytes;
+    return saved;
   }
 
   // Parks each rematerialized op whose operands are parked too, or are small beside its result.
@@ -257,7 +271,8 @@ class Pending {
   Slots slots_;
   c10::SmallVector<Slots::node_type, 0> spare_slots_;
   c10::SmallVector<torch_private::MessageBlock, 0> spare_messages_;
-  // The bytes of the real slots that are not parked. The orphans are among them.
+  // The real slots that are not parked, and their bytes. The orphans are among them.
+  std::vector<const Slot*> held_;
   size_t held_bytes_ = 0;
   size_t parked_count_ = 0;
 };
