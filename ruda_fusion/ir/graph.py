@@ -10,12 +10,13 @@ from functools import cached_property, lru_cache, partial, reduce
 from typing import Literal
 
 from ruda_fusion.ir.library import LibraryCall
-from ruda_fusion.ir.node import PERSISTENT, Node, Reduction, Value, apply
+from ruda_fusion.ir.node import PERSISTENT, SCORES, Node, Reduction, Value, apply
 from ruda_fusion.ir.rewrite import Rewriter, walk
 from ruda_fusion.symbolic import Int, Lookup, Var, atoms, favours, product
 
 # In a loop nest with fewer iterations, vector loads save less time than a launch takes.
 MIN_SPECIALISED = 2**20
+_SCORES = "dot", SCORES
 
 
 def make_axes(shape: Iterable[Int]) -> tuple[Var, ...]:
@@ -78,6 +79,11 @@ class _Computation(ABC):
     @property
     def has_persistent_dots(self) -> bool:
         return self.has_dots and any(node.args[0].detail == PERSISTENT for node in self.reductions)
+
+    @property
+    def scores(self) -> list[Node]:
+        """The matmuls that it computes a tile at a time. If it has any, it is a *sweep*."""
+        return [own for own in self.reductions if (own.args[0].op, own.args[0].detail) == _SCORES]
 
     @property
     def attends(self) -> bool:

@@ -16,6 +16,11 @@ from ruda_fusion.symbolic import Int, at_most, divisor, favours, floordiv, hint,
 MAX_PERSISTENT_DEPTH = 1024
 # A shallower one has too few steps to fill its pipeline.
 MIN_PERSISTENT_DEPTH = 64
+# The features of an attention's head. More would not fit a tile's registers.
+MAX_FEATURES = 256
+# Scores are computed again, and not stored, if both their lengths are at least this, and at least
+# so many times their depth. Shorter ones take little more memory than their operands do.
+MIN_SWEPT_LENGTH, MIN_LENGTH_PER_FEATURE = 256, 2
 
 
 class View(NamedTuple):
@@ -94,6 +99,14 @@ def fits_persistent_tiles(a: View, b: View, target: Target) -> bool:
     is_filled = 6 * hint(rows * columns) >= 5 * PERSISTENT_SIDE**2 * hint(tiles)
     is_large = is_filled and favours(2 * target.persistent_tiles, tiles)
     return is_large and _has_aligned_rows(a) and _has_aligned_rows(b)
+
+
+def has_large_scores(rows: Int, depth: Int, columns: Int, target: Target) -> bool:
+    """Whether a 16-bit matmul's result is better computed again by each kernel that needs it."""
+    if not (target.matrix_units and isinstance(depth, int) and 1 < depth <= MAX_FEATURES):
+        return False
+    shortest = max(MIN_SWEPT_LENGTH, MIN_LENGTH_PER_FEATURE * depth)
+    return favours(shortest, rows) and favours(shortest, columns)
 
 
 def _has_aligned_rows(matrix: View) -> bool:

@@ -44,6 +44,8 @@ PRIMITIVES: dict[str, int] = {
 COMPARISONS = ("lt", "le", "eq", "ne")
 # The detail of a `dot` of two large matrices, which are in memory.
 PERSISTENT = "persistent"
+# The detail of a `dot` whose results are never stored, but used while their tile is at hand.
+SCORES = "scores"
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,8 +125,8 @@ class Node:
     check    Check        its argument, checked against bounds
     reduce   Reduction    its argument, combined over some axes
     scan     Reduction    the running results of that
-    dot      None or      the sum of the products of its two `sides`; always under a `reduce`
-             PERSISTENT
+    dot      None, SCORES the sum of the products of its two `sides`; always under a `reduce`
+             or PERSISTENT
     attend   Weighing     its second argument, times the softmax of its first along the `reduce`
                           that it is under
 

@@ -33,6 +33,7 @@ from ruda_fusion.passes.scalarize_tiny_axes import scalarize_tiny_axes
 from ruda_fusion.passes.simplify_indices import simplify_indices
 from ruda_fusion.passes.split_cat import split_cat
 from ruda_fusion.passes.split_reductions import split_reductions
+from ruda_fusion.passes.sweep_scores import sweep_scores
 from ruda_fusion.passes.tiles import choose_tiles
 from ruda_fusion.passes.unpack_in_pairs import unpack_in_pairs
 from ruda_fusion.passes.unroll_and_jam import unroll_and_jam
@@ -47,6 +48,7 @@ PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
     generate_matmuls,
     generate_large_matmuls,
     generate_attention,
+    sweep_scores,
     remove_dead_code,
     cse,
     overlay_partial_writes,

@@ -12,7 +12,6 @@ is narrowed again, the widening is undone. The first products are exact on the m
 each weight is then the sum of two 16-bit numbers, which is far finer than the result.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import reduce
@@ -24,6 +23,7 @@ from ruda_fusion.ir.library import LibraryCall
 from ruda_fusion.ir.node import Node, Reduction, Value, Weighing, const, load, where
 from ruda_fusion.ir.rewrite import Rewriter, walk
 from ruda_fusion.ir.target import Target
+from ruda_fusion.passes.analysis.dataflow import DataFlow
 from ruda_fusion.passes.analysis.memory import load_of, locate, recompute
 from ruda_fusion.passes.fold_constants import fold
 from ruda_fusion.passes.simplify_indices import without_divisions
@@ -47,7 +47,7 @@ class Softmax(NamedTuple):
 def generate_attention(graph: Graph, target: Target) -> Graph:
     if not target.matrix_units:
         return graph
-    flow, stages, calls = _DataFlow(graph), list(graph.stages), list(graph.calls)
+    flow, stages, calls = DataFlow(graph), list(graph.stages), list(graph.calls)
     for second in graph.calls:
         if second.is_batched_matmul and (found := _Candidate(flow, second, target).fused()):
             new, first, dead = found
@@ -59,44 +59,10 @@ def generate_attention(graph: Graph, target: Target) -> Graph:
     return replace(graph, calls=calls).with_stages(stages)
 
 
-class _DataFlow:
-    """Who writes and who reads each value."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.outputs = set(graph.outputs.values())
-        self.stages = {stage.value: stage for stage in graph.stages}
-        self.matmuls = {c.results[0].value: c for c in graph.calls if c.is_batched_matmul}
-        self.overwritten = {stage.base for stage in graph.stages} | graph.updated_by_calls
-        self.readers = defaultdict[Value | None, list[Stage]](list)
-        for stage in graph.stages:
-            for value in {stage.base, *(node.detail.value for node in stage.loads)}:
-                self.readers[value].append(stage)
-        self.callers = defaultdict[Value, list[LibraryCall]](list)
-        for call in graph.calls:
-            for value in call.read:
-                self.callers[value].append(call)
-
-    def computed_from(self, source: Value) -> set[Value]:
-        """The value, and all that stages make of it."""
-        found, waiting = {source}, [source]
-        while waiting:
-            new = {stage.value for stage in self.readers[waiting.pop()]} - found
-            found |= new
-            waiting += new
-        return found
-
-    def is_only_narrowed(self, value: Value) -> bool:
-        is_observed = value in self.outputs or self.callers[value]
-        formulas = (stage.expr for stage in self.readers[value])
-        return not is_observed and all(
-            own.op == "cast" and own.dtype.is_half and own.args[0].op == "load" for own in formulas
-        )
-
-
 class _Candidate:
     """An attempt to read a matmul as the second one of an attention."""
 
-    def __init__(self, flow: _DataFlow, second: LibraryCall, target: Target) -> None:
+    def __init__(self, flow: DataFlow, second: LibraryCall, target: Target) -> None:
         self._flow, self._second, self._target = flow, second, target
         self._weights, self._values = second.operands
         batch, rows, length = self._weights.shape
@@ -147,8 +113,7 @@ class _Candidate:
             or not attention.suits(stage, self._target)
         ):
             return None
-        stages = _with_shared_planes(without_divisions(stage))
-        return [own.rewrite(renumbering(own.loops)) for own in stages], first, dead
+        return with_shared_planes(without_divisions(stage)), first, dead
 
     def _inlined(self, root: Node, is_wanted: Callable[[Node, Node], bool]) -> Node:
         """The node with a formula in place of each load for which `is_wanted(load, formula)`."""
@@ -212,35 +177,36 @@ class _Candidate:
         return self._inlined(term, self._is_for_each_score)
 
 
-def _with_shared_planes(stage: Stage) -> list[Stage]:
+def with_shared_planes(stage: Stage) -> list[Stage]:
     """The stage, after stages for what several heads would each do to the same plane of scores.
 
     A strided bias is made dense, and the positions of a gather are checked once and narrowed.
     """
-    axes, planes = attention.axes_of(stage), list[Stage]()
-    scores = elements(set(stage.loops) - axes.depth - axes.features)
+    products, planes = stage.reductions[0], list[Stage]()
+    query, key = products.args[0].args
+    queries, keys, scores = query.axes - key.axes, key.axes - query.axes, elements(products.axes)
+    if stage.attends:
+        queries, keys, *_ = attention.axes_of(stage)
 
     def stored(node: Node) -> Node:
-        own = sorted(
-            (axis for axis in stage.loops if axis in node.axes), key=axes.keys.__contains__
-        )
+        own = sorted((axis for axis in stage.loops if axis in node.axes), key=keys.__contains__)
         at = flatten([axis.expr for axis in own], [axis.size for axis in own])
         value = Value(f"{stage.value}.plane{len(planes)}", extent(own) * node.dtype.itemsize)
         planes.append(Stage(value, tuple(own), at, node, None, stage.source_ops))
         return load(value, node.dtype, at)
 
     def rule(node: Node) -> Node | None:
-        is_plane = node.axes & axes.queries and node.axes & axes.keys
+        is_plane = node.axes & queries and node.axes & keys
         if not is_plane or MIN_REUSE * elements(node.axes) > scores:
             return None
         if node.op == "check":
             fitting = (own for own in (INT16, INT32) if at_most(node.detail.size, int(own.highest)))
             return stored(node.to(next(fitting, node.dtype))).to(node.dtype)
-        is_strided = node.op == "load" and load_of(node).inner not in axes.keys
+        is_strided = node.op == "load" and load_of(node).inner not in keys
         return stored(node) if is_strided and not node.detail.mask else None
 
     stage = stage.rewrite(Rewriter(rule))
-    return [*planes, stage]
+    return [own.rewrite(renumbering(own.loops)) for own in (*planes, stage)]
 
 
 def _index(axis: Var) -> Int:

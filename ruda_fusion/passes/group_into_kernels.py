@@ -237,6 +237,9 @@ class _Grouper:
         return sum(t.nbytes for t in self.nests[key].accesses if other in users[backing(t.value)])
 
     def _is_worth_merging(self, key: int, other: int) -> bool:
+        # Sweeps that merge compute their scores only once.
+        if all(self.nests[at].stages[0].scores for at in (key, other)):
+            return True
         target = self._target
         saved = self._shared_bytes(key, other) * target.byte_cost + target.launch_cost
         # Across a call, what the two touch must wait in memory. So neither may be large.

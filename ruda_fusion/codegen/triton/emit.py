@@ -15,6 +15,7 @@ from ruda_fusion.codegen.triton.indexing import program_count
 from ruda_fusion.codegen.triton.matmul import MatmulWriter
 from ruda_fusion.codegen.triton.persistent import PersistentMatmulWriter
 from ruda_fusion.codegen.triton.primitives import signature_name
+from ruda_fusion.codegen.triton.sweeps import SweepWriter
 from ruda_fusion.codegen.triton.tile import TileWriter
 from ruda_fusion.codegen.widths import fits_int32
 from ruda_fusion.ir.graph import Kernel
@@ -42,6 +43,7 @@ def emit(name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
     for part, (first, stop) in zip(parts, itertools.pairwise(ends), strict=True):
         writer_class = MatmulWriter if part.has_dots else TileWriter
         writer_class = AttentionWriter if part.attends else writer_class
+        writer_class = SweepWriter if part.scores else writer_class
         writer_class = PersistentMatmulWriter if part.programs else writer_class
         writer = writer_class(part, arguments, body, wide, WARP * warps)
         if kernel.parts:

@@ -8,7 +8,7 @@ an online softmax.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ruda_fusion.codegen.backend import KernelArguments
 from ruda_fusion.codegen.triton.accesses import Accesses
@@ -89,21 +89,14 @@ class TileWriter:
         """Write one pass over the loop dimension, which does these reductions and stores."""
         loop, body = self._loop, self._body
         assert loop is not None
-        online = {
-            maximum: node for node in reductions if (maximum := _softmax_maximum(node)) is not None
-        }
-        plain = [node for node in reductions if node not in online.values()]
-        roots = [node.args[0] for node in plain]
+        online = _online_sums(reductions)
+        roots = [node.args[0] for node in reductions if node not in online.values()]
         roots += [root for stage in stores for root in (stage.expr, *stage.lookups)]
         nodes = walk(roots, body.names.__contains__)
         # Hoist the loop invariants.
         self._compute([node for node in nodes if not self._spans_loop(node.axes)])
         self._write_assertions()
-        # Each lane of the loop keeps its own total. An online softmax has one maximum for all.
-        totals = {}
-        for node in reductions:
-            dims = self.indexer.spanned(node.axes)
-            totals[node] = self._new_accumulator(node, dims if node in online else [*dims, loop])
+        totals = self._new_totals(reductions)
         self._carries = {
             node: self._new_accumulator(
                 node, [d for d in self.indexer.spanned(node.axes) if d is not loop]
@@ -114,15 +107,34 @@ class TileWriter:
 
         for _ in self.indexer.steps(loop, in_order=bool(self._carries)):
             self._compute(roots)
-            for node in plain:
-                total, value = totals[node], self._contribution(node, loop)
-                if node in online:
-                    self._update_softmax(node, total, totals[online[node]], value, loop)
-                else:
-                    body.add(f"{total} = {self._combine(node, total, value)}")
+            self._update_totals(totals)
             self._store(stores)
+        self._finish_totals(totals)
 
-        for node in plain:
+    def _new_totals(self, reductions: list[Node]) -> dict[Node, str]:
+        """Each lane of the loop keeps its own total. An online softmax has one maximum for all."""
+        assert self._loop is not None
+        online, totals = _online_sums(reductions), {}
+        for node in reductions:
+            dims = self.indexer.spanned(node.axes) + ([] if node in online else [self._loop])
+            totals[node] = self._new_accumulator(node, dims)
+        return totals
+
+    def _update_totals(self, totals: dict[Node, str]) -> None:
+        assert self._loop is not None
+        online = _online_sums(totals)
+        for node in (own for own in totals if own not in online.values()):
+            self._compute(node.args)
+            total, value = totals[node], self._contribution(node, self._loop)
+            if node in online:
+                self._update_softmax(node, total, totals[online[node]], value, self._loop)
+            else:
+                self._body.add(f"{total} = {self._combine(node, total, value)}")
+
+    def _finish_totals(self, totals: dict[Node, str]) -> None:
+        loop, body, online = self._loop, self._body, _online_sums(totals)
+        assert loop is not None
+        for node in (own for own in totals if own not in online.values()):
             total = totals[node]
             if node in online:
                 # An infinite maximum makes the sum NaN, as it does in two passes.
@@ -287,6 +299,11 @@ def _costly_alternatives(kernel: Kernel) -> dict[Node, set[Node]]:
             if "reduce" in ops and "check" not in ops and own.isdisjoint(found):
                 found[node] = own
     return found
+
+
+def _online_sums(reductions: Iterable[Node]) -> dict[Node, Node]:
+    """Return each softmax's sum among these, by its maximum."""
+    return {top: node for node in reductions if (top := _softmax_maximum(node)) is not None}
 
 
 def _softmax_maximum(node: Node) -> Node | None:

@@ -8,6 +8,7 @@ from ruda_fusion.ir.graph import Graph, Stage, extent
 from ruda_fusion.ir.node import Node, Value, sides
 from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import Target
+from ruda_fusion.passes.analysis import sweep_axes
 from ruda_fusion.passes.analysis.alignment import LoopAlignment
 from ruda_fusion.passes.analysis.memory import MemoryAccess, accesses_of
 from ruda_fusion.symbolic import Var, decide, elements, linear
@@ -61,6 +62,27 @@ class LoopNest:
 
 def merge(first: LoopNest, second: LoopNest, graph: Graph, target: Target) -> LoopNest:
     """The two nests as one, over common axes. Raises `CannotFuse` if that is not possible."""
+    if any(stage.scores for stage in first.stages + second.stages):
+        second = second.rewrite(_onto_sweep(first, second))
+    else:
+        first, second = _aligned(first, second, graph)
+        _check_loops(LoopNest(first.members | second.members), target)
+
+    merged = LoopNest(first.members | second.members)
+    for a, b in _aliasing_pairs(first, second, graph):
+        if _is_dependence(a, b) and not a.coincides(b) and not a.avoids(b):
+            raise CannotFuse("it needs elements that other threads of that kernel read or write")
+    nodes = {node for stage in merged.stages for node in stage.nodes}
+    inputs = {t.value for t in merged.accesses} - {stage.value for stage in merged.stages}
+    if len(nodes) > MAX_NODES or len(inputs) + len(merged.stages) // 2 > MAX_VALUES:
+        raise CannotFuse("one kernel would be too large")
+    if len({graph.backing_buffer(t.value) for t in merged.accesses}) > target.max_buffers:
+        raise CannotFuse("one kernel cannot be given that many tensors")
+    return merged
+
+
+def _aligned(first: LoopNest, second: LoopNest, graph: Graph) -> tuple[LoopNest, LoopNest]:
+    """The two nests, with the loops that step through the same memory made the same."""
     small, large = sorted((elements(first.axes), elements(second.axes)))
     if small != large and not (first.reduced or second.reduced):
         raise CannotFuse("their shapes differ")
@@ -73,21 +95,19 @@ def merge(first: LoopNest, second: LoopNest, graph: Graph, target: Target) -> Lo
     for a, b in sorted(pairs, key=lambda pair: (not _is_dependence(*pair), -pair[0].nbytes)):
         alignment.match(a.at, b.at)
     alignment.finish()
-    first = first.rewrite(Rewriter(axes=alignment.first))
-    second = second.rewrite(Rewriter(axes=alignment.second))
+    own = Rewriter(axes=alignment.first), Rewriter(axes=alignment.second)
+    return first.rewrite(own[0]), second.rewrite(own[1])
 
-    merged = LoopNest(first.members | second.members)
-    _check_loops(merged, target)
-    for a, b in _aliasing_pairs(first, second, graph):
-        if _is_dependence(a, b) and not a.coincides(b) and not a.avoids(b):
-            raise CannotFuse("it needs elements that other threads of that kernel read or write")
-    nodes = {node for stage in merged.stages for node in stage.nodes}
-    inputs = {t.value for t in merged.accesses} - {stage.value for stage in merged.stages}
-    if len(nodes) > MAX_NODES or len(inputs) + len(merged.stages) // 2 > MAX_VALUES:
-        raise CannotFuse("one kernel would be too large")
-    if len({graph.backing_buffer(t.value) for t in merged.accesses}) > target.max_buffers:
-        raise CannotFuse("one kernel cannot be given that many tensors")
-    return merged
+
+def _onto_sweep(first: LoopNest, second: LoopNest) -> Rewriter:
+    """What renames the second sweep's axes to the first's, if they then compute the same scores."""
+    if all(nest.stages[0].scores for nest in (first, second)):
+        renaming = sweep_axes.matched(*(sweep_axes.of(own.stages) for own in (first, second)))
+        rewriter = Rewriter(axes=renaming)
+        theirs = {rewriter.node(own) for stage in second.stages for own in stage.scores}
+        if renaming and not theirs.isdisjoint(first.reductions):
+            return rewriter
+    raise CannotFuse("a sweep shares its tile only with another over the same scores")
 
 
 def _aliasing_pairs(

@@ -9,12 +9,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ruda_fusion.ir.graph import Dim, Kernel, Stage, extent
+from ruda_fusion.ir.library import MAX_FEATURES
 from ruda_fusion.ir.rewrite import walk
 from ruda_fusion.ir.target import WARP, Target
 from ruda_fusion.symbolic import Var, decide, elements, favours, power_above
 
-# The features of a head. The matrix units take no fewer, and more would not fit the registers.
-MIN_FEATURES, MAX_FEATURES = 16, 256
+# The matrix units take no fewer features.
+MIN_FEATURES = 16
 # The queries and the warps of a tile. Twice as many of both leave no room for a second tile.
 QUERIES, WARPS = 64, 4
 # The keys in one step of the loop. Wider heads, or scores of more nodes, take half as many.

@@ -121,7 +121,8 @@ class Differentiation:
                 return step.func(*args, **dict(zip(kwargs, values, strict=True)))
 
         args, kwargs = step.mapped(argument)
-        self._kept[step.made[0].slot] = storage_of(self.call(compute, args, [*kwargs.values()]))
+        result = self.call(compute, args, [*kwargs.values()])
+        self._kept |= {ref.slot: storage_of(result) for ref in step.made}
 
 
 def _pass_on(

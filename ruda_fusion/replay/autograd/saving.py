@@ -10,10 +10,13 @@ from torch import Tensor
 from ruda_fusion import compiler
 from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.memory import storage_of
+from ruda_fusion.ir.target import Target
 from ruda_fusion.planning.rematerialize import rematerialized_entries
 from ruda_fusion.replay.autograd.entries import TapeEntry, UnknownFormula, grafted
+from ruda_fusion.replay.autograd.scores import with_scores_recomputed
 from ruda_fusion.replay.autograd.tape import NotedEntry
 from ruda_fusion.replay.execution.traces import OpTable, make_trace
+from ruda_fusion.replay.recording.attention import wants_eagers_bits
 from ruda_fusion.replay.recording.graph import (
     EMPTY,
     RecordedGraph,
@@ -84,20 +87,30 @@ def _on_meta(ref: TensorRef) -> Tensor:
     return whole.as_strided(shape, strides, ref.offset).detach()
 
 
-def recomputed_steps(
+def with_recomputed_steps(
     graph: RecordedGraph, visible: Collection[int], options: Options, binding: Binding
-) -> list[RecordedOp]:
-    """The steps that the backward pass repeats, so that their results need not be stored.
+) -> tuple[RecordedGraph, list[RecordedOp]]:
+    """The graph, and the steps that the backward pass repeats so that their results are not stored.
 
     The graph's outputs include all that is saved. The program may change the `visible` slots.
     """
-    backend = compiler.backend_for(graph.device, options.backend)
-    min_bytes = backend.target.recomputed_bytes if backend else math.inf
-    if min_bytes == math.inf or options.numerics == "fast":
-        return []
-    steps = graph.parts()[-1].calls
+    if (backend := compiler.backend_for(graph.device, options.backend)) is None:
+        return graph, []
+    ops, target, repeated = OpTable(graph, options, binding), backend.target, {}
     with dispatcher.BelowDispatch():
-        trace, slots = make_trace(steps, OpTable(graph, options, binding), graph.returned)
+        if target.recomputed_bytes < math.inf and options.numerics != "fast":
+            repeated = {id(own): own for own in _cheap_steps(graph, visible, ops, target)}
+        if target.matrix_units and not wants_eagers_bits(options):
+            graph, scores = with_scores_recomputed(graph, visible, ops, target)
+            repeated |= scores
+    return graph, [repeated[id(step)] for step in graph.calls if id(step) in repeated]
+
+
+def _cheap_steps(
+    graph: RecordedGraph, visible: Collection[int], ops: OpTable, target: Target
+) -> list[RecordedOp]:
+    steps = graph.parts()[-1].calls
+    trace, slots = make_trace(steps, ops, graph.returned)
     # What a library reads is in memory anyway.
     called = (own for own in trace.entries if own.op.library or own.op.opaque)
     demanded = {slot for own in called for slot in own.slots}
@@ -106,5 +119,5 @@ def recomputed_steps(
         state if at in demanded or at in changing else state & ~SlotState.DEMANDED
         for at, state in enumerate(trace.states)
     )
-    positions = rematerialized_entries(trace._replace(states=tuple(states)), min_bytes, changing)
-    return [steps[at] for at in sorted(positions)]
+    trace = trace._replace(states=tuple(states))
+    return [steps[at] for at in rematerialized_entries(trace, target.recomputed_bytes, changing)]

@@ -104,7 +104,7 @@ class HistoryWriter:
         if any(ref.slot in graph.host_slots for own in entries.values() for ref in own.refs):
             raise Uncapturable("a result requires grad, and its history is on two devices")
         visible = {ref.slot for ref in own_outputs}
-        recomputed = saving.recomputed_steps(graph, visible, options, symbols.binding)
+        graph, recomputed = saving.with_recomputed_steps(graph, visible, options, symbols.binding)
         exposed = {entries[own] for own, _ in self._watched}
         given = [*entries.values()], [*self._results], self._leaf_bytes, recomputed, exposed
         places = Places(
