@@ -15,6 +15,7 @@ from ruda_fusion.passes.bundle_small_kernels import bundle_small_kernels
 from ruda_fusion.passes.convert_by_bits import convert_by_bits
 from ruda_fusion.passes.cse import cse
 from ruda_fusion.passes.fold_constants import fold_constants
+from ruda_fusion.passes.fold_norms_into_matmuls import fold_norms_into_matmuls
 from ruda_fusion.passes.fold_one_hot_sums import fold_one_hot_sums
 from ruda_fusion.passes.generate_attention import generate_attention
 from ruda_fusion.passes.generate_large_matmuls import generate_large_matmuls
@@ -46,6 +47,7 @@ PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
     remove_self_copies,
     remove_dead_code,
     generate_matmuls,
+    fold_norms_into_matmuls,
     generate_large_matmuls,
     generate_attention,
     sweep_scores,

@@ -41,7 +41,8 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
 
 
 def _split(stage: Stage, target: Target) -> list[Stage]:
-    if stage.expr.op != "reduce" or stage.has_dots or stage.is_filter:
+    is_plain = len(stage.reductions) == 1 and not (stage.has_dots or stage.is_filter)
+    if stage.expr.op != "reduce" or not is_plain:
         return [stage]
     largest = largest_load(stage)
     columns = largest is not None and column_axis(largest, stage.axes) is not None

@@ -78,3 +78,41 @@ def test_each_layer_adds_its_residual_once(backend, device, document):
     compare(got, layers(*operands), 0)
     sources = [kernel["source"] for kernel in document(context)["kernels"]]
     assert 0 < max(source.count("tl.load(") for source in sources) <= 4
+
+
+def written_out(x, scale):
+    wide = x.float()
+    return scale * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+NORMS = {
+    "written out": written_out,
+    "rms_norm": lambda x, scale: F.rms_norm(x, scale.shape, scale),
+    "layer_norm": lambda x, scale: F.layer_norm(x, scale.shape, scale, scale),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize(("depth", "spoiled"), [(77, 1), (1100, 1e30), (64, torch.nan)])
+def test_the_norm_before_them_joins_the_launch(backend, device, name, depth, spoiled):
+    def layer(x, scale, gate, up, other):
+        x = NORMS[name](x, scale)
+        return F.silu(F.linear(x, gate)) * F.linear(x, up), F.linear(x, other) + 0
+
+    shapes = (1, depth), (depth,), (37, depth), (37, depth), (10, depth)
+    x, *weights = (torch.randn(own, device=device).bfloat16() / 4 for own in shapes)
+    step, x[0, 5] = ruda_fusion.capture(layer, backend=backend), spoiled
+    for _ in range(3):
+        got = step(x, *weights)
+    # Eager's variance overflows, and it then gives no right number.
+    wide = torch.float64 if spoiled > 1 and name == "layer_norm" else x.dtype
+    want = [own.to(x.dtype) for own in layer(*(own.to(wide) for own in (x, *weights)))]
+    torch.testing.assert_close(got, want, atol=0.05, rtol=0.03, equal_nan=True)
+    assert (step.stats.replays, step.stats.kernels) == (1, 1)
+
+
+def test_a_norm_that_the_program_keeps_has_a_kernel_of_its_own(backend, device):
+    def layer(x, weight):
+        return (x := x - x.amax()), F.linear(x, weight) + 0
+
+    assert replayed(layer, [whole(device, rows, 77) for rows in (1, 40)], backend).kernels == 2
