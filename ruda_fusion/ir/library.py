@@ -18,9 +18,9 @@ MAX_PERSISTENT_DEPTH = 1024
 MIN_PERSISTENT_DEPTH = 64
 # The features of an attention's head. More would not fit a tile's registers.
 MAX_FEATURES = 256
-# Scores are computed again, and not stored, if both their lengths are at least this, and at least
-# so many times their depth. Shorter ones take little more memory than their operands do.
-MIN_SWEPT_LENGTH, MIN_LENGTH_PER_FEATURE = 256, 2
+# Scores are computed again, and not stored, if both their lengths are at least this. Shorter ones
+# take little memory, and less time to load than to compute.
+MIN_SWEPT_LENGTH = 1024
 
 
 class View(NamedTuple):
@@ -105,8 +105,7 @@ def has_large_scores(rows: Int, depth: Int, columns: Int, target: Target) -> boo
     """Whether a 16-bit matmul's result is better computed again by each kernel that needs it."""
     if not (target.matrix_units and isinstance(depth, int) and 1 < depth <= MAX_FEATURES):
         return False
-    shortest = max(MIN_SWEPT_LENGTH, MIN_LENGTH_PER_FEATURE * depth)
-    return favours(shortest, rows) and favours(shortest, columns)
+    return favours(MIN_SWEPT_LENGTH, rows) and favours(MIN_SWEPT_LENGTH, columns)
 
 
 def _has_aligned_rows(matrix: View) -> bool:

@@ -129,7 +129,13 @@ LLVM = "define void @nothing(ptr %record) {\n  store i64 7, ptr %record\n  ret v
 TRITON = (
     "import triton\nimport triton.language as tl\n@triton.jit\ndef nothing(x):\n tl.store(x, 7)\n"
 )
-TRITON_OPTIONS = {"types": {"x": "*fp32"}, "multiples": {}, "warps": 1, "asserts": False}
+TRITON_OPTIONS = {
+    "types": {"x": "*fp32"},
+    "multiples": {},
+    "warps": 1,
+    "asserts": False,
+    "older_dots": False,
+}
 
 
 @pytest.mark.parametrize("name", ["llvmlite", "triton"])

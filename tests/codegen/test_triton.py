@@ -214,7 +214,8 @@ def test_threads_may_make_the_first_compilations_together(python):
         from ruda_fusion.codegen.triton import toolchain
 
         text = "import triton\\n@triton.jit\\ndef nothing(x):\\n    pass\\n"
-        options = {"types": {"x": "*fp32"}, "multiples": {}, "warps": 1, "asserts": False}
+        options = {"types": {"x": "*fp32"}, "multiples": {}, "warps": 1}
+        options |= {"asserts": False, "older_dots": False}
         start = threading.Barrier(8)
 
         def first(_):

@@ -29,7 +29,6 @@ pytestmark = pytest.mark.parametrize(
 @pytest.fixture(autouse=True)
 def _short_lengths_are_swept(monkeypatch, set_target, fresh_plans):
     monkeypatch.setattr(library, "MIN_SWEPT_LENGTH", 10)
-    monkeypatch.setattr(library, "MIN_LENGTH_PER_FEATURE", 0)
     monkeypatch.setattr("ruda_fusion.replay.autograd.scores.MAX_KEPT_SHARE", math.inf)
     set_target(parallel_tiles=4)
 
@@ -157,6 +156,7 @@ def test_the_widest_heads_fit_the_shared_memory_of_ampere(backend, device, monke
     check(biased, operands_of(device, 64, 64, 256, 256), backend)
     assert len(sweeps) == 2
     assert all(toolchain.compile_for_cuda(own, 86).shared_bytes <= 99 * 1024 for own in sweeps)
+    assert not any("wgmma" in toolchain.compile_for_cuda(own, 90).assembly for own in sweeps)
 
 
 def test_a_step_takes_less_memory_than_its_scores(backend, device):

@@ -24,6 +24,8 @@ from ruda_fusion.symbolic import Int
 
 # A thread block has at most 1,024 threads.
 MAX_WARPS = 32
+# The features of a head whose rows fill 128 bytes.
+MIN_WIDE_HEAD = 64
 _HEADER = """\
 import triton
 import triton.language as tl
@@ -70,10 +72,17 @@ def emit(name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
         "types": types,
         "multiples": multiples,
         "warps": warps,
+        "older_dots": _has_narrow_dots(kernel),
         "asserts": any(node.op == "check" for node in kernel.nodes),
     }
     text = _HEADER + "".join(f"\n\n@triton.jit\n{function}\n" for function in functions)
     return Source(name, text, arguments, kernel.programs or ends[-1], options)
+
+
+def _has_narrow_dots(kernel: Kernel) -> bool:
+    """Whether `toolchain` must keep the kernel's dots from the newest instructions."""
+    heads = (dim.block for dim in kernel.tile if dim.mode == "whole")
+    return bool(kernel.scores) or (kernel.attends and min(heads) < MIN_WIDE_HEAD)
 
 
 def _versioned(parameters: Collection[str], likely: Mapping[str, int]) -> str:

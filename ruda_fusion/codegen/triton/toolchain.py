@@ -35,6 +35,9 @@ _ONE_HALF_AT_A_TIME = (
 # Triton loads the operands of a `tl.dot` in a loop so many steps ahead, through shared memory. A
 # kernel that then needs more than a block can have, by compute capability, gets fewer.
 MAX_STAGES, _SHARED_KB = 3, {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
+# Before version 13.1, ptxas can get the operands of Hopper's `wgmma` wrong, in kernels with several
+# narrow dots. Such a kernel gets the instructions of this architecture, which later ones have too.
+_WITHOUT_WGMMA = "sm80"
 _LETTERS = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
 # Some releases of Python cannot safely parse source on several threads at once.
 _parsing = threading.Lock()
@@ -75,8 +78,9 @@ def _jit_function(source: Source) -> Any:
 
 def compile_for_cuda(source: Source, capability: int) -> GpuBinary:
     """Compile for an NVIDIA GPU. `capability` is 90 for sm_90."""
+    older = {"arch": _WITHOUT_WGMMA} if source.options["older_dots"] and capability >= 90 else {}
     for stages in range(MAX_STAGES, 0, -1):
-        outputs, metadata = _compile(source, "cuda", capability, 32, num_stages=stages)
+        outputs, metadata = _compile(source, "cuda", capability, 32, num_stages=stages, **older)
         if metadata["shared"] <= _SHARED_KB.get(capability, 99) * 1024:
             break
     ptx = outputs["ptx"]
@@ -134,7 +138,7 @@ def _version_of(tool: str | Path) -> str:
 
 
 def _compile(
-    source: Source, vendor: str, architecture: int | str, warp_size: int, **more: int
+    source: Source, vendor: str, architecture: int | str, warp_size: int, **more: Any
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Run Triton's stages, and return the output of each, and the kernel's metadata.
 
