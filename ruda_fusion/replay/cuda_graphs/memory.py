@@ -8,8 +8,10 @@ from ruda_fusion.trace.plan import KernelStep, LibraryStep, Plan, Step
 from ruda_fusion.trace.trace import Trace
 
 # The rest of the program cannot use a CUDA graph's working memory. So unless the user has asked for
-# the replay, that may be only this many bytes, or this share of the memory that the call uses.
+# the replay, that may be only this many bytes, or this share of the call's inputs.
 MAX_HELD_BYTES, MAX_HELD_SHARE = 2**25, 1 / 16
+# With graphs of only some of its steps, a call may take this share more memory than in eager.
+MAX_EXCESS = 1 / 12
 # PyTorch aligns its memory to this many bytes, and libraries choose their kernels by alignment.
 ALIGNMENT = 512
 
@@ -94,16 +96,10 @@ def holds_little(compiled: CompiledGraph) -> bool:
 
 
 def spare_bytes(compiled: CompiledGraph) -> int:
-    """What CUDA graphs may hold beside the call's own memory. That includes what fusion has saved.
-
-    Eager needs at least as much as if it freed each tensor after its last use.
-    """
-    graph = compiled.graph
-    lives = lifetimes([*(step.reads | step.writes for step in graph.calls), graph.returned])
-    eager = most_at_once({own: compiled.sizes[own] for own in graph.made - graph.host_slots}, lives)
+    """What CUDA graphs may hold beside the call's own memory, given what fusion has saved."""
+    eager = 0 if compiled.graph.symbolic else compiled.graph.eager_bytes
     fused = max(peak_bytes(own.plan, own.trace) for own in compiled.segments if own)
-    share = MAX_HELD_SHARE * (_input_bytes(compiled) + eager)
-    return max(MAX_HELD_BYTES, int(share) + eager - fused)
+    return max(MAX_HELD_BYTES, int(MAX_EXCESS * (_input_bytes(compiled) + eager)) + eager - fused)
 
 
 def _input_bytes(compiled: CompiledGraph) -> int:
