@@ -26,8 +26,15 @@ from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import Target
 from ruda_fusion.passes.analysis.cost import cost
 from ruda_fusion.passes.analysis.dependences import Dependences
-from ruda_fusion.passes.analysis.memory import covers, load_of, most_tiles, store_of
+from ruda_fusion.passes.analysis.memory import (
+    covers,
+    dominant_accesses,
+    load_of,
+    most_tiles,
+    store_of,
+)
 from ruda_fusion.passes.analysis.nest import CannotFuse, LoopNest, merge
+from ruda_fusion.symbolic import elements
 
 # A merge must save this fraction of the smaller kernel's cost, since it also takes registers.
 MIN_GAIN = 0.1
@@ -36,6 +43,8 @@ MIN_GAIN_ACROSS_CALLS = 0.75
 # Work does not join a reduction in whose tiles it would take this many times as long, if that loses
 # the time of so many launches.
 MIN_SLOWDOWN, MAX_LOST_LAUNCHES = 8, 4
+# With this many elements, a transpose loses more than a launch in a tile that does not suit it.
+MIN_LARGE_TRANSPOSE = 2**18
 # The partners to try for each stage. More would only slow down the compiling of long traces.
 MAX_CANDIDATES = 6
 # They are chosen from so many of the latest nests that access a buffer, or that have a size.
@@ -190,6 +199,8 @@ class _Grouper:
             if self._starves(other, key) or self._starves(key, other):
                 raise CannotFuse("the reduction has too few tiles for so much work")
             merged = merge(self.nests[other], self.nests[key], self._graph, self._target)
+            if self._target.is_gpu and self._transposes_badly(merged, other, key):
+                raise CannotFuse("the reduction's tile is a poor one for a transpose")
         except CannotFuse as why:
             if self.order.has_edge(other, key):
                 self.boundaries.setdefault(key, f"it follows another kernel, and {why}")
@@ -210,6 +221,17 @@ class _Grouper:
         slowdown = self._target.parallel_tiles / 2 / most_tiles(stages[0])
         extra = self._costs[plain] * (slowdown - 1)
         return slowdown >= MIN_SLOWDOWN and extra > MAX_LOST_LAUNCHES * self._target.launch_cost
+
+    def _transposes_badly(self, merged: LoopNest, other: int, key: int) -> bool:
+        """Whether a large transpose would join a reduction, and not be a part of its short rows."""
+        plain = [self.nests[at] for at in (other, key) if not self.nests[at].reductions]
+        if len(plain) != 1 or elements(plain[0].axes) < MIN_LARGE_TRANSPOSE:
+            return False
+        stages = [merged.members[at] for at in plain[0].members]
+        if len({access.inner for access in dominant_accesses(stages)}) < 2:
+            return False
+        is_short = max(map(elements, merged.reduced)) <= self._target.longest_row // 4
+        return not (is_short and self.order.has_edge(other, key))
 
     def _read_parts_of_one_op(self, *keys: int) -> bool:
         """Whether the nests read the results of several calls into which a rule has cut one op."""

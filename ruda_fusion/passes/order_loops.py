@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from ruda_fusion.ir.graph import Graph, Kernel, merging, renumbering
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.analysis.memory import accesses_of, can_collapse
+from ruda_fusion.passes.analysis.memory import UNKNOWN_STRIDE, accesses_of, can_collapse, store_of
 
 
 def order_loops(graph: Graph, target: Target) -> Graph:
@@ -26,6 +26,9 @@ def _order(kernel: Kernel) -> Kernel:
         accesses_of(kernel.stages),
         key=lambda access: (access.is_store and len(access.strides) == spanning, access.nbytes),
     )
+    # A strided filter's gradient has loops that only its store steps through evenly.
+    if kernel.has_filters and UNKNOWN_STRIDE in leader.strides.values():
+        leader = store_of(kernel.stages[0])
     strides = leader.strides
     axes = sorted(kernel.axes, key=lambda axis: -strides.get(axis, 2**63))
     kernel = replace(kernel, axes=tuple(axes))

@@ -56,6 +56,22 @@ def test_any_window_gives_eagers_result_and_gradients(
     assert (stats.library_ops, stats.eager_ops) == (0, 0)
 
 
+@pytest.mark.parametrize(
+    "backend", ["interpreter", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
+)
+@settings(settings.get_profile("seeded"), max_examples=4)
+@given(axes=st.lists(windows(), min_size=1, max_size=2))
+def test_a_gpu_sums_the_weights_gradient_over_a_large_batch_first(
+    backend, device, set_target, fresh_plans, axes
+):
+    set_target(parallel_tiles=2, stream_tile=8)
+    plane, widths, stride, padding, dilation = zip(*axes, strict=True)
+    shapes = (27, 2, *plane), (2, 1, *widths), (2,)
+    operands = [torch.randint(-1, 2, shape, device=device).float() for shape in shapes]
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": 2}
+    check_against_eager(lambda: with_gradients(operands, **options), backend, tolerance=0)
+
+
 @everywhere
 @settings(settings.get_profile("seeded"), max_examples=4)
 @given(

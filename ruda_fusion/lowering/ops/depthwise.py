@@ -15,12 +15,14 @@ from ruda_fusion.ir.node import Node, apply, const, inside, where
 from ruda_fusion.ir.rewrite import masked
 from ruda_fusion.lowering.array import Array, Index, Shape
 from ruda_fusion.lowering.call import LoweringCall
-from ruda_fusion.symbolic import Int, divide, floordiv, within
+from ruda_fusion.symbolic import Int, divide, favours, floordiv, product, within
 
 # The taps that are written out, and those along the last axis.
 MAX_UNROLLED_TAPS, MAX_LOOPED_TAPS = 32, 128
 # The weight's gradient has a sum of its own for each tap of a row, if there are at most so many.
 MAX_SEPARATE_SUMS = 11
+# The images whose products one thread may add in turn. More would add to the rounding error.
+MAX_SERIAL_BATCH = 256
 
 
 class WindowAxis(NamedTuple):
@@ -71,6 +73,14 @@ class Term(NamedTuple):
         return masked(mask, self.left).to(self.left.dtype.compute), self.right.to(
             self.right.dtype.compute
         )
+
+    @property
+    def product(self) -> Node:
+        return Node.__mul__(*self.factors())
+
+    @property
+    def counts(self) -> Node:
+        return inside(itertools.chain(*self.conditions))
 
 
 def _edges(x: Array, places: Index) -> list[list[Int]]:
@@ -132,21 +142,51 @@ def input_gradient(
 
 
 def weight_gradient(call: LoweringCall, grad: Array, x: Array, axes: Sequence[WindowAxis]) -> Array:
-    """It sums over each image first, which gives a GPU enough rows, and then over the batch."""
+    """It is summed in two stages, which gives a GPU enough work in the first."""
     widths, rank = [axis.width for axis in axes], len(axes)
     separate = widths[-1] if widths[-1] <= MAX_SEPARATE_SUMS else 1
-    shape = (*grad.shape[:2], *widths[:-1], widths[-1] // separate, *grad.shape[2:])
-    plane = range(2 + rank, len(shape))
+    taps, (batch, channels, *plane) = (*widths[:-1], widths[-1] // separate), grad.shape
+    is_batch_first = _sums_batch_first(call, grad, math.prod(widths))
 
-    def of_each_image(column: int) -> Array:
-        def term(at: Index) -> Node:
-            (*rows, last), outputs = at[2 : 2 + rank], at[2 + rank :]
-            sources = tuple(map(WindowAxis.source, axes, outputs, (*rows, last + column)))
-            own = Term(x[(*at[:2], *sources)], grad[(*at[:2], *outputs)], _edges(x, sources))
-            return where(inside(itertools.chain(*own.conditions)), Node.__mul__(*own.factors()), 0)
+    def term(column: int, image: Int, at: Index) -> Term:
+        """`at` has the channel, the tap and the output."""
+        (*rows, last), outputs = at[1 : 1 + rank], at[1 + rank :]
+        sources = tuple(map(WindowAxis.source, axes, outputs, (*rows, last + column)))
+        return Term(x[(image, at[0], *sources)], grad[(image, at[0], *outputs)], _edges(x, sources))
 
-        return call.reduce("add", Array.of(shape, term), plane).squeeze(plane)
+    def over_the_batch(column: int) -> Array:
+        def counted(at: Index) -> Node:
+            return where(term(column, 0, at).counts, sums[at], 0)
 
-    element = functools.partial(chosen, [*map(of_each_image, range(separate))], -1)
-    whole = call.reduce("add", Array.of((*grad.shape[:2], *widths), element), [0])
+        shape, outputs = (channels, *taps, *plane), range(1 + rank, 1 + 2 * rank)
+        products = Array.of((*shape, batch), lambda at: term(column, at[-1], at[:-1]).product)
+        sums = call.filtered(products)
+        return call.reduce("add", Array.of(shape, counted), outputs).squeeze(outputs)
+
+    def over_each_image(column: int) -> Array:
+        def counted(at: Index) -> Node:
+            own = term(column, at[0], at[1:])
+            return where(own.counts, own.product, 0)
+
+        shape, outputs = (batch, channels, *taps, *plane), range(2 + rank, 2 + 2 * rank)
+        return call.reduce("add", Array.of(shape, counted), outputs).squeeze(outputs)
+
+    first = over_the_batch if is_batch_first else over_each_image
+    element = functools.partial(chosen, [*map(first, range(separate))], -1)
+    if is_batch_first:
+        return Array.of((channels, *widths), element).unsqueeze(1)
+    whole = call.reduce("add", Array.of((batch, channels, *widths), element), [0])
     return whole.squeeze([0]).unsqueeze(1)
+
+
+def _sums_batch_first(call: LoweringCall, grad: Array, taps: int) -> bool:
+    """Whether a GPU's thread should take one output's products through the whole batch.
+
+    Its masks then stay the same from image to image, and threads need not combine their sums. But
+    each output has a sum for each tap, and those should take no more memory than the images do.
+    """
+    if not (call.target and call.target.is_gpu):
+        return False
+    batch, threads = grad.shape[0], call.target.parallel_tiles * call.target.stream_tile // 8
+    is_wide = favours(threads, product(grad.shape[1:]))
+    return is_wide and favours(max(taps, 2), batch) and favours(batch, MAX_SERIAL_BATCH)

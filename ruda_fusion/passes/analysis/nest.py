@@ -136,6 +136,8 @@ def _check_loops(nest: LoopNest, target: Target) -> None:
     if any(stage.has_dots for stage in nest.stages):
         _check_dots(nest)
     rows = nest.reduced
+    if len(rows) > 1 and any(stage.is_filter for stage in nest.stages):
+        raise CannotFuse("they reduce over different axes")
     if len(rows) > 1:
         rows = {_rows_beside_columns(nest, target)}
     everything = frozenset(nest.axes)

@@ -46,6 +46,8 @@ SHORT_ROW_THREADS = 8
 VECTOR_ROWS = 4
 # The threads that step along those rows.
 VECTOR_THREADS = 128
+# So few rows leave nearly all of a GPU idle.
+FEW_LONE_ROWS = 4
 # The rows of weights that share one computation of the norm before their matmul.
 NORM_ROWS = 4
 
@@ -181,6 +183,9 @@ def _loop_step(
         threads, per_thread = 2 * threads, min(per_thread, 4)
     elif rows < 4 * target.parallel_tiles:
         threads *= 2
+    if rows <= FEW_LONE_ROWS and elements(inner) >= 4 * target.stream_tile:
+        # The time of a lone tile is that of its steps, so it takes a whole multiprocessor.
+        threads = max(threads, target.stream_tile)
     return threads * per_thread, per_thread
 
 
