@@ -19,8 +19,8 @@ MIN_PERSISTENT_DEPTH = 64
 # The features of an attention's head. More would not fit a tile's registers.
 MAX_FEATURES = 256
 # Scores are computed again, and not stored, if both their lengths are at least this. Shorter ones
-# take little memory, and less time to load than to compute.
-MIN_SWEPT_LENGTH = 1024
+# are stored, since that is faster, and they are not yet most of a model's memory.
+MIN_SWEPT_LENGTH = 2048
 
 
 class View(NamedTuple):

@@ -5,7 +5,7 @@ from ruda_fusion.passes.sweep_scores import sweep_scores
 from tests.passes.graphs import CPU, GPU, GraphBuilder, check, check_unchanged
 
 
-def weighed(length=1024, heads=8, keeps=()):
+def weighed(length=2048, heads=4, keeps=()):
     g, scores = GraphBuilder(), (heads, length, length)
     q, k = g.input("q", (heads, length, 16), BFLOAT16), g.input("k", (heads, 16, length), BFLOAT16)
     v = g.input("v", (heads, length, 8), BFLOAT16)
@@ -23,47 +23,47 @@ def test_each_reader_computes_the_scores_for_itself():
         GPU,
         """\
 inputs q, k, v
-for i0 < 8, i1 < 1024:
-    t0: bfloat16 = s[1048576*i0 + 1024*i1 + i2]
+for i0 < 4, i1 < 2048:
+    t0: bfloat16 = s[4194304*i0 + 2048*i1 + i2]
     t1: float32 = cast(t0)
-    t2: float32 = reduce_add(t1 for i2 < 1024)
-    t[1024*i0 + i1] = t2
-for i0 < 8, i1 < 1024, i2 < 1024:
-    t0: bfloat16 = s[1048576*i0 + 1024*i1 + i2]
+    t2: float32 = reduce_add(t1 for i2 < 2048)
+    t[2048*i0 + i1] = t2
+for i0 < 4, i1 < 2048, i2 < 2048:
+    t0: bfloat16 = s[4194304*i0 + 2048*i1 + i2]
     t1: float32 = cast(t0)
-    t2: float32 = t[1024*i0 + i1]
+    t2: float32 = t[2048*i0 + i1]
     t3: float32 = sub(t1, t2)
     t4: bfloat16 = cast(t3)
-    x[1048576*i0 + 1024*i1 + i2] = t4
-s = aten.bmm.default(q[8, 1024, 16] by [16384, 16, 1], k[8, 16, 1024] by [16384, 1024, 1])
-y = aten.bmm.default(x[8, 1024, 1024] by [1048576, 1024, 1], v[8, 1024, 8] by [8192, 8, 1])
+    x[4194304*i0 + 2048*i1 + i2] = t4
+s = aten.bmm.default(q[4, 2048, 16] by [32768, 16, 1], k[4, 16, 2048] by [32768, 2048, 1])
+y = aten.bmm.default(x[4, 2048, 2048] by [4194304, 2048, 1], v[4, 2048, 8] by [16384, 8, 1])
 outputs y
 --- after ---
 inputs q, k, v
-for i0 < 8, i1 < 1024:
-    t0: bfloat16 = q[16384*i0 + 16*i1 + i2]
-    t1: bfloat16 = k[16384*i0 + 1024*i2 + i3]
+for i0 < 4, i1 < 2048:
+    t0: bfloat16 = q[32768*i0 + 16*i1 + i2]
+    t1: bfloat16 = k[32768*i0 + 2048*i2 + i3]
     t2: float32 = dot(t0, t1)
     t3: float32 = reduce_add(t2 for i2 < 16)
     t4: bfloat16 = cast(t3)
     t5: float32 = cast(t4)
-    t6: float32 = reduce_add(t5 for i3 < 1024)
-    t[1024*i0 + i1] = t6
-for i0 < 8, i1 < 1024, i2 < 8:
-    t0: bfloat16 = q[16384*i0 + 16*i1 + i3]
-    t1: bfloat16 = k[16384*i0 + 1024*i3 + i4]
+    t6: float32 = reduce_add(t5 for i3 < 2048)
+    t[2048*i0 + i1] = t6
+for i0 < 4, i1 < 2048, i2 < 8:
+    t0: bfloat16 = q[32768*i0 + 16*i1 + i3]
+    t1: bfloat16 = k[32768*i0 + 2048*i3 + i4]
     t2: float32 = dot(t0, t1)
     t3: float32 = reduce_add(t2 for i3 < 16)
     t4: bfloat16 = cast(t3)
     t5: float32 = cast(t4)
-    t6: float32 = t[1024*i0 + i1]
+    t6: float32 = t[2048*i0 + i1]
     t7: float32 = sub(t5, t6)
     t8: bfloat16 = cast(t7)
-    t9: bfloat16 = v[8192*i0 + i2 + 8*i4]
+    t9: bfloat16 = v[16384*i0 + i2 + 8*i4]
     t10: float32 = dot(t8, t9)
-    t11: float32 = reduce_add(t10 for i4 < 1024)
+    t11: float32 = reduce_add(t10 for i4 < 2048)
     t12: bfloat16 = cast(t11)
-    y[8192*i0 + 8*i1 + i2] = t12
+    y[16384*i0 + 8*i1 + i2] = t12
 outputs y
 """,
     )
@@ -84,7 +84,7 @@ def test_short_scores_are_stored():
 
 
 def test_a_few_tiles_would_leave_the_gpu_idle():
-    check_unchanged(sweep_scores, weighed(heads=2), GPU)
+    check_unchanged(sweep_scores, weighed(heads=1), GPU)
 
 
 def test_it_needs_matrix_units():

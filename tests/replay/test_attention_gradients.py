@@ -159,7 +159,8 @@ def test_the_widest_heads_fit_the_shared_memory_of_ampere(backend, device, monke
     assert not any("wgmma" in toolchain.compile_for_cuda(own, 90).assembly for own in sweeps)
 
 
-def test_a_step_takes_less_memory_than_its_scores(backend, device):
+def test_a_step_takes_less_memory_than_its_scores(backend, device, monkeypatch):
+    monkeypatch.setattr("ruda_fusion.replay.autograd.parts.MIN_PART_BYTES", 2**12)
     length = 4096 if device == "cuda" else 256
     operands = operands_of(device, length, length, 16, 16)[:3]
     step = ruda_fusion.capture(lambda *own: plain(*own, None), backend=backend)

@@ -49,7 +49,7 @@ VECTOR_THREADS = 128
 # So few rows leave nearly all of a GPU idle.
 FEW_LONE_ROWS = 4
 # The rows of weights that share one computation of the norm before their matmul.
-NORM_ROWS = 4
+NORM_ROWS = 8
 
 
 def schedule(kernel: Kernel, lane: LaneProfile, target: Target) -> Schedule:

@@ -11,10 +11,9 @@ from ruda_fusion.passes.analysis import sweep_axes
 from ruda_fusion.passes.tiles.attention import MIN_FEATURES, QUERIES, WARPS
 from ruda_fusion.symbolic import elements, power_above
 
-# The block of a step, times the widest head's features. It is within the two blocks that follow.
-STEP_AREA, MIN_STEP, MAX_STEP = 2**12, 16, 64
-# The running results of more features than this would not fit the registers of `WARPS`.
-MAX_NARROW_FEATURES = 256
+# The block of a step. It is half as long if a tile's rows hold more features than this in all, or
+# else the registers would spill, which takes three times as long.
+STEP, MAX_HELD_FEATURES = 32, 512
 
 
 def suits(stage: Stage, target: Target) -> bool:
@@ -55,10 +54,11 @@ def tiled(kernel: Kernel) -> Kernel:
         own: Dim(own, max(MIN_FEATURES, power_above(elements(own))), "whole")
         for own in (*axes.features, *axes.depths)
     }
-    step = min(max(STEP_AREA // max(own.block for own in wholes.values()), MIN_STEP), MAX_STEP)
     results = (stage.axes for stage in kernel.stages)
     held = sum(wholes[own].block for kept in results for own in axes.features if own[0] in kept)
+    factors = sum(power_above(elements(own.detail.axes)) for own in kernel.scores)
+    step = STEP if held + factors <= MAX_HELD_FEATURES else STEP // 2
     tile = Dim(axes.batch, 1), Dim(axes.rows, QUERIES), *wholes.values()
     kernel = replace(kernel, tile=(*tile, Dim(axes.steps, step, "loop")))
-    warps = WARPS * (2 if held > MAX_NARROW_FEATURES else 1)
+    warps = WARPS * (2 if held > MAX_FEATURES else 1)
     return replace(kernel, elements_per_thread=kernel.lanes // (warps * WARP))

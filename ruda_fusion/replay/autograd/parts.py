@@ -59,11 +59,12 @@ def cut(
 
     `results` and `hooked` are edges. An `exposed` entry saves a tensor that the program can change.
     """
-    weights = _weights(entries, leaf_bytes)
+    unkept = set[int]().union(*(step.writes for step in recomputed))
+    weights = _weights(entries, leaf_bytes, unkept)
     limit = max(MIN_PART_BYTES, PART_SHARE * sum(weights.values()))
     masks = _leading_results(entries, results)
     runs = _in_order(entries, masks, exposed, hooked)
-    groups = [own for run in runs for own in _split(run, weights, limit)]
+    groups = [own for run in runs for own in _split(run, weights, limit, unkept)]
     wanted = {*results}.union(*map(_sources, groups))
     found = [_part_of(group, wanted, recomputed) for group in groups]
     if not hooked:  # else a follower could overtake another part's hook
@@ -141,9 +142,11 @@ def _in_order(
     return runs
 
 
-def _weights(entries: Sequence[TapeEntry], leaf_bytes: Mapping[int, int]) -> dict[TapeEntry, int]:
-    """The bytes that each entry is the first to save, and those of the leaves' gradients."""
-    weights, seen = {}, set[int]()
+def _weights(
+    entries: Sequence[TapeEntry], leaf_bytes: Mapping[int, int], unkept: Collection[int]
+) -> dict[TapeEntry, int]:
+    """The bytes that each entry is the first to keep, and those of the leaves' gradients."""
+    weights, seen = {}, set(unkept)
     for entry in entries:
         saved = {ref.slot: ref for ref in entry.saved.values() if ref.slot not in seen}
         seen.update(saved)
@@ -153,10 +156,13 @@ def _weights(entries: Sequence[TapeEntry], leaf_bytes: Mapping[int, int]) -> dic
 
 
 def _split(
-    entries: list[TapeEntry], weights: Mapping[TapeEntry, int], limit: float
+    entries: list[TapeEntry],
+    weights: Mapping[TapeEntry, int],
+    limit: float,
+    unkept: Collection[int],
 ) -> Iterator[list[TapeEntry]]:
     """Of the places where a part has about the limit, the cut is where the fewest edges cross."""
-    crossing = _crossing_edges(entries)
+    crossing = _crossing_edges(entries, unkept)
     before = [0, *itertools.accumulate(map(weights.__getitem__, entries))]
     start = 0
     while before[-1] - before[start] > 1.5 * limit:
@@ -172,14 +178,20 @@ def _split(
     yield entries[start:]
 
 
-def _crossing_edges(entries: Sequence[TapeEntry]) -> list[int]:
-    """For the place before each entry: how many edges pass from later entries to earlier ones."""
+def _crossing_edges(entries: Sequence[TapeEntry], unkept: Collection[int]) -> list[int]:
+    """For the place before each entry: how many edges pass from later entries to earlier ones.
+
+    A value that is computed again counts many times, since its gradient too should never be stored.
+    """
+    refs = (pair for entry in entries for pair in entry.made.items())
+    costly = {edge for edge, ref in refs if ref.slot in unkept}
     made = {edge: at for at, entry in enumerate(entries) for edge in entry.targets}
     last_use = {edge: at for at, entry in enumerate(entries) for edge in entry.sources}
     changes = [0] * (len(entries) + 1)
     for edge in (made.keys() & last_use.keys()) - {None}:
-        changes[made[edge] + 1] += 1
-        changes[last_use[edge] + 1] -= 1
+        count = len(entries) if edge in costly else 1
+        changes[made[edge] + 1] += count
+        changes[last_use[edge] + 1] -= count
     return list(itertools.accumulate(changes))
 
 
