@@ -264,9 +264,13 @@ class _Grouper:
             return True
         target = self._target
         saved = self._shared_bytes(key, other) * target.byte_cost + target.launch_cost
-        # Across a call, what the two touch must wait in memory. So neither may be large.
+        # Across a call, what the two touch must wait in memory. So neither may be large, and
+        # nor may any work that would be put off with them.
         source_ops = (max(self._graph.stages[at].source_ops, default=-1) for at in (key, other))
         if len({bisect.bisect(self._call_origins, at) for at in source_ops}) > 1:
+            delayed = self._dependences.delayed_by_merging(key, other)
+            if any(self._costs.get(own, 0) > target.launch_cost for own in delayed):
+                return False
             return saved >= MIN_GAIN_ACROSS_CALLS * max(self._costs[key], self._costs[other])
         return saved >= MIN_GAIN * min(self._costs[key], self._costs[other])
 

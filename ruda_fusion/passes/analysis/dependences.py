@@ -25,6 +25,12 @@ class Dependences:
         depths = map(self._depths.__getitem__, self.graph.predecessors(key))
         self._depths[key] = 1 + max(depths, default=0)
 
+    def delayed_by_merging(self, a: float, b: float) -> list[Any]:
+        """The nodes that follow the shallower of the two, and would have to wait for the deeper."""
+        first, last = sorted((a, b), key=self._depths.__getitem__)
+        following = self.graph.successors(first)
+        return [own for own in following if self._depths[own] <= self._depths[last]]
+
     def may_lie_between(self, a: float, b: float) -> bool:
         """Whether another node may have to run between the two, so that they must stay apart."""
         first, last = sorted((a, b), key=self._depths.__getitem__)
