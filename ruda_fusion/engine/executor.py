@@ -80,7 +80,8 @@ class PlanRunner:
         self.plan, self.trace = plan, trace
         self._executable = load(plan.template, trace.signature.device)
         self._scalars: Sequence[Number] = tuple(trace.scalars())
-        self._results = [
+        # The slots that it fills in.
+        self.results = [
             slot
             for slot, state in enumerate(trace.states)
             if state & SlotState.ALIVE and not state & SlotState.REAL
@@ -105,7 +106,7 @@ class PlanRunner:
         return True
 
     def collect(self, execution: Execution, storages: Storages) -> None:
-        execution.collect(storages, self._results)
+        execution.collect(storages, self.results)
 
 
 # What `cpp/from_python.h` reads into the structs of `cpp/plan.h`, field by field.

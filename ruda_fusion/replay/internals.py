@@ -84,6 +84,11 @@ def accumulate_in_order(leaves: Sequence[Tensor]) -> None:
         node._set_sequence_nr(2**64 - 1 - rank)
 
 
+def storage_at(address: int, nbytes: int, device: torch.device) -> torch.UntypedStorage:
+    """A storage on memory that it does not keep alive."""
+    return _C._construct_storage_from_data_pointer(address, device, nbytes)
+
+
 def range_of(tensor: Tensor) -> tuple[int, int]:
     """The first byte of its storage that a tensor spans, and the one after the last."""
     start = int(tensor.storage_offset()) * tensor.itemsize

@@ -68,7 +68,7 @@ def test_only_the_steps_at_the_cache_are_left_out_of_graphs(capture, randn, monk
     step = capture(decoder(randn)[0])
     decode(step, randn, 3)
     (segment,) = (compiled := compiled_graph(step)).segments
-    parts = splitting.Splitter(segment, {*segment.trace.inputs()}).roomy().pieces
+    parts = splitting.Splitter(segment, {*segment.trace.inputs()}).with_a_kept_arena().pieces
     assert sum(piece.is_graph for piece in parts) == LAYERS + 1
     for piece in parts:
         assert all(map(segment.repeats, piece.steps)) or not piece.is_graph
@@ -85,7 +85,7 @@ class WorkspaceOnTheHost:
         pass
 
     def arena(self, nbytes):
-        return self.device.allocate(nbytes + 1)
+        return torch.UntypedStorage(nbytes)
 
     def capture_steps(self, runner, buffers, wanted, lane_count):
         def run(given):
@@ -140,7 +140,7 @@ def test_buffers_share_bytes_of_an_arena_only_at_different_times(seed):
     for a, b in itertools.combinations(places, 2):
         if set(lives[a]) & set(lives[b]):
             assert max(places[a].start, places[b].start) >= min(places[a].stop, places[b].stop)
-    least = memory.most_at_once(sizes, lives)
+    least = max(sum(sizes[own] for own in lives if at in lives[own]) for at in range(80))
     assert least <= max(own.stop for own in places.values()) < 1.5 * least
 
 
@@ -160,9 +160,14 @@ def pyramid(randn, side):
     return fn, lambda: randn(2, 8, side, side)
 
 
-def test_only_the_small_layers_of_a_large_call_become_graphs(monkeypatch):
+@pytest.mark.parametrize(
+    ("arenas", "in_graphs"), [("aaaaaa", "111111"), ("abcdeaeb", "11110101"), ("a!a", "101")]
+)
+def test_the_small_layers_of_a_large_call_become_graphs_for_each_address_of_their_arena(
+    monkeypatch, arenas, in_graphs
+):
     monkeypatch.setattr(pieces, "DeviceGraph", lambda launch, owner: launch)
-    monkeypatch.setattr(splitting, "MAX_PACKED_BYTES", 2**16)
+    monkeypatch.setattr(memory, "MAX_HELD_BYTES", 2**16)
     monkeypatch.setattr("ruda_fusion.planning.buffers.LARGE_BYTES", 1024)
     fn, image = pyramid(torch.randn, 64)
     step = ruda_fusion.capture(fn, backend="llvm")
@@ -170,23 +175,32 @@ def test_only_the_small_layers_of_a_large_call_become_graphs(monkeypatch):
         step(image())
     compiled, recording = compiled_graph(step), step._manner._variants[0].recording
     staying = {*recording.inputs} - {*recording.interface.argument_slots}
-    piecewise, (segment,) = Piecewise(staying, WorkspaceOnTheHost()), compiled.segments
-    segment.has_graphs = True
+    workspace, (segment,) = WorkspaceOnTheHost(), compiled.segments
+    piecewise, segment.has_graphs, ran = Piecewise(staying, workspace), True, []
+    lent, turns = {name: torch.UntypedStorage(2**16) for name in arenas}, iter(arenas)
+
+    def lend(nbytes):
+        if (name := next(turns)) == "!":
+            raise torch.OutOfMemoryError
+        return lent[name].fill_(255)
 
     def run(replayer, storages):
         replayer.compiled.run(storages, piecewise.segments_of(replayer.compiled))
+        ran.append(str(int(piecewise.ran_graphs)))
 
+    workspace.device = types.SimpleNamespace(allocate=lend)
     monkeypatch.setattr(Replayer, "_run", run)
-    images = [image() for _ in range(5)]
+    images = [image() for _ in range(2 + len(arenas))]
     compare([*map(step, images)], [*map(fn, images)], tolerance=1e-4)
-    assert piecewise.ran_graphs
+    assert "".join(ran) == "00" + in_graphs
 
     pinned = {own for own in segment.trace.inputs() if segment.slots[own] in staying}
     splitter = splitting.Splitter(segment, pinned)
-    split = splitter.within(2**16)
-    assert [own.is_graph for own in split.pieces] == [False, True] * 2 + [False]
-    assert split.arena_bytes < 2**16 < sum(own.stop - own.start for own in split.places.values())
-    assert splitter.within(4096) is None
+    split = splitter.with_a_borrowed_arena(2**16)
+    assert split.kept and sum(own.is_graph for own in split.pieces) == 2
+    places = split.borrowed
+    assert memory.arena_bytes(places) < 2**16 < sum(own.stop - own.start for own in places.values())
+    assert splitter.with_a_borrowed_arena(4096) is None
 
 
 def held_bytes():

@@ -10,13 +10,13 @@ from ruda_fusion.trace.trace import Trace
 # The rest of the program cannot use a CUDA graph's working memory. So unless the user has asked for
 # the replay, that may be only this many bytes, or this share of the call's inputs.
 MAX_HELD_BYTES, MAX_HELD_SHARE = 2**25, 1 / 16
-# With graphs of only some of its steps, a call may take this share more memory than in eager.
-MAX_EXCESS = 1 / 12
 # PyTorch aligns its memory to this many bytes, and libraries choose their kernels by alignment.
 ALIGNMENT = 512
 
 # For each buffer, the positions of the steps from the first that touches it to the last.
 Lifetimes = Mapping[int, range]
+# For each buffer, its bytes in an arena.
+Places = Mapping[int, slice]
 
 
 def touched(steps: Sequence[Step]) -> set[int]:
@@ -34,15 +34,8 @@ def lifetimes(uses: Iterable[Collection[int]]) -> dict[int, range]:
     return {buffer: range(start, last[buffer] + 1) for buffer, start in first.items()}
 
 
-def most_at_once(sizes: Mapping[int, int], lives: Lifetimes) -> int:
-    """The most bytes that these buffers have at one time."""
-    changes = [(lives[own].start, size) for own, size in sizes.items()]
-    changes += [(lives[own].stop, -size) for own, size in sizes.items()]
-    return max(itertools.accumulate(change for _, change in sorted(changes)), default=0)
-
-
-def pack(sizes: Mapping[int, int], lives: Lifetimes) -> dict[int, slice]:
-    """Each buffer's bytes in one arena. The largest go first, into the lowest gaps that fit."""
+def pack(sizes: Mapping[int, int], lives: Lifetimes) -> Places:
+    """Places for these buffers. The largest go first, into the lowest gaps that fit."""
     places, by_step = dict[int, slice](), dict[int, list[int]]()
     for buffer in sorted(sizes, key=lambda own: (-sizes[own], own)):
         others = {other for at in lives[buffer] for other in by_step.get(at, ())}
@@ -57,10 +50,14 @@ def pack(sizes: Mapping[int, int], lives: Lifetimes) -> dict[int, slice]:
     return places
 
 
-def side_by_side(sizes: Mapping[int, int]) -> dict[int, slice]:
+def side_by_side(sizes: Mapping[int, int]) -> Places:
     """As `pack`, but no two buffers share a byte."""
     starts = itertools.accumulate(map(_aligned, sizes.values()), initial=0)
     return {own: slice(at, at + sizes[own]) for own, at in zip(sizes, starts, strict=False)}
+
+
+def arena_bytes(places: Places) -> int:
+    return max((own.stop for own in places.values()), default=0)
 
 
 def _aligned(nbytes: int) -> int:
@@ -76,31 +73,29 @@ def made_sizes(plan: Plan, trace: Trace) -> dict[int, int]:
     return sizes
 
 
-def peak_bytes(plan: Plan, trace: Trace) -> int:
-    """The most bytes that the buffers which the plan makes have at one time."""
-    sizes, allocations = made_sizes(plan, trace), plan.template.allocations_by_step
-    held = peak = 0
+def bytes_by_step(plan: Plan, trace: Trace, but: Collection[int] = ()) -> list[int]:
+    """At each step, the bytes of the buffers that the plan has made and not freed, but for some."""
+    sizes = made_sizes(plan, trace) | dict.fromkeys(but, 0)
+    held, allocations = [0], plan.template.allocations_by_step
     for position, step in enumerate(plan.template.steps):
         made = [own.buffer for own in allocations.get(position, ())]
         made += (view.buffer for view in step.results) if isinstance(step, LibraryStep) else ()
-        held += sum(sizes[own] for own in made) - sum(sizes.get(own, 0) for own in step.frees)
-        peak = max(peak, held)
-    return peak
+        freed = sum(sizes.get(own, 0) for own in step.frees)
+        held.append(held[-1] + sum(sizes[own] for own in made) - freed)
+    return held[1:]
+
+
+def peak_bytes(plan: Plan, trace: Trace) -> int:
+    return max(bytes_by_step(plan, trace), default=0)
+
+
+def may_hold(compiled: CompiledGraph) -> float:
+    """The bytes that CUDA graphs may keep, and so add to the program's peak memory."""
+    inputs = sum(compiled.sizes[slot] for slot in compiled.reads - compiled.graph.made)
+    return max(MAX_HELD_BYTES, MAX_HELD_SHARE * inputs)
 
 
 def holds_little(compiled: CompiledGraph) -> bool:
-    """Whether CUDA graphs of the whole call would add little to the program's peak memory."""
+    """Whether CUDA graphs of the whole call would keep no more than they may."""
     captured = (own for own in compiled.segments if own and own is not compiled.tail)
-    held = sum(peak_bytes(own.plan, own.trace) for own in captured)
-    return held <= max(MAX_HELD_BYTES, MAX_HELD_SHARE * _input_bytes(compiled))
-
-
-def spare_bytes(compiled: CompiledGraph) -> int:
-    """What CUDA graphs may hold beside the call's own memory, given what fusion has saved."""
-    eager = 0 if compiled.graph.symbolic else compiled.graph.eager_bytes
-    fused = max(peak_bytes(own.plan, own.trace) for own in compiled.segments if own)
-    return max(MAX_HELD_BYTES, int(MAX_EXCESS * (_input_bytes(compiled) + eager)) + eager - fused)
-
-
-def _input_bytes(compiled: CompiledGraph) -> int:
-    return sum(compiled.sizes[slot] for slot in compiled.reads - compiled.graph.made)
+    return sum(peak_bytes(own.plan, own.trace) for own in captured) <= may_hold(compiled)

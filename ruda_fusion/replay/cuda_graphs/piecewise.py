@@ -1,18 +1,14 @@
 """When the segments of a graph are run in pieces, and when those are made anew."""
 
 import functools
-import logging
 from collections.abc import Collection
 
-import torch
-
-from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.executor import Storages
-from ruda_fusion.engine.threads import run_alone
-from ruda_fusion.replay.cuda_graphs.memory import spare_bytes
-from ruda_fusion.replay.cuda_graphs.pieces import PiecewisePlan
+from ruda_fusion.replay.cuda_graphs.borrowing import BorrowingPlan
+from ruda_fusion.replay.cuda_graphs.memory import may_hold
+from ruda_fusion.replay.cuda_graphs.pieces import KeepingPlan, PinnedInputs
 from ruda_fusion.replay.cuda_graphs.splitting import Splitter
-from ruda_fusion.replay.cuda_graphs.workspace import Workspace
+from ruda_fusion.replay.cuda_graphs.workspace import Workspace, try_capturing
 from ruda_fusion.replay.execution.compiled import CompiledGraph, RunSegment
 from ruda_fusion.replay.execution.plans import CompiledSegment
 
@@ -22,8 +18,6 @@ RUNS_BEFORE_CAPTURE = 2
 MAX_CAPTURES = 4
 _MAX_RUNS = RUNS_BEFORE_CAPTURE * MAX_CAPTURES
 
-_log = logging.getLogger(__name__)
-
 
 class Piecewise:
     """The piecewise plans of one compiled graph. `staying` are the inputs that may be pinned."""
@@ -31,7 +25,7 @@ class Piecewise:
     def __init__(self, staying: Collection[int], workspace: Workspace) -> None:
         self.workspace, self._staying = workspace, set(staying)
         # By the position of the segment: its plan, and how often it has run without one.
-        self._plans: dict[int, PiecewisePlan] = {}
+        self._plans: dict[int, tuple[KeepingPlan | BorrowingPlan, PinnedInputs]] = {}
         self._runs: dict[int, int] = {}
         # Whether the latest call has launched a graph.
         self.ran_graphs = False
@@ -51,11 +45,12 @@ class Piecewise:
     def _run(
         self, compiled: CompiledGraph, at: int, segment: CompiledSegment, storages: Storages
     ) -> None:
-        if plan := self._plans.get(at):
-            if not (moved := plan.moved_inputs(storages)):
-                self.ran_graphs = True
+        if at in self._plans:
+            plan, pinned = self._plans[at]
+            if not (moved := pinned.moved(storages)):
                 self.workspace.take_turn()
-                return plan.run(segment, storages)
+                self.ran_graphs |= plan.run(segment, storages)
+                return
             self._staying.difference_update(moved)
             del self._plans[at]
         runs = self._runs[at] = self._runs.get(at, 0) + 1
@@ -71,17 +66,19 @@ class Piecewise:
         """Whether the segment has got a plan."""
         pinned = {own for own in segment.trace.inputs() if segment.slots[own] in self._staying}
         splitter = Splitter(segment, pinned)
-        # A call without symbols is here only as a whole graph would cost too much memory or time.
-        split = splitter.roomy() if compiled.graph.symbolic else None
-        if (split := split or splitter.within(spare_bytes(compiled))) is None:
+        if compiled.graph.symbolic:
+            split = splitter.with_a_kept_arena()
+        else:  # a graph of the whole call would have cost too much memory or time
+            split = splitter.with_a_borrowed_arena(may_hold(compiled))
+        if split is None:
             return False
+        inputs = PinnedInputs(segment, split, given)
 
         def capture() -> None:
-            with torch.inference_mode(False), dispatcher.BelowDispatch():
-                self._plans[at] = PiecewisePlan(segment, split, given, self.workspace)
+            self._plans[at] = KeepingPlan(segment, split, given, self.workspace), inputs
 
-        try:
-            run_alone(capture)
-        except RuntimeError as error:
-            _log.info("replaying without CUDA graphs: %s", error)
+        if split.borrowed is None:
+            try_capturing(capture)
+        else:
+            self._plans[at] = BorrowingPlan(segment, split, self.workspace), inputs
         return at in self._plans

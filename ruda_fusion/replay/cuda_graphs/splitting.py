@@ -11,56 +11,51 @@ GPU busy for longer than it takes to launch them, so it is the many small layers
     conv   norm   pool   conv   norm   graph(conv, norm, conv, norm, ...)   head
 
 A graph has addresses built in. So the buffers that it touches are *fixed*: they are inputs that
-have stayed where they are, such as weights, or temporaries that keep their memory between calls.
+have stayed where they are, such as weights, or temporaries that have their places in an arena.
 """
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ruda_fusion.replay.cuda_graphs.memory import (
-    lifetimes,
-    most_at_once,
-    pack,
-    side_by_side,
-    touched,
-)
+from ruda_fusion.replay.cuda_graphs import memory
+from ruda_fusion.replay.cuda_graphs.memory import Places, touched
 from ruda_fusion.replay.execution.plans import CompiledSegment
 from ruda_fusion.replay.execution.segments import may_call_cublas
 from ruda_fusion.trace.plan import LibraryStep, Step
 
 # Launching a graph takes the host about as long as this many steps do.
 MIN_STEPS = 3
-# Temporaries of up to so many bytes in all get memory of their own.
+# An arena that is kept between calls has at most this many bytes.
 MAX_FIXED_BYTES = 2**26
-# The graphs of one plan never hold more than this. Larger temporaries keep a GPU busy.
-MAX_PACKED_BYTES = 2**27
-# Where memory is scarce, graphs must save this many launches, which take one or two milliseconds.
+# Graphs in a borrowed arena must save this many launches, which take one or two milliseconds.
 MIN_SAVED_LAUNCHES = 128
 # Each try allows temporaries of this share of the size that the try before it did.
-SHRINKING = 7 / 8
+SHRINKING = 3 / 4
+# At each size, it also tries without so many of the first graphs.
+MAX_DROPPED_GRAPHS = 3
 CUBLAS_BYTES = 2**25
 
 
 class PlanPiece(NamedTuple):
     """Some steps that follow each other, and whether they become a graph."""
 
-    steps: list[Step]
+    steps: Sequence[Step]
     is_graph: bool
 
 
 class Split(NamedTuple):
-    """A plan's pieces, and where the temporaries that its graphs touch are kept."""
+    """A plan's pieces, and the places of the temporaries that its graphs touch.
+
+    A library's result that has no place lies in the graphs' own memory.
+    """
 
     pieces: list[PlanPiece]
-    # Their bytes in an arena. A library call within a graph brings its result's memory instead.
-    places: dict[int, slice]
-    # Whether they take turns in those bytes. Then no two steps may run side by side.
-    is_packed: bool
-
-    @property
-    def arena_bytes(self) -> int:
-        return max((own.stop for own in self.places.values()), default=0)
+    # In an arena that is kept between calls, side by side.
+    kept: Places
+    # In an arena that each call borrows after its first piece. These take turns in their bytes, so
+    # no two steps may run at once.
+    borrowed: Places | None = None
 
 
 def constant_temporaries(segment: CompiledSegment) -> dict[int, int]:
@@ -88,9 +83,11 @@ class Splitter:
     """The ways to split one segment. The inputs in `pinned` stay where they are."""
 
     def __init__(self, segment: CompiledSegment, pinned: Collection[int]) -> None:
+        self._plan, self._trace = segment.plan, segment.trace
+        self._peak = memory.peak_bytes(segment.plan, segment.trace)
         self._steps, self._sizes = segment.plan.template.steps, constant_temporaries(segment)
         uses = [touched([step]) for step in self._steps]
-        self._lives = lifetimes(uses)
+        self._lives = memory.lifetimes(uses)
         # For each step, its largest temporary, or None if it can be in no graph.
         self._largest = [
             max((self._sizes.get(own, 0) for own in buffers), default=0)
@@ -99,52 +96,65 @@ class Splitter:
             for step, buffers in zip(self._steps, uses, strict=True)
         ]
 
-    def roomy(self) -> Split | None:
-        """All that can be in a graph, if each temporary can have memory of its own."""
+    def with_a_kept_arena(self) -> Split | None:
+        """All that can be in a graph, if each temporary can keep memory of its own."""
         pieces = self._pieces(MAX_FIXED_BYTES)
-        in_arena, in_pool = self._fixed(pieces)
-        if not captured(pieces) or sum((in_arena | in_pool).values()) > MAX_FIXED_BYTES:
+        sizes = self._temporaries_of(steps := captured(pieces))
+        if not steps or sum(sizes.values()) > MAX_FIXED_BYTES:
             return None
-        return Split(pieces, side_by_side(in_arena), is_packed=False)
+        made = {view.buffer for step in _calls(steps) for view in step.results}
+        return Split(pieces, memory.side_by_side({at: sizes[at] for at in sizes.keys() - made}))
 
-    def within(self, spare_bytes: int) -> Split | None:
-        """As many steps as this much memory allows. Those with large temporaries are left out."""
-        limit = largest = min(spare_bytes, MAX_PACKED_BYTES)
-        while largest > 0:
-            pieces = self._pieces(largest)
-            if sum(len(own.steps) - 1 for own in pieces if own.is_graph) < MIN_SAVED_LAUNCHES:
-                return None
-            in_arena, in_pool = self._fixed(pieces)
-            room = limit - self._library_bytes(pieces, in_pool)
-            if most_at_once(in_arena, self._lives) <= room:
-                split = Split(pieces, pack(in_arena, self._lives), is_packed=True)
-                if split.arena_bytes <= room:
+    def with_a_borrowed_arena(self, may_hold: float) -> Split | None:
+        """As many steps as can be in graphs that add no more than this to the plan's peak."""
+        largest = may_hold
+        while largest >= 1 and _saved(pieces := self._pieces(largest, 1)) >= MIN_SAVED_LAUNCHES:
+            for _ in range(MAX_DROPPED_GRAPHS + 1):
+                if self._added_bytes(split := self._borrowing(pieces)) <= may_hold:
                     return split
-            largest = int(largest * SHRINKING)
+                # An early graph would have the arena borrowed while large temporaries are alive.
+                pieces = self._pieces(largest, sum(len(own.steps) for own in pieces[:2]))
+                if _saved(pieces) < MIN_SAVED_LAUNCHES:
+                    break
+            largest *= SHRINKING
         return None
 
-    def _pieces(self, largest: int) -> list[PlanPiece]:
+    def _borrowing(self, pieces: list[PlanPiece]) -> Split:
+        """A library's result is copied to the arena, unless only its graph's next step reads it."""
+        calls = (own for piece in pieces if piece.is_graph for own in _calls(piece.steps[:-1]))
+        results = (view.buffer for step in calls for view in step.results)
+        passing = {own for own in results if len(self._lives[own]) <= 2}
+        sizes, early = self._temporaries_of(captured(pieces)), touched(pieces[0].steps)
+        kept = memory.side_by_side({own: sizes[own] for own in sizes.keys() & early})
+        late = {own: sizes[own] for own in sizes.keys() - early - passing}
+        return Split(pieces, kept, memory.pack(late, self._lives))
+
+    def _added_bytes(self, split: Split) -> int:
+        """What the split adds to the plan's peak, as far as the libraries' needs are known."""
+        steps, start = captured(split.pieces), len(split.pieces[0].steps)
+        others = memory.bytes_by_step(self._plan, self._trace, but=self._temporaries_of(steps))
+        excess = max(others[start:]) + memory.arena_bytes(split.borrowed or {}) - self._peak
+        results = (sum(self._sizes[view.buffer] for view in own.results) for own in _calls(steps))
+        names = {own.signature.func.overloadpacket.__name__ for own in _calls(steps)}
+        in_pool = max(results, default=0) + CUBLAS_BYTES * any(map(may_call_cublas, names))
+        return max(0, excess) + memory.arena_bytes(split.kept) + in_pool
+
+    def _pieces(self, largest: float, first: int = 0) -> list[PlanPiece]:
+        """No graph has a larger temporary than this, or a step before the first."""
         fits = [own is not None and own <= largest for own in self._largest]
-        runs = itertools.groupby(zip(fits, self._steps, strict=True), key=lambda pair: pair[0])
-        found = (([step for _, step in pairs], is_graph) for is_graph, pairs in runs)
-        return [PlanPiece(steps, is_graph and len(steps) >= MIN_STEPS) for steps, is_graph in found]
+        fits[:first] = [False] * first
+        runs = ([*own] for _, own in itertools.groupby(fits))
+        in_graph = [fit and len(run) >= MIN_STEPS for run in runs for fit in run]
+        pieces = itertools.groupby(zip(in_graph, self._steps, strict=True), key=lambda own: own[0])
+        return [PlanPiece([step for _, step in pairs], is_graph) for is_graph, pairs in pieces]
 
-    def _fixed(self, pieces: Sequence[PlanPiece]) -> tuple[dict[int, int], dict[int, int]]:
-        """The bytes of the graphs' temporaries: those in the arena, and the libraries' results."""
-        steps = captured(pieces)
-        sizes = {own: self._sizes[own] for own in touched(steps) if own in self._sizes}
-        made = {view.buffer for step in _calls(steps) for view in step.results}
-        return {own: sizes[own] for own in sizes.keys() - made}, {own: sizes[own] for own in made}
+    def _temporaries_of(self, steps: Sequence[Step]) -> dict[int, int]:
+        return {own: self._sizes[own] for own in touched(steps) if own in self._sizes}
 
-    def _library_bytes(self, pieces: Sequence[PlanPiece], results: Mapping[int, int]) -> int:
-        """What the libraries in the graphs hold. A result that leaves its graph is never freed."""
-        piece_at = [at for at, piece in enumerate(pieces) for _ in piece.steps]
-        lives = {own: self._lives[own] for own in results}
-        for own, life in lives.items():
-            if piece_at[life[0]] != piece_at[life[-1]]:
-                lives[own] = range(len(piece_at))
-        names = {own.signature.func.overloadpacket.__name__ for own in _calls(captured(pieces))}
-        return most_at_once(results, lives) + CUBLAS_BYTES * any(map(may_call_cublas, names))
+
+def _saved(pieces: Sequence[PlanPiece]) -> int:
+    """The launches that the graphs save."""
+    return sum(len(own.steps) - 1 for own in pieces if own.is_graph)
 
 
 def _calls(steps: Sequence[Step]) -> list[LibraryStep]:

@@ -1,24 +1,29 @@
 """Capture a plan as a CUDA graph, with streams and memory that one function has to itself."""
 
 import contextlib
+import logging
 import threading
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 from torch import UntypedStorage
 
 from ruda_fusion.devices.cuda import CudaDevice
+from ruda_fusion.engine import dispatcher
 from ruda_fusion.engine.executor import Execution, PlanRunner, Storages
 from ruda_fusion.engine.interrupts import collector_pause
+from ruda_fusion.engine.threads import run_alone
 from ruda_fusion.replay.cuda_graphs import lanes
 from ruda_fusion.replay.execution.plans import CompiledSegment
 from ruda_fusion.replay.execution.segments import may_call_cublas
 from ruda_fusion.trace.plan import LibraryStep
 from ruda_fusion.trace.trace import Trace
+
+_log = logging.getLogger(__name__)
 
 
 class _PrivateStream:
@@ -94,10 +99,9 @@ class Workspace:
         return graph
 
     def arena(self, nbytes: int) -> UntypedStorage:
-        """Memory for the temporaries of a plan that is run in pieces. All share the largest."""
-        if self._arena.nbytes() <= nbytes:
-            # An empty buffer may come last, and no slice can start at a storage's end.
-            self._arena = self.device.allocate(nbytes + 1)
+        """Memory for the temporaries of a plan that keeps them. All plans share the largest."""
+        if self._arena.nbytes() < nbytes:
+            self._arena = self.device.allocate(nbytes)
         return self._arena
 
     def _schedule(self, runner: PlanRunner, lane_count: int = lanes.LANES) -> list[lanes.LaneStep]:
@@ -161,6 +165,21 @@ class Workspace:
                 graph.capture_end()
                 current.wait_stream(stream)
         self._first_graph = self._first_graph or graph
+
+
+def try_capturing(capture: Callable[[], None]) -> None:
+    """Call a function that makes CUDA graphs, if that can be done. It may not get to its end."""
+
+    def unseen() -> None:
+        # The generator makes tensors for the first graph, and every later one writes them.
+        with torch.inference_mode(False), dispatcher.BelowDispatch():
+            capture()
+
+    try:
+        if not run_alone(unseen):
+            _log.info("replaying without a CUDA graph: another thread's op did not end")
+    except RuntimeError as error:
+        _log.info("replaying without a CUDA graph: %s", error)
 
 
 def _cublas_lanes(schedule: list[lanes.LaneStep]) -> set[int]:

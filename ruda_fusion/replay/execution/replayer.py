@@ -1,11 +1,9 @@
 """Run a compiled graph on the storages of one call, as CUDA graphs where that pays."""
 
 import functools
-import logging
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
-import torch
 from torch import UntypedStorage
 
 from ruda_fusion.caching.lru import Lru
@@ -13,11 +11,10 @@ from ruda_fusion.devices import device_for
 from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.engine.executor import Storages, shallow_copy
 from ruda_fusion.engine.memory import as_bytes, storage_of
-from ruda_fusion.engine.threads import run_alone
 from ruda_fusion.replay.cuda_graphs.graphs import CudaGraphs, pays
 from ruda_fusion.replay.cuda_graphs.memory import holds_little
 from ruda_fusion.replay.cuda_graphs.piecewise import Piecewise
-from ruda_fusion.replay.cuda_graphs.workspace import Workspace
+from ruda_fusion.replay.cuda_graphs.workspace import Workspace, try_capturing
 from ruda_fusion.replay.execution.compiled import CompiledGraph, GuardFailed, RunSegment
 from ruda_fusion.replay.execution.verification import verify
 from ruda_fusion.replay.recording.graph import EMPTY, RecordedGraph
@@ -32,8 +29,6 @@ MAX_MOVED = 4
 MAX_PLACES = 8
 # So many replays earn the making of one more set.
 REPLAYS_PER_CAPTURE = 64
-
-_log = logging.getLogger(__name__)
 
 
 def _read_by_dropout(graph: RecordedGraph, inputs: Collection[int]) -> list[int]:
@@ -172,15 +167,10 @@ class Replayer:
         copied = {*self._used} - {*self._pinned}
 
         def capture() -> None:
-            # The generator makes tensors for the first graph, and every later one writes them.
-            with torch.inference_mode(False), dispatcher.BelowDispatch():
-                self._cuda_graphs[place] = CudaGraphs(self.compiled, given, copied, workspace)
+            self._cuda_graphs[place] = CudaGraphs(self.compiled, given, copied, workspace)
 
         is_affordable = not workspace.is_frugal or holds_little(self.compiled)
-        try:
-            if is_affordable and pays(self.compiled, copied) and not run_alone(capture):
-                _log.info("replaying without a CUDA graph: another thread's op did not end")
-        except RuntimeError as error:
-            _log.info("replaying without a CUDA graph: %s", error)
+        if is_affordable and pays(self.compiled, copied):
+            try_capturing(capture)
         if self._cuda_graphs.get(place) is None:
             self._workspace, self._cuda_graphs = None, Lru(MAX_PLACES)

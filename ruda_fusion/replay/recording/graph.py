@@ -174,8 +174,6 @@ class RecordedGraph:
     outputs: tuple[TensorRef, ...]
     # The slots on the CPU, if `device` is another. No step has slots on both.
     host_slots: frozenset[int] = field(default=frozenset(), kw_only=True)
-    # The most bytes that the recorded call's own tensors had at one time, or 0 if that is unknown.
-    eager_bytes: int = field(default=0, kw_only=True, compare=False)
 
     def device_of(self, step: RecordedOp | RecordedRead) -> torch.device:
         slots = [step.ref.slot] if isinstance(step, RecordedRead) else step.reads | step.writes

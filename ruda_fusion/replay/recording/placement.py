@@ -38,7 +38,6 @@ def finish_graph(
     sizes = [0 if slot in slots.outside else own.nbytes for slot, own in enumerate(slots.slots)]
     device = _device_of(slots, steps)
     graph = RecordedGraph(device, torch.get_default_dtype(), (), steps, tuple(outputs))
-    graph = replace(graph, eager_bytes=slots.peak_bytes)
     refs = defaultdict[int, set[TensorRef]](set)
     for ref in graph.refs():
         if ref.slot in slots.outside:

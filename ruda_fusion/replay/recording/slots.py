@@ -24,8 +24,6 @@ from ruda_fusion.symbolic import Int, floordiv, hint
 from ruda_fusion.trace.ops import Layout
 
 MAX_STEPS = 200_000
-# Smaller results do not count towards a call's peak. They are many, and each would slow the count.
-MIN_COUNTED_BYTES = 2**19
 _zeros, _clone = torch.ops.aten.zeros.default, torch.ops.aten.clone.default
 
 
@@ -60,9 +58,6 @@ class SlotTable:
         # For each allocation: its bytes, and the position of the step that fills it.
         self._extents = weakref.WeakKeyDictionary[UntypedStorage, Int]()
         self._fills = weakref.WeakKeyDictionary[UntypedStorage, int]()
-        # The bytes of each large result that is alive, and the most that those have had together.
-        self._large = weakref.WeakKeyDictionary[UntypedStorage, int]()
-        self.peak_bytes = 0
 
     def is_blank(self, tensor: Tensor) -> bool:
         return storage_of(tensor) in self._blank
@@ -138,9 +133,6 @@ class SlotTable:
         if not layout.span:
             self.allocated(tensor)
             return TensorRef(EMPTY, layout)
-        if layout.span >= MIN_COUNTED_BYTES and not tensor.is_cpu:
-            self._large[storage_of(tensor)] = layout.span
-            self.peak_bytes = max(self.peak_bytes, sum(self._large.values()))
         if self.is_known(tensor) or tensor.storage_offset():
             raise Uncapturable("an op returns a view that its schema does not declare")
         slot = self._numbers[storage_of(tensor)] = self._new(
