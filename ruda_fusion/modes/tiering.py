@@ -90,9 +90,17 @@ def _end_first_call(first: _FirstCall, report: Callable[..., None], *arguments: 
 
 
 def note_recording() -> None:
-    """A replay is likely to follow, so what runs lazily meanwhile waits for one more call."""
-    _this_thread.timeline.recordings += 1
-    _this_thread.timeline.waiting.clear()
+    """A replay is likely to follow, so what runs lazily meanwhile waits for one more call.
+
+    That includes the recorded call's backward pass. Its traces are new, as nothing is pending.
+    """
+    timeline = _this_thread.timeline
+    timeline.recordings += 1
+    timeline.waiting.clear()
+    if (journal := _journal()) and (
+        (first := _first_calls.get(journal)) is None or first.has_ended
+    ):
+        _first_calls[journal] = _FirstCall(timeline, timeline.calls, True, traces=TRACES_AT_ONCE)
 
 
 def note_first_replay() -> None:

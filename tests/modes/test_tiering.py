@@ -1,6 +1,7 @@
 """A large first call compiles little, and kernels take over at a call that only counts decide."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -109,6 +110,21 @@ def test_a_backward_pass_waits_for_its_replay(passes):
     compare(net.weight.grad, twin.weight.grad)
     # The third is what is still pending when the backward pass has returned.
     assert counts[:2] == [3, 3] and context.stats.replays == 2 and not waiting(context.stats)
+
+
+def test_the_backward_pass_of_a_recorded_call_waits_too(passes, monkeypatch):
+    """In the first call it joins what is still pending, and so has other traces."""
+    monkeypatch.setattr(tiering, "TRACES_AT_ONCE", 100)
+    monkeypatch.setattr(
+        BACKENDS["numpy"], "target", replace(BACKENDS["numpy"].target, recomputed_bytes=0)
+    )
+    net, x, counts = Net(), torch.randn(4, 8), []
+    for _ in range(2):
+        with rf.fuse() as context:
+            net(x).sum().backward()
+        counts.append(len(passes))
+    # One is what is still pending when the backward pass has returned.
+    assert counts[1] == counts[0] + 1 and context.stats.recordings and waiting(context.stats)
 
 
 def test_a_loop_within_one_call_takes_over(monkeypatch):

@@ -153,7 +153,8 @@ NVIDIA = PORTABLE | {
 
 def definitions(body: str) -> list[str]:
     """Return the source of each helper that a kernel's body mentions."""
-    return [text for name, text in NVIDIA.items() if re.search(rf"(?<![\w.]){name}\b", body)]
+    words = set(re.findall(r"[\w.]+", body))
+    return [text for name, text in NVIDIA.items() if name in words]
 
 
 def portable(source: str) -> str:
