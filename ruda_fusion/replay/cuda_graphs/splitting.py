@@ -15,6 +15,7 @@ have stayed where they are, such as weights, or temporaries that have their plac
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -34,6 +35,8 @@ MIN_SAVED_LAUNCHES = 128
 SHRINKING = 3 / 4
 # At each size, it also tries without so many of the first graphs.
 MAX_DROPPED_GRAPHS = 3
+# A library's result that lives for more steps is copied out of the graphs' own memory.
+MAX_PASSING_STEPS = 8
 CUBLAS_BYTES = 2**25
 
 
@@ -102,7 +105,7 @@ class Splitter:
         sizes = self._temporaries_of(steps := captured(pieces))
         if not steps or sum(sizes.values()) > MAX_FIXED_BYTES:
             return None
-        made = {view.buffer for step in _calls(steps) for view in step.results}
+        made = _results(steps)
         return Split(pieces, memory.side_by_side({at: sizes[at] for at in sizes.keys() - made}))
 
     def with_a_borrowed_arena(self, may_hold: float) -> Split | None:
@@ -120,10 +123,14 @@ class Splitter:
         return None
 
     def _borrowing(self, pieces: list[PlanPiece]) -> Split:
-        """A library's result is copied to the arena, unless only its graph's next step reads it."""
-        calls = (own for piece in pieces if piece.is_graph for own in _calls(piece.steps[:-1]))
-        results = (view.buffer for step in calls for view in step.results)
-        passing = {own for own in results if len(self._lives[own]) <= 2}
+        """A library's result is copied to the arena, unless it dies soon and within its graph."""
+        piece_at = [at for at, piece in enumerate(pieces) for _ in piece.steps]
+        lives = {own: self._lives[own] for own in _results(captured(pieces))}
+        passing = {
+            own
+            for own, life in lives.items()
+            if len(life) <= MAX_PASSING_STEPS and piece_at[life[0]] == piece_at[life[-1]]
+        }
         sizes, early = self._temporaries_of(captured(pieces)), touched(pieces[0].steps)
         kept = memory.side_by_side({own: sizes[own] for own in sizes.keys() & early})
         late = {own: sizes[own] for own in sizes.keys() - early - passing}
@@ -133,10 +140,14 @@ class Splitter:
         """What the split adds to the plan's peak, as far as the libraries' needs are known."""
         steps, start = captured(split.pieces), len(split.pieces[0].steps)
         others = memory.bytes_by_step(self._plan, self._trace, but=self._temporaries_of(steps))
-        excess = max(others[start:]) + memory.arena_bytes(split.borrowed or {}) - self._peak
-        results = (sum(self._sizes[view.buffer] for view in own.results) for own in _calls(steps))
+        borrowed = split.borrowed or {}
+        excess = max(others[start:]) + memory.arena_bytes(borrowed) - self._peak
         names = {own.signature.func.overloadpacket.__name__ for own in _calls(steps)}
-        in_pool = max(results, default=0) + CUBLAS_BYTES * any(map(may_call_cublas, names))
+        in_use = Counter[int]()
+        for own in _results(steps):
+            life = self._lives[own][:1] if own in borrowed else self._lives[own]
+            in_use.update(dict.fromkeys(life, self._sizes[own]))
+        in_pool = max(in_use.values(), default=0) + CUBLAS_BYTES * any(map(may_call_cublas, names))
         return max(0, excess) + memory.arena_bytes(split.kept) + in_pool
 
     def _pieces(self, largest: float, first: int = 0) -> list[PlanPiece]:
@@ -155,6 +166,10 @@ class Splitter:
 def _saved(pieces: Sequence[PlanPiece]) -> int:
     """The launches that the graphs save."""
     return sum(len(own.steps) - 1 for own in pieces if own.is_graph)
+
+
+def _results(steps: Sequence[Step]) -> set[int]:
+    return {view.buffer for step in _calls(steps) for view in step.results}
 
 
 def _calls(steps: Sequence[Step]) -> list[LibraryStep]:
