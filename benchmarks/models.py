@@ -177,6 +177,24 @@ def llama_train(device):
     return _training(llama(device), device), _tokens(device, (8, 1024), cpu=(2, 128))
 
 
+def gemma_train(device):
+    """Its attention is written out, so eager saves the scores of 2,048 tokens."""
+    net = from_config(
+        device,
+        "Gemma2ForCausalLM",
+        "Gemma2Config",
+        num_hidden_layers=sized(device, 4, cpu=2),
+        hidden_size=1024,
+        intermediate_size=2048,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        head_dim=128,
+        vocab_size=30000,
+        attn_implementation="eager",
+    )
+    return _training(net, device), _tokens(device, (2, 2048), cpu=(2, 64))
+
+
 def lora_train(device):
     steps, batch, longest = sized(device, (4, 8, 1024), cpu=(4, 2, 128))
     lengths = random.Random(0).sample(range(longest // 4, longest), steps)
@@ -205,5 +223,5 @@ INFERENCE = [
 ]
 # Their time is the host's.
 SMALL = ("llama_short", "bert_single")
-TRAINING = [gpt2_train, llama_train, lora_train]
+TRAINING = [gpt2_train, llama_train, gemma_train, lora_train]
 MODELS = {build.__name__: build for build in (*INFERENCE, *TRAINING)}
