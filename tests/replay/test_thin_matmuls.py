@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ruda_fusion
-from tests.compare import compare
+from tests.compare import check_against_eager, compare
 
 pytestmark = pytest.mark.parametrize(
     "backend", ["interpreter", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
@@ -116,3 +116,18 @@ def test_a_norm_that_the_program_keeps_has_a_kernel_of_its_own(backend, device):
         return (x := x - x.amax()), F.linear(x, weight) + 0
 
     assert replayed(layer, [whole(device, rows, 77) for rows in (1, 40)], backend).kernels == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("rows", "columns"), [(11, 11), (1, 37), (130, 1), (70, 300)])
+def test_an_outer_product_fuses_even_outside_a_replay(backend, device, dtype, rows, columns):
+    x, weight, bias = (
+        whole(device, *shape, dtype=dtype) for shape in ([rows, 1], [columns, 1], [columns])
+    )
+    x[0], weight[-1] = 0, torch.inf
+
+    def fn():
+        return [(x * 3) @ weight.T + 0, F.linear(x, weight, bias) + 0]
+
+    stats = check_against_eager(fn, backend, tolerance=0)
+    assert (stats.library_ops, stats.eager_ops) == (0, 0)

@@ -90,7 +90,7 @@ def _matmul(call: LoweringCall, a: Operand, b: Operand, bias: Operand | None) ->
     (*batch, rows, depth), columns = a.shape, b.shape[-1]
     require(same_shape(b.shape, (*batch, depth, columns)) and 0 not in a.shape + b.shape)
     require(a.dtype.is_float and (bias is None or equal(bias.shape[0], columns)))
-    if own := products.matmul(call, a, b) or products.batch_of_vectors(call, a, b):
+    if own := products.matmul(call, a, b) or products.of_vectors(call, a, b):
         return call.map(Node.__add__, a.dtype, own, bias) if bias else own
     func = aten.bmm.default if batch else aten.addmm.default if bias else aten.mm.default
     if sizes := _padded_sizes(call, a, b):

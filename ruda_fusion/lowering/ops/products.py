@@ -38,24 +38,26 @@ def matmul(call: LoweringCall, a: Operand, b: Operand) -> Array | None:
     return call.contract(left, right)
 
 
-def batch_of_vectors(call: LoweringCall, a: Operand, b: Operand) -> Array | None:
-    """A batch of matmuls that each have a vector for a factor, as plain sums on a GPU.
+def of_vectors(call: LoweringCall, a: Operand, b: Operand) -> Array | None:
+    """An outer product, or a batch of matmuls with a vector for a factor, as plain sums on a GPU.
 
     Those are bound by memory. Their operands fuse, so attention that is written out for one query
     reads a cache where it is, and does not first repeat it for grouped heads.
     """
     (*batch, rows, depth), columns = a.shape, b.shape[-1]
-    if not (batch and call.target and call.target.matrix_units and 1 in (rows, depth, columns)):
+    has_vectors = 1 in (rows, depth, columns) if batch else depth == 1
+    if not (call.target and call.target.matrix_units and has_vectors):
         return None
     shape = (*batch, rows, columns, depth)
     if not favours(product(shape), MAX_PLAIN_PRODUCTS):
         return None
 
     def term(at: Index) -> Node:
-        left, right = a[(*at[:2], at[3])], b[at[0], at[3], at[2]]
+        left, right = a[(*at[:-2], at[-1])], b[(*at[:-3], at[-1], at[-2])]
         return left.to(call.dtype.compute) * right.to(call.dtype.compute)
 
-    return total(call, Array.of(shape, term), [3]).squeeze([3])
+    last = [len(shape) - 1]
+    return total(call, Array.of(shape, term), last).squeeze(last)
 
 
 def pointwise_convolution(call: LoweringCall, x: Operand, weight: Operand) -> Array | None:
