@@ -1,5 +1,7 @@
 """The pass `group_into_kernels` alone, on printed IR."""
 
+import pytest
+
 from ruda_fusion.ir.node import apply
 from ruda_fusion.passes import group_into_kernels
 from tests.passes.graphs import GPU, GraphBuilder, check
@@ -189,3 +191,29 @@ kernel i0 < 8:
 outputs y
 """,
     )
+
+
+def share_a_kernel(graph, *tensors):
+    values = {tensor.value for tensor in tensors}
+    kernels = group_into_kernels(graph, GPU).kernels
+    return any(values <= {stage.value for stage in kernel.stages} for kernel in kernels)
+
+
+@pytest.mark.parametrize(("side", "is_shared"), [(64, True), (2048, False)])
+def test_a_large_transpose_stays_out_of_a_long_reduction(side, is_shared):
+    g = GraphBuilder()
+    x = g.input("x", [side, 2 * side])
+    total = g.reduce("total", [side], [2 * side], lambda i, j: x[i, j])
+    flipped = g.compute("flipped", [2 * side, side], lambda j, i: x[i, j])
+    assert share_a_kernel(g.stages(total, flipped), total, flipped) == is_shared
+
+
+@pytest.mark.parametrize(("rows", "is_shared"), [(4, True), (2**20, False)])
+def test_small_work_crosses_a_call_only_if_no_large_work_waits_for_it(rows, is_shared):
+    g = GraphBuilder()
+    x, scale = g.input("x", [rows, 8]), g.input("scale", [8])
+    early = g.compute("early", [8], lambda i: -scale[i])
+    scaled = g.compute("scaled", [rows, 8], lambda i, j: x[i, j] * early[j])
+    called = g.call("called", [8], "other", scale)
+    late = g.compute("late", [8], lambda i: called[i] * scale[i])
+    assert share_a_kernel(g.stages(scaled, early, late), early, late) == is_shared
