@@ -100,7 +100,9 @@ def note_recording() -> None:
     if (journal := _journal()) and (
         (first := _first_calls.get(journal)) is None or first.has_ended
     ):
-        _first_calls[journal] = _FirstCall(timeline, timeline.calls, True, traces=TRACES_AT_ONCE)
+        _first_calls[journal] = _FirstCall(
+            timeline, timeline.calls, has_ended=True, traces=TRACES_AT_ONCE
+        )
 
 
 def note_first_replay() -> None:

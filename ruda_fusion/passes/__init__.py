@@ -9,6 +9,7 @@ import logging
 from collections.abc import Callable
 
 from ruda_fusion.ir.graph import Graph
+from ruda_fusion.ir.node import Value
 from ruda_fusion.ir.printer import show
 from ruda_fusion.ir.target import Target
 from ruda_fusion.passes.bundle_small_kernels import bundle_small_kernels
@@ -93,10 +94,16 @@ def optimise(graph: Graph, target: Target) -> Graph:
     for step in PIPELINE:
         graph = step(graph, target)
         _log_graph(step.__name__, graph)
-    written = {stage.value for kernel in graph.kernels for stage in kernel.stages}
-    written.update(value for call in graph.calls for value in call.written)
-    assert written.union(graph.inputs.values()).issuperset(graph.outputs.values()), "a lost output"
+    assert not _lost_values(graph), "a pass has dropped a value that is still needed"
     return graph
+
+
+def _lost_values(graph: Graph) -> set[Value]:
+    """What is read or returned, but is no input, and is written nowhere."""
+    stages = [stage for kernel in graph.kernels for stage in kernel.stages]
+    needed = graph.observed.union(node.detail.value for stage in stages for node in stage.loads)
+    written = (value for call in graph.calls for value in call.written)
+    return needed.difference(graph.inputs.values(), (stage.value for stage in stages), written)
 
 
 def logs_graphs() -> bool:

@@ -48,8 +48,7 @@ def sweep_scores(graph: Graph, target: Target) -> Graph:
     for call in matmuls:
         links.add_edges_from((call, own) for own in _planes_of([_as_stage(call)], flow))
     for members in nx.connected_components(links):
-        group = _Group([own for own in matmuls if own in members], flow, target)
-        graph = group.swept(graph) or graph
+        graph = _Group(members, graph, target).swept() or graph
     return graph
 
 
@@ -91,14 +90,15 @@ def _planes_of(
 
 
 class _Group:
-    """An attempt to sweep the scores of some matmuls."""
+    """An attempt to sweep the scores of some matmuls, in the graph that earlier groups left."""
 
-    def __init__(self, matmuls: list[LibraryCall], flow: DataFlow, target: Target) -> None:
-        self._matmuls, self._flow, self._target = matmuls, flow, target
-        self._sources = [*map(_as_stage, matmuls)]
-        self._planes = _planes_of(self._sources, flow)
+    def __init__(self, members: Collection[object], graph: Graph, target: Target) -> None:
+        self._graph, self._flow, self._target = graph, DataFlow(graph), target
+        self._matmuls = [own for own in graph.calls if own in members]
+        self._sources = [*map(_as_stage, self._matmuls)]
+        self._planes = _planes_of(self._sources, self._flow)
 
-    def swept(self, graph: Graph) -> Graph | None:
+    def swept(self) -> Graph | None:
         if len(self._planes) > MAX_PLANES:
             return None
         found, stored = self._sweeps()
@@ -110,12 +110,12 @@ class _Group:
             return None
 
         stages: list[Stage] = []
-        for stage in graph.stages:
+        for stage in self._graph.stages:
             if stage in found:
                 stages += with_shared_planes(found[stage])
             elif stage.value not in self._planes:
                 stages.append(stage)
-        graph = graph.with_stages(stages)
+        graph = self._graph.with_stages(stages)
         for call in (own for own in graph.calls if own in found or own in self._matmuls):
             new = with_shared_planes(found[call]) if call in found else []
             graph = graph.with_stages_for(call, new)
@@ -143,8 +143,8 @@ class _Group:
                 return None
             return self._inlined(_as_stage(reader, *weights))
         is_plain = not (reader.base or reader.is_scatter or reader.is_filter or reader.is_matmul)
-        is_total = reader.reductions == [reader.expr] and reader.expr.dtype is FLOAT32
-        is_total &= reader.expr.op == "reduce"
+        expr = reader.expr
+        is_total = expr.op == "reduce" and expr.dtype is FLOAT32 and reader.reductions == [expr]
         return self._inlined(reader) if is_plain and (is_total or not reader.reductions) else None
 
     def _inlined(self, stage: Stage) -> Stage | None:

@@ -81,6 +81,21 @@ def test_any_size(backend, device, lengths, widths, dtype):
     check(biased, operands_of(device, *lengths, *widths, dtype), backend)
 
 
+@pytest.mark.parametrize("finish", [torch.clone, lambda gaps: gaps.float().square().mean(-1)])
+def test_one_formula_may_read_parts_of_two_planes(backend, device, finish):
+    def fn(q, k):
+        first, second = ((a @ b.mT / 4).softmax(-1) for a, b in ((q, k), (k, q)))
+        return finish(first[:, :, 1:] - second[:, :, 1:])
+
+    operands = operands_of(device, 20, 20, 8, 8)[:2]
+    step = ruda_fusion.capture(fn, backend=backend)
+    for _ in range(3):
+        got = step(*operands)
+    assert (step.stats.replays, step.stats.eager_ops) == (1, 0)
+    exact = fn(*(own.double() for own in operands))
+    assert (got - exact).norm() <= 2 * (fn(*operands) - exact).norm()
+
+
 def test_masked_rows_nans_and_infinities(backend, device):
     q, k, v, bias = operands_of(device)
     bias[:, 0, 1] = bias[:, :, 2, :65] = bias[:, :, 3, 1:] = -math.inf
@@ -161,6 +176,7 @@ def test_the_widest_heads_fit_the_shared_memory_of_ampere(backend, device, monke
 
 def test_a_step_takes_less_memory_than_its_scores(backend, device, monkeypatch):
     monkeypatch.setattr("ruda_fusion.replay.autograd.parts.MIN_PART_BYTES", 2**12)
+    monkeypatch.setattr(library, "MIN_SWEPT_LENGTH", 100)
     length = 4096 if device == "cuda" else 256
     operands = operands_of(device, length, length, 16, 16)[:3]
     step = ruda_fusion.capture(lambda *own: plain(*own, None), backend=backend)

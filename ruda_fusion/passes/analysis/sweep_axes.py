@@ -20,6 +20,10 @@ class SweepAxes(NamedTuple):
     depths: tuple[Axes, ...]
     features: tuple[Axes, ...]
 
+    @property
+    def plane(self) -> tuple[Axes, Axes, Axes]:
+        return self.batch, self.rows, self.steps
+
 
 def of(stages: Sequence[Stage], order: Sequence[Var] = ()) -> SweepAxes:
     """Within each role, the axes are in this order, or else in that of the stages' loops."""
@@ -54,11 +58,11 @@ def matched(first: SweepAxes, second: SweepAxes) -> dict[Var, Int]:
 
     A depth or a set of features that has no match gets new names.
     """
-    pairs = [*zip(first[:3], second[:3], strict=True)]
+    pairs = [*zip(first.plane, second.plane, strict=True)]
     if not all(_are_alike(*pair) for pair in pairs):
         return {}
-    count = sum(map(len, (*first[:3], *first.depths, *first.features)))
-    for known, others in zip(first[3:], second[3:], strict=True):
+    count = sum(map(len, (*first.plane, *first.depths, *first.features)))
+    for known, others in (first.depths, second.depths), (first.features, second.features):
         for own in others:
             new = tuple(Var(f"w{count}_{axis}", axis.size) for axis in own)
             pairs.append((next((axes for axes in known if _are_alike(axes, own)), new), own))

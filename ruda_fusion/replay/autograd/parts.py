@@ -28,6 +28,8 @@ from ruda_fusion.symbolic import hint
 # A part has about this share of the bytes that a call saves and that its gradients take, or else
 # this many bytes.
 PART_SHARE, MIN_PART_BYTES = 1 / 6, 2**22
+# A cut is put off by up to so many entries, to get past values that are computed again.
+MAX_DELAY = 32
 
 
 @dataclass(eq=False)
@@ -173,6 +175,10 @@ def _split(
         if not near:
             break
         end = min(near, key=lambda at: (crossing[at], abs(before[at] - before[start] - limit)))
+        ahead = range(end, min(end + MAX_DELAY, len(crossing)))
+        end = next((at for at in ahead if crossing[at] < len(entries)), end)
+        if end == len(entries):
+            break
         yield entries[start:end]
         start = end
     yield entries[start:]

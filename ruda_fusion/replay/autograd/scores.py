@@ -29,7 +29,7 @@ class _Chain:
     """A matmul, and the steps that follow from its result, up to the matmuls that read those."""
 
     steps: list[RecordedOp]
-    is_weighed: bool = False
+    is_read: bool = False
     is_needed: bool = False
     made: set[int] = field(default_factory=set)
 
@@ -92,11 +92,11 @@ def _chains(
         else:
             is_matmul = isinstance(step, RecordedOp) and step.name == "bmm"
             for chain in sources:
-                chain.is_weighed, chain.is_needed = True, chain.is_needed or not is_matmul
+                chain.is_read, chain.is_needed = True, chain.is_needed or not is_matmul
     return [
         own
         for own in dict.fromkeys(chains.values())
-        if own.is_weighed and not own.is_needed and own.made.isdisjoint(visible)
+        if own.is_read and not own.is_needed and own.made.isdisjoint(visible)
         if any(step.name in _SOFTMAXES for step in own.steps)
     ]
 

@@ -50,12 +50,12 @@ class BorrowingPlan:
 
     def run(self, segment: CompiledSegment, storages: Storages) -> bool:
         """Returns whether graphs ran."""
-        if (ran_graphs := self._try(segment, storages)) is None:
+        if (rest := self._try(segment, storages)) is None:
             segment(storages)
-        return bool(ran_graphs)
+        return rest is not None and rest is not self._without_graphs
 
-    def _try(self, segment: CompiledSegment, storages: Storages) -> bool | None:
-        """None means that memory has run out, with the inputs still as they were."""
+    def _try(self, segment: CompiledSegment, storages: Storages) -> _Rest | None:
+        """What ran after the head, or None if memory ran out with the inputs still as they were."""
         buffers = pieces.buffers_of(segment, storages, self._kept)
         if not _run(self._head, buffers, self._passed):
             return None
@@ -72,7 +72,7 @@ class BorrowingPlan:
                 return None
             raise torch.OutOfMemoryError("too little memory for the rest of a replayed call")
         segment.scatter(buffers, storages)
-        return rest is not self._without_graphs
+        return rest
 
     def _rest_for(self, arena: UntypedStorage, segment: CompiledSegment, given: Storages) -> _Rest:
         known, address = self._by_address, address_of(arena)

@@ -99,7 +99,7 @@ class Workspace:
         return graph
 
     def arena(self, nbytes: int) -> UntypedStorage:
-        """Memory for the temporaries of a plan that keeps them. All plans share the largest."""
+        """Memory for the temporaries of a plan that keeps them. Later plans share it if they fit."""
         if self._arena.nbytes() < nbytes:
             self._arena = self.device.allocate(nbytes)
         return self._arena
