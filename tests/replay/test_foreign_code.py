@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import ruda_fusion
 from tests.compare import compare
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -210,6 +211,34 @@ def test_a_kernel_that_cannot_be_watched_runs_at_every_call(capture, randn, key,
         for value in (2.0, 2.0, 2.0, 3.0):
             monkeypatch.setattr(state, "factor", value)
             compare(step(x), x * value + 1)
+
+
+def test_an_op_that_is_defined_again_is_a_new_op(backend, randn):
+    def doubled(x):
+        return x * 2
+
+    def doubled_in_place(x):
+        return x.detach().mul_(2).clone()
+
+    def fn(x):
+        before = x + 1
+        return before, torch.ops.redefined.double(x)
+
+    for argument, kernel, key in (
+        ("Tensor", doubled, "CompositeImplicitAutograd"),
+        ("Tensor", doubled, "CompositeExplicitAutograd"),
+        ("Tensor(a!)", doubled_in_place, "CompositeExplicitAutograd"),
+    ):
+        with torch.library._scoped_library("redefined", "FRAGMENT") as library:
+            library.define(f"double({argument} x) -> Tensor")
+            library.impl("double", kernel, key)
+            step, x = ruda_fusion.capture(fn, backend=backend), randn(4)
+            with torch.inference_mode():
+                for _ in range(3):
+                    compare(step(x.clone()), fn(x.clone()))
+            with ruda_fusion.fuse(backend=backend):
+                got = fn(x.clone())
+            compare(got, fn(x.clone()))
 
 
 class Scaling(torch.overrides.TorchFunctionMode):

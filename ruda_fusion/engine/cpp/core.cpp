@@ -16,7 +16,7 @@ using Locked = std::lock_guard<Lock>;
 struct DefinitionCounter final : c10::OpRegistrationListener {
   inline static std::atomic<int64_t> count = 0;
   void onOperatorRegistered(const c10::OperatorHandle&) override { ++count; }
-  void onOperatorDeregistered(const c10::OperatorHandle&) override {}
+  void onOperatorDeregistered(const c10::OperatorHandle& op) override { forget_definition(op); }
 };
 
 // After the last context has closed, the hooks stay active only for the sake of failed results.

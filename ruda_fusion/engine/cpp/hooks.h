@@ -118,6 +118,8 @@ class Hook final : public c10::OperatorKernel {
                                  reinterpret_cast<void*>(&unboxed<Result, Args...>), kernel);
   }
 
+  void forget_traits() { traits_ = nullptr; }
+
  private:
   static constexpr c10::DispatchKeySet kAfter{c10::DispatchKeySet::FULL_AFTER,
                                               c10::DispatchKey::BackendSelect};
@@ -175,9 +177,7 @@ class Hook final : public c10::OperatorKernel {
     // A kernel's worker threads are inside it too.
     if (passing_through || at::in_parallel_region()) return nullptr;
     const OpTraits* traits = traits_.load(std::memory_order_acquire);
-    // An op of a library that was unloaded may come back with another schema.
-    if (!traits || (&op != &op_ && traits->is_written.size() != op.schema().arguments().size()))
-      traits = ask_for_traits(op);
+    if (!traits) traits = ask_for_traits(op);
     return traits->kind == OpKind::Free || traits->kind == OpKind::Composite ? nullptr : traits;
   }
 
@@ -225,6 +225,19 @@ constexpr std::tuple<
     kSignatures;
 }  // namespace common
 
+// The hooks of other libraries' ops. Such an op can be defined again, as in a notebook.
+inline std::mutex foreign_hooks_lock;
+inline auto& foreign_hooks = *new std::unordered_multimap<c10::OperatorName, Hook*>();
+
+// A hook keeps the dispatcher's entry alive, so the next definition would inherit its caches.
+inline void forget_definition(const c10::OperatorHandle& op) {
+  std::lock_guard guard(foreign_hooks_lock);
+  for (auto [at, end] = foreign_hooks.equal_range(op.operator_name()); at != end; ++at) {
+    at->second->forget_traits();
+    torch_private::forget_python_op(op);
+  }
+}
+
 inline bool is_view(const c10::FunctionSchema& schema) {
   return !schema.is_mutable() && !schema.returns().empty() && schema.returns()[0].alias_info();
 }
@@ -243,6 +256,9 @@ inline void install_hook_at(const c10::OperatorHandle& op, c10::DispatchKey key,
   if (is_aten) {
     std::apply([&](auto... signature) { (hook->offer_unboxed(signature, kernel), ...); },
                common::kSignatures);
+  } else {
+    std::lock_guard guard(foreign_hooks_lock);
+    foreign_hooks.emplace(op.operator_name(), hook);
   }
   new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerImpl(
       op.operator_name(), key, std::move(kernel), std::nullopt, nullptr, "ruda_fusion"));

@@ -29,6 +29,7 @@ EXPOSE(ExtraMeta, StorageImpl::extra_meta_);
 EXPOSE(Definition, c10::OperatorHandle::operatorDef_);
 EXPOSE(Signature, c10::impl::OperatorEntry::cpp_signature_);
 EXPOSE(SymSignature, c10::impl::OperatorEntry::sym_cpp_signature_);
+EXPOSE(PythonOp, c10::impl::OperatorEntry::py_cache_);
 EXPOSE(UnboxedEntry, c10::KernelFunction::unboxed_kernel_func_);
 EXPOSE(SymUnboxedEntry, c10::KernelFunction::sym_unboxed_kernel_func_);
 EXPOSE(GuardedKernel, c10::SafeKernelFunction::kernel_);
@@ -78,6 +79,11 @@ inline uintptr_t version_counter_of(const at::Tensor& tensor) {
 
 inline c10::impl::OperatorEntry& entry_of(const c10::OperatorHandle& op) {
   return (op.*member(Definition{}))->op;
+}
+
+// Empties the entry's cache of the op's Python object, to which it holds no reference.
+inline void forget_python_op(const c10::OperatorHandle& op) {
+  std::construct_at(&(entry_of(op).*member(PythonOp{})));
 }
 
 // The kernel that the dispatcher would call for these keys.
