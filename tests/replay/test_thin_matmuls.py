@@ -118,6 +118,14 @@ def test_a_norm_that_the_program_keeps_has_a_kernel_of_its_own(backend, device):
     assert replayed(layer, [whole(device, rows, 77) for rows in (1, 40)], backend).kernels == 2
 
 
+def test_a_matrix_whose_rows_are_all_one(backend, device):
+    def fn(weight, x):
+        return torch.full((10, 8), 2.0, device=device) @ x, weight[:1].expand(10, 8) @ x + 0
+
+    operands = (whole(device, *shape, dtype=torch.float32) + 2 for shape in ([8, 8], [8]))
+    assert replayed(fn, [*operands], backend).kernels
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize(("rows", "columns"), [(11, 11), (1, 37), (130, 1), (70, 300)])
 def test_an_outer_product_fuses_even_outside_a_replay(backend, device, dtype, rows, columns):

@@ -69,15 +69,15 @@ def schedule(kernel: Kernel, lane: LaneProfile, target: Target) -> Schedule:
         steps = replace(dim(inner, VECTOR_THREADS), mode="loop")
         rows = dim(outer, _shrink_for_occupancy(VECTOR_ROWS, 2, target.stream_tile, outer, target))
         return [steps, rows], rows.block
-    if kernel.has_matmuls and outer and any(not own.axes for own in kernel.reductions):
-        return _rows_beside_a_norm(kernel, inner, outer)
+    weights = sum(bool(own.axes) for own in kernel.reductions)
+    if kernel.has_matmuls and 0 < weights < len(kernel.reductions):
+        return _rows_beside_a_norm(weights, inner, outer)
     return _rows(kernel, inner, outer, lane, target)
 
 
-def _rows_beside_a_norm(kernel: Kernel, inner: list[Var], outer: list[Var]) -> Schedule:
+def _rows_beside_a_norm(weights: int, inner: list[Var], outer: list[Var]) -> Schedule:
     """Whole rows of the weights, so that they are loaded while the norm's sum is under way."""
     row = Dim(tuple(inner), power_above(elements(inner)), "whole")
-    weights = sum(bool(own.axes) for own in kernel.reductions)
     rows = dim(outer, max(1, NORM_ROWS // weights))
     return [rows, row], min(rows.block * PLAIN_PER_THREAD, row.block)
 
