@@ -178,7 +178,7 @@ def llama_train(device):
 
 
 def gemma_train(device):
-    """Its attention is written out, so eager saves the scores of 2,048 tokens."""
+    """Its attention is written out, so eager saves the scores of 4,096 tokens."""
     net = from_config(
         device,
         "Gemma2ForCausalLM",
@@ -192,7 +192,7 @@ def gemma_train(device):
         vocab_size=30000,
         attn_implementation="eager",
     )
-    return _training(net, device), _tokens(device, (2, 2048), cpu=(2, 64))
+    return _training(net, device), _tokens(device, (1, 4096), cpu=(2, 64))
 
 
 def lora_train(device):

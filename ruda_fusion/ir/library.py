@@ -20,7 +20,7 @@ MIN_PERSISTENT_DEPTH = 64
 MAX_FEATURES = 256
 # Scores are computed again, and not stored, if both their lengths are at least this. Shorter ones
 # are stored, since that is faster, and they are not yet most of a model's memory.
-MIN_SWEPT_LENGTH = 2048
+MIN_SWEPT_LENGTH = 4096
 
 
 class View(NamedTuple):

@@ -1,8 +1,15 @@
 """tests/replay/test_attention_gradients.py runs the kernels that come of this pass."""
 
+import pytest
+
 from ruda_fusion.ir.dtypes import BFLOAT16, FLOAT32
 from ruda_fusion.passes.sweep_scores import sweep_scores
 from tests.passes.graphs import CPU, GPU, GraphBuilder, check, check_unchanged
+
+
+@pytest.fixture(autouse=True)
+def _from_a_fixed_length(monkeypatch):
+    monkeypatch.setattr("ruda_fusion.ir.library.MIN_SWEPT_LENGTH", 2048)
 
 
 def weighed(length=2048, heads=4, keeps=()):

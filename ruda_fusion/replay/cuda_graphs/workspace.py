@@ -99,7 +99,7 @@ class Workspace:
         return graph
 
     def arena(self, nbytes: int) -> UntypedStorage:
-        """Memory for the temporaries of a plan that keeps them. Later plans share it if they fit."""
+        """Memory for the temporaries of a plan that keeps them. Later plans that fit share it."""
         if self._arena.nbytes() < nbytes:
             self._arena = self.device.allocate(nbytes)
         return self._arena
