@@ -23,6 +23,7 @@ from ruda_fusion.passes.generate_large_matmuls import generate_large_matmuls
 from ruda_fusion.passes.generate_matmuls import generate_matmuls
 from ruda_fusion.passes.group_into_kernels import group_into_kernels
 from ruda_fusion.passes.inline_producers import inline_producers
+from ruda_fusion.passes.lay_out_column_sums import lay_out_column_sums
 from ruda_fusion.passes.loosen_masks import loosen_masks
 from ruda_fusion.passes.narrow_arithmetic import narrow_arithmetic
 from ruda_fusion.passes.order_loops import order_loops
@@ -66,6 +67,7 @@ PIPELINE: tuple[Callable[[Graph, Target], Graph], ...] = (
     remove_dead_code,
     use_fast_math,
     simplify_indices,
+    lay_out_column_sums,
     # Form kernels. The later passes see kernels, not stages.
     split_reductions,
     group_into_kernels,
