@@ -271,6 +271,36 @@ def test_every_convolution_of_a_chain_gets_channels_last(backend, whole, seen):
     assert [image[1] for image, _ in seen] == [1, 1]
 
 
+@everywhere
+@pytest.mark.parametrize(
+    ("filters", "window"), [(2, (3,)), (21, (1, 1)), (1, (3, 3)), (21, (1, 3, 2))], ids=str
+)
+def test_filters_are_padded_to_whole_vectors(backend, whole, monkeypatch, window, filters):
+    def noting(trace, *rest):
+        template = make_template(trace, *rest)
+        numbers = Plan.of(template, trace).numbers
+        counts.extend(numbers[step.results[0].shape[1]] for step in template.library_steps)
+        return template
+
+    counts, make_template = [], compiler.make_template
+    monkeypatch.setattr(compiler, "make_template", noting)
+    x, weight, bias = whole(2, 8, *[5] * len(window)), whole(filters, 8, *window), whole(filters)
+    x[0, 0], weight[:, 0], convolve = torch.inf, 1, getattr(F, f"conv{len(window)}d")
+    check_against_eager(lambda: convolve(x + 1, weight, bias) + 0, backend, tolerance=0)
+    assert counts == [8 if filters < 8 else 24]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(4, 64, 192, 192), (3, 40, 131, 170)], ids=str)
+@pytest.mark.parametrize("norm", [nn.InstanceNorm2d, nn.BatchNorm2d])
+def test_a_large_norm_after_a_convolution(shape, norm):
+    x = torch.randint(-2, 3, shape, device="cuda").half()
+    weight = torch.randint(-2, 3, (shape[1], shape[1], 3, 3), device="cuda").half()
+    layer = norm(shape[1], track_running_stats=False, affine=False)
+    stats = check_against_eager(lambda: layer(F.conv2d(x, weight).float()), "triton")
+    assert (stats.library_ops, stats.eager_ops) == (1, 0)
+
+
 def test_a_lone_pointwise_convolution_is_not_transposed(backend, whole):
     x, weight = whole(2, 8, 4, 6), whole(16, 8, 1, 1)
     assert check_against_eager(lambda: F.conv2d(x, weight), backend, fuses=False).kernels == 0

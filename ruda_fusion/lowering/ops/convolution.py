@@ -17,13 +17,14 @@ import torch
 from ruda_fusion.ir.dtypes import FLOAT32
 from ruda_fusion.ir.library import View
 from ruda_fusion.ir.node import Node
+from ruda_fusion.ir.target import VECTOR_BYTES
 from ruda_fusion.lowering import probe
 from ruda_fusion.lowering.array import Array, Operand, Shape, each, require, same_shape
 from ruda_fusion.lowering.call import LoweringCall
 from ruda_fusion.lowering.ops import grouped, products, single_pixels
 from ruda_fusion.lowering.ops.depthwise import WindowAxis
 from ruda_fusion.lowering.ops.layout import may_be_channels_last
-from ruda_fusion.lowering.ops.libraries import is_aligned, laid_out
+from ruda_fusion.lowering.ops.libraries import is_aligned, laid_out, padded
 from ruda_fusion.lowering.ops.reductions import total
 from ruda_fusion.lowering.table import lowers
 from ruda_fusion.symbolic import (
@@ -170,10 +171,12 @@ def _by_library(
     if _suits_any_layout(x, axes, shape):
         converts &= call.is_private(x) and call.is_private()
 
-    operands = [x.place, weight.place]
+    operands, wanted = [x.place, weight.place], shape
     strides = None if call.is_inferring else call.results[0].strides
     if converts:
-        operands, strides = _converted(call, x, weight), _channels_last(shape)
+        filters = _aligned_filters(x, weight) if groups == 1 else shape[1]
+        shape = (shape[0], filters, *shape[2:])
+        operands, strides = _converted(call, x, weight, filters), _channels_last(shape)
     if is_line := converts and x.rank == 3:
         # PyTorch takes only images as channels-last.
         operands, axes = list(map(_as_image, operands)), [WindowAxis(1, 1, 0, 1), *axes]
@@ -182,7 +185,14 @@ def _by_library(
     _, *settings = zip(*axes, strict=True)
     arguments = [*operands, None, *settings, False, (0,) * len(axes), groups]
     result = call.library(aten.convolution.default, arguments, shape, strides)
-    return result.squeeze([2]) if is_line else result
+    return Array.of(wanted, (result.squeeze([2]) if is_line else result).__getitem__)
+
+
+def _aligned_filters(x: Operand, weight: Operand) -> Int:
+    """Enough filters to fill whole vectors. cuDNN would pad and crop with launches of its own."""
+    filters, lanes = weight.shape[0], VECTOR_BYTES // x.dtype.itemsize
+    is_padded = isinstance(filters, int) and is_aligned(x.shape[1], x)
+    return floordiv(filters + lanes - 1, lanes) * lanes if is_padded else filters
 
 
 def _suits_any_layout(x: Array, axes: Sequence[WindowAxis], shape: Shape) -> bool:
@@ -194,9 +204,11 @@ def _channels_last(shape: Shape) -> Shape:
     return laid_out(shape, [0, *range(2, len(shape)), 1])
 
 
-def _converted(call: LoweringCall, x: Operand, weight: Operand) -> list[View]:
-    """Both channels-last. A weight of one channel or of one tap is so already."""
-    image = call.stored(x, _channels_last(x.shape))
+def _converted(call: LoweringCall, x: Operand, weight: Operand, filters: Int) -> list[View]:
+    """Both channels-last, with so many filters. A weight of one channel or tap is so already."""
+    image, shape = call.stored(x, _channels_last(x.shape)), (filters, *weight.shape[1:])
+    if not is_same(filters, weight.shape[0]):
+        return [image, call.stored(padded(weight, shape), _channels_last(shape))]
     if 1 in (weight.shape[1], product(weight.shape[2:])):
         return [image, weight.place]
     return [image, call.stored(weight, _channels_last(weight.shape))]
@@ -273,7 +285,7 @@ def convolution_backward(
         return is_plain and is_converted and not _suits_any_layout(x, axes, shape)
 
     call.defer_only_if(gains, "nothing to gain")
-    operands = [call.stored(grad, _channels_last(shape)), *_converted(call, x, weight)]
+    operands = [call.stored(grad, _channels_last(shape)), *_converted(call, x, weight, shape[1])]
     _, *settings = zip(*axes, strict=True)
     arguments = [*operands, None, *settings, False, (0,) * len(axes), *per_axis([groups], 1)]
 
