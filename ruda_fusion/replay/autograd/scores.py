@@ -3,7 +3,7 @@
     scores = q @ k.mT;  weights = dropout(softmax(f(scores)));  y = weights @ v
 
 Autograd saves the weights and often more, which take memory by the square of the length. Here only
-what they are computed from is kept. Neither pass then needs them in memory (`sweep_scores`).
+what they are computed from is kept. `sweep_scores` can then keep them out of memory in both passes.
 """
 
 from collections.abc import Collection
