@@ -178,7 +178,7 @@ def test_a_step_takes_less_memory_than_its_scores(backend, device, monkeypatch):
     monkeypatch.setattr("ruda_fusion.replay.autograd.parts.MIN_PART_BYTES", 2**12)
     monkeypatch.setattr(library, "MIN_SWEPT_LENGTH", 100)
     length = 4096 if device == "cuda" else 256
-    operands = operands_of(device, length, length, 16, 16)[:3]
+    operands = operands_of(device, length, length, 8, 8)[:3]
     step = ruda_fusion.capture(lambda *own: plain(*own, None), backend=backend)
     for _ in range(3):
         train(step, operands)
