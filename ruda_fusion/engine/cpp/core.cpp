@@ -12,7 +12,8 @@ namespace {
 Flusher& flusher = recorder.flusher;
 using Locked = std::lock_guard<Lock>;
 
-// Counts the operators that are defined, so that finding none new is cheap.
+// Counts the operators that are defined, so that finding none new is cheap, and forgets those that
+// are withdrawn.
 struct DefinitionCounter final : c10::OpRegistrationListener {
   inline static std::atomic<int64_t> count = 0;
   void onOperatorRegistered(const c10::OperatorHandle&) override { ++count; }
