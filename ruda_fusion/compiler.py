@@ -11,14 +11,14 @@ import itertools
 import logging
 import math
 import time
-from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ruda_fusion import progress
+from ruda_fusion.caching import store
 from ruda_fusion.codegen import BACKENDS, pool
 from ruda_fusion.codegen.backend import Backend, KernelArguments, Source
 from ruda_fusion.codegen.sharing import emit_shared
@@ -51,7 +51,7 @@ from ruda_fusion.trace.trace import Entry, Trace
 MAX_OPS_IN_A_NAME = 6
 # The passes take as long for this many ops as workers take to start. There is then about one new
 # kernel for every so many.
-MANY_OPS, OPS_PER_KERNEL = 300, 10
+MANY_OPS, OPS_PER_KERNEL = 200, 8
 
 _log = logging.getLogger(__name__)
 
@@ -59,6 +59,7 @@ _log = logging.getLogger(__name__)
 # The numbers of like traces, this one's last. What differs among them becomes a symbol. A replay
 # knows its symbols, and gives a pattern instead.
 Samples = Sequence[Sequence[int]] | Pattern
+Request = tuple[Trace, Samples]
 # It builds a compilation's kernels with the best tiles that it knows.
 Tune = Callable[["Compilation"], Template]
 
@@ -117,16 +118,21 @@ def compile_trace(trace: Trace, samples: Samples, tuned: Tune | None = None) -> 
 
 
 def compile_traces(
-    requests: Sequence[tuple[Trace, Samples]], tuned: Tune | None = None
+    requests: Sequence[Request],
+    tuned: Tune | None = None,
+    ahead: Iterable[Request] = ()
 ) -> list[Compiled]:
-    """Compile several traces, with all of their kernels side by side."""
+    """Compile several traces, with all of their kernels side by side.
+
+    The traces `ahead` are likely to be asked for soon. While workers compile, this thread drafts
+    those. That only fills the caches, so it does not matter how far it gets.
+    """
     start = time.perf_counter()
     with contextlib.nullcontext() if is_our_thread() else progress.compiling():
-        if (ops := sum(len(trace.entries) for trace, _ in requests)) >= MANY_OPS:
-            pool.expect(ops // OPS_PER_KERNEL)
         drafted = [_drafted(trace, samples, tuned) for trace, samples in requests]
-        if len(drafted) > 1:
-            _build_together(drafted)
+        for trace, samples in ahead if pool.is_busy() and store.max_bytes() else ():
+            with contextlib.suppress(Exception):
+                _draft(Compilation(trace, samples), None)
         compiled = [Compiled(_finished(own, draft), own.new_kernels) for own, draft in drafted]
     for (trace, _), (template, new_kernels) in zip(requests, compiled, strict=True):
         names = template.eager_reason or ", ".join(step.code.name for step in template.kernel_steps)
@@ -148,35 +154,31 @@ def _drafted(trace: Trace, samples: Samples, tuned: Tune | None) -> tuple[Compil
 
 
 def _draft(compilation: Compilation, tuned: Tune | None) -> Draft:
-    """The draft from the disk cache, or else a new one. Tuning needs the graph, and keeps none."""
+    """The draft from the disk cache, or else a new one, with workers at its kernels.
+
+    Tuning needs the graph, and so keeps no draft.
+    """
     trace = compilation.trace
     if (backend := _backend_of(trace.signature)) is None:
         return Draft(compilation.unfused("the backend is torch"))
     key, fingerprint = None, backend.fingerprint(trace.signature.device)
     if fingerprint and not (tuned or logs_graphs()):
         key = drafts.key_for(trace, compilation.pattern, f"{fingerprint} {backend.target}")
-    if key and (stored := drafts.read(key, trace)):
-        return stored
-    if not compilation.optimise(backend):
-        draft = Draft(compilation.unfused("fusing would not pay"))
-    else:
-        draft = Draft(tuned(compilation)) if tuned else compilation.draft()
-    if key:
-        drafts.write(key, trace, draft)
+    if (draft := drafts.read(key, trace) if key else None) is None:
+        draft = _new_draft(compilation, backend, tuned)
+        if key:
+            drafts.write(key, trace, draft)
+    backend.compile_ahead(draft.sources, trace.signature.device)
     return draft
 
 
-def _build_together(drafted: Sequence[tuple[Compilation, Draft]]) -> None:
-    """Fill the kernel cache for all the drafts. Each meets its own error again when it finishes."""
-    groups = defaultdict[tuple[Backend | None, torch.device], list[tuple[Compilation, Draft]]](list)
-    for compilation, draft in drafted:
-        signature = compilation.trace.signature
-        groups[_backend_of(signature), signature.device].append((compilation, draft))
-    for (backend, device), group in groups.items():
-        sources = [source for _, draft in group for source in draft.sources]
-        if backend and sources:
-            with contextlib.suppress(Exception):
-                group[0][0].new_kernels += backend.build(sources, device)[1]
+def _new_draft(compilation: Compilation, backend: Backend, tuned: Tune | None) -> Draft:
+    trace = compilation.trace
+    if (ops := len(trace.entries)) >= MANY_OPS:
+        backend.expect(ops // OPS_PER_KERNEL, trace.signature.device)
+    if not compilation.optimise(backend):
+        return Draft(compilation.unfused("fusing would not pay"))
+    return Draft(tuned(compilation)) if tuned else compilation.draft()
 
 
 def _finished(compilation: Compilation, draft: Draft) -> Template:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from ruda_fusion.codegen import BACKENDS
+from ruda_fusion.codegen.backend import Backend
 from ruda_fusion.codegen.llvm import LlvmBackend
 from ruda_fusion.codegen.numpy import NumpyBackend
 from ruda_fusion.codegen.numpy.scalar import from_bfloat16, to_bfloat16
@@ -45,6 +46,8 @@ class Interpreter(TritonBackend):
     def fingerprint(self, device):
         """Its kernels need their sources' arguments, which the disk cache does not keep."""
         return None
+
+    expect, compile_ahead = Backend.expect, Backend.compile_ahead
 
     def build(self, sources, device):
         for source in sources if self.compile_too else ():

@@ -26,6 +26,12 @@ class Lru(Generic[Key, Item]):
                 return item
         return item
 
+    def values(self) -> list[Item]:
+        return list(self._items.values())
+
+    def discard(self, key: Key) -> None:
+        self._items.pop(key, None)
+
     def __setitem__(self, key: Key, item: Item) -> None:
         self._items[key] = item
         if len(self._items) > self._capacity:

@@ -43,6 +43,11 @@ def read(shelf: str, key: str) -> bytes | None:
     return data
 
 
+def has(shelf: str, key: str) -> bool:
+    """Whether there is an entry. It may still be damaged."""
+    return os.path.exists(_path(shelf, key))
+
+
 def write(shelf: str, key: str, data: bytes) -> None:
     """Store an entry if possible.
 

@@ -119,5 +119,13 @@ class Backend(Protocol):
 
     def emit(self, name: str, kernel: Kernel, arguments: KernelArguments) -> Source: ...
 
+    def expect(self, kernels: int, device: torch.device) -> None:
+        """Get ready to compile about this many kernels."""
+        return None
+
+    def compile_ahead(self, sources: Sequence[Source], device: torch.device) -> None:
+        """Begin what `build` will need for these sources, if that can go on beside the caller."""
+        return None
+
     def build(self, sources: Sequence[Source], device: torch.device) -> tuple[list[Code], int]:
         """The kernels, ready to run, and how many of them no cache held."""

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from ruda_fusion import progress
 from ruda_fusion.caching import store
 from ruda_fusion.caching.lru import Lru
+from ruda_fusion.codegen import pool
 from ruda_fusion.codegen.backend import Source
-from ruda_fusion.codegen.pool import compile_all
 from ruda_fusion.trace.plan import Code
 
 MAX_KERNELS_IN_MEMORY = 4096
@@ -24,6 +24,12 @@ class KernelCache:
     def __init__(self) -> None:
         self._memory: Lru[str, Code] = Lru(MAX_KERNELS_IN_MEMORY)
 
+    def compile_ahead(self, sources: Sequence[Source], environment: str, tool: pool.Tool) -> None:
+        """Have workers start on the kernels that no cache holds. It does not wait for them."""
+        distinct = dict(zip(_keys(sources, environment), sources, strict=True))
+        missing = (key for key in distinct if not (self._memory.get(key) or store.has(_SHELF, key)))
+        pool.compile_ahead(tool, {key: distinct[key] for key in missing})
+
     def build(
         self,
         sources: Sequence[Source],
@@ -35,17 +41,23 @@ class KernelCache:
 
         `environment` must name everything that a compiled kernel depends on, besides its source.
         """
-        keys = [store.key_of(environment, s.options, s.text) for s in sources]
+        keys = _keys(sources, environment)
         distinct = dict(zip(keys, sources, strict=True))
         codes = {key: code for key in distinct if (code := self._memory.get(key))}
         stored = {key: store.read(_SHELF, key) for key in distinct if key not in codes}
-        missing = [key for key, data in stored.items() if data is None]
+        missing = {key: distinct[key] for key, data in stored.items() if data is None}
         progress.count(kernels=len(missing))
-        for at, data in compile_all(compile_, [distinct[key] for key in missing]):
-            store.write(_SHELF, missing[at], data)
-            stored[missing[at]] = data
+        for key, data in pool.compile_all(compile_, missing):
+            store.write(_SHELF, key, data)
+            stored[key] = data
             progress.count(compiled=1)
         for key, found in stored.items():
             assert found is not None
             codes[key] = self._memory[key] = load(distinct[key], found)
         return [codes[key] for key in keys], len(missing)
+
+
+def _keys(sources: Sequence[Source], environment: str) -> list[str]:
+    """The layers of a model repeat their kernels, so each text is hashed once."""
+    digests = {text: store.key_of(text) for text in {source.text for source in sources}}
+    return [store.key_of(environment, source.options, digests[source.text]) for source in sources]

@@ -1,8 +1,8 @@
 """Compile kernels side by side, in worker processes.
 
-Threads would not do: LLVM serves one at a time, and much of Triton is Python. The thread that asks
-compiles too, and takes whatever no worker has taken. So a worker that starts slowly, fails or dies
-changes only the time.
+Threads would not do: LLVM serves one at a time, and much of Triton is Python. Workers can be given
+kernels ahead of need, while the passes go on. A thread that needs a kernel which no worker makes
+compiles it itself. So a worker that starts slowly, fails or dies changes only the time.
 """
 
 import contextlib
@@ -14,13 +14,13 @@ import queue
 import subprocess
 import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
+from ruda_fusion.caching.lru import Lru
 from ruda_fusion.codegen.backend import Source
 from ruda_fusion.codegen.threads import OUR_THREADS, is_our_thread
 
@@ -30,6 +30,11 @@ KERNELS_PER_WORKER = 4
 MAX_WORKERS = 15
 # A worker ends after this long without work. A training step's passes come in several waves.
 IDLE_SECONDS = 20.0
+# With so many workers, a thread that waits does not compile. It would hold the GIL, which is needed
+# to feed them. It looks this often whether they are still there.
+ENOUGH_WORKERS, POLL_SECONDS = 4, 0.05
+# So many kernels that were started ahead of need are kept until they are asked for.
+MAX_AHEAD = 4096
 
 # The search path comes first, so that no file in the working folder can stand in for a module.
 _PROGRAM = (
@@ -55,48 +60,52 @@ class Tool:
         return self.function(self.machine, source)
 
 
-class _Jobs:
-    """Sources that several threads take one by one, and the binaries that workers have made."""
+class _Job:
+    """One kernel. Whichever thread takes it first sees to it."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
-        # The longest come first, so that nobody starts on one when the others are nearly done.
-        self.left = deque(sorted(enumerate(sources), key=lambda job: -len(job[1].text)))
-        # A position with None is that of a source on which a worker has failed.
-        self.answers: queue.SimpleQueue[tuple[int, bytes | None]] = queue.SimpleQueue()
+    def __init__(self, source: Source) -> None:
+        self.source, self._taken, self.done = source, threading.Lock(), threading.Event()
+        # It stays None if compiling has failed. Whoever needs the kernel then meets the error anew.
+        self.binary: bytes | None = None
 
-    def take(self) -> tuple[int, Source] | None:
-        try:
-            return self.left.popleft()
-        except IndexError:
-            return None
+    def run(self, compile_: Callable[[Source], bytes]) -> None:
+        """Compile it, unless another thread has taken it."""
+        if self._taken.acquire(blocking=False):
+            try:
+                self.binary = compile_(self.source)
+            finally:
+                self.done.set()
+
+
+def compile_ahead(compile_: Callable[[Source], bytes], sources: Mapping[str, Source]) -> None:
+    """Have workers start on the sources. `compile_all` will know them by the same keys."""
+    if pool := _pool_for(compile_, sources):
+        pool.offer(sources)
 
 
 def compile_all(
-    compile_: Callable[[Source], bytes], sources: Sequence[Source]
-) -> Iterator[tuple[int, bytes]]:
-    """Yield each source's position with its binary, as soon as that is made."""
-    jobs = _Jobs(sources)
-    # Background compilation stays on its one thread, to leave the other cores to the program.
-    if isinstance(compile_, Tool) and sources and not is_our_thread():
-        pools = _pools_of(os.getpid())
-        (pools.get(compile_) or pools.setdefault(compile_, _Pool(compile_))).offer(jobs)
+    compile_: Callable[[Source], bytes], sources: Mapping[str, Source]
+) -> Iterator[tuple[str, bytes]]:
+    """Yield each source's key with its binary, as that is made."""
+    if (pool := _pool_for(compile_, sources)) is None:
+        yield from ((key, compile_(source)) for key, source in sources.items())
+        return
+    jobs = pool.offer(sources)
     try:
-        for _ in sources:
-            if jobs.answers.empty() and (job := jobs.take()):
-                yield job[0], compile_(job[1])
-            else:
-                at, binary = jobs.answers.get()
-                yield at, binary or compile_(sources[at])
+        for key, job in jobs.items():
+            yield key, pool.result_of(job) or compile_(job.source)
     finally:
-        jobs.left.clear()
+        pool.withdraw(jobs)
 
 
-def expect(kernels: int) -> None:
-    """Start workers for about this many kernels, so that they are ready when the passes are done.
+def is_busy() -> bool:
+    """Whether workers have kernels in hand."""
+    return any(pool.is_busy() for pool in list(_pools_of(os.getpid()).values()))
 
-    Only a compiler that this process has needed gets any, since the caches may have all the rest.
-    """
-    for pool in [] if is_our_thread() else list(_pools_of(os.getpid()).values()):
+
+def expect(compile_: Tool, kernels: int) -> None:
+    """Start workers for about this many kernels, so that they are ready when the passes end."""
+    if pool := _pool_for(compile_, kernels):
         pool.grow(kernels // KERNELS_PER_WORKER)
 
 
@@ -115,7 +124,8 @@ class _Pool:
 
     def __init__(self, tool: Tool) -> None:
         self._tool = tool
-        self._offers: queue.SimpleQueue[_Jobs] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._jobs: Lru[str, _Job] = Lru(MAX_AHEAD)
         self._lock = threading.Lock()
         self._size = 0
         # How many kernels so far could have been compiled beside another.
@@ -123,12 +133,43 @@ class _Pool:
         # A frozen program's executable is the program itself.
         self._can_start = bool(sys.executable) and not getattr(sys, "frozen", False)
 
-    def offer(self, jobs: _Jobs) -> None:
-        others = len(jobs.left) - 1
-        self._shareable += others
-        self.grow(min(others, self._shareable // KERNELS_PER_WORKER))
-        for _ in range(min(others, self._size)):
-            self._offers.put(jobs)
+    def offer(self, sources: Mapping[str, Source]) -> dict[str, _Job]:
+        """The job for each source. Those that it does not have yet join the queue."""
+        jobs = {}
+        # The longest come first, so that nobody starts on one when the others are nearly done.
+        for key, source in sorted(sources.items(), key=lambda item: -len(item[1].text)):
+            if (job := self._jobs.get(key)) is None:
+                job = self._jobs[key] = _Job(source)
+                self._shareable += not self._queue.empty()
+                self._queue.put(job)
+            jobs[key] = job
+        self.grow(min(self._queue.qsize() - 1, self._shareable // KERNELS_PER_WORKER))
+        return jobs
+
+    def result_of(self, job: _Job) -> bytes | None:
+        """Wait for a job. Unless there are workers enough, compile what is next meanwhile."""
+        while not job.done.is_set():
+            if self._size >= ENOUGH_WORKERS or not self._help_with(job):
+                job.done.wait(POLL_SECONDS)
+        return job.binary
+
+    def _help_with(self, awaited: _Job) -> bool:
+        """Compile the next job here. Returns False if no other than this one was left."""
+        job = awaited
+        with contextlib.suppress(queue.Empty):
+            job = self._queue.get_nowait()
+        with contextlib.suppress(Exception):
+            job.run(self._tool)
+        return job is not awaited
+
+    def withdraw(self, jobs: Mapping[str, _Job]) -> None:
+        """Forget the jobs. After an error, nobody starts on those that are left."""
+        for key, job in jobs.items():
+            job.run(lambda _: b"")
+            self._jobs.discard(key)
+
+    def is_busy(self) -> bool:
+        return self._size > 0 and any(not job.done.is_set() for job in self._jobs.values())
 
     def grow(self, size: int) -> None:
         # No thread can start once the main one has ended, or at the system's limit.
@@ -143,7 +184,7 @@ class _Pool:
             with _worker(self._tool) as connection:
                 is_ready = True
                 while True:
-                    _feed(connection, self._offers.get(timeout=IDLE_SECONDS))
+                    self._queue.get(timeout=IDLE_SECONDS).run(functools.partial(_ask, connection))
         except queue.Empty:
             pass
         except (OSError, EOFError) as error:
@@ -154,14 +195,9 @@ class _Pool:
                 self._size -= 1
 
 
-def _feed(connection: Connection, jobs: _Jobs) -> None:
-    while job := jobs.take():
-        (at, source), binary = job, None
-        try:
-            connection.send({"name": source.name, "text": source.text, "options": source.options})
-            binary = connection.recv_bytes()
-        finally:
-            jobs.answers.put((at, binary))
+def _ask(connection: Connection, source: Source) -> bytes:
+    connection.send({"name": source.name, "text": source.text, "options": source.options})
+    return connection.recv_bytes()
 
 
 @contextlib.contextmanager
@@ -187,6 +223,14 @@ def _worker(tool: Tool) -> Iterator[Connection]:
         finally:
             process.kill()
             process.wait()
+
+
+def _pool_for(compile_: Callable[[Source], bytes], work: object) -> _Pool | None:
+    """Background compilation stays on its one thread, to leave the other cores to the program."""
+    if not (isinstance(compile_, Tool) and work) or is_our_thread():
+        return None
+    pools = _pools_of(os.getpid())
+    return pools.get(compile_) or pools.setdefault(compile_, _Pool(compile_))
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,7 +1,7 @@
 """Tiered compilation: a large model's first call runs mostly in PyTorch, and compiles little.
 
 To compile each trace when it comes would use one core, and mostly for kernels that a replay is
-about to replace. So a module's first call compiles only its first few traces, and the others wait.
+about to replace. So a module's first call compiles at most its first few traces. The others wait.
 If one of those comes again in a later call, all of them are compiled together, and take over.
 
 Only counts decide, never a time or what a cache holds, so that each run gives the same bits.
@@ -25,11 +25,14 @@ NOT_REPEATED = "its kernels are compiled once the call repeats"
 # A first call compiles so many traces at once, with so many results in all. That is the whole of a
 # small model, or each kind of a transformer's layers, whose kernels its replay will use too.
 TRACES_AT_ONCE, RESULTS_AT_ONCE = 8, 300
+# A call is large if its model has this many modules, or its lists this many tensors. It then
+# compiles no trace for a GPU, where even a few kernels take longer than hundreds of calls save.
+MANY_PARTS = 100
 # A trace never waits if fusing would do without a result of this size, since memory may be short.
 HUGE_BYTES = 2**29
 # A trace waits for a replay through this many calls at most.
 MAX_CALLS = 4
-# A trace that runs this often is in a loop, and not in each of a model's layers.
+# A trace that runs this often in one call is in a loop, and not in each of a model's layers.
 MAX_RUNS = 256
 # So many traces are compiled together at most.
 MAX_BATCH = 512
@@ -51,6 +54,7 @@ class _FirstCall:
     timeline: _Timeline
     # Its number in the timeline.
     call: int
+    is_large: bool = False
     has_ended: bool = False
     # The new traces that it has met, and the tensors that their ops write.
     traces: int = 0
@@ -76,9 +80,9 @@ def note_call() -> None:
     _this_thread.timeline.calls += 1
 
 
-def begin_first_call(report: Callable[..., None]) -> Callable[..., None]:
+def begin_first_call(report: Callable[..., None], parts: int) -> Callable[..., None]:
     """Returns what the engine is to call when the call has ended, in place of `report`."""
-    first = _FirstCall(_this_thread.timeline, _this_thread.timeline.calls)
+    first = _FirstCall(_this_thread.timeline, _this_thread.timeline.calls, parts >= MANY_PARTS)
     if journal := _journal():
         _first_calls[journal] = first
     return functools.partial(_end_first_call, first, report)
@@ -87,6 +91,18 @@ def begin_first_call(report: Callable[..., None]) -> Callable[..., None]:
 def _end_first_call(first: _FirstCall, report: Callable[..., None], *arguments: Any) -> None:
     first.has_ended = True
     report(*arguments)
+
+
+def flush_as_a_first_call(flush: Callable[[], None], parts: int) -> None:
+    """What is pending when a call is first recorded may be pending only this once.
+
+    Before an optimizer, it is the end of a backward pass that is about to be replayed.
+    """
+    end = begin_first_call(lambda: None, parts)
+    try:
+        flush()
+    finally:
+        end()
 
 
 def note_recording() -> None:
@@ -119,22 +135,27 @@ def postponed(trace: Trace, samples: Sequence[Sequence[int]]) -> Compiled | None
     first = _first_calls.get(journal) if (journal := _journal()) else None
     if first is None or first.call != first.timeline.calls:
         return None
-    if first.has_ended and not dispatcher.is_in_backward():
+    backend = compiler.backend_for(trace.signature.device, None)
+    is_costly = first.is_large and backend is not None and backend.target.is_gpu
+    # What follows a call is compiled at once. But the end of a large one may still be pending.
+    follows = first.has_ended and not dispatcher.is_in_backward()
+    if follows and not is_costly:
         return None
     first.traces += 1
     first.results += sum(len(entry.op.outputs) for entry in trace.entries)
     is_early = first.traces <= TRACES_AT_ONCE and first.results <= RESULTS_AT_ONCE
-    if is_early or _has_huge_temporary(trace):
+    if (is_early and not is_costly) or _has_huge_temporary(trace):
         return None
     template = compiler.Compilation(trace, samples).unfused(NOT_REPEATED)
-    return Compiled(replace(template, before_run=_WaitingTrace(trace, samples, first.timeline).run))
+    waiting = _WaitingTrace((trace, samples), first.timeline, 2 if follows else MAX_RUNS)
+    return Compiled(replace(template, before_run=waiting.run))
 
 
 class _WaitingTrace:
-    """A trace that runs in PyTorch, until it is seen in a later call."""
+    """A trace that runs in PyTorch, until it is seen in a later call, or `max_runs` times in one."""
 
-    def __init__(self, trace: Trace, samples: Sequence[Sequence[int]], timeline: _Timeline) -> None:
-        self.request, self._timeline = (trace, samples), timeline
+    def __init__(self, request: compiler.Request, timeline: _Timeline, max_runs: int) -> None:
+        self.request, self._timeline, self._max_runs = request, timeline, max_runs
         self.final: Template | None = None
         self._runs, self._calls = 0, 1
         # As they were at its latest run.
@@ -164,10 +185,10 @@ class _WaitingTrace:
         if (call := self._present_call()) != self._call:
             expects_replay = self._recordings != self._timeline.recordings
             self._call, self._recordings = call, self._timeline.recordings
-            self._calls += 1
+            self._runs, self._calls = 1, self._calls + 1
             if not expects_replay or self._calls >= MAX_CALLS:
                 return True
-        return self._runs >= MAX_RUNS
+        return self._runs >= self._max_runs
 
     def _compile_with_the_others(self) -> None:
         """Those that have run since it last did are one turn of the program's loop."""

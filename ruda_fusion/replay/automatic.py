@@ -8,8 +8,10 @@ come here in their turn, so it is the outermost call that qualifies which is rep
 """
 
 import functools
+import itertools
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -22,9 +24,9 @@ from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.modes import dry_run, tiering
 from ruda_fusion.replay import budget, internals, profit, updates
 from ruda_fusion.replay.background import BackgroundCompilation, StillCompiling
-from ruda_fusion.replay.base import DRY, callee_of, obstacle
+from ruda_fusion.replay.base import DRY, callee_of, obstacle, outside_contexts
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
-from ruda_fusion.replay.execution.compiled import CompiledGraph
+from ruda_fusion.replay.execution.compiled import CompiledGraph, TracedGraph
 from ruda_fusion.replay.guards.program import Found
 from ruda_fusion.replay.recording.graph import RecordedGraph
 from ruda_fusion.replay.site import (
@@ -35,7 +37,7 @@ from ruda_fusion.replay.site import (
     Function,
     Keywords,
 )
-from ruda_fusion.replay.sizes.binding import Binding
+from ruda_fusion.replay.sizes.binding import Binding, symbols_in
 from ruda_fusion.replay.sizes.symbols import note_arguments
 from ruda_fusion.replay.variant import Variant
 from ruda_fusion.trace.events import Callee
@@ -51,6 +53,8 @@ CALLS_BEFORE_REST, MAX_REST = 8, 256
 PATIENCE = 8
 # A module or a function has a site for each of its methods and each set of options, up to this.
 MAX_SITES = 16
+# So many of the latest variants may be drafted ahead of their first replay.
+MAX_DRAFTED_AHEAD = 64
 
 
 class Decision(NamedTuple):
@@ -140,7 +144,7 @@ class AutomaticSite(CallSite):
         if not (assessment and assessment.covers(size)):
             note_arguments(self._history, call.args, call.kwargs)
             is_tiered = not (call.is_held_back or self._is_rehearsed)
-            at_end = tiering.begin_first_call(report) if is_tiered else report
+            at_end = tiering.begin_first_call(report, _parts_of(call)) if is_tiered else report
             # A function is often a whole program, with the loop that is to be replayed within it.
             return self._run_lazily(call, WAITING, at_end, holds_back=self._is_forward)
         if call.is_held_back and self._held_back < MAX_HELD_BACK:
@@ -152,6 +156,8 @@ class AutomaticSite(CallSite):
             # A rest might pass over a call of another kind, which a named backend must replay.
             return self._decline(call, reason, report, may_rest=self._options.backend is None)
         self._declined = self._rest = 0
+        if not (call.is_module or call.is_held_back or self._variants or self._is_rehearsed):
+            tiering.flush_as_a_first_call(_flush, _parts_of(call))
         return Decision(self._record(watched, call.args, call.kwargs, account, missed))
 
     def _decline(
@@ -183,6 +189,18 @@ class AutomaticSite(CallSite):
     def _add(self, variant: Variant) -> None:
         super()._add(variant)
         tiering.note_recording()
+        # A plan is made for the sizes of its first replay, which only constants let one foresee.
+        if not symbols_in(variant.recording.graph.symbolic):
+            _latest_variants.append((weakref.ref(variant), self._options))
+
+    def _graphs_after(self, graph: RecordedGraph, binding: Binding) -> Iterator[TracedGraph]:
+        """What was recorded after this graph is in the same turn of a loop, as an optimizer is."""
+        latest = [(own, options) for ref, options in list(_latest_variants) if (own := ref())]
+        later = itertools.dropwhile(lambda pair: pair[0].recording.graph is not graph, latest)
+        for variant, options in itertools.islice(later, 1, None):
+            if not (variant.replayers or variant.is_drafted):
+                variant.is_drafted = True
+                yield TracedGraph(variant.recording.graph, options, variant.recording.binding)
 
     def _trusts(self, account: budget.Account) -> bool:
         """The guards are complete. But to compile for values that never come back is a waste."""
@@ -219,6 +237,18 @@ class RehearsedSite(AutomaticSite):
         raise StillCompiling(DRY)
 
 
+def _parts_of(call: Call) -> int:
+    """A guess at a call's length: the modules in its model, or the tensors in its lists."""
+    if call.is_module:
+        return internals.count_modules(call.target, most=tiering.MANY_PARTS)
+    return profit.listed_tensors(call.args)
+
+
+def _flush() -> None:
+    with outside_contexts():
+        pass
+
+
 def _outer_obstacle() -> str | None:
     """Why the code around this call keeps it from being replayed unasked, if it does."""
     if internals.is_compiling():
@@ -229,6 +259,7 @@ def _outer_obstacle() -> str | None:
 # By the id of each living owner: its sites, by their method's id, options and class.
 _sites: dict[int, Lru[tuple[int, int, type], AutomaticSite]] = {}
 _owners: dict[int, weakref.ref[Any]] = {}
+_latest_variants = deque[tuple[weakref.ref[Variant], Options]](maxlen=MAX_DRAFTED_AHEAD)
 # A workspace takes about 100 MB, so the layers of one class share theirs.
 _workspaces: weakref.WeakValueDictionary[tuple[int, CudaDevice], Workspace] = (
     weakref.WeakValueDictionary()

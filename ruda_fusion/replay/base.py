@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -19,7 +19,7 @@ from ruda_fusion.engine.cpython import bytecode
 from ruda_fusion.engine.interrupts import collector_pause
 from ruda_fusion.modes import dry_run
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
-from ruda_fusion.replay.execution.compiled import CompiledGraph
+from ruda_fusion.replay.execution.compiled import CompiledGraph, TracedGraph
 from ruda_fusion.replay.execution.replayer import Replayer
 from ruda_fusion.replay.guards import torch_state
 from ruda_fusion.replay.recording.graph import RecordedGraph
@@ -81,12 +81,17 @@ class Replaying:
         return binary.module.journals() if binary.module else []
 
     def _compile(self, graph: RecordedGraph, binding: Binding) -> CompiledGraph:
+        ahead = (one for own in self._graphs_after(graph, binding) for one in own.requests)
         # The collector would walk the growing graph again and again, and find nothing.
         with dispatcher.BelowDispatch(), _NOTHING if is_our_thread() else collector_pause:
-            compiled = CompiledGraph(graph, self._options, binding, self.callee)
+            compiled = CompiledGraph(graph, self._options, binding, self.callee, ahead)
         for journal in self._journals():
             journal.count(Counts(compiled=compiled.new_kernels))
         return compiled
+
+    def _graphs_after(self, graph: RecordedGraph, binding: Binding) -> Iterator[TracedGraph]:
+        """Those that are likely to be compiled soon after this one."""
+        return iter(())
 
     def _replayer(
         self,

@@ -232,3 +232,13 @@ def bytes_of(tensor: Tensor) -> bytes:
     """
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
     return dispatcher.without_barrier(Tensor.numpy)(copy.view(-1).view(torch.uint8)).tobytes()
+
+
+def count_modules(root: Any, most: int) -> int:
+    """How many modules a model has, counted up to `most`. It runs none of the model's code."""
+    found = [root]
+    for module in found:
+        children = binary.module.instance_dict(module).get("_modules")
+        if len(found) < most and isinstance(children, dict):
+            found += (own for own in dict.values(children) if own is not None)
+    return min(len(found), most)

@@ -20,6 +20,8 @@ class Variant:
     account: Account
     # It is compiled when its guards first hold, which those of a function that counts never do.
     replayers: Replayers
+    # Whether the compiler has been shown it ahead of that.
+    is_drafted: bool = False
     # How often it has lately been given up halfway, at a value guard or an error.
     failures: int = 0
     tag: VariantTag = field(default_factory=VariantTag)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import torch
 
+from ruda_fusion.codegen import pool
 from ruda_fusion.codegen.backend import Backend, KernelArguments, Obstacle, Source
 from ruda_fusion.codegen.cache import KernelCache
 from ruda_fusion.codegen.costs import host_fingerprint
 from ruda_fusion.codegen.llvm import library, objects, toolchain
 from ruda_fusion.codegen.llvm.emit import emit
 from ruda_fusion.codegen.llvm.estimate import beats_eager
-from ruda_fusion.codegen.pool import Tool
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
 from ruda_fusion.trace.plan import Code, HostFunction
@@ -59,10 +59,22 @@ class LlvmBackend(Backend):
     def emit(self, name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
         return emit(name, kernel, arguments, self.target)
 
+    def expect(self, kernels: int, device: torch.device) -> None:
+        pool.expect(_tool(), kernels)
+
+    def compile_ahead(self, sources: Sequence[Source], device: torch.device) -> None:
+        self._cache.compile_ahead(sources, _environment(), _tool())
+
     def build(self, sources: Sequence[Source], device: torch.device) -> tuple[list[Code], int]:
-        host = toolchain.host()
-        compile_ = Tool(objects.compile_for, tuple(host))
-        return self._cache.build(sources, f"{toolchain.version()} {host}", compile_, _load)
+        return self._cache.build(sources, _environment(), _tool(), _load)
+
+
+def _tool() -> pool.Tool:
+    return pool.Tool(objects.compile_for, tuple(toolchain.host()))
+
+
+def _environment() -> str:
+    return f"{toolchain.version()} {toolchain.host()}"
 
 
 def _blas_is_slow() -> bool:

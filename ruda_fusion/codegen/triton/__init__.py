@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from ruda_fusion.codegen import pool
 from ruda_fusion.codegen.backend import Backend, KernelArguments, Obstacle, Source
 from ruda_fusion.codegen.cache import KernelCache
-from ruda_fusion.codegen.pool import Tool
 from ruda_fusion.codegen.triton import first_use
 from ruda_fusion.codegen.triton.emit import emit
 from ruda_fusion.codegen.triton.helpers import portable
@@ -80,11 +80,15 @@ class TritonBackend(Backend):
     def emit(self, name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
         return emit(name, kernel, arguments)
 
+    def expect(self, kernels: int, device: torch.device) -> None:
+        pool.expect(_tool(device), kernels)
+
+    def compile_ahead(self, sources: Sequence[Source], device: torch.device) -> None:
+        self._cache.compile_ahead(sources, _environment(device), _tool(device))
+
     def build(self, sources: Sequence[Source], device: torch.device) -> tuple[list[Code], int]:
-        properties, architecture = torch.cuda.get_device_properties(device), _architecture(device)
-        environment = f"{versions()} {OPTIONS} {architecture}"
-        compile_ = Tool(compile_to_entry, architecture)
-        codes, compiled = self._cache.build(sources, environment, compile_, _load)
+        codes, compiled = self._cache.build(sources, _environment(device), _tool(device), _load)
+        properties = torch.cuda.get_device_properties(device)
         # At this point the ops can still run in PyTorch. After a failed launch their results are
         # lost.
         most = getattr(properties, "shared_memory_per_block_optin", math.inf)
@@ -128,6 +132,14 @@ def _architecture(device: torch.device | int) -> int | str:
     if torch.version.hip:
         return properties.gcnArchName.partition(":")[0]
     return 10 * properties.major + properties.minor
+
+
+def _tool(device: torch.device) -> pool.Tool:
+    return pool.Tool(compile_to_entry, _architecture(device))
+
+
+def _environment(device: torch.device) -> str:
+    return f"{versions()} {OPTIONS} {_architecture(device)}"
 
 
 def _needs_portable_form(device: torch.device) -> bool:

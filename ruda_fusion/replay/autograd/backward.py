@@ -1,7 +1,7 @@
 """Record the ops that give a part's gradients, and replay them."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from ruda_fusion.replay.autograd.gradients import Differentiation, Gradients
 from ruda_fusion.replay.autograd.parts import Part
 from ruda_fusion.replay.base import Replaying, obstacle, outside_contexts
 from ruda_fusion.replay.effects.tensors import TensorRecipe
-from ruda_fusion.replay.execution.compiled import GuardFailed
+from ruda_fusion.replay.execution.compiled import GuardFailed, TracedGraph
 from ruda_fusion.replay.execution.ranges import MAX_RANGES, Replayers
 from ruda_fusion.replay.guards import torch_state
 from ruda_fusion.replay.recording.graph import (
@@ -67,6 +67,8 @@ class BackwardRecording:
     edges: list[int]
     make_tensors: Callable[..., None]
     replayers: Replayers
+    # Whether the compiler has been shown it ahead of its first replay.
+    is_drafted: bool = False
 
 
 class Backward(Replaying):
@@ -150,6 +152,14 @@ class Backward(Replaying):
         tensors: list[Tensor] = []
         own.make_tensors(tensors, storages, binding.sizes)
         return dict(zip(own.edges, tensors, strict=True))
+
+    def _graphs_after(self, graph: RecordedGraph, binding: Binding) -> Iterator[TracedGraph]:
+        """The call's other parts follow in this very pass, and so at the same sizes."""
+        for own in [own[0] for part in list(self._recordings.values()) for own in part.values()]:
+            is_new = own.graph is not graph and not (own.replayers or own.is_drafted)
+            if is_new and own.admits(binding.sizes) is not None:
+                own.is_drafted = True
+                yield TracedGraph(own.graph, self._options, binding)
 
     def _journals(self) -> list[Journal]:
         return [*dict.fromkeys([*self.journals, *super()._journals()])]

@@ -1,7 +1,7 @@
 """A recorded graph, compiled: a plan for each segment, and the value guards between them."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 
 from torch import Tensor
@@ -27,30 +27,56 @@ class GuardFailed(Exception):
     """A value guard has failed, and all is as it was before the call."""
 
 
+class TracedGraph:
+    """A graph as the compiler takes it: a trace for each segment, at the sizes of one binding."""
+
+    def __init__(self, graph: RecordedGraph, options: Options, binding: Binding) -> None:
+        self.ops = OpTable(graph, options, binding)
+        self.segments = cut(graph, self.ops)
+        # Both are keyed by the segment's position. A lazy device makes its own plans, so for each
+        # of its segments there are only the slots that are read afterwards.
+        self.traces: dict[int, TracedSegment] = {}
+        self.wanted_of_lazy: dict[int, set[int]] = {}
+        wanted = {ref.slot for ref in graph.outputs}
+        for at, (steps, guards, *_) in reversed(list(enumerate(self.segments))):
+            wanted.update(guard.ref.slot for guard in guards)
+            if steps and device_for(graph.device_of(steps[0])).is_lazy:
+                self.wanted_of_lazy[at] = set(wanted)
+            elif steps:
+                self.traces[at] = traced(steps, self.ops, wanted, binding)
+            wanted.update(*(step.reads for step in steps))
+
+    @property
+    def requests(self) -> list[compiler.Request]:
+        return [(own.trace, own.pattern) for own in self.traces.values()]
+
+
 class CompiledGraph:
-    """A graph with a plan for each of its segments, at the sizes of one binding."""
+    """A graph with a plan for each of its segments, at the sizes of one binding.
+
+    `ahead` is as for `compile_traces`.
+    """
 
     def __init__(
-        self, graph: RecordedGraph, options: Options, binding: Binding, callee: Callee
+        self,
+        graph: RecordedGraph,
+        options: Options,
+        binding: Binding,
+        callee: Callee,
+        ahead: Iterable[compiler.Request] = (),
     ) -> None:
         self.graph, self.options, self.binding = graph, options, binding
-        self.ops = OpTable(graph, options, binding)
+        whole = TracedGraph(graph, options, binding)
+        self.ops, segments, traces = whole.ops, whole.segments, whole.traces
         self._sizes = NumberList(graph.sizes)
-        segments = cut(graph, self.ops)
         self.guards = [segment.guards for segment in segments]
         self._are_tentative = [segment.is_tentative for segment in segments]
-        traces: dict[int, TracedSegment] = {}
-        # A lazy device makes its own plans. Its segments have these in place of one.
+        # The segments of a lazy device have these in place of a plan.
         self._recorders: dict[int, Callable[[Binding, Storages], None]] = {}
-        wanted = {ref.slot for ref in graph.outputs}
-        for at, (steps, guards, *_) in reversed(list(enumerate(segments))):
-            wanted.update(guard.ref.slot for guard in guards)
-            if steps and (device := device_for(graph.device_of(steps[0]))).is_lazy:
-                self._recorders[at] = device.prepare(steps, wanted)
-            elif steps:
-                traces[at] = traced(steps, self.ops, wanted, binding)
-            wanted.update(*(step.reads for step in steps))
-        compiled = compiler.compile_traces([(own.trace, own.pattern) for own in traces.values()])
+        for at, wanted in whole.wanted_of_lazy.items():
+            steps = segments[at].steps
+            self._recorders[at] = device_for(graph.device_of(steps[0])).prepare(steps, wanted)
+        compiled = compiler.compile_traces(whole.requests, ahead=ahead)
         self.new_kernels = sum(own.new_kernels for own in compiled)
         # A segment without ops has None.
         self.segments: list[CompiledSegment | None] = [None] * len(segments)

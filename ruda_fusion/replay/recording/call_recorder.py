@@ -49,9 +49,14 @@ class Recording:
     interface: Interface
     # It is None unless a result requires grad.
     history: AutogradHistory | None
-    has_symbols: bool
+    # The values that its symbols had in the recorded call.
+    binding: Binding
     # Under `verify`: every step, even those that only made constants for Python.
     steps: Sequence[RecordedOp | RecordedRead]
+
+    @property
+    def has_symbols(self) -> bool:
+        return self.binding != Binding()
 
     def difference(self, other: "Recording", binding: Binding) -> str | None:
         """How this call, which has no symbols, went otherwise than `other` does at these sizes."""
@@ -175,7 +180,7 @@ class CallRecorder:
             GuardProgram(program),
             *parts,
             history,
-            bool(symbols),
+            symbols.binding,
             slots.steps if self._options.verify else (),
         )
 
