@@ -141,6 +141,8 @@ class Stage(_Computation):
         return list(dict.fromkeys((self.at, *(i for node in self.nodes for i in node.indices))))
 
     def rewrite(self, rewriter: Rewriter) -> Stage:
+        if rewriter.is_identity:
+            return self
         axes, at, expr = rewriter.axes(self.axes), rewriter.index(self.at), rewriter.node(self.expr)
         if (axes, at, expr) == (self.axes, self.at, self.expr):
             return self

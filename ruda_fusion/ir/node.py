@@ -11,7 +11,6 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from ruda_fusion.ir.dtypes import BOOL, INT64, DType, Number
@@ -46,6 +45,7 @@ COMPARISONS = ("lt", "le", "eq", "ne")
 PERSISTENT = "persistent"
 # The detail of a `dot` whose results are never stored, but used while their tile is at hand.
 SCORES = "scores"
+_NO_AXES = frozenset[Var]()
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,9 +141,10 @@ class Node:
     inputs: tuple[Node, ...]
     # The loop variables that the node's value depends on.
     axes: frozenset[Var]
-    # A hash that is the same in every process, and names the node in text.
-    digest: int
+    # Every integer expression in the node's detail.
+    indices: tuple[Int, ...]
 
+    _digest: int | None = None
     _interned: ClassVar[weakref.WeakValueDictionary[Any, Node]] = weakref.WeakValueDictionary()
 
     def __new__(
@@ -160,20 +161,21 @@ class Node:
         return node
 
     def _analyse(self) -> None:
-        indices = self.indices
-        looked_up = (a.source for index in indices for a in atoms(index) if isinstance(a, Lookup))
-        self.inputs = (*self.args, *dict.fromkeys(looked_up))
-        self.axes = frozenset().union(*(a.axes for a in self.args), *map(variables, indices))
+        self.indices = indices = self._indices() if self.detail is not None else ()
+        self.inputs, axes = self.args, _NO_AXES
+        for arg in self.args:
+            axes = arg.axes if arg.axes >= axes else axes | arg.axes
+        for index in indices:
+            axes |= variables(index)
+        if looked_up := [a.source for own in indices for a in atoms(own) if type(a) is Lookup]:
+            self.inputs += tuple(dict.fromkeys(looked_up))
         if self.op == "reduce":
-            self.axes -= set(self.detail.axes)
+            axes = axes.difference(self.detail.axes)
         elif self.op == "scan":
-            self.axes |= set(self.detail.axes)
-        text = f"{self.op}{self.dtype}{[arg.digest for arg in self.args]}{indices}"
-        self.digest = zlib.crc32(f"{text}{self.detail if not self.args else ''}".encode())
+            axes = axes.union(self.detail.axes)
+        self.axes = axes
 
-    @cached_property
-    def indices(self) -> tuple[Int, ...]:
-        """Every integer expression in the node's detail."""
+    def _indices(self) -> tuple[Int, ...]:
         match self.op:
             case "index":
                 return (self.detail,)
@@ -184,6 +186,20 @@ class Node:
             case "check":
                 return (self.detail.size, *self.detail.mask)
         return ()
+
+    @property
+    def digest(self) -> int:
+        """A hash that is the same in every process, and names the node in text."""
+        waiting = [self]
+        while self._digest is None:
+            node = waiting[-1]
+            if unknown := [arg for arg in node.args if arg._digest is None]:
+                waiting += unknown
+                continue
+            text = f"{node.op}{node.dtype}{[arg._digest for arg in node.args]}{node.indices}"
+            node._digest = zlib.crc32(f"{text}{node.detail if not node.args else ''}".encode())
+            waiting.pop()
+        return self._digest
 
     def __repr__(self) -> str:
         return f"{self.op}_{self.digest:08x}"

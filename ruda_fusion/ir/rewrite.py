@@ -1,6 +1,6 @@
 """Walk and rebuild expressions. Nothing here recurses, since chains can be very long."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from ruda_fusion.ir.node import Node, Reduction, Value, check, index, inside, load, where
 from ruda_fusion.symbolic import Atom, Int, Lookup, Var, atoms, elements, substitute, variables
@@ -9,20 +9,26 @@ from ruda_fusion.symbolic import Atom, Int, Lookup, Var, atoms, elements, substi
 Rule = Callable[[Node], Node | None]
 
 
-def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
+def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
     """Each node once, in post-order. The inputs of a node that `stop` accepts are skipped."""
     order: dict[Node, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, ready = stack.pop()
-        if node in order:
-            continue
-        if ready or stop(node):
+    # The nodes above the present one, each with its siblings that are still to come.
+    path: list[tuple[Node, Iterator[Node]]] = []
+    siblings = iter(roots)
+    while True:
+        for node in siblings:
+            if node in order:
+                continue
+            if node.inputs and not (stop and stop(node)):
+                path.append((node, siblings))
+                siblings = iter(node.inputs)
+                break
             order[node] = None
         else:
-            stack.append((node, True))
-            stack += ((source, False) for source in reversed(node.inputs))
-    return list(order)
+            if not path:
+                return list(order)
+            node, siblings = path.pop()
+            order[node] = None
 
 
 class Rewriter:
@@ -42,19 +48,27 @@ class Rewriter:
         self._rule = rule
         self._axes = {var: new for var, new in (axes or {}).items() if new != var.expr}
         self._conditions = conditions
+        self.is_identity = not (rule or self._axes or conditions)
         self._done: dict[Node, Node] = {}
+        self._indices: dict[Int, Int] = {}
 
     def node(self, root: Node) -> Node:
-        if not (self._rule or self._axes or self._conditions):
+        if self.is_identity:
             return root
-        for node in walk([root], self._done.__contains__):
-            if node not in self._done:
+        done, rule = self._done, self._rule
+        for node in walk([root], done.__contains__ if done else None):
+            if node not in done:
                 rebuilt = self._rebuild(node)
-                replaced = self._rule(rebuilt) if self._rule else None
-                self._done[node] = rebuilt if replaced is None else replaced
-        return self._done[root]
+                replaced = rule(rebuilt) if rule else None
+                done[node] = rebuilt if replaced is None else replaced
+        return done[root]
 
     def index(self, value: Int) -> Int:
+        if (known := self._indices.get(value)) is None:
+            known = self._indices[value] = self._index(value)
+        return known
+
+    def _index(self, value: Int) -> Int:
         mapping: dict[Atom, Int] = {}
         for atom in atoms(value):
             if isinstance(atom, Lookup):
@@ -68,11 +82,16 @@ class Rewriter:
 
     def axes(self, axes: Iterable[Var]) -> tuple[Var, ...]:
         """The loop variables that `axes` become. A split axis gives two, and a fixed one none."""
-        parts = (variables(self._axes.get(axis, axis.expr)) for axis in axes)
-        return tuple(dict.fromkeys(var for part in parts for var in sorted(part, key=_position)))
+        found: list[Var] = []
+        for axis in axes:
+            new = self._axes.get(axis)
+            found += [axis] if new is None else sorted(variables(new), key=_position)
+        return tuple(dict.fromkeys(found))
 
     def _rebuild(self, node: Node) -> Node:
-        args = tuple(self._done[arg] for arg in node.args)
+        args = tuple(map(self._done.__getitem__, node.args))
+        if node.detail is None and node.op != "where":
+            return node if args == node.args else Node(node.op, node.dtype, args)
         if node.op in ("reduce", "scan"):
             combine, axes = node.detail
             new = self.axes(axes)

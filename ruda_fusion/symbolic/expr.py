@@ -7,6 +7,9 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
+import threading
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -53,22 +56,38 @@ class Symbol(Atom):
         return False
 
 
-@dataclass(frozen=True)
 class Var(Atom):
-    """A loop variable in `range(size)`."""
+    """A loop variable in `range(size)`.
+
+    Equal ones are one object. The passes hash them by the million, and an address is quick to hash.
+    """
 
     name: str
     size: Int
 
+    def __new__(cls, name: str, size: Int) -> Var:
+        if (var := _VARS.get((name, size))) is None:
+            var = super().__new__(cls)
+            var.name, var.size = name, size
+            with _making_a_var:
+                var = _VARS.setdefault((name, size), var)
+        return var
+
+    def __repr__(self) -> str:
+        return f"Var(name={self.name!r}, size={self.size!r})"
+
     def __str__(self) -> str:
         return self.name
 
-    def __hash__(self) -> int:
-        return self._hash
 
-    @cached_property
-    def _hash(self) -> int:
-        return hash((self.name, self.size))
+_VARS = weakref.WeakValueDictionary[tuple[str, "Int"], Var]()
+_making_a_var = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_making_a_var.acquire,
+        after_in_parent=_making_a_var.release,
+        after_in_child=_making_a_var.release,
+    )
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,10 @@ def hint(size: Int) -> int:
 
 def elements(axes: Iterable[Var]) -> int:
     """The iterations of a loop nest for the sizes at hand. Like `hint`, it leaves no guard."""
-    return math.prod(hint(axis.size) for axis in axes)
+    count = 1
+    for axis in axes:
+        count *= axis.size if type(axis.size) is int else hint(axis.size)
+    return count
 
 
 def at_most(a: Int, b: Int) -> bool:

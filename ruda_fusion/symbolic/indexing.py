@@ -109,6 +109,11 @@ def within(position: Int, size: Int) -> tuple[Int, Int]:
 
 def conjoin(conditions: Iterable[Int]) -> Mask | None:
     """The simplest mask for "none of these is negative", or None if that never holds."""
+    return _conjoined(tuple(conditions))
+
+
+@remembered
+def _conjoined(conditions: tuple[Int, ...]) -> Mask | None:
     tightest: dict[Int, Int] = {}
     for condition in conditions:
         if not varies(condition):

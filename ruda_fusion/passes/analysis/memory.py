@@ -1,5 +1,7 @@
 """Access analysis: which elements a stage reads and writes, and with what strides."""
 
+import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -104,8 +106,13 @@ def load_of(node: Node) -> MemoryAccess:
 
 def accesses_of(stages: Iterable[Stage]) -> list[MemoryAccess]:
     """The distinct loads and stores of some stages."""
-    found = (t for stage in stages for t in (store_of(stage), *map(load_of, stage.loads)))
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(itertools.chain.from_iterable(map(_accesses, stages))))
+
+
+@functools.lru_cache(maxsize=1024)
+def _accesses(stage: Stage) -> tuple[MemoryAccess, ...]:
+    """They are remembered, since a growing nest asks for its stages' again at each merge."""
+    return store_of(stage), *map(load_of, stage.loads)
 
 
 def dominant_accesses(stages: Iterable[Stage]) -> list[MemoryAccess]:

@@ -57,6 +57,8 @@ class LoopNest:
         return elements(self.axes), *sorted(map(elements, self.reduced))
 
     def rewrite(self, rewriter: Rewriter) -> "LoopNest":
+        if rewriter.is_identity:
+            return self
         return LoopNest({at: stage.rewrite(rewriter) for at, stage in self.members.items()})
 
 
