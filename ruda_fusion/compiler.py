@@ -118,9 +118,7 @@ def compile_trace(trace: Trace, samples: Samples, tuned: Tune | None = None) -> 
 
 
 def compile_traces(
-    requests: Sequence[Request],
-    tuned: Tune | None = None,
-    ahead: Iterable[Request] = ()
+    requests: Sequence[Request], tuned: Tune | None = None, ahead: Iterable[Request] = ()
 ) -> list[Compiled]:
     """Compile several traces, with all of their kernels side by side.
 

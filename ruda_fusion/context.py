@@ -5,9 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import networkx
 import torch
 
 from ruda_fusion import compiler
@@ -28,7 +27,6 @@ from ruda_fusion.modes.background import in_background
 from ruda_fusion.modes.verify import verified
 from ruda_fusion.report.document import Document, describe
 from ruda_fusion.report.dump import dump
-from ruda_fusion.report.export import to_networkx
 from ruda_fusion.report.journal import Journal, Stats
 from ruda_fusion.report.viewer.page import framed
 from ruda_fusion.settings import options_from, switch
@@ -37,6 +35,9 @@ from ruda_fusion.trace import options as options_module
 from ruda_fusion.trace.options import EAGER, Options
 from ruda_fusion.trace.plan import Compiled
 from ruda_fusion.trace.trace import Trace
+
+if TYPE_CHECKING:
+    import networkx
 
 Decorated = TypeVar("Decorated")
 
@@ -101,6 +102,8 @@ class Context:
 
     def to_networkx(self, fused: bool = True) -> "networkx.DiGraph[int]":
         """The steps that ran, or with `fused=False` the ops as the program called them."""
+        from ruda_fusion.report.export import to_networkx
+
         return to_networkx(self._describe(), fused)
 
     def _repr_html_(self) -> str | None:

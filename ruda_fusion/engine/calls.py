@@ -33,11 +33,13 @@ def arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[int
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+    found = []
+    for item in value if isinstance(value, (list, tuple)) else [value]:
+        if isinstance(item, (list, tuple)):
+            found += tensors_in(item)
+        elif isinstance(item, Tensor):
+            found.append(item)
+    return found
 
 
 class SplitCall:

@@ -64,6 +64,8 @@ class OpTraits(NamedTuple):
     name: str
     # The positions and the names of the arguments that it may write to.
     written: frozenset[int | str] = frozenset()
+    # The names of its tags, such as "pointwise". To look among the tags themselves is slow.
+    tags: frozenset[str] = frozenset()
 
     @property
     def may_be_deferred(self) -> bool:
@@ -107,7 +109,8 @@ def traits_of(func: Any) -> OpTraits:
         if (argument.alias_info and argument.alias_info.is_write)
         or (_WRITES_SILENTLY.fullmatch(name) and re.search("running|noise", argument.name))
     ]
-    return OpTraits(_kind(func, name), name, frozenset(key for pair in written for key in pair))
+    places = frozenset(key for pair in written for key in pair)
+    return OpTraits(_kind(func, name), name, places, frozenset(tag.name for tag in func.tags))
 
 
 def is_free_by_name(full_name: str) -> bool:

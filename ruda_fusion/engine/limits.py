@@ -4,8 +4,6 @@ The engine reads the constants by name when it starts. Every flush point depends
 and never on timing, so that a program gives the same kernels and the same bits on each run.
 """
 
-import math
-
 import torch
 
 from ruda_fusion.trace import events, ops
@@ -64,6 +62,8 @@ MAX_TEMPLATES = 64
 INFERENCES_PER_TAPE = 4
 
 FRESH_BYTES = ops.FRESH_BYTES
+# An append, as to a key-value cache, adds at most one part in so many to its larger piece.
+APPENDED_PARTS = 16
 MAX_EVENTS = events.MAX_EVENTS
 
 # An operand of up to this size may always be copied, to keep it from changing under a pending op.
@@ -72,8 +72,6 @@ _SMALL_SNAPSHOT_BYTES = 2**20
 _RESULT_TO_WEIGHT = 4
 # A vector of at most this many integers may be lengths or split points.
 _MAX_BOOKKEEPING_INTEGERS = 64
-# An append adds at most one part in so many to its largest piece.
-_APPENDED_PARTS = 16
 # PyTorch repeats a block of this size as fast as memory allows.
 _MIN_REPEATED_BYTES = 2**12
 _GENERATOR_STATE_SHAPES = (16,), tuple(torch.Generator().get_state().shape)
@@ -90,19 +88,15 @@ def max_snapshot_bytes(op: Op) -> int:
     return max([_SMALL_SNAPSHOT_BYTES, *(result.span for result in op.results)])
 
 
-def only_copies_blocks(op: Op) -> bool:
-    """Whether the op appends to a CPU tensor or repeats its blocks, as with a key-value cache.
+def only_repeats_blocks(op: Op) -> bool:
+    """Whether the op repeats the blocks of a CPU tensor, as with a key-value cache.
 
     No kernel outruns PyTorch's `memcpy` there. And deferred, it would change the order in which the
     program allocates, after which `malloc` is slower to reuse the growing blocks. So it begins a
     chain only from `FRESH_BYTES` on.
     """
-    if op.signature.device.type != "cpu":
-        return False
-    if op.name == "cat" and len(op.operands) == 2:
-        first, second = (math.prod(own.shape) for own in op.operands)
-        return first >= _APPENDED_PARTS * second or second >= _APPENDED_PARTS * first
-    return op.name == "clone" and _repeats_blocks(op.operands[0])
+    is_copy = op.name == "clone" and op.signature.device.type == "cpu"
+    return is_copy and _repeats_blocks(op.operands[0])
 
 
 def _repeats_blocks(layout: Layout) -> bool:

@@ -112,7 +112,7 @@ class OpInferrer:
         is_inexact = not rule.exact and any(own.dtype.is_floating_point for own in operands)
         require(not (is_inexact and op_call.switches.deterministic), "deterministic mode")
 
-        layouts = probe_layouts(operands, rule.size_multiple)
+        layouts = probe_layouts(operands, rule.size_multiple, rule.checks_sizes)
         # A shrinker treats all larger size arguments alike, so they can share a probe.
         probed = tuple([max(-3, min(size, 3)) for size in sizes]) if rule.shrink else sizes
         key = (

@@ -21,16 +21,18 @@ from ruda_fusion.trace.ops import Layout, Number, OpSignature, ScalarArg, SizeAr
 _MAX_ELEMENTS = 2**20
 
 
-def probe_layouts(operands: Sequence[Layout], size_multiple: int) -> tuple[Layout, ...]:
+def probe_layouts(
+    operands: Sequence[Layout], size_multiple: int, has_one_size: bool = False
+) -> tuple[Layout, ...]:
     """The layouts of the probe tensors for these operands.
 
     Sizes keep their order, their equalities, and their 0s and 1s. For example, the shapes [512, 1,
-    768] and [768] become [4, 1, 5] and [5].
+    768] and [768] become [4, 1, 5] and [5]. With `has_one_size`, they become [4, 1, 4] and [4].
     """
     shapes = [list(layout.shape) for layout in operands]
     places = [(size, shape, d) for shape in shapes for d, size in enumerate(shape)]
     # Sizes start at 4, which leaves room between two dense strides for the strides of unit axes.
-    counter = itertools.count(max(4, 2 * size_multiple), size_multiple)
+    counter = itertools.count(max(4, 2 * size_multiple), 0 if has_one_size else size_multiple)
     last = small = 0
     # Sizes are only compared, never hashed, so that a `Tape` of this serves others.
     for size, shape, d in sorted(places, key=operator.itemgetter(0)):

@@ -60,6 +60,9 @@ class LoweringRule:
     shrink: Callable[[dict[str, Any]], None] | None = None
     # Each size of a probe tensor, other than 0 and 1, is a multiple of this.
     size_multiple: int = 1
+    # Whether the rule compares all sizes itself. Its probes then have one size other than 0 and 1,
+    # and so are few. That matters where a library makes a plan for each new shape.
+    checks_sizes: bool = False
     # Whether the op is a library's, such as a matmul. Its numbers are constants, not `Scalar`s.
     library: bool = False
     # A cheap test of whether the call is worth a probe. It gets the arguments by name, with a

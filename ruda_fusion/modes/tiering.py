@@ -152,7 +152,7 @@ def postponed(trace: Trace, samples: Sequence[Sequence[int]]) -> Compiled | None
 
 
 class _WaitingTrace:
-    """A trace that runs in PyTorch, until it is seen in a later call, or `max_runs` times in one."""
+    """A trace that runs in PyTorch, until a later call has it, or one has it `max_runs` times."""
 
     def __init__(self, request: compiler.Request, timeline: _Timeline, max_runs: int) -> None:
         self.request, self._timeline, self._max_runs = request, timeline, max_runs

@@ -18,8 +18,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-import networkx as nx
-
 from ruda_fusion.ir.graph import Graph, Kernel, Stage
 from ruda_fusion.ir.node import Node, Value
 from ruda_fusion.ir.rewrite import Rewriter
@@ -52,6 +50,8 @@ MAX_LOOKBACK = 48
 
 
 def group_into_kernels(graph: Graph, target: Target) -> Graph:
+    import networkx as nx
+
     grouper = _Grouper(graph, target)
     for position in range(len(graph.stages)):
         grouper.add(position)
@@ -149,7 +149,7 @@ class _Grouper:
         left until later, the operands of later calls would pile up.
         """
         found: dict[float, float] = {}
-        for key in reversed(list(nx.topological_sort(self.order))):
+        for key in self._dependences.latest_first():
             found[key] = min([key, *map(found.__getitem__, self.order.successors(key))])
             if key in self.calls:
                 made = bisect.bisect(self._stage_origins, max(self.calls[key].source_ops))

@@ -16,8 +16,6 @@ as the gradient of a bias does.
 from collections.abc import Collection
 from dataclasses import replace
 
-import networkx as nx
-
 from ruda_fusion.ir.dtypes import FLOAT32
 from ruda_fusion.ir.graph import Graph, Stage, make_axes
 from ruda_fusion.ir.library import LibraryCall, has_large_scores
@@ -42,6 +40,8 @@ def sweep_scores(graph: Graph, target: Target) -> Graph:
     matmuls = [own for own in graph.calls if _makes_large_scores(own, target)]
     if not matmuls:
         return graph
+    import networkx as nx
+
     flow = DataFlow(graph)
     # Matmuls whose scores meet in one formula are swept together.
     links: nx.Graph[LibraryCall | Value] = nx.Graph()

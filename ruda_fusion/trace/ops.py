@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -38,9 +39,7 @@ class Layout(NamedTuple):
         """The bytes from the start of its first element to the end of its last."""
         if 0 in self.shape:
             return 0
-        last = sum(
-            (size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)
-        )
+        last = sum(map(operator.mul, self.shape, self.strides)) - sum(self.strides)
         return (last + 1) * self.dtype.itemsize
 
     @property

@@ -48,9 +48,9 @@ def _small(monkeypatch):
 def batches(monkeypatch):
     """The number of traces in each call of the compiler."""
 
-    def noting(requests, *rest):
+    def noting(requests, *rest, **more):
         sizes.append(len(requests))
-        return original(requests, *rest)
+        return original(requests, *rest, **more)
 
     sizes, original = [], compiler.compile_traces
     monkeypatch.setattr(compiler, "compile_traces", noting)

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-import networkx as nx
-
 from ruda_fusion.codegen.llvm.inner_products import TILE_ROWS, is_inner_product, rows_of
 from ruda_fusion.codegen.llvm.matmul import tile_matmul
 from ruda_fusion.codegen.llvm.reductions import in_memory_order, with_vector_reductions
@@ -144,6 +142,8 @@ def _independent_groups(stages: list[Stage], backing_buffer: BackingBuffer) -> l
 
     In one loop, the streams of all the groups would evict one another from the cache.
     """
+    import networkx as nx
+
     written = {backing_buffer(stage.value) for stage in stages}
     sharing: nx.Graph[Stage | Value] = nx.Graph()
     for stage in stages:

@@ -201,8 +201,8 @@ class Hook final : public c10::OperatorKernel {
   std::optional<c10::SafeKernelFunction> previous_;
 };
 
-// The C++ signatures of most calls: elementwise ops, products, copies, sums, lookups and layer
-// norm. None may have a list of tensors.
+// The C++ signatures of most calls: elementwise ops, products, copies, cats, sums, lookups and
+// layer norm. `for_each_tensor` must know every type in them that holds tensors.
 namespace common {
 using at::Tensor;
 using std::optional;
@@ -217,6 +217,7 @@ constexpr std::tuple<
     Tensor& (*)(Tensor&, In), Tensor& (*)(Tensor&, Number), Tensor& (*)(Tensor&, In, bool),
     Tensor& (*)(Tensor&, In, Number), Tensor (*)(In, int64_t, In), Tensor (*)(In, Format),
     Tensor (*)(In, at::OptionalIntArrayRef, bool, Type),
+    Tensor (*)(const at::ITensorListRef&, int64_t),
     Tensor (*)(In, c10::SymIntArrayRef, c10::IntArrayRef),
     Tensor (*)(In, In, c10::SymInt, bool, bool),
     Tensor (*)(In, Type, optional<c10::Layout>, optional<c10::Device>, optional<bool>, bool,

@@ -62,6 +62,7 @@ class InterceptedOp {
     if (kind == TensorKind::Hidden) return;
     has_device_operand_ |= !tensor.is_cpu();
     if (traits_.has_lowering && !has_device_operand_) size_.add(*tensor.unsafeGetTensorImpl());
+    if (traits_.decomposition == Decomposition::Cat) pieces_.push_back(tensor.nbytes());
     read_.push_back(storage_of(tensor));
     if (!traits_.is_written[at]) return;
     written_.push_back(read_.back());
@@ -187,10 +188,18 @@ class InterceptedOp {
     if (!flusher.failures.empty() && clears_a_failure()) return "it clears a failure";
     if (!is_counted() || !traits_.has_lowering) return "no lowering";
     int64_t min_bytes = is_on_a_device() ? 0 : recorder.min_bytes_to_record(*scope_, read_);
-    if (size_.bytes() < min_bytes) return kTooSmall;
+    if (size_.bytes() < min_bytes || (min_bytes && is_a_small_append())) return kTooSmall;
     return recorder.record(
         {traits_, op.schema(), boxed(), scope_, has_device_operand_, min_bytes, event_.line},
         results);
+  }
+
+  // Such a `cat` begins no chain, for the reasons that `only_repeats_blocks` in limits.py gives. It
+  // is told apart here, since to look it up would take a tenth as long as to run it.
+  bool is_a_small_append() const {
+    if (pieces_.size() != 2) return false;
+    auto [small, large] = std::minmax(pieces_[0], pieces_[1]);
+    return small * limits.appended_parts <= large && small + large < limits.fresh_bytes;
   }
 
   // If the op overwrites all of a failed storage, that storage is given memory and cleared.
@@ -249,6 +258,8 @@ class InterceptedOp {
   FailureRef cleared_;
   TensorKind worst_kind_ = TensorKind::Plain;
   BroadcastSize size_;
+  // For a `cat`: the bytes of each piece.
+  c10::SmallVector<size_t, 4> pieces_;
   bool has_device_operand_ = false, has_device_result_ = false, is_running_ = false;
   // Whether a result has elements, if there is a result.
   std::optional<bool> has_elements_;

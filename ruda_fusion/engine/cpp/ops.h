@@ -66,14 +66,14 @@ struct Op {
 
   // The rest changes with the sizes. limits.py explains the last three.
   PooledVector<int64_t> numbers;
-  bool flushes_immediately, only_copies_blocks;
+  bool flushes_immediately, only_repeats_blocks;
   int64_t max_snapshot_bytes;
 
   // Takes the numbers that `shape_data` in shape_programs.py lists. The layouts point into
   // `numbers`, so a copy of an op needs this call too.
   void resize(c10::ArrayRef<int64_t> shape_data) {
     flushes_immediately = shape_data[0];
-    only_copies_blocks = shape_data[1];
+    only_repeats_blocks = shape_data[1];
     max_snapshot_bytes = shape_data[2];
     const int64_t* span = shape_data.begin() + 3;
     numbers.assign(span + layouts.size(), shape_data.end());
@@ -98,7 +98,7 @@ struct Op {
     for (size_t at = 0; at < layouts.size(); ++at)
       if (at >= operand_count || checked.empty() || std::ranges::count(checked, at))
         largest = std::max(largest, layouts[at].span);
-    bool gains_early = checked.empty() && !only_copies_blocks;
+    bool gains_early = checked.empty() && !only_repeats_blocks;
     return largest < (gains_early ? min_bytes : int64_t(limits.fresh_bytes));
   }
 };
@@ -130,6 +130,8 @@ void for_each_tensor(const T& value, Visit&& visit) {
     if (value.defined()) visit(value);
   } else if constexpr (std::is_same_v<T, std::optional<at::Tensor>>) {
     if (value) for_each_tensor(*value, visit);
+  } else if constexpr (std::is_same_v<T, at::ITensorListRef>) {
+    for (const at::Tensor& item : value) for_each_tensor(item, visit);
   } else if constexpr (requires { std::tuple_size<T>::value; }) {
     std::apply([&](const auto&... items) { (for_each_tensor(items, visit), ...); }, value);
   } else if constexpr (std::is_same_v<T, c10::IValue>) {

@@ -41,6 +41,18 @@ class Tracer {
     return py::reinterpret_steal<py::object>(result);
   }
 
+  // Calls the function. Within a frame that is passed over with all that it calls, Python is told
+  // to report nothing meanwhile, since reports that are ignored still make it four times as slow.
+  static py::object call_unreported(py::handle function, py::args args) {
+    PyThreadState* thread = PyThreadState_Get();
+    bool is_muted = thread->c_tracefunc == on_event && of(thread->c_traceobj).muted_;
+    if (is_muted) pause_reports(thread, true);
+    PyObject* result = PyObject_Call(function.ptr(), args.ptr(), nullptr);
+    if (is_muted) pause_reports(thread, false);
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  }
+
   // Whether it saw all of the latest call.
   bool was_whole = false;
 
@@ -108,8 +120,18 @@ class Tracer {
     own.attr("f_trace") = py::none();
   }
 
+  static void pause_reports([[maybe_unused]] PyThreadState* thread, [[maybe_unused]] bool on) {
+#if PY_MINOR_VERSION >= 11
+    on ? PyThreadState_EnterTracing(thread) : PyThreadState_LeaveTracing(thread);
+#endif
+  }
+
+  static Tracer& of(PyObject* capsule) {
+    return *static_cast<Tracer*>(PyCapsule_GetPointer(capsule, nullptr));
+  }
+
   static int on_event(PyObject* capsule, PyFrameObject* frame, int what, PyObject* value) {
-    auto& self = *static_cast<Tracer*>(PyCapsule_GetPointer(capsule, nullptr));
+    Tracer& self = of(capsule);
     if (self.muted_ || what == PyTrace_LINE) {
       self.muted_ += (what == PyTrace_CALL) - (what == PyTrace_RETURN);
       return 0;

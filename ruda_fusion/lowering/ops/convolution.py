@@ -8,6 +8,7 @@
   and the passes fuse those copies into the neighbouring kernels. In 16 bits so do the gradients.
 """
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -84,6 +85,9 @@ def _may_gain(named: dict[str, Any], features: DeviceFeatures) -> bool:
     return _is_depthwise(named) or (is_changed and not named["transposed"])
 
 
+_lowers_convolution = functools.partial(lowers, library=True, admits=_may_gain, checks_sizes=True)
+
+
 def _small_convolution(named: dict[str, Any]) -> None:
     x, weight = named["input"], named["weight"]
     ones = [1] * (x.ndim - 2)
@@ -97,7 +101,7 @@ def _small_convolution(named: dict[str, Any]) -> None:
         named.update(input=x[:, : weight.shape[1]], groups=1)
 
 
-@lowers("convolution.default", library=True, admits=_may_gain, shrink=_small_convolution)
+@_lowers_convolution("convolution.default", shrink=_small_convolution)
 def convolution(
     call: LoweringCall,
     x: Operand,
@@ -247,7 +251,7 @@ def _small_backward(named: dict[str, Any]) -> None:
     named["bias_sizes"] = named["bias_sizes"] and result.shape[1:2]
 
 
-@lowers("convolution_backward.default", library=True, admits=_may_gain, shrink=_small_backward)
+@_lowers_convolution("convolution_backward.default", shrink=_small_backward)
 def convolution_backward(
     call: LoweringCall,
     grad: Operand,

@@ -4,8 +4,6 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-import networkx as nx
-
 # A search assumes that there is a path once it has seen this many nodes between its two ends. So
 # its time does not grow with the trace, and to merge nodes so far apart would gain little anyway.
 MAX_SEARCH = 128
@@ -15,6 +13,8 @@ class Dependences:
     """A directed graph without cycles. An edge leads to the node that must run later."""
 
     def __init__(self) -> None:
+        import networkx as nx
+
         self.graph: nx.DiGraph[Any] = nx.DiGraph()
         # Each node is deeper than all that it depends on, which tells a search where to stop.
         self._depths: dict[float, int] = {}
@@ -24,6 +24,10 @@ class Dependences:
         self.graph.add_edges_from((other, key) for other in sorted(earlier))
         depths = map(self._depths.__getitem__, self.graph.predecessors(key))
         self._depths[key] = 1 + max(depths, default=0)
+
+    def latest_first(self) -> list[Any]:
+        """The nodes, each before all that it depends on."""
+        return sorted(self._depths, key=self._depths.__getitem__, reverse=True)
 
     def delayed_by_merging(self, a: float, b: float) -> list[Any]:
         """The nodes that follow the shallower of the two, and would have to wait for the deeper."""
@@ -46,6 +50,8 @@ class Dependences:
 
     def merge(self, kept: float, other: float) -> None:
         """Give one node the edges of another, which goes. Nothing may lie between them."""
+        import networkx as nx
+
         nx.contracted_nodes(self.graph, kept, other, self_loops=False, copy=False)
         self._depths[kept] = max(self._depths[kept], self._depths.pop(other))
         deepened = deque([kept])

@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 from ruda_fusion.caching.lru import Lru
 from ruda_fusion.devices.cuda import CudaDevice
 from ruda_fusion.engine import binary, dispatcher
+from ruda_fusion.engine.interrupts import collector_pause
 from ruda_fusion.engine.memory import slice_of, storage_of, tensor_on
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.autograd.entries import TapeEntry
@@ -239,7 +240,7 @@ class _Recorder(Differentiation):
         return tensor
 
     def run(self, arrived: Gradients, wanted: Collection[int]) -> Gradients:
-        with dispatcher.without_torch_function():
+        with dispatcher.without_torch_function(), collector_pause:
             sizes = [self._own(self._sizes[slot]) for slot in self._part.slots]
             storages = list(self._kept.values())
             # Each input must be a storage of its own now, as it may be in a replay.

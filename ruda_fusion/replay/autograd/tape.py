@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.engine.calls import tensors_in
+from ruda_fusion.engine.kinds import traits_of
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.autograd.entries import TapeEntry
 from ruda_fusion.replay.recording.graph import RecordedOp, TensorRef, Uncapturable
@@ -64,7 +65,7 @@ class GradientTape:
     def expect(self, func: Any, args: Any) -> None:
         """An op is about to run."""
         self._settle()
-        if torch.Tag.inplace_view in func.tags and args[0].requires_grad:
+        if _reshapes(func) and args[0].requires_grad:
             self._before_reshaping = self._slots.real_ref(args[0])
 
     def note(
@@ -89,7 +90,7 @@ class GradientTape:
             return self._note(
                 _view_step(func, args, kwargs, result, self._slots), None, tensors, result
             ).entry
-        elif torch.Tag.inplace_view in func.tags and (view := _view_like(func)):
+        elif _reshapes(func) and (view := _view_like(func)):
             return self._note_reshaping(_view_step(view, args, kwargs, result, self._slots), result)
         return None
 
@@ -116,9 +117,8 @@ class GradientTape:
         noted = NotedEntry(entry, position, _families([*operands, *targets]))
         noted.operands = [weakref.ref(own) for own in operands]
         has_strays = any(type(own) is HostScalar for own in plain)
-        if len(operands) != len(step.operands) or any(
-            map(internals.requires_grad, {*tensors} - {*operands})
-        ):
+        elsewhere = (own for own in tensors if own.device != device)
+        if len(operands) != len(step.operands) or any(map(internals.requires_grad, elsewhere)):
             noted.obstacle = "a gradient passes from one device to another"
         elif step.is_random and has_strays:
             noted.obstacle = f"{step.name} keeps its seed on the host"
@@ -249,10 +249,15 @@ class GradientTape:
         return tuple(results)
 
 
+def _reshapes(func: Any) -> bool:
+    """Whether the op changes its operand's geometry in place."""
+    return "inplace_view" in traits_of(func).tags
+
+
 def _is_differentiable_view(func: Any) -> bool:
     """Whether the op makes new views that have their operand's history."""
     name = dispatcher.name_of(func)
-    is_view = func.is_view and torch.Tag.inplace_view not in func.tags
+    is_view = func.is_view and not _reshapes(func)
     return (is_view or name.lstrip("_").startswith("unsafe_")) and name != "detach"
 
 

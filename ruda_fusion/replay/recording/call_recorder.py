@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ruda_fusion.engine import dispatcher
+from ruda_fusion.engine.interrupts import collector_pause
 from ruda_fusion.engine.memory import storage_of
 from ruda_fusion.replay.autograd.history import AutogradHistory
 from ruda_fusion.replay.autograd.tape import GradientTape
@@ -118,7 +119,7 @@ class CallRecorder:
 
     def _finish_or_refuse(self, result: Any) -> Recording | None:
         try:
-            with dispatcher.without_torch_function():
+            with dispatcher.without_torch_function(), collector_pause:
                 return None if self.refusal.reason else self._finish(result)
         except Uncapturable as reason:
             self.refusal.note(str(reason))

@@ -73,13 +73,20 @@ class RecordedOp:
     @property
     def is_random(self) -> bool:
         """Whether it draws numbers. Attention is tagged as random even when it drops nothing."""
-        if torch.Tag.nondeterministic_seeded not in self.func.tags:
+        if "nondeterministic_seeded" not in traits_of(self.func).tags:
             return False
         return "attention" not in self.name or bool(self.named("dropout_p"))
 
     @cached_property
     def operands(self) -> tuple[TensorRef, ...]:
         return tuple(ref for _, ref in self._places())
+
+    @cached_property
+    def operands_by_slot(self) -> dict[int, list[TensorRef]]:
+        found: dict[int, list[TensorRef]] = {}
+        for ref in self.operands:
+            found.setdefault(ref.slot, []).append(ref)
+        return found
 
     @cached_property
     def written(self) -> tuple[int, ...]:

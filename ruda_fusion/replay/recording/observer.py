@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from ruda_fusion.context import is_in_a_recorded_call
 from ruda_fusion.devices import device_for
-from ruda_fusion.engine import barriers, dispatcher
+from ruda_fusion.engine import barriers, binary, dispatcher
 from ruda_fusion.engine.calls import arguments, tensors_in
 from ruda_fusion.engine.dispatcher import TensorKind, kind_of
 from ruda_fusion.engine.kinds import OpKind, OpTraits, traits_of
@@ -79,7 +79,10 @@ class Observer(dispatcher.TracingMode):
         self._strays: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, traits = kwargs or {}, traits_of(func)
+        return binary.module.call_unreported(self._dispatch, func, args, kwargs or {})
+
+    def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        traits = traits_of(func)
         if (gradient := formulas.as_in_eager(self, func, args)) is not None:
             return gradient
         with dispatcher.without_torch_function():
@@ -155,14 +158,14 @@ class Observer(dispatcher.TracingMode):
             return
         if formulas.has_other_gradient(name, tensors):
             raise Uncapturable(f"the formula for the gradient of {name} depends on the data")
-        if _shaped_by_data(func, args):
+        if _shaped_by_data(func, traits, args):
             raise Uncapturable(f"the shape of the result of {name} depends on the data")
         if any(isinstance(arg, torch.Generator) for _, arg in arguments(args, kwargs)):
             raise Uncapturable("it draws from a generator of its own")
-        read = [arg for at, arg in arguments(args, kwargs) if at not in traits.written]
-        unwritten = (t for t in tensors_in(read) if t.numel() and slots.is_blank(t))
-        if not _LIKE.fullmatch(name) and any(True for _ in unwritten):
-            raise Uncapturable("it reads memory that no op has written")
+        if slots.has_blanks and not _LIKE.fullmatch(name):
+            read = [arg for at, arg in arguments(args, kwargs) if at not in traits.written]
+            if any(own.numel() and slots.is_blank(own) for own in tensors_in(read)):
+                raise Uncapturable("it reads memory that no op has written")
 
     def _after(
         self, func: Any, traits: OpTraits, args: Any, kwargs: Any, tensors: Any, result: Any
@@ -195,7 +198,8 @@ class Observer(dispatcher.TracingMode):
     ) -> None:
         slots = self._slots
         changed = tensors_in([arg for at, arg in arguments(args, kwargs) if at in traits.written])
-        device = next((t.device for t in (*tensors_in(result), *changed, *tensors)), None)
+        made = tensors_in(result)
+        device = next((t.device for t in (*made, *changed, *tensors)), None)
         convert = functools.partial(self._convert, device, traits)
 
         def outcome(value: Any) -> Any:
@@ -207,7 +211,7 @@ class Observer(dispatcher.TracingMode):
 
         given = convert(args), tuple((name, convert(arg)) for name, arg in kwargs.items())
         returned = result if isinstance(result, tuple | list) else [result]
-        in_place = {*map(id, tensors_in(result))} <= {*map(id, changed)}
+        in_place = {*map(id, made)} <= {*map(id, changed)}
         line = (self.line or current_origin()) if self._options.lines else None
         step = RecordedOp(func, *given, () if in_place else tuple(map(outcome, returned)), line)
         if step.is_random and any(storage_of(tensor) in self._strays for tensor in tensors):
@@ -215,8 +219,8 @@ class Observer(dispatcher.TracingMode):
         slots.add(step, reads_elements=not _LIKE.fullmatch(traits.name))
 
     def _convert(self, device: Any, traits: OpTraits, arg: Any) -> Any:
-        if isinstance(arg, list | tuple):
-            return tuple(self._convert(device, traits, item) for item in arg)
+        if isinstance(arg, (list, tuple)):
+            return tuple([self._convert(device, traits, item) for item in arg])
         if not isinstance(arg, Tensor):
             return device if isinstance(arg, torch.device) else arg
         if arg.device != device:
@@ -282,12 +286,14 @@ def _device_of_kernel(func: Any, tensors: list[Tensor]) -> str | None:
     return devices.pop() if len(devices) == 1 and all(map(is_plain, tensors)) else None
 
 
-def _shaped_by_data(func: Any, args: Any) -> bool:
+def _shaped_by_data(func: Any, traits: OpTraits, args: Any) -> bool:
     if func is aten.index.Tensor:
         return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
-    return torch.Tag.dynamic_output_shape in func.tags or func is aten._pack_padded_sequence.default
+    return "dynamic_output_shape" in traits.tags or traits.name == "_pack_padded_sequence"
 
 
 dispatcher.hide_from_torch_compile(Observer.__torch_dispatch__)
 # The code that lies between a custom op's caller and its kernel.
-TO_KERNELS = Observer.__torch_dispatch__.__code__, dispatcher.run_kernel.__code__
+TO_KERNELS = [
+    own.__code__ for own in (Observer.__torch_dispatch__, Observer._dispatch, dispatcher.run_kernel)
+]

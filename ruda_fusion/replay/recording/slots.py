@@ -59,11 +59,15 @@ class SlotTable:
         self._extents = weakref.WeakKeyDictionary[UntypedStorage, Int]()
         self._fills = weakref.WeakKeyDictionary[UntypedStorage, int]()
 
+    @property
+    def has_blanks(self) -> bool:
+        return bool(self._blank)
+
     def is_blank(self, tensor: Tensor) -> bool:
         return storage_of(tensor) in self._blank
 
     def is_known(self, tensor: Tensor) -> bool:
-        return storage_of(tensor) in self._numbers or self.is_blank(tensor)
+        return (storage := storage_of(tensor)) in self._numbers or storage in self._blank
 
     def is_new(self, tensor: Tensor) -> bool:
         """Whether this call made its storage."""
@@ -88,16 +92,17 @@ class SlotTable:
         if storage in self._fills:
             self.rewrite(self._fills[storage], self._filling(tensor))
 
-    def meet(self, tensor: Tensor) -> None:
-        """Give a slot to the tensor's storage, if the call has not made that."""
+    def meet(self, tensor: Tensor) -> UntypedStorage:
+        """The tensor's storage. It is given a slot, if the call has not made it."""
         if not is_plain(tensor):
             raise Uncapturable("it uses a tensor that is sparse, conjugated or of a subclass")
         storage = storage_of(tensor)
-        if tensor.numel() and not self.is_known(tensor):
+        if storage not in self._numbers and tensor.numel() and storage not in self._blank:
             slot = self._numbers[storage] = self._new(
                 RecordedSlot(storage.device, storage.nbytes(), True)
             )
             self.outside[slot] = storage
+        return storage
 
     def ref(self, tensor: Tensor) -> TensorRef:
         """The tensor's place, in terms of the call's symbols."""
@@ -113,17 +118,15 @@ class SlotTable:
 
     def real_ref(self, tensor: Tensor) -> TensorRef:
         """The tensor's place in this very call."""
-        self.meet(tensor)
-        layout = layout_of(tensor)
-        if not layout.span:
+        storage, layout = self.meet(tensor), layout_of(tensor)
+        if not (span := layout.span):
             return TensorRef(EMPTY, layout)
-        if self.is_blank(tensor):
+        if storage in self._blank:
             self._fill(tensor)
-        number = self._numbers[storage_of(tensor)]
-        ref = TensorRef(number, layout, int(tensor.storage_offset()))
-        if ref.end > hint(self.slots[number].nbytes):
+        number, offset = self._numbers[storage], int(tensor.storage_offset())
+        if offset * layout.dtype.itemsize + span > hint(self.slots[number].nbytes):
             raise Uncapturable("it reaches beyond a tensor's own elements")
-        return ref
+        return TensorRef(number, layout, offset)
 
     def made(self, tensor: Tensor) -> TensorRef:
         """A slot for an op's result."""

@@ -33,9 +33,15 @@ class Attributes:
         self._state, self._containers, self._call = state, containers, call
         # The objects with a slot, a cell or a gradient that was set, in the order of first writes.
         self.written: list[Older] = []
+        # What `_is_plain` has said, by the id of a guarded class and a name.
+        self._plain: dict[tuple[int, str], bool] = {}
 
     def load(self, owner: Any, name: str) -> None:
         kind = type(owner)
+        if is_plain := self._plain.get((id(kind), name)):
+            if older := self._state.find(owner):
+                self._containers.read_item(self._state.instance_dict(older), name, f".{name}")
+            return
         if kind in ATOMS or kinds.is_pinned(owner):
             return
         if kind is super:
@@ -43,7 +49,9 @@ class Attributes:
         self._state.guard_class(kind)
         if type(lookup(kind, "__getattribute__")) is not types.FunctionType:
             self.load_by_default(owner, name)
-        self._follow_hook("__getattr__", owner, name)
+        has_hook = self._follow_hook("__getattr__", owner, name)
+        if is_plain is None:
+            self._plain[id(kind), name] = not has_hook and _is_plain(kind, name)
 
     def load_by_default(self, owner: Any, name: str) -> None:
         """What `object.__getattribute__` does, and its relatives for classes and modules."""
@@ -178,6 +186,22 @@ class Attributes:
         if issubclass(kind, threading.local):
             return self._state.objects[id(self._state.learn_part(older, _THREAD_DICT))]
         return self._state.instance_dict(older) if kinds.has_instance_dict(kind) else None
+
+
+def _is_plain(kind: type, name: str) -> bool:
+    """Whether only an instance's dict matters to a load, once the class has been looked at.
+
+    Most loads are so. A change to the class fails its guard, so the answer holds for a call.
+    """
+    member = lookup(kind, name)
+    is_ordinary = kinds.can_change(kind) and kinds.base_in_c(kind) is object
+    return (
+        is_ordinary
+        and kinds.has_instance_dict(kind)
+        and not internals.is_module_tagger(kind)
+        and lookup(kind, "__getattribute__") is object.__getattribute__
+        and (member is MISSING or type(member) in (types.FunctionType, *ATOMS))
+    )
 
 
 def _is_data_descriptor(member: Any) -> bool:

@@ -92,7 +92,7 @@ class Counters:
     def _increment_of(self, step: RecordedOp, ref: TensorRef) -> float | None:
         if step.func not in _ADDITIONS or step.symbolic or step.named("alpha") not in (None, 1):
             return None
-        if [own for own in step.operands if own.slot == ref.slot] != [ref]:
+        if step.operands_by_slot.get(ref.slot) != [ref]:
             return None
         other = step.args[1]
         if type(other) is TensorRef:

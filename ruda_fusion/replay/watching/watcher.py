@@ -41,7 +41,7 @@ _MUTED = (
     *internals.OPERATOR_LOOKUPS,
 )
 _MUTED_CODE = {id(function.__code__) for function in _MUTED}
-_PASSING_ON = {*map(id, barriers.PASSING_ON)}
+_PASSING_ON, _TO_KERNELS = {*map(id, barriers.PASSING_ON)}, {*map(id, TO_KERNELS)}
 
 
 class Watcher:
@@ -118,12 +118,10 @@ class Watcher:
             self.refuse(self._refusal.reason)
         if stack and stack[-1].outcome.is_opaque:
             return False
-        if id(code) in _PASSING_ON:
+        kernels = stack[-1].outcome.kernels if stack else None
+        if id(code) in (_PASSING_ON | _TO_KERNELS if kernels else _PASSING_ON):
             return True
         module = str(frame.f_globals.get("__name__"))
-        kernels = stack[-1].outcome.kernels if stack else None
-        if kernels and code in TO_KERNELS:
-            return True
         if id(code) in _MUTED_CODE or module.startswith(_MUTED_MODULES):
             return False
         if (module, code.co_name) == internals.MODULE_TAGGING:

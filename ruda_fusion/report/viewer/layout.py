@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import networkx as nx
-
 Point = tuple[float, float]
 
 # Connected components stand side by side up to this width. The next then starts a new shelf.
@@ -37,6 +35,8 @@ def layout_library() -> Any:
 
 
 def lay_out(nodes: Sequence[int], edges: Sequence[tuple[int, int]]) -> GraphPlacement:
+    import networkx as nx
+
     graph: nx.DiGraph[int] = nx.DiGraph()
     graph.add_nodes_from(nodes)
     graph.add_edges_from(edges)
