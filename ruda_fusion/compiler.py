@@ -99,9 +99,15 @@ class Compilation:
         return list(map(_built, kernels, sources, codes))
 
     def draft(self) -> Draft:
-        sources = emit_shared(self.kernels, self.emit)
+        sources = emit_shared(self.kernels, self._emit_and_begin)
         unbuilt = list(map(_built, self.kernels, sources, itertools.repeat(UNBUILT)))
         return Draft(self.template(unbuilt), sources)
+
+    def _emit_and_begin(self, kernel: Kernel, varied: Collection[int] | None) -> Source:
+        """Workers can start on a source at once, unless it has sizes that it may yet give up."""
+        if not (source := self.emit(kernel, varied)).arguments.sizes:
+            self._backend.compile_ahead([source], self.trace.signature.device)
+        return source
 
     def template(self, built: Sequence[BuiltKernel]) -> Template:
         trace, graph = self.trace, self._graph

@@ -68,6 +68,10 @@ class _Job:
         # It stays None if compiling has failed. Whoever needs the kernel then meets the error anew.
         self.binary: bytes | None = None
 
+    def __lt__(self, other: "_Job") -> bool:
+        """The longest come first, so that nobody starts on one when the others are nearly done."""
+        return len(self.source.text) > len(other.source.text)
+
     def run(self, compile_: Callable[[Source], bytes]) -> None:
         """Compile it, unless another thread has taken it."""
         if self._taken.acquire(blocking=False):
@@ -124,7 +128,7 @@ class _Pool:
 
     def __init__(self, tool: Tool) -> None:
         self._tool = tool
-        self._queue: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._queue: queue.PriorityQueue[_Job] = queue.PriorityQueue()
         self._jobs: Lru[str, _Job] = Lru(MAX_AHEAD)
         self._lock = threading.Lock()
         self._size = 0
@@ -136,7 +140,6 @@ class _Pool:
     def offer(self, sources: Mapping[str, Source]) -> dict[str, _Job]:
         """The job for each source. Those that it does not have yet join the queue."""
         jobs = {}
-        # The longest come first, so that nobody starts on one when the others are nearly done.
         for key, source in sorted(sources.items(), key=lambda item: -len(item[1].text)):
             if (job := self._jobs.get(key)) is None:
                 job = self._jobs[key] = _Job(source)
@@ -172,6 +175,8 @@ class _Pool:
         return self._size > 0 and any(not job.done.is_set() for job in self._jobs.values())
 
     def grow(self, size: int) -> None:
+        if size <= self._size:
+            return
         # No thread can start once the main one has ended, or at the system's limit.
         with self._lock, contextlib.suppress(RuntimeError):
             while self._can_start and self._size < min(size, MAX_WORKERS, usable_cores() - 1):

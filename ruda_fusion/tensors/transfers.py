@@ -124,7 +124,7 @@ class Transfers:
             own = (original for copy, original in copies.values() if copy is value)
             return self.upload(value) if (original := next(own, None)) is None else original
 
-        (_, name, written), device = traits_of(func), self._recorder.device
+        (_, name, written, _), device = traits_of(func), self._recorder.device
         with self._recorder.lock, dispatcher.BelowDispatch():
             parameters = dispatcher.schema_of(func).arguments
             declared = map(functools.partial(as_declared, func, args), parameters, args)

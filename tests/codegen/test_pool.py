@@ -49,9 +49,13 @@ def fake(tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "IDLE_SECONDS", 0.1)
     function = __import__("fake_toolchain").compile_
 
-    def run(options=None, workers=2):
+    def run(options=None, workers=2, is_ahead=False):
         tool = pool.Tool(function, (str(tmp_path / "seen"), os.getpid(), workers))
-        sources = [Source("kernel", str(at), None, options=options) for at in range(12)]
+        sources = {at: Source("kernel", str(at), None, options=options) for at in range(12)}
+        if is_ahead:
+            pool.compile_ahead(tool, sources)
+            while pool.is_busy():
+                time.sleep(0.01)
         answers = sorted(
             (at, *map(int, own.split())) for at, own in pool.compile_all(tool, sources)
         )
@@ -81,6 +85,17 @@ def test_what_a_worker_drops_is_compiled_here(fake):
     assert fake("dies") == {os.getpid()}
 
 
+def test_what_was_begun_ahead_is_not_compiled_again(fake):
+    processes = fake(is_ahead=True)
+    assert len(processes) == 2 and os.getpid() not in processes
+
+
+@pytest.mark.parametrize("options", [None, "dies"])
+def test_with_workers_enough_this_process_only_stands_in(fake, monkeypatch, options):
+    monkeypatch.setattr(pool, "ENOUGH_WORKERS", 1)
+    assert (os.getpid() in fake(options)) == (options == "dies")
+
+
 def test_an_error_is_the_compilers_own(fake):
     with pytest.raises(ValueError, match="a bad kernel"):
         fake("raises")
@@ -108,7 +123,7 @@ from ruda_fusion.codegen.backend import Source
 
 pool.usable_cores = lambda: 2
 tool = pool.Tool(fake_toolchain.compile_, (sys.argv[1], os.getpid(), 1))
-list(pool.compile_all(tool, [Source("kernel", "", None, options="hangs")] * 9))
+list(pool.compile_all(tool, dict.fromkeys(range(9), Source("kernel", "", None, options="hangs"))))
 """
 
 
@@ -151,7 +166,5 @@ def test_a_worker_makes_the_same_binary(name):
             pool.Tool(objects.compile_for, tuple(toolchain.host())),
             Source("nothing", LLVM, None),
         )
-    jobs = pool._Jobs([source])
     with pool._worker(tool) as connection:
-        pool._feed(connection, jobs)
-    assert jobs.answers.get() == (0, tool(source))
+        assert pool._ask(connection, source) == tool(source)

@@ -9,7 +9,7 @@ from torch import nn
 
 import ruda_fusion as rf
 from ruda_fusion import compiler
-from ruda_fusion.codegen import BACKENDS
+from ruda_fusion.codegen import BACKENDS, pool
 from ruda_fusion.modes import tiering
 from ruda_fusion.replay import profit
 from tests.compare import compare
@@ -164,3 +164,74 @@ def test_long_traces_wait_sooner(monkeypatch):
 def test_a_trace_that_would_need_much_memory_does_not_wait(monkeypatch):
     monkeypatch.setattr(tiering, "HUGE_BYTES", 4 * 8 * 4)
     assert calls(1)[0].kernels == 7
+
+
+class Large(Net):
+    def __init__(self):
+        super().__init__()
+        self.unused = nn.ModuleList(nn.Identity() for _ in range(tiering.MANY_PARTS))
+
+
+@pytest.fixture
+def _on_a_gpu(monkeypatch):
+    target = replace(BACKENDS["numpy"].target, is_gpu=True)
+    monkeypatch.setattr(BACKENDS["numpy"], "target", target)
+
+
+@pytest.mark.usefixtures("_on_a_gpu")
+@pytest.mark.parametrize(("kind", "kernels"), [(Net, 3), (Large, 0)])
+def test_on_a_gpu_a_large_first_call_compiles_nothing(kind, kernels):
+    net, x = kind().requires_grad_(False), torch.randn(4, 8)
+    with rf.fuse() as context:
+        y = net(x).neg().exp()
+    compare(y, net(x).neg().exp())
+    assert context.stats.kernels == kernels
+
+
+def test_on_a_cpu_a_large_first_call_compiles_its_first_traces():
+    net, x = Large().requires_grad_(False), torch.randn(4, 8)
+    with rf.fuse() as context:
+        _result = net(x)
+    assert context.stats.kernels == 2
+
+
+@pytest.mark.usefixtures("_on_a_gpu")
+def test_a_loop_after_a_large_first_call_takes_over():
+    net, x = Large().requires_grad_(False), torch.randn(4, 8)
+
+    def program():
+        y = net(x)
+        for _ in range(6):
+            y = y.neg().tanh() @ net.weight
+        return y
+
+    with rf.fuse() as context:
+        got = program()
+    compare(got, program())
+    assert context.stats.kernels == 4
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_an_optimizer_is_drafted_while_workers_compile(stored_plans, passes, monkeypatch, is_busy):
+    """It only fills the cache, so the steps are the same, and no pass runs twice."""
+
+    def train(net, count):
+        optimizer, counts = torch.optim.Adam(net.parameters(), foreach=True), []
+        for _ in range(count):
+            loss = net(x).sum()
+            counts.append(len(passes))
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            counts.append(len(passes))
+        return counts
+
+    monkeypatch.setattr(pool, "is_busy", lambda: is_busy)
+    net, x = Net(), torch.randn(4, 8)
+    twin = copy.deepcopy(net)
+    with rf.fuse() as context:
+        *_, before, after_forward, after_update = train(net, 3)
+    train(twin, 3)
+    compare(net.weight, twin.weight)
+    assert context.stats.replays == 2 and after_update - before == 3
+    assert after_forward - before == 1 + is_busy

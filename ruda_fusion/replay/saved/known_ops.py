@@ -52,7 +52,7 @@ def lookup(full_name: str) -> Any:
 def is_known(func: Any) -> bool:
     if func is ATTENTION:
         return True
-    kind, name, _ = traits_of(func)
+    kind, name, *_ = traits_of(func)
     if kind not in (OpKind.COMPUTES, OpKind.LIBRARY, OpKind.UNCOUNTED) or _TRUSTING.fullmatch(name):
         return False
     is_listed = _WITHOUT_LOWERING.fullmatch(name) or torch.Tag.pointwise in func.tags
