@@ -1,5 +1,6 @@
 """A replay sees what has changed: arguments, values that it reads, modules and modes."""
 
+import abc
 import weakref
 
 import pytest
@@ -276,3 +277,29 @@ def test_modes_get_variants_and_autocast_follows_the_weights(capture, randn, dev
     step(x).sum().backward()
     compare(net.bias.grad, torch.full_like(net.bias, 2))
     assert (step.stats.variants, step.stats.replays) == (5, 12)
+
+
+@pytest.mark.parametrize("test", [isinstance, lambda own, kind: issubclass(type(own), kind)])
+def test_only_a_registration_that_changes_an_answer_ends_the_replays(test):
+    """Triton and networkx register classes when a compilation imports them."""
+    abstract, box = abc.ABCMeta("Abstract", (), {}), type("Box", (), {})()
+    step, x = ruda_fusion.capture(lambda x: x * (1 + test(box, abstract))), torch.ones(3)
+    for _ in range(3):
+        step(x)
+    before = step.stats.replays
+    abstract.register(type("Other", (), {}))
+    compare(step(x), x)
+    assert before and step.stats.replays == before + 1
+    abstract.register(type(box))
+    compare(step(x), 2 * x)
+
+
+def test_an_object_that_poses_as_another_class_is_tested_anew_after_a_registration():
+    abstract, pretended = abc.ABCMeta("Abstract", (), {}), type("Pretended", (), {})
+    box = type("Box", (), {"__class__": pretended})()
+    step, x = ruda_fusion.capture(lambda x: x * (1 + isinstance(box, abstract))), torch.ones(3)
+    for _ in range(3):
+        step(x)
+    assert step.stats.replays
+    abstract.register(pretended)
+    compare(step(x), 2 * x)

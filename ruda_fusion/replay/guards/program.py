@@ -59,8 +59,8 @@ class Load(IntEnum):
     INDEX = 4
     # An attribute that C code provides, such as a slot. The operand is its descriptor or its name.
     ATTRIBUTE = 5
-    # The result of `operand(source)`, or of `operand()`. The operand is written in C, and only
-    # reads.
+    # The result of `operand(source)`, or of `operand()`. The operand only reads. It is nearly
+    # always written in C.
     APPLY = 6
     ASK = 7
 

@@ -119,11 +119,24 @@ def _test_class(calls: Calls, args: Arguments, kwargs: Keywords) -> None:
     calls.containers.read_deeply(classes.__args__ if type(classes) is types.UnionType else classes)
 
 
-def _test_abstract_class(calls: Calls, args: Arguments, kwargs: Keywords) -> Outcome:
-    """The answer is cached, until any class is registered with any abstract class."""
-    calls.ask_again(abc.get_cache_token, (), {})
-    _test_class(calls, args[::-1], {})
-    return OPAQUE
+def _test_abstract_subclass(calls: Calls, args: Arguments, kwargs: Keywords) -> Outcome:
+    abstract, tested = args
+    calls.state.ask(answers := calls.abstract_answers, "what an abstract class includes")
+    _test_class(calls, (tested, abstract), {})
+    return OPAQUE._replace(on_result=functools.partial(answers.note, abstract, tested))
+
+
+def _test_abstract_instance(calls: Calls, args: Arguments, kwargs: Keywords) -> Outcome:
+    """It comes to a test of the object's class, unless that class or the metaclass meddles."""
+    abstract, value = args
+    outcome = _test_abstract_subclass(calls, (abstract, type(value)), kwargs)
+    calls.abstract_answers.can_ask_again &= (
+        lookup(type(value), "__class__") is lookup(object, "__class__")
+        and type(lookup(type(value), "__getattribute__")) is not types.FunctionType
+        and lookup(type(abstract), "__subclasscheck__") is abc.ABCMeta.__subclasscheck__
+    )
+    _test_class(calls, (value, abstract), {})
+    return outcome
 
 
 def _take_apart(calls: Calls, args: Arguments, kwargs: Keywords) -> Any:
@@ -299,8 +312,8 @@ RULES: dict[tuple[Any, str], Rule] = {
     ("builtins", "issubclass"): _test_class,
     (None, "__instancecheck__"): lambda calls, args, _: _test_class(calls, args[::-1], {}),
     (None, "__subclasscheck__"): lambda calls, args, _: _test_class(calls, args[::-1], {}),
-    ("_abc", "_abc_instancecheck"): _test_abstract_class,
-    ("_abc", "_abc_subclasscheck"): _test_abstract_class,
+    ("_abc", "_abc_instancecheck"): _test_abstract_instance,
+    ("_abc", "_abc_subclasscheck"): _test_abstract_subclass,
     ("builtins", "callable"): lambda calls, args, _: _test_class(calls, (args[0], ()), {}),
     ("builtins", "len"): _length,
     ("builtins", "sum"): _sum,
