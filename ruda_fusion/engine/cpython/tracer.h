@@ -10,7 +10,7 @@
 
 #include <unordered_set>
 
-#include "../cpp/to_python.h"
+#include "reports.h"
 
 extern "C" PyObject* ruda_frame_slot(PyFrameObject* frame, int index);
 extern "C" void ruda_replace_slot(PyFrameObject* frame, int index, PyObject* value);
@@ -25,16 +25,17 @@ class Tracer {
   // anything raises, tracing ends, and `watcher.fail(error)` decides whether that error goes on.
   py::object run(py::handle watcher, py::handle function, py::tuple args, py::dict kwargs) {
     watcher_ = watcher;
-    py::capsule self(this);
-    // Python 3.12 reports instructions only if some frame has asked for them before tracing began.
-    ask_for_instructions(PyEval_GetFrame(), true), ask_for_instructions(PyEval_GetFrame(), false);
-    PyEval_SetTrace(on_event, self.ptr());
+    auto handler = [&](PyFrameObject* frame, int what, PyObject* value) {
+      on_event(frame, what, value);
+    };
+    Reports reports(handler);
+    Tracer* outer = std::exchange(running_, this);
+    reports_ = &reports;
     PyObject* result = PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr());
+    reports.stop();
+    running_ = outer, was_whole = instructions_ && !reports.was_replaced;
     {
       py::error_scope pending;
-      // The program may have started a debugger, which then stays.
-      was_whole = PyThreadState_Get()->c_traceobj == self.ptr();
-      if (was_whole) PyEval_SetTrace(nullptr, nullptr);
       frames_.clear();
     }
     if (!result) throw py::error_already_set();
@@ -42,13 +43,12 @@ class Tracer {
   }
 
   // Calls the function. Within a frame that is passed over with all that it calls, Python is told
-  // to report nothing meanwhile, since reports that are ignored still make it four times as slow.
+  // to report nothing meanwhile, since even reports that are ignored make it several times as slow.
   static py::object call_unreported(py::handle function, py::args args) {
-    PyThreadState* thread = PyThreadState_Get();
-    bool is_muted = thread->c_tracefunc == on_event && of(thread->c_traceobj).muted_;
-    if (is_muted) pause_reports(thread, true);
+    bool is_muted = running_ && running_->muted_;
+    if (is_muted) Reports::pause(true);
     PyObject* result = PyObject_Call(function.ptr(), args.ptr(), nullptr);
-    if (is_muted) pause_reports(thread, false);
+    if (is_muted) Reports::pause(false);
     if (!result) throw py::error_already_set();
     return py::reinterpret_steal<py::object>(result);
   }
@@ -112,42 +112,15 @@ class Tracer {
     py::object finish;
   };
 
-  static void ask_for_instructions(PyFrameObject* frame, bool on) {
-    py::handle own(reinterpret_cast<PyObject*>(frame));
-    own.attr("f_trace") = py::none();
-    if (on) own.attr("f_trace") = py::ellipsis();  // 3.13 ignores the next line without one
-    own.attr("f_trace_opcodes") = on;
-    own.attr("f_trace") = py::none();
-  }
-
-  static void pause_reports([[maybe_unused]] PyThreadState* thread, [[maybe_unused]] bool on) {
-#if PY_MINOR_VERSION >= 11
-    on ? PyThreadState_EnterTracing(thread) : PyThreadState_LeaveTracing(thread);
-#endif
-  }
-
-  static Tracer& of(PyObject* capsule) {
-    return *static_cast<Tracer*>(PyCapsule_GetPointer(capsule, nullptr));
-  }
-
-  static int on_event(PyObject* capsule, PyFrameObject* frame, int what, PyObject* value) {
-    Tracer& self = of(capsule);
-    if (self.muted_ || what == PyTrace_LINE) {
-      self.muted_ += (what == PyTrace_CALL) - (what == PyTrace_RETURN);
-      return 0;
-    }
+  void on_event(PyFrameObject* frame, int what, PyObject* value) {
+    if (muted_) return void(muted_ += (what == PyTrace_CALL) - (what == PyTrace_RETURN));
     try {
-      try {
-        self.handle(frame, what, value);
-      } catch (py::error_already_set& error) {
-        PyEval_SetTrace(nullptr, nullptr);
-        self.frames_.clear();
-        self.watcher_.attr("fail")(error.value(), error.trace() ? error.trace() : py::none());
-      }
+      handle(frame, what, value);
     } catch (py::error_already_set& error) {
-      return error.restore(), -1;
+      reports_->stop();
+      frames_.clear();
+      watcher_.attr("fail")(error.value(), error.trace() ? error.trace() : py::none());
     }
-    return 0;
   }
 
   void handle(PyFrameObject* frame, int what, PyObject* value) {
@@ -177,10 +150,7 @@ class Tracer {
     py::object listing = listener.attr("listing");
     note_new_variables(frame, listing.ptr());
     frames_.push_back({listener, listing, frame, std::max(position(frame), 0)});
-    // From 3.13 on, code that a profiler has seen reports nothing until it is asked anew.
-    if (PY_MINOR_VERSION >= 13 && asked_.insert(listing.ptr()).second)
-      ask_for_instructions(frame, false);
-    ask_for_instructions(frame, true);
+    Reports::ask_for_instructions(frame);
   }
 
   void step(Frame& own, PyFrameObject* frame) {
@@ -222,8 +192,8 @@ class Tracer {
     if (result && !other.is_none()) ruda_replace_slot(own.frame, PyLong_AsLong(top), other.ptr());
   }
 
-  // From 3.13 on, another thread that runs the same code turns the reports off for all. In 3.12, a
-  // profiler may. They stay off until the frame calls or ends, which is when this is checked.
+  // From 3.12 on, another tool can turn the reports off, as a profiler does in some releases. They
+  // stay off until the frame calls or ends, which is when this is checked.
   void check_in_step(const Frame& own) {
     if (PY_MINOR_VERSION < 12 || !own.listener) return;
     // 3.12 reports unwinding as a return, from the place where the error first arose.
@@ -285,8 +255,8 @@ class Tracer {
   // A listener cannot add to this while it runs, since nothing is traced then.
   std::vector<Frame> frames_;
   std::unordered_set<const PyObject*> new_, marked_;
-  // The listings of the code objects that have been asked for their instructions.
-  std::unordered_set<const PyObject*> asked_;
+  Reports* reports_ = nullptr;
+  inline static thread_local Tracer* running_ = nullptr;
   // The depth within a frame that is passed over with all that it calls.
   int muted_ = 0;
   int nesting_ = 0;
