@@ -79,8 +79,10 @@ def _jit_function(source: Source) -> Any:
 def compile_for_cuda(source: Source, capability: int) -> GpuBinary:
     """Compile for an NVIDIA GPU. `capability` is 90 for sm_90."""
     older = {"arch": _WITHOUT_WGMMA} if source.options["older_dots"] and capability >= 90 else {}
+    # Line numbers would make a binary three times as large, for a source that is in no file.
+    more = {"ptx_options": "-suppress-debug-info", **older}
     for stages in range(MAX_STAGES, 0, -1):
-        outputs, metadata = _compile(source, "cuda", capability, 32, num_stages=stages, **older)
+        outputs, metadata = _compile(source, "cuda", capability, 32, num_stages=stages, **more)
         if metadata["shared"] <= _SHARED_KB.get(capability, 99) * 1024:
             break
     ptx = outputs["ptx"]
