@@ -23,6 +23,7 @@ from torch.nn import functional
 import ruda_fusion
 from benchmarks import browser, models
 from benchmarks.generation import TINY
+from benchmarks.starts import CACHE_VARIABLES
 from benchmarks.zoo import ZOO
 from ruda_fusion.caching import store
 from ruda_fusion.cli.bench import arguments, output, timing
@@ -30,10 +31,7 @@ from ruda_fusion.cli.bench.workload import Workload, choose_device
 
 # Two calls warm up or record, for torch.compile's CUDA graphs too.
 _CALLS_TO_REPLAY = 3
-# By then a training step replays its backward pass and its optimizer too.
-_CALLS_TO_SETTLE = 6
 _PROGRAMS = models.MODELS | ZOO
-_SLOW_STARTERS = ("eva02", "densenet", "sd_unet", "t5_encoder", "bert_finetune")
 
 
 def _resident_mb():
@@ -158,29 +156,6 @@ def first_replay(options):
             yield {"model": name, "contender": who, **figures}
 
 
-def time_to_speed(options):
-    """Seconds until a program is at full speed, and those over eager's. Use a process for each.
-
-    To time a second process, run it twice with `--keep-cache`.
-    """
-    for name in options.only or _SLOW_STARTERS:
-        fn, args = Workload(_PROGRAMS[name], options.device).fresh()
-        call = functools.partial(fn, *args)
-        # PyTorch's libraries have first calls of their own.
-        eager = min(timing.timed(call, options.device)[0] for _ in range(3))
-        context = ruda_fusion.fuse(backend=options.named_backend)
-
-        def fused(context=context, call=call):
-            with context:
-                return call()
-
-        seconds = [timing.timed(fused, options.device)[0] for _ in range(2 * _CALLS_TO_SETTLE)]
-        ready, settled = sum(seconds[:_CALLS_TO_SETTLE]), min(seconds[_CALLS_TO_SETTLE:])
-        figures = {"ready_s": ready, "over_eager_s": ready - _CALLS_TO_SETTLE * eager}
-        figures["hundred_calls_ratio"] = (ready + (100 - _CALLS_TO_SETTLE) * settled) / eager / 100
-        yield {"model": name, **figures, "compiled": context.stats.compiled}
-
-
 def compile_time(options):
     """The compiler's own time for Llamas of 10 and 100 layers, with their kernels in the cache."""
     tokens = torch.randint(500, (2, 12), device=options.device)
@@ -225,7 +200,6 @@ LIMITS = {
         random_shapes,
         first_requests,
         first_replay,
-        time_to_speed,
         compile_time,
         verified_models,
     )
@@ -240,7 +214,6 @@ def main():
     parser.add_argument("--minutes", type=arguments.positive, default=20)
     parser.add_argument("--only", nargs="+", choices=_PROGRAMS, metavar="MODEL")
     parser.add_argument("--mode", default="reduce-overhead", help="torch.compile's, as the peer")
-    parser.add_argument("--keep-cache", action="store_true", help="use the kernels on disk")
     options = parser.parse_args()
     options.named_backend = options.backend
     options.device = choose_device(options.device)
@@ -249,9 +222,7 @@ def main():
     with ruda_fusion.fuse():  # loads the engine, before the cache moves
         pass
     with tempfile.TemporaryDirectory() as cache:
-        if not options.keep_cache:
-            for variable in ("RUDA_FUSION_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
-                os.environ[variable] = cache
+        os.environ.update(dict.fromkeys(CACHE_VARIABLES, cache))
         for figures in LIMITS[options.name](options):
             rounded = {k: round(v, 3) if isinstance(v, float) else v for k, v in figures.items()}
             print(json.dumps(rounded), flush=True)
