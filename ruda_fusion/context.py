@@ -57,9 +57,9 @@ def _compile(trace: Trace, samples: Sequence[Sequence[int]]) -> Compiled:
 
 def _hook_calls(module: Any) -> None:
     """Let contexts replay calls. Replay is built on contexts, so it is imported only now."""
-    from ruda_fusion.replay import automatic
+    from ruda_fusion.replay import offers
 
-    automatic.install(module)
+    offers.install(module)
 
 
 engine = Engine(

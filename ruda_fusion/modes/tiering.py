@@ -73,7 +73,7 @@ _this_thread = _ThisThread()
 _first_calls = weakref.WeakKeyDictionary[Any, _FirstCall]()
 
 
-# `replay/automatic.py` reports the calls that are not within a first call.
+# Automatic replay reports the calls that are not within a first call.
 
 
 def note_call() -> None:

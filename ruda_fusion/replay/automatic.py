@@ -4,7 +4,7 @@ The first call of a kind runs lazily, while the engine counts its work. If `prof
 objection, the second is recorded, and the third replays. The calls within a call that runs lazily
 come here in their turn, so it is the outermost call that qualifies which is replayed.
 
-`engine/cpp/calls.h` offers the calls, and runs those that are neither recorded nor replayed.
+`offers.py` brings the calls here.
 """
 
 import functools
@@ -15,16 +15,13 @@ from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, NamedTuple
 
-from torch import nn
-
 from ruda_fusion.caching.lru import Lru
-from ruda_fusion.context import engine
 from ruda_fusion.devices.cuda import CudaDevice
 from ruda_fusion.engine import binary, dispatcher
-from ruda_fusion.modes import dry_run, tiering
-from ruda_fusion.replay import budget, internals, profit, updates
+from ruda_fusion.modes import tiering
+from ruda_fusion.replay import budget, internals, profit
 from ruda_fusion.replay.background import BackgroundCompilation, StillCompiling
-from ruda_fusion.replay.base import DRY, callee_of, obstacle, outside_contexts
+from ruda_fusion.replay.base import DRY, obstacle, outside_contexts
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
 from ruda_fusion.replay.execution.compiled import CompiledGraph, TracedGraph
 from ruda_fusion.replay.guards.program import Found
@@ -39,6 +36,7 @@ from ruda_fusion.replay.site import (
 )
 from ruda_fusion.replay.sizes.binding import Binding, symbols_in
 from ruda_fusion.replay.sizes.symbols import note_arguments
+from ruda_fusion.replay.temporaries import Lifetime
 from ruda_fusion.replay.variant import Variant
 from ruda_fusion.trace.events import Callee
 from ruda_fusion.trace.options import Options
@@ -51,8 +49,8 @@ MAX_HELD_BACK = 16
 CALLS_BEFORE_REST, MAX_REST = 8, 256
 # A site with variants has more to lose by a rest, so this many of its calls count as one.
 PATIENCE = 8
-# A module or a function has a site for each of its methods and each set of options, up to this.
-MAX_SITES = 16
+# A recording takes about as long as this many replays save.
+CALLS_TO_PAY = 128
 # So many of the latest variants may be drafted ahead of their first replay.
 MAX_DRAFTED_AHEAD = 64
 
@@ -92,8 +90,7 @@ class AutomaticSite(CallSite):
     `family` is shared by the sites whose CUDA graphs share their working memory.
     """
 
-    # A recording takes about as long as this many calls save.
-    _repayment = 1 / 128
+    _repayment = 1 / CALLS_TO_PAY
     _is_rehearsed = False
 
     def __init__(self, options: Options, family: int, is_forward: bool, callee: Callee) -> None:
@@ -106,10 +103,17 @@ class AutomaticSite(CallSite):
         self._held_back = 0
         # The calls in a row that could not be recorded, and the length of the latest rest.
         self._declined = self._rest = 0
+        self._lifetime = Lifetime(callee.name)
+
+    def note_death(self) -> None:
+        if self._budget.total.debt:
+            self._lifetime.end_in_debt()
 
     def decide(self, call: Call) -> Decision:
         if self._asked.autotune:
             return self._decline(call, "autotune is on, and the plans of a replay are not tuned")
+        if self._is_too_young():
+            return self._decline(call, "it is made anew too often for a replay to pay")
         if reason := obstacle(may_be_dry=self._is_rehearsed) or _outer_obstacle():
             return self._run_lazily(call, reason)
         # As the program called it, so that a warning's stack level finds the same frames.
@@ -126,6 +130,11 @@ class AutomaticSite(CallSite):
                     outcome = self._run_as(variant, outcome, watched, call.args, call.kwargs)
                 return Decision(outcome)
         return self._consider_recording(call, watched, missed=outcome)
+
+    def _is_too_young(self) -> bool:
+        """Whether it is likely to die before a recording has paid."""
+        self._lifetime.is_likely_short &= self._declined < CALLS_TO_PAY
+        return self._lifetime.is_likely_short and self._asked.backend is None
 
     def _has_variant_for(self, call: Call) -> bool:
         """Whether an alike call has made a variant. To try one computes all that is pending."""
@@ -256,9 +265,6 @@ def _outer_obstacle() -> str | None:
     return "a backward pass calls it" if dispatcher.is_in_backward() else None
 
 
-# By the id of each living owner: its sites, by their method's id, options and class.
-_sites: dict[int, Lru[tuple[int, int, type], AutomaticSite]] = {}
-_owners: dict[int, weakref.ref[Any]] = {}
 _latest_variants = deque[tuple[weakref.ref[Variant], Options]](maxlen=MAX_DRAFTED_AHEAD)
 # A workspace takes about 100 MB, so the layers of one class share theirs.
 _workspaces: weakref.WeakValueDictionary[tuple[int, CudaDevice], Workspace] = (
@@ -266,58 +272,4 @@ _workspaces: weakref.WeakValueDictionary[tuple[int, CudaDevice], Workspace] = (
 )
 
 
-def _site_of(call: Call) -> AutomaticSite | None:
-    """The call's site. There is none if nothing would tell when its owner dies."""
-    target = call.target
-    owner, method = (
-        (target.__self__, target.__func__) if type(target) is MethodType else (target, None)
-    )
-    if (sites := _sites.get(id(owner))) is None:
-        if not type(owner).__weakrefoffset__:
-            return None
-        _owners[id(owner)] = weakref.ref(owner, functools.partial(_forget, id(owner)))
-        sites = _sites[id(owner)] = Lru(MAX_SITES)
-    run = dry_run.current()
-    kind = RehearsedSite if run and run.rehearses_replays else AutomaticSite
-    key = id(method), call.options, kind
-    if (site := sites.get(key)) is None and (options := engine.options_of(call.options)):
-        is_module = issubclass(type(owner), nn.Module)
-        is_forward = is_module and getattr(method, "__name__", "forward") == "forward"
-        family = id(type(owner) if is_module else owner)
-        site = sites[key] = kind(options, family, is_forward, callee_of(target, options))
-    return site
-
-
-def _forget(address: int, _: Any) -> None:
-    binary.module.forget_rest(address)
-    del _sites[address], _owners[address]
-
-
-def decide(*offered: Any) -> Decision:
-    call = Call(*offered)
-    if not call.is_held_back:
-        tiering.note_call()
-    site = _site_of(call)
-    return site.decide(call) if site else Decision(function=call.function)
-
-
-class _ModuleHook:
-    """The default for the attribute in which `Module.compile()` leaves its compiled call.
-
-    The engine puts its own C function in the slot of `__get__`. The method is left for
-    torch.compile and the watcher, which read it, and for which the attribute is always None.
-    """
-
-    def __get__(self, module: Any, owner: Any = None) -> None:
-        return None
-
-
-def install(module: Any) -> None:
-    """Have every call of a module or of an optimizer offered, if a context may replay it."""
-    module.hook_calls(decide, _ModuleHook, internals.MODULE_CALL.__code__)
-    setattr(nn.Module, internals.COMPILED_CALL, _ModuleHook())
-    updates.install()
-
-
-for _function in (decide, AutomaticSite._assess, _forget):
-    dispatcher.hide_from_torch_compile(_function)
+dispatcher.hide_from_torch_compile(AutomaticSite._assess)

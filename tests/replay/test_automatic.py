@@ -1,6 +1,7 @@
 """A context replays the calls that repeat, unasked, and nothing else about them changes."""
 
 import copy
+import gc
 import pickle
 import sys
 import threading
@@ -15,7 +16,7 @@ from torch import nn
 
 import ruda_fusion
 from ruda_fusion.modes import background
-from ruda_fusion.replay import automatic, profit
+from ruda_fusion.replay import automatic, offers, profit
 from ruda_fusion.trace.options import Options
 from tests.compare import compare
 from tests.replay import CALLS
@@ -147,14 +148,14 @@ def test_a_variant_whose_values_never_come_back_is_dropped():
     with ruda_fusion.fuse(backend="torch") as context:
         for value in range(30):
             compare(net(torch.full((2,), float(value))), torch.full((2,), 2.0 * value * value))
-    ((_, site),) = automatic._sites[id(net)]._items.items()
+    ((_, site),) = offers._sites[id(net)]._items.items()
     assert (context.stats.variants, site._variants) == (1, [])
 
 
 def test_nothing_outlives_the_module(without_gc):
     net = network()
     assert run(net).replays
-    (site,) = automatic._sites[id(net)]._items.values()
+    (site,) = offers._sites[id(net)]._items.values()
     references = [weakref.ref(own) for own in (net, net[0].weight, site._variants[0])]
     del net, site
     assert [own() for own in references] == [None] * 3
@@ -291,3 +292,45 @@ def test_torch_compile_sees_through_the_hook_and_its_backend_replays():
     assert run(slices).recordings == 1
     other(X)
     assert run(slices).replays == CALLS
+
+
+def test_a_module_that_is_made_anew_for_a_few_calls_is_recorded_only_once(monkeypatch):
+    def solve(steps):
+        stepper, x = Around(net, lambda inner, x: inner(x)), X
+        for _ in range(steps):
+            x = stepper(x)
+        return x
+
+    def stats_of(steps):
+        with ruda_fusion.fuse() as context:
+            got = solve(steps)
+        compare(got, solve(steps))
+        return context.stats.recordings, context.stats.replays
+
+    net = torch.tanh
+    monkeypatch.setattr(profit, "ON_A_CPU", profit.ON_A_CPU._replace(overhead=0))
+    assert [stats_of(5) for _ in range(3)] == [(1, 3), (0, 0), (0, 0)]
+    recordings, replays = stats_of(3 * automatic.CALLS_TO_PAY)
+    assert recordings == 1 and replays >= automatic.CALLS_TO_PAY / 2
+
+
+def test_a_module_that_outlives_its_context_does_not_hold_the_next_one_back(monkeypatch):
+    monkeypatch.setattr(profit, "ON_A_CPU", profit.ON_A_CPU._replace(overhead=0))
+    assert [run(network(), calls=3, backend=None).replays for _ in range(3)] == [1, 1, 1]
+
+
+def test_a_death_that_the_collector_finds_holds_nothing_back(monkeypatch, without_gc):
+    """When the collector runs depends on what was compiled, and so on the disk cache."""
+
+    def replays():
+        with ruda_fusion.fuse() as context:
+            net = Around(torch.tanh, lambda inner, x: inner(x))
+            vars(net)["cycle"] = net
+            for _ in range(3):
+                net(X)
+            del net
+            gc.collect(0)
+        return context.stats.replays
+
+    monkeypatch.setattr(profit, "ON_A_CPU", profit.ON_A_CPU._replace(overhead=0))
+    assert [replays(), replays()] == [1, 1]

@@ -1,4 +1,4 @@
-// Offers the calls of modules and of decorated functions to replay/automatic.py.
+// Offers the calls of modules and of decorated functions to replay/offers.py.
 //
 // This is C++ for two reasons. A call that is not replayed runs with no frame of ours above it, so
 // tracebacks and the stack levels of warnings are eager's. And a module that is not worth replaying
@@ -14,7 +14,7 @@ namespace ruda {
 
 class CallHook {
  public:
-  // `decide` is `automatic.decide`. Instances of `descriptor` become attributes that give a
+  // `decide` is `offers.decide`. Instances of `descriptor` become attributes that give a
   // module's hooked call while the code `caller` runs, and otherwise None.
   static void install(py::handle decide, py::type descriptor, py::handle caller) {
     decide_ = decide.inc_ref(), caller_ = caller.inc_ref();
