@@ -18,7 +18,6 @@ from typing import Any
 import torch
 
 from ruda_fusion import progress
-from ruda_fusion.caching import store
 from ruda_fusion.codegen import BACKENDS, pool
 from ruda_fusion.codegen.backend import Backend, KernelArguments, Source
 from ruda_fusion.codegen.sharing import emit_shared
@@ -134,9 +133,8 @@ def compile_traces(
     start = time.perf_counter()
     with contextlib.nullcontext() if is_our_thread() else progress.compiling():
         drafted = [_drafted(trace, samples, tuned) for trace, samples in requests]
-        for trace, samples in ahead if pool.is_busy() and store.max_bytes() else ():
-            with contextlib.suppress(Exception):
-                _draft(Compilation(trace, samples), None)
+        if pool.is_busy():
+            _draft_ahead(ahead)
         compiled = [Compiled(_finished(own, draft), own.new_kernels) for own, draft in drafted]
     for (trace, _), (template, new_kernels) in zip(requests, compiled, strict=True):
         names = template.eager_reason or ", ".join(step.code.name for step in template.kernel_steps)
@@ -155,6 +153,14 @@ def _drafted(trace: Trace, samples: Samples, tuned: Tune | None) -> tuple[Compil
     if is_too_wide and not isinstance(samples, Pattern) and len(samples) > 1:
         return _drafted(trace, samples[-1:], tuned)
     return compilation, draft
+
+
+def _draft_ahead(requests: Iterable[Request]) -> None:
+    """An error is left for when its trace is asked for. So is a draft that could not be kept."""
+    if drafts.are_kept() and not logs_graphs():
+        with contextlib.suppress(Exception):
+            for trace, samples in requests:
+                _draft(Compilation(trace, samples), None)
 
 
 def _draft(compilation: Compilation, tuned: Tune | None) -> Draft:

@@ -31,8 +31,10 @@ MAX_WORKERS = 15
 # A worker ends after this long without work. A training step's passes come in several waves.
 IDLE_SECONDS = 20.0
 # With so many workers, a thread that waits does not compile. It would hold the GIL, which is needed
-# to feed them. It looks this often whether they are still there.
-ENOUGH_WORKERS, POLL_SECONDS = 4, 0.05
+# to feed them.
+ENOUGH_WORKERS = 4
+# It looks this often whether they are still there.
+POLL_SECONDS = 0.05
 # So many kernels that were started ahead of need are kept until they are asked for.
 MAX_AHEAD = 4096
 
@@ -64,7 +66,8 @@ class _Job:
     """One kernel. Whichever thread takes it first sees to it."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self._taken, self.done = source, threading.Lock(), threading.Event()
+        self.source, self.done = source, threading.Event()
+        self._takers: list[object] = []
         # It stays None if compiling has failed. Whoever needs the kernel then meets the error anew.
         self.binary: bytes | None = None
 
@@ -74,16 +77,24 @@ class _Job:
 
     def run(self, compile_: Callable[[Source], bytes]) -> None:
         """Compile it, unless another thread has taken it."""
-        if self._taken.acquire(blocking=False):
-            try:
+        me = object()
+        # Unlike a lock, the list tells who has it even if Ctrl-C comes right after the taking.
+        try:
+            self._takers.append(me)
+            if self._takers[0] is me:
                 self.binary = compile_(self.source)
-            finally:
+        finally:
+            if self._takers[:1] == [me]:
                 self.done.set()
+
+    @property
+    def is_taken(self) -> bool:
+        return bool(self._takers)
 
 
 def compile_ahead(compile_: Callable[[Source], bytes], sources: Mapping[str, Source]) -> None:
     """Have workers start on the sources. `compile_all` will know them by the same keys."""
-    if pool := _pool_for(compile_, sources):
+    if sources and (pool := _pool_for(compile_)):
         pool.offer(sources)
 
 
@@ -91,7 +102,7 @@ def compile_all(
     compile_: Callable[[Source], bytes], sources: Mapping[str, Source]
 ) -> Iterator[tuple[str, bytes]]:
     """Yield each source's key with its binary, as that is made."""
-    if (pool := _pool_for(compile_, sources)) is None:
+    if not sources or (pool := _pool_for(compile_)) is None:
         yield from ((key, compile_(source)) for key, source in sources.items())
         return
     jobs = pool.offer(sources)
@@ -109,7 +120,7 @@ def is_busy() -> bool:
 
 def expect(compile_: Tool, kernels: int) -> None:
     """Start workers for about this many kernels, so that they are ready when the passes end."""
-    if pool := _pool_for(compile_, kernels):
+    if pool := _pool_for(compile_):
         pool.grow(kernels // KERNELS_PER_WORKER)
 
 
@@ -131,7 +142,8 @@ class _Pool:
         self._queue: queue.PriorityQueue[_Job] = queue.PriorityQueue()
         self._jobs: Lru[str, _Job] = Lru(MAX_AHEAD)
         self._lock = threading.Lock()
-        self._size = 0
+        # The workers, and those of them that have answered.
+        self._size = self._ready = 0
         # How many kernels so far could have been compiled beside another.
         self._shareable = 0
         # A frozen program's executable is the program itself.
@@ -150,26 +162,32 @@ class _Pool:
         return jobs
 
     def result_of(self, job: _Job) -> bytes | None:
-        """Wait for a job. Unless there are workers enough, compile what is next meanwhile."""
+        """Wait for a job. Unless there are workers enough, compile it or others meanwhile."""
         while not job.done.is_set():
-            if self._size >= ENOUGH_WORKERS or not self._help_with(job):
+            is_left_to_workers = self._ready >= ENOUGH_WORKERS and not self._queue.empty()
+            if is_left_to_workers or not self._help_with(job):
                 job.done.wait(POLL_SECONDS)
         return job.binary
 
     def _help_with(self, awaited: _Job) -> bool:
-        """Compile the next job here. Returns False if no other than this one was left."""
-        job = awaited
-        with contextlib.suppress(queue.Empty):
-            job = self._queue.get_nowait()
+        """Compile the job here, or the next if it is taken. Returns False if none is left."""
+        try:
+            job = self._queue.get_nowait() if awaited.is_taken else awaited
+        except queue.Empty:
+            return False
         with contextlib.suppress(Exception):
             job.run(self._tool)
-        return job is not awaited
+        return True
 
     def withdraw(self, jobs: Mapping[str, _Job]) -> None:
         """Forget the jobs. After an error, nobody starts on those that are left."""
         for key, job in jobs.items():
             job.run(lambda _: b"")
             self._jobs.discard(key)
+        # Without workers nothing would empty the queue. Whoever needs a job in it then runs that.
+        with contextlib.suppress(queue.Empty):
+            while not self._size:
+                self._queue.get_nowait()
 
     def is_busy(self) -> bool:
         return self._size > 0 and any(not job.done.is_set() for job in self._jobs.values())
@@ -187,7 +205,8 @@ class _Pool:
         is_ready = False
         try:
             with _worker(self._tool) as connection:
-                is_ready = True
+                with self._lock:
+                    is_ready, self._ready = True, self._ready + 1
                 while True:
                     self._queue.get(timeout=IDLE_SECONDS).run(functools.partial(_ask, connection))
         except queue.Empty:
@@ -197,7 +216,7 @@ class _Pool:
             self._can_start &= is_ready
         finally:
             with self._lock:
-                self._size -= 1
+                self._size, self._ready = self._size - 1, self._ready - is_ready
 
 
 def _ask(connection: Connection, source: Source) -> bytes:
@@ -230,9 +249,9 @@ def _worker(tool: Tool) -> Iterator[Connection]:
             process.wait()
 
 
-def _pool_for(compile_: Callable[[Source], bytes], work: object) -> _Pool | None:
+def _pool_for(compile_: Callable[[Source], bytes]) -> _Pool | None:
     """Background compilation stays on its one thread, to leave the other cores to the program."""
-    if not (isinstance(compile_, Tool) and work) or is_our_thread():
+    if not isinstance(compile_, Tool) or is_our_thread():
         return None
     pools = _pools_of(os.getpid())
     return pools.get(compile_) or pools.setdefault(compile_, _Pool(compile_))

@@ -96,8 +96,10 @@ def _end_first_call(first: _FirstCall, report: Callable[..., None], *arguments: 
 def flush_as_a_first_call(flush: Callable[[], None], parts: int) -> None:
     """What is pending when a call is first recorded may be pending only this once.
 
-    Before an optimizer, it is the end of a backward pass that is about to be replayed.
+    In training, it is the end of an update or of a backward pass that is about to be replayed.
     """
+    if (around := (journal := _journal()) and _first_calls.get(journal)) and not around.has_ended:
+        return
     end = begin_first_call(lambda: None, parts)
     try:
         flush()

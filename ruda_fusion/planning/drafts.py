@@ -57,6 +57,11 @@ class Draft(NamedTuple):
         return replace(self.template, steps=tuple(steps))
 
 
+def are_kept() -> bool:
+    """Whether this process can keep drafts on disk at all."""
+    return source_digest() is not None and store.max_bytes() > 0
+
+
 def key_for(trace: Trace, pattern: Pattern, backend: str) -> str | None:
     """The key of a trace's draft, or None if it cannot have one.
 

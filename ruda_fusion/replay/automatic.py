@@ -165,7 +165,7 @@ class AutomaticSite(CallSite):
             # A rest might pass over a call of another kind, which a named backend must replay.
             return self._decline(call, reason, report, may_rest=self._options.backend is None)
         self._declined = self._rest = 0
-        if not (call.is_module or call.is_held_back or self._variants or self._is_rehearsed):
+        if not (call.is_held_back or self._variants or self._is_rehearsed):
             tiering.flush_as_a_first_call(_flush, _parts_of(call))
         return Decision(self._record(watched, call.args, call.kwargs, account, missed))
 
@@ -254,6 +254,7 @@ def _parts_of(call: Call) -> int:
 
 
 def _flush() -> None:
+    """Compute what is pending, as a recording is about to."""
     with outside_contexts():
         pass
 

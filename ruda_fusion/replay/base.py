@@ -45,7 +45,7 @@ def obstacle(may_be_dry: bool = False) -> str | None:
         return str(context.engine.problem)
     if dry_run.current() and not may_be_dry:
         return DRY
-    if torch_state.is_traced():
+    if torch_state.is_traced() or binary.module.is_tracing():
         return "a mode, a transform or a tracer is active"
     if bytecode.is_debugged():
         return "a debugger or a coverage tool is active"

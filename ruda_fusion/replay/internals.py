@@ -240,5 +240,5 @@ def count_modules(root: Any, most: int) -> int:
     for module in found:
         children = binary.module.instance_dict(module).get("_modules")
         if len(found) < most and isinstance(children, dict):
-            found += (own for own in dict.values(children) if own is not None)
+            found += (own for own in dict.values(children) if issubclass(type(own), nn.Module))
     return min(len(found), most)

@@ -73,6 +73,9 @@ class Var(Atom):
                 var = _VARS.setdefault((name, size), var)
         return var
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Var, (self.name, self.size)
+
     def __repr__(self) -> str:
         return f"Var(name={self.name!r}, size={self.size!r})"
 

@@ -93,6 +93,8 @@ def test_what_was_begun_ahead_is_not_compiled_again(fake):
 @pytest.mark.parametrize("options", [None, "dies"])
 def test_with_workers_enough_this_process_only_stands_in(fake, monkeypatch, options):
     monkeypatch.setattr(pool, "ENOUGH_WORKERS", 1)
+    monkeypatch.setattr(pool, "IDLE_SECONDS", 2)
+    fake(is_ahead=True)  # starts the workers
     assert (os.getpid() in fake(options)) == (options == "dies")
 
 
@@ -168,3 +170,12 @@ def test_a_worker_makes_the_same_binary(name):
         )
     with pool._worker(tool) as connection:
         assert pool._ask(connection, source) == tool(source)
+
+
+def test_workers_that_never_answer_are_not_waited_for(fake, monkeypatch, tmp_path):
+    (silent := tmp_path / "silent").write_text("#!/bin/sh\nexec sleep 2\n")
+    silent.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(silent))
+    monkeypatch.setattr(pool, "ENOUGH_WORKERS", 1)
+    assert fake(workers=0) == {os.getpid()}
+    assert any(own._size for own in pool._pools_of(os.getpid()).values() if not own._ready)

@@ -235,3 +235,47 @@ def test_an_optimizer_is_drafted_while_workers_compile(stored_plans, passes, mon
     compare(net.weight, twin.weight)
     assert context.stats.replays == 2 and after_update - before == 3
     assert after_forward - before == 1 + is_busy
+
+
+def test_a_model_may_have_children_that_are_no_modules():
+    net, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(4, 8)
+    net._modules["activation"] = torch.relu
+    with rf.fuse():
+        got = net(x)
+    compare(got, net(x))
+
+
+def test_the_parts_of_a_backward_pass_are_drafted_with_the_first(stored_plans, passes, monkeypatch):
+    def noting(requests, *rest, **more):
+        before = len(passes)
+        compiled = original(requests, *rest, **more)
+        drafted.append(len(passes) - before)
+        return compiled
+
+    net, x = nn.Sequential(Net(), Net()), torch.randn(4, 8)
+    net[1].weight.register_hook(lambda gradient: None)  # it ends a part
+    twin, drafted, original = copy.deepcopy(net), [], compiler.compile_traces
+    monkeypatch.setattr(pool, "is_busy", lambda: True)
+    monkeypatch.setattr(compiler, "compile_traces", noting)
+    for _ in range(4):
+        net.zero_grad()
+        with rf.fuse():
+            y = net(x)
+            drafted.clear()
+            y.backward(x)
+    twin(x).backward(x)
+    compare(net[0].weight.grad, twin[0].weight.grad)
+    assert drafted == [2, 0]
+
+
+@pytest.mark.usefixtures("_on_a_gpu")
+def test_what_is_pending_at_a_first_recording_is_not_compiled(passes, monkeypatch):
+    monkeypatch.setattr(tiering, "MANY_PARTS", 1)
+    net, x = Net(), torch.randn(4, 8)
+    optimizer = torch.optim.Adam(net.parameters(), foreach=True)
+    with rf.fuse() as context:
+        for _ in range(2):
+            optimizer.zero_grad()
+            net(x.requires_grad_()).backward(x.detach())
+            optimizer.step()
+    assert context.stats.recordings == 2 and not passes

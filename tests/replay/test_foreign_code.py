@@ -1,5 +1,6 @@
 """Code that is neither plain Python nor one of PyTorch's ops: TorchScript, and custom ops."""
 
+import signal
 import types
 
 import pytest
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import ruda_fusion
+from ruda_fusion.replay.recording.observer import Observer
 from tests.compare import compare
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -273,3 +275,41 @@ def test_an_op_that_reads_memory_unseen_is_not_replayed(capture):
     for first in (2, 2, 2, 3):
         cuts[0] = first
         compare(step(), [own * 2 for own in x.tensor_split(cuts)])
+
+
+def test_a_signal_handler_that_calls_a_captured_function_does_not_end_the_watch(monkeypatch):
+    def noting(observer, func, *rest):
+        if func is torch.ops.aten.cos.default:
+            signal.raise_signal(signal.SIGUSR1)
+        return original(observer, func, *rest)
+
+    def fn(x):
+        y = x.cos()
+        log.append(1)
+        return y * settings["factor"]
+
+    x, log, settings, original = torch.ones(3), [], {"factor": 2}, Observer._after
+    inner, step = ruda_fusion.capture(lambda x: x.sin() + 1), ruda_fusion.capture(fn)
+    monkeypatch.setattr(Observer, "_after", noting)
+    before = signal.signal(signal.SIGUSR1, lambda *_: inner(x))
+    try:
+        for _ in range(4):
+            step(x)
+        settings["factor"] = 3
+        compare(step(x), x.cos() * 3)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert len(log) == 5 and step.stats.replays
+
+
+def test_a_custom_op_may_call_a_captured_function_inside_a_context():
+    x, inner = torch.ones(3), ruda_fusion.capture(lambda x: x.sin() + 1)
+
+    @torch.library.custom_op("ruda_test::calls_captured", mutates_args=())
+    def op(factor: int) -> Tensor:
+        return inner(x) * factor
+
+    with ruda_fusion.fuse(replay=False):
+        results = [op(3) for _ in range(4)]
+    compare(results, [(x.sin() + 1) * 3] * 4)
+    assert inner.stats.replays

@@ -294,12 +294,26 @@ def test_only_a_registration_that_changes_an_answer_ends_the_replays(test):
     compare(step(x), 2 * x)
 
 
-def test_an_object_that_poses_as_another_class_is_tested_anew_after_a_registration():
+@pytest.mark.parametrize("is_proxy", [False, True])
+def test_an_object_that_poses_as_another_class_is_tested_anew_after_a_registration(is_proxy):
     abstract, pretended = abc.ABCMeta("Abstract", (), {}), type("Pretended", (), {})
-    box = type("Box", (), {"__class__": pretended})()
+    real = pretended()
+    box = weakref.proxy(real) if is_proxy else type("Box", (), {"__class__": pretended})()
     step, x = ruda_fusion.capture(lambda x: x * (1 + isinstance(box, abstract))), torch.ones(3)
     for _ in range(3):
         step(x)
     assert step.stats.replays
     abstract.register(pretended)
     compare(step(x), 2 * x)
+
+
+def test_each_instance_of_a_class_has_its_attributes_guarded():
+    box = type("Box", (), {})
+    first, second = box(), box()
+    first.factor = second.factor = 2
+    step, x = ruda_fusion.capture(lambda x: x * first.factor + second.factor), torch.ones(3)
+    for _ in range(3):
+        step(x)
+    second.factor = 5
+    assert step.stats.replays
+    compare(step(x), x * 7)

@@ -185,6 +185,7 @@ inline void bind_replay(py::module_& module) {
       .def("mark", &Tracer::mark)
       .def("after_instruction", &Tracer::after_instruction)
       .def_readonly("was_whole", &Tracer::was_whole);
+  module.def("is_tracing", &Tracer::is_running);
   module.def("call_unreported", &Tracer::call_unreported);
   module.def("frame_slot", [](py::handle frame, int index) {
     PyObject* found = ruda_frame_slot(reinterpret_cast<PyFrameObject*>(frame.ptr()), index);

@@ -24,7 +24,7 @@ struct Scope : c10::SafePyObject {
   bool replays = false;
   // Whether a barrier opened it, around C++ that touches the results of its own ops.
   bool is_pause = false;
-  // The context's log, which also tells whose scope this is.
+  // The context's log, which also tells whose scope this is. The scope of an opaque op has none.
   std::shared_ptr<Log> log;
   // The context's `Journal`, in which Python counts replays.
   PyRef journal;
@@ -46,7 +46,7 @@ struct Scope : c10::SafePyObject {
   // Visits this scope, and one scope of each other context around it that counts.
   template <typename Visit>
   void for_each_listener(Visit&& visit) const {
-    visit(*this);
+    if (log) visit(*this);
     if (outer || enabled) visit_outer(visit);
   }
 

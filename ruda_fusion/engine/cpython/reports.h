@@ -13,14 +13,15 @@
 
 namespace ruda {
 
-// Reports come from its making until `stop`, or until its end. None do if no tool number is free.
+// Reports come from its making until `stop`, or until its end. None do if no tool number is free,
+// or if this thread gets reports already.
 class Reports {
  public:
   // It takes a frame, one of the `PyTrace_` kinds, and what a frame returns, or null if it raises.
   using Handler = c10::function_ref<void(PyFrameObject*, int, PyObject*)>;
 
   explicit Reports(Handler handler) : handler_(handler) {
-    if (start()) current_ = this;
+    if (!current_ && start()) current_ = this;
   }
 
   ~Reports() { stop(); }

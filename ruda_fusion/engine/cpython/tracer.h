@@ -53,6 +53,9 @@ class Tracer {
     return py::reinterpret_steal<py::object>(result);
   }
 
+  // Whether this thread is within `run`, as a signal handler or a custom op may be.
+  static bool is_running() { return running_; }
+
   // Whether it saw all of the latest call.
   bool was_whole = false;
 

@@ -15,6 +15,7 @@ decide is guarded too: an object that was reached twice must be the `SAME` again
 pass a `TYPE` check must be distinct.
 """
 
+import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -22,6 +23,7 @@ from typing import Any, NamedTuple
 
 from ruda_fusion.engine import binary
 from ruda_fusion.engine.executor import Storages
+from ruda_fusion.replay.guards.abstract_classes import AbstractAnswers
 from ruda_fusion.replay.recording.graph import Uncapturable
 from ruda_fusion.replay.sizes.binding import Binding
 from ruda_fusion.replay.sizes.formulas import FoundFloat, bind
@@ -59,8 +61,8 @@ class Load(IntEnum):
     INDEX = 4
     # An attribute that C code provides, such as a slot. The operand is its descriptor or its name.
     ATTRIBUTE = 5
-    # The result of `operand(source)`, or of `operand()`. The operand only reads. It is nearly
-    # always written in C.
+    # The result of `operand(source)`, or of `operand()`. The operand is written in C, and only
+    # reads.
     APPLY = 6
     ASK = 7
 
@@ -136,6 +138,9 @@ class GuardWriter:
     kept: list[Any] = field(default_factory=list)
     # By register: what the numbers that it leaves free must be, in terms of the symbols.
     varying: dict[int, Sequence[Int]] = field(default_factory=dict)
+    abstract_answers: AbstractAnswers = field(default_factory=AbstractAnswers)
+    # The register of their guard, if the call has asked for any.
+    abstract_guard: int | None = None
     missing = MISSING
     unknown = UNKNOWN
 
@@ -157,6 +162,14 @@ class GuardWriter:
         instruction.check, instruction.expected, instruction.number = check, id(expected), number
         if not isinstance(expected, type):
             self.kept.append(expected)
+
+    def guard_abstract_answers(self) -> AbstractAnswers:
+        if self.abstract_guard is None:
+            token = self.add(Load.ASK, 0, abc.get_cache_token, "what an abstract class includes")
+            is_known = self.abstract_answers.tokens.__contains__
+            self.abstract_guard = self.add(Load.APPLY, token, is_known, "")
+            self.expect(self.abstract_guard, Demand.IS, True)
+        return self.abstract_answers
 
     def place_of(self, register: int) -> tuple[str, ...]:
         """How an instruction's object is reached. Other recordings reach theirs in the same way."""
@@ -199,6 +212,7 @@ class GuardProgram:
     def __init__(self, writer: GuardWriter) -> None:
         self._check = binary.module.GuardProgram(writer).check
         self._formulas, self._pinned_at = writer.formulas, writer.symbols.pinned_at
+        self._abstract_guard, self._abstract = writer.abstract_guard, writer.abstract_answers
         self._paths = [(own.load, own.source, own.label) for own in writer.instructions]
 
     def __len__(self) -> int:
@@ -207,6 +221,8 @@ class GuardProgram:
     def check(self, function: Any, args: Any, kwargs: Any) -> Found | int:
         """What a replay needs, or else a number for `explain`."""
         found = self._check(function, args, kwargs)
+        if found == self._abstract_guard and self._abstract.renew():
+            found = self._check(function, args, kwargs)
         if isinstance(found, int):
             return found
         objects, storages, sizes = found

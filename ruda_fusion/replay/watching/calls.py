@@ -18,7 +18,6 @@ from ruda_fusion.replay.recording.torchscript import ScriptFunction
 from ruda_fusion.replay.sizes.arguments import leaves
 from ruda_fusion.replay.sizes.marks import NUMBERS
 from ruda_fusion.replay.watching import functions, kinds
-from ruda_fusion.replay.watching.abstract_classes import AbstractAnswers
 from ruda_fusion.replay.watching.attributes import Attributes
 from ruda_fusion.replay.watching.containers import Containers, is_plain_key, items_of
 from ruda_fusion.replay.watching.kinds import ATOMS, container_of, lookup
@@ -43,7 +42,6 @@ class Calls:
         self.variables: dict[Any, Any] = {}
         # The arguments of `warnings.warn_explicit` for each warning that was given.
         self.warnings: list[Arguments] = []
-        self.abstract_answers = AbstractAnswers()
         self._asked: set[Any] = set()
 
     def call(self, function: Any, args: Arguments, kwargs: Keywords | None = None) -> Outcome:

@@ -121,7 +121,7 @@ def _test_class(calls: Calls, args: Arguments, kwargs: Keywords) -> None:
 
 def _test_abstract_subclass(calls: Calls, args: Arguments, kwargs: Keywords) -> Outcome:
     abstract, tested = args
-    calls.state.ask(answers := calls.abstract_answers, "what an abstract class includes")
+    answers = calls.state.program.guard_abstract_answers()
     _test_class(calls, (tested, abstract), {})
     return OPAQUE._replace(on_result=functools.partial(answers.note, abstract, tested))
 
@@ -129,14 +129,15 @@ def _test_abstract_subclass(calls: Calls, args: Arguments, kwargs: Keywords) -> 
 def _test_abstract_instance(calls: Calls, args: Arguments, kwargs: Keywords) -> Outcome:
     """It comes to a test of the object's class, unless that class or the metaclass meddles."""
     abstract, value = args
-    outcome = _test_abstract_subclass(calls, (abstract, type(value)), kwargs)
-    calls.abstract_answers.can_ask_again &= (
-        lookup(type(value), "__class__") is lookup(object, "__class__")
-        and type(lookup(type(value), "__getattribute__")) is not types.FunctionType
+    kind, getter = type(value), lookup(type(value), "__getattribute__")
+    calls.state.program.abstract_answers.can_renew &= (
+        lookup(kind, "__class__") is lookup(object, "__class__")
+        and type(getter) is types.WrapperDescriptorType
+        and getter.__objclass__ in (object, *kinds.CONTAINERS, *kinds.ATOMS)
         and lookup(type(abstract), "__subclasscheck__") is abc.ABCMeta.__subclasscheck__
     )
     _test_class(calls, (value, abstract), {})
-    return outcome
+    return _test_abstract_subclass(calls, (abstract, kind), kwargs)
 
 
 def _take_apart(calls: Calls, args: Arguments, kwargs: Keywords) -> Any:

@@ -73,7 +73,7 @@ class Watcher:
             self._while_watching.enter_context(collector_pause)
             result = self._tracer.run(self, _call, (function, *marked), {})
         if not self._tracer.was_whole:
-            self._refusal.note("another tracer has taken the place of ours")
+            self._refusal.note("another tracer is in the place of ours")
         if (after := torch_state.snapshot()) != before:
             self._refusal.note(
                 f"it leaves PyTorch's {torch_state.difference(before, after)} changed"
