@@ -50,10 +50,15 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     """Tests that the quick run leaves out are deselected, and so are not reported as skipped."""
-    left_out = [item for item in items if item.get_closest_marker("exhaustive")]
     if not config.getoption("--exhaustive"):
-        config.hook.pytest_deselected(items=left_out)
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+        config.hook.pytest_deselected(items=list(filter(_is_exhaustive, items)))
+        items[:] = [item for item in items if not _is_exhaustive(item)]
+
+
+def _is_exhaustive(item):
+    """The mark may name the backends for which it holds."""
+    mark = item.get_closest_marker("exhaustive")
+    return mark and (not mark.args or item.callspec.params["backend"] in mark.args)
 
 
 @pytest.fixture(autouse=True, scope="session")

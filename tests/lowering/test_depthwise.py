@@ -56,6 +56,7 @@ def test_any_window_gives_eagers_result_and_gradients(
     assert (stats.library_ops, stats.eager_ops) == (0, 0)
 
 
+@pytest.mark.exhaustive("interpreter")
 @pytest.mark.parametrize(
     "backend", ["interpreter", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
 )
@@ -72,6 +73,7 @@ def test_a_gpu_sums_the_weights_gradient_over_a_large_batch_first(
     check_against_eager(lambda: with_gradients(operands, **options), backend, tolerance=0)
 
 
+@pytest.mark.exhaustive("interpreter")
 @everywhere
 @settings(settings.get_profile("seeded"), max_examples=4)
 @given(

@@ -71,6 +71,7 @@ def test_each_spelling_needs_no_library(fn, backend, device):
     check(fn, operands_of(device), backend)
 
 
+@pytest.mark.exhaustive("interpreter")
 @settings(settings.get_profile("seeded"), max_examples=3)
 @given(
     lengths=st.tuples(st.integers(10, 140), st.integers(10, 140)),
@@ -159,6 +160,7 @@ def test_a_second_derivative(backend, device):
     assert step.stats.replays
 
 
+@pytest.mark.exhaustive("interpreter")
 def test_the_widest_heads_fit_the_shared_memory_of_ampere(backend, device, monkeypatch):
     def noting(self, name, kernel, *args):
         source = emit(self, name, kernel, *args)
@@ -174,6 +176,7 @@ def test_the_widest_heads_fit_the_shared_memory_of_ampere(backend, device, monke
     assert not any("wgmma" in toolchain.compile_for_cuda(own, 90).assembly for own in sweeps)
 
 
+@pytest.mark.exhaustive("interpreter")
 def test_a_step_takes_less_memory_than_its_scores(backend, device, monkeypatch):
     monkeypatch.setattr("ruda_fusion.replay.autograd.parts.MIN_PART_BYTES", 2**12)
     monkeypatch.setattr(library, "MIN_SWEPT_LENGTH", 100)

@@ -32,6 +32,7 @@ def operands_of(device, keys, batch=2, heads=(4, 2), depth=16, dtype=torch.bfloa
     return [own.to(dtype) for own in (query, *cache, torch.randn(batch, 1, 1, keys, device=device))]
 
 
+@pytest.mark.exhaustive("interpreter")
 @settings(settings.get_profile("seeded"), max_examples=5)
 @given(
     keys=st.integers(2, 300),
