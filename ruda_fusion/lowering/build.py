@@ -86,7 +86,8 @@ def lower(
         and value is not inputs.get(slot)
         and slot not in pending
     }
-    return Graph(inputs, outputs, calls=builder.calls).with_stages(expand_complex(builder.stages))
+    graph = Graph(inputs, outputs, calls=builder.calls, replaced_calls=builder.replaced_calls)
+    return graph.with_stages(expand_complex(builder.stages))
 
 
 # A view's value until the builder knows which version of the storage is current.
@@ -125,6 +126,7 @@ class _GraphBuilder:
         self.current = inputs
         self.stages: list[Stage] = []
         self.calls: list[LibraryCall] = []
+        self.replaced_calls: list[int] = []
         self._states, self._target = states, target
         # How many scalars the entries so far have had.
         self._scalars = 0
@@ -140,6 +142,8 @@ class _GraphBuilder:
             return self._add_opaque(name, position, entry, sizes, views)
         overload = overload_of(op.signature.func, op.signature.features.has_libraries)
         assert overload is not None
+        if overload.rule.replaces_call:
+            self.replaced_calls.append(position)
         first, first_call = len(self.stages), len(self.calls)
         # Items may share a storage, so each reads the version that the one before it left.
         for item, args in enumerate(overload.items(op.signature.args)):

@@ -71,6 +71,8 @@ class LoweringRule:
     for_complex: "LoweringRule | None" = None
     # Whether it is in the table `GENERATED`.
     is_generated: bool = False
+    # Whether its stages take the place of a call of a library, such as a matmul.
+    replaces_call: bool = False
 
 
 # By ATen name, such as "add", or by the name of one overload, such as "mm.default".

@@ -4,11 +4,12 @@
     after:   w = x[i];  a = int16(w);  b = int16(w >> 16)    (one load of int32)
 
 The inner loop is first unrolled until a lane works on whole words: four RGB pixels make three.
-Stores that together fill a word become one store. A target that moves only words gets this for all.
+Stores that together fill a word become one store. A target that moves only words gets this for all
+kernels, and its lanes take whole vectors.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +20,7 @@ from ruda_fusion.ir.rewrite import Rewriter
 from ruda_fusion.ir.target import VECTOR_BYTES, Target
 from ruda_fusion.passes.analysis.cost import is_negligible
 from ruda_fusion.passes.analysis.memory import dominant_accesses, is_interleaved
-from ruda_fusion.symbolic import Int, divisor, floordiv, quotient, split_constant
+from ruda_fusion.symbolic import Int, Var, divisor, floordiv, quotient, split_constant
 
 WORD_BYTES = 4
 # The nodes that a kernel may have after unrolling.
@@ -38,7 +39,8 @@ def pack_narrow_accesses(graph: Graph, target: Target) -> Graph:
             or not (target.moves_words or is_interleaved(kernel.stages))
         ):
             return kernel
-        kernel = _fill_words(kernel).rewrite(Rewriter(_load_by_word))
+        kernel = (_fill_vectors if target.moves_words else _fill_words)(kernel)
+        kernel = kernel.rewrite(Rewriter(_load_by_word))
         kernel = replace(kernel, stages=_store_by_words(kernel.stages, graph.backing_buffer))
         return kernel.rewrite(renumbering(kernel.axes))
 
@@ -61,14 +63,47 @@ def _fill_words(kernel: Kernel) -> Kernel:
         by_words = not any(step % WORD_BYTES for step in steps)
         if by_words and not (short and len(kernel.nodes) <= MAX_SMALL_NODES):
             break
-        if inner.size == 2 and len(kernel.axes) > 1:
-            kernel = kernel.unrolled(inner)
-        elif inner.size != 2 and (half := quotient(inner.size, 2)):
-            rewriter, _, pair = splitting(inner, half, 2)
-            kernel = kernel.rewrite(rewriter).unrolled(pair)
-        else:
+        if (unrolled := _in_pairs(kernel, inner)) is None:
             break
+        kernel = unrolled
     return kernel
+
+
+def _fill_vectors(kernel: Kernel) -> Kernel:
+    """Unroll the inner axis of each access until it steps by words, and then toward vectors.
+
+    A transpose has two such axes, and a lane then takes a block.
+    """
+    for goal in WORD_BYTES, 2 * WORD_BYTES, VECTOR_BYTES:
+        while kernel.can_unroll and 2 * len(kernel.nodes) <= MAX_NODES:
+            choices = (_in_pairs(kernel, axis) for axis in _short_axes(kernel, goal))
+            if (unrolled := next(filter(None, choices), None)) is None:
+                break
+            kernel = unrolled
+    return kernel
+
+
+def _short_axes(kernel: Kernel, goal: int) -> Iterator[Var]:
+    """The inner axes along which some access steps by no multiple of `goal` bytes."""
+    accesses = dominant_accesses(kernel.stages)
+    for axis in dict.fromkeys(access.inner for access in accesses):
+        if axis is None or not is_worth_specialising(axis.size, kernel.axes):
+            continue
+        steps = [(own.strides[axis], own.is_store) for own in accesses if own.inner == axis]
+        # Adjacent lanes must fill a sector with each store. Loads find the rest of it in the cache.
+        is_wide = any(step >= VECTOR_BYTES * (1 if is_store else 2) for step, is_store in steps)
+        if any(step % goal for step, _ in steps) and (goal == WORD_BYTES or not is_wide):
+            yield axis
+
+
+def _in_pairs(kernel: Kernel, axis: Var) -> Kernel | None:
+    """The kernel with two positions of the axis to a lane, if its size is even."""
+    if axis.size == 2:
+        return kernel.unrolled(axis) if len(kernel.axes) > 1 else None
+    if not (half := quotient(axis.size, 2)):
+        return None
+    rewriter, _, pair = splitting(axis, half, 2)
+    return kernel.rewrite(rewriter).unrolled(pair)
 
 
 def _word_of(at: Int, dtype: DType) -> tuple[Int, int] | None:

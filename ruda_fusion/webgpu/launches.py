@@ -75,7 +75,7 @@ class Launcher:
             layouts = [layout, self._common_layout]
             pipeline = self._pipelines[code] = self._gpu.create_compute_pipeline(
                 layout=self._gpu.create_pipeline_layout(bind_group_layouts=layouts),
-                compute={"module": self._gpu.create_shader_module(code=code.source)},
+                compute={"module": native.shader_module(self._gpu, code.source)},
             )
         fixed = struct.pack(f"<8x{len(step.numbers)}q", *(numbers[at] for at in step.numbers))
         rows = min(grid, Shader.GRID_WIDTH), -(-grid // Shader.GRID_WIDTH)

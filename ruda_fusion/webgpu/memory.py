@@ -33,7 +33,7 @@ class BufferPool:
         self._gpu, self._release = gpu, release
         limits = gpu.limits["max-buffer-size"], gpu.limits["max-storage-buffer-binding-size"]
         # A kernel indexes bytes with 32 bits.
-        self.max_bytes = min(*limits, 2**31 - 2**20) // 4 * 4
+        self.max_bytes = min(*limits, 2**31 - 2**20) // MIN_BYTES * MIN_BYTES
         # For each size, a heap of buffers by their serial numbers.
         self._idle: defaultdict[int, list[tuple[int, Any]]] = defaultdict(list)
         self._serials: dict[Any, int] = {}

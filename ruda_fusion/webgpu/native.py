@@ -1,4 +1,4 @@
-"""The calls that are made for each launch, through wgpu's C interface.
+"""Calls through wgpu's C interface: those made for each launch, and one that the library lacks.
 
 The library's own methods check and convert their arguments in Python, which takes several times as
 long as the calls do. Its handles are private, so the `wgpu` extra pins its version. An error here
@@ -8,6 +8,7 @@ is raised when the pass ends, which goes through the library.
 from collections.abc import Sequence
 from typing import Any
 
+from wgpu.backends.wgpu_native._api import GPUShaderModule, libf
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 _NULL = ffi.NULL
@@ -16,6 +17,20 @@ _NULL = ffi.NULL
 def handle_of(made: Any) -> Any:
     """The C handle of one of the library's objects. It is valid while that object lives."""
     return made._internal
+
+
+def shader_module(gpu: Any, source: str) -> Any:
+    """A module whose accesses are checked, and whose loops are trusted to end.
+
+    By default wgpu adds a 64-bit counter to every loop, which keeps the driver from unrolling it.
+    """
+    text = ffi.new("char[]", source.encode())
+    fields = {"chain": {"sType": lib.WGPUSType_ShaderSourceWGSL}, "code": [text, len(text) - 1]}
+    wgsl = ffi.new("WGPUShaderSourceWGSL *", fields)
+    described = ffi.new("WGPUShaderModuleDescriptor *", [ffi.addressof(wgsl.chain)])
+    checks = lib.WGPUShaderRuntimeChecks_BoundsChecks
+    handle = libf.wgpuDeviceCreateShaderModuleTrusted(handle_of(gpu), described, checks)
+    return GPUShaderModule("", handle, gpu)
 
 
 def bind_group(gpu: Any, layout: Any, buffers: Sequence[Any]) -> Any:

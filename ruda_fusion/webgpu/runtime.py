@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ruda_fusion.codegen.wgsl import WgslBackend
+from ruda_fusion.codegen.wgsl.workgroups import Abilities
 from ruda_fusion.replay.recording.graph import RecordedOp
 from ruda_fusion.tensors.runtime import PlanRun, Runtime
 from ruda_fusion.tensors.traces import TraceForm, TraceRun, assemble
@@ -17,6 +18,7 @@ from ruda_fusion.webgpu.calls import is_known
 from ruda_fusion.webgpu.launches import Launcher
 from ruda_fusion.webgpu.memory import BufferPool
 from ruda_fusion.webgpu.plans import Planner
+from ruda_fusion.webgpu.probe import sound_shortcuts
 
 # More buffers in one kernel would only make it slow to compile.
 MAX_BINDINGS = 32
@@ -41,7 +43,8 @@ class WebGpuRuntime(Runtime):
         self._pool = BufferPool(gpu, self._launcher.release_buffers)
         self.max_bytes = self._pool.max_bytes
         bindings = min(gpu.limits["max-storage-buffers-per-shader-stage"], MAX_BINDINGS)
-        self._planner = Planner(WgslBackend(bindings, has_subgroups=bool(features)))
+        abilities = Abilities(bool(features), sound_shortcuts(gpu))
+        self._planner = Planner(WgslBackend(bindings, abilities))
         self._buffers: dict[int, Any] = {}
         self._failures: dict[int, Exception] = {}
         self._seed = self._draws = self._launches = 0

@@ -4,11 +4,13 @@ It serves the `wgpu` device, which has no eager kernels, so a context cannot nam
 needs no optional feature of WebGPU, and uses subgroups only where the adapter has them. Memory is
 read as 32-bit words, and every other type is unpacked from those.
 
-    emit.py        the whole shader: its bindings, its parameters, its entry point
-    workgroups.py  maps elementwise kernels, reductions and scans onto a workgroup
-    matmul.py      tiled matmuls, with their epilogues
-    values.py      nodes, loads and stores       primitives.py   each primitive, for each type
-    functions.py   mathematical functions        library.wgsl    helpers that work on bits
+    emit.py         the whole shader: its bindings, its parameters, its entry point
+    elementwise.py  reductions.py  matmul.py    map each kind of kernel onto workgroups
+    workgroups.py   what those three share      teams.py        combines the lanes' totals
+    values.py       nodes, loads and stores     buffers.py      the type of each buffer
+    primitives.py   each primitive and cast     functions.py    mathematical functions
+    library.wgsl    helpers that work on bits   shortcuts.wgsl  faster forms, for some drivers
+    helpers.py      picks the helpers that a shader calls
 """
 
 from collections.abc import Sequence
@@ -19,12 +21,14 @@ from ruda_fusion.caching.lru import Lru
 from ruda_fusion.codegen.backend import Backend, KernelArguments, Obstacle, Source
 from ruda_fusion.codegen.cache import MAX_KERNELS_IN_MEMORY
 from ruda_fusion.codegen.wgsl.emit import emit
+from ruda_fusion.codegen.wgsl.workgroups import Abilities
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
 from ruda_fusion.trace.plan import Code, Shader
 
 # WebGPU promises a kernel this many buffers. One of them is the flag for bad indices.
 MIN_BINDINGS = 8
+_CORE = Abilities()
 
 
 class WgslBackend(Backend):
@@ -33,8 +37,8 @@ class WgslBackend(Backend):
     device_type = "wgpu"
     min_op_bytes = 0
 
-    def __init__(self, bindings: int = MIN_BINDINGS, has_subgroups: bool = False) -> None:
-        self.has_subgroups = has_subgroups
+    def __init__(self, bindings: int = MIN_BINDINGS, abilities: Abilities = _CORE) -> None:
+        self._abilities = abilities
         self.target = Target(
             byte_cost=5,
             launch_cost=6e7,
@@ -61,7 +65,7 @@ class WgslBackend(Backend):
         return True
 
     def emit(self, name: str, kernel: Kernel, arguments: KernelArguments) -> Source:
-        return emit(name, kernel, arguments, self.target, self.has_subgroups)
+        return emit(name, kernel, arguments, self.target, self._abilities)
 
     def build(self, sources: Sequence[Source], device: torch.device) -> tuple[list[Code], int]:
         codes, new = [], 0

@@ -5,25 +5,19 @@ and the flag that a bad index raises. If the kernel has several parts, each take
 the launch's workgroups.
 """
 
-import functools
-import inspect
 import re
-from importlib import resources
 
 from ruda_fusion.codegen.backend import KernelArguments, Source
-from ruda_fusion.codegen.wgsl import matmul
-from ruda_fusion.codegen.wgsl.functions import FUNCTIONS
-from ruda_fusion.codegen.wgsl.primitives import function_name, type_name
-from ruda_fusion.codegen.wgsl.values import Statements, needs_atomics, variable
-from ruda_fusion.codegen.wgsl.workgroups import (
-    LANES,
-    WIDTH,
-    ReductionWriter,
-    TooLarge,
-    write_elementwise,
-)
+from ruda_fusion.codegen.wgsl.buffers import buffer_forms
+from ruda_fusion.codegen.wgsl.elementwise import ElementwiseWriter
+from ruda_fusion.codegen.wgsl.helpers import helpers_of
+from ruda_fusion.codegen.wgsl.matmul import MatmulWriter
+from ruda_fusion.codegen.wgsl.primitives import type_name
+from ruda_fusion.codegen.wgsl.reductions import ReductionWriter
+from ruda_fusion.codegen.wgsl.teams import WIDTH
+from ruda_fusion.codegen.wgsl.values import Statements
+from ruda_fusion.codegen.wgsl.workgroups import LANES, Abilities, TooLarge, Writer
 from ruda_fusion.codegen.widths import fits_int32
-from ruda_fusion.ir.dtypes import FLOAT32
 from ruda_fusion.ir.graph import Kernel
 from ruda_fusion.ir.target import Target
 from ruda_fusion.symbolic import Int
@@ -33,7 +27,6 @@ _FAILURE = "@group(1) @binding(1) var<storage, read_write> failure: atomic<u32>;
 # A zero that the driver cannot know. It depends on the lane, since some drivers compile in the
 # value of a uniform that decides a branch.
 _ZERO, _SET_ZERO = "var<private> zero: u32;\n", "zero = given.zero & ~lane;"
-_EXCHANGE = f"var<workgroup> exchange: array<vec2u, {LANES}>;\n"
 _WIDTH = f"var<private> {WIDTH}: i32;\n"
 _INPUTS = "@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) lane: u32"
 _SUBGROUP_INPUTS = (
@@ -43,17 +36,18 @@ _SUBGROUP_INPUTS = (
 
 
 def emit(
-    name: str, kernel: Kernel, arguments: KernelArguments, target: Target, has_subgroups: bool
+    name: str, kernel: Kernel, arguments: KernelArguments, target: Target, abilities: Abilities
 ) -> Source:
     parts, backing = kernel.parts or (kernel,), arguments.backing_buffer
     if not all(map(fits_int32, parts)):
         raise TooLarge("WebGPU cannot index more than 2**31 elements")
-    atomic = {backing(stage.value) for stage in kernel.stages if needs_atomics(stage)}
-    code = Statements(arguments, atomic)
+    writers = [_writer(part, target, abilities) for part in parts]
+    forms = buffer_forms((load for own in writers for load in own.loads), kernel.stages, backing)
+    code = Statements(arguments, forms)
     ends: list[Int] = [0]
-    for at, part in enumerate(parts):
+    for at, writer in enumerate(writers):
         with code.block(f"fn part{at}(group: i32, lane: i32)"):
-            ends.append(ends[-1] + _write_part(part, code, has_subgroups))
+            ends.append(ends[-1] + writer.write(code))
     code.add(f"@compute @workgroup_size({LANES})")
     shuffles = any(WIDTH in line for line in code.lines)
     with code.block(f"fn main({_SUBGROUP_INPUTS if shuffles else _INPUTS})"):
@@ -75,27 +69,28 @@ def emit(
     head = [_parameters(arguments), _ZERO]
     for at, ((value, _), buffer) in enumerate(arguments.buffers.items()):
         access = "read_write" if value in written else "read"
-        word = "atomic<u32>" if value in atomic else "u32"
-        head.append(f"@group(0) @binding({at}) var<storage, {access}> {buffer}: array<{word}>;\n")
+        item = forms[value].item
+        head.append(f"@group(0) @binding({at}) var<storage, {access}> {buffer}: array<{item}>;\n")
     has_checks = "&failure" in body
-    head += [_FAILURE * has_checks, _EXCHANGE * ("exchange[" in body), _WIDTH * shuffles]
-    head.append(matmul.DECLARATIONS * kernel.has_dots)
+    head += [_FAILURE * has_checks, _WIDTH * shuffles]
+    for (array, item), length in code.shared.items():
+        head.append(f"var<workgroup> {array}: array<{item}, {length}>;\n")
     letters = ("f" if node.dtype.is_float else "q" for node in arguments.scalars)
     options = {
         "writes": tuple(value in written for value, _ in arguments.buffers),
         "parameters": "q" * len(arguments.numbers) + "".join(letters),
         "has_checks": has_checks,
     }
-    text = "\n".join([f"// {name}\n{''.join(head)}", *_helpers_of(body), body])
+    text = "\n".join([f"// {name}\n{''.join(head)}", *helpers_of(body, abilities.shortcuts), body])
     return Source(name, text, arguments, ends[-1], options)
 
 
-def _write_part(part: Kernel, code: Statements, has_subgroups: bool) -> Int:
+def _writer(part: Kernel, target: Target, abilities: Abilities) -> Writer:
     if part.has_dots:
-        return matmul.TiledProduct(part, code).write()
+        return MatmulWriter(part, target)
     if part.reductions:
-        return ReductionWriter(part, code, has_subgroups).write()
-    return write_elementwise(part, code)
+        return ReductionWriter(part, target, abilities.has_subgroups)
+    return ElementwiseWriter(part, target)
 
 
 def _parameters(arguments: KernelArguments) -> str:
@@ -103,36 +98,3 @@ def _parameters(arguments: KernelArguments) -> str:
     fields |= {name: type_name(node.dtype) for node, name in arguments.scalars.items()}
     listed = ", ".join(f"@size(8) {name}: {kind}" for name, kind in fields.items())
     return f"struct Given {{ {listed} }}\n@group(1) @binding(0) var<uniform> given: Given;\n"
-
-
-def _helpers_of(body: str) -> list[str]:
-    """The source of each helper that the body calls, directly or not."""
-    found: dict[str, str] = {}
-    texts = [body]
-    while texts:
-        for name in re.findall(r"\b(\w+)\(", texts.pop()):
-            if name not in found and (text := _helper(name)):
-                found[name] = text
-                texts.append(text)
-    return [found[name] for name in sorted(found)]
-
-
-@functools.cache
-def _library() -> dict[str, str]:
-    paragraphs = (resources.files(__package__) / "library.wgsl").read_text().split("\n\n")
-    named = ((re.search(r"^fn (\w+)", text, re.MULTILINE), text) for text in paragraphs)
-    return {match[1]: text[match.start() :].strip() + "\n" for match, text in named if match}
-
-
-@functools.cache
-def _helper(name: str) -> str | None:
-    """A function of `library.wgsl`, or one of `FUNCTIONS` printed as WGSL, or else None."""
-    op = next((op for op in FUNCTIONS if function_name(op) == name), None)
-    if op is None:
-        return _library().get(name)
-    inputs = "xy"[: len(inspect.signature(FUNCTIONS[op]).parameters)]
-    code = Statements(KernelArguments(lambda value: value))
-    with code.block(f"fn {name}({', '.join(f'{own}: f32' for own in inputs)}) -> f32"):
-        result = FUNCTIONS[op](*(variable(own, FLOAT32) for own in inputs))
-        code.add(f"return {code.value(result)};")
-    return "\n".join(code.lines) + "\n"

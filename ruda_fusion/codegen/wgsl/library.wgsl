@@ -13,11 +13,12 @@ fn is_nan(x: f32) -> bool { return size_bits(x) > 0x7f800000u; }
 
 fn is_finite(x: f32) -> bool { return size_bits(x) < 0x7f800000u; }
 
-fn is_tiny(x: f32) -> bool { return size_bits(x) < 0x18000000u; }
+fn is_tiny(x: f32) -> bool { return abs(x) < 0x1p-79f; }
 
 fn not_a_number() -> f32 { return bitcast<f32>(0x7fc00000u ^ zero); }
 
-fn are_ordered(a: f32, b: f32) -> bool { return max(size_bits(a), size_bits(b)) <= 0x7f800000u; }
+// The sum is NaN just if one of the two is.
+fn are_ordered(a: f32, b: f32) -> bool { return bitcast<u32>(abs(a) + abs(b)) <= 0x7f800000u; }
 
 fn is_less(a: f32, b: f32) -> bool { return are_ordered(a, b) & (a < b); }
 
@@ -25,9 +26,9 @@ fn is_at_most(a: f32, b: f32) -> bool { return are_ordered(a, b) & (a <= b); }
 
 fn is_equal(a: f32, b: f32) -> bool { return are_ordered(a, b) & (a == b); }
 
-fn maximum(a: f32, b: f32) -> f32 { return select(not_a_number(), max(a, b), are_ordered(a, b)); }
+fn maximum(a: f32, b: f32) -> f32 { return select(abs(a) + abs(b), max(a, b), are_ordered(a, b)); }
 
-fn minimum(a: f32, b: f32) -> f32 { return select(not_a_number(), min(a, b), are_ordered(a, b)); }
+fn minimum(a: f32, b: f32) -> f32 { return select(abs(a) + abs(b), min(a, b), are_ordered(a, b)); }
 
 fn copy_sign(size: f32, signed: f32) -> f32 {
     return bitcast<f32>(size_bits(size) | (bitcast<u32>(signed) & 0x80000000u));
@@ -45,12 +46,12 @@ fn residual(a: f32, b: f32, c: f32) -> f32 {
 // A driver multiplies by an approximate reciprocal, which is zero for a huge divisor. One step of
 // Newton's method rounds the quotient correctly, unless the residual would underflow.
 fn divide(a: f32, b: f32) -> f32 {
-    let scale = select(1.0, 0x1p-32f, size_bits(b) > 0x7e000000u);
+    let scale = select(1.0, 0x1p-32f, abs(b) > 0x1p125f);
     let x = a * scale;
     let y = opaque(b * scale);
     let near = opaque(x / y);
     let step = residual(near, y, x) / y;
-    return select(near, near + step, is_finite(step) & (size_bits(step) != 0u) & !is_tiny(x));
+    return select(near, near + step, is_finite(step) & !is_tiny(x));
 }
 
 fn square_root(x: f32) -> f32 {
@@ -72,6 +73,17 @@ fn remainder(a: f32, b: f32) -> f32 {
         rest = (rest << min(left, 8u)) % divisor;
     }
     return copy_sign(opaque(f32(rest) * 0x1p-23f) * bitcast<f32>(y & 0x7f800000u), a);
+}
+
+// The rounding of the product costs a digit once `abs(x)` reaches 10, as it does in CUDA's `__expf`.
+fn quick_exp(x: f32) -> f32 { return exp2(x * 1.442695f); }
+
+// Near zero the quotient would cancel, so a fitted polynomial takes over there.
+fn hyperbolic_tangent(x: f32) -> f32 {
+    let s = x * x;
+    let series = -0.33333287 + s * (0.13331561 + s * (-0.053748406 + s * (0.020664603 - s * 0.0057310527)));
+    let far = 1.0 - 2.0 / (exp2(abs(x) * 2.88539f) + 1.0);
+    return select(copy_sign(far, x), x * (1.0 + s * series), size_bits(x) < 0x3f200000u);
 }
 
 // `x` as the nearest multiple of a quarter turn, modulo 4, and the angle that is left. It multiplies
@@ -117,9 +129,12 @@ fn cosine(x: f32) -> f32 {
 
 // ---- 16-bit floats are held as their bits. Drivers fold away a round trip through their own casts.
 
+// Adding just under half a unit, and a last bit if the kept part is odd, rounds ties to even. The sum
+// is of floats, so that a NaN stays one.
 fn to_bfloat16(x: f32) -> u32 {
     let bits = bitcast<u32>(x);
-    return select((bits + 0x7fffu + ((bits >> 16u) & 1u)) >> 16u, 0x7fc0u, is_nan(x));
+    let nudged = bitcast<f32>(bits | ((bits >> 16u) & 1u));
+    return bitcast<u32>(fma(bitcast<f32>(bits & 0xff800000u), 0x7fffp-23f, nudged)) >> 16u;
 }
 
 fn to_float16(x: f32) -> u32 {

@@ -6,10 +6,11 @@ A load ignores its mask, since WebGPU makes every access safe. Where the mask fa
 import contextlib
 import itertools
 from collections import ChainMap
-from collections.abc import Container, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ruda_fusion.codegen.backend import KernelArguments
+from ruda_fusion.codegen.wgsl.buffers import WORD_BYTES, BufferForm
 from ruda_fusion.codegen.wgsl.primitives import constant, convert, from_bits, primitive, to_bits
 from ruda_fusion.ir.dtypes import FLOAT64, INT32, INT64, DType
 from ruda_fusion.ir.graph import Stage, extent
@@ -17,13 +18,11 @@ from ruda_fusion.ir.node import Access, Node, Value, apply, logaddexp
 from ruda_fusion.ir.rewrite import walk
 from ruda_fusion.symbolic import FloorDiv, Int, Lookup, Mask, Var, unflatten
 
-# The key among the names for whether this lane has a row, if it might have none.
+# The key among the names for whether the point at hand exists, if it might not.
 IS_LIVE = "is live"
 
-
-def needs_atomics(stage: Stage) -> bool:
-    """Whether a store may share its word with that of another thread."""
-    return stage.combine is not None or stage.expr.dtype.itemsize < 4
+# The names that one scope defines.
+Names = dict[Hashable, str]
 
 
 def variable(name: str, dtype: DType) -> Node:
@@ -38,17 +37,19 @@ def combined(combine: str, a: Node, b: Node) -> Node:
 class Statements:
     """The lines written so far, and the names that are in scope.
 
-    `atomic` has the backing buffers that are declared as atomic words.
+    `forms` has the declaration of each backing buffer.
     """
 
-    def __init__(self, arguments: KernelArguments, atomic: Container[Value] = ()) -> None:
+    def __init__(self, arguments: KernelArguments, forms: Mapping[Value, BufferForm]) -> None:
         self.lines: list[str] = []
         self.names: ChainMap[Hashable, str] = ChainMap()
-        self.arguments, self._atomic = arguments, atomic
-        self._numbers = itertools.count()
+        self.arguments, self._forms = arguments, forms
+        # The length of each array of workgroup memory, by its name and the type of its items.
+        self.shared: dict[tuple[str, str], int] = {}
+        self._numbers, self._depth = itertools.count(), 0
 
     def add(self, line: str) -> None:
-        self.lines.append("    " * (len(self.names.maps) - 1) + line)
+        self.lines.append("    " * self._depth + line)
 
     def let(self, text: str, keyword: str = "let") -> str:
         name = f"t{next(self._numbers)}"
@@ -58,10 +59,22 @@ class Statements:
     @contextlib.contextmanager
     def block(self, header: str) -> Iterator[None]:
         self.add(f"{header} {{".lstrip())
-        self.names = self.names.new_child()
+        self._depth += 1
+        with self.scope({}):
+            yield
+        self._depth -= 1
+        self.add("}")
+
+    @contextlib.contextmanager
+    def scope(self, names: Names) -> Iterator[None]:
+        """Use these names too, and add new ones to them. A scope may be entered again."""
+        self.names = self.names.new_child(names)
         yield
         self.names = self.names.parents
-        self.add("}")
+
+    def share(self, name: str, item: str, length: int) -> None:
+        """Declare an array in workgroup memory, of at least this length."""
+        self.shared[name, item] = max(length, self.shared.get((name, item), 0))
 
     def bind(self, axes: Sequence[Var], flat: str) -> None:
         """Define some loop variables from their row-major position."""
@@ -76,11 +89,11 @@ class Statements:
                 self.names[node] = self.let(self._node(node))
         return self.names[root]
 
-    def update(self, name: str, combine: str, operand: Node) -> None:
-        """Combine a value into a variable."""
-        total = combined(combine, variable(name, operand.dtype), operand)
-        with self.block(""):
-            self.add(f"{name} = {self.value(total)};")
+    def update(self, name: str, combine: str, operand: Node, condition: str = "") -> None:
+        """Combine a value into a variable, if the condition holds."""
+        with self.scope({}):
+            total = self.value(combined(combine, variable(name, operand.dtype), operand))
+        self.add(f"{name} = {f'select({name}, {total}, {condition})' if condition else total};")
 
     def index(self, at: Int) -> str:
         return f"i32({at})" if isinstance(at, int) else self.arguments.polynomial(at, self._atom)
@@ -128,46 +141,74 @@ class Statements:
         self.add(f"if (!{is_valid} & {counts}) {{ atomicStore(&failure, 1u); }}")
         return f"select(vec2u(), {position}, {is_valid})"
 
+    def _form(self, value: Value) -> BufferForm:
+        return self._forms[self.arguments.backing_buffer(value)]
+
     def _words(self, value: Value, at: Int, dtype: DType) -> tuple[list[str], str]:
         """The words that hold an element, and how far up in its word a narrow one lies."""
         buffer, element = self.arguments.buffer(value, INT32), self.let(f"u32({self.index(at)})")
-        if dtype.itemsize == 8:
-            return [f"{buffer}[{element} * 2u + {half}u]" for half in (0, 1)], ""
-        if (count := 4 // dtype.itemsize) == 1:
-            return [f"{buffer}[{element}]"], ""
-        return [f"{buffer}[{element} / {count}u]"], f"({element} % {count}u * {32 // count}u)"
-
-    def _is_atomic(self, value: Value) -> bool:
-        return self.arguments.backing_buffer(value) in self._atomic
+        places, shift = [element], ""
+        if dtype.itemsize > WORD_BYTES:
+            places = [f"({element} * 2u + {half}u)" for half in (0, 1)]
+        elif (count := WORD_BYTES // dtype.itemsize) > 1:
+            places, shift = [f"{element} / {count}u"], f"({element} % {count}u * {32 // count}u)"
+        if (width := self._form(value).width) > 1:
+            return [f"{buffer}[{word} / {width}u][{word} % {width}u]" for word in places], shift
+        return [f"{buffer}[{word}]" for word in places], shift
 
     def _load(self, access: Access, dtype: DType) -> str:
-        words, shift = self._words(access.value, access.at, dtype)
-        if self._is_atomic(access.value):
+        form = self._form(access.value)
+        if form.width > 1 and (place := form.place_of(access.at, dtype)):
+            (item, byte), buffer = place, self.arguments.buffer(access.value, INT32)
+            if (key := (access.value, item)) not in self.names:
+                self.names[key] = self.let(f"{buffer}[{self._unsigned(item)}]")
+            first, count = byte // WORD_BYTES, max(1, dtype.itemsize // WORD_BYTES)
+            words = [f"{self.names[key]}.{part}" for part in "xyzw"[first : first + count]]
+            shift = f"{8 * (byte % WORD_BYTES)}u" if byte % WORD_BYTES else ""
+        else:
+            words, shift = self._words(access.value, access.at, dtype)
+        if form.is_atomic:
             words = [f"atomicLoad(&{word})" for word in words]
         if len(words) == 2:
             return f"vec2u({', '.join(words)})"
         return from_bits(f"{words[0]} >> {shift}" if shift else words[0], dtype)
 
-    def store(self, stages: Sequence[Stage]) -> None:
-        """Compute all of the stages, and then store them. So every load sees the old memory."""
+    def _unsigned(self, at: Int) -> str:
+        return self.let(f"u32({self.let(self.index(at))})")
+
+    def compute(self, stages: Sequence[Stage]) -> None:
         for root in (root for stage in stages for root in (*stage.lookups, stage.expr)):
             self.value(root)
+
+    def store(self, stages: Sequence[Stage]) -> None:
+        """Compute all of the stages, and then store them. So every load sees the old memory."""
+        self.compute(stages)
+        vectors: dict[tuple[str, Int], dict[int, str]] = {}
         for stage in stages:
-            dtype, value = stage.expr.dtype, self.names[stage.expr]
-            words, shift = self._words(stage.value, stage.at, dtype)
-            parts = [f"{value}.x", f"{value}.y"] if len(words) == 2 else [to_bits(value, dtype)]
-            if stage.combine:
-                self._accumulate(stage.combine, stage.expr, words, parts)
-            elif shift:
-                # Only this thread changes these bits, so one atomic can flip those that differ.
-                flips = f"(atomicLoad(&{words[0]}) >> {shift}) ^ {parts[0]}"
-                self.add(
-                    f"atomicXor(&{words[0]}, (({flips}) & {256**dtype.itemsize - 1}u) << {shift});"
-                )
-            else:
-                form = "atomicStore(&{}, {});" if self._is_atomic(stage.value) else "{} = {};"
-                for pair in zip(words, parts, strict=True):
-                    self.add(form.format(*pair))
+            form, dtype, value = self._form(stage.value), stage.expr.dtype, self.names[stage.expr]
+            parts = [f"{value}.x", f"{value}.y"] if dtype is INT64 else [to_bits(value, dtype)]
+            if form.width == 1:
+                self._store_words(stage, parts)
+            elif place := form.place_of(stage.at, dtype):
+                key = self.arguments.buffer(stage.value, INT32), place[0]
+                vectors.setdefault(key, {}).update(enumerate(parts, place[1] // WORD_BYTES))
+        for (buffer, item), words in vectors.items():
+            listed = ", ".join(words[at] for at in range(len(words)))
+            self.add(f"{buffer}[{self._unsigned(item)}] = vec{len(words)}u({listed});")
+
+    def _store_words(self, stage: Stage, parts: list[str]) -> None:
+        words, shift = self._words(stage.value, stage.at, stage.expr.dtype)
+        if stage.combine:
+            self._accumulate(stage.combine, stage.expr, words, parts)
+        elif shift:
+            # Other lanes own the rest of the word. Neither atomic has a result to wait for.
+            ones = f"{256**stage.expr.dtype.itemsize - 1}u"
+            self.add(f"atomicAnd(&{words[0]}, ~({ones} << {shift}));")
+            self.add(f"atomicOr(&{words[0]}, ({parts[0]} & {ones}) << {shift});")
+        else:
+            text = "atomicStore(&{}, {});" if self._form(stage.value).is_atomic else "{} = {};"
+            for pair in zip(words, parts, strict=True):
+                self.add(text.format(*pair))
 
     def _accumulate(self, combine: str, operand: Node, words: list[str], parts: list[str]) -> None:
         dtype = operand.dtype

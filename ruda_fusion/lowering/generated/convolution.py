@@ -106,7 +106,7 @@ class Windows:
         return choose(conditions, element, const(0, image.dtype))
 
 
-@generates("convolution.default")
+@generates("convolution.default", replaces_call=True)
 def convolution(
     call: LoweringCall,
     x: Array,
@@ -127,7 +127,7 @@ def convolution(
     return each(operator.add, result, bias.to(result.dtype).unsqueeze(1, x.rank - 2))
 
 
-@generates("convolution_backward.default")
+@generates("convolution_backward.default", replaces_call=True)
 def convolution_backward(
     call: LoweringCall,
     grad: Array,

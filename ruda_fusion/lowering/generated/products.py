@@ -60,7 +60,7 @@ def summed_products(
     return total(call, call.contract(in_chunks(left), in_chunks(right)), [0]).squeeze([0])
 
 
-@generates("mm.default", "mm.out", "bmm.default", "bmm.out", "_int_mm")
+@generates("mm.default", "mm.out", "bmm.default", "bmm.out", "_int_mm", replaces_call=True)
 def matmul(call: LoweringCall, a: Array, b: Array) -> Array:
     (*batch, rows, depth), columns = a.shape, b.shape[-1]
     require(same_shape(b.shape, (*batch, depth, columns)) and a.dtype is b.dtype)
@@ -71,7 +71,7 @@ def matmul(call: LoweringCall, a: Array, b: Array) -> Array:
     return summed_products(call, left, right, rows, columns)
 
 
-@generates("mv")
+@generates("mv", replaces_call=True)
 def matrix_times_vector(call: LoweringCall, a: Array, b: Array) -> Array:
     return matmul(call, a, b.unsqueeze(1)).squeeze([1])
 
@@ -82,7 +82,7 @@ def dot(call: LoweringCall, a: Array, b: Array) -> Array:
 
 
 def _register_with_bias(name: str, multiply: Any) -> None:
-    @generates(f"{name}.default", f"{name}.out", literal=("beta", "alpha"))
+    @generates(f"{name}.default", f"{name}.out", literal=("beta", "alpha"), replaces_call=True)
     def rule(
         call: LoweringCall, bias: Array, a: Array, b: Array, *, beta: Any, alpha: Any
     ) -> Array:
