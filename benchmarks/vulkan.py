@@ -16,9 +16,10 @@ import ruda_fusion
 from benchmarks.kernels import KERNELS
 from benchmarks.zoo import llama_generate
 from ruda_fusion.cli.bench.traffic import bytes_held
-from ruda_fusion.tensors.replays import LazyDevice
 
 CALLS, ROUNDS = 40, 3
+# A round on the WebGPU device has about this many kernels, so that its one wait counts little.
+KERNELS_PER_ROUND = 400
 MATMUL_SIDE = 4096
 
 
@@ -40,14 +41,13 @@ def cuda_seconds(fn, *args):
 
 def wgpu_seconds(fn, *args):
     def once():
-        before = torch.wgpu.stats().submissions
-        for _ in range(CALLS):
-            _held = fn(*args)
-            LazyDevice.recorder.seal()
-        assert torch.wgpu.stats().submissions == before, "some work has started early"
-        return wall_seconds(torch.wgpu.synchronize, lambda: None)
+        before, calls = torch.wgpu.stats(), 0
+        while torch.wgpu.stats().kernels < before.kernels + KERNELS_PER_ROUND:
+            _held, calls = fn(*args), calls + 1
+        assert torch.wgpu.stats().submissions == before.submissions, "some work has started early"
+        return wall_seconds(torch.wgpu.synchronize, lambda: None) / calls
 
-    return min(once() for _ in range(ROUNDS)) / CALLS
+    return min(once() for _ in range(ROUNDS))
 
 
 def checked(device, fn, args):
@@ -100,8 +100,8 @@ def generate(device):
     same = (torch.tensor(got) == want)[0, ids.shape[1] :]
     print(
         f"llama_generate: {1e3 * min(times):.0f} ms, eager CUDA {1e3 * eager:.0f} ms: "
-        f"{eager / min(times):.2f} times as fast; the first three calls take {sum(times[:3]):.1f} s;"
-        f" {same.sum()} of {len(same)} tokens are CUDA's",
+        f"{eager / min(times):.2f} times as fast; the first three calls take {sum(times[:3]):.0f}"
+        f" s; {same.sum()} of {len(same)} tokens are CUDA's",
         flush=True,
     )
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ruda_fusion.codegen.wgsl.helpers import helpers_of, shortcut_names
+from ruda_fusion.codegen.wgsl.helpers import helpers_of, shortcut_sets
 from ruda_fusion.codegen.wgsl.workgroups import LANES
 
 _DECLARATIONS = """
@@ -15,7 +15,7 @@ var<private> zero: u32;
 def probe_source() -> str:
     checks = (
         f"    if (!{name}_agrees(id.x + zero)) {{ atomicOr(&words[0], {1 << at}u); }}\n"
-        for at, name in enumerate(shortcut_names())
+        for at, name in enumerate(shortcut_sets())
     )
     body = (
         f"@compute @workgroup_size({LANES})\n"
@@ -40,4 +40,5 @@ def sound_shortcuts(gpu: Any) -> frozenset[str]:
     launch.end()
     gpu.queue.submit([encoder.finish()])
     failed = gpu.queue.read_buffer(words).cast("I")[0]
-    return frozenset(name for at, name in enumerate(shortcut_names()) if not failed >> at & 1)
+    sound = (names for at, names in enumerate(shortcut_sets().values()) if not failed >> at & 1)
+    return frozenset[str]().union(*sound)

@@ -19,6 +19,7 @@ from ruda_fusion.ir.dtypes import INT32, DType
 from ruda_fusion.ir.graph import Dim, Kernel, Stage
 from ruda_fusion.ir.node import Node, apply, identity
 from ruda_fusion.ir.rewrite import walk
+from ruda_fusion.passes.analysis.softmax import softmax_of
 
 
 def _accumulator_type(dtype: DType) -> DType:
@@ -308,15 +309,5 @@ def _online_sums(reductions: Iterable[Node]) -> dict[Node, Node]:
 
 def _softmax_maximum(node: Node) -> Node | None:
     """Return the node `max(x)` if this node is `sum(exp(x - max(x)))`, and else None."""
-    if node.detail.combine != "add" or node.args[0].op != "quick_exp":
-        return None
-    (shifted,) = node.args[0].args
-    if shifted.op != "sub":
-        return None
-    x, maximum = shifted.args
-    alike = (
-        maximum.op == "reduce"
-        and maximum.args[0] is x
-        and maximum.detail == ("max", node.detail.axes)
-    )
-    return maximum if alike else None
+    found = softmax_of(node) if node.args[0].op == "quick_exp" else None
+    return found.maximum if found else None

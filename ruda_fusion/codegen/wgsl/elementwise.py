@@ -20,13 +20,15 @@ from ruda_fusion.codegen.wgsl.workgroups import (
     store_turns,
 )
 from ruda_fusion.ir.graph import Kernel, extent
-from ruda_fusion.ir.target import SECTOR_BYTES, VECTOR_BYTES, Target
+from ruda_fusion.ir.target import SECTOR_BYTES, Target
 from ruda_fusion.passes.analysis.cost import moved_bytes
 from ruda_fusion.passes.analysis.memory import dominant_accesses
 from ruda_fusion.symbolic import Int, elements, power_above, power_below
 
 # The lanes across a transpose.
 TRANSPOSE_LANES = 8
+# The bytes that a lane should load and store. With fewer, too little is in flight.
+LANE_BYTES = 64
 
 
 class ElementwiseWriter:
@@ -38,8 +40,7 @@ class ElementwiseWriter:
         self._across = kernel.tile[-1].axes if len(kernel.tile) > 1 else ()
         self._down = [axis for axis in tiled or kernel.axes if axis not in self._across]
         points = elements(kernel.axes)
-        # A lane should load a vector's worth and store one, or else too little is in flight.
-        turns = power_below(max(1, 2 * VECTOR_BYTES * points // max(1, moved_bytes(kernel))))
+        turns = power_below(max(1, LANE_BYTES * points // max(1, moved_bytes(kernel))))
         self._width = 1
         if self._is_transpose():
             self._width = min(TRANSPOSE_LANES, power_above(elements(self._across)))

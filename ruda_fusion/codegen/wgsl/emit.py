@@ -14,6 +14,7 @@ from ruda_fusion.codegen.wgsl.helpers import helpers_of
 from ruda_fusion.codegen.wgsl.matmul import MatmulWriter
 from ruda_fusion.codegen.wgsl.primitives import type_name
 from ruda_fusion.codegen.wgsl.reductions import ReductionWriter
+from ruda_fusion.codegen.wgsl.staged import StagedWriter, pays_to_stage
 from ruda_fusion.codegen.wgsl.teams import WIDTH
 from ruda_fusion.codegen.wgsl.values import Statements
 from ruda_fusion.codegen.wgsl.workgroups import LANES, Abilities, TooLarge, Writer
@@ -90,7 +91,7 @@ def _writer(part: Kernel, target: Target, abilities: Abilities) -> Writer:
         return MatmulWriter(part, target)
     if part.reductions:
         return ReductionWriter(part, target, abilities.has_subgroups)
-    return ElementwiseWriter(part, target)
+    return (StagedWriter if pays_to_stage(part, target) else ElementwiseWriter)(part, target)
 
 
 def _parameters(arguments: KernelArguments) -> str:

@@ -15,9 +15,12 @@ from ruda_fusion.ir.dtypes import FLOAT32
 _NATIVE = "native_"
 
 
-def shortcut_names() -> list[str]:
-    """The helpers that have a faster form in `shortcuts.wgsl`."""
-    return [name.removeprefix(_NATIVE) for name in _library() if name.startswith(_NATIVE)]
+@functools.cache
+def shortcut_sets() -> dict[str, list[str]]:
+    """The helpers that have a faster form in `shortcuts.wgsl`, by the name of their set."""
+    _, *parts = re.split(r"^// == (\w+)$", _text_of("shortcuts"), flags=re.MULTILINE)
+    sets = zip(parts[::2], parts[1::2], strict=True)
+    return {name: re.findall(rf"fn {_NATIVE}(\w+)", text) for name, text in sets}
 
 
 def helpers_of(body: str, shortcuts: Collection[str] = ()) -> list[str]:
@@ -34,10 +37,13 @@ def helpers_of(body: str, shortcuts: Collection[str] = ()) -> list[str]:
     return [found[name] for name in sorted(found)]
 
 
+def _text_of(name: str) -> str:
+    return (resources.files(__package__) / f"{name}.wgsl").read_text()
+
+
 @functools.cache
 def _library() -> dict[str, str]:
-    files = (resources.files(__package__) / f"{name}.wgsl" for name in ("library", "shortcuts"))
-    paragraphs = (text for file in files for text in file.read_text().split("\n\n"))
+    paragraphs = "\n\n".join(map(_text_of, ("library", "shortcuts"))).split("\n\n")
     named = ((re.search(r"^fn (\w+)", text, re.MULTILINE), text) for text in paragraphs)
     return {match[1]: text[match.start() :].strip() + "\n" for match, text in named if match}
 

@@ -7,13 +7,20 @@
 // It adds, since two of these in a row would cancel with `^`, and merge with `|`.
 fn opaque(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) + zero); }
 
+// Drivers reassociate and contract floats freely. These four keep each rounding.
+fn plus(a: f32, b: f32) -> f32 { return opaque(a + b); }
+
+fn minus(a: f32, b: f32) -> f32 { return opaque(opaque(a) - b); }
+
+fn times(a: f32, b: f32) -> f32 { return opaque(a * b); }
+
+fn times_plus(a: f32, b: f32, c: f32) -> f32 { return opaque(fma(a, b, opaque(c))); }
+
 fn size_bits(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
 
 fn is_nan(x: f32) -> bool { return size_bits(x) > 0x7f800000u; }
 
 fn is_finite(x: f32) -> bool { return size_bits(x) < 0x7f800000u; }
-
-fn is_tiny(x: f32) -> bool { return abs(x) < 0x1p-79f; }
 
 fn not_a_number() -> f32 { return bitcast<f32>(0x7fc00000u ^ zero); }
 
@@ -35,28 +42,33 @@ fn copy_sign(size: f32, signed: f32) -> f32 {
 }
 
 // `c - a * b` without rounding, where the two nearly cancel. A driver's `fma` need not be fused, but
-// halves of 12 bits have exact products.
+// halves of 12 bits have exact products. It gives zero where those could underflow.
 fn residual(a: f32, b: f32, c: f32) -> f32 {
     let heads = bitcast<vec2f>(bitcast<vec2u>(vec2f(a, b)) & vec2u(0xfffff000u));
     let tails = vec2f(a, b) - heads;
     let first = opaque(opaque(c - heads.x * heads.y) - heads.x * tails.y);
-    return opaque(first - tails.x * heads.y) - tails.x * tails.y;
+    let rest = opaque(first - tails.x * heads.y) - tails.x * tails.y;
+    return select(rest, 0.0, size_bits(c) < 0x18000000u);
 }
 
-// A driver multiplies by an approximate reciprocal, which is zero for a huge divisor. One step of
-// Newton's method rounds the quotient correctly, unless the residual would underflow.
+// One step of Newton's method, unless the error is zero, infinite or NaN.
+fn corrected(near: f32, error: f32, slope: f32) -> f32 {
+    return select(near, times_plus(error, slope, near), bitcast<u32>(error) * 2u - 1u < 0xfeffffffu);
+}
+
+// A driver's reciprocal is approximate, and zero for a huge divisor. Many quotients may share it.
 fn divide(a: f32, b: f32) -> f32 {
     let scale = select(1.0, 0x1p-32f, abs(b) > 0x1p125f);
-    let x = a * scale;
-    let y = opaque(b * scale);
-    let near = opaque(x / y);
-    let step = residual(near, y, x) / y;
-    return select(near, near + step, is_finite(step) & !is_tiny(x));
+    let x = times(a, scale);
+    let y = times(b, scale);
+    let reciprocal = opaque(1.0 / y);
+    let near = times(x, reciprocal);
+    return corrected(near, residual(near, y, x), reciprocal);
 }
 
 fn square_root(x: f32) -> f32 {
     let near = opaque(sqrt(x));
-    let better = select(near + residual(near, near, x) / (near + near), near, is_tiny(x));
+    let better = corrected(near, residual(near, near, x), 0.5 / near);
     let root = select(x, better, is_finite(x) & (size_bits(x) >= 0x800000u));
     return select(root, not_a_number(), is_less(x, 0.0));
 }
@@ -76,14 +88,14 @@ fn remainder(a: f32, b: f32) -> f32 {
 }
 
 // The rounding of the product costs a digit once `abs(x)` reaches 10, as it does in CUDA's `__expf`.
-fn quick_exp(x: f32) -> f32 { return exp2(x * 1.442695f); }
+fn quick_exp(x: f32) -> f32 { return exp2(times(x, 1.442695f)); }
 
 // Near zero the quotient would cancel, so a fitted polynomial takes over there.
 fn hyperbolic_tangent(x: f32) -> f32 {
     let s = x * x;
     let series = -0.33333287 + s * (0.13331561 + s * (-0.053748406 + s * (0.020664603 - s * 0.0057310527)));
     let far = 1.0 - 2.0 / (exp2(abs(x) * 2.88539f) + 1.0);
-    return select(copy_sign(far, x), x * (1.0 + s * series), size_bits(x) < 0x3f200000u);
+    return select(copy_sign(far, x), times(x, 1.0 + s * series), size_bits(x) < 0x3f200000u);
 }
 
 // `x` as the nearest multiple of a quarter turn, modulo 4, and the angle that is left. It multiplies

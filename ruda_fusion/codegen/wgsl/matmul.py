@@ -3,7 +3,7 @@
 The two factors may be any expressions. So a convolution is a matmul whose left factor gathers
 patches as it loads them (implicit GEMM). A workgroup computes a square tile of the result. It steps
 through the depth, and stages a slice of each factor in workgroup memory, while the next slice is on
-its way into registers. Each lane keeps a block of the tile in registers, as vectors of four columns.
+its way. Each lane keeps a block of the tile in registers, as vectors of four columns.
 
 A factor is loaded and staged in *quads*: four elements that are adjacent in its memory. They run
 either along the depth, or along the factor's own side of the tile.
@@ -104,9 +104,9 @@ class MatmulWriter:
                 for at, side in zip(self._order, self._sides, strict=True)
                 for turn in vectors
             }
-            with code.block("if (start > 0)"):
-                with code.block(f"for (var step = 0; step < {SIDE // 4}; step++)"):
-                    self._accumulate(totals)
+            steps = f"for (var step = 0; step < {SIDE // 4}; step++)"
+            with code.block("if (start > 0)"), code.block(steps):
+                self._accumulate(totals)
             code.add("workgroupBarrier();")
             for place, quad in fetched.items():
                 code.add(f"{place} = {quad};")

@@ -47,15 +47,15 @@ _LONGS = _BITWISE | {
 }
 _FLOATS = {
     **{op: f"{op}({{0}})" for op in ("abs", "floor", "ceil", "trunc")},
-    "add": "{0} + {1}",
-    "sub": "{0} - {1}",
-    "mul": "{0} * {1}",
+    "add": "plus({0}, {1})",
+    "sub": "minus({0}, {1})",
+    "mul": "times({0}, {1})",
     "div": "divide({0}, {1})",
     "quick_div": "{0} / {1}",
     "quick_exp": "quick_exp({0})",
     **dict.fromkeys(("tanh", "quick_tanh"), "hyperbolic_tangent({0})"),
     "rem": "remainder({0}, {1})",
-    "fma": "fma({0}, {1}, {2})",
+    "fma": "times_plus({0}, {1}, {2})",
     "neg": "-{0}",
     "rint": "round({0})",
     "max": "maximum({0}, {1})",
@@ -126,8 +126,6 @@ def primitive(node: Node, args: list[str]) -> str:
         return convert(args[0], source, node.dtype)
     if op == "bitcast":
         return from_bits(to_bits(args[0], source), node.dtype)
-    if source.is_float and op not in ("neg", "abs"):
-        args = _hidden_operands(node, args)
     if source.is_float and op not in _FLOATS:
         return f"{function_name(op)}({', '.join(args)})"
     table = _FLOATS if source.is_float else {BOOL: _BOOLS, INT64: _LONGS}.get(source, _INTEGERS)
@@ -135,28 +133,6 @@ def primitive(node: Node, args: list[str]) -> str:
     return (
         _wrapped(text, node.dtype) if node.dtype.itemsize < 4 and node.dtype is not BOOL else text
     )
-
-
-def _hidden_operands(node: Node, args: list[str]) -> list[str]:
-    """A float op's operands, with `opaque` around each that a driver might merge into the op.
-
-    Drivers reassociate and contract floats freely, which would lose roundings.
-    """
-    hides = [not _is_atom(arg) for arg in node.args]
-    if node.op == "fma":
-        # Nothing can be merged into a step of Horner's rule.
-        is_step = node.args[0].op == "fma" and node.args[1].op != "const"
-        hides = [hides[0] and not is_step, hides[1], node.args[2].op != "const"]
-    depths = list(map(int, hides))
-    if node.op == "sub":  # the two must look different, or `x - x` would be folded
-        depths[0] = depths[1] + 1 if node.args[1].op != "const" else depths[0]
-    return ["opaque(" * depth + arg + ")" * depth for arg, depth in zip(args, depths, strict=True)]
-
-
-def _is_atom(node: Node) -> bool:
-    """Whether a driver sees no arithmetic behind a float."""
-    is_widened = node.op == "cast" and node.args[0].dtype.is_half
-    return is_widened or node.op in ("const", "scalar", "load")
 
 
 def _is_bfloat16(node: Node) -> bool:
@@ -177,11 +153,12 @@ def convert(value: str, source: DType, dtype: DType) -> str:
     if dtype.is_half:
         return f"to_{dtype}({convert(value, source, FLOAT32)})"
     if dtype is BOOL:
-        if source.is_float:
-            return _FLOATS["ne"].format(f"opaque({value})", constant(0, source))
-        return (_LONGS if source is INT64 else _INTEGERS)["ne"].format(value, constant(0, source))
+        table = _FLOATS if source.is_float else _LONGS if source is INT64 else _INTEGERS
+        return table["ne"].format(value, constant(0, source))
     if dtype.is_float:
-        return f"long_to_float({value})" if source is INT64 else f"f32({value})"
+        # A driver would turn a product with a bool into a selection, which drops a NaN.
+        wide = f"long_to_float({value})" if source is INT64 else f"f32({value})"
+        return wide if source.is_float else f"opaque({wide})"
     if dtype is INT64:
         return f"long_from_float({value})" if source.is_float else f"long_of(i32({value}))"
     return _wrapped(f"i32({value}.x)" if source is INT64 else f"i32({value})", dtype)

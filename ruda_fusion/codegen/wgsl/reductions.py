@@ -1,16 +1,17 @@
 """Maps a kernel that reduces or scans onto workgroups.
 
 A *team* of lanes shares each row. The team makes one pass over its row for each round of
-reductions, combines its lanes' totals, and makes a last pass for the stores. If the turns of its
-lanes cover the row, the row is *held*: a pass is no loop, and finds in registers what the earlier
-ones have loaded and computed.
+reductions, combines its lanes' totals, and makes a last pass for the stores. A softmax finds its
+sum in the same pass as its maximum (online softmax), unless the row is held in registers.
 """
 
-import contextlib
+import functools
+import math
 from collections.abc import Iterator, Sequence
 
+from ruda_fusion.codegen.wgsl.rows import RowLoops
 from ruda_fusion.codegen.wgsl.teams import Team
-from ruda_fusion.codegen.wgsl.values import IS_LIVE, Names, Statements
+from ruda_fusion.codegen.wgsl.values import IS_LIVE, Names, Statements, variable
 from ruda_fusion.codegen.wgsl.workgroups import (
     LANES,
     MAX_ITERATIONS,
@@ -21,12 +22,14 @@ from ruda_fusion.codegen.wgsl.workgroups import (
     most_turns,
     store_turns,
 )
+from ruda_fusion.ir.dtypes import BOOL
 from ruda_fusion.ir.graph import Kernel, extent
-from ruda_fusion.ir.node import Node, identity
+from ruda_fusion.ir.node import Node, apply, identity, where
 from ruda_fusion.ir.rewrite import walk
 from ruda_fusion.ir.target import Target
 from ruda_fusion.passes.analysis.cost import is_negligible, loaded_bytes
 from ruda_fusion.passes.analysis.memory import load_of
+from ruda_fusion.passes.analysis.softmax import softmax_of
 from ruda_fusion.symbolic import Int, decide, elements, hint, power_above, power_below
 
 # The bytes that the turns of a lane load. More would take too many registers.
@@ -34,7 +37,7 @@ TURN_BYTES = 128
 # The elements of a lane's run in a scan, or in a kernel that is too small to be worth any barrier.
 RUN_LENGTH = 16
 # Where rows lie side by side in memory, a workgroup takes this many, so that its loads coalesce.
-MIN_ADJACENT_ROWS = 16
+MIN_ADJACENT_ROWS = 32
 
 
 class ReductionWriter:
@@ -43,7 +46,7 @@ class ReductionWriter:
     _code: Statements
 
     def __init__(self, kernel: Kernel, target: Target, has_subgroups: bool) -> None:
-        self._kernel, self.loads, self._has_subgroups = kernel, kernel.loads, has_subgroups
+        self._kernel, self._has_subgroups = kernel, has_subgroups
         (reduced,) = kernel.reduced
         largest = max(map(load_of, kernel.loads), key=lambda own: own.nbytes, default=None)
         inner = largest and largest.inner
@@ -53,10 +56,16 @@ class ReductionWriter:
         self._rows_are_adjacent = inner in self._kept
         self._rounds = _rounds(kernel)
         self._has_scans = any(node.op == "scan" for node in kernel.reductions)
-        self._size, self._turns = self._choose_team(target)
+        self._size, turns = self._choose_team(target)
+        self._row = RowLoops(kernel, self._along, self._size, turns)
+        self.loads = self._row.loads
+        # Each online softmax, by its maximum.
+        sums = () if self._row.is_held else kernel.reductions
+        self._softmaxes = {own.maximum: own for own in map(softmax_of, sums) if own}
+        # For its sum, once that pass is done: the maximum, and the lane's own maximum and sum.
+        self._early: dict[Node, tuple[Node, str, str]] = {}
         # The name of what the earlier lanes of the team have contributed to each scan.
         self._prefixes: dict[Node, str] = {}
-        self._held: list[Names] = []
 
     def _choose_team(self, target: Target) -> tuple[int, int]:
         """The lanes of a team, and the turns of each."""
@@ -75,33 +84,30 @@ class ReductionWriter:
         return size, min(turns, hint(groups_for(length, size)))
 
     def write(self, code: Statements) -> Int:
-        self._code, size, count, length = code, self._size, extent(self._kept), extent(self._along)
+        self._code, size, count = code, self._size, extent(self._kept)
         per_group = LANES // size
         row, place, gap = f"lane / {size}", f"lane % {size}", 1
         if self._rows_are_adjacent:
             row, place, gap = f"lane % {per_group}", f"lane / {per_group}", per_group
         # Every lane must reach every barrier. So one past the last row gets that row, and no loops.
-        row, self._place = code.let(f"group * {per_group} + {row}"), code.let(place)
-        self._team = Team(code, size, gap, self._place)
+        row, place = code.let(f"group * {per_group} + {row}"), code.let(place)
+        self._team = Team(code, size, gap, place)
         is_live = code.names[IS_LIVE] = code.let(f"{row} < {code.index(count)}")
-        self._length = code.let(f"select(0, {code.index(length)}, {is_live})")
         code.bind(self._kept, code.let(f"min({row}, {code.index(count - 1)})"))
 
         per_row = [s for s in self._kernel.stages if set(s.axes).isdisjoint(self._along)]
         hoist(code, self._kernel, self._along)
         if size > 1 and any(stage.base for stage in per_row):
             code.add("storageBarrier();")  # the whole team has read what its first lane overwrites
-        # Whether every turn of a live row has a point.
-        self._is_even = isinstance(length, int) and length % (size * self._turns) == 0
-        if isinstance(length, int) and length <= size * self._turns and not self._has_scans:
-            self._held = self._turns_from(self._place)
+        self._row.begin(code, place)
         for nodes in self._rounds:
             self._write_round(nodes)
             hoist(code, self._kernel, self._along)
         if spanning := [stage for stage in self._kernel.stages if stage not in per_row]:
-            with self._pass([root for s in spanning for root in (*s.lookups, s.expr)]) as turns:
+            roots = [root for stage in spanning for root in (*stage.lookups, stage.expr)]
+            for turns in self._pass(roots, stores=True):
                 store_turns(code, turns, spanning)
-        with code.block(f"if ({is_live} & ({self._place} == 0))"):
+        with code.block(f"if ({is_live} & ({place} == 0))"):
             code.store(per_row)
         return groups_for(count, per_group)
 
@@ -110,14 +116,21 @@ class ReductionWriter:
         starts = {node: code.value(identity(node.detail.combine, node.dtype)) for node in nodes}
         # A lone lane has no earlier ones, so its scans need no pass of their own.
         summed = [node for node in nodes if node.op == "reduce" or self._size > 1]
-        totals = {node: code.let(starts[node], "var") for node in summed}
-        if summed:
-            with self._pass([node.args[0] for node in summed]) as turns:
+        totals = {node: code.let(starts[node], "var") for node in summed if node not in self._early}
+        online = {top: code.let("0.0", "var") for top in totals if top in self._softmaxes}
+        for turns in self._pass([node.args[0] for node in totals], stores=False) if totals else ():
+            for node, total in totals.items():
+                if node in online:
+                    self._update_softmax(node, total, online[node], turns)
+                    continue
                 for turn in turns:
-                    condition = "" if self._is_even or turn[IS_LIVE] == "true" else turn[IS_LIVE]
-                    with code.scope(turn):
-                        for node, total in totals.items():
-                            code.update(total, node.detail.combine, node.args[0], condition)
+                    code.update(total, node.detail.combine, self._operand(node, node.args[0], turn))
+        for top, total in online.items():
+            self._early[self._softmaxes[top].total] = top, code.let(totals[top]), total
+        for node in (own for own in summed if own in self._early):
+            top, own_top, total = self._early[node]
+            scale = apply("quick_exp", variable(own_top, node.dtype) - top)
+            totals[node] = code.let(code.value(variable(total, node.dtype) * scale), "var")
         reduced = {node: total for node, total in totals.items() if node.op == "reduce"}
         self._team.combine(reduced, self._has_subgroups)
         for node in nodes:
@@ -128,19 +141,35 @@ class ReductionWriter:
             else:
                 self._prefixes[node] = starts[node]
 
-    @contextlib.contextmanager
-    def _pass(self, roots: Sequence[Node]) -> Iterator[list[Names]]:
-        """Open the loop over this lane's elements of its row, and compute the roots in each turn."""
-        code, size, length = self._code, self._size, self._length
+    def _operand(self, reduction: Node, element: Node, turn: Names) -> Node:
+        """An element's value in one turn. Beyond the row's end it is the reduction's identity."""
+        with self._code.scope(turn):
+            value = variable(self._code.value(element), element.dtype)
+        if not self._row.may_lack_a_point(turn):
+            return value
+        neutral = identity(reduction.detail.combine, element.dtype)
+        return where(variable(turn[IS_LIVE], BOOL), value, neutral)
+
+    def _update_softmax(self, top: Node, highest: str, total: str, turns: list[Names]) -> None:
+        """Raise this lane's maximum, rescale its sum to that, and add the turns' terms."""
+        code, old = self._code, variable(highest, top.dtype)
+        values = [
+            self._operand(top, x, turn) for turn in turns for x in self._softmaxes[top].values
+        ]
+        new = functools.reduce(functools.partial(apply, "max"), values, old)
+        shift = where(new.eq(-math.inf), 0, new)
+        scaled = variable(total, top.dtype) * apply("quick_exp", old - shift)
+        with code.scope({}):
+            terms = sum((apply("quick_exp", x - shift) for x in values), scaled)
+            code.add(f"{total} = {code.value(terms)};")
+            code.add(f"{highest} = {code.value(new)};")
+
+    def _pass(self, roots: Sequence[Node], stores: bool) -> Iterator[list[Names]]:
+        """Open each loop over this lane's elements of its row, with the roots computed in it."""
+        code = self._code
         needed = walk(roots, code.names.__contains__)
         carries = {n: code.let(self._prefixes[n], "var") for n in needed if n.op == "scan"}
-        header = f"var k = {self._place}; k < {length}; k += {size * self._turns}"
-        if self._has_scans:  # each lane then takes a run of adjacent elements
-            run = code.let(f"({length} + {size - 1}) / {size}")
-            first = code.let(f"{self._place} * {run}")
-            header = f"var k = {first}; k < min({length}, {first} + {run}); k++"
-        with contextlib.nullcontext() if self._held else code.block(f"for ({header})"):
-            turns = self._held or self._turns_from("k", is_inside=True)
+        for turns in self._row.loops(stores):
             for turn in turns:
                 with code.scope(turn):
                     for node, carry in carries.items():
@@ -150,17 +179,6 @@ class ReductionWriter:
                     for root in roots:
                         code.value(root)
             yield turns
-
-    def _turns_from(self, first: str, is_inside: bool = False) -> list[Names]:
-        """A scope for each turn. `is_inside` says that the first is known to have a point."""
-        code, turns = self._code, [Names() for _ in range(self._turns)]
-        for at, turn in enumerate(turns):
-            with code.scope(turn):
-                position = code.let(f"{first} + {at * self._size}")
-                is_known = is_inside and (self._is_even or not at)
-                turn[IS_LIVE] = "true" if is_known else code.let(f"{position} < {self._length}")
-                code.bind(self._along, position)
-        return turns
 
 
 def _rounds(kernel: Kernel) -> list[list[Node]]:

@@ -89,11 +89,11 @@ class Statements:
                 self.names[node] = self.let(self._node(node))
         return self.names[root]
 
-    def update(self, name: str, combine: str, operand: Node, condition: str = "") -> None:
-        """Combine a value into a variable, if the condition holds."""
+    def update(self, name: str, combine: str, operand: Node) -> None:
+        """Combine a value into a variable."""
         with self.scope({}):
             total = self.value(combined(combine, variable(name, operand.dtype), operand))
-        self.add(f"{name} = {f'select({name}, {total}, {condition})' if condition else total};")
+        self.add(f"{name} = {total};")
 
     def index(self, at: Int) -> str:
         return f"i32({at})" if isinstance(at, int) else self.arguments.polynomial(at, self._atom)
