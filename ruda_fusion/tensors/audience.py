@@ -34,7 +34,8 @@ class Audience(NamedTuple):
         trace, template = ran.trace, ran.template
         trace = trace._replace(lines=tuple(lines[at] for at in ran.positions) if lines else ())
         # A slot is no address, and a temporary needs only to differ from the others.
-        storages = tuple(ran.slots.get(at, -1 - at) for at in range(len(trace.states)))
+        count = len(trace.states)
+        storages = tuple(map(ran.slots.get, range(count), range(-1, -1 - count, -1)))
         event = events.Flushed(trace, template, cause, storages, device=str(device))
         unused = len(template.unused)
         kernels, fused = len(template.kernel_steps), len(trace.entries) - unused

@@ -67,8 +67,6 @@ class Shader:
     writes: tuple[bool, ...]
     # The type of each number and each scalar, as a letter of `struct`.
     parameters: str
-    # Whether it may raise the flag for a bad index.
-    has_checks: bool
 
 
 # A kernel written in Python. It takes its storages, its numbers, its scalars and its grid.

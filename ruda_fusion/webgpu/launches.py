@@ -20,6 +20,8 @@ PARAMETER_BYTES = 2**19
 # One launch's parameters may have this many bytes, and start at a multiple of the second number.
 MAX_RECORD_BYTES, RECORD_ALIGNMENT = 2**14, 256
 MAX_BIND_GROUPS = 2**14
+# Reads go through one buffer of this size. A new one for each would take several times as long.
+STAGING_BYTES = 2**23
 _COMPUTE = wgpu.ShaderStage.COMPUTE
 
 
@@ -48,7 +50,8 @@ class Launcher:
         self._encoder: Any = None
         self._pass: Any = None
         self._records = bytearray()
-        self._has_checked = False
+        self._staging: Any = None
+        self._has_failed = False
 
         size = PARAMETER_BYTES + 2 * MAX_RECORD_BYTES
         self._parameters = gpu.create_buffer(size=size, usage="UNIFORM|COPY_DST")
@@ -97,7 +100,6 @@ class Launcher:
                 record += b"".join(map(_field, letters, values))
             start = len(self._records)
             self._records += record + bytes(-len(record) % RECORD_ALIGNMENT)
-            self._has_checked |= shader.has_checks
             self._pass = self._pass or self._open_encoder().begin_compute_pass()
             handles = native.handle_of(self._pass), native.handle_of(pipeline)
             native.dispatch(*handles, group, common, start, grid)
@@ -128,24 +130,37 @@ class Launcher:
                 self._gpu.queue.write_buffer(buffer, start, padded)
 
     def read(self, buffer: Any, start: int, into: memoryview) -> None:
-        self.submit()
+        """Wait for all work, and fetch some bytes. The flag for a bad index comes along."""
+        for at in range(0, len(into), STAGING_BYTES):
+            self._read_part(buffer, start + at, into[at : at + STAGING_BYTES])
+
+    def _read_part(self, buffer: Any, start: int, into: memoryview) -> None:
+        # An interrupt may leave the buffer mapped, so it is kept only once it is free again.
+        staging, self._staging = self._staging, None
+        staging = staging or self._gpu.create_buffer(
+            size=STAGING_BYTES + 16, usage="MAP_READ|COPY_DST"
+        )
         skipped = start % 4
-        size = skipped + len(into)
-        data = self._gpu.queue.read_buffer(buffer, start - skipped, size + -size % 4)
-        into[:] = data[skipped:size]
+        size = skipped + len(into) + -(skipped + len(into)) % 4
+        self._end_pass()
+        self._open_encoder().copy_buffer_to_buffer(self._failure, 0, staging, 0, 4)
+        self._open_encoder().copy_buffer_to_buffer(buffer, start - skipped, staging, 8, size)
+        self.submit()
+        staging.map_async("READ_NOSYNC", 0, 8 + size).sync_wait()
+        data = staging.read_mapped(0, 8 + size, copy=False)
+        self._has_failed, into[:] = any(data[:4]), data[8 + skipped :][: len(into)]
+        staging.unmap()
+        self._staging = staging
 
     def wait(self) -> None:
         self.read(self._failure, 0, memoryview(bytearray(4)))
 
     def take_failure(self) -> bool:
-        """Whether a kernel has met a bad index since the last call. It may wait for all work."""
-        flag = bytearray(4)
-        if self._has_checked:
-            self.read(self._failure, 0, memoryview(flag))
-            self._has_checked = False
-        if any(flag):
+        """Whether a kernel before the last read has met a bad index. It lowers the flag."""
+        has_failed, self._has_failed = self._has_failed, False
+        if has_failed:
             self.write(self._failure, memoryview(bytes(4)))
-        return any(flag)
+        return has_failed
 
     def release_buffers(self) -> None:
         """From now on, no unsubmitted work and no bind group refers to a buffer."""

@@ -166,8 +166,8 @@ class WebGpuRuntime(Runtime):
                 else RuntimeError
             )
             raise kind(f"this tensor was never computed: {failure}") from failure
-        self._raise_for_bad_indices()
         self._launcher.read(self._buffers[slot], start, into)
+        self._raise_for_bad_indices()
 
     def empty_cache(self) -> None:
         self._pool.empty()

@@ -72,15 +72,13 @@ def emit(
         access = "read_write" if value in written else "read"
         item = forms[value].item
         head.append(f"@group(0) @binding({at}) var<storage, {access}> {buffer}: array<{item}>;\n")
-    has_checks = "&failure" in body
-    head += [_FAILURE * has_checks, _WIDTH * shuffles]
+    head += [_FAILURE * ("&failure" in body), _WIDTH * shuffles]
     for (array, item), length in code.shared.items():
         head.append(f"var<workgroup> {array}: array<{item}, {length}>;\n")
     letters = ("f" if node.dtype.is_float else "q" for node in arguments.scalars)
     options = {
         "writes": tuple(value in written for value, _ in arguments.buffers),
         "parameters": "q" * len(arguments.numbers) + "".join(letters),
-        "has_checks": has_checks,
     }
     text = "\n".join([f"// {name}\n{''.join(head)}", *helpers_of(body, abilities.shortcuts), body])
     return Source(name, text, arguments, ends[-1], options)
