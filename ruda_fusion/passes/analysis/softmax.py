@@ -25,7 +25,7 @@ def softmax_of(total: Node) -> Softmax | None:
     is_shared = maximum.op == "reduce" and all(other is maximum for other in others)
     if not is_shared or maximum.detail != ("max", total.detail.axes):
         return None
-    is_alike = _operands(maximum.args, "max") == _operands(values, "max")
+    is_alike = {*_operands(maximum.args, "max")} == {*_operands(values, "max")}
     return Softmax(maximum, total, values) if is_alike else None
 
 
