@@ -26,7 +26,7 @@ from ruda_fusion.passes.analysis.memory import dominant_accesses
 from ruda_fusion.symbolic import Int, elements, power_above, power_below
 
 # The lanes across a transpose.
-TRANSPOSE_LANES = 8
+TRANSPOSE_LANES = 16
 # The bytes that a lane should load and store. With fewer, too little is in flight.
 LANE_BYTES = 64
 
@@ -60,9 +60,9 @@ class ElementwiseWriter:
         width, height = self._width, LANES // self._width
         rows, columns = extent(self._down), extent(self._across)
         across = groups_for(columns, width)
-        column = code.let(f"group % ({code.index(across)}) * {width} + lane % {width}")
-        band = f"group / ({code.index(across)})"
-        first = code.let(f"{band} * {height * self._turns} + lane / {width}")
+        (band, strip), (down, along) = code.divmod("group", across), code.divmod("lane", width)
+        column = code.let(f"{strip} * {width} + {along}")
+        first = code.let(f"{band} * {height * self._turns} + {down}")
         with code.block(
             f"if (({column} < {code.index(columns)}) & ({first} < {code.index(rows)}))"
         ):

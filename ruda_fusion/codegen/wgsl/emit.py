@@ -60,7 +60,8 @@ def emit(
         for at, (first, stop) in enumerate(
             zip(map(code.index, ends), map(code.index, ends[1:]), strict=False)
         ):
-            call = f"part{at}(group - ({first}), i32(lane));"
+            # The remainder tells the driver that no index into workgroup memory needs a clamp.
+            call = f"part{at}(group - ({first}), i32(lane % {LANES}u));"
             code.add(f"if (group >= {first} && group < {stop}) {{ {call} }}")
     body = re.sub(r"\b[nc]\d+\b", r"given.\g<0>", "\n".join(code.lines)) + "\n"
 

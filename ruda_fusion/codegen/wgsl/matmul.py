@@ -57,7 +57,7 @@ class MatmulWriter:
         used = [frozenset[Var]().union(*(own.axes for own in side)) for side in factors]
         # Columns are the side along which the result is contiguous.
         self._order = (1, 0) if kept and kept[-1] in used[0] - used[1] else (0, 1)
-        lanes = {"lhs": f"lane / {SIDE}", "rhs": f"lane % {SIDE}"}
+        lanes = {"lhs": f"(lane >> {SIDE.bit_length() - 1}u)", "rhs": f"(lane & {SIDE - 1})"}
         self._sides: list[Side] = []
         self._quads: dict[tuple[str, Node], Quad | None] = {}
         for (name, lane), at in zip(lanes.items(), self._order, strict=True):
@@ -80,11 +80,10 @@ class MatmulWriter:
         if not decide(depth * len(self._kernel.reductions), 2 * MAX_ITERATIONS):
             raise TooLarge(f"WebGPU cannot multiply matrices of this size {hint(depth):,} deep")
         down, across = (groups_for(extent(own.axes), tile) for own in self._sides)
-        code.bind(self._batch, code.let(f"group / ({code.index(down * across)})"))
-        self._firsts = {
-            "lhs": code.let(f"group / ({code.index(across)}) % ({code.index(down)}) * {tile}"),
-            "rhs": code.let(f"group % ({code.index(across)}) * {tile}"),
-        }
+        above, column = code.divmod("group", across)
+        batch, row = code.divmod(above, down)
+        code.bind(self._batch, batch)
+        self._firsts = {"lhs": code.let(f"{row} * {tile}"), "rhs": code.let(f"{column} * {tile}")}
         for side in self._sides:
             code.share(side.staged, "vec4f", LANES * self._vectors)
         self._finish({node: self._multiply(node.args[0]) for node in self._kernel.reductions})
@@ -94,22 +93,25 @@ class MatmulWriter:
         """Returns the name of an array with this lane's block of the tile, row by row."""
         code, vectors = self._code, range(self._vectors)
         totals = [[code.let("vec4f()", "var") for _ in vectors] for _ in range(4 * self._vectors)]
+        quads = {
+            code.let("vec4f()", "var"): (dot.args[at], side, turn)
+            for at, side in zip(self._order, self._sides, strict=True)
+            for turn in vectors
+        }
+        # An iteration fetches one slice while it multiplies the one before. The first has zeros.
         stop = f"{code.index(extent(self._depth))} + {SIDE}"
-        # Each iteration fetches a slice, and multiplies the one before it meanwhile.
         with code.block(f"for (var start = 0; start < {stop}; start += {SIDE})"):
-            fetched = {
-                self._staged(side, *self._own_quad(side, turn)): self._fetch(
-                    dot.args[at], side, turn
-                )
-                for at, side in zip(self._order, self._sides, strict=True)
-                for turn in vectors
-            }
-            steps = f"for (var step = 0; step < {SIDE // 4}; step++)"
-            with code.block("if (start > 0)"), code.block(steps):
-                self._accumulate(totals)
+            for name, (_, side, turn) in quads.items():
+                code.add(f"{self._staged(side, *self._own_quad(side, turn))} = {name};")
             code.add("workgroupBarrier();")
-            for place, quad in fetched.items():
-                code.add(f"{place} = {quad};")
+            for name, source in quads.items():
+                code.add(f"{name} = {self._fetch(*source)};")
+            if self._vectors > 1:
+                for step in range(SIDE // 4):
+                    self._accumulate(totals, str(step))
+            else:  # a loop compiles faster
+                with code.block(f"for (var step = 0; step < {SIDE // 4}; step++)"):
+                    self._accumulate(totals, "step")
             code.add("workgroupBarrier();")
         return code.let(f"array({', '.join(name for row in totals for name in row)})", "var")
 
@@ -118,15 +120,16 @@ class MatmulWriter:
 
         Adjacent lanes take adjacent memory, so that their loads coalesce.
         """
-        number, run = f"(lane + {turn * LANES})", (SIDE if side.is_deep else self._tile) // 4
-        places = f"({number} % {run})", f"({number} / {run})"
+        run = (SIDE if side.is_deep else self._tile) // 4
+        slow, fast = self._code.divmod("lane", run)
+        places = fast, f"({slow} + {turn * LANES // run})"
         return places if side.is_deep else places[::-1]
 
-    def _staged(self, side: Side, deep: str, along: str) -> str:
+    def _staged(self, side: Side, deep: str, along: str, beyond: int = 0) -> str:
         """Where a quad is staged. The swizzle spreads the quads of one row over the banks."""
         if side.is_deep:
-            return f"{side.staged}[{deep} * {self._tile} + ({along} ^ ({deep} * 2))]"
-        return f"{side.staged}[{deep} * {self._tile // 4} + {along}]"
+            return f"{side.staged}[{deep} * {self._tile} + ({along} ^ ({deep} * 2)) + {beyond}]"
+        return f"{side.staged}[{deep} * {self._tile // 4} + {along} + {beyond}]"
 
     def _fetch(self, factor: Node, side: Side, turn: int) -> str:
         """Load a quad. It has zeros beyond the depth, and junk beyond the side, which is unused."""
@@ -139,7 +142,7 @@ class MatmulWriter:
         with code.scope({}):
             code.bind(*other)
             if quad := self._quads[side.staged, factor]:
-                code.bind(quad.axes, code.let(f"{first} / 4"))
+                code.bind(quad.axes, code.let(f"{first} >> 2u"))
                 values = list(map(code.value, quad.elements))
             else:
                 values = [self._value_at(factor, run, f"{first} + {at}") for at in range(4)]
@@ -155,9 +158,9 @@ class MatmulWriter:
             self._code.bind(axes, self._code.let(position))
             return self._code.value(node)
 
-    def _accumulate(self, totals: list[list[str]]) -> None:
+    def _accumulate(self, totals: list[list[str]], step: str) -> None:
         """Add the products of four steps of the depth."""
-        for lefts, rights in zip(*map(self._operands, self._sides), strict=True):
+        for lefts, rights in zip(*(self._operands(own, step) for own in self._sides), strict=True):
             columns = [
                 f"vec4f({', '.join(rights[at : at + 4])})" for at in range(0, len(rights), 4)
             ]
@@ -166,17 +169,17 @@ class MatmulWriter:
                 for column, total in zip(columns, row, strict=True):
                     self._code.add(f"{total} = fma(vec4f({left}), {column}, {total});")
 
-    def _operands(self, side: Side) -> list[list[str]]:
+    def _operands(self, side: Side, step: str) -> list[list[str]]:
         """For each of four steps of the depth, this lane's elements of a factor."""
 
         def quads(deep: str, count: int) -> list[str]:
-            places = (f"({side.lane} + {SIDE * at})" for at in range(count))
-            return [self._code.let(self._staged(side, deep, along)) for along in places]
+            places = (self._staged(side, deep, side.lane, SIDE * at) for at in range(count))
+            return list(map(self._code.let, places))
 
         if side.is_deep:
-            own = quads("step", 4 * self._vectors)
+            own = quads(step, 4 * self._vectors)
             return [[f"{quad}.{part}" for quad in own] for part in _PARTS]
-        steps = (quads(f"(step * 4 + {at})", self._vectors) for at in range(4))
+        steps = (quads(f"({step} * 4 + {at})", self._vectors) for at in range(4))
         return [[f"{quad}.{part}" for quad in own for part in _PARTS] for own in steps]
 
     def _finish(self, blocks: dict[Node, str]) -> None:

@@ -86,11 +86,12 @@ class ReductionWriter:
     def write(self, code: Statements) -> Int:
         self._code, size, count = code, self._size, extent(self._kept)
         per_group = LANES // size
-        row, place, gap = f"lane / {size}", f"lane % {size}", 1
         if self._rows_are_adjacent:
-            row, place, gap = f"lane % {per_group}", f"lane / {per_group}", per_group
+            (place, row), gap = code.divmod("lane", per_group), per_group
+        else:
+            (row, place), gap = code.divmod("lane", size), 1
         # Every lane must reach every barrier. So one past the last row gets that row, and no loops.
-        row, place = code.let(f"group * {per_group} + {row}"), code.let(place)
+        row = code.let(f"group * {per_group} + {row}")
         self._team = Team(code, size, gap, place)
         is_live = code.names[IS_LIVE] = code.let(f"{row} < {code.index(count)}")
         code.bind(self._kept, code.let(f"min({row}, {code.index(count - 1)})"))

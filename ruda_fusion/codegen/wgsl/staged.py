@@ -56,8 +56,9 @@ class StagedWriter:
     def write(self, code: Statements) -> Int:
         advance = self._width - self._count
         across = groups_for(self._across.size + self._count - 1, advance)
-        top = code.let(f"group / ({code.index(across)}) * {self._height}")
-        left = code.let(f"group % ({code.index(across)}) * {advance} - {self._count - 1}")
+        band, strip = code.divmod("group", across)
+        top = code.let(f"{band} * {self._height}")
+        left = code.let(f"{strip} * {advance} - {self._count - 1}")
         code.share("staged", "u32", self._height * (self._width + 1))
         self._compute(code, top, left)
         code.add("workgroupBarrier();")
@@ -73,13 +74,10 @@ class StagedWriter:
 
     def _compute(self, code: Statements, top: str, left: str) -> None:
         run, rows = self._height if self._transposes else self._width, extent(self._down)
-        results = {}
+        (slow, fast), results = code.divmod("lane", run), {}
         for turn in range(self._turns):
-            fast, slow = (
-                f"lane % {run} + {turn * LANES % run}",
-                f"lane / {run} + {turn * LANES // run}",
-            )
-            row, column = map(code.let, (fast, slow) if self._transposes else (slow, fast))
+            own = f"{fast} + {turn * LANES % run}", f"{slow} + {turn * LANES // run}"
+            row, column = map(code.let, own if self._transposes else own[::-1])
             with code.scope({}):
                 position = code.names[self._across] = code.let(f"{left} + {column}")
                 is_live = (
@@ -96,7 +94,7 @@ class StagedWriter:
         stage, count, bits = self._stage, self._count, 8 * self._itemsize
         words, buffer = self._width // count, code.arguments.buffer(stage.value, INT32)
         with code.block(f"for (var at = lane; at < {self._height * words}; at += {LANES})"):
-            row, word = code.let(f"at / {words}"), code.let(f"at % {words}")
+            row, word = code.divmod("at", words)
             is_own = f"({word} < {words - 1}) & ({top} + {row} < {code.index(extent(self._down))})"
             with code.block(f"if ({is_own})"):
                 code.bind(self._down, code.let(f"{top} + {row}"))
@@ -111,7 +109,7 @@ class StagedWriter:
                 )
                 mask, target = (
                     code.let(" | ".join(ones)),
-                    f"&{buffer}[({start} + {first}) / {count}]",
+                    f"&{buffer}[u32({start} + {first}) / {count}u]",
                 )
                 with code.block(f"if ({mask} == 0xffffffffu)"):
                     code.add(f"atomicStore({target}, {value});")

@@ -79,7 +79,7 @@ class Team:
             self._share(totals)
             code.add("workgroupBarrier();")
             step = code.let(f"max({self._gap}, {WIDTH})")
-            first = code.let(f"lane - lane % {span} + lane % {step}")
+            first = code.let(f"(lane & {LANES - span}) + (lane & ({step} - 1))")
             self._take(totals, first)
             with code.block(f"for (var at = {step}; at < {span}; at += {step})"):
                 self._add(totals, f"{first} + at")

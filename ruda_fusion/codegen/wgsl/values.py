@@ -83,6 +83,11 @@ class Statements:
         for axis, digit in zip(axes, unflatten(position.expr, [a.size for a in axes]), strict=True):
             self.names[axis] = self.let(self.index(digit))
 
+    def divmod(self, number: str, size: Int) -> tuple[str, str]:
+        """Names for the quotient and the remainder of a number that is not negative."""
+        a, b = f"u32({number})", f"u32({self.index(size)})"
+        return self.let(f"i32({a} / {b})"), self.let(f"i32({a} % {b})")
+
     def value(self, root: Node) -> str:
         for node in walk([root], self.names.__contains__):
             if node not in self.names:
