@@ -76,6 +76,8 @@ class BufferPool:
         try:
             return self._gpu.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
         except wgpu.GPUError as error:
+            if "device is lost" in str(error):
+                raise RuntimeError("the driver has lost the device; restart the process") from error
             if not self._idle_bytes:
                 raise torch.OutOfMemoryError(
                     f"the adapter has no room for {size:,} bytes"

@@ -12,6 +12,8 @@ from ruda_fusion.engine import dispatcher, limits
 from ruda_fusion.engine.size_history import SizeHistory
 from ruda_fusion.replay.recording.graph import EMPTY, RecordedOp, TensorRef
 from ruda_fusion.replay.sizes.binding import quick
+from ruda_fusion.symbolic import Guards
+from ruda_fusion.symbolic.fitting import Pattern, fit
 from ruda_fusion.tensors.traces import TraceForm, TraceRun, split
 from ruda_fusion.trace.call import scalar_range
 from ruda_fusion.trace.ops import Layout, Number, Op
@@ -21,6 +23,8 @@ from ruda_fusion.trace.trace import Entry, SlotState, Trace
 from ruda_fusion.webgpu.calls import DeviceOp, DeviceOps
 
 MAX_PLANS = 1024
+# A trace of this many ops is too slow to compile again for a little more speed at another size.
+MIN_GENERAL_OPS = 128
 _INPUT, _KEPT = int(SlotState.REAL | SlotState.ALIVE), int(SlotState.DEMANDED | SlotState.ALIVE)
 
 # A template, and a function from a trace's numbers to its plan's, or to None.
@@ -83,7 +87,9 @@ class Planner:
         for template, evaluate in templates:
             if (filled := evaluate(numbers)) is not None:
                 return Plan(template, filled)
-        compilation = Compilation(trace, self._history.samples_for(trace))
+        guards = Guards(is_general=len(trace.entries) >= MIN_GENERAL_OPS)
+        sizes = fit(self._history.samples_for(trace), guards)
+        compilation = Compilation(trace, Pattern(guards, sizes, sizes))
         with dispatcher.BelowDispatch():
             compilation.optimise(self._backend)
             template = compilation.template(compilation.build(compilation.kernels))

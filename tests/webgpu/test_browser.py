@@ -18,6 +18,7 @@ from ruda_fusion.tensors.internals import current_settings
 from ruda_fusion.tensors.traces import SizedCall, TraceStep, assemble, split
 from ruda_fusion.webgpu.calls import is_known
 from ruda_fusion.webgpu.plans import Planner
+from ruda_fusion.webgpu.probe import probe_source
 
 # It returns the messages of the compiler.
 COMPILE = """
@@ -42,7 +43,9 @@ def program():
     image = F.conv2d(x.view(2, 10, 20, 30), x[:10, :90].reshape(10, 10, 3, 3), padding=1)
     rows = x.softmax(1), x.cumsum(1), x.argmax(0), x.sort(), (x @ x.T).relu()
     scatters = x.scatter_add(0, whole, x), whole.scatter_add(0, whole, whole), x.gather(0, whole)
-    return total, narrow, image, rows, scatters, torch.cat([*x]), torch.empty(9).normal_()
+    long = torch.randn(3, 50001).bfloat16()
+    large = long.log_softmax(1), long.T.contiguous(), long[:, :-1] > 0, torch.randn(2048, 8) @ torch.randn(8, 1024)
+    return total, narrow, image, rows, scatters, large, torch.cat([*x]), torch.empty(9).normal_()
 
 
 class Steps(TracingMode):
@@ -92,5 +95,6 @@ def test_kernels_compile_within_a_browsers_limits(page):
     plans = (planner.prepare(run).plan for run in steps.runs)
     sources = {step.code.source for plan in plans for step in plan.template.kernel_steps}
     assert len(sources) > 40
+    sources.add(probe_source())  # it has all of the shortcuts
     assert page.execute_async_script(COMPILE, sorted(sources)) == []
     assert page.execute_async_script(COMPILE, ["const x = 1.0 / 0.0;"]) != []

@@ -103,6 +103,20 @@ def test_limits_are_refused_and_the_device_goes_on(wgpu):
     assert (x + 1).tolist() == [2] * 4
 
 
+def test_a_lost_device_raises(wgpu, adapter):
+    from wgpu.backends.wgpu_native._ffi import lib
+
+    from ruda_fusion.webgpu import adapters, native, runtime
+
+    other = runtime.WebGpuRuntime(adapters.adapters()[adapter])
+    other.grow(1, 4)
+    lib.wgpuDeviceDestroy(native.handle_of(other._launcher._gpu))
+    with pytest.raises(RuntimeError, match="has lost the device"):
+        other.grow(2, 4)
+    with pytest.raises(Exception, match="device is lost"):
+        other.read(1, 0, memoryview(bytearray(4)))
+
+
 def test_buffers_are_pooled_and_freed(wgpu):
     before = torch.wgpu.memory_allocated()
     x = torch.ones(1000, device=wgpu)
