@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import os
 import re
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -30,13 +32,30 @@ def adapters() -> dict[str, Any]:
     # crashes on import. The choice is refused if the program has used wgpu already.
     with contextlib.suppress(RuntimeError):
         set_instance_extras(backends=["Primary"])
-    found = [
-        own for own in wgpu.gpu.enumerate_adapters_sync() if own.info["backend_type"] in _INTERFACES
-    ]
+    with _lavapipe_without_avx512():
+        listed = wgpu.gpu.enumerate_adapters_sync()
+    found = [own for own in listed if own.info["backend_type"] in _INTERFACES]
     hardware = (own for kind in _TYPES for own in found if own.info["adapter_type"] == kind)
     software = [own for own in found if own.info["adapter_type"] == "CPU"]
     named = {f"{NAME}:{at}": own for at, own in enumerate(hardware)}
     return named | {f"{NAME}:cpu": own for own in software[:1]}
+
+
+@contextlib.contextmanager
+def _lavapipe_without_avx512() -> Iterator[None]:
+    """LLVM miscompiles a masked `vpternlog`, as in a selection of `copysign` (LLVM issue 157929).
+
+    Mesa reads the variable once, when it is loaded.
+    """
+    name = "GALLIUM_OVERRIDE_CPU_CAPS"
+    if name in os.environ or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        yield
+        return
+    os.environ[name] = "avx"
+    try:
+        yield
+    finally:
+        del os.environ[name]
 
 
 def device(name: str) -> torch.device:

@@ -44,7 +44,12 @@ def program():
     rows = x.softmax(1), x.cumsum(1), x.argmax(0), x.sort(), (x @ x.T).relu()
     scatters = x.scatter_add(0, whole, x), whole.scatter_add(0, whole, whole), x.gather(0, whole)
     long = torch.randn(3, 50001).bfloat16()
-    large = long.log_softmax(1), long.T.contiguous(), long[:, :-1] > 0, torch.randn(2048, 8) @ torch.randn(8, 1024)
+    large = (
+        long.log_softmax(1),
+        long.T.contiguous(),
+        long[:, :-1] > 0,
+        torch.randn(2048, 8) @ torch.randn(8, 1024),
+    )
     return total, narrow, image, rows, scatters, large, torch.cat([*x]), torch.empty(9).normal_()
 
 

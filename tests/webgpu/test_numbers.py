@@ -46,6 +46,11 @@ def test_functions_of_two_arguments(wgpu):
     check(wgpu, fn, *torch.cat([pairs, steep]).T, rtol=1.3e-6, atol=1e-37)
 
 
+def test_odd_powers_keep_their_digits(wgpu):
+    """With AVX-512, lavapipe's LLVM loses a mask in this kernel."""
+    check(wgpu, torch.pow, torch.randn(50, 5) * 5, torch.randint(-9, 9, (50, 5)).float())
+
+
 def test_quotients_remainders_and_powers_of_two_are_exact(wgpu):
     x, y = torch.randn(2, 2000)
 
