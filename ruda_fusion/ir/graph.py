@@ -206,6 +206,8 @@ class Kernel(_Computation):
     has_filters: bool = False
     # Whether one of the stages that it was made of `is_matmul`.
     has_matmuls: bool = False
+    # Whether its narrow results pass through shared memory, to be stored as whole words.
+    is_staged: bool = False
     # If it is persistent: the programs that it has, which take turns at its tiles.
     programs: int | None = None
 

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 
 # The widest load or store. Every storage starts on a multiple of this many bytes.
 VECTOR_BYTES = 16
+# The unit of memory that a lane can store without touching its neighbours, on every GPU.
+WORD_BYTES = 4
 # Memory moves in sectors of this size. An access with a longer stride wastes most of each sector.
 SECTOR_BYTES = 32
 # The shared memory that a tile may use. Some GPUs have only 99 KB, and reductions need a part.
 STAGED_BYTES = 2**16
 # The threads in a warp. They run in step, and exchange values without shared memory.
 WARP = 32
+# The threads of every tile, on a target that `moves_words`.
+WORKGROUP = 256
 # In a matmul of more rows than this, unpacking a weight once is faster than doing so in each tile.
 MAX_PACKED_ROWS = 256
 # The rows and the columns in a tile of a large generated matmul.

@@ -17,12 +17,11 @@ from ruda_fusion.ir.dtypes import BOOL, INT8, INT16, INT32, DType
 from ruda_fusion.ir.graph import Graph, Kernel, Stage, is_worth_specialising, renumbering, splitting
 from ruda_fusion.ir.node import Node, Value, apply, load
 from ruda_fusion.ir.rewrite import Rewriter
-from ruda_fusion.ir.target import VECTOR_BYTES, Target
+from ruda_fusion.ir.target import VECTOR_BYTES, WORD_BYTES, Target
 from ruda_fusion.passes.analysis.cost import is_negligible
 from ruda_fusion.passes.analysis.memory import dominant_accesses, is_interleaved
 from ruda_fusion.symbolic import Int, Var, divisor, floordiv, quotient, split_constant
 
-WORD_BYTES = 4
 # The nodes that a kernel may have after unrolling.
 MAX_NODES = 600
 # A kernel of up to this many nodes is unrolled further, until its accesses step by whole vectors.

@@ -19,7 +19,7 @@ from ruda_fusion.ir.dtypes import INT32, DType
 from ruda_fusion.ir.graph import Dim, Kernel, Stage
 from ruda_fusion.ir.node import Node, apply, identity
 from ruda_fusion.ir.rewrite import walk
-from ruda_fusion.passes.analysis.softmax import softmax_of
+from ruda_fusion.ir.softmax import softmax_of
 
 
 def _accumulator_type(dtype: DType) -> DType:

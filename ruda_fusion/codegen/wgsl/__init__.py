@@ -6,7 +6,8 @@ read as 32-bit words, and every other type is unpacked from those.
 
     emit.py         the whole shader: its bindings, its parameters, its entry point
     elementwise.py  reductions.py  matmul.py    map each kind of kernel onto workgroups
-    workgroups.py   what those three share      teams.py        combines the lanes' totals
+    staged.py       narrow stores in odd rows   workgroups.py   what all of those share
+    rows.py         a team's loops over a row   teams.py        combines the lanes' totals
     values.py       nodes, loads and stores     buffers.py      the type of each buffer
     primitives.py   each primitive and cast     functions.py    mathematical functions
     library.wgsl    helpers that work on bits   shortcuts.wgsl  faster forms, for some drivers

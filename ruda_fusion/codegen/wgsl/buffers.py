@@ -11,9 +11,8 @@ from typing import NamedTuple
 from ruda_fusion.ir.dtypes import DType
 from ruda_fusion.ir.graph import Stage
 from ruda_fusion.ir.node import Node, Value
+from ruda_fusion.ir.target import WORD_BYTES
 from ruda_fusion.symbolic import Int, divisor, floordiv, split_constant
-
-WORD_BYTES = 4
 
 
 class BufferForm(NamedTuple):

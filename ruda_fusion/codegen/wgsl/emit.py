@@ -11,10 +11,10 @@ from ruda_fusion.codegen.backend import KernelArguments, Source
 from ruda_fusion.codegen.wgsl.buffers import buffer_forms
 from ruda_fusion.codegen.wgsl.elementwise import ElementwiseWriter
 from ruda_fusion.codegen.wgsl.helpers import helpers_of
-from ruda_fusion.codegen.wgsl.matmul import MatmulWriter
+from ruda_fusion.codegen.wgsl.matmul import TiledProduct
 from ruda_fusion.codegen.wgsl.primitives import type_name
 from ruda_fusion.codegen.wgsl.reductions import ReductionWriter
-from ruda_fusion.codegen.wgsl.staged import StagedWriter, pays_to_stage
+from ruda_fusion.codegen.wgsl.staged import StagedWriter
 from ruda_fusion.codegen.wgsl.teams import WIDTH
 from ruda_fusion.codegen.wgsl.values import Statements
 from ruda_fusion.codegen.wgsl.workgroups import LANES, Abilities, TooLarge, Writer
@@ -87,10 +87,10 @@ def emit(
 
 def _writer(part: Kernel, target: Target, abilities: Abilities) -> Writer:
     if part.has_dots:
-        return MatmulWriter(part, target)
+        return TiledProduct(part, target)
     if part.reductions:
-        return ReductionWriter(part, target, abilities.has_subgroups)
-    return (StagedWriter if pays_to_stage(part, target) else ElementwiseWriter)(part, target)
+        return ReductionWriter(part, abilities.has_subgroups)
+    return StagedWriter(part) if part.is_staged else ElementwiseWriter(part)
 
 
 def _parameters(arguments: KernelArguments) -> str:

@@ -43,7 +43,7 @@ class Quad(NamedTuple):
     elements: list[Node]
 
 
-class MatmulWriter:
+class TiledProduct:
     """Writes one kernel. Several dots in it share their axes, and run one after the other."""
 
     _code: Statements

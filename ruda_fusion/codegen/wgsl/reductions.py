@@ -16,28 +16,16 @@ from ruda_fusion.codegen.wgsl.workgroups import (
     LANES,
     MAX_ITERATIONS,
     TooLarge,
-    busy_lanes,
     groups_for,
     hoist,
-    most_turns,
     store_turns,
 )
 from ruda_fusion.ir.dtypes import BOOL
 from ruda_fusion.ir.graph import Kernel, extent
 from ruda_fusion.ir.node import Node, apply, identity, where
 from ruda_fusion.ir.rewrite import walk
-from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.analysis.cost import is_negligible, loaded_bytes
-from ruda_fusion.passes.analysis.memory import load_of
-from ruda_fusion.passes.analysis.softmax import softmax_of
-from ruda_fusion.symbolic import Int, decide, elements, hint, power_above, power_below
-
-# The bytes that the turns of a lane load. More would take too many registers.
-TURN_BYTES = 128
-# The elements of a lane's run in a scan, or in a kernel that is too small to be worth any barrier.
-RUN_LENGTH = 16
-# Where rows lie side by side in memory, a workgroup takes this many, so that its loads coalesce.
-MIN_ADJACENT_ROWS = 32
+from ruda_fusion.ir.softmax import softmax_of
+from ruda_fusion.symbolic import Int, decide, hint
 
 
 class ReductionWriter:
@@ -45,18 +33,17 @@ class ReductionWriter:
 
     _code: Statements
 
-    def __init__(self, kernel: Kernel, target: Target, has_subgroups: bool) -> None:
-        self._kernel, self._has_subgroups = kernel, has_subgroups
-        (reduced,) = kernel.reduced
-        largest = max(map(load_of, kernel.loads), key=lambda own: own.nbytes, default=None)
-        inner = largest and largest.inner
-        in_order = sorted(kernel.axes, key=lambda axis: axis == inner and axis not in reduced)
-        self._along = [axis for axis in in_order if axis in reduced]
-        self._kept = [axis for axis in in_order if axis not in reduced]
-        self._rows_are_adjacent = inner in self._kept
-        self._rounds = _rounds(kernel)
-        self._has_scans = any(node.op == "scan" for node in kernel.reductions)
-        self._size, turns = self._choose_team(target)
+    def __init__(self, kernel: Kernel, has_subgroups: bool) -> None:
+        self._kernel, self._has_subgroups, self._rounds = kernel, has_subgroups, _rounds(kernel)
+        (row,) = (dim for dim in kernel.tile if dim.mode == "loop")
+        self._along, self._rows_are_adjacent = row.axes, row is not kernel.tile[-1]
+        self._kept = [axis for dim in kernel.tile if dim is not row for axis in dim.axes]
+        # The lanes of a team.
+        self._size = row.block // (turns := kernel.elements_per_thread)
+        while not decide(row.size * (len(self._rounds) + 1), self._size * MAX_ITERATIONS):
+            self._size *= 2
+            if self._size > LANES:
+                raise TooLarge(f"WebGPU cannot reduce or scan a row of {hint(row.size):,} elements")
         self._row = RowLoops(kernel, self._along, self._size, turns)
         self.loads = self._row.loads
         # Each online softmax, by its maximum.
@@ -66,22 +53,6 @@ class ReductionWriter:
         self._early: dict[Node, tuple[Node, str, str]] = {}
         # The name of what the earlier lanes of the team have contributed to each scan.
         self._prefixes: dict[Node, str] = {}
-
-    def _choose_team(self, target: Target) -> tuple[int, int]:
-        """The lanes of a team, and the turns of each."""
-        kernel, length, rows = self._kernel, elements(self._along), elements(self._kept)
-        most = LANES // min(MIN_ADJACENT_ROWS, power_above(rows) if self._rows_are_adjacent else 1)
-        if self._has_scans or is_negligible(kernel.axes, target):
-            size, turns = min(most, power_above(max(1, length // RUN_LENGTH))), 1
-        else:
-            each = max(1, loaded_bytes(kernel.loads) // (rows * length))
-            turns = min(most_turns(kernel, target), power_below(max(1, TURN_BYTES // each)))
-            wanted = max(groups_for(length, turns), min(length, busy_lanes(target) // rows))
-            size = min(most, power_above(wanted))
-        while not decide(extent(self._along) * (len(self._rounds) + 1), size * MAX_ITERATIONS):
-            if (size := 2 * size) > LANES:
-                raise TooLarge(f"WebGPU cannot reduce or scan a row of {length:,} elements")
-        return size, min(turns, hint(groups_for(length, size)))
 
     def write(self, code: Statements) -> Int:
         self._code, size, count = code, self._size, extent(self._kept)

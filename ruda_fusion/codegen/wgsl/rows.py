@@ -13,7 +13,6 @@ from ruda_fusion.codegen.wgsl.values import IS_LIVE, Names, Statements
 from ruda_fusion.ir.graph import Kernel, extent
 from ruda_fusion.ir.node import Node, load
 from ruda_fusion.ir.target import VECTOR_BYTES
-from ruda_fusion.passes.analysis.memory import load_of
 from ruda_fusion.symbolic import Var, affine, elements
 
 
@@ -35,7 +34,9 @@ class RowLoops:
 
     def _loads_to_peel(self, kernel: Kernel) -> dict[Node, list[Node]]:
         """The largest load and those that lie like it, if unrolling has not made vectors of it."""
-        leader = max(kernel.loads, key=lambda own: load_of(own).nbytes, default=None)
+        leader = max(
+            kernel.loads, key=lambda own: elements(own.axes) * own.dtype.itemsize, default=None
+        )
         if leader is None or len(self._along) > 1 or leader.inputs:
             return {}
         at, count = leader.detail.at, VECTOR_BYTES // leader.dtype.itemsize

@@ -6,52 +6,27 @@ that only a word at either end of a row needs atomics. The two phases each lay t
 suits their memory, which also transposes.
 """
 
-from ruda_fusion.codegen.wgsl.buffers import WORD_BYTES
 from ruda_fusion.codegen.wgsl.primitives import to_bits
 from ruda_fusion.codegen.wgsl.values import IS_LIVE, Statements
-from ruda_fusion.codegen.wgsl.workgroups import LANES, groups_for, most_turns
+from ruda_fusion.codegen.wgsl.workgroups import LANES, groups_for
 from ruda_fusion.ir.dtypes import INT32
 from ruda_fusion.ir.graph import Kernel, extent
-from ruda_fusion.ir.target import SECTOR_BYTES, Target
-from ruda_fusion.passes.analysis.memory import dominant_accesses
-from ruda_fusion.symbolic import Int, affine, elements, hint, power_above
-
-# The elements across a rectangle, at the least. That of a transpose has no more.
-MIN_WIDTH = 64
-
-
-def pays_to_stage(kernel: Kernel, target: Target) -> bool:
-    stage, *others = kernel.stages
-    if others or stage.is_scatter or stage.expr.dtype.itemsize >= WORD_BYTES:
-        return False
-    if most_turns(kernel, target) == 1 or {*stage.axes} != {*kernel.axes}:
-        return False
-    return (
-        affine(stage.at).get(kernel.axes[-1]) == 1 and hint(kernel.axes[-1].size) >= MIN_WIDTH / 2
-    )
+from ruda_fusion.ir.target import WORD_BYTES
+from ruda_fusion.symbolic import Int
 
 
 class StagedWriter:
-    """Writes a kernel for which it `pays_to_stage`."""
+    """Writes a kernel that `is_staged`. Its store runs across, along its last axis."""
 
-    def __init__(self, kernel: Kernel, target: Target) -> None:
-        (self._stage,), self.loads = kernel.stages, kernel.loads
-        *down, self._across = kernel.axes
-        strided = (
-            access.inner
-            for access in dominant_accesses(kernel.stages)
-            if access.inner in down and access.strides.get(self._across, 0) >= SECTOR_BYTES
-        )
-        inner = next(strided, None)
-        self._down, self._transposes = sorted(down, key=lambda axis: axis == inner), bool(inner)
-        self._turns, self._count = most_turns(kernel, target), WORD_BYTES // self._itemsize
-        area, longest = LANES * self._turns, power_above(elements([self._across]) + 2 * self._count)
-        self._width = MIN_WIDTH if self._transposes else min(area, max(MIN_WIDTH, longest))
-        self._height = area // self._width
-
-    @property
-    def _itemsize(self) -> int:
-        return self._stage.expr.dtype.itemsize
+    def __init__(self, kernel: Kernel) -> None:
+        (self._stage,), self.loads, self._across = kernel.stages, kernel.loads, kernel.axes[-1]
+        (across,) = (dim for dim in kernel.tile if self._across in dim.axes)
+        self._down = [axis for dim in kernel.tile if dim is not across for axis in dim.axes]
+        self._transposes, self._turns = across is not kernel.tile[-1], kernel.elements_per_thread
+        self._width, self._height = across.block, LANES * self._turns // across.block
+        self._itemsize = self._stage.expr.dtype.itemsize
+        # The elements in a word.
+        self._count = WORD_BYTES // self._itemsize
 
     def write(self, code: Statements) -> Int:
         advance = self._width - self._count

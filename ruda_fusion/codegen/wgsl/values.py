@@ -10,12 +10,13 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ruda_fusion.codegen.backend import KernelArguments
-from ruda_fusion.codegen.wgsl.buffers import WORD_BYTES, BufferForm
+from ruda_fusion.codegen.wgsl.buffers import BufferForm
 from ruda_fusion.codegen.wgsl.primitives import constant, convert, from_bits, primitive, to_bits
 from ruda_fusion.ir.dtypes import FLOAT64, INT32, INT64, DType
 from ruda_fusion.ir.graph import Stage, extent
 from ruda_fusion.ir.node import Access, Node, Value, apply, logaddexp
 from ruda_fusion.ir.rewrite import walk
+from ruda_fusion.ir.target import WORD_BYTES
 from ruda_fusion.symbolic import FloorDiv, Int, Lookup, Mask, Var, unflatten
 
 # The key among the names for whether the point at hand exists, if it might not.

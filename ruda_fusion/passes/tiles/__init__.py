@@ -5,8 +5,8 @@
 
 A tile is sized by what one of its lanes moves and computes. It moves at least 4 KB, and each thread
 takes one 16-byte vector unless there is a reason for more or less. The rules are in `pointwise`,
-`reductions`, `matrices`, `attention` and `sweeps`. The autotuner starts from these tiles, and
-searches with `neighbours`.
+`reductions`, `matrices`, `attention`, `sweeps` and `workgroups`. The autotuner starts from these
+tiles, and searches with `neighbours`.
 
 A time in these files, such as 1.30x, is a multiple of the memory floor on an H200: the time that it
 takes to read the inputs once and write the outputs once.
@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from ruda_fusion.ir.graph import Graph, Kernel
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.tiles import attention, matrices, pointwise, reductions, sweeps
+from ruda_fusion.passes.tiles import attention, matrices, pointwise, reductions, sweeps, workgroups
 from ruda_fusion.passes.tiles.lanes import LaneProfile
 
 
@@ -30,6 +30,8 @@ def choose_tiles(graph: Graph, target: Target) -> Graph:
             return matrices.persistent(kernel, target)
         if kernel.has_dots:
             return matrices.tiled(kernel) if target.matrix_units else kernel
+        if target.moves_words:
+            return workgroups.tiled(kernel, target)
         schedule = reductions.schedule if kernel.reductions else pointwise.schedule
         dims, per_thread = schedule(kernel, LaneProfile(kernel, target), target)
         used = tuple(dim for dim in dims if dim.axes)

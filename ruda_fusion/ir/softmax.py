@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ruda_fusion.ir.node import Node
 
 
-class Softmax(NamedTuple):
+class SoftmaxSum(NamedTuple):
     """`total` is `sum(exp(x - maximum))`. An iteration has several `values` of x, if unrolled."""
 
     maximum: Node
@@ -14,7 +14,7 @@ class Softmax(NamedTuple):
     values: tuple[Node, ...]
 
 
-def softmax_of(total: Node) -> Softmax | None:
+def softmax_of(total: Node) -> SoftmaxSum | None:
     """The softmax whose sum this reduction is, if there is one."""
     if total.op != "reduce" or total.detail.combine != "add":
         return None
@@ -26,7 +26,7 @@ def softmax_of(total: Node) -> Softmax | None:
     if not is_shared or maximum.detail != ("max", total.detail.axes):
         return None
     is_alike = {*_operands(maximum.args, "max")} == {*_operands(values, "max")}
-    return Softmax(maximum, total, values) if is_alike else None
+    return SoftmaxSum(maximum, total, values) if is_alike else None
 
 
 def _operands(roots: Sequence[Node], op: str) -> list[Node]:
