@@ -19,11 +19,12 @@ def test_names_of_adapters(wgpu, adapter):
     assert ruda_fusion.device(adapter) == wgpu == torch.device("wgpu", 0)
     with pytest.raises(ValueError, match="none of"):
         ruda_fusion.device("wgpu:fast")
-    with pytest.raises(RuntimeError, match=r"no .* 'wgpu:99'; it has .*'wgpu:cpu'"):
+    with pytest.raises(RuntimeError, match=rf"no .* 'wgpu:99'; it has .*'{adapter}'"):
         ruda_fusion.device("wgpu:99")
     # A software adapter is never taken unasked, and neither is a second adapter.
-    with pytest.raises(RuntimeError, match="room for one" if "wgpu:0" in adapters() else "has no"):
-        ruda_fusion.device("wgpu")
+    other, listed = ("wgpu", "wgpu:0") if adapter == "wgpu:cpu" else ("wgpu:cpu",) * 2
+    with pytest.raises(RuntimeError, match="room for one" if listed in adapters() else "has no"):
+        ruda_fusion.device(other)
 
 
 def test_no_driver_offers_its_llvm_to_other_libraries(wgpu):

@@ -77,6 +77,15 @@ def test_arithmetic_keeps_its_order_and_each_rounding(wgpu):
     check(wgpu, fn, *torch.randn(3, 500), rtol=0, atol=0)
 
 
+def test_a_known_constant_does_not_cancel(wgpu):
+    def fn(x):
+        one = torch.ones_like(x)
+        constants = one, -one, one + one, one.tanh().sign(), (x == x).float()
+        return [((x + c) - c, (c + x) + -c, (c - x) - c, x * c + 1 - 1) for c in constants]
+
+    check(wgpu, fn, torch.randn(500) * 1e-5, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_16_bit_number_and_every_tie(wgpu, dtype):
     every = torch.arange(-(2**15), 2**15).short().view(dtype)

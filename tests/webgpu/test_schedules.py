@@ -12,6 +12,7 @@ from ruda_fusion.codegen.wgsl import MIN_BINDINGS, WgslBackend
 from ruda_fusion.codegen.wgsl.workgroups import Abilities
 from ruda_fusion.tensors.replays import LazyDevice
 from ruda_fusion.webgpu.plans import Planner
+from tests.webgpu import fuzz
 from tests.webgpu.checks import check
 
 
@@ -96,3 +97,12 @@ def test_large_tiles_of_a_matmul(wgpu, layout):
     with as_if_large() as sources:
         check(wgpu, torch.mm, a, b, rtol=0, atol=0)
     assert "array<vec4f, 512>" in "".join(sources)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("is_core", [False, True])
+def test_random_programs_in_the_forms_for_large_kernels(wgpu, is_core):
+    with as_if_large(is_core) as sources:
+        for seed in range(150):
+            fuzz.check_program(2 * seed + is_core, wgpu)
+    assert "array<vec4u>" in "".join(sources)

@@ -83,7 +83,10 @@ def function_name(op: str) -> str:
 
 
 def constant(value: Any, dtype: DType) -> str:
-    """A constant. The compiler must not know a zero, since it would fold `x * 0` for any x."""
+    """A constant. The driver must not know a zero or a one.
+
+    It would fold `x * 0` for any x, and make a plain sum of `fma(1, x, y)`, which it then reorders.
+    """
     if dtype is BOOL:
         return str(value).lower()
     if dtype is INT64:
@@ -96,7 +99,7 @@ def constant(value: Any, dtype: DType) -> str:
     bits = int.from_bytes(struct.pack("<f", value), "little")
     if dtype is BFLOAT16:
         return f"{bits >> 16}u"
-    is_plain = MIN_NORMAL <= abs(value) < math.inf
+    is_plain = MIN_NORMAL <= abs(value) < math.inf and abs(value) != 1
     return f"{value!r}f" if is_plain else f"bitcast<f32>({bits:#x}u ^ zero)"
 
 

@@ -30,6 +30,7 @@ fn fma_agrees(n: u32) -> bool {
     let c = select(1.0, tie, size_bits(tie) > 0x8000000u);
     return is_same(native_residual(a, b, times(a, b)), residual(a, b, times(a, b)))
         & is_same(native_minus(native_plus(a, c), c), minus(plus(a, c), c))
+        & is_same(native_minus(native_plus(2.0, c), 2.0), minus(plus(2.0, c), 2.0))
         & is_same(native_plus(-1e6, native_plus(1e6, b)), plus(-1e6, plus(1e6, b)))
         & is_same(native_plus(a, native_times(b, b)), plus(a, times(b, b)))
         & is_same(native_plus(native_times(a, a), b), plus(times(a, a), b))

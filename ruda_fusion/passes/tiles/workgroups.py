@@ -92,7 +92,7 @@ def _pays_to_stage(kernel: Kernel, target: Target) -> bool:
     stage, *others = kernel.stages
     if others or stage.is_scatter or stage.expr.dtype.itemsize >= WORD_BYTES:
         return False
-    if _most_turns(kernel, target) == 1 or {*stage.axes} != {*kernel.axes}:
+    if _most_turns(kernel, target) == 1 or not stage.axes or {*stage.axes} != {*kernel.axes}:
         return False
     inner = kernel.axes[-1]
     return affine(stage.at).get(inner) == 1 and 2 * elements([inner]) >= STAGED_WIDTH
