@@ -89,7 +89,9 @@ def test_a_long_softmax_takes_one_pass(wgpu, length, dtype):
     assert "".join(sources).count("for (var k") == 1 + length % 2
 
 
-@pytest.mark.parametrize("layout", ["plain", "transposed"])
+@pytest.mark.parametrize(
+    "layout", ["plain", pytest.param("transposed", marks=pytest.mark.exhaustive)]
+)
 def test_large_tiles_of_a_matmul(wgpu, layout):
     a, b = whole(132, 20), whole(20, 136)
     if layout == "transposed":
@@ -106,3 +108,19 @@ def test_random_programs_in_the_forms_for_large_kernels(wgpu, is_core):
         for seed in range(150):
             fuzz.check_program(2 * seed + is_core, wgpu)
     assert "array<vec4u>" in "".join(sources)
+
+
+def test_layers_of_a_residual_stream_share_their_kernels(wgpu):
+    """Recomputing the stream from its start would give each layer a longer kernel of its own."""
+
+    def fn(x, *weights):
+        for weight in weights:
+            x = x + torch.nn.functional.linear(x - x.amax(), weight).sign()
+        return x
+
+    def compiled_for(layers):
+        before = torch.wgpu.stats().compiled
+        check(wgpu, fn, whole(1, 24), *(whole(24, 24) for _ in range(layers)), rtol=0, atol=0)
+        return torch.wgpu.stats().compiled - before
+
+    assert compiled_for(4) > 0 == compiled_for(7)
