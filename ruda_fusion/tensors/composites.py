@@ -11,6 +11,7 @@ from ruda_fusion.tensors.runtime import Runtime
 
 aten = torch.ops.aten
 _attention_in_parts = internals.composite_kernel(aten.scaled_dot_product_attention.default)
+_max_pool1d_in_parts = internals.composite_kernel(aten.max_pool1d.default)
 
 
 def _attention(
@@ -65,11 +66,18 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
     return direction * (length / torch.norm_except_dim(direction, 2, dim))
 
 
+def _max_pool1d(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Where no gradient is needed, the CPU has a kernel of its own, whose result is contiguous."""
+    result = _max_pool1d_in_parts(x, *args, **kwargs)
+    return result if result.requires_grad else result.contiguous()
+
+
 def composites_for(runtime: Runtime) -> dict[str, Callable[..., Any]]:
     """By the names of the ops. PyTorch's own cells and weight norm have kernels only in C++."""
     whole = {"scaled_dot_product_attention": _attention} if runtime.knows(attention.FORWARD) else {}
     return {
         **whole,
+        **({} if runtime.is_gpu else {"max_pool1d": _max_pool1d}),
         "_thnn_fused_lstm_cell": _lstm_cell,
         "_thnn_fused_gru_cell": _gru_cell,
         "_weight_norm": _weight_norm,

@@ -76,6 +76,15 @@ def test_an_op_in_place_reads_what_it_overlaps_as_it_was(wgpu):
     assert x[:300].tolist() == [0, *range(299)]
 
 
+@pytest.mark.filterwarnings("ignore:.*runs on this machine's CPU")
+def test_pooling_along_one_axis_has_the_cpus_strides(wgpu):
+    for needs_gradient in False, True:
+        x = torch.randn(4, 6, 5, requires_grad=needs_gradient)
+        got, want = (torch.max_pool1d(own.mT, 2, 1, 1) for own in (x.to(wgpu), x))
+        torch.testing.assert_close(got.cpu(), want)
+        assert got.stride() == want.stride()
+
+
 def test_any_other_op_runs_on_the_cpu_and_is_counted(wgpu):
     x, before = torch.randn(9), torch.wgpu.stats().cpu_ops
     assert x.to(wgpu).median().item() == x.median().item()
