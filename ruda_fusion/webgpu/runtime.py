@@ -43,7 +43,8 @@ class WebGpuRuntime(Runtime):
         self._pool = BufferPool(gpu, self._launcher.release_buffers)
         self.max_bytes = self._pool.max_bytes
         bindings = min(gpu.limits["max-storage-buffers-per-shader-stage"], MAX_BINDINGS)
-        abilities = Abilities(bool(features), sound_shortcuts(gpu))
+        is_software = adapter.info["adapter_type"] == "CPU"
+        abilities = Abilities(bool(features), sound_shortcuts(gpu), is_software)
         self._planner = Planner(WgslBackend(bindings, abilities))
         self._buffers: dict[int, Any] = {}
         self._failures: dict[int, Exception] = {}

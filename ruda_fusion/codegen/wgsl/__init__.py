@@ -46,7 +46,7 @@ class WgslBackend(Backend):
             stream_tile=1024,
             square_tile=4096,
             longest_row=16384,
-            parallel_tiles=128,
+            parallel_tiles=16 if abilities.is_software else 128,
             loops=True,
             half_arithmetic=False,
             is_gpu=True,

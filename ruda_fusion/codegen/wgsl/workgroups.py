@@ -24,11 +24,13 @@ class TooLarge(RuntimeError):
 
 
 class Abilities(NamedTuple):
-    """What an adapter has beyond WebGPU's core."""
+    """How an adapter differs from a GPU with only WebGPU's core."""
 
     has_subgroups: bool = False
     # The helpers whose forms in `shortcuts.wgsl` it computes rightly.
     shortcuts: frozenset[str] = frozenset()
+    # Whether it runs on the CPU, which few workgroups keep busy.
+    is_software: bool = False
 
 
 class Writer(Protocol):
