@@ -19,11 +19,12 @@ def test_names_of_adapters(wgpu, adapter):
     assert ruda_fusion.device(adapter) == wgpu == torch.device("wgpu", 0)
     with pytest.raises(ValueError, match="none of"):
         ruda_fusion.device("wgpu:fast")
-    with pytest.raises(RuntimeError, match=r"no .* 'wgpu:99'; it has .*'wgpu:cpu'"):
+    with pytest.raises(RuntimeError, match=rf"no .* 'wgpu:99'; it has .*'{adapter}'"):
         ruda_fusion.device("wgpu:99")
     # A software adapter is never taken unasked, and neither is a second adapter.
-    with pytest.raises(RuntimeError, match="room for one" if "wgpu:0" in adapters() else "has no"):
-        ruda_fusion.device("wgpu")
+    other, listed = ("wgpu", "wgpu:0") if adapter == "wgpu:cpu" else ("wgpu:cpu",) * 2
+    with pytest.raises(RuntimeError, match="room for one" if listed in adapters() else "has no"):
+        ruda_fusion.device(other)
 
 
 def test_no_driver_offers_its_llvm_to_other_libraries(wgpu):
@@ -75,6 +76,15 @@ def test_an_op_in_place_reads_what_it_overlaps_as_it_was(wgpu):
     assert x[:300].tolist() == [0, *range(299)]
 
 
+@pytest.mark.filterwarnings("ignore:.*runs on this machine's CPU")
+def test_pooling_along_one_axis_has_the_cpus_strides(wgpu):
+    for needs_gradient in False, True:
+        x = torch.randn(4, 6, 5, requires_grad=needs_gradient)
+        got, want = (torch.max_pool1d(own.mT, 2, 1, 1) for own in (x.to(wgpu), x))
+        torch.testing.assert_close(got.cpu(), want)
+        assert got.stride() == want.stride()
+
+
 def test_any_other_op_runs_on_the_cpu_and_is_counted(wgpu):
     x, before = torch.randn(9), torch.wgpu.stats().cpu_ops
     assert x.to(wgpu).median().item() == x.median().item()
@@ -101,6 +111,20 @@ def test_limits_are_refused_and_the_device_goes_on(wgpu):
     with pytest.raises(RuntimeError, match="never computed: WebGPU cannot"):
         x[:1].expand(2**32).sum().item()
     assert (x + 1).tolist() == [2] * 4
+
+
+def test_a_lost_device_raises(wgpu, adapter):
+    from wgpu.backends.wgpu_native._ffi import lib
+
+    from ruda_fusion.webgpu import adapters, native, runtime
+
+    other = runtime.WebGpuRuntime(adapters.adapters()[adapter])
+    other.grow(1, 4)
+    lib.wgpuDeviceDestroy(native.handle_of(other._launcher._gpu))
+    with pytest.raises(RuntimeError, match="has lost the device"):
+        other.grow(2, 4)
+    with pytest.raises(Exception, match="device is lost"):
+        other.read(1, 0, memoryview(bytearray(4)))
 
 
 def test_buffers_are_pooled_and_freed(wgpu):

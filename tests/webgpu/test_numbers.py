@@ -46,6 +46,11 @@ def test_functions_of_two_arguments(wgpu):
     check(wgpu, fn, *torch.cat([pairs, steep]).T, rtol=1.3e-6, atol=1e-37)
 
 
+def test_odd_powers_keep_their_digits(wgpu):
+    """With AVX-512, lavapipe's LLVM loses a mask in this kernel."""
+    check(wgpu, torch.pow, torch.randn(50, 5) * 5, torch.randint(-9, 9, (50, 5)).float())
+
+
 def test_quotients_remainders_and_powers_of_two_are_exact(wgpu):
     x, y = torch.randn(2, 2000)
 
@@ -70,6 +75,15 @@ def test_arithmetic_keeps_its_order_and_each_rounding(wgpu):
         return x + 1e6 + -1e6, x * 1e-3 * 1e3, x * y + z, x * y + x * z
 
     check(wgpu, fn, *torch.randn(3, 500), rtol=0, atol=0)
+
+
+def test_a_known_constant_does_not_cancel(wgpu):
+    def fn(x):
+        one = torch.ones_like(x)
+        constants = one, -one, one + one, one.tanh().sign(), (x == x).float()
+        return [((x + c) - c, (c + x) + -c, (c - x) - c, x * c + 1 - 1) for c in constants]
+
+    check(wgpu, fn, torch.randn(500) * 1e-5, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -8,7 +8,6 @@ import math
 import struct
 from typing import Any
 
-from ruda_fusion.codegen.wgsl.functions import FUNCTIONS
 from ruda_fusion.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT8, DType
 from ruda_fusion.ir.node import Node
 from ruda_fusion.trace.call import MIN_NORMAL
@@ -46,16 +45,17 @@ _LONGS = _BITWISE | {
     "eq": "all({0} == {1})",
     "ne": "any({0} != {1})",
 }
-# Drivers reassociate and contract floats freely. `opaque` keeps each rounding.
 _FLOATS = {
     **{op: f"{op}({{0}})" for op in ("abs", "floor", "ceil", "trunc")},
-    "add": "opaque({0} + {1})",
-    "sub": "opaque(opaque({0}) - {1})",
-    "mul": "opaque({0} * {1})",
+    "add": "plus({0}, {1})",
+    "sub": "minus({0}, {1})",
+    "mul": "times({0}, {1})",
     "div": "divide({0}, {1})",
     "quick_div": "{0} / {1}",
+    "quick_exp": "quick_exp({0})",
+    **dict.fromkeys(("tanh", "quick_tanh"), "hyperbolic_tangent({0})"),
     "rem": "remainder({0}, {1})",
-    "fma": "opaque(fma({0}, {1}, opaque({2})))",
+    "fma": "times_plus({0}, {1}, {2})",
     "neg": "-{0}",
     "rint": "round({0})",
     "max": "maximum({0}, {1})",
@@ -83,7 +83,10 @@ def function_name(op: str) -> str:
 
 
 def constant(value: Any, dtype: DType) -> str:
-    """A constant. The compiler must not know a zero, since it would fold `x * 0` for any x."""
+    """A constant. The driver must not know a zero or a one.
+
+    It would fold `x * 0` for any x, and make a plain sum of `fma(1, x, y)`, which it then reorders.
+    """
     if dtype is BOOL:
         return str(value).lower()
     if dtype is INT64:
@@ -96,7 +99,7 @@ def constant(value: Any, dtype: DType) -> str:
     bits = int.from_bytes(struct.pack("<f", value), "little")
     if dtype is BFLOAT16:
         return f"{bits >> 16}u"
-    is_plain = MIN_NORMAL <= abs(value) < math.inf
+    is_plain = MIN_NORMAL <= abs(value) < math.inf and abs(value) != 1
     return f"{value!r}f" if is_plain else f"bitcast<f32>({bits:#x}u ^ zero)"
 
 
@@ -120,17 +123,26 @@ def primitive(node: Node, args: list[str]) -> str:
     op, source = node.op, node.args[-1].dtype
     if op == "where":
         return f"select({args[2]}, {args[1]}, {args[0]})"
+    if op == "cast" and node.dtype is BFLOAT16 and source is FLOAT32 and _is_bfloat16(node.args[0]):
+        return f"bitcast<u32>({args[0]}) >> 16u"
     if op == "cast":
         return convert(args[0], source, node.dtype)
     if op == "bitcast":
         return from_bits(to_bits(args[0], source), node.dtype)
-    if source.is_float and op in FUNCTIONS:
+    if source.is_float and op not in _FLOATS:
         return f"{function_name(op)}({', '.join(args)})"
     table = _FLOATS if source.is_float else {BOOL: _BOOLS, INT64: _LONGS}.get(source, _INTEGERS)
     text = table[op].format(*args)
     return (
         _wrapped(text, node.dtype) if node.dtype.itemsize < 4 and node.dtype is not BOOL else text
     )
+
+
+def _is_bfloat16(node: Node) -> bool:
+    """Whether an fp32 needs no rounding to become a bf16."""
+    if node.op in ("neg", "abs"):
+        node = node.args[0]
+    return node.op == "cast" and (node.args[0].dtype is BFLOAT16 or node.args[0].dtype.itemsize < 2)
 
 
 def _wrapped(whole: str, dtype: DType) -> str:
