@@ -1,5 +1,6 @@
 """The LLVM backend: its own mathematics, its vector code for three machines, its threads."""
 
+import ctypes
 import math
 import platform
 import re
@@ -11,7 +12,8 @@ import torch.nn.functional as F
 import ruda_fusion
 from benchmarks import kernels
 from ruda_fusion.codegen import BACKENDS
-from ruda_fusion.codegen.llvm import library, toolchain
+from ruda_fusion.codegen.backend import Source
+from ruda_fusion.codegen.llvm import library, objects, toolchain
 from ruda_fusion.codegen.llvm.toolchain import Machine
 from ruda_fusion.devices import cpu
 from tests.compare import check_against_eager, compare
@@ -323,3 +325,29 @@ def test_llvm_prints_no_remarks(backend, capfd, monkeypatch):
 
     check_against_eager(rotated, backend)
     assert not capfd.readouterr().err
+
+
+SELECTED_SIGN = """
+declare <16 x float> @llvm.copysign.v16f32(<16 x float>, <16 x float>)
+define void @selected(ptr %p) {
+  %q = getelementptr <16 x float>, ptr %p, i64 1
+  %x = load <16 x float>, ptr %p, align 4
+  %y = load <16 x float>, ptr %q, align 4
+  %z = fmul <16 x float> %y, %y
+  %taken = fcmp ogt <16 x float> %y, zeroinitializer
+  %signed = call <16 x float> @llvm.copysign.v16f32(<16 x float> %x, <16 x float> %z)
+  %result = select <16 x i1> %taken, <16 x float> %signed, <16 x float> %z
+  store <16 x float> %result, ptr %p, align 4
+  ret void
+}
+"""
+
+
+def test_a_selected_copysign_survives_llvms_masked_logic(backend):
+    """Under AVX-512, LLVM 22.1 makes one instruction of these two, with a wrong truth table."""
+    x, y = memory = torch.randn(2, 16)
+    want = torch.where(y > 0, x.copysign(y * y), y * y)
+    image = objects.compile_for(tuple(toolchain.host()), Source("selected", SELECTED_SIGN, None))
+    _owner, address = toolchain.load(image, "selected")
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)(memory.data_ptr())
+    assert torch.equal(x, want)

@@ -9,12 +9,23 @@ from typing import Any
 Processor = tuple[str, str, str]
 
 # Cached objects are filed under this number. Raise it when this file makes other code of a kernel.
-REVISION = 2
+REVISION = 3
 
-# LLVM 22 shortens two instructions of AVX-512VL to one `movmsk`, also where that cannot name their
-# register or where their mask is still needed (llvm-project, 191304 and 198197). One kernel in a
-# hundred has these bytes of a `movmsk`, and is compiled again without that feature.
-_MOVMSK = re.compile(rb"(\xc5.|\xc4..)[\x50\xd7]", re.DOTALL)
+# The bytes of instructions that LLVM can get wrong, by the feature that brings them. A kernel that
+# has such bytes is compiled again without the feature.
+_SUSPECTS = {
+    # LLVM 22 shortens two instructions to one `movmsk`, also where that cannot name their register
+    # or where their mask is still needed (llvm-project, 191304 and 198197). One kernel in a hundred
+    # has these bytes.
+    "avx512vl": re.compile(rb"(\xc5.|\xc4..)[\x50\xd7]", re.DOTALL),
+    # A masked `vpternlog` that reads memory may get the truth table of another order of operands
+    # (llvm-project, 157929). A selection of a `copysign` can become one.
+    "avx512f": re.compile(
+        rb"\x62[%b].[^%b]\x25[\x00-\xbf]"
+        % (re.escape(bytes(range(3, 256, 8))), re.escape(bytes(range(0, 256, 8)))),
+        re.DOTALL,
+    ),
+}
 
 # All of llvmlite's modules share one LLVM context, so only one thread may use it at a time.
 lock = threading.Lock()
@@ -35,10 +46,11 @@ def compile_for(machine: Processor, source: Any) -> bytes:
     with lock:
         target = target_for(machine)
         image = target.emit_object(optimised(source.text, target))
-    if "+avx512vl" in features and _MOVMSK.search(image):
-        # The last word on a feature holds, and a later one that implies it would bring it back.
-        others = [own for own in features.split(",") if own != "+avx512vl"]
-        return compile_for((triple, name, ",".join([*others, "-avx512vl"])), source)
+    for feature, suspect in _SUSPECTS.items():
+        if f"+{feature}" in (listed := features.split(",")) and suspect.search(image):
+            # The last word on a feature holds, and a later one that implies it would bring it back.
+            others = [own for own in listed if own != f"+{feature}"]
+            return compile_for((triple, name, ",".join([*others, f"-{feature}"])), source)
     return image
 
 
