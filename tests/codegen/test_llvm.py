@@ -330,14 +330,16 @@ def test_llvm_prints_no_remarks(backend, capfd, monkeypatch):
 SELECTED_SIGN = """
 declare <16 x float> @llvm.copysign.v16f32(<16 x float>, <16 x float>)
 define void @selected(ptr %p) {
-  %q = getelementptr <16 x float>, ptr %p, i64 1
+  %q = getelementptr <16 x i32>, ptr %p, i64 1
   %x = load <16 x float>, ptr %p, align 4
-  %y = load <16 x float>, ptr %q, align 4
-  %z = fmul <16 x float> %y, %y
-  %taken = fcmp ogt <16 x float> %y, zeroinitializer
-  %signed = call <16 x float> @llvm.copysign.v16f32(<16 x float> %x, <16 x float> %z)
-  %result = select <16 x i1> %taken, <16 x float> %signed, <16 x float> %z
-  store <16 x float> %result, ptr %p, align 4
+  %y = load <16 x i32>, ptr %q, align 4
+  %square = mul <16 x i32> %y, %y
+  %sign = bitcast <16 x i32> %square to <16 x float>
+  %signed = call <16 x float> @llvm.copysign.v16f32(<16 x float> %x, <16 x float> %sign)
+  %bits = bitcast <16 x float> %signed to <16 x i32>
+  %taken = icmp sgt <16 x i32> %y, zeroinitializer
+  %result = select <16 x i1> %taken, <16 x i32> %bits, <16 x i32> %square
+  store <16 x i32> %result, ptr %p, align 4
   ret void
 }
 """
@@ -345,8 +347,9 @@ define void @selected(ptr %p) {
 
 def test_a_selected_copysign_survives_llvms_masked_logic(backend):
     """Under AVX-512, LLVM 22.1 makes one instruction of these two, with a wrong truth table."""
-    x, y = memory = torch.randn(2, 16)
-    want = torch.where(y > 0, x.copysign(y * y), y * y)
+    x, y = memory = torch.randn(2, 16).view(torch.int32)
+    signed = x.view(torch.float32).copysign((y * y).view(torch.float32))
+    want = torch.where(y > 0, signed.view(torch.int32), y * y)
     image = objects.compile_for(tuple(toolchain.host()), Source("selected", SELECTED_SIGN, None))
     _owner, address = toolchain.load(image, "selected")
     ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)(memory.data_ptr())
