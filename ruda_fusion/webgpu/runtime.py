@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ruda_fusion.codegen.wgsl import WgslBackend
-from ruda_fusion.codegen.wgsl.workgroups import Abilities
+from ruda_fusion.codegen.wgsl.workgroups import Abilities, TooLarge
+from ruda_fusion.compiler import warn_of
 from ruda_fusion.replay.recording.graph import RecordedOp
 from ruda_fusion.tensors.runtime import PlanRun, Runtime
 from ruda_fusion.tensors.traces import TraceForm, TraceRun, assemble
@@ -69,6 +70,9 @@ class WebGpuRuntime(Runtime):
             failure = error.with_traceback(None)
         if failure is not None and len(run.form.steps) > 1:
             self._run_op_by_op(run)
+            # Limits raise a RuntimeError, and each op alone may fit. Anything else is our fault.
+            if not isinstance(failure, RuntimeError):
+                warn_of(failure)
         elif failure is not None:
             written = (inputs[run.form.inputs.index(own)] for own in _written_slots(run.form))
             self._failures.update(dict.fromkeys((*kept, *written), failure))

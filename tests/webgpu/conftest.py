@@ -24,4 +24,5 @@ def _opened(adapter):
     if adapter not in pytest.importorskip("ruda_fusion.webgpu.adapters").adapters():
         pytest.skip(f"there is no adapter {adapter}")
     with warnings.catch_warnings():
+        warnings.filterwarnings("error", "ruda_fusion runs ops unfused")
         yield ruda_fusion.device(adapter)

@@ -54,7 +54,11 @@ ELEMENTWISE = {
     ),
     "int64 vectors": (lambda x: x * 3, [((4100,), torch.int64)], "vec4u("),
     "odd turns": (lambda x: x[1:] - x[:-1], [((8200,), torch.float32)], " + 768;"),
-    "outer": (lambda a, b: a[:, None] * b, [((70,), torch.float32), ((520,), torch.float32)], ""),
+    "outer": (
+        lambda a, b: a[:, None] * b,
+        [((70,), torch.float32), ((520,), torch.float32)],
+        "vec4u",
+    ),
     "transpose": (lambda x: x.T.contiguous(), [((72, 40), torch.float16)], "vec4u("),
     "odd transpose": (lambda x: x.mT.contiguous(), [((2, 131, 35), torch.bfloat16)], "staged["),
     "odd bools": (lambda x: x > 0, [((4099,), torch.float32)], "staged["),
@@ -123,4 +127,26 @@ def test_layers_of_a_residual_stream_share_their_kernels(wgpu):
         check(wgpu, fn, whole(1, 24), *(whole(24, 24) for _ in range(layers)), rtol=0, atol=0)
         return torch.wgpu.stats().compiled - before
 
-    assert compiled_for(4) > 0 == compiled_for(7)
+    assert compiled_for(4) > 0
+    assert compiled_for(7) == 0
+
+
+@pytest.mark.parametrize(("shape", "op"), [((3000, 256), torch.sum), ((9000, 32), torch.cumsum)])
+def test_long_divisions_count_toward_a_lanes_iterations(wgpu, shape, op):
+    """lavapipe ends a lane's loops silently, those of its helpers included."""
+    check(wgpu, lambda x: op(x % 1_000_003, 0), torch.randint(2**50, shape), rtol=0, atol=0)
+
+
+def test_two_parts_of_a_launch_each_write_half_a_vector(wgpu):
+    def fn(out, x, y):
+        out[:, 0], out[:, 1] = x.sum(1), y.amax(1)
+        return out
+
+    before = torch.wgpu.stats().kernels
+    check(wgpu, fn, whole(64, 2), whole(64, 40), whole(64, 24), rtol=0, atol=0)
+    assert torch.wgpu.stats().kernels - before <= 2
+
+
+def test_a_tiny_number_goes_into_itself_once(wgpu):
+    x = (torch.rand(4000) + 1) * torch.logspace(-37, -10, 4000)
+    check(wgpu, lambda a, b: a.div(b, rounding_mode="trunc"), x, x.clone(), rtol=0, atol=0)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from ruda_fusion.ir.dtypes import DType
-from ruda_fusion.ir.graph import Stage
+from ruda_fusion.ir.graph import Kernel, Stage
 from ruda_fusion.ir.node import Node, Value
 from ruda_fusion.ir.target import WORD_BYTES
 from ruda_fusion.symbolic import Int, divisor, floordiv, split_constant
@@ -38,14 +38,16 @@ class BufferForm(NamedTuple):
 
 
 def buffer_forms(
-    loads: Iterable[Node], stages: Sequence[Stage], backing: Callable[[Value], Value]
+    loads: Iterable[Node], parts: Sequence[Kernel], backing: Callable[[Value], Value]
 ) -> defaultdict[Value, BufferForm]:
-    """The form of each backing buffer, for a kernel with these accesses."""
-    read, written = defaultdict[Value, list[Node]](list), defaultdict[Value, list[Stage]](list)
+    """The form of each backing buffer, for a launch with these loads and parts."""
+    read = defaultdict[Value, list[Node]](list)
+    written = defaultdict[Value, list[tuple[Kernel, Stage]]](list)
     for node in loads:
         read[backing(node.detail.value)].append(node)
-    for stage in stages:
-        written[backing(stage.value)].append(stage)
+    for part in parts:
+        for stage in part.stages:
+            written[backing(stage.value)].append((part, stage))
     forms = defaultdict[Value, BufferForm](BufferForm)
     forms.update({value: _form_to_read(own) for value, own in read.items()})
     forms.update({value: _form_to_write(own) for value, own in written.items()})
@@ -61,11 +63,11 @@ def _form_to_read(loads: Sequence[Node]) -> BufferForm:
     return BufferForm()
 
 
-def _form_to_write(stages: Sequence[Stage]) -> BufferForm:
+def _form_to_write(stores: Sequence[tuple[Kernel, Stage]]) -> BufferForm:
     """Writing a part of a word or of a vector may write all of it, and race with another lane."""
-    if any(stage.combine or stage.expr.dtype.itemsize < WORD_BYTES for stage in stages):
+    if any(stage.combine or stage.expr.dtype.itemsize < WORD_BYTES for _, stage in stores):
         return BufferForm(is_atomic=True)
-    accesses = [(stage.at, stage.expr.dtype, frozenset(stage.axes)) for stage in stages]
+    accesses = [(own.at, own.expr.dtype, (part, frozenset(own.axes))) for part, own in stores]
     for form in BufferForm(4), BufferForm(2):
         if all(count == form.width for count in _words_used(form, accesses)):
             return form

@@ -43,7 +43,7 @@ def emit(
     if not all(map(fits_int32, parts)):
         raise TooLarge("WebGPU cannot index more than 2**31 elements")
     writers = [_writer(part, target, abilities) for part in parts]
-    forms = buffer_forms((load for own in writers for load in own.loads), kernel.stages, backing)
+    forms = buffer_forms((load for own in writers for load in own.loads), parts, backing)
     code = Statements(arguments, forms)
     ends: list[Int] = [0]
     for at, writer in enumerate(writers):

@@ -57,8 +57,9 @@ fn corrected(near: f32, error: f32, slope: f32) -> f32 {
 }
 
 // A driver's reciprocal is approximate, and zero for a huge divisor. Many quotients may share it.
+// A tiny divisor is scaled too, so that a quotient near one is large enough to be corrected.
 fn divide(a: f32, b: f32) -> f32 {
-    let scale = select(1.0, 0x1p-32f, abs(b) > 0x1p125f);
+    let scale = select(select(1.0, 0x1p48f, abs(b) < 0x1p-50f), 0x1p-32f, abs(b) > 0x1p125f);
     let x = times(a, scale);
     let y = times(b, scale);
     let reciprocal = opaque(1.0 / y);

@@ -13,7 +13,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ruda_fusion.codegen.wgsl.values import Statements
-from ruda_fusion.codegen.wgsl.workgroups import LANES, MAX_ITERATIONS, TooLarge, groups_for
+from ruda_fusion.codegen.wgsl.workgroups import (
+    LANES,
+    MAX_ITERATIONS,
+    TooLarge,
+    groups_for,
+    hidden_iterations,
+)
 from ruda_fusion.ir.graph import Kernel, extent
 from ruda_fusion.ir.node import Node
 from ruda_fusion.ir.rewrite import Rewriter, walk
@@ -77,7 +83,8 @@ class TiledProduct:
 
     def write(self, code: Statements) -> Int:
         self._code, tile, depth = code, self._tile, extent(self._depth)
-        if not decide(depth * len(self._kernel.reductions), 2 * MAX_ITERATIONS):
+        in_epilogue = (4 * self._vectors) ** 2 * hidden_iterations(self._kernel)
+        if not decide(depth * len(self._kernel.reductions), 2 * (MAX_ITERATIONS - in_epilogue)):
             raise TooLarge(f"WebGPU cannot multiply matrices of this size {hint(depth):,} deep")
         down, across = (groups_for(extent(own.axes), tile) for own in self._sides)
         above, column = code.divmod("group", across)

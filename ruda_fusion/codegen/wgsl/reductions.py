@@ -17,6 +17,7 @@ from ruda_fusion.codegen.wgsl.workgroups import (
     MAX_ITERATIONS,
     TooLarge,
     groups_for,
+    hidden_iterations,
     hoist,
     store_turns,
 )
@@ -39,8 +40,10 @@ class ReductionWriter:
         self._along, self._rows_are_adjacent = row.axes, row is not kernel.tile[-1]
         self._kept = [axis for dim in kernel.tile if dim is not row for axis in dim.axes]
         # The lanes of a team.
-        self._size = row.block // (turns := kernel.elements_per_thread)
-        while not decide(row.size * (len(self._rounds) + 1), self._size * MAX_ITERATIONS):
+        turns = kernel.elements_per_thread
+        self._size = row.block // turns
+        iterations = row.size * (len(self._rounds) + 1) * (1 + hidden_iterations(kernel))
+        while not decide(iterations, self._size * MAX_ITERATIONS):
             self._size *= 2
             if self._size > LANES:
                 raise TooLarge(f"WebGPU cannot reduce or scan a row of {hint(row.size):,} elements")

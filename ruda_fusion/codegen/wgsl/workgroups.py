@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from ruda_fusion.codegen.wgsl.values import IS_LIVE, Names, Statements
+from ruda_fusion.ir.dtypes import INT64
 from ruda_fusion.ir.graph import Kernel, Stage
 from ruda_fusion.ir.node import Node
 from ruda_fusion.ir.target import WORKGROUP
@@ -17,6 +18,12 @@ from ruda_fusion.symbolic import Int, Var, floordiv
 LANES = WORKGROUP
 # Some drivers silently end a lane's loops after 65,535 iterations in all.
 MAX_ITERATIONS = 60_000
+
+
+def hidden_iterations(kernel: Kernel) -> int:
+    """The most iterations that the loops of long divisions make for one element."""
+    divisions = (node for node in kernel.nodes if node.op in ("quot", "rem"))
+    return sum(32 if own.dtype.is_float else 64 * (own.dtype is INT64) for own in divisions)
 
 
 class TooLarge(RuntimeError):
