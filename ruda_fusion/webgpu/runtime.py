@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ruda_fusion.codegen.wgsl import WgslBackend
-from ruda_fusion.codegen.wgsl.workgroups import Abilities, TooLarge
+from ruda_fusion.codegen.wgsl.workgroups import Abilities
 from ruda_fusion.compiler import warn_of
 from ruda_fusion.replay.recording.graph import RecordedOp
 from ruda_fusion.tensors.runtime import PlanRun, Runtime

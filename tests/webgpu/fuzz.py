@@ -57,6 +57,7 @@ def compare_gradients(got, want):
 
 def main(count, adapter="wgpu:cpu", first=0):
     warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", "ruda_fusion runs ops unfused")
     device, failures = ruda_fusion.device(adapter), 0
     for seed in range(int(first), int(first) + int(count)):
         try:
