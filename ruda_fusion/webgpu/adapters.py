@@ -43,7 +43,7 @@ def adapters() -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _lavapipe_without_avx512() -> Iterator[None]:
-    """LLVM miscompiles a masked `vpternlog`, as in a selection of `copysign` (LLVM issue 157929).
+    """LLVM miscompiles a masked `vpternlog`, as in a selected `copysign` (llvm-project, 157929).
 
     Mesa reads the variable once, when it is loaded.
     """
