@@ -64,6 +64,11 @@ INFERENCES_PER_TAPE = 4
 FRESH_BYTES = ops.FRESH_BYTES
 # An append, as to a key-value cache, adds at most one part in so many to its larger piece.
 APPENDED_PARTS = 16
+# A block of this size is copied as fast as memory allows.
+MIN_BLOCK_BYTES = 2**12
+# The engine copies such blocks itself, into a result of up to this size. Beyond it, PyTorch's
+# threads are quicker.
+MAX_COPIED_BYTES = 2**19
 MAX_EVENTS = events.MAX_EVENTS
 
 # An operand of up to this size may always be copied, to keep it from changing under a pending op.
@@ -72,8 +77,6 @@ _SMALL_SNAPSHOT_BYTES = 2**20
 _RESULT_TO_WEIGHT = 4
 # A vector of at most this many integers may be lengths or split points.
 _MAX_BOOKKEEPING_INTEGERS = 64
-# PyTorch repeats a block of this size as fast as memory allows.
-_MIN_REPEATED_BYTES = 2**12
 _GENERATOR_STATE_SHAPES = (16,), tuple(torch.Generator().get_state().shape)
 
 
@@ -86,27 +89,6 @@ def max_snapshot_bytes(op: Op) -> int:
     if op.library:
         return max(result.span for result in op.results) // _RESULT_TO_WEIGHT
     return max([_SMALL_SNAPSHOT_BYTES, *(result.span for result in op.results)])
-
-
-def only_repeats_blocks(op: Op) -> bool:
-    """Whether the op repeats the blocks of a CPU tensor, as with a key-value cache.
-
-    No kernel outruns PyTorch's `memcpy` there. And deferred, it would change the order in which the
-    program allocates, after which `malloc` is slower to reuse the growing blocks. So it begins a
-    chain only from `FRESH_BYTES` on.
-    """
-    is_copy = op.name == "clone" and op.signature.device.type == "cpu"
-    return is_copy and _repeats_blocks(op.operands[0])
-
-
-def _repeats_blocks(layout: Layout) -> bool:
-    """Whether the layout has a broadcast axis, with a long contiguous block inside it."""
-    block = 1
-    for size, stride in zip(layout.shape[::-1], layout.strides[::-1], strict=True):
-        if size != 1 and stride != block:
-            return stride == 0 and block * layout.dtype.itemsize >= _MIN_REPEATED_BYTES
-        block *= size
-    return False
 
 
 def flushes_immediately(op: Op) -> bool:

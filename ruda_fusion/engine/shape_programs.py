@@ -25,8 +25,7 @@ def shape_data(op: Op) -> list[int]:
     It is a flat list because a size program computes it.
     """
     spans = [layout.span for layout in op.layouts]
-    flags = int(limits.flushes_immediately(op)), int(limits.only_repeats_blocks(op))
-    return [*flags, limits.max_snapshot_bytes(op), *spans, *op.numbers]
+    return [int(limits.flushes_immediately(op)), limits.max_snapshot_bytes(op), *spans, *op.numbers]
 
 
 def shape_program(infer: InferOp, call: SplitCall, op: Op, numbers: list[int]) -> SizeProgram:

@@ -88,6 +88,8 @@ inline void read_limits(Fields from) {
   from["LINE_NOTING_BYTES"].into(limits.line_noting_bytes);
   from["FRESH_BYTES"].into(limits.fresh_bytes);
   from["APPENDED_PARTS"].into(limits.appended_parts);
+  from["MIN_BLOCK_BYTES"].into(limits.min_block_bytes);
+  from["MAX_COPIED_BYTES"].into(limits.max_copied_bytes);
   from["MAX_CACHED_ANSWERS"].into(limits.max_cached_answers);
   from["MAX_TEMPLATES"].into(limits.max_templates);
   from["INFERENCES_PER_TAPE"].into(limits.inferences_per_tape);

@@ -162,7 +162,13 @@ class Hook final : public c10::OperatorKernel {
       else
         return {take_tensor(op, 0), take_tensor(op, 1), take_tensor(op, 2)};
     }
-    Result result = run();
+    Result result = [&]() -> Result {
+      if constexpr (std::is_same_v<Result, at::Tensor>) {
+        if (!op.only_copies_blocks) return run();
+        if (at::Tensor copy = copy_blocks(args...); copy.defined()) return copy;
+      }
+      return run();
+    }();
     for_each_tensor(result, [&](const at::Tensor& tensor) { op.result(tensor); });
     op.finish();
     return result;

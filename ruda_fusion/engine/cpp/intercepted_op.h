@@ -1,6 +1,7 @@
 // One op's way through the engine: it is recorded, or else what it needs is flushed and it runs.
 #pragma once
 
+#include "block_copies.h"
 #include "decompositions.h"
 #include "draws.h"
 #include "engine.h"
@@ -45,6 +46,8 @@ class InterceptedOp {
   using BoxedArguments = c10::function_ref<Arguments()>;
 
   OpResults results;
+  // Whether it is to run at once for the reasons in block_copies.h.
+  bool only_copies_blocks = false;
 
   explicit InterceptedOp(const OpTraits& traits) : traits_(traits) {}
 
@@ -63,6 +66,7 @@ class InterceptedOp {
     has_device_operand_ |= !tensor.is_cpu();
     if (traits_.has_lowering && !has_device_operand_) size_.add(*tensor.unsafeGetTensorImpl());
     if (traits_.decomposition == Decomposition::Cat) pieces_.push_back(tensor.nbytes());
+    if (traits_.decomposition == Decomposition::Clone) repeats_ = Blocks(tensor, 0).are_repeated();
     read_.push_back(storage_of(tensor));
     if (!traits_.is_written[at]) return;
     written_.push_back(read_.back());
@@ -188,18 +192,12 @@ class InterceptedOp {
     if (!flusher.failures.empty() && clears_a_failure()) return "it clears a failure";
     if (!is_counted() || !traits_.has_lowering) return "no lowering";
     int64_t min_bytes = is_on_a_device() ? 0 : recorder.min_bytes_to_record(*scope_, read_);
-    if (size_.bytes() < min_bytes || (min_bytes && is_a_small_append())) return kTooSmall;
+    bool appends = pieces_.size() == 2 && is_an_append(pieces_[0], pieces_[1]);
+    only_copies_blocks = min_bytes && (appends || repeats_);
+    if (only_copies_blocks || size_.bytes() < min_bytes) return kTooSmall;
     return recorder.record(
         {traits_, op.schema(), boxed(), scope_, has_device_operand_, min_bytes, event_.line},
         results);
-  }
-
-  // Such a `cat` begins no chain, for the reasons that `only_repeats_blocks` in limits.py gives. It
-  // is told apart here, since to look it up would take a tenth as long as to run it.
-  bool is_a_small_append() const {
-    if (pieces_.size() != 2) return false;
-    auto [small, large] = std::minmax(pieces_[0], pieces_[1]);
-    return small * limits.appended_parts <= large && small + large < limits.fresh_bytes;
   }
 
   // If the op overwrites all of a failed storage, that storage is given memory and cleared.
@@ -260,6 +258,8 @@ class InterceptedOp {
   BroadcastSize size_;
   // For a `cat`: the bytes of each piece.
   c10::SmallVector<size_t, 4> pieces_;
+  // For a `clone`: whether it repeats long blocks.
+  bool repeats_ = false;
   bool has_device_operand_ = false, has_device_result_ = false, is_running_ = false;
   // Whether a result has elements, if there is a result.
   std::optional<bool> has_elements_;

@@ -64,18 +64,17 @@ struct Op {
   std::optional<size_t> unpacked;
   PooledVector<ReturnedSize> integers;
 
-  // The rest changes with the sizes. limits.py explains the last three.
+  // The rest changes with the sizes. limits.py explains the last two.
   PooledVector<int64_t> numbers;
-  bool flushes_immediately, only_repeats_blocks;
+  bool flushes_immediately;
   int64_t max_snapshot_bytes;
 
   // Takes the numbers that `shape_data` in shape_programs.py lists. The layouts point into
   // `numbers`, so a copy of an op needs this call too.
   void resize(c10::ArrayRef<int64_t> shape_data) {
     flushes_immediately = shape_data[0];
-    only_repeats_blocks = shape_data[1];
-    max_snapshot_bytes = shape_data[2];
-    const int64_t* span = shape_data.begin() + 3;
+    max_snapshot_bytes = shape_data[1];
+    const int64_t* span = shape_data.begin() + 2;
     numbers.assign(span + layouts.size(), shape_data.end());
     const int64_t* next = numbers.data() + size_count;
     for (Layout& layout : layouts) {
@@ -98,8 +97,7 @@ struct Op {
     for (size_t at = 0; at < layouts.size(); ++at)
       if (at >= operand_count || checked.empty() || std::ranges::count(checked, at))
         largest = std::max(largest, layouts[at].span);
-    bool gains_early = checked.empty() && !only_repeats_blocks;
-    return largest < (gains_early ? min_bytes : int64_t(limits.fresh_bytes));
+    return largest < (checked.empty() ? min_bytes : int64_t(limits.fresh_bytes));
   }
 };
 
