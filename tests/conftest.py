@@ -19,6 +19,7 @@ from ruda_fusion.caching.folders import ENGINE
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.devices import CpuDevice, CudaDevice, cuda, hip
 from ruda_fusion.engine import limits
+from ruda_fusion.lowering import probe
 from ruda_fusion.planning import drafts
 from ruda_fusion.trace.plan import DeviceBinary
 from tests import backends
@@ -74,14 +75,18 @@ def built_engine(tmp_path_factory):
 @pytest.fixture(autouse=True, scope="session")
 def _no_stored_plans():
     """Tests patch the compiler, which no key can see. `stored_plans` turns the shelf back on."""
-    with mock.patch.object(drafts, "source_digest", lambda: None):
+    with (
+        mock.patch.object(drafts, "source_digest", lambda: None),
+        mock.patch.object(probe, "source_digest", lambda: None),
+    ):
         yield
 
 
 @pytest.fixture
 def stored_plans(tmp_path, monkeypatch, fresh_plans):
     """An empty disk cache that keeps plans too. Returns its folder."""
-    monkeypatch.setattr(drafts, "source_digest", lambda: "this test's")
+    for module in (drafts, probe):
+        monkeypatch.setattr(module, "source_digest", lambda: "this test's")
     monkeypatch.setenv("RUDA_FUSION_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
 

@@ -12,7 +12,7 @@ import torch
 from ruda_fusion.ir.dtypes import BOOL, FLOAT16, INT32, INT64, DType, Kind, complex_of, promote
 from ruda_fusion.ir.graph import Stage, make_axes
 from ruda_fusion.ir.library import LibraryCall, View
-from ruda_fusion.ir.node import Node, Reduction, Value, apply, check, where
+from ruda_fusion.ir.node import Node, Reduction, Value, apply, check, const, where
 from ruda_fusion.ir.node import index as index_node
 from ruda_fusion.ir.target import Target
 from ruda_fusion.lowering.array import (
@@ -135,6 +135,13 @@ class LoweringCall:
         """Like `defer_only_if`, for a condition on speed, which naming a backend overrides."""
         if not self.is_backend_named:
             self.defer_only_if(condition, reason)
+
+    def built_later(self, shape: Shape, build: Callable[[], Array]) -> Array:
+        """`build()`, a long formula of this shape that refuses nothing.
+
+        Inference needs only the shape, and gets zeros in the type that arithmetic uses.
+        """
+        return Array(shape, const(0, self.dtype.compute)) if self.is_inferring else build()
 
     def promoted(self, *args: Any) -> DType:
         """PyTorch's type promotion of the arguments.

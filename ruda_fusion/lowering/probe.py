@@ -8,17 +8,22 @@ import contextlib
 import functools
 import itertools
 import operator
+import pickle
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
+from ruda_fusion.caching import store
+from ruda_fusion.caching.package import source_digest
 from ruda_fusion.lowering.array import Unfusible, require
 from ruda_fusion.lowering.table import Overload
 from ruda_fusion.trace.ops import Layout, Number, OpSignature, ScalarArg, SizeArg, TensorArg
 
 # An op whose probe tensor would be larger, because it has many axes, runs eagerly.
 _MAX_ELEMENTS = 2**20
+# The part of the disk cache that holds the outcomes of slow probes.
+_SHELF = "probes"
 
 
 def probe_layouts(
@@ -75,19 +80,16 @@ class Probe:
                 # An `out` probe tensor may not have the result's shape, so let PyTorch resize it.
                 if name != "self":
                     named[name] = named[name].new_empty(0)
-            results = overload.run(signature.func, named)
+            run = _remembered if overload.rule.is_slow_to_probe(signature.features) else _returned
+            returned = run(overload, signature, named)
             self.counts_writes = not signature.func._schema.returns and _advances_version(
                 overload, signature, named
             )
         except (RuntimeError, IndexError, ValueError, TypeError, OverflowError) as error:
             raise Unfusible("PyTorch refuses these arguments") from error
-        self.undefined = tuple(at for at, own in enumerate(results) if not torch.is_tensor(own))
-        results = tuple(filter(torch.is_tensor, results))
-        require(results, "the result is undefined")
-        for result in results:
-            require(result.device == signature.device, "copy between devices")
-            require(result.layout == torch.strided, "not a strided tensor")
-        self.results = [Layout(tuple(t.shape), t.stride(), t.dtype) for t in results]
+        self.undefined = tuple(at for at, own in enumerate(returned) if own is None)
+        self.results = list(filter(None, returned))
+        require(self.results, "the result is undefined")
 
     def layout(self, position: int, shape: tuple[int, ...], operands: Sequence[Layout]) -> Layout:
         """The layout of a result, at its real shape and for the real operands."""
@@ -107,6 +109,36 @@ class Probe:
             if (probed.shape, probed.strides, real.shape) == (small.shape, small.strides, shape):
                 known = dict(zip(probed.strides, real.strides, strict=True)) | known
         return Layout(shape, tuple(known.get(s, steps[1][-1]) for s in small.strides), small.dtype)
+
+
+def _returned(
+    overload: Overload, signature: OpSignature, named: dict[str, Any]
+) -> list[Layout | None]:
+    """Run the op. Returns the layout of each value that it gives, or None for no tensor."""
+    results = overload.run(signature.func, named)
+    for result in filter(torch.is_tensor, results):
+        require(result.device == signature.device, "copy between devices")
+        require(result.layout == torch.strided, "not a strided tensor")
+    return [_layout_of(own) if torch.is_tensor(own) else None for own in results]
+
+
+def _remembered(
+    overload: Overload, signature: OpSignature, named: dict[str, Any]
+) -> list[Layout | None]:
+    """Like `_returned`, unless the disk cache has the answer."""
+    if (digest := source_digest()) is None:
+        return _returned(overload, signature, named)
+    given = [_layout_of(own) if torch.is_tensor(own) else own for own in named.values()]
+    versions = digest, torch.__version__, torch.version.git_version
+    device = signature.device.type, signature.features, signature.switches
+    key = store.key_of(versions, device, str(signature.func), given)
+    if (data := store.read(_SHELF, key)) is None:
+        store.write(_SHELF, key, data := pickle.dumps(_returned(overload, signature, named)))
+    return pickle.loads(data)
+
+
+def _layout_of(tensor: torch.Tensor) -> Layout:
+    return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
 def _advances_version(overload: Overload, signature: OpSignature, named: dict[str, Any]) -> bool:

@@ -63,6 +63,9 @@ class LoweringRule:
     # Whether the rule compares all sizes itself. Its probes then have one size other than 0 and 1,
     # and so are few. That matters where a library makes a plan for each new shape.
     checks_sizes: bool = False
+    # Whether the probe takes so long on this device that its outcome is kept on disk. The shrinker
+    # must then leave arguments that show every choice of layout that the library makes.
+    is_slow_to_probe: Callable[[DeviceFeatures], bool] = lambda features: False
     # Whether the op is a library's, such as a matmul. Its numbers are constants, not `Scalar`s.
     library: bool = False
     # A cheap test of whether the call is worth a probe. It gets the arguments by name, with a
@@ -203,8 +206,11 @@ class Overload:
 
     def named(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Every argument by name, with defaults filled in."""
-        given = dict(zip((argument.name for argument in self.arguments), args, strict=False))
-        return {a.name: (given | kwargs).get(a.name, a.default_value) for a in self.arguments}
+        return self._defaults | dict(zip(self._defaults, args, strict=False)) | kwargs
+
+    @functools.cached_property
+    def _defaults(self) -> dict[str, Any]:
+        return {argument.name: argument.default_value for argument in self.arguments}
 
     def split(self, named: dict[str, Any], outs: bool = False) -> tuple[list[Any], dict[str, Any]]:
         """The inverse of `named`. It leaves off the `out` arguments unless `outs` is set."""

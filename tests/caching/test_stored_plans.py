@@ -14,10 +14,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import ruda_fusion as rf
+from ruda_fusion import compiler
 from ruda_fusion.caching import package, store
 from ruda_fusion.cli import main
 from ruda_fusion.codegen import BACKENDS
 from ruda_fusion.codegen.cache import KernelCache
+from ruda_fusion.lowering import probe
 from ruda_fusion.planning import drafts
 from tests.compare import compare
 
@@ -55,6 +57,27 @@ def test_a_plan_is_made_once_and_takes_any_scalars(anew, backend):
     x = torch.randn(5, 7)
     runs = [anew(chain, x, scale, backend=backend, tolerance=0) for scale in (2.5, 2.5, 2.75)]
     assert (runs, anew.stats.compiled) == ([1, 0, 0], 0)
+
+
+def test_a_slow_probe_runs_once_for_each_layout(anew, set_features, monkeypatch):
+    set_features(convolution_prefers_channels_last=True)
+    probed, run = [], probe._returned
+    monkeypatch.setattr(
+        probe, "_returned", lambda *args: probed.append(str(args[1].func)) or run(*args)
+    )
+
+    def gradients(x, weight):
+        return torch.autograd.grad(F.conv2d(x, weight, groups=4).abs().sum(), (x, weight))
+
+    def probes(layout):
+        probed.clear()
+        monkeypatch.setattr(compiler._inferrer, "_known", {})
+        x = torch.randn(2, 4, 9, 9).contiguous(memory_format=layout)
+        anew(gradients, x.requires_grad_(), torch.randn(4, 1, 3, 3, requires_grad=True))
+        return probed.count("aten.convolution_backward.default")
+
+    layouts = [torch.contiguous_format, torch.channels_last]
+    assert list(map(probes, 2 * layouts)) == [1, 1, 0, 0]
 
 
 X = torch.arange(24.0).reshape(4, 6) - 7

@@ -125,7 +125,7 @@ def convolution(
     is_clear = not may_be_channels_last(x)
     call.defer_only_if(lambda: is_clear or decide(2, product(shape[2:])), "stride order")
     if grouped.fits(weight, axes) and _outruns_library(call, x, weight, shape):
-        sums = grouped.filtered(call, x, weight, axes, shape)
+        sums = call.built_later(shape, lambda: grouped.filtered(call, x, weight, axes, shape))
         return each(operator.add, sums, per_channel.widened()) if per_channel else sums
 
     (count,) = per_axis([groups], 1)
@@ -251,7 +251,13 @@ def _small_backward(named: dict[str, Any]) -> None:
     named["bias_sizes"] = named["bias_sizes"] and result.shape[1:2]
 
 
-@_lowers_convolution("convolution_backward.default", shrink=_small_backward)
+# cuDNN takes up to half a second to load kernels that only probes need. The layout that it would
+# choose shows in the gradient, which the shrinker makes with a forward call.
+@_lowers_convolution(
+    "convolution_backward.default",
+    shrink=_small_backward,
+    is_slow_to_probe=lambda features: features.convolution_prefers_channels_last,
+)
 def convolution_backward(
     call: LoweringCall,
     grad: Operand,
@@ -278,8 +284,10 @@ def convolution_backward(
         require(is_generated, "nothing to gain")
         call.defer_only_if(lambda: _outruns_library(call, x, weight, shape), "nothing to gain")
     if is_generated and (weight.shape[1] == 1 or _outruns_library(call, x, weight, shape)):
-        of_input = grouped.input_gradient(call, grad, weight, axes, x.shape)
-        return [of_input, grouped.weight_gradient(call, grad, x, weight, axes), of_bias]
+        of_input = functools.partial(grouped.input_gradient, call, grad, weight, axes, x.shape)
+        of_weight = functools.partial(grouped.weight_gradient, call, grad, x, weight, axes)
+        later = call.built_later
+        return [later(x.shape, of_input), later(weight.shape, of_weight), of_bias]
 
     def gains() -> bool:
         is_plain = x.dtype.is_half and x.rank == 4 and decide(x.numel + grad.numel, 2**31 - 1)
