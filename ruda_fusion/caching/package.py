@@ -3,7 +3,9 @@
 import functools
 import hashlib
 import logging
+import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from ruda_fusion.caching import IMPORTED_NS
@@ -21,15 +23,23 @@ def source_digest() -> str | None:
 
     That is so after an upgrade or an edit since the import, and for a package without its source.
     """
-    digest, paths = hashlib.sha256(), sorted(_FOLDER.rglob("*.py"))
+    digest, changes = hashlib.sha256(), {}
     try:
-        for path in paths:
-            digest.update(f"{path.relative_to(_FOLDER)}\0".encode() + path.read_bytes() + b"\0")
-        since = range(IMPORTED_NS - _TICK_NS, time.time_ns())
-        changed = [path for path in paths if path.stat().st_ctime_ns in since]
+        for name in sorted(_source_files()):
+            with open(os.path.join(_FOLDER, name), "rb", buffering=0) as file:
+                digest.update(f"{name}\0".encode() + file.readall() + b"\0")
+                changes[name] = os.fstat(file.fileno()).st_ctime_ns
     except OSError as error:
         _log.info("plans are not kept on disk, since the source cannot be read: %s", error)
         return None
-    if changed:
+    since = range(IMPORTED_NS - _TICK_NS, time.time_ns())
+    if changed := [name for name, when in changes.items() if when in since]:
         _log.info("plans are not kept on disk, since %s has changed since the import", changed[0])
-    return digest.hexdigest() if paths and not changed else None
+    return digest.hexdigest() if changes and not changed else None
+
+
+def _source_files() -> Iterator[str]:
+    """Their paths within the package. `Path.rglob` takes several times as long."""
+    for folder, _, names in os.walk(_FOLDER):
+        inner = os.path.relpath(folder, _FOLDER)
+        yield from (os.path.join(inner, name) for name in names if name.endswith(".py"))

@@ -58,7 +58,7 @@ _library = torch.library.Library(OWN_NAMESPACE, "FRAGMENT")
 _library.define(
     "next_key(SymInt increment, *, Device device) -> Tensor", tags=torch.Tag.nondeterministic_seeded
 )
-torch.library.register_fake(f"{OWN_NAMESPACE}::next_key", _blank_key, lib=_library)
+_library.impl("next_key", _blank_key, "Meta")
 _library.define("drawn_trials(Tensor key, Tensor chances) -> Tensor")
 _library.impl("drawn_trials", _run_trials, "CompositeExplicitAutograd")
 for _name in EAGER_DRAWS:

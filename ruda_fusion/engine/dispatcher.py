@@ -190,15 +190,16 @@ _kinds_by_keys: dict[int, TensorKind] = {}
 
 
 def kind_of(tensor: torch.Tensor) -> TensorKind:
-    keys = _C._dispatch_keys(tensor)
-    kind = _kinds_by_keys.get(keys.raw_repr())
-    if kind is None:
-        names = re.findall(r"\w+", str(keys))[1:]
+    # A recording asks this several times an op, and PyTorch's answer takes a microsecond to make.
+    engine = binary.module
+    bits = engine.key_bits(tensor) if engine else _C._dispatch_keys(tensor).raw_repr()
+    if (kind := _kinds_by_keys.get(bits)) is None:
+        names = re.findall(r"\w+", str(_C._dispatch_keys(tensor)))[1:]
         usual = r"CPU|CUDA|MPS|XPU|PrivateUse1|Meta|ADInplace.*|Auto.*"
         unusual = [name for name in names if not re.fullmatch(usual, name)]
         encoded = all(re.fullmatch("Negative|Conjugate|Quantized.*", name) for name in unusual)
         kind = TensorKind.ENCODED if encoded else TensorKind.HIDDEN
-        kind = _kinds_by_keys[keys.raw_repr()] = kind if unusual else TensorKind.PLAIN
+        kind = _kinds_by_keys[bits] = kind if unusual else TensorKind.PLAIN
     return kind
 
 

@@ -7,7 +7,9 @@ through Python, where the barriers are.
 import ctypes
 import functools
 import gc
+import itertools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader
 from types import ModuleType
@@ -44,7 +46,9 @@ def watch(tell: Callable[[Any, str], None]) -> None:
         tell_all(module)
 
     setattr(ExtensionFileLoader, "exec_module", execute_and_tell)  # noqa: B010
-    for module in [own for own in gc.get_objects() if type(own) is ModuleType]:
+    # The collector does not list what `gc.freeze` has set aside.
+    found = itertools.chain(list(sys.modules.values()), gc.get_objects())
+    for module in {own for own in found if type(own) is ModuleType}:
         tell_all(module)
 
 

@@ -1,11 +1,13 @@
 """The sizes that earlier traces were compiled for. They tell which numbers should be symbols."""
 
+import functools
 from collections import deque
 from collections.abc import Hashable, Sequence
 
 from ruda_fusion.caching.lru import Lru
 from ruda_fusion.caching.shapes import MAX_SAMPLES
 from ruda_fusion.engine import limits
+from ruda_fusion.trace.ops import Layout
 from ruda_fusion.trace.trace import SlotState, Trace
 
 # The number of shape-free traces whose sizes are remembered.
@@ -39,11 +41,15 @@ def _key(trace: Trace) -> Hashable:
 
 def _layout_pattern(trace: Trace) -> bytes:
     """Which axes broadcast, and how the others are ordered. Only like traces share symbols."""
-    marks: list[int] = []
+    marks = []
     for entry in trace.entries:
-        marks += [(size > 0) + (size >= 0) for size in entry.op.sizes]
-        for shape, strides, _ in entry.op.layouts:
-            steps = sorted({0, 1, *(step for n, step in zip(shape, strides, strict=True) if n > 1)})
-            for size, stride in zip(shape, strides, strict=True):
-                marks.append(2 + steps.index(stride) if size > 1 else size)
-    return bytes(marks)
+        marks.append(bytes([(size > 0) + (size >= 0) for size in entry.op.sizes]))
+        marks += map(_axis_marks, entry.op.layouts)
+    return b"".join(marks)
+
+
+@functools.lru_cache(maxsize=1024)
+def _axis_marks(layout: Layout) -> bytes:
+    axes = list(zip(layout.shape, layout.strides, strict=True))
+    steps = sorted({0, 1, *(stride for size, stride in axes if size > 1)})
+    return bytes([2 + steps.index(stride) if size > 1 else size for size, stride in axes])

@@ -61,7 +61,7 @@ def is_compiling() -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    return dispatcher.kind_of(tensor) is dispatcher.TensorKind.PLAIN and not tensor.is_nested
+    return dispatcher.kind_of(tensor) is dispatcher.TensorKind.PLAIN
 
 
 def hooked_leaves(tensors: list[Tensor]) -> list[int]:

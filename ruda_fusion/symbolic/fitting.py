@@ -37,6 +37,8 @@ class Pattern(NamedTuple):
 
 def fit(samples: Sequence[Sequence[int]], guards: Guards) -> list[Int]:
     """One expression for each position, true of every sample. The last sample gives the hints."""
+    if len(samples) == 1:
+        return list(samples[0])
     histories: list[History] = list(zip(*samples, strict=True))
     known: dict[History, Int] = {}
     changing = dict.fromkeys(

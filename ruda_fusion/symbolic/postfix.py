@@ -6,6 +6,8 @@ For example, this one requires that the first number is at least 1, and returns 
     INPUT 0, CONSTANT 1, AT_LEAST, INPUT 1, CONSTANT 2, MULTIPLY
 """
 
+import functools
+import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
@@ -106,8 +108,9 @@ def compile_program(
         program += [(Opcode.INPUT, first), (Opcode.EQUAL, 0)]
     for size, relation, bound in conditions:
         program += [*_polynomial(size, positions), (Opcode.CONSTANT, bound), (relation, 0)]
-    for size in wanted:
-        program += _polynomial(size, positions)
+    # The thousands of numbers of a plan have few distinct values.
+    computed = functools.cache(lambda size: tuple(_polynomial(size, positions)))
+    program += itertools.chain.from_iterable(map(computed, wanted))
     return program
 
 

@@ -1,6 +1,6 @@
 """A trace: the ops of one flush, and the storages that they read and write."""
 
-from enum import IntFlag
+from enum import IntEnum
 from typing import NamedTuple
 
 from ruda_fusion.trace.lines import Line
@@ -19,8 +19,8 @@ class Entry(NamedTuple):
     scalars: tuple[Number, ...]
 
 
-class SlotState(IntFlag):
-    """What a flush knows of a slot."""
+class SlotState(IntEnum):
+    """The bits that say what a flush knows of a slot. An `IntFlag` would combine them in Python."""
 
     # The storage has memory already.
     REAL = 1

@@ -199,6 +199,8 @@ inline void bind_replay(py::module_& module) {
   module.def("version_of_class", [](py::type own) {
     return version_of_class(reinterpret_cast<PyTypeObject*>(own.ptr()));
   });
+  module.def("member_of_class", &member_of_class);
+  module.def("key_bits", [](const at::Tensor& tensor) { return tensor.key_set().raw_repr(); });
   module.def("instance_dict",
              [](py::handle own) { return steal(PyObject_GenericGetDict(own.ptr(), nullptr)); });
   py::class_<BoundGuards>(module, "GuardProgram", py::module_local())

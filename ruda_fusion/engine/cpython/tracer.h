@@ -6,9 +6,8 @@
 
 #include <Python.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/flat_hash_map.h>
 #include <frameobject.h>
-
-#include <unordered_set>
 
 #include "reports.h"
 
@@ -59,7 +58,7 @@ class Tracer {
   // Whether it saw all of the latest call.
   bool was_whole = false;
 
-  bool is_new(py::handle object) const { return new_.contains(object.ptr()); }
+  bool is_new(py::handle object) const { return new_.count(object.ptr()); }
 
   // A dead object's address can only pass to another new object, so no reference is needed.
   void note_new(py::handle object) {
@@ -137,7 +136,7 @@ class Tracer {
     if (what == PyTrace_RETURN) {
       py::object listener = own.listener;
       frames_.pop_back();
-      if (listener) listener.attr("leave")(value ? py::handle(value) : py::none());
+      if (listener) call_method(listener, leave_name_, value ? value : Py_None);
     } else if (what == PyTrace_EXCEPTION) {
       if (own.on_result) own.listener.attr("interrupt")();
       own.previous = -1, own.on_result = {};
@@ -147,10 +146,10 @@ class Tracer {
   }
 
   void enter(PyFrameObject* frame) {
-    py::object listener = watcher_.attr("enter")(py::handle(reinterpret_cast<PyObject*>(frame)));
+    py::object listener = call_method(watcher_, enter_name_, reinterpret_cast<PyObject*>(frame));
     if (listener.ptr() == Py_False) return void(muted_ = 1);
     if (listener.ptr() == Py_True) return void(frames_.emplace_back());
-    py::object listing = listener.attr("listing");
+    py::object listing = listener.attr(listing_name_);
     note_new_variables(frame, listing.ptr());
     frames_.push_back({listener, listing, frame, std::max(position(frame), 0)});
     Reports::ask_for_instructions(frame);
@@ -178,7 +177,7 @@ class Tracer {
     c10::SmallVector<PyObject*, 8> words{own.listener.ptr(), PyTuple_GET_ITEM(event, kArgument)};
     for (int first = number(event, kFirst), count = number(event, kCount); count--; ++first)
       if (PyObject* operand = ruda_frame_slot(frame, first)) words.push_back(operand);
-    auto is_quiet = [&](PyObject* word) { return is_atom(word) && !marked_.contains(word); };
+    auto is_quiet = [&](PyObject* word) { return is_atom(word) && !marked_.count(word); };
     if (PyTuple_GET_ITEM(event, kIgnoresAtoms) == Py_True &&
         std::all_of(words.begin() + 2, words.end(), is_quiet))
       return;
@@ -227,6 +226,16 @@ class Tracer {
     ++nesting_, note_new(object), --nesting_;
   }
 
+  static py::object call_method(py::handle object, py::handle name, PyObject* argument) {
+    PyObject* answer = PyObject_CallMethodOneArg(object.ptr(), name.ptr(), argument);
+    if (!answer) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(answer);
+  }
+
+  static py::object interned(const char* name) {
+    return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(name));
+  }
+
   static bool is_atom(PyObject* object) {
     return object == Py_None || PyBool_Check(object) || PyLong_CheckExact(object) ||
            PyUnicode_CheckExact(object) || PyFloat_CheckExact(object);
@@ -255,9 +264,12 @@ class Tracer {
   }
 
   py::handle watcher_;
+  // Python caches the lookups of interned names alone.
+  py::object enter_name_ = interned("enter"), leave_name_ = interned("leave");
+  py::object listing_name_ = interned("listing");
   // A listener cannot add to this while it runs, since nothing is traced then.
   std::vector<Frame> frames_;
-  std::unordered_set<const PyObject*> new_, marked_;
+  ska::flat_hash_set<const PyObject*> new_, marked_;
   Reports* reports_ = nullptr;
   inline static thread_local Tracer* running_ = nullptr;
   // The depth within a frame that is passed over with all that it calls.
@@ -271,6 +283,12 @@ inline unsigned version_of_class(PyTypeObject* type) {
   static PyObject* name = PyUnicode_InternFromString("__doc__");
   _PyType_Lookup(type, name);  // this gives it one
   return type->tp_version_tag;
+}
+
+// The attribute as the class or a base defines it, or else `missing`. It runs no descriptor.
+inline py::handle member_of_class(py::type type, py::str name, py::handle missing) {
+  PyObject* found = _PyType_Lookup(reinterpret_cast<PyTypeObject*>(type.ptr()), name.ptr());
+  return found ? found : missing;
 }
 
 }  // namespace ruda

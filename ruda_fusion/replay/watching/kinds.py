@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ruda_fusion.engine import dispatcher
+from ruda_fusion.engine import binary, dispatcher
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.guards.program import MISSING
 
@@ -82,6 +82,7 @@ ATTRIBUTE_HOOKS = "__getattr__", "__setattr__", "__delattr__"
 # Other rules follow or refuse a call of these, whatever they are.
 _NEVER_CALLED_UNSEEN = "__call__", "__new__", "__torch_function__", "__torch_dispatch__"
 _HEAP_TYPE = 1 << 9
+_FLAGS = type.__dict__["__flags__"].__get__
 _DICT_OFFSET = type.__dict__["__dictoffset__"].__get__
 _MRO, _DICT = type.__dict__["__mro__"].__get__, type.__dict__["__dict__"].__get__
 _bases: weakref.WeakKeyDictionary[type, type] = weakref.WeakKeyDictionary()
@@ -89,6 +90,8 @@ _bases: weakref.WeakKeyDictionary[type, type] = weakref.WeakKeyDictionary()
 
 def lookup(kind: type, name: str, after: type | None = None) -> Any:
     """The attribute as the class or a base defines it, or MISSING. With `after`, as for `super`."""
+    if after is None and type(name) is str:
+        return binary.module.member_of_class(kind, name, MISSING)
     bases = _MRO(kind)
     for base in bases[bases.index(after) + 1 :] if after else bases:
         if name in (members := _DICT(base)):
@@ -149,7 +152,7 @@ def members_of(kind: type) -> list[Any]:
 
 def can_change(kind: type) -> bool:
     """Whether the class can get other attributes, or be freed."""
-    return bool(type.__dict__["__flags__"].__get__(kind) & _HEAP_TYPE)
+    return bool(_FLAGS(kind) & _HEAP_TYPE)
 
 
 def base_in_c(kind: type) -> type:
@@ -181,7 +184,7 @@ def container_of(kind: type) -> Any:
     """The built-in container that the class is or extends, or None."""
     if kind in CONTAINERS:
         return kind
-    return next((base for base in _MRO(kind) if base in CONTAINERS), None)
+    return next(filter(CONTAINERS.__contains__, _MRO(kind)), None)
 
 
 def is_enum_in_c(kind: type) -> bool:
