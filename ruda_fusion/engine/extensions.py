@@ -7,8 +7,8 @@ through Python, where the barriers are.
 import ctypes
 import functools
 import gc
-import itertools
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader
@@ -21,7 +21,11 @@ from ruda_fusion.engine.build import MODULE
 
 # `c10::get_default_dtype()`. Looking a symbol up in a library also searches those that it needs.
 _PYTORCH_SYMBOL = "_ZN3c1017get_default_dtypeEv"
-_PYTORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_PYTORCH_FOLDERS = tuple(
+    os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.realpath(torch.__file__))
+)
+# The path of each file that is mapped as code, in Linux's list of a process's mappings.
+_MAPPED_CODE = re.compile(rb"^\S+ ..x. \S+ \S+ \S+ +(/.*)$", re.MULTILINE)
 # The types that CPython, pybind11, nanobind and Cython give to functions and methods.
 _FUNCTION_TYPES = (
     *("builtin_function_or_method", "method_descriptor", "instancemethod"),
@@ -37,8 +41,9 @@ def watch(tell: Callable[[Any, str], None]) -> None:
     execute = ExtensionFileLoader.exec_module
 
     def tell_all(module: ModuleType) -> None:
-        for owner, name in list(_functions(module)) if _uses_pytorch(module) else ():
-            tell(owner, name)
+        if _uses_pytorch(_path_of_extension(module)):
+            for owner, name in list(_functions(module)):
+                tell(owner, name)
 
     @functools.wraps(execute)
     def execute_and_tell(loader: Any, module: ModuleType) -> None:
@@ -46,17 +51,39 @@ def watch(tell: Callable[[Any, str], None]) -> None:
         tell_all(module)
 
     setattr(ExtensionFileLoader, "exec_module", execute_and_tell)  # noqa: B010
-    # The collector does not list what `gc.freeze` has set aside.
-    found = itertools.chain(list(sys.modules.values()), gc.get_objects())
-    for module in {own for own in found if type(own) is ModuleType}:
+    for module in _loaded_modules():
         tell_all(module)
 
 
-def _uses_pytorch(module: ModuleType) -> bool:
+def _loaded_modules() -> set[ModuleType]:
+    """To search all objects takes a tenth of a second, so most processes are spared that."""
+    listed = {own for own in list(sys.modules.values()) if type(own) is ModuleType}
+    # An extension lists its submodules, without a spec, even if it is not listed itself.
+    imported = (own for own in listed if vars(own).get("__spec__"))
+    known = {*filter(None, map(_path_of_extension, imported)), *torch.ops.loaded_libraries}
+    if _may_have_other_extensions(set(map(os.path.realpath, known))):
+        return listed | {own for own in gc.get_objects() if type(own) is ModuleType}
+    return listed
+
+
+def _may_have_other_extensions(known: set[str]) -> bool:
+    """Whether the process may have loaded any library but these that is linked against PyTorch."""
+    try:
+        with open("/proc/self/maps", "rb") as maps:
+            others = set(map(os.fsdecode, _MAPPED_CODE.findall(maps.read()))) - known
+    except OSError:
+        return True
+    return any(_uses_pytorch(path) or not os.path.exists(path) for path in others)
+
+
+def _path_of_extension(module: ModuleType) -> str | None:
     path = vars(module).get("__file__")
-    if not isinstance(path, str) or not path.endswith(tuple(EXTENSION_SUFFIXES)):
-        return False
-    if path.startswith(_PYTORCH_FOLDER) or module.__name__ == MODULE:
+    return path if isinstance(path, str) and path.endswith(tuple(EXTENSION_SUFFIXES)) else None
+
+
+def _uses_pytorch(path: str | None) -> bool:
+    """Whether a loaded library is linked against PyTorch, and is neither its own nor ours."""
+    if not path or path.startswith(_PYTORCH_FOLDERS) or os.path.basename(path).startswith(MODULE):
         return False
     try:
         return hasattr(ctypes.CDLL(path, os.RTLD_NOLOAD), _PYTORCH_SYMBOL)

@@ -142,11 +142,14 @@ def test_a_function_that_has_no_name_gets_a_clear_error_until_sync(extension, x)
         assert read(pending) == x[0, 0].item() * 2
 
 
-@pytest.mark.parametrize("then", ["pass", "sys.modules['peek'] = peek; gc.freeze()"])
-def test_an_extension_that_was_loaded_before_the_engine(extension, python, then):
+@pytest.mark.parametrize(
+    "then", ["pass", "os.remove(path)", "sys.modules['peek'] = peek; gc.freeze()"]
+)
+def test_an_extension_that_was_loaded_before_the_engine(extension, python, tmp_path, then):
     code = f"""
-        import gc, importlib.util, sys, torch
-        spec = importlib.util.spec_from_file_location("peek", {extension[2].__file__!r})
+        import gc, importlib.util, os, shutil, sys, torch
+        path = shutil.copy({extension[2].__file__!r}, {str(tmp_path)!r})
+        spec = importlib.util.spec_from_file_location("peek", path)
         spec.loader.exec_module(peek := importlib.util.module_from_spec(spec))
         read = peek.plain
         {then}
