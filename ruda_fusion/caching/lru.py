@@ -32,6 +32,9 @@ class Lru(Generic[Key, Item]):
     def discard(self, key: Key) -> None:
         self._items.pop(key, None)
 
+    def clear(self) -> None:
+        self._items.clear()
+
     def __setitem__(self, key: Key, item: Item) -> None:
         self._items[key] = item
         if len(self._items) > self._capacity:

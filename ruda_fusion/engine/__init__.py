@@ -10,5 +10,6 @@ seen before, it asks of `callbacks.py`, which is handed the compiler, and it rem
 - `barriers.py` guards the ways to a tensor's memory that pass no operator.
 - `extensions.py` finds the C++ functions of other libraries, which get barriers too.
 - `exports.py` keeps track of the memory that other libraries hold.
+- `collector.py` and `interrupts.py` keep finalizers and signal handlers out of work half done.
 - `executor.py` hands plans to the executor, and `reference.py` runs ops without it.
 """

@@ -19,7 +19,7 @@ from ruda_fusion.caching.lru import Lru
 from ruda_fusion.devices import device_for
 from ruda_fusion.engine import binary, dispatcher, executor, limits
 from ruda_fusion.engine.barriers import MemoryUse
-from ruda_fusion.engine.calls import InferOp, SplitCall
+from ruda_fusion.engine.calls import InferOp, SplitCall, forget_inferences
 from ruda_fusion.engine.interrupts import uninterrupted
 from ruda_fusion.engine.kinds import (
     DECOMPOSITIONS,
@@ -127,6 +127,7 @@ class CompilerCallbacks:
     def forget(self) -> None:
         self._shape_free_ids: Lru[Hashable, int] = Lru(limits.MAX_CACHED_ANSWERS)
         self._history = SizeHistory()
+        forget_inferences()
 
     def number_of(self, options: Options) -> int:
         if (number := self._numbers.get(options)) is None:

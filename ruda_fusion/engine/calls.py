@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ruda_fusion.caching.lru import Lru
 from ruda_fusion.devices import device_for
 from ruda_fusion.trace.call import (
     ArgumentRoles,
@@ -24,6 +25,12 @@ from ruda_fusion.trace.options import Options
 (_DENORMAL,) = struct.unpack("d", struct.pack("q", 1))
 
 InferOp = Callable[[OpCall, Sequence[Number]], OpInference]
+# The latest calls that could be deferred. A replay asks again about most of a first call's ops.
+_inferred: Lru[tuple[InferOp, OpCall], OpInference] = Lru(2048)
+
+
+def forget_inferences() -> None:
+    _inferred.clear()
 
 
 def arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[int | str, Any]]:
@@ -75,7 +82,12 @@ class SplitCall:
     def infer(self, infer_op: InferOp) -> OpInference:
         if self.op_call is None:
             return OpInference(eager_reason=self._problem)
-        return infer_op(self.op_call, self.scalars)
+        key = infer_op, self.op_call
+        if (inference := _inferred.get(key)) is None:
+            inference = infer_op(self.op_call, self.scalars)
+            if inference.op:
+                _inferred[key] = inference
+        return inference
 
     def _key(self, place: int | str, arg: Any) -> Any:
         if isinstance(arg, Tensor):

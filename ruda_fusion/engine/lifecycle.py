@@ -10,7 +10,7 @@ from typing import Any
 from ruda_fusion.engine import barriers, binary, limits
 from ruda_fusion.engine.build import EngineUnavailable
 from ruda_fusion.engine.callbacks import NOT_RECORDING, Compiler, CompilerCallbacks, SharedConstants
-from ruda_fusion.engine.interrupts import collector_pause
+from ruda_fusion.engine.collector import collector_pause
 from ruda_fusion.notices import warn_once
 from ruda_fusion.trace.options import Options
 

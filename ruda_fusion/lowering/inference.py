@@ -275,10 +275,10 @@ class _OpCallReader:
         self.sizes: list[int] = []
 
     def signature(self, op_call: OpCall) -> OpSignature:
-        names = (argument.name for argument in self._overload.arguments)
-        args = tuple(map(self._read, names, op_call.args))
-        kwargs = tuple((name, self._read(name, arg)) for name, arg in op_call.kwargs)
-        return OpSignature(**op_call._replace(args=args, kwargs=kwargs)._asdict())
+        func, given, named, *circumstances = op_call
+        args = tuple(map(self._read, self._overload.defaults, given))
+        kwargs = tuple([(name, self._read(name, arg)) for name, arg in named])
+        return OpSignature(func, args, kwargs, *circumstances)
 
     def _read(self, name: str, arg: Any) -> Any:
         if isinstance(arg, TensorKey):

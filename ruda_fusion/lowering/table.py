@@ -206,10 +206,11 @@ class Overload:
 
     def named(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Every argument by name, with defaults filled in."""
-        return self._defaults | dict(zip(self._defaults, args, strict=False)) | kwargs
+        return self.defaults | dict(zip(self.defaults, args, strict=False)) | kwargs
 
     @functools.cached_property
-    def _defaults(self) -> dict[str, Any]:
+    def defaults(self) -> dict[str, Any]:
+        """Each argument's default by its name, in the schema's order."""
         return {argument.name: argument.default_value for argument in self.arguments}
 
     def split(self, named: dict[str, Any], outs: bool = False) -> tuple[list[Any], dict[str, Any]]:

@@ -17,6 +17,7 @@ from typing import Any
 
 from ruda_fusion import compiler
 from ruda_fusion.engine import binary, dispatcher
+from ruda_fusion.engine.collector import put_off_a_full_collection
 from ruda_fusion.trace.events import Counts
 from ruda_fusion.trace.plan import Compiled, Template
 from ruda_fusion.trace.trace import Trace
@@ -83,6 +84,8 @@ def note_call() -> None:
 def begin_first_call(report: Callable[..., None], parts: int) -> Callable[..., None]:
     """Returns what the engine is to call when the call has ended, in place of `report`."""
     first = _FirstCall(_this_thread.timeline, _this_thread.timeline.calls, parts >= MANY_PARTS)
+    if first.is_large:
+        put_off_a_full_collection()
     if journal := _journal():
         _first_calls[journal] = first
     return functools.partial(_end_first_call, first, report)

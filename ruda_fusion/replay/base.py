@@ -15,8 +15,8 @@ from ruda_fusion.codegen.threads import is_our_thread
 from ruda_fusion.devices import Device, device_for
 from ruda_fusion.devices.cuda import CudaDevice
 from ruda_fusion.engine import binary, dispatcher
+from ruda_fusion.engine.collector import collector_pause
 from ruda_fusion.engine.cpython import bytecode
-from ruda_fusion.engine.interrupts import collector_pause
 from ruda_fusion.modes import dry_run
 from ruda_fusion.replay.cuda_graphs.workspace import Workspace
 from ruda_fusion.replay.execution.compiled import CompiledGraph, TracedGraph

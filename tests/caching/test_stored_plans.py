@@ -71,7 +71,7 @@ def test_a_slow_probe_runs_once_for_each_layout(anew, set_features, monkeypatch)
 
     def probes(layout):
         probed.clear()
-        monkeypatch.setattr(compiler._inferrer, "_known", {})
+        compiler._inferrer._known.clear()
         x = torch.randn(2, 4, 9, 9).contiguous(memory_format=layout)
         anew(gradients, x.requires_grad_(), torch.randn(4, 1, 3, 3, requires_grad=True))
         return probed.count("aten.convolution_backward.default")

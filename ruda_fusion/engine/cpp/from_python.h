@@ -46,10 +46,17 @@ class Fields {
   };
 
   explicit(false) Fields(py::handle object) : object_(object) {}
-  Field operator[](const char* name) const { return {object_.attr(name)}; }
+  Field operator[](const char* name) const { return {object_.attr(interned(name))}; }
   std::string type_name() const { return py::str(py::type::handle_of(object_).attr("__name__")); }
 
  private:
+  // Python caches the lookups of interned names alone. Each name here is a literal.
+  static py::handle interned(const char* name) {
+    static auto& known = *new std::unordered_map<const char*, PyObject*>();
+    PyObject*& own = known[name];
+    return own ? own : own = PyUnicode_InternFromString(name);
+  }
+
   py::handle object_;
 };
 

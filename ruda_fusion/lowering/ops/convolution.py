@@ -276,7 +276,8 @@ def convolution_backward(
     axes, shape = _geometry(x, weight, (stride, padding, dilation), groups)
     require(same_shape(grad.shape, shape) and is_zero(sum(output_padding)))
     others = [0, *range(2, grad.rank)]
-    of_bias = total(call, grad.widened(), others).squeeze(others)
+    later = call.built_later
+    of_bias = later(shape[1:2], lambda: total(call, grad.widened(), others).squeeze(others))
     if single_pixels.fits(call, x, weight, axes):
         return [*single_pixels.gradients(call, grad, x, weight), of_bias]
     is_generated = grouped.has_gradients(weight, axes, groups)
@@ -286,7 +287,6 @@ def convolution_backward(
     if is_generated and (weight.shape[1] == 1 or _outruns_library(call, x, weight, shape)):
         of_input = functools.partial(grouped.input_gradient, call, grad, weight, axes, x.shape)
         of_weight = functools.partial(grouped.weight_gradient, call, grad, x, weight, axes)
-        later = call.built_later
         return [later(x.shape, of_input), later(weight.shape, of_weight), of_bias]
 
     def gains() -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 from ruda_fusion.caching.lru import Lru
 from ruda_fusion.devices.cuda import CudaDevice
 from ruda_fusion.engine import binary, dispatcher
-from ruda_fusion.engine.interrupts import collector_pause
+from ruda_fusion.engine.collector import collector_pause
 from ruda_fusion.engine.memory import slice_of, storage_of, tensor_on
 from ruda_fusion.replay import internals
 from ruda_fusion.replay.autograd.entries import TapeEntry

@@ -14,8 +14,8 @@ from torch import UntypedStorage
 
 from ruda_fusion.devices.cuda import CudaDevice
 from ruda_fusion.engine import dispatcher
+from ruda_fusion.engine.collector import collector_pause
 from ruda_fusion.engine.executor import Execution, PlanRunner, Storages
-from ruda_fusion.engine.interrupts import collector_pause
 from ruda_fusion.engine.threads import run_alone
 from ruda_fusion.replay.cuda_graphs import lanes
 from ruda_fusion.replay.execution.plans import CompiledSegment

@@ -45,11 +45,18 @@ class OpTable:
         self._graph, self._options = graph, options
         self.value_of = functools.cache(binding.value_of)
         self._known: dict[Any, InferredOp] = {}
+        # By the id of each step that was asked about, which is held so that the id stays its own.
+        self._of_step: dict[int, tuple[RecordedOp, InferredOp]] = {}
 
     def at(self, binding: Binding) -> "OpTable":
         return OpTable(self._graph, self._options, binding)
 
     def infer(self, step: RecordedOp) -> InferredOp:
+        if (found := self._of_step.get(id(step))) is None:
+            found = self._of_step[id(step)] = step, self._infer_with_overlaps(step)
+        return found[1]
+
+    def _infer_with_overlaps(self, step: RecordedOp) -> InferredOp:
         # The step's own key has no offsets.
         key = step.key, bool(step.symbolic), self._graph.device_of(step)
         if (inferred := self._known.get(key)) is None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ruda_fusion.engine import dispatcher
-from ruda_fusion.engine.interrupts import collector_pause
+from ruda_fusion.engine.collector import collector_pause
 from ruda_fusion.engine.memory import storage_of
 from ruda_fusion.replay.autograd.history import AutogradHistory
 from ruda_fusion.replay.autograd.tape import GradientTape

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ruda_fusion import context, decorate
 from ruda_fusion.engine import barriers, binary
+from ruda_fusion.engine.collector import collector_pause
 from ruda_fusion.engine.cpython.bytecode import arguments_of_wrapper, first_argument
-from ruda_fusion.engine.interrupts import collector_pause
 from ruda_fusion.replay import internals, updates
 from ruda_fusion.replay.guards import torch_state
 from ruda_fusion.replay.guards.program import Load
