@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ruda_fusion.engine import binary
@@ -22,6 +23,10 @@ from ruda_fusion.replay.watching.state import Older, OlderState
 
 _THREAD_DICT = operator.attrgetter("__dict__")
 _GRADIENT = "grad", internals.GRADIENT
+# The members that an instance's dict comes before, and whose loading reads nothing.
+_PASSIVE = frozenset((types.FunctionType, types.MethodDescriptorType, *ATOMS))
+
+Shortcut = Callable[["Attributes", Any, str], None]
 
 
 class Attributes:
@@ -33,15 +38,13 @@ class Attributes:
         self._state, self._containers, self._call = state, containers, call
         # The objects with a slot, a cell or a gradient that was set, in the order of first writes.
         self.written: list[Older] = []
-        # What `_is_plain` has said, by the id of a guarded class and a name.
-        self._plain: dict[tuple[int, str], bool] = {}
+        # What `_shortcut` has said, by the id of a guarded class and a name.
+        self._shortcuts: dict[tuple[int, str], Shortcut | None] = {}
 
     def load(self, owner: Any, name: str) -> None:
         kind = type(owner)
-        if is_plain := self._plain.get((id(kind), name)):
-            if older := self._state.find(owner):
-                self._containers.read_item(self._state.instance_dict(older), name, f".{name}")
-            return
+        if shortcut := self._shortcuts.get(key := (id(kind), name)):
+            return shortcut(self, owner, name)
         if kind in ATOMS or kinds.is_pinned(owner):
             return
         if kind is super:
@@ -50,8 +53,16 @@ class Attributes:
         if type(lookup(kind, "__getattribute__")) is not types.FunctionType:
             self.load_by_default(owner, name)
         has_hook = self._follow_hook("__getattr__", owner, name)
-        if is_plain is None:
-            self._plain[id(kind), name] = not has_hook and _is_plain(kind, name)
+        if key not in self._shortcuts:
+            self._shortcuts[key] = None if has_hook else _shortcut(kind, name)
+
+    def _load_from_dict(self, owner: Any, name: str) -> None:
+        if older := self._state.find(owner):
+            self._containers.read_item(self._state.instance_dict(older), name, f".{name}")
+
+    def _load_from_field(self, owner: Any, name: str) -> None:
+        self._state.find(owner)
+        self._load_field(lookup(type(owner), name), owner, name)
 
     def load_by_default(self, owner: Any, name: str) -> None:
         """What `object.__getattribute__` does, and its relatives for classes and modules."""
@@ -188,20 +199,23 @@ class Attributes:
         return self._state.instance_dict(older) if kinds.has_instance_dict(kind) else None
 
 
-def _is_plain(kind: type, name: str) -> bool:
-    """Whether only an instance's dict matters to a load, once the class has been looked at.
+def _shortcut(kind: type, name: str) -> Shortcut | None:
+    """All that is left to do for a load once the class has been looked at, if that is little.
 
     Most loads are so. A change to the class fails its guard, so the answer holds for a call.
     """
-    member = lookup(kind, name)
-    is_ordinary = kinds.can_change(kind) and kinds.base_in_c(kind) is object
-    return (
-        is_ordinary
+    is_ordinary = (
+        kinds.can_change(kind)
+        and kinds.base_in_c(kind) in (object, torch._C.TensorBase)
         and kinds.has_instance_dict(kind)
         and not internals.is_module_tagger(kind)
         and lookup(kind, "__getattribute__") is object.__getattribute__
-        and (member is MISSING or type(member) in (types.FunctionType, *ATOMS))
     )
+    if not is_ordinary:
+        return None
+    if (member := type(lookup(kind, name))) in _PASSIVE:
+        return Attributes._load_from_dict
+    return Attributes._load_from_field if member in kinds.FIELDS_IN_C else None
 
 
 def _is_data_descriptor(member: Any) -> bool:
