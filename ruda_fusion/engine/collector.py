@@ -1,14 +1,13 @@
 """What is asked of Python's garbage collector: to pause, and to wait while a large model starts."""
 
-import functools
 import gc
 import threading
-from typing import Any
 
-from ruda_fusion.engine import dispatcher
+from ruda_fusion.engine import binary
 
-# A full collection waits for so many more of the middle generation. A start causes about ten.
-_HEAD_START = 32
+# A full collection waits for this many more collections of the middle generation than usual. The
+# start of a large model causes about ten.
+_EXTRA_COLLECTIONS = 32
 
 
 class _CollectorPause:
@@ -45,23 +44,20 @@ class _CollectorPause:
 collector_pause = _CollectorPause()
 
 
-@functools.cache
+_has_put_off = False
+
+
 def put_off_a_full_collection() -> None:
-    """Let the next full collection come later than it would, once in a process.
+    """Let the next full collection come later than it would. Only a process's first call counts.
 
     The start of a large model makes some 200,000 objects that stay. That would set off a search of
-    all the process's objects, which takes a third of a second and finds none of them dead. Young
-    objects are collected as ever, and the thresholds are restored at the next full collection.
+    all the process's objects, which takes a third of a second and finds none of ours dead. Young
+    objects are collected as ever, and the threshold is restored at the next full collection.
     """
-    *young, old = usual = gc.get_threshold()
-    if not old:  # this collector is incremental, or the program has its own plan
+    global _has_put_off
+    first, second, usual = gc.get_threshold()
+    if _has_put_off or not usual:  # an incremental collector has no third threshold
         return
-    raised = (*young, max(old, gc.get_count()[2]) + _HEAD_START)
-
-    def restore(phase: str, details: dict[str, Any]) -> None:
-        if details["generation"] == 2 and gc.get_threshold() == raised:
-            gc.set_threshold(*usual)
-
-    dispatcher.hide_from_torch_compile(restore)
-    gc.callbacks.append(restore)
-    gc.set_threshold(*raised)
+    _has_put_off, raised = True, max(usual, gc.get_count()[2]) + _EXTRA_COLLECTIONS
+    gc.callbacks.append(binary.module.threshold_restorer(raised, usual))
+    gc.set_threshold(first, second, raised)

@@ -56,11 +56,15 @@ def watch(tell: Callable[[Any, str], None]) -> None:
 
 
 def _loaded_modules() -> set[ModuleType]:
-    """To search all objects takes a tenth of a second, so most processes are spared that."""
+    """The process's modules, among which are all the extensions that use PyTorch.
+
+    To search all objects takes a tenth of a second, so that is done only if one may be unlisted.
+    """
     listed = {own for own in list(sys.modules.values()) if type(own) is ModuleType}
     # An extension lists its submodules, without a spec, even if it is not listed itself.
     imported = (own for own in listed if vars(own).get("__spec__"))
-    known = {*filter(None, map(_path_of_extension, imported)), *torch.ops.loaded_libraries}
+    only_ops = (path for path in torch.ops.loaded_libraries if not _may_be_a_module(path))
+    known = {*filter(None, map(_path_of_extension, imported)), *only_ops}
     if _may_have_other_extensions(set(map(os.path.realpath, known))):
         return listed | {own for own in gc.get_objects() if type(own) is ModuleType}
     return listed
@@ -73,7 +77,13 @@ def _may_have_other_extensions(known: set[str]) -> bool:
             others = set(map(os.fsdecode, _MAPPED_CODE.findall(maps.read()))) - known
     except OSError:
         return True
+    # A library whose file has been deleted cannot be asked.
     return any(_uses_pytorch(path) or not os.path.exists(path) for path in others)
+
+
+def _may_be_a_module(path: str) -> bool:
+    """Whether a library that was loaded for its operators can be imported too."""
+    return _has_symbol(path, f"PyInit_{os.path.basename(path).partition('.')[0]}")
 
 
 def _path_of_extension(module: ModuleType) -> str | None:
@@ -85,8 +95,13 @@ def _uses_pytorch(path: str | None) -> bool:
     """Whether a loaded library is linked against PyTorch, and is neither its own nor ours."""
     if not path or path.startswith(_PYTORCH_FOLDERS) or os.path.basename(path).startswith(MODULE):
         return False
+    return _has_symbol(path, _PYTORCH_SYMBOL)
+
+
+def _has_symbol(path: str, name: str) -> bool:
+    """It is False for a file that is no loaded library."""
     try:
-        return hasattr(ctypes.CDLL(path, os.RTLD_NOLOAD), _PYTORCH_SYMBOL)
+        return hasattr(ctypes.CDLL(path, os.RTLD_NOLOAD), name)
     except OSError:
         return False
 

@@ -275,10 +275,10 @@ class _OpCallReader:
         self.sizes: list[int] = []
 
     def signature(self, op_call: OpCall) -> OpSignature:
-        func, given, named, *circumstances = op_call
-        args = tuple(map(self._read, self._overload.defaults, given))
-        kwargs = tuple([(name, self._read(name, arg)) for name, arg in named])
-        return OpSignature(func, args, kwargs, *circumstances)
+        args = tuple(map(self._read, self._overload.defaults, op_call.args))
+        kwargs = tuple([(name, self._read(name, arg)) for name, arg in op_call.kwargs])
+        # The two have the same fields.
+        return OpSignature(op_call.func, args, kwargs, *op_call[3:])
 
     def _read(self, name: str, arg: Any) -> Any:
         if isinstance(arg, TensorKey):

@@ -80,8 +80,8 @@ class Probe:
                 # An `out` probe tensor may not have the result's shape, so let PyTorch resize it.
                 if name != "self":
                     named[name] = named[name].new_empty(0)
-            run = _remembered if overload.rule.is_slow_to_probe(signature.features) else _returned
-            returned = run(overload, signature, named)
+            is_slow = overload.rule.is_slow_to_probe(signature.features)
+            returned = (_stored_layouts if is_slow else _result_layouts)(overload, signature, named)
             self.counts_writes = not signature.func._schema.returns and _advances_version(
                 overload, signature, named
             )
@@ -111,7 +111,7 @@ class Probe:
         return Layout(shape, tuple(known.get(s, steps[1][-1]) for s in small.strides), small.dtype)
 
 
-def _returned(
+def _result_layouts(
     overload: Overload, signature: OpSignature, named: dict[str, Any]
 ) -> list[Layout | None]:
     """Run the op. Returns the layout of each value that it gives, or None for no tensor."""
@@ -122,18 +122,18 @@ def _returned(
     return [_layout_of(own) if torch.is_tensor(own) else None for own in results]
 
 
-def _remembered(
+def _stored_layouts(
     overload: Overload, signature: OpSignature, named: dict[str, Any]
 ) -> list[Layout | None]:
-    """Like `_returned`, unless the disk cache has the answer."""
+    """Like `_result_layouts`, unless the disk cache has the answer."""
     if (digest := source_digest()) is None:
-        return _returned(overload, signature, named)
+        return _result_layouts(overload, signature, named)
     given = [_layout_of(own) if torch.is_tensor(own) else own for own in named.values()]
-    versions = digest, torch.__version__, torch.version.git_version
+    versions = digest, torch.__version__, torch.version.git_version, torch.backends.cudnn.version()
     device = signature.device.type, signature.features, signature.switches
     key = store.key_of(versions, device, str(signature.func), given)
     if (data := store.read(_SHELF, key)) is None:
-        store.write(_SHELF, key, data := pickle.dumps(_returned(overload, signature, named)))
+        store.write(_SHELF, key, data := pickle.dumps(_result_layouts(overload, signature, named)))
     return pickle.loads(data)
 
 

@@ -61,9 +61,9 @@ def test_a_plan_is_made_once_and_takes_any_scalars(anew, backend):
 
 def test_a_slow_probe_runs_once_for_each_layout(anew, set_features, monkeypatch):
     set_features(convolution_prefers_channels_last=True)
-    probed, run = [], probe._returned
+    probed, run = [], probe._result_layouts
     monkeypatch.setattr(
-        probe, "_returned", lambda *args: probed.append(str(args[1].func)) or run(*args)
+        probe, "_result_layouts", lambda *args: probed.append(str(args[1].func)) or run(*args)
     )
 
     def gradients(x, weight):

@@ -81,3 +81,16 @@ def test_a_bad_append_raises_eagers_error(new, axis):
     with ruda_fusion.fuse(), pytest.raises(eager.type) as fused:
         torch.cat(pieces, axis)
     assert str(fused.value) == str(eager.value)
+
+
+def test_bytes_are_copied_only_where_eager_keeps_them():
+    raw = torch.arange(2 * 64 * 256).to(torch.uint8).view(2, 1, 64, 256)
+
+    def repeated(dtype):
+        return raw.view(dtype).expand(-1, 3, -1, -1).contiguous().view(torch.uint8)
+
+    with ruda_fusion.fuse():
+        got = repeated(torch.bool)
+        with pytest.raises((NotImplementedError, RuntimeError), match="not implemented"):
+            repeated(torch.uint4)
+    compare(got, repeated(torch.bool), tolerance=0)

@@ -143,7 +143,13 @@ def test_a_function_that_has_no_name_gets_a_clear_error_until_sync(extension, x)
 
 
 @pytest.mark.parametrize(
-    "then", ["pass", "os.remove(path)", "sys.modules['peek'] = peek; gc.freeze()"]
+    "then",
+    [
+        "pass",
+        "os.remove(path)",
+        "torch.ops.load_library(path)",
+        "sys.modules['peek'] = peek; gc.freeze()",
+    ],
 )
 def test_an_extension_that_was_loaded_before_the_engine(extension, python, tmp_path, then):
     code = f"""

@@ -44,8 +44,12 @@ class Blocks {
   }
 
   // Whether there are any, and they all lie within the storage, which a program may have shrunk.
-  bool are_readable() const {
-    if (!tensor_.numel()) return false;
+  // PyTorch's copy of other types than these may change the bytes, or raise.
+  bool can_be_copied() const {
+    c10::ScalarType type = tensor_.scalar_type();
+    bool is_plain = type == at::kFloat || type == at::kDouble || type == at::kHalf ||
+                    type == at::kBFloat16 || c10::isIntegralType(type, /*includeBool=*/false);
+    if (!is_plain || !tensor_.numel()) return false;
     size_t end = at::detail::computeStorageNbytes(tensor_.sizes(), tensor_.strides(),
                                                   tensor_.itemsize(), tensor_.storage_offset());
     return end <= tensor_.storage().nbytes();
@@ -71,15 +75,16 @@ class Blocks {
   const at::Tensor& tensor_;
 };
 
-// Each of these takes the arguments of such an op, and returns eager's result. It returns an
-// undefined tensor for all that is unusual or invalid, which is left to PyTorch.
+// `copy_blocks` takes the arguments of an op that has passed `is_an_append` or `are_repeated`, and
+// returns eager's result. For all that is unusual or invalid it returns an undefined tensor, and
+// the op is left to PyTorch. The hooks of all other signatures compile against the first overload.
 
 template <typename... Args>
 at::Tensor copy_blocks(const Args&...) {
   return {};
 }
 
-// For `cat`.
+// For a `cat` of two pieces.
 inline at::Tensor copy_blocks(const at::ITensorListRef& pieces, const int64_t& given_axis) {
   const at::Tensor &first = *pieces.begin(), &second = *++pieces.begin();
   int64_t rank = first.dim(), axis = given_axis < 0 ? given_axis + rank : given_axis;
@@ -95,7 +100,7 @@ inline at::Tensor copy_blocks(const at::ITensorListRef& pieces, const int64_t& g
   Blocks heads(first, axis), tails(second, axis);
   size_t step = heads.bytes + tails.bytes;
   if (heads.outer_rank != axis || tails.outer_rank != axis || step < limits.min_block_bytes ||
-      !heads.are_readable() || !tails.are_readable())
+      !heads.can_be_copied() || !tails.can_be_copied())
     return {};
   at::Tensor result = at::detail::empty_cpu(shape, first.scalar_type());
   char* start = static_cast<char*>(result.mutable_data_ptr());
@@ -109,7 +114,7 @@ inline at::Tensor copy_blocks(const at::Tensor& source,
                               const std::optional<c10::MemoryFormat>& format) {
   Blocks blocks(source, 0);
   if (format != c10::MemoryFormat::Contiguous || source.nbytes() > limits.max_copied_bytes ||
-      !blocks.are_readable())
+      !blocks.can_be_copied())
     return {};
   at::Tensor result = at::detail::empty_cpu(source.sizes(), source.scalar_type());
   blocks.copy_to(static_cast<char*>(result.mutable_data_ptr()), blocks.bytes);

@@ -2,6 +2,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "../cpython/builtins.h"
+#include "../cpython/thresholds.h"
 #include "calls.h"
 #include "replay_bindings.h"
 
@@ -304,6 +305,7 @@ PYBIND11_MODULE(_ruda_fusion_engine, module) {
   module.def("hook_new_ops", &engine::hook_new_ops);
   module.def("hook_streams", [](c10::Device device) { engine::hook_streams(device.type()); });
   module.def("patch_builtin", &PatchedBuiltins::patch);
+  module.def("threshold_restorer", &threshold_restorer);
 
   module.def("enter", &enter);
   module.def("leave", &leave);

@@ -61,9 +61,10 @@ class OpTable:
         key = step.key, bool(step.symbolic), self._graph.device_of(step)
         if (inferred := self._known.get(key)) is None:
             inferred = self._known[key] = self._infer(step)
-        shares_slots = inferred.op.written and len(step.reads) < len(step.operands)
+        shares_slots = len(step.reads) < len(step.operands)
         if (
             shares_slots
+            and inferred.op.written
             and not inferred.op.opaque
             and may_overlap(inferred.op, list(map(_place, step.operands)))
         ):

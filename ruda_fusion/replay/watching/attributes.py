@@ -61,7 +61,7 @@ class Attributes:
             self._containers.read_item(self._state.instance_dict(older), name, f".{name}")
 
     def _load_from_field(self, owner: Any, name: str) -> None:
-        self._state.find(owner)
+        self._state.find(owner)  # it refuses an unknown object
         self._load_field(lookup(type(owner), name), owner, name)
 
     def load_by_default(self, owner: Any, name: str) -> None:
@@ -200,9 +200,10 @@ class Attributes:
 
 
 def _shortcut(kind: type, name: str) -> Shortcut | None:
-    """All that is left to do for a load once the class has been looked at, if that is little.
+    """A quick way to follow further loads of this name from instances of the class, or None.
 
-    Most loads are so. A change to the class fails its guard, so the answer holds for a call.
+    It skips what the first load has done about the class. A change to the class fails its guard,
+    so the answer holds for a call.
     """
     is_ordinary = (
         kinds.can_change(kind)
@@ -213,9 +214,9 @@ def _shortcut(kind: type, name: str) -> Shortcut | None:
     )
     if not is_ordinary:
         return None
-    if (member := type(lookup(kind, name))) in _PASSIVE:
+    if (member := lookup(kind, name)) is MISSING or type(member) in _PASSIVE:
         return Attributes._load_from_dict
-    return Attributes._load_from_field if member in kinds.FIELDS_IN_C else None
+    return Attributes._load_from_field if type(member) in kinds.FIELDS_IN_C else None
 
 
 def _is_data_descriptor(member: Any) -> bool:
