@@ -4,6 +4,7 @@ A kernel's key is its source and options, the compiler's version and the target 
 kernels are launched through the driver, so a process that finds them all here never imports Triton.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 from ruda_fusion import progress
@@ -58,6 +59,10 @@ class KernelCache:
 
 
 def _keys(sources: Sequence[Source], environment: str) -> list[str]:
-    """The layers of a model repeat their kernels, so each text is hashed once."""
-    digests = {text: store.key_of(text) for text in {source.text for source in sources}}
-    return [store.key_of(environment, source.options, digests[source.text]) for source in sources]
+    return [store.key_of(environment, source.options, _digest(source.text)) for source in sources]
+
+
+@functools.lru_cache(maxsize=MAX_KERNELS_IN_MEMORY)
+def _digest(text: str) -> str:
+    """The layers of a model repeat their kernels, and each kernel is looked up several times."""
+    return store.key_of(text)
