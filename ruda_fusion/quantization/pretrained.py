@@ -66,6 +66,8 @@ class Quantizer(HfQuantizer):
         # The file of each of the checkpoint's tensors, and the bytes of each weight's elements.
         self._files: dict[str, str] = {}
         self._sizes: dict[str, float] = {}
+        # The shape of each parameter before loading.
+        self._shapes: dict[str, list[int]] = {}
         # The model's own rules for renaming, splitting and joining its weights when it is saved.
         self._conversions: Any = None
 
@@ -77,7 +79,7 @@ class Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Any = None, **kwargs: Any
     ) -> None:
-        config = self.quantization_config
+        config, self._shapes = self.quantization_config, _shapes_of(model)
         for file in (file for file in checkpoint_files or () if file.endswith(".safetensors")):
             with safe_open(file, "pt") as tensors:
                 self._files |= dict.fromkeys(tensors.keys(), file)
@@ -134,6 +136,10 @@ class Quantizer(HfQuantizer):
         for name in self._stored:
             if not is_quantized(layer := model.get_submodule(name)):
                 self.swap(model, name, layer.weight)
+        # Some releases of transformers check no shapes when a quantizer takes part.
+        for name, shape in _shapes_of(model).items():
+            if shape != (expected := self._shapes.get(name, shape)):
+                raise ValueError(f"size mismatch: {name} is stored as {shape}, not {expected}")
         # With this flag transformers would refuse casts, which these layers can follow.
         del model.is_quantized, model.hf_quantizer
         attach_quantizers(model)
@@ -190,6 +196,10 @@ def attach_quantizers(model: nn.Module) -> None:
 
 def _is_quantized(model: nn.Module) -> bool:
     return any(map(is_quantized, model.modules()))
+
+
+def _shapes_of(model: nn.Module) -> dict[str, list[int]]:
+    return {name: list(own.shape) for name, own in model.named_parameters(remove_duplicate=False)}
 
 
 def _stored_layers(model: Any, keys: Iterable[str]) -> dict[str, str]:

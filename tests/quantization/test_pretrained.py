@@ -126,6 +126,16 @@ def test_a_damaged_checkpoint_is_refused(lost, message, tmp_path):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
+def test_a_plain_weight_of_another_shape_is_refused(tmp_path):
+    """It would broadcast, so nothing would fail later."""
+    quantize(tiny("llama"), "int4").save_pretrained(tmp_path)
+    file = tmp_path / "model.safetensors"
+    state = {key: x.clone() for key, x in load_file(file).items()}
+    save_file(state | {"model.norm.weight": torch.ones(1)}, file)
+    with pytest.raises((ValueError, RuntimeError), match="mismatch"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
 @pytest.mark.parametrize("family", ["llama", "tied", "gpt2"])
 def test_resizing_the_vocabulary(family, tmp_path):
     model = quantize(tiny(family), "int8")
