@@ -91,8 +91,6 @@ class OpAnswer(NamedTuple):
     op: Op
     shape_free_id: int
     scalar_count: int
-    # The positions of the operands that have checks.
-    checked: list[int]
     shape_data: list[int]
     shape_program: SizeProgram
     eager_reason: None = None
@@ -204,7 +202,6 @@ class CompilerCallbacks:
             op,
             shape_free_id,
             len(call.scalars),
-            [position for position, _ in op.checks],
             shape_data(op),
             shape_program(infer, call, op, sizes) if sizes else [],
         )
@@ -214,7 +211,7 @@ class CompilerCallbacks:
         return self._compiler.split_draw(func, named, self._options[options]) or []
 
     def passes_check(self, op: Op, check: int, operand: Tensor) -> bool:
-        return op.checks[check][1](operand)
+        return op.checks[check].is_valid(operand)
 
     def may_overlap(self, op: Op, storages: list[int], offsets: list[int]) -> bool:
         return may_overlap(op, list(map(Place, storages, op.operands, offsets)))

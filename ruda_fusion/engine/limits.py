@@ -69,6 +69,8 @@ MIN_BLOCK_BYTES = 2**12
 # The engine copies such blocks itself, into a result of up to this size. Beyond it, PyTorch's
 # threads are quicker.
 MAX_COPIED_BYTES = 2**19
+# The engine checks up to so many indices itself. For more, PyTorch's threads are quicker.
+MAX_SCANNED_INDICES = 2**15
 MAX_EVENTS = events.MAX_EVENTS
 
 # An operand of up to this size may always be copied, to keep it from changing under a pending op.

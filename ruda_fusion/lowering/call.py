@@ -33,7 +33,7 @@ from ruda_fusion.lowering.array import (
     view,
 )
 from ruda_fusion.symbolic import Int, Lookup, hint, product
-from ruda_fusion.trace.ops import OpSignature, TensorArg
+from ruda_fusion.trace.ops import OperandCheck, OpSignature, TensorArg
 
 # A reduction of up to this many elements is unrolled, and then fuses like any elementwise op.
 MAX_UNROLLED_REDUCTION = 9
@@ -76,7 +76,7 @@ class LoweringCall:
         # Operands that the op overwrites without returning them, such as running statistics.
         self.updates: list[tuple[Operand, Array]] = []
         # The tests given to `expect`, each with its operand's position.
-        self.checks: list[tuple[int, Callable[[torch.Tensor], bool]]] = []
+        self.checks: list[OperandCheck] = []
         # Where the op's scalars end among the trace's.
         self.scalars_end = 0
 
@@ -314,13 +314,16 @@ class LoweringCall:
         """
         self.unpacked = operand.position
 
-    def expect(self, operand: Operand, valid: Callable[[torch.Tensor], object]) -> None:
+    def expect(
+        self, operand: Operand, valid: Callable[[torch.Tensor], object], safe: range = range(0)
+    ) -> None:
         """Have the engine test an operand's elements with `valid` before it defers the op.
 
         Only where eager raises at once for a bad element. An op that fails the test runs eagerly.
+        The test must hold for any elements within `safe`, and may be skipped for those.
         """
         if self.features.checks_operands_at_once:
-            self.checks.append((operand.position, lambda tensor: bool(valid(tensor))))
+            self.checks.append(OperandCheck(operand.position, lambda t: bool(valid(t)), safe))
 
     def positions(self, indices: Operand, size: Int, negative: bool = False) -> Array:
         """Bounds-checked int64 indices into an axis of `size` elements.
@@ -329,8 +332,8 @@ class LoweringCall:
         """
         require(indices.dtype.kind is Kind.INT and indices.dtype.itemsize >= 4, "mask index")
         require(size != 0, "an axis is empty")
-        stop = hint(size)
-        self.expect(indices, lambda t: lie_in(t, -stop if negative else 0, stop))
+        safe = range(-hint(size) if negative else 0, hint(size))
+        self.expect(indices, lambda t: lie_in(t, safe.start, safe.stop), safe)
         position = indices.element.to(INT64)
         if negative:
             position = where(position < 0, position + index_node(size), position)

@@ -30,7 +30,16 @@ from ruda_fusion.trace.call import (
     TensorKey,
     scalar_range,
 )
-from ruda_fusion.trace.ops import Layout, Number, Op, OpSignature, ScalarArg, SizeArg, TensorArg
+from ruda_fusion.trace.ops import (
+    Layout,
+    Number,
+    Op,
+    OperandCheck,
+    OpSignature,
+    ScalarArg,
+    SizeArg,
+    TensorArg,
+)
 from ruda_fusion.trace.options import EAGER
 from ruda_fusion.trace.trace import Entry, SlotState, Trace
 
@@ -52,7 +61,7 @@ class _Outline(NamedTuple):
     destinations: tuple[int, ...]
     updated: tuple[int, ...]
     # As in `LoweringCall`.
-    checks: tuple[Any, ...]
+    checks: tuple[OperandCheck, ...]
     unpacked: int | None
 
 

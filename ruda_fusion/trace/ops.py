@@ -27,6 +27,15 @@ _LOOKUPS = ("embedding", "gather", "index", "index_select", "take")
 _ids = itertools.count()
 
 
+class OperandCheck(NamedTuple):
+    """An operand whose values can make an op raise, with a test that they will not."""
+
+    position: int
+    is_valid: Callable[[torch.Tensor], bool]
+    # The test passes if all elements lie in this range. The engine can see that without Python.
+    safe: range
+
+
 class Layout(NamedTuple):
     """How a tensor lies in memory, apart from its offset. Strides count elements."""
 
@@ -157,8 +166,7 @@ class Op:
     written: tuple[int, ...] = ()
     # Whether an element of the result depends only on the same element of each operand.
     elementwise: bool = False
-    # The operands whose values can make it raise, each with a test that they will not.
-    checks: tuple[tuple[int, Callable[[torch.Tensor], bool]], ...] = ()
+    checks: tuple[OperandCheck, ...] = ()
     # Where among its returned values there is no tensor, as for a gradient that is not wanted.
     undefined: tuple[int, ...] = ()
     # For an op that returns nothing: whether its kernel advances the versions of what it writes.

@@ -97,6 +97,7 @@ inline void read_limits(Fields from) {
   from["APPENDED_PARTS"].into(limits.appended_parts);
   from["MIN_BLOCK_BYTES"].into(limits.min_block_bytes);
   from["MAX_COPIED_BYTES"].into(limits.max_copied_bytes);
+  from["MAX_SCANNED_INDICES"].into(limits.max_scanned_indices);
   from["MAX_CACHED_ANSWERS"].into(limits.max_cached_answers);
   from["MAX_TEMPLATES"].into(limits.max_templates);
   from["INFERENCES_PER_TAPE"].into(limits.inferences_per_tape);
@@ -153,7 +154,10 @@ inline std::shared_ptr<Op> read_op(Fields answer) {
   from["written"].into(op->written);
   from["outputs"].into(op->outputs);
   from["undefined"].into(op->undefined);
-  answer["checked"].into(op->checked);
+  from["checks"].into(op->checks, [](py::handle item) {
+    auto end = [&](const char* name) { return item.attr("safe").attr(name).cast<int64_t>(); };
+    return OperandCheck{item.attr("position").cast<size_t>(), end("start"), end("stop")};
+  });
   from["elementwise"].into(op->elementwise);
   from["counts_writes"].into(op->counts_writes);
   from["library"].into(op->library);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "operand_check.h"
 #include "support.h"
 
 namespace ruda {
@@ -59,7 +60,8 @@ struct Op {
   // The operands' layouts, then the results'.
   c10::SmallVector<Layout, 3> layouts;
   size_t size_count, operand_count, scalar_count;
-  Positions written, outputs, undefined, checked;
+  Positions written, outputs, undefined;
+  PooledVector<OperandCheck> checks;
   bool elementwise, counts_writes, library;
   std::optional<size_t> unpacked;
   PooledVector<ReturnedSize> integers;
@@ -95,9 +97,10 @@ struct Op {
   bool is_too_small(int64_t min_bytes) const {
     int64_t largest = 0;
     for (size_t at = 0; at < layouts.size(); ++at)
-      if (at >= operand_count || checked.empty() || std::ranges::count(checked, at))
+      if (at >= operand_count || checks.empty() ||
+          std::ranges::count(checks, at, &OperandCheck::position))
         largest = std::max(largest, layouts[at].span);
-    return largest < (checked.empty() ? min_bytes : int64_t(limits.fresh_bytes));
+    return largest < (checks.empty() ? min_bytes : int64_t(limits.fresh_bytes));
   }
 };
 

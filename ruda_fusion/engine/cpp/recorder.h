@@ -176,12 +176,11 @@ class Recorder {
   // Where eager raises at once for a bad index or divisor, the operand is computed and looked at.
   bool passes_checks(const Op& op, const ParsedCall& call, const Scope& scope) {
     bool passes = true;
-    for (size_t check = 0; passes && check < op.checked.size(); ++check) {
-      const at::Tensor& operand = *call.operands[op.checked[check]];
-      call_python([&] {
-        flusher.flush_for(op.name, {storage_of(operand)});
-        passes = python::passes_check(op, check, value_of(operand, scope));
-      });
+    for (size_t check = 0; passes && check < op.checks.size(); ++check) {
+      const at::Tensor& operand = *call.operands[op.checks[check].position];
+      flusher.flush_for(op.name, {storage_of(operand)});
+      if (!scope.dry_run && op.checks[check].is_plainly_passed_by(operand)) continue;
+      call_python([&] { passes = python::passes_check(op, check, value_of(operand, scope)); });
     }
     return passes;
   }

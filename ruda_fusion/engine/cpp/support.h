@@ -70,6 +70,7 @@ struct Limits {
   size_t max_parked_ops, max_parked_ratio, min_donated_bytes, line_noting_bytes, fresh_bytes;
   size_t max_cached_answers, max_templates, inferences_per_tape, kernel_alignment, max_events;
   size_t cat_group_pieces, appended_parts, min_block_bytes, max_copied_bytes, min_drawn_elements;
+  size_t max_scanned_indices;
 };
 inline Limits limits;
 

@@ -237,7 +237,7 @@ class Labels:
         def valid(labels: Any) -> bool:
             return lie_in(labels, 0, stop) or lie_in(labels[labels.long() != skipped], 0, stop)
 
-        call.expect(target, valid)
+        call.expect(target, valid, range(stop))
 
     def is_counted(self, at: Index) -> Node:
         """Whether a row's label is other than `ignore_index`."""

@@ -150,7 +150,7 @@ def _guards(step: RecordedOp | RecordedRead, ops: OpTable) -> Iterator[ValueGuar
             step.ref, lambda tensor: internals.bytes_of(tensor) == step.value, complaint
         )
         return
-    for position, is_valid in ops.infer(step).op.checks:
+    for position, is_valid, _ in ops.infer(step).op.checks:
         complaint = Reason(f"an invalid index or divisor in {step.name}", step.line)
         yield ValueGuard(step.operands[position], is_valid, complaint)
 
