@@ -93,6 +93,14 @@ def test_ctrl_c_never_leaves_a_context_open(python):
             was_raised = True
             raise KeyboardInterrupt
 
+        # In Python 3.13.0, a `try` around this loop would miss an interrupt at its backward jump.
+        def work(context, x):
+            while not was_raised:
+                with context:
+                    for _ in range(5):
+                        x += 1
+                        y = x * 2
+
         signal.signal(signal.SIGALRM, interrupt)
         draw, x = random.Random(0), torch.zeros(64, 512)
         with ruda_fusion.fuse(backend="llvm"):
@@ -101,11 +109,7 @@ def test_ctrl_c_never_leaves_a_context_open(python):
             context, was_raised = ruda_fusion.fuse(backend="llvm"), False
             try:
                 signal.setitimer(signal.ITIMER_REAL, draw.uniform(0.0005, 0.005))
-                while not was_raised:
-                    with context:
-                        for _ in range(5):
-                            x += 1
-                            y = x * 2
+                work(context, x)
             except KeyboardInterrupt:
                 pass
             ruda_fusion.sync()
