@@ -20,7 +20,7 @@ from typing import Any
 
 from ruda_fusion.ir.graph import Graph, Kernel, Stage
 from ruda_fusion.ir.node import Node, Value
-from ruda_fusion.ir.rewrite import Rewriter
+from ruda_fusion.ir.rewrite import Rewriter, redirect
 from ruda_fusion.ir.target import Target
 from ruda_fusion.passes.analysis.cost import cost
 from ruda_fusion.passes.analysis.dependences import Dependences
@@ -302,6 +302,14 @@ def _make_kernel(nest: LoopNest, graph: Graph, needed: set[Value | None], bounda
         later = [other for other in stores if graph.backing_buffer(other.value) is buffer]
         if (later or stage.value in needed) and not any(covers(other, stage) for other in later):
             stores.insert(0, stage)
+    # A load of elements that a partial write left alone is not forwarded. If that write is not
+    # stored, the load must name the value that lies under it.
+    under: dict[Value, Value] = {}
+    stored = {stage.value for stage in stores}
+    for value, stage in done.items():
+        if stage.base and value not in stored:
+            under[value] = under.get(stage.base, stage.base)
+    stores = [stage.rewrite(redirect(under)) for stage in stores] if under else stores
     source_ops = frozenset().union(*(stage.source_ops for stage in nest.stages))
     has_filters = any(stage.is_filter for stage in nest.stages)
     has_matmuls = any(stage.is_matmul for stage in nest.stages)

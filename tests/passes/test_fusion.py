@@ -366,3 +366,16 @@ def test_a_pass_that_stops_short_loses_no_kernel(backend, monkeypatch):
     x = torch.randn(7, 11, 13)
     with pytest.raises((StopIteration, RuntimeError)), ruda_fusion.fuse(backend=backend):
         ruda_fusion.sync(x.sinh().cosh())
+
+
+@pytest.mark.parametrize("backend", ["llvm-small", "numpy-small"], indirect=True)
+def test_a_kernel_reads_around_a_partial_write_that_it_does_not_store(backend):
+    row = torch.tensor([[0.0, 2, 0, -1, 3, 0]], dtype=torch.float64)
+
+    def fn():
+        rows = row.expand(2, 1, 6)
+        peak, flags = rows.amax([2, 0], True), rows.all(1, True)
+        flags[:, :, 5:].copy_(peak)
+        return peak, torch.cat([flags, flags.flip(1)], 1)
+
+    assert check_against_eager(fn, backend).eager_ops == 0
