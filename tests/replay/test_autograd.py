@@ -345,6 +345,11 @@ def test_random_training_programs():
     assert sum(check(seed) > 10 for seed in range(16)) > 10
 
 
+def test_an_in_place_op_whose_shadow_run_makes_no_node():
+    """This program adds a bias in place, at changing sizes. torch 2.11 crashes on a dead node."""
+    assert check(991_000_027, "llvm")
+
+
 @pytest.mark.parametrize("backend", ["llvm-small", GPU], indirect=True)
 @pytest.mark.parametrize("seed", range(2))
 def test_random_training_programs_with_kernels(backend, device, seed):

@@ -132,11 +132,14 @@ def _pass_on(
     sizes: list[Any],
     given: list[Any],
 ) -> list[Any]:
-    ends = []
+    # In older versions of PyTorch an edge does not keep its node alive, and the engine crashes on a
+    # dead one. The op's own node is no sure owner, since a shadow run may make none.
+    ends, owners = [], []
 
     def track(at: int, tensor: Tensor) -> Tensor:
         if at in positions:
             ends.append(edge_of(tensor := grafted(tensor)))
+            owners.append(tensor)
         return tensor
 
     with internals.without_saved_tensors_hooks():
