@@ -43,16 +43,13 @@ class Blocks {
            bytes >= limits.min_block_bytes && tensor_.nbytes() < limits.fresh_bytes;
   }
 
-  // Whether there are any, and they all lie within the storage, which a program may have shrunk.
+  // Whether there are any, and they can be read.
   // PyTorch's copy of other types than these may change the bytes, or raise.
   bool can_be_copied() const {
     c10::ScalarType type = tensor_.scalar_type();
     bool is_plain = type == at::kFloat || type == at::kDouble || type == at::kHalf ||
                     type == at::kBFloat16 || c10::isIntegralType(type, /*includeBool=*/false);
-    if (!is_plain || !tensor_.numel()) return false;
-    size_t end = at::detail::computeStorageNbytes(tensor_.sizes(), tensor_.strides(),
-                                                  tensor_.itemsize(), tensor_.storage_offset());
-    return end <= tensor_.storage().nbytes();
+    return is_plain && tensor_.numel() && lies_within_its_storage(tensor_);
   }
 
   // Copies them in order, with `step` bytes from the start of one to that of the next.

@@ -3,8 +3,6 @@
 // To ask Python takes longer than most lookups do, so the engine scans short indices itself.
 #pragma once
 
-#include <ATen/EmptyTensor.h>
-
 #include "support.h"
 
 namespace ruda {
@@ -20,9 +18,7 @@ struct OperandCheck {
     if (start >= stop || !operand.is_cpu() || !operand.numel()) return false;
     size_t distinct = 1;
     for (int64_t axis = 0; axis < operand.dim(); ++axis) distinct *= steps_along(operand, axis);
-    size_t end = at::detail::computeStorageNbytes(operand.sizes(), operand.strides(),
-                                                  operand.itemsize(), operand.storage_offset());
-    if (distinct > limits.max_scanned_indices || end > operand.storage().nbytes()) return false;
+    if (distinct > limits.max_scanned_indices || !lies_within_its_storage(operand)) return false;
     c10::ScalarType type = operand.scalar_type();
     if (type == at::kLong) return holds(operand, operand.const_data_ptr<int64_t>());
     return type == at::kInt && holds(operand, operand.const_data_ptr<int32_t>());

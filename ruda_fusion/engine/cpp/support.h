@@ -1,6 +1,7 @@
 // Small things that the whole engine uses: limits, locks, Python references and storages.
 #pragma once
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
@@ -215,5 +216,12 @@ class WeakTable {
       notes_;
   size_t sweep_at_ = 0;
 };
+
+// A program may have shrunk the storage. The engine must ask this before it reads elements itself.
+inline bool lies_within_its_storage(const at::Tensor& tensor) {
+  size_t end = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                                tensor.storage_offset());
+  return end <= tensor.storage().nbytes();
+}
 
 }  // namespace ruda
