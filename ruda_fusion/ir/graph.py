@@ -31,8 +31,7 @@ def _axes_of(shape: tuple[Int, ...]) -> tuple[Var, ...]:
 
 def renumbering(axes: Sequence[Var]) -> Rewriter:
     """A rewriter that renames the axes to `i0, i1, ...`, in order."""
-    new = make_axes(axis.size for axis in axes)
-    return Rewriter(axes={old: axis.expr for old, axis in zip(axes, new, strict=True)})
+    return collapsing(axes, ())
 
 
 def splitting(axis: Var, outer: Int, inner: Int) -> tuple[Rewriter, Var, Var]:
@@ -41,9 +40,16 @@ def splitting(axis: Var, outer: Int, inner: Int) -> tuple[Rewriter, Var, Var]:
     return Rewriter(axes={axis: high.expr * inner + low.expr}), high, low
 
 
-def merging(outer: Var, inner: Var) -> Rewriter:
-    """A rewriter that collapses two loops into one. Every index must step through them as one."""
-    return Rewriter(axes={outer: 0, inner: Var(f"{inner}m", outer.size * inner.size).expr})
+def collapsing(axes: Sequence[Var], pairs: Iterable[tuple[Var, Var]]) -> Rewriter:
+    """A rewriter that collapses each pair's outer loop into its inner one, and renumbers the rest.
+
+    Every index must step through a pair as one loop. The outermost pair comes first.
+    """
+    sizes = {axis: axis.size for axis in axes}
+    for outer, inner in pairs:
+        sizes[inner] *= sizes.pop(outer)
+    kept = {old: new.expr for old, new in zip(sizes, make_axes(sizes.values()), strict=True)}
+    return Rewriter(axes={axis: kept.get(axis, 0) for axis in axes})
 
 
 def extent(axes: Iterable[Var]) -> Int:

@@ -48,17 +48,23 @@ class Rewriter:
         self._rule = rule
         self._axes = {var: new for var, new in (axes or {}).items() if new != var.expr}
         self._conditions = conditions
-        self.is_identity = not (rule or self._axes or conditions)
+        self._moves_indices = bool(self._axes or conditions)
+        self.is_identity = not (rule or self._moves_indices)
         self._done: dict[Node, Node] = {}
         self._indices: dict[Int, Int] = {}
 
     def node(self, root: Node) -> Node:
         if self.is_identity:
             return root
-        done, rule = self._done, self._rule
-        for node in walk([root], done.__contains__ if done else None):
-            if node not in done:
-                rebuilt = self._rebuild(node)
+        done, rule, path = self._done, self._rule, [root]
+        while root not in done:
+            node = path[-1]
+            for own in node.inputs:
+                if own not in done:
+                    path.append(own)
+                    break
+            else:
+                rebuilt = self._rebuild(path.pop())
                 replaced = rule(rebuilt) if rule else None
                 done[node] = rebuilt if replaced is None else replaced
         return done[root]
@@ -89,6 +95,9 @@ class Rewriter:
         return tuple(dict.fromkeys(found))
 
     def _rebuild(self, node: Node) -> Node:
+        # A rule alone changes a node only through its inputs.
+        if not (node.inputs or self._moves_indices):
+            return node
         args = tuple(map(self._done.__getitem__, node.args))
         if node.detail is None and node.op != "where":
             return node if args == node.args else Node(node.op, node.dtype, args)

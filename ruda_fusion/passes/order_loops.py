@@ -7,12 +7,11 @@ The leading access gets its smallest stride innermost, so that it coalesces. Adj
 every index steps through as one then become a single loop.
 """
 
-import itertools
 from dataclasses import replace
 
-from ruda_fusion.ir.graph import Graph, Kernel, merging, renumbering
+from ruda_fusion.ir.graph import Graph, Kernel, collapsing, renumbering
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.analysis.memory import UNKNOWN_STRIDE, accesses_of, can_collapse, store_of
+from ruda_fusion.passes.analysis.memory import UNKNOWN_STRIDE, accesses_of, collapsible, store_of
 
 
 def order_loops(graph: Graph, target: Target) -> Graph:
@@ -32,8 +31,6 @@ def _order(kernel: Kernel) -> Kernel:
     strides = leader.strides
     axes = sorted(kernel.axes, key=lambda axis: -strides.get(axis, 2**63))
     kernel = replace(kernel, axes=tuple(axes))
-    while pair := next(
-        (p for p in itertools.pairwise(kernel.axes) if can_collapse(kernel.stages, *p)), None
-    ):
-        kernel = kernel.rewrite(merging(*pair))
+    while pairs := collapsible(kernel.stages, kernel.axes):
+        kernel = kernel.rewrite(collapsing(kernel.axes, pairs))
     return kernel.rewrite(renumbering(kernel.axes))

@@ -7,11 +7,9 @@ A reshape between two ops leaves `i // n` and `i % n`. Once the loop is split as
 those are `high` and `low`. Two loops that every index steps through as one become a single loop.
 """
 
-import itertools
-
-from ruda_fusion.ir.graph import Graph, Stage, merging, renumbering, splitting
+from ruda_fusion.ir.graph import Graph, Stage, collapsing, renumbering, splitting
 from ruda_fusion.ir.target import Target
-from ruda_fusion.passes.analysis.memory import can_collapse, dominant_accesses
+from ruda_fusion.passes.analysis.memory import collapsible, dominant_accesses
 from ruda_fusion.symbolic import FloorDiv, Int, Mod, Var, affine, atoms, hint, quotient
 
 
@@ -27,11 +25,12 @@ def without_divisions(stage: Stage) -> Stage:
 
 
 def _collapsed(stage: Stage) -> Stage:
-    strides = dominant_accesses([stage])[0].strides
-    neighbours = itertools.pairwise(sorted(strides, key=strides.__getitem__, reverse=True))
-    pair = next((pair for pair in neighbours if can_collapse([stage], *pair)), None)
-    if pair:
-        return _collapsed(stage.rewrite(merging(*pair)))
+    while len(stage.loops) > 1:
+        strides = dominant_accesses([stage])[0].strides
+        outer_first = sorted(strides, key=strides.__getitem__, reverse=True)
+        if not (pairs := collapsible([stage], outer_first)):
+            break
+        stage = stage.rewrite(collapsing(stage.loops, pairs))
     return stage.rewrite(renumbering(stage.loops))
 
 

@@ -164,6 +164,11 @@ def seams(kernel: Kernel) -> dict[Var, list[int]]:
     return found
 
 
+def collapsible(stages: Sequence[Stage], axes: Iterable[Var]) -> list[tuple[Var, Var]]:
+    """The pairs of neighbours that can become one loop. The outermost axis comes first."""
+    return [pair for pair in itertools.pairwise(axes) if can_collapse(stages, *pair)]
+
+
 def can_collapse(stages: Sequence[Stage], outer: Var, inner: Var) -> bool:
     """Whether every index steps through the two loops as one, and all reduce both or neither."""
     spans = [span for s in stages for span in (s.axes, *(n.detail.axes for n in s.reductions))]

@@ -64,13 +64,13 @@ class LoopNest:
 
 def merge(first: LoopNest, second: LoopNest, graph: Graph, target: Target) -> LoopNest:
     """The two nests as one, over common axes. Raises `CannotFuse` if that is not possible."""
-    if any(stage.scores for stage in first.stages + second.stages):
+    if is_sweep := any(stage.scores for stage in first.stages + second.stages):
         second = second.rewrite(_onto_sweep(first, second))
     else:
         first, second = _aligned(first, second, graph)
-        _check_loops(LoopNest(first.members | second.members), target)
-
     merged = LoopNest(first.members | second.members)
+    if not is_sweep:
+        _check_loops(merged, target)
     for a, b in _aliasing_pairs(first, second, graph):
         if _is_dependence(a, b) and not a.coincides(b) and not a.avoids(b):
             raise CannotFuse("it needs elements that other threads of that kernel read or write")
@@ -88,12 +88,14 @@ def _aligned(first: LoopNest, second: LoopNest, graph: Graph) -> tuple[LoopNest,
     small, large = sorted((elements(first.axes), elements(second.axes)))
     if small != large and not (first.reduced or second.reduced):
         raise CannotFuse("their shapes differ")
-    scans = (node for node in first.reductions + second.reductions if node.op == "scan")
-    scanned = (axis for node in scans for axis in node.detail.axes)
-    alignment = LoopAlignment(first.axes, second.axes, scanned)
     # Accesses with equal offsets guide the alignment: dependences first, then the largest.
     pairs = _aliasing_pairs(first, second, graph)
     pairs = [(a, b) for a, b in pairs if linear(a.at)[1] == linear(b.at)[1]]
+    if first.axes == second.axes and all(a.at == b.at for a, b in pairs):
+        return first, second
+    scans = (node for node in first.reductions + second.reductions if node.op == "scan")
+    scanned = (axis for node in scans for axis in node.detail.axes)
+    alignment = LoopAlignment(first.axes, second.axes, scanned)
     for a, b in sorted(pairs, key=lambda pair: (not _is_dependence(*pair), -pair[0].nbytes)):
         alignment.match(a.at, b.at)
     alignment.finish()
