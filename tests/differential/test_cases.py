@@ -1,5 +1,6 @@
 """Every acceptance case equals eager. Each runs in its own process, so a crash costs one case."""
 
+import faulthandler
 import functools
 import importlib
 import importlib.util
@@ -60,6 +61,7 @@ def check(case, device, backend):
 def child(case, device, backend, pipe):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    faulthandler.dump_traceback_later(SECONDS_PER_CASE - 10)
     # A DataLoader's workers must inherit the pending work, as they do by default on Linux.
     multiprocessing.set_start_method("fork", force=True)
     try:

@@ -131,8 +131,11 @@ def test_each_part_at_extreme_arguments(name, backend, device):
     results do, and an FMA may give a zero the other sign. Only `neg` follows each device.
     """
     values = torch.tensor(EXTREMES, device=device)
-    # With a multiple of 16 elements, all of them take eager's vector code.
-    parts = torch.cartesian_prod(*[values] * 4).repeat(16, 1).T
+    # Eager's scalar code differs from its vector code. No element takes it if their number is a
+    # multiple of 16, and too small to be shared among threads.
+    points = torch.cartesian_prod(*[values] * 4)
+    parts = torch.cat([points, points[: -len(points) % 16]]).T
+    assert parts.shape[1] < 2**15
     z, w = torch.complex(*parts[:2]), torch.complex(*parts[2:])
 
     def fn(where):
