@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from ruda_fusion.contiguous import into_contiguous, into_contiguous_aligned
     from ruda_fusion.own_device import device
     from ruda_fusion.quantization import Quantized, quantize
-    from ruda_fusion.replay import capture, load
+    from ruda_fusion.replay.saved.loaded import load
+    from ruda_fusion.replay.wrappers import capture
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,7 +30,8 @@ __all__ = [
     "sync",
 ]
 _MODULES = {
-    **dict.fromkeys(("capture", "load"), "replay"),
+    "capture": "replay.wrappers",
+    "load": "replay.saved.loaded",
     **dict.fromkeys(("into_contiguous", "into_contiguous_aligned"), "contiguous"),
     **dict.fromkeys(("Quantized", "quantize"), "quantization"),
     "device": "own_device",

@@ -25,10 +25,7 @@ from ruda_fusion.modes.autotune import throughput
 from ruda_fusion.modes.autotune.tuner import tuned
 from ruda_fusion.modes.background import in_background
 from ruda_fusion.modes.verify import verified
-from ruda_fusion.report.document import Document, describe
-from ruda_fusion.report.dump import dump
 from ruda_fusion.report.journal import Journal, Stats
-from ruda_fusion.report.viewer.page import framed
 from ruda_fusion.settings import options_from, switch
 from ruda_fusion.trace import events
 from ruda_fusion.trace import options as options_module
@@ -38,6 +35,8 @@ from ruda_fusion.trace.trace import Trace
 
 if TYPE_CHECKING:
     import networkx
+
+    from ruda_fusion.report.document import Document
 
 Decorated = TypeVar("Decorated")
 
@@ -98,6 +97,8 @@ class Context:
 
         A `torch.profiler.profile` of this context adds each step's time against the floor.
         """
+        from ruda_fusion.report.dump import dump
+
         dump(self._describe(profile), path)
 
     def to_networkx(self, fused: bool = True) -> "networkx.DiGraph[int]":
@@ -107,6 +108,8 @@ class Context:
         return to_networkx(self._describe(), fused)
 
     def _repr_html_(self) -> str | None:
+        from ruda_fusion.report.viewer.page import framed
+
         document = self._describe()
         return framed(document) if document["steps"] else None
 
@@ -124,7 +127,9 @@ class Context:
                 binary.module.take_events, holder, events
             )
 
-    def _describe(self, profile: Any = None) -> Document:
+    def _describe(self, profile: Any = None) -> "Document":
+        from ruda_fusion.report.document import describe
+
         self._update_stats()
         return describe(self._journal, profile, _peak_rates)
 

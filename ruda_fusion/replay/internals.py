@@ -1,6 +1,7 @@
 """Every use that capturing makes of PyTorch's private API."""
 
 import contextlib
+import functools
 import inspect
 import operator
 import sys
@@ -213,7 +214,13 @@ def as_without_a_mode(func: Any, opaque: bool) -> Any:
         return dispatcher.as_in_eager()
     if opaque:
         return dispatcher.as_its_caller(func)
-    return dispatcher.as_in_eager(counting_writes=not func._schema.returns)
+    return dispatcher.as_in_eager(counting_writes=_returns_nothing(func))
+
+
+@functools.cache
+def _returns_nothing(func: Any) -> bool:
+    """PyTorch makes the list of a schema's results anew each time that it is asked."""
+    return not func._schema.returns
 
 
 def meta_function_of(func: Any) -> Any:

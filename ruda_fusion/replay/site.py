@@ -14,7 +14,6 @@ from ruda_fusion.replay.execution.ranges import MAX_RANGES, Replayers
 from ruda_fusion.replay.guards import torch_state
 from ruda_fusion.replay.guards.program import Found
 from ruda_fusion.replay.recording.call_recorder import CallRecorder
-from ruda_fusion.replay.saved import files
 from ruda_fusion.replay.sizes.binding import Binding
 from ruda_fusion.replay.sizes.history import NumberHistory
 from ruda_fusion.replay.variant import Variant
@@ -52,6 +51,8 @@ class CallSite(Replaying):
         self._reason = "it has not been called"
 
     def save(self, function: Function, path: str | os.PathLike[str]) -> None:
+        from ruda_fusion.replay.saved import files
+
         if dry_run.current():
             raise dry_run.refusal("saving a graph")
         with outside_contexts():

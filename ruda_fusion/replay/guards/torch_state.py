@@ -86,7 +86,7 @@ def _regular(prefix: str, name: str) -> Iterator[Getter]:
 def setters_and_getters() -> Iterator[tuple[str, dict[str, Getter] | None]]:
     """Each relevant setter's name, with its getters by name, or None if none is known."""
     irregular = _irregular()
-    for setter in dir(_C):
+    for setter in (name for name in dir(_C) if "set" in name):
         if setter in irregular:
             yield setter, irregular[setter]
         elif _IRRELEVANT.fullmatch(setter) or isinstance(getattr(_C, setter), type):

@@ -82,6 +82,9 @@ class Observer(dispatcher.TracingMode):
         return binary.module.call_unreported(self._dispatch, func, args, kwargs or {})
 
     def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if self._slots.is_reading_a_counter and func is aten._local_scalar_dense.default:
+            with dispatcher.without_torch_function():
+                return func(*args)
         traits = traits_of(func)
         if (gradient := formulas.as_in_eager(self, func, args)) is not None:
             return gradient

@@ -133,7 +133,8 @@ class Containers:
         It reaches the attributes of a Python class's instance only through that class's methods,
         which are watched in their turn.
         """
-        visited, waiting = dict[int, Any](), list(values)
+        visited: dict[int, Any] = {}
+        waiting = list(values)
         while waiting:
             own = waiting.pop()
             if (kind := type(own)) in ATOMS:

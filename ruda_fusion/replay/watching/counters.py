@@ -47,6 +47,8 @@ class Counters:
         # By the id of each: its register, and its value before the call.
         self._before: dict[int, tuple[int, float]] = {}
         self._formulas: dict[int, Formula] = {}
+        # By the id of each step that has been asked about: the step, and what it adds.
+        self._added: dict[int, tuple[RecordedOp, float | None]] = {}
         # Counters that were equal share the first one's register and formula, while they stay so.
         self._by_value: dict[str, tuple[int, Formula]] = {}
 
@@ -56,10 +58,12 @@ class Counters:
 
     def note(self, tensor: Tensor, register: int) -> None:
         """The call has reached this older tensor."""
-        with dispatcher.BelowDispatch():
+        with dispatcher.without_torch_function():
             is_scalar = tensor.is_cpu and tensor.numel() == 1 and tensor.dtype in _ADD
-            if is_scalar and not self._slots.is_known(tensor):
-                self._before[id(tensor)] = register, tensor.item()
+        if is_scalar:
+            with dispatcher.BelowDispatch():
+                if not self._slots.is_known(tensor):
+                    self._before[id(tensor)] = register, tensor.item()
 
     def follow_item(self, tensor: Tensor) -> bool:
         """The running instruction calls `tensor.item()`. Returns whether that gives a symbol."""
@@ -90,9 +94,15 @@ class Counters:
         return [] if None in found else [own for own in found if own is not None]
 
     def _increment_of(self, step: RecordedOp, ref: TensorRef) -> float | None:
-        if step.func not in _ADDITIONS or step.symbolic or step.named("alpha") not in (None, 1):
-            return None
         if step.operands_by_slot.get(ref.slot) != [ref]:
+            return None
+        # One step adds to all of an optimizer's counters. It is kept, so that its id stays its own.
+        if id(step) not in self._added:
+            self._added[id(step)] = step, self._added_by(step)
+        return self._added[id(step)][1]
+
+    def _added_by(self, step: RecordedOp) -> float | None:
+        if step.func not in _ADDITIONS or step.symbolic or step.named("alpha") not in (None, 1):
             return None
         other = step.args[1]
         if type(other) is TensorRef:

@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 
-from numpy.polynomial import Polynomial
+import numpy as np
 from torch import Tensor, special
 
 from ruda_fusion.ir.dtypes import FLOAT64
@@ -110,9 +110,9 @@ def trigamma(x: Node) -> Node:
 
 def _two_sided_zeta(order: int, x: Node) -> Node:
     """The same sum over all integers k. It is a derivative of `pi * cot(pi * x)`."""
-    polynomial = Polynomial([0, math.pi])
+    polynomial = np.polynomial.Polynomial([0, math.pi])
     for at in range(1, order + 1):
-        polynomial = polynomial.deriv() * Polynomial([1, 0, 1]) * (math.pi / at)
+        polynomial = polynomial.deriv() * np.polynomial.Polynomial([1, 0, 1]) * (math.pi / at)
     # The cosine is a sine too, so that it keeps its digits near its root.
     fraction = _fraction(x)
     cotangent = apply("sin", (0.5 - abs(fraction)) * math.pi) / apply("sin", fraction * math.pi)
