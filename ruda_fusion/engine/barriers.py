@@ -307,6 +307,11 @@ _hooked_modules: weakref.WeakSet[Any] = weakref.WeakSet()
 def _flush_at_each_gradient(module: Any) -> None:
     if module not in _hooked_modules:
         _hooked_modules.add(module)
+        # A reducer that drops the last reference to a Gloo group waits for its threads with the GIL
+        # held. They need the GIL to drop a tensor that the compiler has seen. Python's own
+        # reference is dropped without the GIL, so that one is made the last.
+        if (reducer := getattr(module, "reducer", None)) is not None:
+            weakref.finalize(reducer, id, module.process_group)
         for parameter in module.parameters():
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(_flush_gradient)

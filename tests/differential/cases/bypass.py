@@ -41,6 +41,7 @@ def case_distributed_data_parallel_on_one_rank(device):
         model = nn.parallel.DistributedDataParallel(net, find_unused_parameters=True)
         for _ in range(3):
             (model(real(device, 2, 3) * 2) ** 3).sum().backward()
+        del model  # in eager, one that outlives its group can deadlock
         return [p.grad for p in net.parameters()]
     finally:
         dist.destroy_process_group()
