@@ -5,6 +5,7 @@ kernels are launched through the driver, so a process that finds them all here n
 """
 
 import functools
+import hashlib
 from collections.abc import Callable, Sequence
 
 from ruda_fusion import progress
@@ -65,4 +66,4 @@ def _keys(sources: Sequence[Source], environment: str) -> list[str]:
 @functools.lru_cache(maxsize=MAX_KERNELS_IN_MEMORY)
 def _digest(text: str) -> str:
     """The layers of a model repeat their kernels, and each kernel is looked up several times."""
-    return store.key_of(text)
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,5 +1,6 @@
 """Take a call's arguments apart: its tensors, its scalars, and the keys that stand for them."""
 
+import functools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -66,7 +67,7 @@ class SplitCall:
         self.roles = roles
         self.scalars: list[Number] = []
         self.devices: set[torch.device] = set()
-        self._is_on_host = all(tensor.is_cpu for tensor in tensors_in([*args, *kwargs.values()]))
+        self._arguments = [*args, *kwargs.values()]
         keys = tuple([self._key(at, arg) for at, arg in enumerate(args)])
         named = tuple([(name, self._key(name, arg)) for name, arg in kwargs.items()])
         device, *others = self.devices or [torch.device("cpu")]
@@ -105,8 +106,12 @@ class SplitCall:
             self.devices.add(arg := _with_index(arg))
         return arg
 
+    @functools.cached_property
+    def _is_on_host(self) -> bool:
+        return all(tensor.is_cpu for tensor in tensors_in(self._arguments))
+
     def _stand_in(self, tensor: Tensor) -> TensorKey | HostScalar:
-        if tensor.is_cpu and not (self._is_on_host or tensor.dim() or tensor.is_complex()):
+        if tensor.is_cpu and not (tensor.dim() or tensor.is_complex() or self._is_on_host):
             return HostScalar(tensor.item(), tensor.dtype)
         return TensorKey(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 

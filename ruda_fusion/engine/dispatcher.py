@@ -133,6 +133,12 @@ def schema_of(func: Any) -> Any:
     return func._schema
 
 
+@functools.cache
+def argument_names(func: Any) -> tuple[str, ...]:
+    """They are kept, since PyTorch makes a schema's arguments anew each time that it is asked."""
+    return tuple(argument.name for argument in func._schema.arguments)
+
+
 def is_composite(func: Any) -> bool:
     """Whether the op is defined only by other ops. It reaches a mode whole when autograd is off."""
     name = func.name()

@@ -246,7 +246,7 @@ def _load_library(step: LibraryStep) -> LoadedLibraryStep:
         return arg
 
     signature, schema = step.signature, dispatcher.schema_of(step.signature.func)
-    names = (argument.name for argument in schema.arguments)
+    names = dispatcher.argument_names(signature.func)
     given = [*zip(names, signature.args, strict=False), *signature.kwargs]
     return LoadedLibraryStep(
         schema.name,

@@ -24,6 +24,7 @@ _PYTORCH_SYMBOL = "_ZN3c1017get_default_dtypeEv"
 _PYTORCH_FOLDERS = tuple(
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.realpath(torch.__file__))
 )
+_SUFFIXES = tuple(EXTENSION_SUFFIXES)
 # The path of each file that is mapped as code, in Linux's list of a process's mappings.
 _MAPPED_CODE = re.compile(rb"^\S+ ..x. \S+ \S+ \S+ +(/.*)$", re.MULTILINE)
 # The types that CPython, pybind11, nanobind and Cython give to functions and methods.
@@ -88,7 +89,7 @@ def _may_be_a_module(path: str) -> bool:
 
 def _path_of_extension(module: ModuleType) -> str | None:
     path = vars(module).get("__file__")
-    return path if isinstance(path, str) and path.endswith(tuple(EXTENSION_SUFFIXES)) else None
+    return path if isinstance(path, str) and path.endswith(_SUFFIXES) else None
 
 
 def _uses_pytorch(path: str | None) -> bool:

@@ -54,7 +54,7 @@ def _resized(call: OpCall, sizes: frozenset[int | str], numbers: Iterator[Any]) 
             return tuple([fill(name, item) for item in arg])
         return next(numbers) if type(arg) is int and name in sizes else arg
 
-    names = [argument.name for argument in dispatcher.schema_of(call.func).arguments]
+    names = dispatcher.argument_names(call.func)
     args = tuple([fill(name, arg) for name, arg in zip(names, call.args, strict=False)])
     kwargs = tuple([(name, fill(name, arg)) for name, arg in call.kwargs])
     return call._replace(args=args, kwargs=kwargs)

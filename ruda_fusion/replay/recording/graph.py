@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import torch
 
 from ruda_fusion.engine import dispatcher
-from ruda_fusion.engine.calls import arguments
 from ruda_fusion.engine.kinds import OpKind, traits_of
 from ruda_fusion.replay.sizes.binding import Symbolic
 from ruda_fusion.trace.lines import Line
@@ -121,7 +120,7 @@ class RecordedOp:
         """Its numbers that depend on symbols."""
         numbers = [n for ref in (*self.operands, *self.made) for n in ref.numbers]
         self.mapped(numbers.append)
-        return frozenset(number for number in numbers if isinstance(number, Symbolic))
+        return frozenset([n for n in numbers if type(n) is not int and isinstance(n, Symbolic)])
 
     def changed(self, change: Callable[[Any], Any]) -> "RecordedOp":
         """The step with each of its arguments and results changed."""
@@ -137,7 +136,7 @@ class RecordedOp:
 
     def named(self, name: str) -> Any:
         """The argument of this name, or None if it was not given."""
-        names = (argument.name for argument in dispatcher.schema_of(self.func).arguments)
+        names = dispatcher.argument_names(self.func)
         return dict([*zip(names, self.args, strict=False), *self.kwargs]).get(name)
 
     def mapped(self, change: Callable[[Any], Any], group: Any = list) -> tuple[Any, dict[str, Any]]:
@@ -148,11 +147,13 @@ class RecordedOp:
 
         return tuple(map(visit, self.args)), {name: visit(arg) for name, arg in self.kwargs}
 
-    def _places(self) -> Iterator[tuple[int | str, TensorRef]]:
-        for place, arg in arguments(self.args, dict(self.kwargs)):
-            for item in arg if type(arg) is tuple else (arg,):
-                if type(item) is TensorRef:
-                    yield place, item
+    def _places(self) -> list[tuple[int | str, TensorRef]]:
+        return [
+            (place, item)
+            for place, arg in (*enumerate(self.args), *self.kwargs)
+            for item in (arg if type(arg) is tuple else (arg,))
+            if type(item) is TensorRef
+        ]
 
 
 @dataclass(frozen=True)

@@ -60,10 +60,10 @@ def finish_graph(
                 numbers[at] = len(sizes) if numbers else slot
                 sizes[numbers[at] : numbers[at] + 1] = [_size_of(window, storage, slots)]
                 placed[numbers[at]] = PlacedWindow(storage, window)
-            moves[ref] = TensorRef(
-                numbers[at], ref.layout, ref.offset - window.start // ref.layout.dtype.itemsize
-            )
-    graph = graph.moved({old: new for old, new in moves.items() if old != new}, sizes)
+            if window.start or numbers[at] != slot:
+                offset = ref.offset - window.start // ref.layout.dtype.itemsize
+                moves[ref] = TensorRef(numbers[at], ref.layout, offset)
+    graph = graph.moved(moves, sizes)
     devices = {slot: own.device for slot, own in enumerate(slots.slots)}
     devices |= {slot: own.storage.device for slot, own in placed.items()}
     on_host = frozenset(ref.slot for ref in graph.refs() if devices[ref.slot] == HOST != device)
@@ -80,7 +80,7 @@ def finish_graph(
 def _size_of(window: Window, storage: UntypedStorage, slots: SlotTable) -> Int:
     """A window's bytes. Only that of a single tensor may have a symbolic size."""
     first, *others = window.members
-    if others or storage in slots.inputs.fixed:
+    if others or storage in slots.inputs.fixed or not slots.symbols.concern(first.tensor):
         slots.symbols.pin_storage(first.tensor)
         return window.end - window.start
     return slots.ref(first.tensor).end - window.start
@@ -89,8 +89,9 @@ def _size_of(window: Window, storage: UntypedStorage, slots: SlotTable) -> Int:
 def _window_of(ref: TensorRef, windows: Sequence[Window]) -> int:
     """The position of the window that the tensor was cut from."""
     ref = ref.with_numbers(hint)
+    start, end = ref.offset * ref.layout.dtype.itemsize, ref.end
     for at, window in enumerate(windows):
-        if window.start <= ref.end - ref.layout.span and ref.end <= window.end:
+        if window.start <= start and end <= window.end:
             return at
     raise Uncapturable("it uses a tensor that only C code holds")
 

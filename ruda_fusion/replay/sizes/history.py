@@ -31,7 +31,10 @@ class NumberHistory:
 
         Numbers with equal changes have kept their distance so far, as `n` and `n + 1` do.
         """
-        earlier = [*(self._values.get(place) or {}).items()][-MAX_VALUES:]
+        if (known := self._values.get(place)) is None:
+            self._values[place] = {recording: value}
+            return None
+        earlier = [*known.items()][-MAX_VALUES:]
         self._values[place] = dict(earlier) | {recording: value}
         # The difference of two infinities would be NaN.
         changes = tuple(

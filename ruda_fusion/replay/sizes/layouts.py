@@ -59,8 +59,8 @@ def laid_out(shape: tuple[Int, ...], real: Tensor, operands: Sequence[TensorKey]
 def guard_overlaps(step: RecordedOp) -> None:
     """PyTorch refuses to write to a tensor that another operand overlaps only in part."""
     for written in (step.operands[at] for at in step.written):
-        for other in step.operands:
-            if other.slot == written.slot != EMPTY and other != written:
+        for other in step.operands_by_slot[written.slot]:
+            if written.slot != EMPTY and other != written:
                 (start, end), (other_start, other_end) = _bytes(written), _bytes(other)
                 if not at_most(end, other_start) and not at_most(other_end, start):
                     equal(start, other_start) and equal(end, other_end)

@@ -230,7 +230,8 @@ def _as_made(result: Any, ref: TensorRef | None) -> Any:
 
 def _placed(ref: TensorRef, geometry: Geometry) -> TensorRef:
     """A step's tensor with this geometry, which must come to the real one's in this call."""
-    if ref.slot == EMPTY and not symbols_in(geometry.shape):
+    is_same = geometry == (*ref.layout[:2], ref.offset)
+    if (is_same and ref.slot != EMPTY) or (ref.slot == EMPTY and not symbols_in(geometry.shape)):
         return ref
     if ref.slot == EMPTY:
         require(geometry.is_always_empty)
