@@ -147,7 +147,8 @@ class RecordedOp:
 
         return tuple(map(visit, self.args)), {name: visit(arg) for name, arg in self.kwargs}
 
-    def _places(self) -> list[tuple[int | str, TensorRef]]:
+    def _places(self) -> list[tuple[Any, TensorRef]]:
+        """Each operand, with the position or the name of its argument."""
         return [
             (place, item)
             for place, arg in (*enumerate(self.args), *self.kwargs)
