@@ -8,6 +8,7 @@ seen before, it asks of `callbacks.py`, which is handed the compiler, and it rem
 - `kinds.py`, `calls.py`, `shape_programs.py` and `size_history.py` help to answer its questions.
 - `limits.py` says when pending work can wait no longer.
 - `barriers.py` guards the ways to a tensor's memory that pass no operator.
+- `data_parallel.py` prepares a model that reduces its gradients among processes.
 - `extensions.py` finds the C++ functions of other libraries, which get barriers too.
 - `exports.py` keeps track of the memory that other libraries hold.
 - `collector.py` and `interrupts.py` keep finalizers and signal handlers out of work half done.

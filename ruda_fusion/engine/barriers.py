@@ -9,7 +9,6 @@ import contextlib
 import functools
 import inspect
 import sys
-import weakref
 from collections.abc import Callable
 from enum import Enum, IntEnum, auto
 from types import GetSetDescriptorType, MethodDescriptorType, ModuleType, SimpleNamespace
@@ -19,7 +18,7 @@ import numpy as np
 import torch
 
 from ruda_fusion.devices import DEVICES
-from ruda_fusion.engine import binary, dispatcher, exports, extensions, memory
+from ruda_fusion.engine import binary, data_parallel, dispatcher, exports, extensions, memory
 from ruda_fusion.engine.calls import tensors_in
 from ruda_fusion.engine.imports import ImportWatcher
 
@@ -246,7 +245,7 @@ def _pass(engine: Any, barrier: Barrier, original: Any, args: Any, kwargs: Any) 
     elif action in (FLUSH_ALL, WAIT, PAUSE):
         engine.flush_all(name)
     elif action is FLUSH_GRADIENTS:
-        _flush_at_each_gradient(args[0])
+        data_parallel.prepare(args[0])
     if action in (FLUSH_ALL, HOOK_NEW_OPS, FLUSH_GRADIENTS):
         engine.hook_new_ops()
     if dry_run := engine.current_dry_run():
@@ -299,26 +298,6 @@ def _prepare_backward(engine: Any, args: Any, kwargs: Any) -> bool:
             return False
         engine.before_backward(roots)
     return True
-
-
-_hooked_modules: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def _flush_at_each_gradient(module: Any) -> None:
-    if module not in _hooked_modules:
-        _hooked_modules.add(module)
-        # A reducer that drops the last reference to a Gloo group waits for its threads with the GIL
-        # held. They need the GIL to drop a tensor that the compiler has seen. Python's own
-        # reference is dropped without the GIL, so that one is made the last.
-        if (reducer := getattr(module, "reducer", None)) is not None:
-            weakref.finalize(reducer, id, module.process_group)
-        for parameter in module.parameters():
-            if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(_flush_gradient)
-
-
-def _flush_gradient(parameter: Any) -> None:
-    binary.module.flush_all("a gradient is reduced")
 
 
 dispatcher.hide_from_torch_compile(_pass)

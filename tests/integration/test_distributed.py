@@ -133,13 +133,14 @@ def test_ddp_and_fsdp_equal_eager(library, device, ranks, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-def outlive_the_group():
+def outlive_the_group(change):
     """Gloo's threads get a core only when this one waits, so they still hold their last work."""
     older = set(os.listdir("/proc/self/task"))
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     for thread in set(os.listdir("/proc/self/task")) - older:
         os.sched_setscheduler(int(thread), os.SCHED_IDLE, os.sched_param(0))
     model = nn.parallel.DistributedDataParallel(nn.Linear(3, 3), find_unused_parameters=True)
+    model = change(model)
     for _ in range(3):
         model(torch.ones(2, 3)).sum().backward()
     dist.destroy_process_group()
@@ -151,13 +152,14 @@ def outlive_the_group():
 )
 def test_a_model_that_outlives_its_group_ends_without_a_deadlock(python):
     code = """
-        import faulthandler, os, torch, ruda_fusion
+        import copy, faulthandler, os, torch, ruda_fusion
         from tests.integration.test_distributed import outlive_the_group
         torch.set_num_threads(1)
         with ruda_fusion.fuse(backend="numpy"):
             os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
             faulthandler.dump_traceback_later(120, exit=True)
-            print({str(outlive_the_group()) for _ in range(50)})
+            changes = [lambda model: model, copy.deepcopy] * 25
+            print({str(outlive_the_group(change)) for change in changes})
         """
     assert python(code, GLOO_SOCKET_IFNAME="lo") == "{'[6.0, 6.0, 6.0]'}"
 
