@@ -223,6 +223,11 @@ def _returns_nothing(func: Any) -> bool:
     return not func._schema.returns
 
 
+def is_within_linear() -> bool:
+    """Whether the C++ of `torch.nn.functional.linear` is among this thread's latest callers."""
+    return "at::native::linear(" in torch._C._get_cpp_backtrace(0, 48)
+
+
 def meta_function_of(func: Any) -> Any:
     """The Python function that gives an op's results on the meta device, or None."""
     return torch._decomp.meta_table.get(func)

@@ -226,3 +226,35 @@ def test_a_tensor_of_quantiles_is_checked_at_every_call(quantile):
         torch.testing.assert_close(step(x, q), quantile(x, q))
     with pytest.raises(RuntimeError, match="must be in the range"):
         step(x, torch.tensor([1.01]))
+
+
+@pytest.mark.parametrize("is_watched", [True, False])
+def test_a_wider_bias_leaves_a_linear_layer_its_type(is_watched, backend, device):
+    """Eager adds the bias in place if the input is not contiguous, but not under a mode."""
+    x = torch.randn(7, 3, 8, device=device).transpose(0, 1)
+    weight = torch.randn(8, 8, device=device, requires_grad=True)
+    bias = torch.randn(8, device=device, dtype=torch.float64, requires_grad=True)
+
+    def layer(x):
+        is_watched or time.time()
+        return nn.functional.linear(x, weight, bias)
+
+    def with_gradients(fn):
+        return (y := fn(x)), torch.autograd.grad(y.square().sum(), [weight, bias])
+
+    step = ruda_fusion.capture(layer, backend=backend)
+    for _ in range(4):
+        (got, gradients), (want, wanted) = with_gradients(step), with_gradients(layer)
+        assert got.dtype is torch.float32
+        compare([got, *(own.float() for own in gradients)], [want, *(w.float() for w in wanted)])
+    cause = "has a wider type" if is_watched else "time.time"
+    assert any(cause in reason for reason in step.stats.reasons)
+
+
+@pytest.mark.parametrize("add", [torch.add, lambda a, b: a + b])
+def test_a_wider_operand_after_a_matmul_is_replayed(add):
+    x, weight, bias = torch.randn(3, 7, 8), torch.randn(8, 8), torch.randn(8, dtype=torch.float64)
+    step = ruda_fusion.capture(lambda x: add(x @ weight, bias), backend="llvm")
+    for _ in range(4):
+        compare(step(x), add(x @ weight, bias))
+    assert step.stats.replays >= 2

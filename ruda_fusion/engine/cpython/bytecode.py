@@ -135,6 +135,11 @@ def is_debugged() -> bool:
     return bool(tools and (tools.get_tool(tools.DEBUGGER_ID) or tools.get_tool(tools.COVERAGE_ID)))
 
 
+def is_at_an_operator(frame: FrameType) -> bool:
+    """Whether the frame's running instruction is a binary operator, as in `a + b`."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("BINARY_")
+
+
 def first_argument(frame: FrameType) -> Any:
     """The first argument of a frame that is being traced, or None."""
     if frame.f_code.co_argcount:

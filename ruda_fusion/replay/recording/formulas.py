@@ -1,15 +1,19 @@
-"""The derivatives that PyTorch computes in another way under a dispatch mode.
+"""What PyTorch computes in another way under a dispatch mode, as when a call is recorded.
 
-Their usual formulas branch on values, which a mode might not have. A call is recorded under a mode,
-so it gets other formulas than eager, and those disagree where a value is extreme or not finite.
+The usual formulas of some derivatives branch on values, which a mode might not have. Those that it
+gets in their place disagree where a value is extreme or not finite. A mode also gets fewer in-place
+ops, which shows where the operands' types differ.
 """
 
+import inspect
+import traceback
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ruda_fusion.engine import dispatcher
+from ruda_fusion.engine.cpython.bytecode import is_at_an_operator
 from ruda_fusion.replay import internals
 
 aten = torch.ops.aten
@@ -26,6 +30,22 @@ def has_other_gradient(name: str, tensors: list[Tensor]) -> bool:
     if name not in ("prod", "linalg_eig", "_linalg_eigh") or not torch.is_grad_enabled():
         return False
     return tensors[0].requires_grad and (name != "_linalg_eigh" or tensors[0].is_complex())
+
+
+def widens_a_linear_layer(func: Any, args: Any) -> bool:
+    """Whether this op adds the bias of `linear`, and would give the result a wider type.
+
+    Eager adds it in place, if the input is not contiguous. The C++ stack is slow to read, so the
+    cheap questions come first.
+    """
+    if func is not aten.add.Tensor or not all(map(torch.is_tensor, args)):
+        return False
+    with dispatcher.without_torch_function():
+        if torch.promote_types(args[0].dtype, args[1].dtype) is args[0].dtype:
+            return False
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    caller = next((own for own in frames if own.f_globals.get("__package__") != __package__), None)
+    return not (caller and is_at_an_operator(caller)) and internals.is_within_linear()
 
 
 def as_in_eager(mode: dispatcher.TracingMode, func: Any, args: Any) -> Tensor | None:

@@ -88,6 +88,10 @@ class Observer(dispatcher.TracingMode):
         traits = traits_of(func)
         if (gradient := formulas.as_in_eager(self, func, args)) is not None:
             return gradient
+        if formulas.widens_a_linear_layer(func, args):
+            self._refuse("the bias of a linear layer has a wider type than its input")
+            with dispatcher.without_torch_function():
+                return args[0].clone().add_(args[1])
         with dispatcher.without_torch_function():
             tensors = tensors_in([*args, *kwargs.values()])
             opaque = traits.kind is OpKind.OPAQUE or TensorKind.HIDDEN in map(kind_of, tensors)
