@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from ruda_fusion.engine import dispatcher
+from ruda_fusion.engine.calls import arguments
 from ruda_fusion.engine.kinds import OpKind, traits_of
 from ruda_fusion.replay.sizes.binding import Symbolic
 from ruda_fusion.trace.lines import Line
@@ -147,14 +148,11 @@ class RecordedOp:
 
         return tuple(map(visit, self.args)), {name: visit(arg) for name, arg in self.kwargs}
 
-    def _places(self) -> list[tuple[Any, TensorRef]]:
-        """Each operand, with the position or the name of its argument."""
-        return [
-            (place, item)
-            for place, arg in (*enumerate(self.args), *self.kwargs)
-            for item in (arg if type(arg) is tuple else (arg,))
-            if type(item) is TensorRef
-        ]
+    def _places(self) -> Iterator[tuple[int | str, TensorRef]]:
+        for place, arg in arguments(self.args, dict(self.kwargs)):
+            for item in arg if type(arg) is tuple else (arg,):
+                if type(item) is TensorRef:
+                    yield place, item
 
 
 @dataclass(frozen=True)

@@ -127,7 +127,7 @@ def check_call(step: RecordedOp) -> None:
         args, kwargs = step.mapped(stand_in)
         given = [tensor for tensor in tensors_in([*args, *kwargs.values()]) if tensor.is_meta]
         returned = step.func(*args, **kwargs)
-        names = (parameter.name for parameter in dispatcher.schema_of(step.func).arguments)
+        names = dispatcher.argument_names(step.func)
         agree = sizes_agree(step.name, dict(zip(names, args, strict=False)) | kwargs)
     except Exception as error:
         first_line = str(error).partition("\n")[0]

@@ -212,7 +212,7 @@ def results_of(
 def _shapes(func: Any, args: Any, kwargs: Named, real: Sequence[Any]) -> list[Any] | None:
     """The shapes by a rule of ours, if there is one."""
     traits, schema = traits_of(func), dispatcher.schema_of(func)
-    given = dict(zip((own.name for own in schema.arguments), args, strict=False)) | kwargs
+    given = dict(zip(dispatcher.argument_names(func), args, strict=False)) | kwargs
     inputs = (own for own in schema.arguments if not own.is_out)
     named = {own.name: given.get(own.name, own.default_value) for own in inputs}
     operands = list(_operands(named.values()))

@@ -60,9 +60,8 @@ class Counters:
         """The call has reached this older tensor."""
         with dispatcher.without_torch_function():
             is_scalar = tensor.is_cpu and tensor.numel() == 1 and tensor.dtype in _ADD
-        if is_scalar:
-            with dispatcher.BelowDispatch():
-                if not self._slots.is_known(tensor):
+            if is_scalar and not self._slots.is_known(tensor):
+                with dispatcher.BelowDispatch():
                     self._before[id(tensor)] = register, tensor.item()
 
     def follow_item(self, tensor: Tensor) -> bool:
